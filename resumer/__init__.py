@@ -1,0 +1,29 @@
+"""Preemptible PyTorch training that ends bit for bit where an uninterrupted run would."""
+
+from __future__ import annotations
+
+import importlib
+
+TYPE_CHECKING = False  # Importing `typing` would slow down every command and supervisor.
+if TYPE_CHECKING:
+    from resumer.checkpoint.whole import load
+    from resumer.errors import ResumerError
+    from resumer.training.run import Run, start
+
+__all__ = ["ResumerError", "Run", "load", "start"]
+
+_HOMES = {
+    "ResumerError": "resumer.errors",
+    "Run": "resumer.training.run",
+    "load": "resumer.checkpoint.whole",
+    "start": "resumer.training.run",
+}
+
+
+def __getattr__(name: str) -> object:
+    """Import on first use, so that the command never pays for torch."""
+    if name in _HOMES:
+        return getattr(importlib.import_module(_HOMES[name]), name)
+    if name in ("lightning", "transformers"):
+        return importlib.import_module(f"resumer.{name}")
+    raise AttributeError(f"module 'resumer' has no attribute {name!r}")

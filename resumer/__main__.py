@@ -1,0 +1,3 @@
+from resumer.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""The checkpoint format: manifest, write, commit, check, read and prune."""

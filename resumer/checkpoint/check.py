@@ -1,0 +1,108 @@
+"""Find a run's checkpoints, and check them."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from resumer.checkpoint import manifest as manifests
+from resumer.checkpoint.manifest import FileEntry, Manifest
+from resumer.checkpoint.rankfile import BLOCK, Block, RankFile
+from resumer.errors import Damaged
+
+READ_THREADS = 4
+BATCH_BYTES = 32 * 1024**2
+REPLACEMENT = ".next"
+
+T = TypeVar("T")
+
+
+def folder_name(step: int) -> str:
+    return f"step-{step:09}"
+
+
+@dataclass(frozen=True, order=True)
+class Candidate:
+    step: int
+    path: Path
+
+    def manifest(self) -> Manifest:
+        manifest = manifests.read(self.path)
+        if manifest.step != self.step:
+            raise Damaged(f"{manifests.NAME} is misplaced: it is of step {manifest.step}")
+        return manifest
+
+
+def candidates(checkpoints: Path) -> list[Candidate]:
+    """Newest first. A replacement of a step comes before what it replaces."""
+    if checkpoints.is_symlink():
+        raise Damaged(f"{checkpoints} is a link. To keep checkpoints elsewhere, set run_dir.")
+    try:
+        names = os.listdir(checkpoints)
+    except FileNotFoundError:
+        return []
+    matches = (re.fullmatch(rf"step-([0-9]{{1,18}})({re.escape(REPLACEMENT)})?", name) for name in names)
+    return sorted(
+        (Candidate(int(match[1]), checkpoints / match[0]) for match in matches if match), reverse=True
+    )
+
+
+def newest_manifest(checkpoints: Path) -> Manifest | None:
+    for candidate in candidates(checkpoints):
+        try:
+            return candidate.manifest()
+        except Damaged:
+            continue
+    return None
+
+
+def check_sizes(folder: Path, entries: Iterable[FileEntry]) -> None:
+    for entry in entries:
+        try:
+            size = os.lstat(folder / entry.name).st_size
+        except FileNotFoundError:
+            raise Damaged(f"{entry.name} is missing") from None
+        if size != entry.size:
+            raise Damaged(f"{entry.name} has {size} bytes in place of {entry.size}")
+
+
+def check_bytes(folder: Path, entries: Iterable[FileEntry], beat: Callable[[], None] = lambda: None) -> None:
+    def check(work: tuple[RankFile, Sequence[Block]]) -> None:
+        check_blocks(*work)
+        beat()
+
+    opened = (RankFile(folder, entry) for entry in entries)
+    in_parallel(
+        check, [(file, batch) for file in opened for batch in batched(file.all_blocks(), lambda b: b.size)]
+    )
+
+
+def check_blocks(file: RankFile, blocks: Iterable[Block]) -> None:
+    buffer = memoryview(bytearray(BLOCK))
+    file.read((block, buffer[: block.size]) for block in blocks)
+
+
+def batched(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
+    batch: list[T] = []
+    size = 0
+    for item in items:
+        batch.append(item)
+        if (size := size + size_of(item)) >= BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def in_parallel(function: Callable[[T], None], work: Sequence[T]) -> None:
+    """Reading and hashing both release the interpreter's lock."""
+    if len(work) == 1:
+        function(work[0])
+    elif work:
+        with ThreadPoolExecutor(READ_THREADS) as pool:
+            list(pool.map(function, work))

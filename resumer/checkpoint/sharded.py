@@ -1,0 +1,66 @@
+"""DTensors: each rank stores its own shard, with where that shard lies in the whole."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+
+def is_dtensor(value: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # If it is not imported, there are none.
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def local(value: Any) -> torch.Tensor:
+    shard: torch.Tensor = value.detach().to_local()
+    return shard
+
+
+def layout(value: Any) -> str:
+    mesh = value.device_mesh
+    return f"{tuple(mesh.shape)} {mesh.mesh_dim_names} {value.placements}"
+
+
+def describe(value: Any) -> dict[str, Any]:
+    partial = any(placement.is_partial() for placement in value.placements)
+    return {
+        "shape": list(value.shape),
+        "stride": list(value.stride()),
+        "layout": layout(value),
+        "offset": None if partial else _offset(value.shape, value.device_mesh, value.placements),
+    }
+
+
+@functools.lru_cache(maxsize=4096)
+def _offset(shape: torch.Size, mesh: Any, placements: Any) -> list[int]:
+    # Private, but torch.distributed.checkpoint places shards by it, and there is no public equal.
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    return list(compute_local_shape_and_global_offset(shape, mesh, placements)[1])
+
+
+def like(model: Any, shard: torch.Tensor, description: dict[str, Any]) -> Any:
+    """A DTensor around the shard, laid out as `model` is."""
+    shape, stride = torch.Size(description["shape"]), tuple(description["stride"])
+    kind = sys.modules["torch.distributed.tensor"].DTensor
+    return kind.from_local(shard, model.device_mesh, model.placements, shape=shape, stride=stride)
+
+
+def cut_like(model: Any, whole: torch.Tensor) -> Any:
+    """This rank's shard of a tensor that every rank holds whole."""
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(whole, model.device_mesh, model.placements, src_data_rank=None)
+
+
+def nodes(tree: Any) -> Iterator[list[Any]]:
+    """The path, description and shard of each DTensor in a tree."""
+    if isinstance(tree, dict) and "dtensor" in tree:
+        yield tree["dtensor"]
+    elif isinstance(tree, (dict, list)):
+        for child in tree.values() if isinstance(tree, dict) else tree:
+            yield from nodes(child)

@@ -1,0 +1,184 @@
+"""One process's part of a checkpoint: its ranks' own state, and their share of the replicated state."""
+
+from __future__ import annotations
+
+import json
+import os
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+
+from resumer.checkpoint import check, plan, rankfile, tensors
+from resumer.checkpoint.encode import State
+from resumer.checkpoint.manifest import FORMAT, FileEntry, file_name
+from resumer.checkpoint.rankfile import BLOCK, INDEX, Entry, RankFile
+from resumer.errors import Damaged
+
+OWN = "@"
+"""Starts the name of each entry that is one rank's own."""
+
+MAX_INFLATION = 64
+LEAST_FROZEN_BYTES = 1024**2
+
+
+class Changed(Exception):
+    """A tensor changed between its step and its copy."""
+
+
+@dataclass(slots=True)
+class Piece:
+    entry: str
+    tensor: torch.Tensor
+    start: int
+    stop: int
+    fingerprint: list[int] | None
+    """Of the whole tensor, taken at the checkpoint's step."""
+    steady: bool = False
+    copy: memoryview | None = None
+
+    @property
+    def sums(self) -> list[int] | None:
+        if self.fingerprint is None or not self.tensor.is_cpu:
+            return None
+        return self.fingerprint[self.start // BLOCK : -(-self.stop // BLOCK)]
+
+
+@dataclass
+class FilePlan:
+    rank: int
+    frozen: bool
+    pieces: list[Piece] = field(default_factory=list)
+    own: State | None = None
+
+
+@dataclass(frozen=True)
+class Previous:
+    """The last commit, whose files of frozen tensors can be linked to."""
+
+    folder: Path
+    files: Mapping[str, FileEntry]
+
+
+class Part:
+    def __init__(
+        self, shared: State, marks: Mapping[str, list[int]], own: Mapping[int, State], world_size: int
+    ) -> None:
+        """`marks` has the fingerprints of all shared tensors, and may have those of own ones."""
+        self.shared, self.world_size = shared, world_size
+        sizes = {name: tensor.nbytes for name, tensor in shared.tensors.items()}
+        frozen = {name: size for name, size in sizes.items() if name in shared.frozen}
+        self.frozen = frozen if sum(frozen.values()) >= LEAST_FROZEN_BYTES else {}
+        moving = {name: size for name, size in sizes.items() if name not in self.frozen}
+        self.parts = plan.split(moving, world_size) | plan.split(self.frozen, world_size)
+
+        files = {(rank, False): FilePlan(rank, False, own=state) for rank, state in own.items()}
+        for name, parts in self.parts.items():
+            for rank, start, stop in parts:
+                if rank in own:
+                    key = (rank, name in self.frozen)
+                    if key not in files:
+                        files[key] = FilePlan(*key)
+                    piece = Piece(name, shared.tensors[name], start, stop, marks[name], name in shared.steady)
+                    files[key].pieces.append(piece)
+        for rank, state in own.items():
+            files[rank, False].pieces += [
+                Piece(
+                    OWN + name,
+                    tensor,
+                    0,
+                    tensor.nbytes,
+                    marks.get(name),
+                    name in state.steady and name in marks,
+                )
+                for name, tensor in state.tensors.items()
+            ]
+        self.files = list(files.values())
+
+    def pieces_to_copy(self) -> list[Piece]:
+        return [piece for file in self.files if not file.frozen for piece in file.pieces]
+
+    def write(
+        self, draft: Path, step: int, previous: Previous | None, background: bool, beat: Callable[[], None]
+    ) -> list[FileEntry]:
+        return [self._write(file, draft, step, previous, background, beat) for file in self.files]
+
+    def _write(
+        self, file: FilePlan, draft: Path, step: int, previous: Previous | None, background: bool,
+        beat: Callable[[], None],
+    ) -> FileEntry:  # fmt: skip
+        name, content = file_name(file.rank, file.frozen), None
+        if file.frozen:
+            facts = [
+                (p.entry, str(p.tensor.dtype), p.tensor.shape, p.start, p.stop, p.fingerprint)
+                for p in file.pieces
+            ]
+            content = xxhash.xxh3_128_hexdigest(json.dumps(facts).encode())
+            old = previous.files.get(name) if previous else None
+            if previous and old and old.content == content and _link(previous.folder, draft, old, background):
+                return old
+        # Frozen tensors are written from live memory even in the background, so they are checked as they go.
+        entries = [_entry(piece, watched=background and file.frozen) for piece in file.pieces]
+        if file.own is not None:
+            index = self._index(file.rank, file.own)
+            entries.append(
+                Entry(INDEX, "U8", [len(index)], len(index), rankfile.blocks_of(memoryview(index)))
+            )
+        metadata = {"resumer": str(FORMAT), "step": str(step), "rank": str(file.rank)}
+        size, checksum = rankfile.write(draft / name, metadata, entries, beat)
+        return FileEntry(name, file.rank, size, checksum, content)
+
+    def _index(self, rank: int, own: State) -> bytes:
+        index: dict[str, Any] = {"own": {"trees": own.trees, "tensors": _table(own)}}
+        if rank == 0:
+            table = _table(self.shared)
+            for name, row in table.items():
+                row += (name in self.frozen, [(rank, stop - start) for rank, start, stop in self.parts[name]])
+            index["shared"] = {"trees": self.shared.trees, "tensors": table}
+        text = json.dumps(index, separators=(",", ":")).encode()
+        packed = zlib.compress(text, 1)
+        # Readers refuse an index that inflates without bound. zlib ignores the padding.
+        return packed.ljust(-(-len(text) // MAX_INFLATION), b"\0")
+
+
+def _table(state: State) -> dict[str, list[Any]]:
+    return {name: [str(t.dtype)[6:], t.shape, t.is_cpu] for name, t in state.tensors.items()}
+
+
+def _entry(piece: Piece, watched: bool) -> Entry:
+    tensor, size = piece.tensor, piece.stop - piece.start
+    dtype = tensors.SAFETENSORS_DTYPES.get(tensor.dtype)
+    shape = [size] if dtype is None else tensor.shape if size == tensor.nbytes else [size // tensor.itemsize]
+    blocks: Iterable[memoryview]
+    if piece.copy is not None:
+        blocks = rankfile.blocks_of(piece.copy)
+    else:
+        blocks = _watched(piece) if watched else tensors.blocks(tensor, piece.start, piece.stop)
+    return Entry(piece.entry, dtype or "U8", shape, size, blocks, piece.sums)
+
+
+def _watched(piece: Piece) -> Iterable[memoryview]:
+    sums = piece.sums
+    for number, live in enumerate(tensors.blocks(piece.tensor, piece.start, piece.stop)):
+        block = memoryview(bytes(live))
+        if sums is not None and rankfile.checksum(block) != sums[number]:
+            raise Changed(piece.entry)
+        yield block
+    if sums is None and tensors.fingerprints({"": piece.tensor})[""] != piece.fingerprint:
+        raise Changed(piece.entry)
+
+
+def _link(source: Path, draft: Path, entry: FileEntry, thorough: bool) -> bool:
+    """Linked checkpoints share the file's fate, so it is read again first whenever there is time."""
+    try:
+        file = RankFile(source, entry)
+        if thorough:
+            check.check_blocks(file, file.all_blocks())
+        os.link(file.path, draft / entry.name)
+    except (OSError, Damaged):
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""Parse the command line and print the answers."""

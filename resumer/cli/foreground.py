@@ -1,0 +1,88 @@
+"""Show a run on this machine while it lasts, and pass the terminal's signals on to it."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+
+from resumer.control import submit
+from resumer.job.spec import Job
+from resumer.reports import text
+from resumer.runs.directory import RunDir
+from resumer.runs.logs import LogReader
+from resumer.runs.records import Request
+
+REFRESH_SECONDS = 0.2
+_PAUSING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
+
+
+def run(job: Job) -> bool:
+    """Returns whether the user interrupted it."""
+    folder = RunDir(job.run_dir)
+    logs = LogReader(folder, first=max(folder.attempt_numbers(), default=0) + 1)
+    received: list[int] = []
+    before = {
+        n: signal.signal(n, lambda number, _: received.append(number)) for n in (*_PAUSING, *_PASSED_ON)
+    }
+    interrupted, lead, submission = 0, submit.start_here(job).lead, folder.submission()
+    assert lead and submission
+    with _display(job.name, folder) as show:
+        while True:
+            over = lead.poll() is not None
+            while received:
+                if (number := received.pop(0)) in _PASSED_ON:
+                    lead.send_signal(number)
+                    continue
+                interrupted += 1
+                folder.ask(Request(submission.series, "pause"))
+                if interrupted == 1:
+                    show("Saving, then pausing. Press Ctrl-C again to stop at once, without a save.\n")
+                elif number == signal.SIGINT:
+                    lead.send_signal(signal.SIGQUIT)
+            show("".join(logs.read()))
+            if over:
+                break
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                lead.wait(REFRESH_SECONDS)
+    for number, handler in before.items():
+        signal.signal(number, handler)
+    return bool(interrupted)
+
+
+@contextlib.contextmanager
+def _display(name: str, folder: RunDir) -> Iterator[Callable[[str], None]]:
+    if not sys.stdout.isatty():
+
+        def write(output: str) -> None:
+            with contextlib.suppress(OSError):  # Whoever was reading has gone. The run goes on.
+                print(output, end="", flush=True)
+
+        yield write
+        return
+    from rich import progress as bars
+    from rich.text import Text
+
+    columns = (
+        *(bars.TextColumn("{task.description}", markup=False), bars.BarColumn(), bars.MofNCompleteColumn()),
+        *(bars.TimeRemainingColumn(), bars.TextColumn("{task.fields[values]}", markup=False)),
+    )
+    with bars.Progress(*columns, transient=True) as bar:
+        task, rest = bar.add_task(text.printable(name), total=None, values="starting"), ""
+
+        def show(output: str) -> None:
+            nonlocal rest
+            *lines, rest = (rest + output).split("\n")
+            for line in lines:
+                bar.console.print(Text.from_ansi(line.rstrip("\r").rpartition("\r")[2]), soft_wrap=True)
+            numbers = folder.attempt_numbers()
+            if progress := folder.attempt(numbers[-1]).progress() if numbers else None:
+                values = "  ".join(f"{key} {value:.4g}" for key, value in list(progress.values.items())[:2])
+                bar.update(
+                    task, completed=progress.step, total=progress.total_steps, values=text.printable(values)
+                )
+
+        yield show

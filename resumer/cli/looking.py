@@ -1,0 +1,137 @@
+"""status, logs and checkpoints."""
+
+from __future__ import annotations
+
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from resumer.cli.output import aside, print_json, say, skipped
+from resumer.control.find import find_run, find_runs
+from resumer.control.status import Status, status_of, statuses
+from resumer.errors import Damaged, InputError
+from resumer.reports import status as report
+from resumer.reports import text
+from resumer.runs import files, registry, state
+from resumer.runs.logs import LogReader
+
+WATCH_SECONDS = 2.0
+WATCH_SECONDS_ON_SLURM = 5.0
+
+
+def status(arguments: Namespace) -> int:
+    runs = find_runs(arguments.run) if arguments.run else registry.known()
+    single = bool(arguments.run) and len(runs) == 1
+
+    def render(found: list[Status]) -> str:
+        if not found:
+            return "No runs yet. `resumer init` writes a job to start from."
+        return report.as_text(found[0]) if single else report.as_table(found)
+
+    def ask() -> list[Status]:
+        return statuses(runs, None if single else skipped)
+
+    if arguments.json and arguments.watch:
+        raise InputError("--watch is for people and --json for programs. Pass one of them.")
+    if arguments.json:
+        documents = [report.as_json(each) for each in ask()]
+        print_json(documents[0] if single else documents)
+    elif arguments.watch:
+        _watch(map(render, _until_all_end(ask)))
+    else:
+        say(render(ask()))
+    return 0
+
+
+def _until_all_end(ask: Callable[[], list[Status]]) -> Iterator[list[Status]]:
+    while True:
+        yield (found := ask())
+        if not (active := [each for each in found if each.active]):
+            return
+        on_slurm = any(each.submission and each.submission.scheduler == "slurm" for each in active)
+        time.sleep(WATCH_SECONDS_ON_SLURM if on_slurm else WATCH_SECONDS)
+
+
+def _watch(screens: Iterator[str]) -> None:
+    if not sys.stdout.isatty():
+        for screen in screens:
+            say(f"{time.strftime('%F %T')}\n{screen}\n")
+        return
+    from rich.live import Live
+    from rich.text import Text
+
+    with Live(auto_refresh=False) as live:
+        for screen in screens:
+            shown = Text(screen, no_wrap=True, overflow="ellipsis")
+            for words, style in (
+                ("running|completed", "green"),
+                ("pending|paused", "yellow"),
+                ("failed", "red"),
+            ):
+                shown.highlight_regex(rf"(?<=\s)({words})\b", style)
+            live.update(shown, refresh=True)
+
+
+def logs(arguments: Namespace) -> int:
+    run = find_run(arguments.run)
+    numbers, last = run.attempt_numbers(), run.last_record()
+    if arguments.attempt is not None and arguments.attempt not in numbers:
+        raise InputError(f"there is no attempt {arguments.attempt}: the run has had {len(numbers)}.")
+    known = any(run.attempt(number).rank_log(arguments.rank).exists() for number in numbers)
+    if arguments.rank < 0 or (last and arguments.rank >= last.processes and not known):
+        raise InputError(
+            f"there is no rank {arguments.rank}: the run has ranks 0 to {last.processes - 1 if last else 0}."
+        )
+    reader = LogReader(run, arguments.rank, arguments.attempt or 1, arguments.attempt)
+    asked, active = 0.0, arguments.follow
+    while True:
+        if active and (
+            time.monotonic() - asked > WATCH_SECONDS_ON_SLURM
+            or state.settled(run.submission(), run.last_record())
+        ):
+            asked, active = time.monotonic(), status_of(run).active
+        for output in reader.read():
+            sys.stdout.write(output)
+        sys.stdout.flush()
+        if not active or (reader.last and reader.number > reader.last):
+            break
+        time.sleep(0.2)
+    if not run.attempt_numbers():
+        aside(f"No attempt has started.\n{files.tail(run.lead_log)}".strip())
+    return 0
+
+
+def checkpoints(arguments: Namespace) -> int:
+    from resumer.checkpoint import check
+
+    run = find_run(arguments.run)
+    rows: list[dict[str, Any]] = []
+    for candidate in reversed(check.candidates(run.checkpoints)):
+        row = {
+            "step": candidate.step,
+            "path": str(candidate.path),
+            **dict.fromkeys(("world_size", "bytes", "time")),
+        }
+        try:
+            manifest = candidate.manifest()
+            row |= {"world_size": manifest.world_size, "bytes": manifest.size, "time": manifest.created}
+            (check.check_bytes if arguments.check else check.check_sizes)(candidate.path, manifest.files)
+            rows.append({**row, "ok": True, "checked": arguments.check, "problem": None})
+        except Damaged as problem:
+            if candidate.path.exists():  # Otherwise it was pruned just now.
+                rows.append({**row, "ok": False, "checked": arguments.check, "problem": str(problem)})
+    if arguments.json:
+        print_json(rows)
+    else:
+        cells = [
+            [
+                *(row["step"], row["world_size"], row["bytes"] and text.size(row["bytes"])),
+                row["time"] and time.strftime("%F %T", time.localtime(row["time"])),
+                f"damaged: {row['problem']}" if row["problem"] else "whole" if row["checked"] else "complete",
+            ]
+            for row in rows
+        ]
+        say(text.table(["STEP", "RANKS", "SIZE", "SAVED", "STATE"], cells) if rows else "No checkpoints yet.")
+    return int(arguments.check and not all(row["ok"] for row in rows))

@@ -1,0 +1,157 @@
+"""The `resumer` command. Each subcommand's module is imported only when it runs, to keep start-up short."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from resumer.errors import ResumerError
+
+_RUN = "a run directory, a job file or a run's name"
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(
+        prog="resumer",
+        description="Run PyTorch jobs on Slurm so that an interrupted run ends where an uninterrupted one would.",
+        epilog="Exit status: 0 success, 1 the run or the check failed, 2 bad input.",
+        allow_abbrev=False,
+    )
+    top.add_argument("--version", action="store_true", help="print the version")
+    commands = top.add_subparsers(dest="command", metavar="COMMAND")
+
+    def command(name: str, handler: str, summary: str, **flags: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        sub.set_defaults(handler=handler)
+        for flag, meaning in flags.items():
+            sub.add_argument(f"--{flag.replace('_', '-')}", action="store_true", help=meaning)
+        return sub
+
+    def takes_job(sub: argparse.ArgumentParser) -> None:
+        sub.add_argument("job", metavar="JOB", help="the job file")
+        sub.add_argument(
+            "--set", action="append", default=[], metavar="KEY=VALUE", help="override a dotted key"
+        )
+
+    local, wait, json = (
+        "run on this machine, even if there is Slurm",
+        "return when the run has ended",
+        "print JSON",
+    )
+
+    sub = command("init", "setting_up:init", "Write a job file and a script to start from.")
+    sub.add_argument("folder", nargs="?", default=".", metavar="FOLDER")
+
+    takes_job(
+        command(
+            "submit", "starting:submit", "Start a run, or continue it.", local=local, wait=wait,
+            dry_run="print the job as understood and its batch script, and submit nothing",
+            fresh="set the old run aside and start a new one",
+            refresh_code="go on with the code as it is now",
+        )
+    )  # fmt: skip
+
+    sub = command(
+        "status", "looking:status", "Show one run, or all of yours.", json=json, watch="keep showing"
+    )
+    sub.add_argument("run", nargs="?", metavar="RUN", help=_RUN)
+
+    sub = command("logs", "looking:logs", "Print the output of every attempt.")
+    sub.add_argument("run", metavar="RUN", help=_RUN)
+    sub.add_argument("-f", "--follow", action="store_true", help="keep printing until the run ends")
+    sub.add_argument("--rank", type=int, default=0, metavar="N", help="default: 0")
+    sub.add_argument("--attempt", type=int, metavar="N")
+
+    for sub in (
+        command(
+            "checkpoints",
+            "looking:checkpoints",
+            "List a run's checkpoints.",
+            check="read every byte",
+            json=json,
+        ),
+        command("pause", "stopping:pause", "Save, stop and give the nodes back."),
+        command("resume", "starting:resume", "Go on with a paused or failed run.", local=local, wait=wait),
+        command("cancel", "stopping:cancel", "Stop for good. Checkpoints are kept."),
+        command("preempt", "stopping:preempt", "A drill: save, requeue and resume."),
+    ):
+        sub.add_argument("run", metavar="RUN", help=_RUN)
+
+    sub = command("verify", "checking:verify", "Prove that a job resumes exactly.", local=local, json=json)
+    takes_job(sub)
+    sub.add_argument(
+        "--steps", type=int, default=12, metavar="N", help="the length of the stretch (default: 12)"
+    )
+
+    sub = command("export", "weights:export", "Write a checkpoint in a format that other tools read.")
+    sub.add_argument("run", metavar="RUN", help=_RUN)
+    sub.add_argument("--to", required=True, metavar="FILE", help="NAME.safetensors, NAME.pt, or a new folder")
+    sub.add_argument("--step", type=int, metavar="N", help="default: the newest")
+    sub.add_argument("--object", metavar="NAME", help="which tracked model, if there are several")
+
+    sub = command("import", "weights:import_", "Start a run from another tool's checkpoint.")
+    takes_job(sub)
+    sub.add_argument(
+        "--from", required=True, dest="source", metavar="PATH", help="a file, or a checkpoint's folder"
+    )
+    sub.add_argument("--object", default="model", metavar="NAME", help="the tracked name of plain weights")
+
+    sub = command(
+        "doctor", "checking:doctor", "Say how long jobs get to save on this cluster.",
+        probe="submit a short job that tries everything out", json=json,
+    )  # fmt: skip
+    sub.add_argument("run", nargs="?", metavar="RUN", help="also say whether this run's save fits")
+    sub.add_argument(
+        "--set", action="append", default=[], metavar="KEY=VALUE", help="a key of the probe's job"
+    )
+
+    sub = command("report", "accounting:report", "Show where the time of runs went.", json=json)
+    sub.add_argument("runs", nargs="+", metavar="RUN", help=_RUN)
+    sub.add_argument("--output", metavar="FILE", help="write an HTML page")
+
+    sub = command("metrics", "accounting:metrics", "Print Prometheus metrics of all runs under some folders.")
+    sub.add_argument("folders", nargs="+", metavar="DIR")
+    sub.add_argument("--output", metavar="FILE", help="write them there, atomically")
+
+    command("schema", "setting_up:schema", "Print the JSON Schema of job files, for editors.")
+    sub = command("completion", "setting_up:completion", "Print a completion script for a shell.")
+    sub.add_argument("shell", choices=["bash", "zsh"])
+    return top
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    top = parser()
+    arguments = top.parse_args(argv)
+    if arguments.version:
+        from importlib.metadata import version
+
+        print(f"resumer {version('resumer')}")
+        return 0
+    if not arguments.command:
+        top.print_help()
+        return 2
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace", line_buffering=True)
+    module, function = arguments.handler.split(":")
+    try:
+        return int(getattr(importlib.import_module(f"resumer.cli.{module}"), function)(arguments) or 0)
+    except ResumerError as error:
+        return _fail(str(error), error.exit_status)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Or Python would complain once more as it exits.
+        return 0
+    except OSError as error:
+        return _fail(f"{error.filename}: {error.strerror}." if error.filename else str(error), 1)
+    except KeyboardInterrupt:
+        return 130
+
+
+def _fail(message: str, status: int) -> int:
+    from resumer.reports.text import printable
+
+    print(f"error: {printable(message, lines=True)}", file=sys.stderr)
+    return status

@@ -1,0 +1,161 @@
+"""Make a run directory ready for a submit, in a way that can be taken back if the scheduler refuses."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from resumer.checkpoint import check
+from resumer.checkpoint.manifest import require_world_size
+from resumer.control.status import Status
+from resumer.errors import InputError, Refused
+from resumer.job import secrets
+from resumer.job.load import JobFile, load_recorded, require_code
+from resumer.job.render import render
+from resumer.job.spec import Job
+from resumer.runs import files, snapshot
+from resumer.runs.directory import RunDir
+
+
+@dataclass(frozen=True)
+class Options:
+    fresh: bool = False
+    refresh_code: bool = False
+
+
+def prepare(
+    file: JobFile, job: Job, status: Status | None, options: Options, undo: contextlib.ExitStack
+) -> tuple[bool, list[str]]:
+    """Whether there is anything to start, and what to tell the user. The caller holds the run's lock."""
+    run, notes = RunDir(job.run_dir), []
+    if status and status.active:
+        if options.fresh or options.refresh_code:
+            raise InputError(f"{job.name} is {status.state}. Stop it first: resumer pause {run.path}")
+        return False, [f"{job.name} is already {status.state}."]
+    if status and options.fresh:
+        require_code(file)
+        notes.append(f"The old run is now {_set_aside(run, undo)}.")
+        status = None
+    if status is None:
+        _create(file, job, run, undo)
+        return True, notes
+
+    before = load_recorded(run.job_file) if run.job_file.exists() else None
+    unchanged = before is not None and (before.args, before.env) == (_hidden(job).args, _hidden(job).env)
+    edited = snapshot.edited(job, run) if job.code.snapshot else []
+    if status.state == "completed" and unchanged and not options.refresh_code:
+        extend = "Pass --refresh-code to go on with the edited code, or" if edited else "Pass"
+        return False, [f"{job.name} is complete, at step {status.step}. {extend} --fresh to start a new run."]
+    require_fit(job, run)
+    # With no checkpoint there is no run to keep the same, and the edit is most likely the fix.
+    refresh = options.refresh_code or not run.code.exists() or (status.state == "failed" and not status.saved)
+    if refresh or not job.code.snapshot:
+        require_code(file)
+    if refresh and job.code.snapshot:
+        _take_snapshot(job, run, undo)
+    elif job.code.snapshot and before and _entry(before) != _entry(job):
+        raise InputError(
+            f"{run.path} is a run of {_entry(before)}, but this job runs {_entry(job)}.\n"
+            "Give the job another name, pass --refresh-code to go on with the new script, or pass --fresh."
+        )
+    elif edited:
+        listed = ", ".join(edited[:3]) + (f" and {len(edited) - 3} more" if len(edited) > 3 else "")
+        notes.append(
+            f"{listed} changed since the run's code was copied. The copy runs; --refresh-code renews it."
+        )
+    replace_until_undone(run.job_file, _recorded(job), undo)
+    return True, notes
+
+
+def require_fit(job: Job, run: RunDir) -> None:
+    """The restart checks that can be made before the job waits in a queue."""
+    if (manifest := check.newest_manifest(run.checkpoints)) is None:
+        return
+    try:
+        require_world_size(
+            manifest,
+            run.path,
+            nodes=job.nodes.most,
+            processes=job.world_size,
+            logical=job.logical_ranks,
+            resize=job.resize,
+        )
+    except Refused as refusal:
+        raise InputError(str(refusal)) from None
+    before = load_recorded(run.job_file) if run.job_file.exists() else None
+    args = list(_hidden(job).args)
+    saved = manifest.started_with.get("args", args)
+    # A script may rewrite sys.argv. Its own check, at start, is then the only one that can judge.
+    if saved != args and before and list(before.args) != args and "args" not in job.allow_changes:
+        raise InputError(
+            f"{run.path} cannot go on as the same run: its args changed from {saved} to {args}.\n"
+            "Change them back, accept them with --set allow_changes=args, or pass --fresh to start a new run."
+        )
+
+
+def replace_until_undone(path: Path, text: str, undo: contextlib.ExitStack) -> None:
+    remember(path, undo)
+    files.replace(path, text)
+
+
+def remember(path: Path, undo: contextlib.ExitStack) -> None:
+    if path.exists():
+        undo.callback(files.replace, path, path.read_text(errors="surrogateescape"))
+    else:
+        undo.callback(path.unlink, missing_ok=True)
+
+
+def _hidden(job: Job) -> Job:
+    hidden = secrets.among(job.env)
+    return replace(
+        job, env={name: secrets.HIDDEN if name in hidden else value for name, value in job.env.items()}
+    )
+
+
+def _recorded(job: Job) -> str:
+    for name, value in secrets.among({**os.environ, **job.env}).items():
+        if any(value in text for text in (*job.args, *job.setup, *job.notify)) and len(value) >= 12:
+            raise InputError(
+                f"the value of {name} stands in args, setup or notify, which the run directory records.\n"
+                f"Read it from the environment instead, as ${name}."
+            )
+    return render(job)
+
+
+def _entry(job: Job) -> str:
+    return os.path.relpath(job.script, snapshot.root_of(job)) if job.script else f"module {job.module}"
+
+
+def _create(file: JobFile, job: Job, run: RunDir, undo: contextlib.ExitStack) -> None:
+    require_code(file)
+    if os.path.lexists(run.path) and (not run.path.is_dir() or any(run.path.iterdir())):
+        raise InputError(f"{run.path} holds other files, and is not a run directory. Choose another run_dir.")
+    undo.callback(_empty if run.path.exists() else shutil.rmtree, run.path)
+    run.create(job.name)
+    files.replace(run.job_file, _recorded(job))
+    if job.code.snapshot:
+        _take_snapshot(job, run, undo)
+
+
+def _empty(folder: Path) -> None:
+    for path in folder.iterdir():
+        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+
+
+def _take_snapshot(job: Job, run: RunDir, undo: contextlib.ExitStack) -> None:
+    if earlier := snapshot.take(job, run, secrets.among({**os.environ, **job.env}).values()):
+        undo.callback(earlier.rename, run.code)
+        undo.callback(shutil.rmtree, run.code)
+
+
+def _set_aside(run: RunDir, undo: contextlib.ExitStack) -> Path:
+    stem = f"{run.path.name}.old-{time.strftime('%Y%m%d-%H%M%S')}"
+    names = (run.path.with_name(f"{stem}-{n}" if n else stem) for n in range(1000))
+    aside = next(name for name in names if not name.exists())
+    run.path.rename(aside)
+    undo.callback(aside.rename, run.path)
+    return aside

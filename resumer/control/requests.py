@@ -1,0 +1,73 @@
+"""Pause, cancel and preempt. Each is a record that the run's lead reads, so it works on any scheduler."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+
+from resumer.control.status import Status, scheduler_of, statuses
+from resumer.errors import ResumerError
+from resumer.runs.directory import RunDir, token
+from resumer.runs.records import Request, Submission
+
+LONGEST_PAUSE_SECONDS = 10.0
+
+
+def wait(
+    runs: Sequence[RunDir], done: Callable[[Status], bool] = lambda status: not status.active
+) -> list[Status]:
+    """Slurm is asked less and less often, but a change in the records is seen at once."""
+    pause = 0.1
+    while True:
+        records = [run.last_record() for run in runs]
+        found = statuses(runs)
+        if all(map(done, found)):
+            return found
+        on_slurm = any(status.submission and status.submission.scheduler == "slurm" for status in found)
+        deadline = time.monotonic() + (pause := min(1.5 * pause, LONGEST_PAUSE_SECONDS if on_slurm else 0.2))
+        while time.monotonic() < deadline and [run.last_record() for run in runs] == records:
+            time.sleep(0.1 + len(runs) / 100)
+
+
+def pause(runs: Sequence[RunDir]) -> list[Status]:
+    for status in statuses(runs):
+        if status.active and status.submission:
+            if status.run.requested(status.submission.series) != "cancel":
+                status.run.ask(Request(status.submission.series, "pause"))
+            if status.state == "pending":
+                scheduler_of(status.submission).withdraw(status.run, status.submission)
+    return wait(runs)
+
+
+def cancel(runs: Sequence[RunDir]) -> list[Status]:
+    for status in statuses(runs):
+        submission = status.submission
+        if status.active and submission:
+            status.run.ask(Request(submission.series, "cancel"))
+            scheduler_of(submission).withdraw(status.run, submission)
+        elif status.state in ("paused", "failed"):
+            # A series with nothing in it but the request.
+            series, scheduler = token(), submission.scheduler if submission else "local"
+            status.run.ask(Request(series, "cancel"))
+            job_file = submission.job_file if submission else None
+            status.run.write_submission(
+                Submission(series, token(), scheduler, time.time(), job_file=job_file)
+            )
+    return wait(runs)
+
+
+def preempt(runs: Sequence[RunDir]) -> list[Status]:
+    found = statuses(runs)
+    attempts = {}
+    for status in found:
+        if status.state == "running" and status.last and not status.run.requested(status.last.series):
+            status.run.ask(Request(status.last.series, "preempt", status.last.number))
+            attempts[status.run] = status.last.number
+    if not attempts:
+        raise ResumerError(f"{found[0].identity.name} is {found[0].state}, so there is nothing to preempt.")
+
+    def ended(status: Status) -> bool:
+        record = status.run.attempt(attempts[status.run]).record()
+        return not status.active or (record is not None and record.ended is not None)
+
+    return wait(list(attempts), ended)

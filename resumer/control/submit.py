@@ -1,0 +1,128 @@
+"""Start or continue runs."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from resumer.control import prepare
+from resumer.control.prepare import Options
+from resumer.control.status import status_of, statuses
+from resumer.errors import InputError
+from resumer.job import secrets
+from resumer.job.load import JobFile, load, load_recorded
+from resumer.job.spec import Job
+from resumer.runs import lock, presence, registry
+from resumer.runs.directory import RunDir, token
+from resumer.runs.records import Submission
+from resumer.schedulers.local import Local
+from resumer.schedulers.slurm import commands
+from resumer.schedulers.slurm.queue import Slurm
+
+
+@dataclass
+class Submitted:
+    local: bool
+    jobs: list[Job] = field(default_factory=list)
+    """On Slurm these are in the queue. On this machine each waits for `start_here`."""
+    notes: list[str] = field(default_factory=list)
+
+
+def runs_here(local: bool) -> bool:
+    return local or not commands.installed()
+
+
+def submit(file: JobFile, *, local: bool, options: Options) -> Submitted:
+    result = Submitted(runs_here(local))
+    runs = [RunDir(member.run_dir) for member in file.members]
+    with _starting(runs) as undo:
+        known = {status.run: status for status in statuses([run for run in runs if run.exists()])}
+        for member, run in zip(file.members, runs, strict=True):
+            start, notes = prepare.prepare(file, member, known.get(run), options, undo)
+            result.jobs += [member] * start
+            result.notes += notes
+        _hand_over(file.job, result, str(file.path), file.parallel, undo)
+    return result
+
+
+def resume(run: RunDir, *, local: bool) -> Submitted:
+    """With the job as the run recorded it, on the scheduler that it was on."""
+    with _starting([run]) as undo:
+        status = status_of(run)
+        name, submission = status.identity.name, status.submission
+        if status.active or status.state == "completed":
+            return Submitted(local, notes=[f"{name} is already {status.state}."])
+        if not run.job_file.exists():
+            raise InputError(f"{name} was started without a job file. Start its script again to go on.")
+        job_file = submission.job_file if submission else None
+        if status.state == "cancelled":
+            raise InputError(
+                f"{name} was cancelled. To go on all the same: resumer submit {job_file or 'JOB'}"
+            )
+        job = _with_secrets(replace(load_recorded(run.job_file), run_dir=run.path), job_file)
+        prepare.require_fit(job, run)
+        result = Submitted(
+            runs_here(local or (submission is not None and submission.scheduler != "slurm")), [job]
+        )
+        _hand_over(job, result, job_file, None, undo)
+    return result
+
+
+def start_here(job: Job) -> Local:
+    run, scheduler = RunDir(job.run_dir), Local()
+    submission = run.submission()
+    assert submission is not None
+    run.write_submission(scheduler.submit(job, [run], submission)[0])
+    return scheduler
+
+
+@contextlib.contextmanager
+def _starting(runs: Sequence[RunDir]) -> Iterator[contextlib.ExitStack]:
+    """Hold the runs' locks. If anything fails, the steps on the yielded stack are taken back."""
+    made = [folder for folder in runs[0].path.parents if not folder.exists()]
+    try:
+        with contextlib.ExitStack() as locks, contextlib.ExitStack() as undo:
+            for run in runs:
+                locks.enter_context(lock.starting(run.path))
+            yield undo
+            undo.pop_all()
+    finally:
+        for folder in made:
+            with contextlib.suppress(OSError):
+                folder.rmdir()  # It fails unless it is still empty.
+
+
+def _hand_over(
+    job: Job, result: Submitted, job_file: str | None, parallel: int | None, undo: contextlib.ExitStack
+) -> None:
+    runs = [RunDir(each.run_dir) for each in result.jobs]
+    scheduler = "local" if result.local else "slurm"
+    submission = Submission(
+        token(), token(), scheduler, time.time(), presence.of(os.getpid()), job_file=job_file
+    )
+    for run in runs:
+        prepare.remember(run.path / "submission.json", undo)
+        run.write_submission(submission)
+    if runs and not result.local:
+        taken = Slurm().submit(job, runs, submission, parallel)
+        undo.pop_all()  # The job exists now, whatever else goes wrong.
+        for run, each in zip(runs, taken, strict=True):
+            run.write_submission(each)
+    registry.add(*runs)
+
+
+def _with_secrets(job: Job, job_file: str | None) -> Job:
+    hidden = [name for name, value in job.env.items() if value == secrets.HIDDEN]
+    known = dict(os.environ)
+    if hidden and job_file:
+        with contextlib.suppress(InputError):
+            known |= load(Path(job_file)).job.env
+    if missing := [name for name in hidden if name not in known]:
+        raise InputError(
+            f"the run needs {', '.join(missing)}, and secrets are not recorded. Export it, or submit the job file again."
+        )
+    return replace(job, env=job.env | {name: known[name] for name in hidden})

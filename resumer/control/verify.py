@@ -1,0 +1,135 @@
+"""`resumer verify`: run a short stretch of a job with and without interruptions, and compare the two."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from resumer.control import compare, trial
+from resumer.control.compare import Difference
+from resumer.control.status import Status, attempts_of
+from resumer.errors import InputError, ResumerError
+from resumer.job.load import JobFile
+from resumer.job.spec import Checkpointing, Job
+from resumer.job.values import Every, Nodes
+from resumer.runs import files
+from resumer.runs.directory import RunDir
+from resumer.runs.trace import ENV_PROBE, Script, Turn
+
+LEAST_STEPS = 4
+
+
+@dataclass(frozen=True)
+class Verdict:
+    result: str
+    """identical, resume_differs or not_deterministic."""
+    steps: int
+    world_size: int
+    interruptions: list[dict[str, object]]
+    difference: Difference | None
+    notes: list[str]
+
+
+def verify(file: JobFile, steps: int, *, local: bool, tell: Callable[[str], None]) -> Verdict:
+    if steps < LEAST_STEPS:
+        raise InputError(f"--steps must be {LEAST_STEPS} or more, to leave room for the interruptions.")
+    job = file.members[0]
+    with trial.scratch(job.run_dir, "verify") as folder:
+        trials = _Trials(file, job, folder, local)
+        tell(f"Running {steps} steps without interruption.")
+        plain = Script(steps, epoch_batches=steps // 2)
+        reference = trials.run("reference", plain)
+        reached = max(turn.step for turn in reference)
+        tell("Running them again, with a clean stop, a stop at an epoch's end and a hard kill.")
+        first_stop = max(1, reached // 4)
+        script = replace(
+            plain, stop_after_epoch=True, save_at=max(1, reached - 3), kill_at=max(1, reached - 1)
+        )
+        if job.logical_ranks and job.logical_ranks > 1:
+            trials.run("interrupted", replace(script, pause_at=first_stop), ends="paused")
+            resumed = trials.run("interrupted", script, resized=True)
+        else:
+            resumed = trials.run("interrupted", replace(script, stop_at=first_stop))
+        attempts = attempts_of(RunDir(folder / "interrupted"))
+        interruptions: list[dict[str, object]] = [
+            {"step": record.end_step, "reason": record.reason, "processes_after": after.processes}
+            for (record, _), (after, _) in zip(attempts, attempts[1:], strict=False)
+        ]
+        result, difference = "identical", compare.first_difference(reference, resumed, resumed=True)
+        if difference:
+            tell(
+                "They differ. Running without interruption once more, to see whether the resume is the cause."
+            )
+            inherent = compare.first_difference(reference, trials.run("again", plain), resumed=False)
+            result, difference = (
+                ("not_deterministic", inherent) if inherent else ("resume_differs", difference)
+            )
+    return Verdict(
+        result,
+        reached,
+        job.logical_ranks or job.world_size,
+        interruptions,
+        difference,
+        _notes(job, reference),
+    )
+
+
+def _notes(job: Job, reference: list[Turn]) -> list[str]:
+    notes = []
+    if job.world_size < 3 and not job.logical_ranks:
+        notes.append("With fewer than three ranks, a fault in the order of reduction cannot show.")
+    if not any("reduced gradient" in turn.stages for turn in reference):
+        notes.append("No optimizer stepped in this stretch. If gradients are accumulated, raise --steps.")
+    return notes
+
+
+class _Trials:
+    def __init__(self, file: JobFile, job: Job, folder: Path, local: bool) -> None:
+        self.file, self.job, self.folder, self.local = file, job, folder, local
+        self.seed: int | None = None
+
+    def run(self, name: str, script: Script, *, resized: bool = False, ends: str = "completed") -> list[Turn]:
+        job = replace(
+            self.job,
+            name=f"verify-{self.job.name}-{name}",
+            run_dir=self.folder / name,
+            nodes=self.job.nodes
+            if self.job.logical_ranks
+            else Nodes(self.job.nodes.most, self.job.nodes.most),
+            env={**self.job.env, ENV_PROBE: json.dumps(vars(script))},
+            checkpoint=Checkpointing(Every(seconds=float("inf")), background=self.job.checkpoint.background),
+            retries=1 if script.kill_at else 0,
+            notify=(),
+        )
+        self._share_seed(RunDir(job.run_dir), job.name)
+        status = trial.to_the_end(self.file, _resized(job) if resized else job, local=self.local)
+        self._require(status, ends)
+        if not (turns := compare.read(status.run)):
+            raise ResumerError(
+                "the script made no step in a loop of resumer's, so there is nothing to verify."
+            )
+        return turns
+
+    def _share_seed(self, run: RunDir, name: str) -> None:
+        """A script that gives no seed takes the run's, so all trials need the same."""
+        if not run.exists():
+            identity = run.create(name)
+            self.seed = identity.seed if self.seed is None else self.seed
+            files.replace(run.path / "run.json", json.dumps({**vars(identity), "seed": self.seed}))
+
+    def _require(self, status: Status, state: str) -> None:
+        if status.state != state:
+            raise ResumerError(
+                f"the job could not be verified, since it ended as {status.state}: {status.error}\n"
+                f"Its logs are kept: resumer logs {status.run.path}"
+            )
+
+
+def _resized(job: Job) -> Job:
+    if job.nodes.most > 1:
+        return replace(job, nodes=Nodes(job.nodes.most - 1, job.nodes.most - 1))
+    if job.procs_per_node > 1:
+        return replace(job, procs_per_node=job.procs_per_node - 1)
+    return replace(job, nodes=Nodes(2, 2))

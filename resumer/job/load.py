@@ -1,0 +1,186 @@
+"""From a job file to validated jobs: one, or one per member of a sweep."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from resumer.errors import InputError
+from resumer.job import document, layers, sweep, values
+from resumer.job.document import Node
+from resumer.job.layers import Flat
+from resumer.job.spec import Job, Key
+
+# sbatch options that resumer sets itself, and the key that governs each.
+_OURS = {
+    "nodes": "nodes",
+    "ntasks": "procs_per_node",
+    "ntasks-per-node": "procs_per_node",
+    "cpus-per-task": "cpus_per_proc",
+    "gpus-per-node": "gpus_per_node",
+    "mem": "memory",
+    "time": "time",
+    "job-name": "name",
+    "signal": "preemption.signal",
+    "chdir": "workdir",
+    "array": "sweep",
+    "wrap": "script",
+    "export": "env",
+    **dict.fromkeys(("output", "error", "open-mode"), "run_dir"),
+    **dict.fromkeys(("wait", "parsable", "quiet", "test-only", "no-kill", "clusters"), ""),
+}
+
+
+@dataclass(frozen=True)
+class JobFile:
+    path: Path
+    job: Job
+    members: tuple[Job, ...]
+    """The runs to start: the job itself, unless it is a sweep."""
+    parallel: int | None
+    origins: dict[str, str]
+    """Where each value that is not a default was set."""
+    notes: tuple[str, ...]
+
+    @property
+    def is_sweep(self) -> bool:
+        return self.members != (self.job,)
+
+
+def load(path: Path, overrides: Sequence[str] = ()) -> JobFile:
+    flat = layers.stack(path, overrides)
+    job = _job(flat, path)
+    notes = []
+    if job.time and "preemption.warning" not in flat and job.preemption.warning > job.time / 4:
+        job = replace(job, preemption=replace(job.preemption, warning=job.time / 4))
+        notes.append(
+            f"the warning comes {values.show_duration(job.time / 4)} before the time limit, since the usual "
+            "2m would take too much of it. Set preemption.warning to change that."
+        )
+    _check(job, flat, path)
+    members, parallel = sweep.expand(job, flat["sweep"]) if "sweep" in flat else ((job,), None)
+    origins = {key: node.where for key, node in flat.items()}
+    return JobFile(Path(os.path.abspath(path)), job, members, parallel, origins, tuple(notes))
+
+
+def load_recorded(path: Path) -> Job:
+    """The job as a run directory recorded it. Today's site and user defaults play no part."""
+    return _job(layers.flatten(document.read(path)), path)
+
+
+def require_code(file: JobFile) -> None:
+    """Checked only when the code is about to be used: a run that has a snapshot needs no original."""
+    job = file.job
+    if job.script and not os.path.isfile(job.script):
+        nearby = [found.name for found in job.script.parent.glob("*.py")]
+        hint = layers.suggest(job.script.name, nearby) if nearby else ""
+        hint = hint if hint.startswith("Did") else "Paths are relative to the job file; arguments go in args."
+        raise InputError(f"{file.origins['script']}: script: {job.script} is not a file. {hint}")
+    for key, folder in (("workdir", job.workdir), ("code.root", job.code.root)):
+        if folder and not os.path.isdir(folder):
+            raise InputError(f"{file.origins.get(key, file.path)}: {key}: {folder} is not a folder.")
+
+
+def _job(flat: Flat, path: Path) -> Job:
+    job: Job = _section(Job, flat, "")
+    base = Path(os.path.realpath(path.parent))
+
+    def absolute(relative: Path) -> Path:
+        return Path(os.path.normpath(base / relative))
+
+    name = job.name or path.stem
+    if "run_dir" not in flat and ("/" in name or name in (".", "..") or len(os.fsencode(name)) > 200):
+        raise flat.get("name", Node("", str(path))).error(
+            "name", "cannot name a folder. Choose another, or set run_dir."
+        )
+    return replace(
+        job,
+        name=name,
+        script=job.script and absolute(job.script),
+        workdir=absolute(job.workdir),
+        run_dir=Path(os.path.realpath(base / (job.run_dir if "run_dir" in flat else Path("runs", name)))),
+        procs_per_node=job.procs_per_node or job.gpus_per_node or 1,
+        code=replace(job.code, root=job.code.root and absolute(job.code.root)),
+    )
+
+
+def _section(section: Any, flat: Flat, prefix: str) -> Any:
+    given: dict[str, Any] = {}
+    for item in fields(section):
+        name, key = prefix + item.name, item.metadata["key"]
+        if key.shape == "section":
+            given[item.name] = _section(item.default_factory, flat, f"{name}.")
+        elif key.shape == "table":
+            entries = {k: node for k, node in flat.items() if k.startswith(f"{name}.")}
+            given[item.name] = {k[len(name) + 1 :]: _text(k, node) for k, node in entries.items()}
+        elif name in flat:
+            given[item.name] = _value(name, key, flat[name])
+    return section(**given)
+
+
+def _text(name: str, node: Node) -> str:
+    if not isinstance(node.value, str):
+        raise node.error(name, "expected one value. Quote text that holds a colon and a space, [ or {.")
+    return node.value
+
+
+def _value(name: str, key: Key, node: Node) -> Any:
+    def parse(text: str) -> Any:
+        try:
+            return key.parse(text)
+        except ValueError as error:
+            raise node.error(name, f"found {text!r}, but {error}.") from None
+
+    if key.shape == "scalar":
+        return parse(_text(name, node))
+    if isinstance(node.value, list):
+        return tuple(parse(_text(name, item)) for item in node.value)
+    if isinstance(node.value, dict):
+        raise node.error(name, "expected a list, such as [first, second].")
+    try:
+        return tuple(map(parse, shlex.split(node.value) if key.shape == "words" else [node.value]))
+    except ValueError as error:
+        raise node.error(name, f"{error}. Write it as a list: [first, second].") from None
+
+
+def _check(job: Job, flat: Flat, path: Path) -> None:
+    def fail(key: str, problem: str) -> InputError:
+        return flat.get(key, Node("", f"{path}:1")).error(key, problem)
+
+    if not job.script and not job.module:
+        raise fail("script", "is missing. Add `script: train.py` or `module: package.train`.")
+    if job.script and job.module:
+        raise fail("module", "script is set too. Keep one of them.")
+    if job.module and not all(part.isidentifier() for part in job.module.split(".")):
+        raise fail("module", f"found {job.module!r}, but expected a dotted name such as package.train.")
+    if job.time and job.preemption.warning >= job.time:
+        raise fail(
+            "preemption.warning",
+            f"{values.show_duration(job.preemption.warning)} is not shorter than the time limit of "
+            f"{values.show_duration(job.time)}, so every attempt would stop as soon as it starts. "
+            "Shorten the warning or raise time.",
+        )
+    if job.nodes.least != job.nodes.most and not job.logical_ranks and job.resize == "refuse":
+        raise fail("nodes", "a range changes the world size. Set logical_ranks, or `resize: inexact`.")
+    if job.logical_ranks and job.logical_ranks < job.world_size:
+        raise fail("logical_ranks", f"must be at least the number of processes, which is {job.world_size}.")
+    if job.logical_ranks and job.resize != "refuse":
+        raise fail("resize", "a job with logical_ranks resizes exactly. Remove one of the two keys.")
+    if job.gpus_per_node and job.procs_per_node > job.gpus_per_node:
+        raise fail("procs_per_node", f"each rank needs a GPU, and gpus_per_node is {job.gpus_per_node}.")
+    if job.workdir.is_relative_to(job.run_dir):
+        raise fail("run_dir", "would hold the job's own folder. Give the run a folder of its own.")
+    for name in job.env:
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+            raise fail(f"env.{name}", "is not a variable's name. Write `NAME: value`.")
+    for name in job.slurm:
+        if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
+            raise fail(f"slurm.{name}", "expected the long name of an sbatch option, such as partition.")
+        if name in _OURS:
+            advice = f"Use the key {_OURS[name]}." if _OURS[name] else "Remove it."
+            raise fail(f"slurm.{name}", f"resumer needs this option for itself. {advice}")

@@ -1,0 +1,57 @@
+"""Write a job as it was understood. `load_recorded` reads the result back to the same job."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import fields
+from typing import Any
+
+from resumer.job import secrets
+from resumer.job.spec import Job
+
+
+def render(job: Job, origins: Mapping[str, str] | None = None) -> str:
+    """With `origins`, each value gets a comment that says where it was set."""
+    rows = list(_rows(job, ""))
+    if origins is None:
+        return "".join(f"{line}\n" for line, _ in rows)
+    comments = {key: " ".join(origins.get(key, "default").splitlines()) for _, key in rows if key}
+    return "".join(f"{line:44} # {comments[key]}\n" if key else f"{line}\n" for line, key in rows)
+
+
+def _rows(section: Any, prefix: str) -> Iterator[tuple[str, str | None]]:
+    indent = "  " if prefix else ""
+    for item in fields(section):
+        key, value = item.metadata["key"], getattr(section, item.name)
+        if value is None or value in ((), {}):
+            continue
+        if key.shape == "section":
+            yield f"{item.name}:", None
+            yield from _rows(value, f"{item.name}.")
+        elif key.shape == "table":
+            yield f"{item.name}:", None
+            hidden = secrets.among(value) if item.name == "env" else {}
+            for name, text in value.items():
+                yield (
+                    f"  {name}: {_quoted(secrets.HIDDEN if name in hidden else text)}",
+                    f"{item.name}.{name}",
+                )
+        elif key.shape == "scalar":
+            yield f"{indent}{item.name}: {_quoted(key.show(value))}", prefix + item.name
+        else:
+            yield f"{indent}{item.name}: [{', '.join(map(_quoted, value))}]", prefix + item.name
+
+
+def _quoted(value: object) -> str:
+    if not isinstance(value, str):
+        return json.dumps(value)
+    retyped = re.fullmatch(r"(?i)null|true|false|yes|no|on|off|-+|[-+.0-9_e]+", value)
+    if re.fullmatch(r"[1-9][0-9]*", value) or (re.fullmatch(r"[\w/.+-][\w/.+=-]*", value) and not retyped):
+        return value
+    plain = (c if c.isprintable() and c not in '"\\' else f"\\U{ord(c):08x}" for c in value)
+    text = "".join(plain)
+    for long, short in (("0000000a", "n"), ("00000022", '"'), ("00000009", "t")):
+        text = text.replace(f"\\U{long}", f"\\{short}")
+    return f'"{text}"'

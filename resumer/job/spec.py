@@ -1,0 +1,109 @@
+"""What a job is. Each field declares its key once: for the reader, the printer and the JSON Schema."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from resumer.job import values
+from resumer.job.values import Every, Nodes
+
+CHANGES = ("args", "seed", "batch_size", "dataset_length", "tracked")
+
+Shape = Literal["scalar", "words", "lines", "table", "section", "sweep"]
+
+
+@dataclass(frozen=True)
+class Key:
+    help: str
+    parse: Callable[..., Any] = values.word
+    show: Callable[[Any], Any] = lambda value: value
+    shape: Shape = "scalar"
+
+
+def _key(default: Any, *args: Any, **kwargs: Any) -> Any:
+    factory = default if callable(default) else lambda: default
+    return field(default_factory=factory, metadata={"key": Key(*args, **kwargs)})
+
+
+def _path(text: str) -> Path:
+    try:
+        return Path(values.word(text)).expanduser()
+    except RuntimeError:
+        raise ValueError("expected a path, but no user has that home directory") from None
+
+
+@dataclass(frozen=True)
+class Checkpointing:
+    every: Every = _key(Every(seconds=600), "10m, 500 steps, auto or never.", values.every, str)
+    keep: int = _key(3, "How many of the newest checkpoints to keep.", values.positive)
+    keep_every: int | None = _key(None, "Also save and keep every Nth step.", values.steps)
+    keep_best: str | None = _key(None, "Also keep the best by a logged value: min val_loss.", values.best)
+    background: bool = _key(True, "Write periodic checkpoints while training goes on.", values.switch)
+
+
+@dataclass(frozen=True)
+class Preemption:
+    signal: str = _key("USR2", "The signal that warns of the time limit.", values.stop_signal)
+    warning: float = _key(
+        120.0, "How long before the time limit to stop.", values.positive_duration, values.show_duration
+    )
+
+
+@dataclass(frozen=True)
+class Code:
+    snapshot: bool = _key(True, "Run a copy of the code, taken at the first submit.", values.switch)
+    root: Path | None = _key(None, "The folder to copy.", _path, str)
+    exclude: tuple[str, ...] = _key((), "More patterns to leave out, as in .gitignore.", shape="lines")
+    max_size: int = _key(100 * 1024**2, "The most that the copy may hold.", values.size, values.show_size)
+
+
+@dataclass(frozen=True)
+class Job:
+    """After `load`, paths are absolute and defaults are filled in."""
+
+    name: str = _key("", "The run's name. Default: the job file's stem.")
+    script: Path | None = _key(None, "The training script.", _path, str)
+    module: str | None = _key(None, "A module to run in place of a script.")
+    args: tuple[str, ...] = _key((), "The script's arguments, passed as typed.", str, shape="words")
+    workdir: Path = _key(Path, "Where the script runs. Default: the job file's folder.", _path, str)
+    run_dir: Path = _key(Path, "The run directory. Default: runs/NAME.", _path, str)
+    nodes: Nodes = _key(Nodes(), "A number of nodes, or a range such as 1-3.", values.nodes, str)
+    procs_per_node: int = _key(0, "Ranks per node. Default: gpus_per_node, else 1.", values.positive)
+    gpus_per_node: int | None = _key(None, "GPUs per node.", values.whole)
+    cpus_per_proc: int = _key(1, "CPUs per rank.", values.positive)
+    memory: int | None = _key(None, "Memory per node, such as 64G.", values.size, values.show_size)
+    time: float | None = _key(None, "The limit of one attempt.", values.time_limit, values.show_time_limit)
+    env: dict[str, str] = _key(dict, "Environment variables for the ranks.", shape="table")
+    setup: tuple[str, ...] = _key((), "Shell lines to run first.", shape="lines")
+    container: tuple[str, ...] = _key((), "A command that torchrun runs inside.", str, shape="words")
+    network_interface: str | None = _key(None, "The interface for gloo and NCCL.")
+    checkpoint: Checkpointing = _key(Checkpointing, "When to save and what to keep.", shape="section")
+    preemption: Preemption = _key(Preemption, "How the time limit is announced.", shape="section")
+    code: Code = _key(Code, "The copy of the code that the job runs.", shape="section")
+    retries: int = _key(3, "Restarts in a row after failures with no new checkpoint.", values.whole)
+    hang_timeout: float | None = _key(
+        None, "How long without a step is a hang: auto, off or 10m.", values.timeout, values.show_duration
+    )
+    allow_changes: tuple[str, ...] = _key(
+        (),
+        f"What may change on a resume: {', '.join(CHANGES)}.",
+        lambda t: values.choice(t, *CHANGES),
+        shape="words",
+    )
+    logical_ranks: int | None = _key(None, "A world size that holds on any number of nodes.", values.positive)
+    resize: str = _key(
+        "refuse",
+        "On a changed world size: refuse or inexact.",
+        lambda t: values.choice(t, "refuse", "inexact"),
+    )
+    notify: tuple[str, ...] = _key((), "A command that gets events as JSON.", str, shape="words")
+    profile: str | None = _key(None, "A named profile from the site's or the user's defaults.")
+    slurm: dict[str, str] = _key(dict, "Any other sbatch option.", shape="table")
+
+    @property
+    def world_size(self) -> int:
+        """The number of processes when every node that the job may use is free."""
+        return self.nodes.most * self.procs_per_node

@@ -1,0 +1,1 @@
+"""Turn runs into tables, pages and metrics."""

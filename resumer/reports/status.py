@@ -1,0 +1,180 @@
+"""Runs' states as JSON, as a table, and one run in full."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from resumer.control.status import Status, attempts_of
+from resumer.reports import text
+
+SHOWN_ATTEMPTS = 10
+SHOWN_VALUES = 3
+OWN_AFFAIR = "the script does not call resumer.start, so its checkpoints and its exactness are its own affair"
+
+
+def finite(values: dict[str, float]) -> dict[str, float | None]:
+    """JSON has no NaN."""
+    return {name: value if math.isfinite(value) else None for name, value in values.items()}
+
+
+def as_json(status: Status) -> dict[str, Any]:
+    progress, submission, last = status.progress, status.submission, status.last
+    return {
+        "name": status.identity.name,
+        "id": status.identity.id,
+        "run_dir": str(status.run.path),
+        "state": status.state,
+        "step": status.step,
+        "total_steps": progress.total_steps if progress else None,
+        "world_size": world_size(status),
+        "error": status.error,
+        "exact": status.exact,
+        "inexact_because": progress.inexact if progress else [],
+        "warnings": progress.warnings if progress else [],
+        "scheduler": submission.scheduler if submission else None,
+        "job_id": submission.job_id if submission else None,
+        "waiting_for": status.waiting_for,
+        "checkpoint_step": status.saved.step if status.saved else None,
+        "checkpoint_time": status.saved.time if status.saved else None,
+        "values": finite(progress.values) if progress else {},
+        "attempts": [
+            {
+                "number": record.number,
+                "start_step": seen.start_step if seen else None,
+                "end_step": seen.step if seen and record.end_step is None else record.end_step,
+                "reason": record.reason
+                or _unrecorded_reason(status, last is not None and record.number == last.number),
+                "started": record.started,
+                "ended": record.ended,
+                "job_id": record.job_id,
+                "nodes": record.nodes,
+                "processes": record.processes,
+                "error": record.error,
+            }
+            for record, seen in attempts_of(status.run)
+        ],
+    }
+
+
+def _unrecorded_reason(status: Status, is_last: bool) -> str | None:
+    """For an attempt whose lead was killed, until the next lead records it."""
+    if is_last and status.active:
+        return None
+    return status.state if is_last and status.state in ("paused", "cancelled") else "crashed"
+
+
+def world_size(status: Status) -> int | None:
+    if status.progress:
+        return status.progress.world_size
+    if status.last or not status.run.job_file.exists():
+        return status.last.processes if status.last else None
+    from resumer.job.load import load_recorded
+
+    job = load_recorded(status.run.job_file)
+    return job.logical_ranks or job.world_size
+
+
+def _steps(status: Status) -> str:
+    if not status.progress and status.last:
+        return ""
+    total = status.progress and status.progress.total_steps
+    return f"{status.step}/{total}" if total and status.state != "completed" else str(status.step)
+
+
+def _pace(status: Status) -> tuple[str, str]:
+    """The rate, and the time to finish."""
+    progress = status.progress
+    if status.state != "running" or not progress or not (seconds := progress.step_seconds):
+        return "", ""
+    rate = f"{1 / seconds:.3g}/s" if seconds < 1 else f"{seconds:.3g} s/step"
+    return rate, text.span((progress.total_steps - progress.step) * seconds) if progress.total_steps else ""
+
+
+def _note(status: Status) -> str:
+    if status.waiting_for:
+        return f"waits: {status.waiting_for}"
+    if status.error:
+        lines = [line for line in status.error.splitlines() if not line.startswith(("The run failed", " "))]
+        return lines[-1][:60] if lines and "Traceback" in status.error else status.error.splitlines()[0][:60]
+    return "not exact" if status.exact is False else ""
+
+
+def as_table(statuses: Sequence[Status]) -> str:
+    counts = Counter(name for status in statuses if status.progress for name in status.progress.values)
+    names = sorted(counts, key=lambda name: (-counts[name], name != "loss"))[:SHOWN_VALUES]
+    rows, now = [], time.time()
+    for status in statuses:
+        values = status.progress.values if status.progress else {}
+        rows.append(
+            [
+                *(status.identity.name, status.state, _steps(status), *_pace(status)),
+                f"{text.span(now - status.saved.time)} ago" if status.saved else "",
+                status.last.number if status.last else 0,
+                *(f"{values[name]:.5g}" if name in values else "" for name in names),
+                text.sparkline(status.progress.trend) if status.progress else "",
+                _note(status),
+            ]
+        )
+    return text.table(
+        ["NAME", "STATE", "STEP", "RATE", "LEFT", "SAVED", "ATTEMPTS", *names, "TREND", "NOTE"], rows
+    )
+
+
+def as_text(status: Status) -> str:
+    progress, saved, submission, (rate, left) = (
+        status.progress,
+        status.saved,
+        status.submission,
+        _pace(status),
+    )
+    values = ", ".join(f"{name} {value:.5g}" for name, value in progress.values.items()) if progress else ""
+    facts = {
+        "directory": status.run.path,
+        "Slurm job": submission and submission.job_id,
+        "waits for": status.waiting_for,
+        "step": ", ".join(filter(None, [_steps(status), rate, left and f"{left} left"])),
+        "world size": world_size(status),
+        "checkpoint": saved
+        and f"step {saved.step}, {text.size(saved.bytes)}, {text.span(time.time() - saved.time)} ago",
+        "logged": progress and f"{values}  {text.sparkline(progress.trend)}".strip(),
+        "exact": _exactness(status),
+    }
+    lines = [f"{text.printable(status.identity.name)}: {status.state}"]
+    lines += [f"  {label:11} {text.printable(str(fact))}" for label, fact in facts.items() if fact]
+    rows = [
+        [
+            record.number,
+            time.strftime("%F %T", time.localtime(record.started)),
+            text.span((record.ended or (time.time() if status.active else record.started)) - record.started),
+            seen and f"{seen.start_step} to {seen.step if record.end_step is None else record.end_step}",
+            ",".join(record.nodes[:4]) + ("..." if len(record.nodes) > 4 else ""),
+            record.reason,
+        ]
+        for record, seen in attempts_of(status.run, SHOWN_ATTEMPTS)
+    ]
+    if rows:
+        lines += ["", text.table(["ATTEMPT", "STARTED", "TOOK", "STEPS", "NODES", "ENDED"], rows)]
+    lines += [f"\nwarning: {text.printable(warning)}" for warning in (progress.warnings if progress else [])]
+    if status.error:
+        lines.append(f"\nerror: {text.printable(status.error, lines=True)}")
+    return "\n".join(lines)
+
+
+def _exactness(status: Status) -> str | None:
+    if status.progress:
+        return (
+            "no: " + " ".join(status.progress.inexact)
+            if status.progress.inexact
+            else "yes, as far as resumer can see"
+        )
+    if (
+        status.last is None
+        or status.last.reason == "refused"
+        or (status.active and status.last.number == 1 and time.time() - status.last.started < 60)
+    ):
+        return None
+    return OWN_AFFAIR if status.state != "failed" else None

@@ -1,0 +1,1 @@
+"""The run directory: paths, lock, records, and the state derived from them."""

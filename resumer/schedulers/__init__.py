@@ -1,0 +1,1 @@
+"""Submit, ask, cancel and requeue: Slurm and this machine behind one interface."""

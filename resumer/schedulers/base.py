@@ -1,0 +1,82 @@
+"""The two sides of a scheduler: as the command sees it, and as the lead sees it from inside a job."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Literal, Protocol
+
+from resumer.job.spec import Job
+from resumer.runs.directory import RunDir
+from resumer.runs.records import Submission
+from resumer.runs.state import Answer
+
+if TYPE_CHECKING:
+    import subprocess
+
+Word = Literal[
+    "running", "near_limit", "preempted", "time_limit", "requeued", "node_failure", "cancelled", "unknown"
+]
+"""What the scheduler says is happening to this job. `near_limit`: within the warning of its time limit."""
+
+ENV_NODE = "RESUMER_NODE"
+
+_STALE_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_", "TORCHELASTIC_", "PET_", "PMI_", "PMIX_")
+_STALE_NAMES = {
+    *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT"),
+    *("GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_RANK", "ROLE_NAME", "ROLE_WORLD_SIZE"),
+    *("RESUMER_ATTEMPT", "RESUMER_BOARD", ENV_NODE),
+}
+_SITE_NAMES = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT"}
+
+
+class Scheduler(Protocol):
+    def submit(
+        self, job: Job, runs: Sequence[RunDir], submission: Submission, parallel: int | None = None
+    ) -> list[Submission]:
+        """Start a lead for each run, and return each run's submission with its job id or process.
+
+        Does not wait for the job. Raises ResumerError if the scheduler did not take it.
+        """
+
+    def ask(self, submissions: Sequence[tuple[RunDir, Submission]]) -> list[Answer]:
+        """One query to the queue, however many runs there are. Never raises."""
+
+    def withdraw(self, run: RunDir, submission: Submission) -> None:
+        """Take the job away from the scheduler. Idempotent, and does not wait."""
+
+
+class Allocation(Protocol):
+    job_id: str | None
+    nodes: int
+
+    def launch(self, command: Sequence[str]) -> list[subprocess.Popen[bytes]]:
+        """Run the command once per node. What is written to every stdin reaches every node."""
+
+    def word(self) -> Word: ...
+
+    def due(self) -> bool:
+        """Whether the time-limit warning is due. Cheap enough to call in a loop."""
+
+    def grace(self) -> tuple[float | None, str]:
+        """The least time that the job may get to stop, and how to get more."""
+
+    def requeue(self, exclude: Sequence[str]) -> Literal["here", "queued", "cancelled"]:
+        """Arrange the next attempt. Idempotent. It may end this job at once, so record everything first."""
+
+    def can_spare(self, nodes: Sequence[str]) -> bool:
+        """Whether the job could still run without these nodes."""
+
+
+def lead_command(ticket: str, runs: Sequence[RunDir]) -> list[str]:
+    return [sys.executable, "-m", "resumer.supervisor", ticket, *(str(run.path) for run in runs)]
+
+
+def clean_environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
+    """This process's variables, less those that describe a job that it may itself be running in."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name in _SITE_NAMES or not (name.startswith(_STALE_PREFIXES) or name in _STALE_NAMES)
+    } | dict(extra or {})

@@ -1,0 +1,118 @@
+"""This machine as a scheduler: the lead is a child of the command, and each "node" a child of the lead."""
+
+from __future__ import annotations
+
+import math
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
+
+from resumer.job import secrets
+from resumer.job.spec import Job
+from resumer.runs import files, presence, processes
+from resumer.runs.directory import RunDir
+from resumer.runs.records import Submission
+from resumer.runs.state import Answer
+from resumer.schedulers.base import ENV_NODE, Word, clean_environment, lead_command
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+def _hold_stop_signals() -> None:
+    """Blocked signals wait through `exec`, so none is lost or fatal before the child has its handlers."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, processes.STOP_SIGNALS)
+
+
+def _prepare_lead() -> None:
+    _hold_stop_signals()
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+    processes.signal_on_parent_death(signal.SIGHUP)
+
+
+class Local:
+    def __init__(self) -> None:
+        self.lead: subprocess.Popen[bytes] | None = None
+
+    def submit(
+        self, job: Job, runs: Sequence[RunDir], submission: Submission, parallel: int | None = None
+    ) -> list[Submission]:
+        (run,) = runs
+        with run.lead_log.open("ab") as log:
+            self.lead = subprocess.Popen(
+                lead_command(submission.ticket, runs),
+                cwd=job.workdir,
+                env=clean_environment(secrets.among(job.env)),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,  # Ctrl-C reaches the command alone, which asks for a pause.
+                preexec_fn=_prepare_lead,
+            )
+        return [replace(submission, process=presence.of(self.lead.pid), handed_over=True)]
+
+    def ask(self, submissions: Sequence[tuple[RunDir, Submission]]) -> list[Answer]:
+        return [self._answer(run, submission) for run, submission in submissions]
+
+    @staticmethod
+    def _answer(run: RunDir, submission: Submission) -> Answer:
+        if presence.alive(run, submission.process):
+            return Answer("running") if submission.handed_over else Answer("queued", "its turn")
+        last_words = files.tail(run.lead_log, 1000).strip()
+        return Answer("ended", f"the process that carried the run was killed.\n{last_words}".strip())
+
+    def withdraw(self, run: RunDir, submission: Submission) -> None:
+        """Nothing waits in a queue here, and the lead reads the request by itself."""
+
+
+class LocalAllocation:
+    job_id: str | None = None
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.nodes = job.nodes.most
+        self.started = time.monotonic()
+
+    def launch(self, command: Sequence[str]) -> list[subprocess.Popen[bytes]]:
+        if self.job.setup:
+            # The supervisor's stdin and stdout are its line to the lead: keep them from the setup lines.
+            script = "\n".join(["set -e", "{ :", *self.job.setup, "} </dev/null >&2", 'exec "$@"'])
+            command = ["bash", "-c", script, "setup", *command]
+        return [
+            subprocess.Popen(
+                command,
+                env={**os.environ, **self._environment(node)},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                preexec_fn=_hold_stop_signals,
+            )
+            for node in range(self.nodes)
+        ]
+
+    def _environment(self, node: int) -> dict[str, str]:
+        env = {ENV_NODE: str(node), "GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK}
+        if per_node := self.job.gpus_per_node:
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+            devices = visible.split(",") if visible else list(map(str, range(self.nodes * per_node)))
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(devices[node * per_node : (node + 1) * per_node])
+        return env
+
+    def word(self) -> Word:
+        return "near_limit" if self.due() else "running"
+
+    def due(self) -> bool:
+        return time.monotonic() - self.started >= (self.job.time or math.inf) - self.job.preemption.warning
+
+    def grace(self) -> tuple[float | None, str]:
+        return None, ""  # Nothing here kills a job that is slow to stop.
+
+    def requeue(self, exclude: Sequence[str]) -> Literal["here"]:
+        self.started = time.monotonic()
+        return "here"
+
+    def can_spare(self, nodes: Sequence[str]) -> bool:
+        return False

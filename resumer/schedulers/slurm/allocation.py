@@ -1,0 +1,198 @@
+"""Slurm as the lead sees it, from the batch step of the job."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import subprocess
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from resumer.errors import ResumerError
+from resumer.job import secrets
+from resumer.job.spec import Job
+from resumer.runs import presence
+from resumer.runs.directory import RunDir, token
+from resumer.schedulers.base import Word
+from resumer.schedulers.slurm import cluster, commands
+
+SIGNAL_SLACK = 65
+"""Slurm may send the time-limit warning up to a minute early."""
+
+PATIENCE_SECONDS = 600
+REQUEUE_TRIES = 3
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """The job as the controller shows it."""
+
+    state: str
+    reason: str
+    restarts: int
+    started: float | None
+    ends: float | None
+    preempted: float | None
+    may_requeue: bool
+    partition: str
+
+
+def interpret(seen: Sighting, *, restarts: int, grace_ends: float | None, warning: float, now: float) -> Word:
+    """`grace_ends` is the deadline of a preemption that was seen earlier, while the job still ran."""
+    if seen.restarts > restarts or seen.state == "PENDING" or seen.state.startswith("REQUEUE"):
+        return "requeued"
+    if seen.state == "TIMEOUT" or seen.reason == "TimeLimit":
+        return "time_limit"
+    if seen.state == "NODE_FAIL" or seen.reason == "NodeDown":
+        return "node_failure"
+    preempted = seen.preempted if (seen.preempted or 0) >= (seen.started or 0) else None
+    if seen.state in ("RUNNING", "SUSPENDED", "CONFIGURING"):
+        if preempted:
+            return "preempted"
+        return "near_limit" if seen.ends and seen.ends - now <= warning + SIGNAL_SLACK else "running"
+    # A preemption stamps the job again when it ends it. A cancel during the grace time does not.
+    if preempted and seen.ends and seen.state != "CANCELLED" and seen.ends >= (grace_ends or 0):
+        return "preempted" if seen.ends - preempted <= 1 or grace_ends else "cancelled"
+    return "preempted" if seen.state == "PREEMPTED" else "cancelled"
+
+
+class SlurmAllocation:
+    def __init__(self, job: Job, run: RunDir) -> None:
+        env = os.environ
+        self.job, self.run = job, run
+        # One task of an array has the array's own id, and requeueing that id would requeue them all.
+        task = env.get("SLURM_ARRAY_TASK_ID")
+        self.job_id: str | None = f"{env['SLURM_ARRAY_JOB_ID']}_{task}" if task else env["SLURM_JOB_ID"]
+        self.nodes = int(env["SLURM_JOB_NUM_NODES"])
+        self._restarts = int(env.get("SLURM_RESTART_COUNT", 0))
+        self._seen: Sighting | None = None
+        self._grace_ends: float | None = None
+        self._next_look = 0.0
+        self._handed_on = False
+
+    def launch(self, command: Sequence[str]) -> list[subprocess.Popen[bytes]]:
+        cpus = self.job.procs_per_node * self.job.cpus_per_proc
+        srun = [
+            *("srun", f"--nodes={self.nodes}", f"--ntasks={self.nodes}", "--ntasks-per-node=1"),
+            *(f"--cpus-per-task={cpus}", "--export=ALL", "--kill-on-bad-exit=1", "--wait=0", "--input=all"),
+        ]
+        return [subprocess.Popen([*srun, *command], stdin=subprocess.PIPE, stdout=subprocess.PIPE)]
+
+    def word(self) -> Word:
+        fields = (
+            "State",
+            "Reason",
+            "RestartCnt",
+            "StartTime",
+            "EndTime",
+            "PreemptTime",
+            "Requeue",
+            "Partition",
+        )
+        command = ["squeue", "--noheader", "--states=all", f"--jobs={self.job_id}"]
+        try:
+            line = commands.run(
+                [*command, "--Format=" + ",".join(f"{field}:|" for field in fields)], patience=5
+            )
+            state, reason, restarts, *times, requeue, partition = (f.strip() for f in line.split("|")[:8])
+            started, ends, preempted = (float(each) if each.isdigit() else None for each in times)
+            seen = Sighting(state, reason, int(restarts), started, ends, preempted, requeue != "0", partition)
+        except (commands.SlurmError, ValueError) as error:
+            print(f"resumer: Slurm did not say what became of the job: {error}", flush=True)
+            return "unknown"
+        self._seen = seen
+        warning = self.job.preemption.warning
+        word = interpret(
+            seen, restarts=self._restarts, grace_ends=self._grace_ends, warning=warning, now=time.time()
+        )
+        if word == "preempted" and seen.state == "RUNNING" and seen.ends and seen.preempted:
+            self._grace_ends = seen.ends if seen.ends - seen.preempted < 86400 else None
+        return word
+
+    def due(self) -> bool:
+        """Slurm's warning goes to job steps only, and is lost if it comes between two of them."""
+        if not self._past_warning() or time.monotonic() < self._next_look:
+            return False
+        self._next_look = time.monotonic() + 30
+        self.word()  # An operator may have extended the limit.
+        return self._past_warning()
+
+    def _past_warning(self) -> bool:
+        ends = self._seen.ends if self._seen and not self._seen.preempted else None
+        return time.time() >= (ends or math.inf) - self.job.preemption.warning
+
+    def grace(self) -> tuple[float | None, str]:
+        least: tuple[float | None, str] = (self.job.preemption.warning, "Raise preemption.warning.")
+        with contextlib.suppress(commands.SlurmError, ValueError):
+            site = cluster.read(patience=0)
+            for partition in site.partitions:
+                seconds = site.seconds_to_save(partition)
+                ours = self._seen and partition.name == self._seen.partition
+                if ours and seconds is not None and seconds < self.job.preemption.warning:
+                    advice = f"Lower checkpoint.every, or ask for a longer GraceTime on {partition.name}."
+                    least = (seconds, advice)
+        return least
+
+    def can_spare(self, nodes: Sequence[str]) -> bool:
+        if self._seen is None or "nodelist" in self.job.slurm:
+            return False
+        try:
+            command = ["sinfo", "--noheader", "--Node", "--format=%N", f"--partition={self._seen.partition}"]
+            return len(set(commands.run(command).split()) - set(nodes)) >= self.job.nodes.least
+        except commands.SlurmError:
+            return False
+
+    def requeue(self, exclude: Sequence[str]) -> Literal["queued", "cancelled"]:
+        refusals, problem = 0, "Slurm's controller did not answer"
+        for _ in commands.backoff(PATIENCE_SECONDS):
+            # Asked anew before each try: `scontrol requeue` would bring a cancelled job back to life.
+            word = "requeued" if self._handed_on else self.word()
+            if word == "cancelled":
+                return "cancelled"
+            if word == "requeued":
+                return "queued"
+            if word == "unknown" or self._seen is None:
+                continue
+            # A requeue cannot change the nodes to avoid, so that takes a new job too.
+            afresh = set(exclude) - set(self._excluded_now()) or not self._seen.may_requeue
+            try:
+                if afresh or refusals >= REQUEUE_TRIES:
+                    self._submit_successor(exclude)
+                else:
+                    commands.run(["scontrol", "requeue", str(self.job_id)], patience=0)
+                self._handed_on = True
+                return "queued"
+            except ResumerError as error:
+                refusals += not isinstance(error, commands.Unreachable)
+                problem = str(error)
+                print(f"resumer: the job is not requeued yet: {error}", flush=True)
+                if refusals >= 2 * REQUEUE_TRIES:
+                    break
+        raise ResumerError(f"the job could not be requeued: {problem}\n`resumer resume` goes on from here.")
+
+    def _excluded_now(self) -> list[str]:
+        submission = self.run.submission()
+        return submission.excluded if submission else []
+
+    def _submit_successor(self, exclude: Sequence[str]) -> None:
+        from resumer.schedulers.slurm.batch import Batch
+        from resumer.schedulers.slurm.queue import job_name
+
+        current = self.run.submission()
+        if current is None or current.job_id != self.job_id:
+            return  # Someone has submitted the run again already.
+        kept = {name: value for name, value in self.job.env.items() if value != secrets.HIDDEN}
+        options = {k: v for k, v in self.job.slurm.items() if k not in ("dependency", "begin", "hold")}
+        job = replace(self.job, env=kept, slurm=options)
+        successor = replace(current, ticket=token(), job_name=job_name(job), excluded=list(exclude))
+        self.run.write_submission(replace(successor, job_id=None, process=presence.of(os.getpid())))
+        try:
+            job_id = Batch(job, [self.run], successor.ticket, exclude=exclude).submit()
+        except BaseException:
+            self.run.write_submission(current)
+            raise
+        self.run.write_submission(replace(successor, job_id=job_id))
+        print(f"resumer: the run goes on as job {job_id}", flush=True)

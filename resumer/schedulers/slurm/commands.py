@@ -1,0 +1,73 @@
+"""Run Slurm's commands with a time limit, and try again while the controller does not answer."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import subprocess
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from resumer.errors import ResumerError
+
+TIMEOUT_SECONDS = 45.0
+
+_PASSING = re.compile(
+    r"Unable to contact|timed out|temporarily|Zero Bytes|Connection (refused|reset)|standby mode|"
+    r"Communication connection failure|backoff and retry",
+    re.IGNORECASE,
+)
+
+
+class SlurmError(ResumerError):
+    pass
+
+
+class Unreachable(SlurmError):
+    """The controller gave no answer, so the command may or may not have taken effect."""
+
+
+def installed() -> bool:
+    return shutil.which("sbatch") is not None
+
+
+def backoff(patience: float, sleep: Callable[[float], None] = time.sleep) -> Iterator[None]:
+    """Yield once per try, with pauses that double, until `patience` seconds have passed."""
+    deadline, pause = time.monotonic() + patience, 0.5
+    while True:
+        yield
+        if time.monotonic() + pause > deadline:
+            return
+        sleep(pause)
+        pause = min(2 * pause, 30)
+
+
+def run(command: Sequence[str], *, patience: float = 10, env: Mapping[str, str] | None = None) -> str:
+    for _ in backoff(patience):
+        try:
+            return _once(command, os.environ if env is None else env)
+        except Unreachable as error:
+            last = error
+    raise last
+
+
+def _once(command: Sequence[str], env: Mapping[str, str]) -> str:
+    # These variables would filter or reformat the answer.
+    own = {k: v for k, v in env.items() if not k.startswith(("SQUEUE_", "SINFO_", "SCANCEL_", "SACCT_"))}
+    try:
+        done = subprocess.run(
+            command,
+            env={**own, "SLURM_TIME_FORMAT": "%s"} if command[0] != "sbatch" else own,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=TIMEOUT_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise Unreachable(f"{command[0]} gave no answer in {TIMEOUT_SECONDS:.0f} s") from None
+    except OSError as error:
+        raise SlurmError(f"cannot run {command[0]}: {error.strerror}") from None
+    if done.returncode == 0:
+        return os.fsdecode(done.stdout)
+    message = os.fsdecode(done.stderr or done.stdout).strip() or f"{command[0]} ended with {done.returncode}"
+    raise Unreachable(message) if done.returncode < 0 or _PASSING.search(message) else SlurmError(message)

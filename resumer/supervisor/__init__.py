@@ -1,0 +1,1 @@
+"""Run torchrun on each node, watch it, and decide what follows an attempt."""

@@ -1,0 +1,166 @@
+"""The supervisor of one node: run torchrun there, tell the lead what happens, and do as it says."""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+import socket
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from resumer.runs import processes
+from resumer.runs.board import Outcome, Slot
+from resumer.runs.directory import AttemptDir
+from resumer.runs.records import Launch
+from resumer.supervisor import channel
+from resumer.supervisor.channel import Message
+from resumer.supervisor.signals import Inbox
+from resumer.supervisor.torchrun import Torchrun
+
+POLL_SECONDS = 0.05
+PULSE_SECONDS = 1.0
+SHARE_SECONDS = 15.0
+"""How long a network file system may take to show a new file."""
+
+LINGER_SECONDS = {Outcome.STOPPED: 30.0, Outcome.FINISHED: 600.0}
+"""How long exit hooks may run after the script's own end."""
+
+ORPHAN_SECONDS = 60.0
+"""How long ranks get to reach a save once the lead has gone."""
+
+
+class Supervisor:
+    def __init__(self, inbox: Inbox, index: int, ranks: Torchrun) -> None:
+        self.inbox, self.index, self.ranks = inbox, index, ranks
+        self.orders = channel.Reader(0)
+        self.stop_signal: int | None = None
+        self.failed = self.ended = self.dismissed = False
+        self.orphaned_at: float | None = None
+        self.idle_since: float | None = None
+        self.last_pulse: tuple[float, object] = (0.0, None)
+
+    def tell(self, kind: str, **details: object) -> None:
+        channel.send(1, self.index, {"kind": kind, **details})
+
+    def run(self) -> None:
+        while not self.dismissed and not (self.ended and self.orders.closed):
+            sources = [self.inbox] if self.orders.closed else [self.inbox, self.orders]
+            if self.orders in select.select(sources, [], [], POLL_SECONDS)[0]:
+                for _, order in self.orders.read():
+                    self.obey(order)
+            self.watch()
+
+    def obey(self, order: Message) -> None:
+        if order["kind"] == "go" and not self.ended:
+            self.ranks.start(order["host"], order["port"])
+        elif order["kind"] == "stop":
+            self.stop_signal = self.stop_signal or order["signal"]
+        elif order["kind"] == "kill" and not self.ended:
+            if order["stacks"]:
+                self.ranks.record_stacks()
+            self.end()
+        elif order["kind"] == "dismiss":
+            self.dismissed = True
+
+    def watch(self) -> None:
+        signals = [*self.inbox.take(), *filter(None, (board[Slot.SIGNAL] for board in self.ranks.boards))]
+        if not self.ended and not self.failed and self.ranks.failed():
+            self.failed = True
+            self.pulse()
+        if signals and not self.stop_signal and not self.failed:
+            self.stop_signal = signals[0]
+            self.tell("signal", signal=signals[0])
+        if self.orders.closed and self.orphaned_at is None:
+            self.orphaned_at = time.monotonic()
+            self.stop_signal = self.stop_signal or signal.Signals[f"SIG{self.ranks.launch.signal}"]
+        if not self.ended:
+            if self.stop_signal:
+                self.ranks.stop(self.stop_signal)
+            if self.nothing_to_wait_for():
+                self.end()
+        self.pulse()
+
+    def nothing_to_wait_for(self) -> bool:
+        boards, now = self.ranks.boards, time.monotonic()
+        if self.ranks.over() or (self.stop_signal and not self.ranks.started()):
+            return True
+        if self.orphaned_at and (self.failed or now - self.orphaned_at > ORPHAN_SECONDS):
+            return self.failed or not any(board[Slot.SAVING] for board in boards)
+        if all(board[Slot.OUTCOME] in LINGER_SECONDS for board in boards):
+            self.idle_since = self.idle_since or now
+            return now - self.idle_since > min(LINGER_SECONDS[Outcome(b[Slot.OUTCOME])] for b in boards)
+        return False
+
+    def pulse(self) -> None:
+        boards, now = self.ranks.boards, time.monotonic()
+        flags = {
+            "failed": self.failed,
+            "armed": any(board[Slot.ARMED] for board in boards),
+            "looping": any(board[Slot.LOOPING] for board in boards),
+        }
+        if flags != self.last_pulse[1] or now - self.last_pulse[0] >= PULSE_SECONDS:
+            self.last_pulse = (now, flags)
+            counts = {slot.name.lower(): sum(b[slot] for b in boards) for slot in (Slot.BEATS, Slot.MOVES)}
+            self.tell("pulse", **flags, **counts, saving=any(board[Slot.SAVING] for board in boards))
+
+    def end(self) -> None:
+        self.ended = True
+        self.failed = self.failed or self.ranks.failed()
+        self.ranks.kill_ranks(explain=self.failed)
+        self.pulse()
+        reports, problem = self.ranks.reports(self.failed)
+        self.tell("ended", ranks=reports, problem=problem)
+
+
+def _read_launch(attempt: AttemptDir, nonce: str) -> Launch | None:
+    """Finding the lead's fresh file proves that this node shares the run directory with it."""
+    deadline = time.monotonic() + SHARE_SECONDS
+    while True:
+        try:
+            launch = attempt.launch()
+        except OSError:
+            launch = None
+        if launch and launch.nonce == nonce:
+            return launch
+        if time.monotonic() > deadline:
+            return None
+        time.sleep(0.2)
+
+
+def _reserve_port(host: str) -> socket.socket:
+    """While this socket is bound the kernel gives its port to no other job, yet torchrun can listen on it."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind((host, 0))
+    return holder
+
+
+def main(attempt_path: str, nonce: str) -> None:
+    inbox = Inbox(processes.STOP_SIGNALS)
+    local = os.environ.get("RESUMER_NODE")
+    index = int(local or os.environ["SLURM_PROCID"])
+    name = f"local-{index}" if local else os.environ.get("SLURMD_NODENAME", socket.gethostname())
+    attempt = AttemptDir(Path(attempt_path), int(Path(attempt_path).name))
+    launch = _read_launch(attempt, nonce)
+    hello = {"kind": "hello", "name": name, "shared": launch is not None}
+    if launch is None:
+        channel.send(1, index, hello)
+        return
+    with (
+        tempfile.TemporaryDirectory(prefix="resumer-") as folder,
+        _reserve_port("127.0.0.1" if local else "") as port,
+    ):
+        host = "127.0.0.1" if local else socket.gethostname()
+        channel.send(1, index, {**hello, "host": host, "port": port.getsockname()[1]})
+        ranks = Torchrun(attempt, launch, index, name, folder)
+        try:
+            Supervisor(inbox, index, ranks).run()
+        finally:
+            ranks.close()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,53 @@
+"""Run the user's notification command. Whatever it does, the run goes on."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import tempfile
+
+from resumer.job.spec import Job
+from resumer.runs.directory import RunDir
+from resumer.runs.records import FINAL_STATES, Attempt
+
+WAIT_SECONDS = {"final": 20.0, "requeue": 3.0}
+"""A requeue ends the job, and the command with it, so it is put off for that long at most."""
+
+
+def notify(job: Job, run: RunDir, record: Attempt) -> None:
+    event = {"complete": "completed", "fail": "failed", "requeue": "preempted"}.get(record.action or "")
+    if not job.notify or not event or (event == "preempted" and record.reason in ("crashed", "hung")):
+        return
+    message = {
+        "event": event,
+        "name": job.name,
+        "run_dir": str(run.path),
+        "state": FINAL_STATES.get(record.action or "", "pending"),
+        "attempt": record.number,
+        "reason": record.reason,
+        "step": record.end_step,
+        "job_id": record.job_id,
+        "error": record.error,
+        "time": record.ended,
+    }
+    seconds = WAIT_SECONDS["requeue" if event == "preempted" else "final"]
+    try:
+        with tempfile.TemporaryFile() as given:  # A pipe would block if the command does not read.
+            given.write(json.dumps(message).encode() + b"\n")
+            given.seek(0)
+            env = {**job.env, **os.environ}
+            command = subprocess.Popen(
+                job.notify, stdin=given, cwd=job.workdir, env=env, start_new_session=True
+            )
+        if status := command.wait(seconds):
+            print(f"resumer: the notify command ended with status {status}", flush=True)
+    except subprocess.TimeoutExpired:
+        with contextlib.suppress(OSError):
+            os.killpg(command.pid, signal.SIGKILL)
+        command.wait()
+        print(f"resumer: the notify command was ended after {seconds:.0f} s", flush=True)
+    except OSError as error:
+        print(f"resumer: the notify command could not be started: {error}", flush=True)

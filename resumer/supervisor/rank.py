@@ -1,0 +1,114 @@
+"""What torchrun starts for each rank: run the user's script as `python` would, and report how it ended."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import os
+import runpy
+import signal
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+
+from resumer.errors import InputError, Refused
+from resumer.runs import processes
+from resumer.runs.board import ENV_ATTEMPT, STOPPED_STATUS, Board, Outcome, Slot
+from resumer.runs.directory import AttemptDir
+from resumer.runs.records import Launch
+
+STACK_SIGNAL = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else signal.SIGXFSZ
+TICK_SECONDS = 0.5
+MAX_ERROR_CHARS = 20_000
+
+
+def main() -> int:
+    # torchrun starts each rank in a session of its own, where it would outlive a killed agent.
+    parent = os.getppid()
+    processes.signal_on_parent_death(signal.SIGKILL)
+    if os.getppid() != parent or parent == 1:
+        return 1
+    path = Path(os.environ[ENV_ATTEMPT])
+    attempt = AttemptDir(path, int(path.name))
+    launch = attempt.launch()
+    assert launch is not None, "the supervisor has read it on this node"
+    log = os.open(attempt.rank_log(int(os.environ["RANK"])), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.close(log)
+
+    board = Board.of_this_rank()
+    faulthandler.enable()
+    faulthandler.register(STACK_SIGNAL, os.open(board.stack_file, os.O_WRONLY | os.O_CREAT, 0o600))
+    threading.Thread(target=_show_life, args=[board], name="resumer-life", daemon=True).start()
+    board[Slot.PID] = os.getpid()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, processes.STOP_SIGNALS)
+
+    outcome, error = _outcome_of(launch, attempt, board)
+    if board[Slot.PID] != os.getpid():  # a child that the script forked
+        return int(error is not None)
+    if error:
+        with contextlib.suppress(OSError):
+            Path(board.error_file).write_text(error[-MAX_ERROR_CHARS:], errors="replace")
+        with contextlib.suppress(OSError):
+            print(f"error: {error}" if outcome == Outcome.REFUSED else error, file=sys.stderr, flush=True)
+    board[Slot.OUTCOME] = outcome
+    return int(error is not None)
+
+
+def _outcome_of(launch: Launch, attempt: AttemptDir, board: Board) -> tuple[Outcome, str | None]:
+    try:
+        _run_script(launch, attempt.path.parent.parent / "code")
+    except SystemExit as leaving:
+        if leaving.code == STOPPED_STATUS and board[Slot.ARMED]:
+            return Outcome.STOPPED, None
+        if leaving.code not in (0, None):
+            return Outcome.RAISED, f"the script called sys.exit({leaving.code!r}). Its log may say why."
+    except (Refused, InputError) as error:
+        return Outcome.REFUSED, str(error)
+    except BaseException as error:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_globals.get("__file__") in (__file__, runpy.__file__):
+            frames = frames.tb_next
+        return Outcome.RAISED, "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+    return Outcome.FINISHED, None
+
+
+def _run_script(launch: Launch, snapshot: Path) -> None:
+    kind, name, *args = launch.target
+    if sys.path[0] in ("", os.getcwd()):
+        del sys.path[0]
+    if launch.code_root:
+        sys.path[:] = [_in_snapshot(entry, launch.code_root, snapshot) for entry in sys.path]
+        sys.path.append(str(snapshot))  # ahead of the import hook of an editable install
+    sys.path.insert(0, launch.import_from)
+    sys.argv = [name, *args]
+    if kind == "module":
+        runpy.run_module(name, run_name="__main__", alter_sys=True)
+    else:
+        runpy.run_path(name, run_name="__main__")
+
+
+def _in_snapshot(entry: str, root: str, snapshot: Path) -> str:
+    path = Path(os.path.abspath(entry))
+    copy = snapshot / path.relative_to(root) if path.is_relative_to(root) else path
+    return str(copy) if copy != path and copy.is_dir() else entry
+
+
+def _show_life(board: Board) -> None:
+    """A main thread that keeps turning up in new places is working, even if no step ends."""
+    main_thread, last = threading.main_thread().ident or 0, None
+    while True:
+        frame = sys._current_frames().get(main_thread)
+        place = frame and (id(frame.f_code), frame.f_lasti)
+        del frame
+        board[Slot.MOVES] += place != last
+        board[Slot.TICKS] += 1
+        last = place
+        time.sleep(TICK_SECONDS)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

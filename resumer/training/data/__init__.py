@@ -1,0 +1,1 @@
+"""Data position: go on in the middle of a pass, with the same batches and the same randomness."""

@@ -1,0 +1,62 @@
+"""Pick the way to resume that fits a loader."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch.utils.data import DataLoader, IterableDataset
+
+from resumer.checkpoint import tensors
+from resumer.errors import InputError
+from resumer.training.adapters import is_a
+from resumer.training.data.indexed import Indexed
+from resumer.training.data.prepared import Prepared
+from resumer.training.data.source import Source
+from resumer.training.data.streamed import Replayed, Stateful, has_state, state_is_exact
+
+
+def is_indexed(loader: Any) -> bool:
+    ordinary = (
+        is_a(loader, "StatefulDataLoader") or getattr(type(loader), "__iter__", None) is DataLoader.__iter__
+    )
+    return ordinary and not isinstance(loader.dataset, IterableDataset)
+
+
+def source_for(loader: Any) -> Source:
+    if not isinstance(loader, Iterable):
+        raise InputError(
+            f"run.batches needs a loader or another iterable, but got a {type(loader).__name__}."
+        )
+    if is_a(loader, "DataLoaderAdapter"):
+        shard = is_a(loader, "DataLoaderShard") and is_indexed(loader.base_dataloader)  # type: ignore[attr-defined]
+        return Prepared(loader) if shard else Replayed(loader)
+    if is_indexed(loader):
+        return Indexed(loader)
+    if is_a(loader, "StatefulDataLoader"):
+        return Stateful(loader) if state_is_exact(loader.dataset) else Replayed(loader)  # type: ignore[attr-defined]
+    return Stateful(loader) if has_state(loader) and state_is_exact(loader) else Replayed(loader)
+
+
+def leaves(value: Any, path: str = "") -> Iterable[tuple[str, Any]]:
+    """The tensors, numbers and text in nested containers. Other objects are passed over."""
+    if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biuf":
+        yield path, torch.from_numpy(np.array(value, dtype=value.dtype.newbyteorder("=")))
+    elif isinstance(value, (torch.Tensor, str, bytes, int, float)):
+        yield path, value
+    elif isinstance(value, (Mapping, list, tuple)):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value[:]):
+            yield from leaves(item, f"{path}.{key}" if path else str(key))
+
+
+def fingerprint(batch: Any) -> int:
+    marks = []
+    for _, leaf in leaves(batch):
+        if not isinstance(leaf, torch.Tensor):
+            marks.append(repr(leaf))
+        elif type(leaf) is torch.Tensor and leaf.layout == torch.strided and not leaf.is_nested:
+            marks.append(repr(tensors.fingerprints({"": leaf.detach().cpu().contiguous()})))
+    return xxhash.xxh3_64_intdigest("".join(marks).encode(errors="replace"))

@@ -1,0 +1,158 @@
+"""Map-style data. A resume runs the sampler forward, and loads none of the samples that it skips.
+
+Each batch is loaded under a seed of its own, so no worker's random state has to be saved, and the
+batches do not depend on how many workers there are.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import BatchSampler, DistributedSampler, get_worker_info
+
+from resumer.training import randomness
+from resumer.training.data import source
+from resumer.training.data.source import END, Beginning, Context, Source
+
+_AHEAD = 256
+
+
+@dataclass(frozen=True)
+class _Ticket:
+    """A batch's indices on their way to a worker. Unpickling them there seeds that worker."""
+
+    seed: int
+    indices: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _redeem, (self.seed, self.indices)
+
+
+def _redeem(seed: int, indices: Any) -> Any:
+    randomness.seed_each(_worker_generators(), seed)
+    return indices
+
+
+@functools.cache
+def _worker_generators() -> randomness.Generators:
+    info = get_worker_info()
+    return {**randomness.GLOBAL, **randomness.find(info and info.dataset, "dataset")}
+
+
+class _Feed:
+    """The sampler of our loader. It outlives a pass, as persistent workers do."""
+
+    items: Iterator[Any] = iter(())
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.items
+
+
+_LOADERS: weakref.WeakKeyDictionary[Any, tuple[Any, _Feed]] = weakref.WeakKeyDictionary()
+
+
+class Indexed(Source):
+    def __init__(self, loader: Any) -> None:
+        super().__init__(source.length_of(loader))
+        self.loader = loader
+        self.batched = loader.batch_sampler is not None
+        self.sampler = loader.batch_sampler if self.batched else loader.sampler
+        sizes = (getattr(each, "batch_size", None) for each in source.samplers_of(loader))
+        self.signature = {
+            "batch_size": next((size for size in sizes if type(size) is int), None),
+            "dataset_length": source.length_of(loader.dataset),
+        }
+        self._batches: Iterator[Any] = iter(())
+
+    def begin(self, context: Context, turn: int, saved: Mapping[str, Any] | None) -> None:
+        loader, self.context = self.loader, context
+        source.set_epoch(loader, context.epoch)
+        samplers = source.samplers_of(loader)
+        own = randomness.find(loader.generator, "loader")
+        for number, sampler in enumerate(samplers):
+            own |= randomness.find(sampler, f"sampler{number}", depth=1)
+        alike = saved is None or (saved["signature"] == self.signature and self._same_ranks(saved))
+        # A sampler's attributes hold its batch size and rank, which must not be put back if they changed.
+        self.beginning = Beginning(
+            context, own, samplers, saved if alike or not saved else {**saved, "attributes": []}
+        )
+        self._ahead = _AHEAD if all(map(source.is_torchs, samplers)) else 1
+        self._in_process = (
+            {} if loader.num_workers else {**randomness.GLOBAL, **randomness.find(loader.dataset, "dataset")}
+        )
+        self._redealt = self._redeal(turn, saved, alike)
+        if loader not in _LOADERS:
+            feed = _Feed()
+            how = {"batch_sampler": feed} if self.batched else {"sampler": feed, "batch_size": None}
+            _LOADERS[loader] = source.rebuilt(loader, **how), feed
+        ours, feed = _LOADERS[loader]
+        ours.generator.manual_seed(randomness.derive(self.beginning.seed, context.rank))
+        feed.items = self._seeded(self.plan(turn))
+        self._batches = iter(ours)
+
+    def _same_ranks(self, saved: Mapping[str, Any]) -> bool:
+        return bool(saved["world_size"] == self.context.world_size)
+
+    def plan(self, turn: int) -> Iterator[tuple[int, Any]]:
+        """The seed and the indices of each batch from `turn` on."""
+        sampler, skip = self.sampler, turn
+        if self._redealt:
+            sampler, skip = self._rest_of_epoch(self._redealt[0]), turn - self._redealt[1]
+        for number, indices in enumerate(self.sample(sampler, skip), turn):
+            yield randomness.derive(self.beginning.seed, self.context.rank, number), indices
+
+    def sample(self, sampler: Iterable[Any], skip: int) -> Iterator[Any]:
+        with self.beginning.stream:
+            remaining = iter(sampler)
+            for _ in itertools.islice(remaining, skip):
+                self.context.beat()
+        while True:
+            with self.beginning.stream:
+                ahead = list(itertools.islice(remaining, self._ahead))
+            yield from ahead
+            if len(ahead) < self._ahead:
+                return
+
+    def _seeded(self, plan: Iterator[tuple[int, Any]]) -> Iterator[Any]:
+        for seed, indices in plan:
+            randomness.seed_each(self._in_process, seed)
+            yield indices if self._in_process else _Ticket(seed, indices)
+
+    def _redeal(self, turn: int, saved: Mapping[str, Any] | None, alike: bool) -> tuple[int, int] | None:
+        """After a change of size in this epoch: how many samples were used up by then, and at which turn."""
+        if saved is None or alike:
+            return saved["redealt"] if saved else None
+        if type(self.sampler) is not BatchSampler or type(self.sampler.sampler) is not DistributedSampler:
+            self.context.journal.warn(
+                "only a DistributedSampler's epoch can be dealt anew: samples of this one may repeat."
+            )
+            return None
+        used, since = saved["redealt"] or (0, 0)
+        return used + (turn - since) * saved["signature"]["batch_size"] * saved["world_size"], turn
+
+    def _rest_of_epoch(self, used: int) -> Iterable[Any]:
+        theirs = self.sampler.sampler
+        whole: DistributedSampler[int] = DistributedSampler(theirs.dataset, 1, 0, theirs.shuffle, theirs.seed)
+        whole.set_epoch(theirs.epoch)
+        order, ranks = list(whole), theirs.num_replicas
+        rest = order[used:]
+        rest = (
+            rest[: len(rest) - len(rest) % ranks] if theirs.drop_last else rest + order[: -len(rest) % ranks]
+        )
+        batches = BatchSampler(rest[theirs.rank :: ranks], self.sampler.batch_size, self.sampler.drop_last)
+        return batches
+
+    def position(self) -> dict[str, Any]:
+        return {**self.beginning.position(), "world_size": self.context.world_size, "redealt": self._redealt}
+
+    def fetch(self) -> Any:
+        with randomness.preserved(self._in_process):
+            return next(self._batches, END)
+
+    def close(self) -> None:
+        self._batches = iter(())

@@ -1,0 +1,100 @@
+"""Gradients that are still needed at a turn's end, as in the middle of an accumulation."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from resumer.checkpoint import sharded
+from resumer.training import adapters, reduction
+from resumer.training.tracked import Tracked
+
+
+class Gradients:
+    def __init__(self, tracked: Tracked, wrappers: Iterable[Any]) -> None:
+        self.tracked, self.wrappers = tracked, wrappers
+        self.stepped = False
+        """Whether an optimizer has stepped in this turn."""
+        self._used: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}
+        register_optimizer_step_post_hook(self._after_step)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        self.stepped = True
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                if (grad := parameter.grad) is not None:
+                    self._used[id(parameter)] = (weakref.ref(grad), grad._version)
+
+    def _unused(self, parameter: torch.Tensor) -> bool:
+        """Whether the gradient holds something that no optimizer's step has taken in."""
+        if (grad := parameter.grad) is None:
+            return False
+        used, version = self._used.get(id(parameter), (None, 0))
+        if used is not None and used() is grad and version == grad._version:
+            return False
+        return grad.is_sparse or bool((sharded.local(grad) if sharded.is_dtensor(grad) else grad).any())
+
+    def accumulating(self) -> bool:
+        if self.stepped or not self.tracked.targets(adapters.Optimizer):
+            return False
+        return any(self._unused(parameter) for parameter in self.tracked.parameters().values())
+
+    def get(self) -> dict[str, Any]:
+        # To an optimizer a zero gradient is not an absent one, so a spent gradient is noted, but not stored.
+        present: dict[str, Any] = {
+            name: p for name, p in self.tracked.parameters().items() if p.grad is not None
+        }
+        return {
+            "gradients": {
+                name: p.grad if p.grad.is_sparse or self._unused(p) else None for name, p in present.items()
+            },
+            "ddp": [
+                [ddp.require_forward_param_sync, [adapter.get() for adapter in _hook_states(ddp)]]
+                for ddp in self.wrappers
+            ],
+        }
+
+    def set(self, saved: Mapping[str, Any]) -> None:
+        for name, parameter in self.tracked.parameters().items():
+            if name not in saved["gradients"] or not parameter.requires_grad:
+                parameter.grad = None
+            elif (grad := saved["gradients"][name]) is not None:
+                parameter.grad = grad.to(parameter.device)
+            else:
+                parameter.grad = torch.zeros_like(parameter)
+        for ddp, (sync_buffers, hook_states) in zip(self.wrappers, saved["ddp"], strict=False):
+            ddp.require_forward_param_sync = sync_buffers
+            for adapter, state in zip(_hook_states(ddp), hook_states, strict=False):
+                adapter.set(state)
+
+
+def _hook_states(ddp: Any) -> list[adapters.Adapter]:
+    return [
+        adapters.adapt("hook", s) for s in reduction.hook_states(ddp) if adapters.is_a(s, "PowerSGDState")
+    ]
+
+
+@contextlib.contextmanager
+def recording(
+    parameters: Mapping[str, torch.Tensor], record: Callable[[str, torch.Tensor], None]
+) -> Iterator[None]:
+    """Call `record` with each gradient once it has been accumulated, before DDP's own hook reduces it."""
+
+    def hook(name: str, parameter: torch.Tensor) -> None:
+        assert parameter.grad is not None
+        record(name, parameter.grad)
+
+    with contextlib.ExitStack() as stack:
+        for name, parameter in parameters.items():
+            if parameter.requires_grad:
+                stack.callback(
+                    parameter.register_post_accumulate_grad_hook(functools.partial(hook, name)).remove
+                )
+        yield

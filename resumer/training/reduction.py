@@ -1,0 +1,74 @@
+"""Make the order in which DDP adds up gradients the same in every step.
+
+DDP reduces its first step in one bucket, then regroups the buckets by the order in which that step's
+gradients became ready. An all-reduce adds the ranks' values in an order that depends on their place in
+the bucket. So the first step after a restart rounds otherwise than the same step of a continuous run.
+
+Here the regrouping is done at once, in reverse order of the parameters. That is close to the order of the
+backward pass, so reduction still overlaps it, and the backend's own all-reduce and any hook stay in use.
+All private names of DDP that resumer needs are in this file.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from torch.nn.parallel import DistributedDataParallel
+
+
+def fix_buckets(ddp: Any) -> None:
+    never_regroups = ddp.find_unused_parameters and not ddp.static_graph
+    if never_regroups or not hasattr(ddp, "reducer"):
+        return
+    parameters, sparse = (list(reversed(each)) for each in ddp._build_params_for_reducer())
+    # A reducer regroups in the order of the list that it was built with, so it has to be built anew.
+    ddp._remove_autograd_hooks()
+    del ddp.reducer, ddp.logger
+    ddp._ddp_init_helper(
+        parameters, sparse, ddp._build_debug_param_to_name_mapping(parameters), ddp.static_graph
+    )
+    if ddp.static_graph:
+        ddp.reducer._set_static_graph()
+        ddp._static_graph_delay_allreduce_enqueued = False
+    if ddp.mixed_precision is not None:
+        ddp.reducer._set_mixed_precision_param_dtype(ddp.mixed_precision.param_dtype)
+    hooks, ddp._comm_hooks = ddp._comm_hooks, []
+    for hook, state in hooks:
+        ddp.register_comm_hook(state, hook)
+    ddp.reducer._push_all_rebuilt_params()
+    ddp._has_rebuilt_buckets = ddp.reducer._rebuild_buckets()
+
+
+class Wrappers:
+    """Every DDP wrapper in this process. Scripts often track the bare model, which does not lead to it."""
+
+    def __init__(self, *, fix: bool, search: bool) -> None:
+        self._found: list[weakref.ref[DistributedDataParallel]] = []
+        self._fix = fix
+        for each in gc.get_objects() if search else ():
+            if issubclass(type(each), DistributedDataParallel):
+                self._adopt(each)
+        construct = DistributedDataParallel.__init__
+
+        @functools.wraps(construct)
+        def construct_and_adopt(ddp: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
+            construct(ddp, *args, **kwargs)
+            self._adopt(ddp)
+
+        DistributedDataParallel.__init__ = construct_and_adopt  # type: ignore[assignment,method-assign]
+
+    def _adopt(self, ddp: DistributedDataParallel) -> None:
+        self._found.append(weakref.ref(ddp))
+        if self._fix:
+            fix_buckets(ddp)
+
+    def __iter__(self) -> Iterator[DistributedDataParallel]:
+        return (ddp for reference in self._found if (ddp := reference()) is not None)
+
+
+def hook_states(ddp: Any) -> list[Any]:
+    return [state for _, state in getattr(ddp, "_comm_hooks", [])]

@@ -1,0 +1,277 @@
+"""One rank's part in an attempt: what it restores, what it saves, and what it does at each boundary."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from resumer.checkpoint import tensors
+from resumer.checkpoint.encode import State
+from resumer.errors import Refused, ResumerError
+from resumer.runs.board import STOPPED_STATUS, Board, Slot
+from resumer.runs.directory import RunDir
+from resumer.runs.records import Settings
+from resumer.training import adapters, cadence, randomness, replicas
+from resumer.training.agreement import Agreement, Wish
+from resumer.training.bare import BareAttempt
+from resumer.training.cadence import Cadence
+from resumer.training.gradients import Gradients
+from resumer.training.journal import Journal
+from resumer.training.reduction import Wrappers
+from resumer.training.restore import Restorer
+from resumer.training.saver import Result, Saver, Snapshot
+from resumer.training.stop import StopFlag
+from resumer.training.tracked import Tracked
+from resumer.training.world import World
+
+if TYPE_CHECKING:
+    from resumer.training.logical import LogicalRanks
+
+MAX_FAILED_SAVES = 5
+STOP_PATIENCE, SAVE_PATIENCE = 5.0, 120.0
+"""How long to wait for the end of a gradient accumulation. After that the gradients are stored too."""
+
+# resumer's own state in a checkpoint. No tracked name starts with a dot.
+LOOP, DATA, RANDOM, GRADIENTS, METRICS = ".loop", ".data", ".random", ".gradients", ".metrics"
+
+
+@dataclass(frozen=True)
+class Parts:
+    run: RunDir
+    world: World
+    settings: Settings
+    board: Board
+    journal: Journal
+    saver: Saver
+    wrappers: Wrappers
+    bare: BareAttempt | None
+
+
+class Session:
+    def __init__(self, parts: Parts, restorer: Restorer | None) -> None:
+        self.run, self.world, self.settings, self.board = parts.run, parts.world, parts.settings, parts.board
+        self.journal, self.saver, self.wrappers, self.bare = (
+            parts.journal,
+            parts.saver,
+            parts.wrappers,
+            parts.bare,
+        )
+        self.restorer = restorer
+        """None once there is nothing more to restore."""
+        self.step = self.board[Slot.STEP] = restorer.checkpoint.manifest.step if restorer else 0
+        self.tracked = Tracked(self.world.device)
+        self.gradients = Gradients(self.tracked, self.wrappers)
+        self.agreement = Agreement(self.world)
+        self.cadence = Cadence(self.settings, self.step, time.monotonic())
+        self.logical: LogicalRanks | None = None
+        self.asked = Wish.NONE
+        self.unsaved = False
+        """Whether anything has happened since the last save or the restore."""
+        self.stop = StopFlag(self.board, self.journal.warn)
+        self._restored: dict[str, int] | None = None
+        self._wished_at: float | None = None
+        self._failures = 0
+        self._blocked = 0.0
+        self._measured: Result | None = None
+        self._grace_checked = False
+        self._pid = os.getpid()
+        self.journal.live = restorer is None
+        atexit.register(self._at_exit)
+
+    # Restoring
+
+    def restore(self, *, last: bool) -> None:
+        """Collective. Called on entering the loop, and again at the saved turn.
+
+        In between, the code at the start of the epoch runs for a second time. The second call undoes
+        whatever it did to tracked state, and reads the checkpoint again only if it did something.
+        """
+        restorer, tracked = self.restorer, self.tracked
+        assert restorer is not None
+        chosen = tracked.common if self.logical else tracked.all
+        live = tracked.capture(chosen.values())
+        marks = None if self._restored is None else tensors.fingerprints(live.tensors)
+        if self.world.maximum([marks is None or replicas.digests(live, marks) != self._restored])[0]:
+            values = self.world.together(lambda: restorer.load(live, chosen.__contains__))
+            self.world.together(lambda: self._load(values, chosen))
+            live = tracked.capture(chosen.values())
+            marks = None if last else tensors.fingerprints(live.tensors)
+            self._restored = None if marks is None else replicas.digests(live, marks)
+        if last:
+            self.world.together(self._require_same_names)
+            self.saver.note_frozen(live, marks)
+            self._restore_ours(restorer, live)
+            self.restorer = self._restored = None
+            self.journal.live = True
+
+    @staticmethod
+    def _load(values: Mapping[str, Any], chosen: Mapping[str, adapters.Adapter]) -> None:
+        for name in sorted(
+            values, key=lambda each: not isinstance(chosen[each], (adapters.Model, adapters.Optimizer))
+        ):
+            chosen[name].set(values[name])
+
+    def _require_same_names(self) -> None:
+        assert self.restorer is not None
+        saved = {name for name in self.restorer.index.trees if not name.startswith(".")}
+        now = set(self.tracked.common if self.logical else self.tracked.all)
+        if saved == now:
+            return
+        if "tracked" in self.settings.allow_changes or self.restorer.checkpoint.manifest.started_with.get(
+            "imported"
+        ):
+            self.journal.warn(f"not restored, as allowed: {', '.join(sorted(saved ^ now))}.")
+        else:
+            raise Refused(
+                f"the checkpoint holds {', '.join(sorted(saved))}, but the script tracks {', '.join(sorted(now)) or 'nothing'}.\n"
+                "Track the same names before the loop, accept it with `allow_changes: [tracked]`, or pass --fresh."
+            )
+
+    def _restore_ours(self, restorer: Restorer, live: State) -> None:
+        trees = restorer.index.trees
+        if GRADIENTS in trees:
+            self.gradients.set(restorer.load(live, GRADIENTS.__eq__, only=True)[GRADIENTS])
+        if self.world.rank == 0 and METRICS in trees:
+            self.journal.metrics.set(restorer.small(METRICS))
+        if RANDOM not in trees or (restorer.resized and self.world.rank != restorer.home):
+            self.give_own_stream()
+        else:
+            randomness.set_states(self.tracked.process_generators, restorer.small(RANDOM))
+        if self.logical:
+            self.logical.restore(restorer)
+
+    def give_own_stream(self) -> None:
+        """With logical ranks, the stream outside the shares is the same in every process."""
+        seed = randomness.derive(torch.initial_seed(), None if self.logical else self.world.rank, self.step)
+        randomness.seed_each(self.tracked.process_generators, seed)
+
+    # Saving
+
+    def capture(self, place: object, data: object) -> Snapshot:
+        began, tracked = time.monotonic(), self.tracked
+        self.journal.flush(self.step, wait=True)
+        common = tracked.capture(tracked.common.values())
+        common.forget_ties()
+        common.add(LOOP, place)
+        common.add(GRADIENTS, self.gradients.get())
+        own = (
+            self.logical.capture()
+            if self.logical
+            else {self.world.rank: tracked.capture(tracked.per_rank.values())}
+        )
+        everyones = common if self.logical else own[self.world.rank]
+        everyones.add(RANDOM, randomness.states(tracked.process_generators))
+        everyones.add(DATA, data)
+        if 0 in own:
+            own[0].add(METRICS, self.journal.metrics.get())
+        self.journal.progress.blocked_seconds += time.monotonic() - began
+        return Snapshot(self.step, common, own)
+
+    def save(self, snapshot: Snapshot, *, background: bool) -> Result | None:
+        """Collective. The result, unless the save goes on in the background."""
+        began = time.monotonic()
+        self.settle()
+        self.saver.late_copies &= bool(self.tracked.targets(adapters.Optimizer))
+        self.saver.begin(snapshot, background=background)
+        if self.logical:
+            self.logical.check_replicated(self.saver.differing)
+        result = None if background else self.saver.settle()
+        now = time.monotonic()
+        self._blocked, self.unsaved = now - began, False
+        self.journal.progress.blocked_seconds += self._blocked
+        self.journal.event("blocked", step=self.step, seconds=self._blocked)
+        self.cadence.saving(self.step, now)
+        return result
+
+    def settle(self) -> None:
+        self._count(self.saver.settle())
+
+    def _count(self, result: Result | None) -> None:
+        if result and not result.changed:
+            self._failures = 0 if result.folder else self._failures + 1
+            if self._failures >= MAX_FAILED_SAVES:
+                raise ResumerError(
+                    f"{self._failures} saves in a row have failed, the last with: {result.error}"
+                )
+
+    def save_for_sure(self, snapshot: Snapshot) -> None:
+        result = self.save(snapshot, background=False)
+        if result and not result.folder:
+            raise ResumerError(f"step {result.step} could not be saved: {result.error}")
+        self._failures = 0
+
+    # Boundaries
+
+    def wishes(self) -> tuple[Wish, bool]:
+        """What this rank wants, and whether a save could happen at this very boundary."""
+        self.stop.rearm()
+        self.agreement.collect()
+        wish = self.asked | (Wish.STOP if self.stop.raised else Wish.NONE)
+        if self.cadence.due_by_step(self.step):
+            wish |= Wish.SAVE | (Wish.NOW if self.cadence.must_hit(self.step) else Wish.NONE)
+        ready = bool(wish or self.agreement.pending) and not self.agreement.uneven
+        if self.world.rank == 0 and not self.saver.busy:
+            last = self.saver.result
+            if self.cadence.due_by_clock(time.monotonic()) or (last and last.changed):
+                wish |= Wish.SAVE
+        if self.journal.due():
+            self._now_and_then()
+        return wish, ready
+
+    def bad_moment(self, wish: Wish) -> bool:
+        now = time.monotonic()
+        self._wished_at = self._wished_at or now
+        patience = STOP_PATIENCE if (wish | self.agreement.pending) & Wish.STOP else SAVE_PATIENCE
+        return now - self._wished_at < patience and self.gradients.accumulating()
+
+    def act(self, agreed: Wish, snapshot: Snapshot) -> None:
+        self.asked, self._wished_at = Wish.NONE, None
+        if agreed & Wish.STOP:
+            if self.unsaved or agreed & Wish.NOW:
+                self.save(snapshot, background=False)  # If it fails, the checkpoint before it serves.
+            self.journal.tell(f"stopped at step {self.step}", "stopped", step=self.step)
+            if self.bare:
+                self.bare.stopped = True
+            raise SystemExit(STOPPED_STATUS)
+        if agreed & Wish.WAIT:
+            self.save_for_sure(snapshot)
+        else:
+            self._count(self.save(snapshot, background=self.settings.background))
+
+    def _now_and_then(self) -> None:
+        """On rank 0, about once a second."""
+        self.journal.flush(self.step)
+        with contextlib.suppress(OSError):
+            if self.bare and self.bare.requested():
+                self.board[Slot.STOP] = 1
+        result, pace = self.saver.result, self.journal.progress.step_seconds
+        fresh = result is not None and result.folder is not None and result is not self._measured
+        if result and fresh:
+            self._measured = result
+            self.cadence.measured(self._blocked, result.seconds, time.monotonic())
+        settled_in = pace and self.step - self.journal.progress.start_step >= 3
+        if pace and settled_in and self.settings.grace and (fresh or not self._grace_checked):
+            self._grace_checked = True
+            seconds = self._measured.seconds if self._measured else self._guess_save_seconds()
+            warning = cadence.grace_warning(self.settings, pace, seconds, self._measured is not None)
+            if warning and not any("to stop. It would" in each for each in self.journal.progress.warnings):
+                self.journal.warn(warning)
+
+    def _guess_save_seconds(self) -> float:
+        if saved := self.run.saved():
+            return saved.seconds
+        weights = sum(parameter.nbytes for parameter in self.tracked.parameters().values())
+        return 3 * weights / self.world.nodes / cadence.ASSUMED_BYTES_PER_SECOND  # with two moments
+
+    def _at_exit(self) -> None:
+        if os.getpid() == self._pid and self.run.path.exists():
+            self.journal.flush(self.step, wait=True)
+            if self.world.rank == 0:
+                self.saver.desk.leave()
