@@ -55,6 +55,7 @@ class Gradients:
             "gradients": {
                 name: p.grad if p.grad.is_sparse or self._unused(p) else None for name, p in present.items()
             },
+            "views": [name for name, p in present.items() if p.grad._is_view()],
             "ddp": [
                 [ddp.require_forward_param_sync, [adapter.get() for adapter in _hook_states(ddp)]]
                 for ddp in self.wrappers
@@ -62,13 +63,21 @@ class Gradients:
         }
 
     def set(self, saved: Mapping[str, Any]) -> None:
-        for name, parameter in self.tracked.parameters().items():
-            if name not in saved["gradients"] or not parameter.requires_grad:
-                parameter.grad = None
-            elif (grad := saved["gradients"][name]) is not None:
-                parameter.grad = grad.to(parameter.device)
-            else:
-                parameter.grad = torch.zeros_like(parameter)
+        """Collective."""
+        parameters, views = self.tracked.parameters(), set(saved["views"])
+        restored = {
+            name: torch.zeros_like(parameter) if grad is None else grad.to(parameter.device)
+            for name, grad in saved["gradients"].items()
+            if (parameter := parameters.get(name)) is not None and parameter.requires_grad
+        }
+        # DDP divides a gradient that is a view of its bucket, but multiplies any other by the inverse.
+        for name, parameter in parameters.items():
+            parameter.grad = restored.pop(name, None) if name in views else None
+        for ddp in self.wrappers:
+            if ddp.gradient_as_bucket_view:
+                reduction.rebuild(ddp)
+        for name, grad in restored.items():
+            parameters[name].grad = grad
         for ddp, (sync_buffers, hook_states) in zip(self.wrappers, saved["ddp"], strict=False):
             ddp.require_forward_param_sync = sync_buffers
             for adapter, state in zip(_hook_states(ddp), hook_states, strict=False):

@@ -20,11 +20,20 @@ from typing import Any
 from torch.nn.parallel import DistributedDataParallel
 
 
+def _regroups(ddp: Any) -> bool:
+    return bool(ddp.static_graph or not ddp.find_unused_parameters)
+
+
 def fix_buckets(ddp: Any) -> None:
-    never_regroups = ddp.find_unused_parameters and not ddp.static_graph
-    if never_regroups or not hasattr(ddp, "reducer"):
+    if _regroups(ddp):
+        rebuild(ddp)
+
+
+def rebuild(ddp: Any) -> None:
+    """Collective. With `gradient_as_bucket_view`, the gradients that exist become views of the new buckets."""
+    if not hasattr(ddp, "reducer"):
         return
-    parameters, sparse = (list(reversed(each)) for each in ddp._build_params_for_reducer())
+    parameters, sparse = (each[:: -1 if _regroups(ddp) else 1] for each in ddp._build_params_for_reducer())
     # A reducer regroups in the order of the list that it was built with, so it has to be built anew.
     ddp._remove_autograd_hooks()
     del ddp.reducer, ddp.logger

@@ -8,12 +8,14 @@ side gets a stream of its own from those.
 from __future__ import annotations
 
 import copy
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch.utils.data import DataLoader
 
 from resumer.training import randomness
@@ -119,41 +121,48 @@ class Beginning:
                 }
         self.stream = randomness.Stream({**randomness.GLOBAL, **private}, self.seeds)
         self.seed = randomness.derive(*(self.seeds[name] for name in randomness.GLOBAL))
-        self._holders = [each for each in holders if hasattr(each, "__dict__") and not is_torchs(each)]
+        self._holders = [each for each in holders if hasattr(each, "__weakref__") and hasattr(each, "__dict__") and not is_torchs(each)]
+        as_built = [_as_built(each) for each in self._holders]
         for holder, attributes in zip(self._holders, saved["attributes"] if saved else (), strict=False):
             vars(holder).update(attributes)
-        self._before = [
-            {k: copy.copy(v) for k, v in vars(each).items() if _is_order(v)} for each in self._holders
+        # Counters are kept always, and a list of indices only once a pass has shuffled it in place.
+        self._attributes = [
+            {
+                name: copy.copy(value)
+                for name, value in vars(holder).items()
+                if type(value) is int or (_is_order(value) and _digest(value) != fresh.get(name))
+            }
+            for holder, fresh in zip(self._holders, as_built, strict=True)
         ]
 
     def position(self) -> dict[str, Any]:
-        """Counters are kept always, and a list of indices only if the pass has shuffled it in place."""
-        attributes = [
-            {k: v for k, v in before.items() if type(v) is int or not _equal(v, vars(holder).get(k))}
-            for holder, before in zip(self._holders, self._before, strict=True)
-        ]
-        return {"seeds": self.seeds, "attributes": attributes}
+        return {"seeds": self.seeds, "attributes": self._attributes}
 
 
 def is_torchs(sampler: object) -> bool:
     return type(sampler).__module__.startswith(("torch.", "torchdata."))
 
 
+_AS_BUILT: dict[int, dict[str, int]] = {}
+
+
+def _as_built(holder: object) -> dict[str, int]:
+    """Digests of its lists of indices, from when it was first seen. A restarted script has those anyway."""
+    if id(holder) not in _AS_BUILT:
+        weakref.finalize(holder, _AS_BUILT.pop, id(holder))
+        _AS_BUILT[id(holder)] = {name: _digest(v) for name, v in vars(holder).items() if _is_order(v)}
+    return _AS_BUILT[id(holder)]
+
+
 def _is_order(value: Any) -> bool:
     if type(value) is list:
-        return bool(value) and all(type(each) is int for each in value[:8])
+        return bool(value) and all(type(each) is int for each in value)
     if type(value) is np.ndarray:
         return value.ndim == 1 and value.dtype == np.int64
-    return type(value) is int or (
-        type(value) is torch.Tensor and value.dim() == 1 and value.dtype == torch.int64
-    )
+    return type(value) is torch.Tensor and value.dim() == 1 and value.dtype == torch.int64 and value.is_cpu
 
 
-def _equal(before: Any, now: Any) -> bool:
-    if type(before) is not type(now):
-        return False
-    return (
-        bool(before == now)
-        if type(before) is list
-        else before.shape == now.shape and bool((before == now).all())
-    )
+def _digest(order: Any) -> int:
+    if type(order) is list:
+        return hash(tuple(order))
+    return xxhash.xxh3_64_intdigest(np.ascontiguousarray(order).data)

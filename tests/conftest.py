@@ -1,0 +1,61 @@
+import os
+import subprocess
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.project import LAB, Project, wait_for  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "lab" in item.fixturenames:  # There is one lab, so one worker runs all its tests.
+            item.add_marker(pytest.mark.slurm)
+            item.add_marker(pytest.mark.xdist_group("lab"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("there is no CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def own_home(tmp_path_factory, monkeypatch):
+    home = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("XDG_STATE_HOME", str(home / "state"))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(home / "config"))
+    monkeypatch.setenv("RESUMER_SITE_CONFIG", str(home / "site.yaml"))
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(home / "datasets"))
+    return home
+
+
+@pytest.fixture
+def project(tmp_path):
+    project = Project(tmp_path / "project")
+    yield project
+    project.close()
+
+
+@pytest.fixture
+def lab(tmp_path):
+    """A project on the Slurm lab, whose nodes are all idle."""
+    if subprocess.run([*LAB, "scontrol", "ping"], capture_output=True).returncode:
+        why = os.environ.get("RESUMER_NO_LAB", "the Slurm lab is not up; scripts/test starts it")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(why)
+    project = Project(tmp_path / "project", on_lab=True)
+
+    def nodes():
+        return project.call("sinfo", "--noheader", "--partition=low", "--format=%D %t").stdout.strip()
+
+    wait_for(lambda: nodes() == "3 idle", nodes)
+    yield project
+    project.close()
