@@ -15,6 +15,9 @@ from resumer.checkpoint.read import Checkpoint
 from resumer.errors import Damaged, InputError
 from resumer.runs.directory import RunDir
 
+LAYOUT = ".layout"
+"""Which objects are models, and the names of each optimizer's parameters."""
+
 
 def load(path: str | os.PathLike[str], *, step: int | None = None, rank: int = 0) -> dict[str, Any]:
     """The tracked state in a checkpoint, by the names it was tracked under, on the CPU.
@@ -60,6 +63,12 @@ def read(checkpoint: Checkpoint, rank: int = 0, only: str | None = None) -> dict
         return {name: decode(index.trees[name], name) for name in wanted}
     except Damaged as error:
         raise _explained(checkpoint.folder, error) from None
+
+
+def internal(checkpoint: Checkpoint, name: str) -> Any:
+    """One of resumer's own records, or None."""
+    index = checkpoint.shared().under(checkpoint.own(0))
+    return Decoder(checkpoint.on_demand(index), lambda *_: None)(index.trees.get(name), name)
 
 
 def _explained(folder: Path, error: Damaged) -> Damaged:

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import textwrap
 from argparse import Namespace
 from pathlib import Path
 
 from resumer.cli.output import aside, print_json, say
 from resumer.control import verify as verifying
+from resumer.control import doctor as doctoring
+from resumer.control.find import find_run
+from resumer.control.status import status_of
+from resumer.errors import ResumerError
 from resumer.job.load import load
+from resumer.schedulers.slurm import cluster, commands
 
 _HEADLINES = {
     "resume_differs": "The resume differs.",
@@ -36,3 +42,27 @@ def verify(arguments: Namespace) -> int:
     for note in verdict.notes:
         say(f"note: {note}")
     return int(found is not None)
+
+
+def doctor(arguments: Namespace) -> int:
+    if not commands.installed():
+        raise ResumerError("there is no Slurm here, so there is no cluster to examine. `resumer submit` runs locally.")
+    site = cluster.read()
+    sections = {
+        "cluster": doctoring.of_cluster(site),
+        "partitions": [doctoring.of_partition(site, partition) for partition in site.partitions],
+        "run": doctoring.of_run(site, status_of(find_run(arguments.run))) if arguments.run else [],
+        "probe": doctoring.probe(site, arguments.set, aside) if arguments.probe else [],
+    }
+    if arguments.json:
+        seconds = {partition.name: site.seconds_to_save(partition) for partition in site.partitions}
+        print_json({"slurm_version": site.version, "seconds_to_save": seconds, **sections})
+    else:
+        say(f"Slurm {site.version}")
+        for title, findings in sections.items():
+            lines = [f"{'ok' if each.ok else '!!'}  {each.name}: {each.detail}" for each in findings]
+            wrapped = (textwrap.fill(line, 100, initial_indent="  ", subsequent_indent=" " * 6) for line in lines)
+            if lines:
+                say("\n".join(["", title.capitalize(), *wrapped]))
+    # A short grace time is advice. Only what was measured can fail.
+    return int(not all(each.ok for each in [*sections["run"], *sections["probe"]]))

@@ -72,6 +72,19 @@ def resume(run: RunDir, *, local: bool) -> Submitted:
     return result
 
 
+@contextlib.contextmanager
+def new_runs(file: JobFile) -> Iterator[list[RunDir]]:
+    """Make the job's run directories, and start nothing. If the block fails, they are removed again."""
+    runs = [RunDir(member.run_dir) for member in file.members]
+    with _starting(runs) as undo:
+        for member, run in zip(file.members, runs, strict=True):
+            if run.exists():
+                raise InputError(f"{run.path} is a run already. Give the job another name or run_dir.")
+            prepare.prepare(file, member, None, Options(), undo)
+        yield runs
+    registry.add(*runs)
+
+
 def start_here(job: Job) -> Local:
     run, scheduler = RunDir(job.run_dir), Local()
     submission = run.submission()

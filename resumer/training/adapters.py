@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from resumer.checkpoint import sharded
 from resumer.checkpoint.encode import GENERATORS, State, generator_state, set_generator_state
 from resumer.errors import InputError, Refused
 from resumer.training import modules
@@ -82,14 +83,34 @@ class Optimizer(Adapter):
             for parameter, number in zip(group["params"], saved["params"], strict=True):
                 for key, stored in value["state"].get(number, {}).items():
                     loaded = self.inner.state[parameter].get(key)
-                    if isinstance(loaded, torch.Tensor) and loaded.dtype != getattr(
-                        stored, "dtype", loaded.dtype
-                    ):
+                    if not isinstance(loaded, torch.Tensor) or not isinstance(stored, torch.Tensor):
+                        continue
+                    if sharded.is_dtensor(parameter) and not sharded.is_dtensor(stored) and stored.shape == parameter.shape:
+                        self.inner.state[parameter][key] = sharded.cut_like(parameter, stored)  # as after an import
+                    elif loaded.dtype != stored.dtype:
                         self.inner.state[parameter][key] = stored.to(loaded.device)
 
     def classify(self, state: State, added: Iterable[str]) -> None:
         state.writable.update(added)
         state.steady.update(added)
+
+
+def by_number(name: str, imported: Any, keys: list[str | None]) -> Any:
+    """An optimizer's state from torch.distributed.checkpoint, which has names or text in place of numbers."""
+    if not isinstance(imported.get("param_groups"), list):
+        raise Refused(f"the imported {name} is not the state of an optimizer.")
+    order = [key for group in imported["param_groups"] for key in group["params"]]
+    known = {key: number for number, key in enumerate(keys)}
+    numbers = {str(key): key if isinstance(key, int) else known.get(key.removeprefix("module."), known.get(key)) for key in order}
+    if strange := [key for key, number in numbers.items() if number is None]:
+        raise Refused(f"the imported {name} has state for {strange[0]}, which the script's does not train.")
+    return {
+        "state": {numbers[str(key)]: value for key, value in imported.get("state", {}).items()},
+        "param_groups": [
+            {**group, "params": sorted(numbers[str(key)] for key in group["params"])}  # type: ignore[type-var]
+            for group in imported["param_groups"]
+        ],
+    }
 
 
 class Generator(Adapter):

@@ -16,7 +16,7 @@ from typing import Any
 
 from resumer.checkpoint.encode import State
 from resumer.errors import InputError, Refused
-from resumer.runs.board import Slot
+from resumer.runs.board import Outcome, Slot
 from resumer.training import restart, untracked
 from resumer.training.agreement import Wish
 from resumer.training.data.choose import fingerprint
@@ -54,9 +54,10 @@ class Loop:
         self._open = self._passing = self._owes_vote = self._left_early = False
         self._epochs: int | None = None
         self._arrivals, self._serial = Barrier(session.world, "arrived"), 0
-        self._saved: Place | None = None
+        self.saved: Place | None = None
+        """Where the checkpoint was made, until the script has got there again."""
         if restorer := session.restorer:
-            self._saved = Place(**restorer.small(LOOP)) if LOOP in restorer.index.trees else None
+            self.saved = Place(**restorer.small(LOOP)) if LOOP in restorer.index.trees else None
         atexit.register(self._mention_unsaved_end)
 
     # The outermost loop
@@ -67,20 +68,20 @@ class Loop:
             raise InputError(
                 "this loop is inside another of resumer's. Only run.epochs can hold other loops."
             )
-        session, place, saved = self.session, self.place, self._saved
+        session, place, saved = self.session, self.place, self.saved
         place.loop, place.epoch, place.part, place.turn, place.finished = place.loop + 1, None, 0, None, False
         if saved and place.loop < saved.loop:
             return False
         if self.journal.progress.loop_entered is None:
             self._enter_first_loop()
         if saved and saved.turn is None:
-            self.place, self._saved = saved, None
+            self.place, self.saved = saved, None
         self._open = not self.place.finished
         session.board[Slot.LOOPING] = int(self._open)
         return self._open
 
     def _enter_first_loop(self) -> None:
-        session, saved = self.session, self._saved
+        session, saved = self.session, self.saved
         for name, kind in untracked.stateful(session.tracked).items():
             self.journal.warn(
                 f"{name} ({kind}) is not tracked, so a resume would reset it. Add run.track({name}={name})."
@@ -138,23 +139,30 @@ class Loop:
     def epochs(self, count: int | None) -> Iterator[int]:
         if not self.open():
             return
-        saved, self._epochs = self._saved, count
+        saved, self._epochs = self.saved, count
         first = (saved or self.place).epoch or 0
         try:
             if saved and count is not None and first >= count:
                 raise Refused(f"the run is in epoch {first} already, but the script asks for {count} epochs.")
             for epoch in itertools.count(first) if count is None else range(first, count):
-                self.place.epoch, self.place.part, self.place.turn = epoch, 0, None
+                self.begin_epoch(epoch)
                 yield epoch
-                self._require_resumed()
-                self.session.unsaved = True
-                self.place.epoch, parts, self.place.part = epoch + 1, self.place.part, 0
-                if not parts:
+                if not self.end_epoch():
                     self._between_plain_epochs(last=epoch + 1 == count)
         except BaseException:
             self._leave()
             raise
         self.close()
+
+    def begin_epoch(self, epoch: int) -> None:
+        self.place.epoch, self.place.part, self.place.turn = epoch, 0, None
+
+    def end_epoch(self) -> int:
+        """Returns how many passes it had."""
+        self._require_resumed()
+        self.session.unsaved = True
+        self.place.epoch, parts, self.place.part = (self.place.epoch or 0) + 1, self.place.part, 0
+        return parts
 
     def _between_plain_epochs(self, last: bool) -> None:
         """With no inner loop of ours, an epoch is one turn."""
@@ -168,7 +176,7 @@ class Loop:
         outermost = not self._open or self.place.epoch is None or self._passing
         if outermost and not self.open():
             return
-        place, saved = self.place, self._saved
+        place, saved = self.place, self.saved
         if saved and place.part < saved.part:
             place.part += 1
             return
@@ -209,7 +217,7 @@ class Loop:
             place.turn = None
 
     def _begin(self, source: Source, outermost: bool) -> Any:
-        session, place, saved, restorer = self.session, self.place, self._saved, self.session.restorer
+        session, place, saved, restorer = self.session, self.place, self.saved, self.session.restorer
         self._align()
         place.turn = self.skipped = (saved.turn or 0) if saved else 0
         place.passes = saved.passes if saved else place.passes + 1
@@ -234,7 +242,7 @@ class Loop:
             batch = self._boundary(source)
             session.unsaved = True
             return batch
-        self._saved = None
+        self.saved = None
         session.restore(last=True)
         comparable = (
             data
@@ -290,9 +298,9 @@ class Loop:
     # Checks on a resume
 
     def _require_resumed(self) -> None:
-        if self._saved:
+        if self.saved:
             raise Refused(
-                f"the checkpoint was saved inside pass {self._saved.part + 1} of epoch {self._saved.epoch}, but the "
+                f"the checkpoint was saved inside pass {self.saved.part + 1} of epoch {self.saved.epoch}, but the "
                 "script has not come to that pass. Put its loops back as they were, or pass --fresh."
             )
 
@@ -316,13 +324,6 @@ class Loop:
 
     def _mention_unsaved_end(self) -> None:
         session = self.session
-        if (
-            self._left_early
-            and session.unsaved
-            and not hasattr(sys, "last_value")
-            and not session.stop.raised
-        ):
-            if session.board[Slot.OUTCOME] <= 1:
-                self.journal.tell(
-                    f"the loop was left early, and step {session.step} is not saved. Call run.save() after it."
-                )
+        failed = hasattr(sys, "last_value") or session.board[Slot.OUTCOME] > Outcome.FINISHED
+        if self._left_early and session.unsaved and not failed and not session.stop.raised:
+            self.journal.tell(f"the loop was left early, and step {session.step} is not saved. Call run.save() after it.")

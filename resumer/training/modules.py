@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from resumer.checkpoint import sharded
 from resumer.errors import Refused
 
 _WRAPPER_NAMES = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
@@ -55,7 +56,10 @@ def load_bare_state(module: nn.Module, saved: Mapping[str, Any], name: str) -> N
     if problems := _mismatch(saved, live):
         raise Refused(f"the checkpoint's {name} does not fit the script's.\n{problems}")
     for key in state:
-        state[key] = saved[names.bare(key)]
+        value = saved[names.bare(key)]
+        if sharded.is_dtensor(state[key]) and not sharded.is_dtensor(value):  # as after an import
+            value = sharded.cut_like(state[key], value)
+        state[key] = value
     module.load_state_dict(state)
 
 

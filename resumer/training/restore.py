@@ -40,7 +40,8 @@ class Restorer:
     def load(self, live: State, wanted: Callable[[str], bool], only: bool = False) -> dict[str, Any]:
         """Collective. All objects whose name is `wanted`.
 
-        One tracked object may refer to another's tensors, so all of those are read, unless `only` is set.
+        One tracked object may refer to another's tensors, so all of those are read. With `only`, the other
+        objects are known to be restored already, and their live tensors serve.
         """
         index = self.index
         sharded_anew = _paths_of_shards(index) if self.resized else set()
@@ -56,7 +57,8 @@ class Restorer:
         passed_on = [name for name in self._shared.tensors if name in targets] if self.over_network else []
         self._share([targets[name] for name in passed_on])
         self.checkpoint.fill([targets[name] for name in targets.keys() - set(passed_on)])
-        decode = Decoder({name: tensor for name, (_, tensor) in targets.items()}, self._dtensor_maker(live))
+        filled = {name: tensor for name, (_, tensor) in targets.items()}
+        decode = Decoder(live.tensors | filled if only else filled, self._dtensor_maker(live))
         return {name: decode(tree, name) for name, tree in index.trees.items() if wanted(name)}
 
     def _share(self, targets: list[Target]) -> None:

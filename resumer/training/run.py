@@ -28,7 +28,12 @@ from resumer.training.session import Session
 
 T = TypeVar("T")
 
-_started = False
+_current: Run | None = None
+
+
+def current() -> Run | None:
+    """For the adapters, which join a run that the script has started by itself."""
+    return _current
 
 
 def start(
@@ -48,8 +53,8 @@ def start(
     Call it once, on every rank, before building the model. `run_dir`, `every`, `keep`, `logical_ranks` and
     `resize` serve a script under bare `python` or `torchrun`. Under `resumer submit` the job file sets them.
     """
-    global _started
-    if _started:
+    global _current
+    if _current:
         raise InputError(
             "resumer.start was called twice in this process. Pass the first `run` around instead."
         )
@@ -73,8 +78,8 @@ def start(
         _use_deterministic_kernels()
     script = Path(os.path.abspath(sys.argv[0] if sys.argv and os.path.isfile(sys.argv[0]) else "run"))
     folder = Path(os.path.abspath(run_dir)) if run_dir else script.parent / "runs" / script.stem
-    _started = True
-    return Run(*open_session(folder, seed, settings, exact_reduction))
+    _current = Run(*open_session(folder, seed, settings, exact_reduction))
+    return _current
 
 
 def _parsed(name: str, parse: Callable[[str], T], given: object) -> T:

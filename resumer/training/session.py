@@ -14,6 +14,7 @@ import torch
 
 from resumer.checkpoint import tensors
 from resumer.checkpoint.encode import State
+from resumer.checkpoint.whole import LAYOUT
 from resumer.errors import Refused, ResumerError
 from resumer.runs.board import STOPPED_STATUS, Board, Slot
 from resumer.runs.directory import RunDir
@@ -91,19 +92,25 @@ class Session:
         """Collective. Called on entering the loop, and again at the saved turn.
 
         In between, the code at the start of the epoch runs for a second time. The second call undoes
-        whatever it did to tracked state, and reads the checkpoint again only if it did something.
+        whatever it did to tracked state, and reads only the objects that it changed.
         """
         restorer, tracked = self.restorer, self.tracked
         assert restorer is not None
         chosen = tracked.common if self.logical else tracked.all
         live = tracked.capture(chosen.values())
-        marks = None if self._restored is None else tensors.fingerprints(live.tensors)
-        if self.world.maximum([marks is None or replicas.digests(live, marks) != self._restored])[0]:
-            values = self.world.together(lambda: restorer.load(live, chosen.__contains__))
+        marks, names = None, set(chosen)
+        if self._restored is not None:
+            now = replicas.digests(live, marks := tensors.fingerprints(live.tensors))
+            keys = {key for key, _ in now.items() ^ self._restored.items()}
+            changed = {key.removeprefix("tree ").partition("/")[0] for key in keys}
+            names = set().union(*self.world.gather_any(changed or None))
+        if self.world.maximum([bool(names)])[0]:
+            unchanged = self._restored is not None
+            values = self.world.together(lambda: restorer.load(live, names.__contains__, only=unchanged))
             self.world.together(lambda: self._load(values, chosen))
             live = tracked.capture(chosen.values())
             marks = None if last else tensors.fingerprints(live.tensors)
-            self._restored = None if marks is None else replicas.digests(live, marks)
+        self._restored = None if last else replicas.digests(live, marks or {})
         if last:
             self.world.together(self._require_same_names)
             self.saver.note_frozen(live, marks)
@@ -111,12 +118,17 @@ class Session:
             self.restorer = self._restored = None
             self.journal.live = True
 
-    @staticmethod
-    def _load(values: Mapping[str, Any], chosen: Mapping[str, adapters.Adapter]) -> None:
-        for name in sorted(
-            values, key=lambda each: not isinstance(chosen[each], (adapters.Model, adapters.Optimizer))
-        ):
-            chosen[name].set(values[name])
+    def _load(self, values: Mapping[str, Any], chosen: Mapping[str, adapters.Adapter]) -> None:
+        first = (adapters.Model, adapters.Optimizer)
+        for name in sorted(values.keys() & chosen.keys(), key=lambda n: (not isinstance(chosen[n], first), n)):
+            adapter, value = chosen[name], values[name]
+            if self._imported and isinstance(adapter, adapters.Optimizer):
+                value = adapters.by_number(name, value, self.tracked.layout()["optimizers"][name])
+            adapter.set(value)
+
+    @property
+    def _imported(self) -> bool:
+        return bool(self.restorer and self.restorer.checkpoint.manifest.started_with.get("imported"))
 
     def _require_same_names(self) -> None:
         assert self.restorer is not None
@@ -124,10 +136,11 @@ class Session:
         now = set(self.tracked.common if self.logical else self.tracked.all)
         if saved == now:
             return
-        if "tracked" in self.settings.allow_changes or self.restorer.checkpoint.manifest.started_with.get(
-            "imported"
-        ):
-            self.journal.warn(f"not restored, as allowed: {', '.join(sorted(saved ^ now))}.")
+        # An import brings what it can, but one that matches nothing would be a silent start from zero.
+        models = self.tracked.targets(adapters.Model).keys()
+        if "tracked" in self.settings.allow_changes or (self._imported and saved & models):
+            unused, fresh = (", ".join(sorted(names)) or "nothing" for names in (saved - now, now - saved))
+            self.journal.warn(f"tracked, but not in the checkpoint: {fresh}. In it, but not tracked: {unused}.")
         else:
             raise Refused(
                 f"the checkpoint holds {', '.join(sorted(saved))}, but the script tracks {', '.join(sorted(now)) or 'nothing'}.\n"
@@ -160,6 +173,7 @@ class Session:
         common = tracked.capture(tracked.common.values())
         common.forget_ties()
         common.add(LOOP, place)
+        common.add(LAYOUT, tracked.layout())
         common.add(GRADIENTS, self.gradients.get())
         own = (
             self.logical.capture()

@@ -64,3 +64,13 @@ class Tracked:
             ):
                 named.setdefault(id(parameter), (f"{name}.{number}", parameter))
         return dict(named.values())
+
+    def layout(self) -> dict[str, Any]:
+        """What an export needs to know, and cannot tell from the state alone."""
+        models = self.targets(adapters.Model)
+        keys = {id(p): key for model in models.values() for key, p in modules.parameters(model).items()}
+        optimizers = {
+            name: [keys.get(id(parameter)) for group in optimizer.param_groups for parameter in group["params"]]
+            for name, optimizer in self.targets(adapters.Optimizer).items()
+        }
+        return {"models": list(models), "optimizers": optimizers}

@@ -96,6 +96,8 @@ def test_the_example_goes_through_every_interruption_and_ends_identical(lab, tmp
         # Past its limit at once, with no warning: Slurm ends it at its next check.
         lab.call("scontrol", "update", f"JobId={job_id(lab)}", "EndTime=now+5")
         lab.wait_for(lambda: lab.run.attempt(4).record().ended, "the time limit")
+        lab.wait_for(lambda: "COMPLETING" not in queue(lab), "the requeue")
+        lab.call("scontrol", "update", f"JobId={job_id(lab)}", "TimeLimit=30")
         brake.unlink()
         lab.submit(*short, "--wait")
     finally:

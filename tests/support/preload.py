@@ -1,9 +1,9 @@
 """Imported once by the fork server that test ranks come from."""
 
+import importlib
 import os
 
 os.environ["OMP_NUM_THREADS"] = "1"
 
-import torch._dynamo  # noqa: F401 (the first optimizer imports it)
-
-import resumer.training.run  # noqa: F401
+for name in ("torch._dynamo", "resumer.training.run", "resumer.lightning", "transformers.trainer"):
+    importlib.import_module(name)

@@ -27,7 +27,7 @@ TRAINING = """
         model(torch.randn(2, 900)).pow(2).mean().backward()
         optimizer.step()
         average.update_parameters(net)
-        run._session.saver._done.wait() if step else None
+        if run._session.saver.busy: run._session.saver._done.wait()
 """
 
 

@@ -21,7 +21,7 @@ def test_twelve_logical_ranks_end_identical_on_any_number_of_processes(tmp_path,
 
 
 @pytest.mark.parametrize(
-    "more", [{}, {"data": "shuffle", "bare_model": True, "workers": 0}, {"accumulate": 2, "tied": True}]
+    "more", [{}, {"data": "shuffle", "length": 99, "bare_model": True, "workers": 0}, {"accumulate": 2, "tied": True}]
 )
 def test_and_when_the_run_moves_between_sizes_in_mid_epoch(tmp_path, more):
     case = {**ELASTIC, **more}

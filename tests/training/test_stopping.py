@@ -37,7 +37,7 @@ def test_loader_workers_outlive_the_signal(tmp_path, name, persistent):
 
 
 def test_unprotected_workers_would_die_of_it(tmp_path):
-    result = toy.attempt(tmp_path, stop=[5], children=True, signal="SIGUSR1", workers=1, off="worker_protection", ranks=[1], pace=0.2)
+    result = toy.attempt(tmp_path, stop=[2], children=True, signal="SIGUSR1", workers=1, off="worker_protection", late=[3], late_seconds=2, length=420, ranks=[1])
     assert "DataLoader worker" in result.log
 
 

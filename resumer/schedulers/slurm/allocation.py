@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import subprocess
 import time
@@ -121,8 +120,12 @@ class SlurmAllocation:
         return self._past_warning()
 
     def _past_warning(self) -> bool:
-        ends = self._seen.ends if self._seen and not self._seen.preempted else None
-        return time.time() >= (ends or math.inf) - self.job.preemption.warning
+        seen = self._seen
+        if not seen or not seen.ends or not seen.started or seen.preempted:
+            return False
+        # The limit in force may be shorter than the job file's, or even than the warning.
+        limit, warning = seen.ends - seen.started, self.job.preemption.warning
+        return time.time() >= seen.ends - (warning if warning < limit else limit / 4)
 
     def grace(self) -> tuple[float | None, str]:
         least: tuple[float | None, str] = (self.job.preemption.warning, "Raise preemption.warning.")

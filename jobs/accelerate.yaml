@@ -1,0 +1,2 @@
+script: with_accelerate.py
+procs_per_node: 3

@@ -1,0 +1,2 @@
+script: with_lightning.py
+procs_per_node: 3

@@ -1,0 +1,64 @@
+"""report and metrics."""
+
+from __future__ import annotations
+
+import os
+import time
+from argparse import Namespace
+from pathlib import Path
+
+from resumer.cli.output import aside, print_json, say, skipped
+from resumer.control.find import find_runs
+from resumer.control.status import statuses
+from resumer.errors import InputError, ResumerError
+from resumer.reports import page, prometheus, text, timeline
+from resumer.runs import files, registry
+from resumer.runs.directory import RunDir
+
+
+def report(arguments: Namespace) -> None:
+    found = statuses(list(dict.fromkeys(run for each in arguments.runs for run in find_runs(each))))
+    accounts = [timeline.account(status, time.time()) for status in found]
+    if arguments.output:
+        _write(arguments.output, page.page(list(zip(accounts, map(timeline.curves, found), strict=True))))
+        aside(f"Wrote {arguments.output}.")
+    if arguments.json:
+        print_json(accounts)
+    elif not arguments.output:
+        rows = [
+            [
+                *(each["name"], text.span(each["wall_seconds"]), each["goodput"] and f"{each['goodput']:.1%}"),
+                *(text.span(seconds) if seconds else "" for seconds in each["seconds"].values()),
+            ]
+            for each in accounts
+        ]
+        say(text.table(["NAME", "WALL", "GOODPUT", *map(str.upper, timeline.KINDS)], rows))
+
+
+def metrics(arguments: Namespace) -> None:
+    if absent := [folder for folder in arguments.folders if not os.path.isdir(folder)]:
+        raise InputError(f"{absent[0]} is not a folder.")
+    unreadable, samples = [], []
+
+    def skip(run: RunDir, error: Exception) -> None:
+        unreadable.append(run)
+        skipped(run, error)
+
+    runs = dict.fromkeys(run for folder in arguments.folders for run in registry.under(Path(folder).resolve()))
+    for status in statuses(list(runs), skip):
+        try:
+            samples += prometheus.samples(status, timeline.account(status, time.time()))
+        except (ResumerError, OSError) as error:
+            skip(status.run, error)
+    output = prometheus.exposition(samples, len(unreadable))
+    if arguments.output:
+        _write(arguments.output, output)
+    else:
+        print(output, end="")
+
+
+def _write(name: str, content: str) -> None:
+    path = Path(os.path.realpath(name))
+    if not path.parent.is_dir() or (path.exists() and not path.is_file()):
+        raise InputError(f"--output {name} is not a plain file in a folder that exists.")
+    files.replace(path, content)

@@ -1,0 +1,35 @@
+"""export and import: the two commands that need torch."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from pathlib import Path
+
+from resumer.checkpoint import adopt, foreign, whole
+from resumer.checkpoint.export import export as write
+from resumer.checkpoint.manifest import NAME
+from resumer.cli.output import say
+from resumer.control import submit
+from resumer.control.find import find_run
+from resumer.job.load import load
+
+
+def export(arguments: Namespace) -> None:
+    source = Path(arguments.run)
+    checkpoint = whole.find(source if (source / NAME).exists() else find_run(arguments.run).path, arguments.step)
+    what = write(checkpoint, Path(arguments.to), arguments.object)
+    say(f"Wrote {what} of step {checkpoint.manifest.step} to {arguments.to}.")
+
+
+def import_(arguments: Namespace) -> None:
+    file = load(Path(arguments.job), arguments.set)
+    found = foreign.read(Path(arguments.source), arguments.object)
+    job = file.job
+    with submit.new_runs(file) as runs:
+        for run in runs:
+            left_out = adopt.adopt(run, found.objects, job.logical_ranks or job.world_size, bool(job.logical_ranks), job.nodes.most)
+    say(f"Imported {', '.join(found.objects)} as step 0 of {job.run_dir}. Each goes to what is tracked by its name.")
+    for note in [*found.notes, *left_out]:
+        say(f"note: {note}")
+    say("Not carried over: the step count, the random state and the position in the data.")
+    say(f"Start it with: resumer submit {arguments.job}")

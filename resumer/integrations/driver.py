@@ -1,0 +1,84 @@
+"""Drive resumer's loop from a framework that has a loop of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Mapping
+from typing import Any
+
+import torch
+
+from resumer.training.data.source import END, Context, Source
+from resumer.training.run import Run
+
+
+class Driver:
+    """The framework calls `begin`, then `begin_epoch`, `fetch` and `end_epoch` as it goes, then `finish`."""
+
+    def __init__(self, run: Run) -> None:
+        self.run, self.loop = run, run._loop
+        self._turns: Generator[Any, None, None] | None = None
+        self._source: _Endable | None = None
+        self._open = False
+
+    def begin(self, total_steps: int | None) -> bool:
+        """Restores the tracked state. False if an earlier attempt has been through this training."""
+        self._open = self.loop.open()
+        self.loop.journal.progress.total_steps = total_steps
+        return self._open
+
+    def begin_epoch(self, epoch: int, source: Source) -> None:
+        self.loop.begin_epoch(epoch)
+        self._source = _Endable(source)
+        self._turns = self.loop.turns(self._source)
+
+    def fetch(self) -> Any:
+        """The next batch, or END. This is the boundary at which the run saves, stops and is restored."""
+        assert self._turns is not None
+        return next(self._turns, END)
+
+    def end_epoch(self) -> None:
+        """Frameworks count batches themselves, and do not ask for one after the last."""
+        assert self._source is not None
+        self._source.ended = True
+        self.fetch()
+        self.loop.end_epoch()
+
+    def finish(self, *, for_good: bool) -> None:
+        if self._open:
+            self.loop.place.finished, self._open = for_good, False
+            self.loop.close()
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        def is_number(value: object) -> bool:
+            return isinstance(value, (int, float)) or (isinstance(value, torch.Tensor) and value.numel() == 1)
+
+        self.run.log(**{name: value for name, value in values.items() if name != "step" and is_number(value)})
+
+
+class Wrapped(Source):
+    def __init__(self, inner: Source) -> None:
+        super().__init__(inner.length)
+        self.inner, self.signature = inner, inner.signature
+
+    def begin(self, context: Context, turn: int, saved: Mapping[str, Any] | None) -> None:
+        self.inner.begin(context, turn, saved)
+
+    def position(self) -> dict[str, Any]:
+        return self.inner.position()
+
+    def close(self) -> None:
+        self.inner.close()
+
+
+class _Endable(Wrapped):
+    ended = False
+
+    def fetch(self) -> Any:
+        return END if self.ended else self.inner.fetch()
+
+
+class StateOf:
+    """A pair of functions as something to track."""
+
+    def __init__(self, get: Callable[[], Any], put: Callable[[Any], None]) -> None:
+        self.state_dict, self.load_state_dict = get, put

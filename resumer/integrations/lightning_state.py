@@ -1,0 +1,104 @@
+"""What a Lightning fit holds beyond its model and optimizers.
+
+Lightning's own restart cannot go on from the middle of an epoch exactly. So to Lightning every attempt is
+a new fit, and its counters are put back from under it, at the moment that it asks for a batch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.loops.loop import _Loop
+from lightning.pytorch.loops.progress import _BaseProgress
+from torchmetrics import Metric
+
+_METRIC_DICTS = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
+
+
+def _trackers(loop: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in vars(loop).items():
+        if isinstance(value, _BaseProgress):
+            yield prefix + name, value
+        elif isinstance(value, _Loop):
+            yield from _trackers(value, f"{prefix}{name}.")
+
+
+def _metric_state(metric: Any) -> dict[str, Any]:
+    return {**{name: getattr(metric, name) for name in metric._defaults}, "_update_count": metric._update_count}
+
+
+def _set_metric_state(metric: Any, state: dict[str, Any]) -> None:
+    for name, value in {**state, "_computed": None}.items():
+        setattr(metric, name, value)
+
+
+class FitState:
+    def __init__(self, trainer: Any, ours: Callback) -> None:
+        self.trainer, self.module, self.ours = trainer, trainer.lightning_module, ours
+        self.epoch_loop = trainer.fit_loop.epoch_loop
+        self.results = results = self.epoch_loop._results
+        self.waiting: dict[str, Any] = {}
+        """Running means of logged values. Lightning makes each only when it is next logged."""
+        update = results.update_metrics
+
+        def update_from_where_it_was(key: str, *args: Any) -> None:
+            if key in self.waiting:
+                _set_metric_state(results[key], self.waiting.pop(key))
+            update(key, *args)
+
+        results.update_metrics = update_from_where_it_was
+
+    def _stateful(self) -> dict[str, Any]:
+        trainer = self.trainer
+        found = {f"callback {each.state_key}": each for each in trainer.callbacks}
+        found |= {f"scheduler {n}": config.scheduler for n, config in enumerate(trainer.lr_scheduler_configs)}
+        found |= dict(_trackers(trainer.fit_loop)) | {"precision": trainer.precision_plugin}
+        return found | ({"datamodule": trainer.datamodule} if trainer.datamodule is not None else {})
+
+    def _with_hooks(self) -> list[Any]:
+        """Callbacks that keep state through the checkpoint hooks, as weight averaging does."""
+        callbacks = (each for each in self.trainer.callbacks if each is not self.ours)
+        return [each for each in callbacks if type(each).on_save_checkpoint is not Callback.on_save_checkpoint]
+
+    def state_dict(self) -> dict[str, Any]:
+        trainer, means = self.trainer, self.results.items()
+        return {
+            "parts": {name: state for name, each in self._stateful().items() if (state := each.state_dict())},
+            "stepped": self.epoch_loop._batches_that_stepped,
+            "should_stop": trainer.should_stop,
+            "seen": {name: dict(getattr(trainer._logger_connector, name)) for name in _METRIC_DICTS},
+            "means": self.waiting | {k: _metric_state(m) for k, m in means if m.is_tensor and not m.has_reset},
+            "metrics": {name: _metric_state(m) for name, m in self.module.named_modules() if isinstance(m, Metric)},
+            "hooks": self._from_hooks(),
+        }
+
+    def _from_hooks(self) -> dict[str, Any] | None:
+        trainer, module = self.trainer, self.module
+        if not self._with_hooks() and type(module).on_save_checkpoint is LightningModule.on_save_checkpoint:
+            return None
+        checkpoint = {"epoch": trainer.current_epoch, "global_step": trainer.global_step}
+        checkpoint["state_dict"] = module.state_dict()  # The same tensors as the model's, so stored once.
+        for callback in self._with_hooks():
+            callback.on_save_checkpoint(trainer, module, checkpoint)
+        module.on_save_checkpoint(checkpoint)
+        return checkpoint
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        trainer = self.trainer
+        for name, each in self._stateful().items():
+            if name in state["parts"]:
+                each.load_state_dict(state["parts"][name])
+        self.epoch_loop._batches_that_stepped, trainer.should_stop = state["stepped"], state["should_stop"]
+        for name, values in state["seen"].items():
+            setattr(trainer._logger_connector, name, values)
+        self.waiting = state["means"]
+        for key in self.waiting.keys() & self.results.keys():
+            _set_metric_state(self.results[key], self.waiting.pop(key))
+        for name, values in state["metrics"].items():
+            _set_metric_state(self.module.get_submodule(name), values)
+        if state["hooks"] is not None:
+            self.module.on_load_checkpoint(state["hooks"])
+            for callback in self._with_hooks():
+                callback.on_load_checkpoint(trainer, self.module, state["hooks"])

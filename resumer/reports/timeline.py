@@ -1,0 +1,138 @@
+"""Where a run's wall time went. Every moment from its first submit on belongs to exactly one segment."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from resumer.control.status import Status, attempts_of
+from resumer.runs.directory import AttemptDir, read_lines
+from resumer.runs.records import Attempt, Progress
+
+KINDS = ("training", "saving", "starting", "redone", "stopping", "queued", "paused")
+CURVE_POINTS = 600
+MAX_CURVES = 8
+
+
+@dataclass(frozen=True)
+class Segment:
+    kind: str
+    start: float
+    end: float
+    attempt: int
+
+
+def account(status: Status, now: float) -> dict[str, Any]:
+    attempts = attempts_of(status.run)
+    segments = list(_segments(status, attempts, now))
+    seconds = dict.fromkeys(KINDS, 0.0)
+    records = {record.number: record for record, _ in attempts}
+    on_gpus = any(record.gpus for record in records.values())
+    before = {after.number: record for (record, _), (after, _) in itertools.pairwise(attempts)}
+    lost: dict[str, float] = {}
+    for segment in segments:
+        seconds[segment.kind] += (length := segment.end - segment.start)
+        if segment.kind not in ("training", "queued", "paused"):
+            record = records[segment.attempt]
+            cause = _cause(segment.kind, record, before.get(record.number))
+            lost[cause] = lost.get(cause, 0.0) + length * (record.gpus if on_gpus else record.cpus) / 3600
+    held = sum(seconds.values()) - seconds["queued"] - seconds["paused"]
+    return {
+        "name": status.identity.name,
+        "run_dir": str(status.run.path),
+        "state": status.state,
+        "step": status.step,
+        "exact": status.exact,
+        "inexact_because": status.progress.inexact if status.progress else [],
+        "wall_seconds": segments[-1].end - segments[0].start if segments else 0.0,
+        "seconds": seconds,
+        "goodput": seconds["training"] / held if held else None,
+        "unit": "GPU-hours" if on_gpus else "CPU-hours",
+        "hours_lost": lost,
+        "failures_by_node": dict(Counter(r.failed_node for r in records.values() if r.failed_node)),
+        "interruptions": [
+            {"attempt": record.number, "step": record.end_step, "reason": record.reason}
+            for record in records.values()
+            if record.reason not in (None, "completed")
+        ],
+        "segments": [vars(segment) for segment in segments],
+    }
+
+
+def _cause(kind: str, record: Attempt, earlier: Attempt | None) -> str:
+    """A restart's start-up is charged to what ended the attempt before."""
+    if kind == "starting":
+        return (earlier.reason or "crashed") if earlier else "first start"
+    return "saving" if kind == "saving" else record.reason or "crashed"
+
+
+def _segments(status: Status, attempts: list[tuple[Attempt, Progress | None]], now: float) -> Iterator[Segment]:
+    at = attempts[0][0].queued if attempts else status.submission.time if status.submission else now
+    resumed_from = _resumed_from(status, attempts)
+    marks: list[tuple[str, float, int]] = []
+    for index, (record, progress) in enumerate(attempts):
+        running = index == len(attempts) - 1 and status.active
+        end = record.ended or (now if running else max(record.started, progress.updated if progress else 0))
+        found = [("paused", record.queued), ("queued", record.started)]
+        found += _inside(status.run.attempt(record.number), record, progress, end, resumed_from[index])
+        marks += [(kind, min(until, end), record.number) for kind, until in found]
+    if status.state == "pending" and status.submission and not (attempts and attempts[-1][0].ended is None):
+        marks += [("paused", status.submission.time, len(attempts) + 1), ("queued", now, len(attempts) + 1)]
+    for kind, until, number in marks:
+        if until > at:  # Nodes' clocks differ a little. Time never runs backwards here.
+            yield Segment(kind, at, until, number)
+            at = until
+
+
+def _resumed_from(status: Status, attempts: list[tuple[Attempt, Progress | None]]) -> list[float]:
+    """For each attempt, the step beyond which its work did not last."""
+    going_on = status.state in ("running", "completed") and bool(attempts) and attempts[-1][0].action in (None, "complete")
+    floor, floors = math.inf if going_on else float(status.saved.step if status.saved else 0), []
+    for _, progress in reversed(attempts):
+        floors.append(floor)
+        floor = min(floor, progress.start_step) if progress else floor
+    return floors[::-1]
+
+
+def _inside(
+    folder: AttemptDir, record: Attempt, progress: Progress | None, end: float, kept_step: float
+) -> list[tuple[str, float]]:
+    """What the attempt was doing, each with the time until which it did."""
+    if progress is None and record.reason in (None, "completed", "preempted", "time_limit") and not record.uses_resumer:
+        return [("training" if record.uses_resumer is False or record.reason else "starting", end)]
+    if progress is None or progress.loop_entered is None:
+        return [("starting", end)]
+    marks = [("starting", progress.loop_entered)]
+    pauses = [
+        (event["step"], event["time"] - event["seconds"], event["time"])
+        for event in folder.events()
+        if event.get("event") == "blocked" and all(type(event.get(k)) in (int, float) for k in ("step", "time", "seconds"))
+    ]
+    for step, began, ended in pauses:
+        marks += [("training", began), ("saving", ended)] if step <= kept_step else []
+    last_step = progress.step if record.end_step is None else record.end_step
+    if last_step > kept_step or record.reason in ("crashed", "hung", "node_failure"):
+        return [*marks, ("redone", end)]
+    # What a script does after its loop is its work too. After a stop there is only the way out.
+    return [*marks, ("training" if record.reason in (None, "completed") else "stopping", end)]
+
+
+def curves(status: Status) -> dict[str, list[tuple[int, float]]]:
+    """Logged values by step, thinned as they are read, so that a million steps take no more memory than a few."""
+    found: dict[str, list[tuple[int, float]]] = {}
+    strides: dict[str, int] = {}
+    counts: Counter[str] = Counter()
+    for record in read_lines(status.run.metrics):
+        step = record.pop("step", None)
+        for name, value in record.items() if type(step) is int else ():
+            if type(value) in (int, float) and abs(value) < 1e300 and (name in found or len(found) < MAX_CURVES):
+                if counts[name] % strides.setdefault(name, 1) == 0:
+                    found.setdefault(name, []).append((step, value))
+                counts[name] += 1
+                if len(found[name]) > CURVE_POINTS:
+                    found[name], strides[name] = found[name][::2], 2 * strides[name]
+    return found
