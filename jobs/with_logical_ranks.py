@@ -17,7 +17,9 @@ for _ in run.epochs(2):
     for shares in run.batches(loader, elastic=True):
         optimizer.zero_grad()
         for x, y in shares:
-            loss = torch.nn.functional.cross_entropy(model(x.to(run.device)).transpose(1, 2), y.to(run.device))
+            loss = torch.nn.functional.cross_entropy(
+                model(x.to(run.device)).transpose(1, 2), y.to(run.device)
+            )
             loss.backward()
             run.log(loss=loss)
         optimizer.step()

@@ -8,7 +8,9 @@ pytest.register_assert_rewrite("tests.support")
 
 from tests.support.project import LAB, Project, wait_for  # noqa: E402
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+)
 settings.load_profile("seeded")
 
 

@@ -31,7 +31,9 @@ def adopt(run: RunDir, objects: Mapping[str, Any], ranks: int, logical: bool, no
     desk.take_over()
     entries = part.write(draft := desk.open_draft(0, 0), 0, None, False, lambda: None)
     started_with = {"imported": True, "logical_ranks": ranks if logical else None}
-    manifest = Manifest(FORMAT, run.identity().id, 0, ranks, time.time(), entries, 0, nodes, ranks, started_with)
+    manifest = Manifest(
+        FORMAT, run.identity().id, 0, ranks, time.time(), entries, 0, nodes, ranks, started_with
+    )
     desk.commit(draft, manifest)
     desk.leave()
     run.write_saved(Saved(0, manifest.created, 0, 0.0, manifest.size))

@@ -24,7 +24,11 @@ def export(checkpoint: Checkpoint, target: Path, name: str | None) -> str:
     """Returns what was written."""
     if os.path.lexists(target):
         raise InputError(f"{target} exists. Remove it, or name another file.")
-    if target.suffix and target.suffix[1:].isalpha() and target.suffix not in (".safetensors", ".dcp", *TORCH_SUFFIXES):
+    if (
+        target.suffix
+        and target.suffix[1:].isalpha()
+        and target.suffix not in (".safetensors", ".dcp", *TORCH_SUFFIXES)
+    ):
         raise InputError(
             f"{target.suffix} is not a format that resumer writes. Use .safetensors or .pt for the weights, "
             "or a name with no suffix for a torch.distributed.checkpoint folder."
@@ -36,8 +40,12 @@ def export(checkpoint: Checkpoint, target: Path, name: str | None) -> str:
         return ", ".join(state)
     name = name or _only_model(checkpoint)
     weights = whole.read(checkpoint, only=name).get(name)
-    if not isinstance(weights, Mapping) or not any(isinstance(value, torch.Tensor) for value in weights.values()):
-        raise InputError(f"the checkpoint has no weights named {name}. It has: {', '.join(_names(checkpoint))}.")
+    if not isinstance(weights, Mapping) or not any(
+        isinstance(value, torch.Tensor) for value in weights.values()
+    ):
+        raise InputError(
+            f"the checkpoint has no weights named {name}. It has: {', '.join(_names(checkpoint))}."
+        )
     with _whole_or_nothing(target) as draft:
         if target.suffix == ".safetensors":
             _write_safetensors(weights, draft)
@@ -51,7 +59,10 @@ def _names(checkpoint: Checkpoint) -> list[str]:
 
 
 def _layout(checkpoint: Checkpoint) -> dict[str, Any]:
-    found: dict[str, Any] = whole.internal(checkpoint, whole.LAYOUT) or {"models": ["model"], "optimizers": {}}
+    found: dict[str, Any] = whole.internal(checkpoint, whole.LAYOUT) or {
+        "models": ["model"],
+        "optimizers": {},
+    }
     return found
 
 
@@ -66,7 +77,9 @@ def _by_parameter_name(state: dict[str, Any], checkpoint: Checkpoint) -> dict[st
     """torch.distributed.checkpoint keys an optimizer's state by parameter name, and not by number."""
     for name, keys in _layout(checkpoint)["optimizers"].items():
         if name in state and "zero_groups" in state[name]:
-            raise InputError(f"{name} is a ZeroRedundancyOptimizer, which cannot be joined. Pass --object model.")
+            raise InputError(
+                f"{name} is a ZeroRedundancyOptimizer, which cannot be joined. Pass --object model."
+            )
         if name in state and None not in keys:
             optimizer = state[name]
             optimizer["state"] = {keys[number]: value for number, value in optimizer["state"].items()}

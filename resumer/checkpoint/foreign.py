@@ -46,7 +46,9 @@ def read(path: Path, name: str) -> Foreign:
     found = Foreign()
     content = _read_folder(path, found) if path.is_dir() else _read_file(path)
     if not isinstance(content, Mapping) or not content:
-        raise InputError(f"{path} holds a {type(content).__name__}, and not a dict of weights or of state dicts.")
+        raise InputError(
+            f"{path} holds a {type(content).__name__}, and not a dict of weights or of state dicts."
+        )
     if _is_weights(content):
         content = {name: content}
     for key, value in content.items():
@@ -61,7 +63,9 @@ def read(path: Path, name: str) -> Foreign:
 
 
 def _is_weights(content: Mapping[Any, Any]) -> bool:
-    return all(isinstance(value, torch.Tensor) or str(key).endswith("_extra_state") for key, value in content.items())
+    return all(
+        isinstance(value, torch.Tensor) or str(key).endswith("_extra_state") for key, value in content.items()
+    )
 
 
 def _unwrapped(name: str, state: dict[Any, Any], found: Foreign) -> dict[Any, Any]:
@@ -82,7 +86,15 @@ def _read_file(path: Path) -> Any:
         if path.suffix == ".safetensors":
             return load_file(path)
         return torch.load(path, map_location="cpu", weights_only=True)
-    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, ValueError, KeyError, IndexError) as error:
+    except (
+        SafetensorError,
+        pickle.UnpicklingError,
+        RuntimeError,
+        EOFError,
+        ValueError,
+        KeyError,
+        IndexError,
+    ) as error:
         if culprit := re.search(r"GLOBAL (\S+)", str(error)):
             raise InputError(
                 f"{path} needs {culprit[1]}, and loading that could run code. Save only tensors and plain values."
@@ -117,11 +129,27 @@ def _read_folder(path: Path, found: Foreign) -> dict[Any, Any]:
         state: dict[Any, Any] = {}
         for key, described in metadata.state_dict_metadata.items():
             try:
-                _put(state, (metadata.planner_data or {}).get(key, (key,)), _value(path, described, pieces[key]))
+                _put(
+                    state,
+                    (metadata.planner_data or {}).get(key, (key,)),
+                    _value(path, described, pieces[key]),
+                )
             except pickle.UnpicklingError:
-                found.notes.append(f"{key} is a Python object, whose loading could run code, and was left out.")
-    except (pickle.UnpicklingError, EOFError, AttributeError, TypeError, ValueError, IndexError, RuntimeError) as error:
-        raise InputError(f"{path} cannot be read as a torch.distributed.checkpoint folder: {error}.") from None
+                found.notes.append(
+                    f"{key} is a Python object, whose loading could run code, and was left out."
+                )
+    except (
+        pickle.UnpicklingError,
+        EOFError,
+        AttributeError,
+        TypeError,
+        ValueError,
+        IndexError,
+        RuntimeError,
+    ) as error:
+        raise InputError(
+            f"{path} cannot be read as a torch.distributed.checkpoint folder: {error}."
+        ) from None
     return _with_lists(state)  # type: ignore[no-any-return]
 
 

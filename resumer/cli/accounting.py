@@ -27,7 +27,11 @@ def report(arguments: Namespace) -> None:
     elif not arguments.output:
         rows = [
             [
-                *(each["name"], text.span(each["wall_seconds"]), each["goodput"] and f"{each['goodput']:.1%}"),
+                *(
+                    each["name"],
+                    text.span(each["wall_seconds"]),
+                    each["goodput"] and f"{each['goodput']:.1%}",
+                ),
                 *(text.span(seconds) if seconds else "" for seconds in each["seconds"].values()),
             ]
             for each in accounts
@@ -44,7 +48,9 @@ def metrics(arguments: Namespace) -> None:
         unreadable.append(run)
         skipped(run, error)
 
-    runs = dict.fromkeys(run for folder in arguments.folders for run in registry.under(Path(folder).resolve()))
+    runs = dict.fromkeys(
+        run for folder in arguments.folders for run in registry.under(Path(folder).resolve())
+    )
     for status in statuses(list(runs), skip):
         try:
             samples += prometheus.samples(status, timeline.account(status, time.time()))

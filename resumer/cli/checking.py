@@ -7,8 +7,8 @@ from argparse import Namespace
 from pathlib import Path
 
 from resumer.cli.output import aside, print_json, say
-from resumer.control import verify as verifying
 from resumer.control import doctor as doctoring
+from resumer.control import verify as verifying
 from resumer.control.find import find_run
 from resumer.control.status import status_of
 from resumer.errors import ResumerError
@@ -46,7 +46,9 @@ def verify(arguments: Namespace) -> int:
 
 def doctor(arguments: Namespace) -> int:
     if not commands.installed():
-        raise ResumerError("there is no Slurm here, so there is no cluster to examine. `resumer submit` runs locally.")
+        raise ResumerError(
+            "there is no Slurm here, so there is no cluster to examine. `resumer submit` runs locally."
+        )
     site = cluster.read()
     sections = {
         "cluster": doctoring.of_cluster(site),
@@ -61,7 +63,9 @@ def doctor(arguments: Namespace) -> int:
         say(f"Slurm {site.version}")
         for title, findings in sections.items():
             lines = [f"{'ok' if each.ok else '!!'}  {each.name}: {each.detail}" for each in findings]
-            wrapped = (textwrap.fill(line, 100, initial_indent="  ", subsequent_indent=" " * 6) for line in lines)
+            wrapped = (
+                textwrap.fill(line, 100, initial_indent="  ", subsequent_indent=" " * 6) for line in lines
+            )
             if lines:
                 say("\n".join(["", title.capitalize(), *wrapped]))
     # A short grace time is advice. Only what was measured can fail.

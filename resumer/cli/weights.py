@@ -16,7 +16,9 @@ from resumer.job.load import load
 
 def export(arguments: Namespace) -> None:
     source = Path(arguments.run)
-    checkpoint = whole.find(source if (source / NAME).exists() else find_run(arguments.run).path, arguments.step)
+    checkpoint = whole.find(
+        source if (source / NAME).exists() else find_run(arguments.run).path, arguments.step
+    )
     what = write(checkpoint, Path(arguments.to), arguments.object)
     say(f"Wrote {what} of step {checkpoint.manifest.step} to {arguments.to}.")
 
@@ -27,8 +29,16 @@ def import_(arguments: Namespace) -> None:
     job = file.job
     with submit.new_runs(file) as runs:
         for run in runs:
-            left_out = adopt.adopt(run, found.objects, job.logical_ranks or job.world_size, bool(job.logical_ranks), job.nodes.most)
-    say(f"Imported {', '.join(found.objects)} as step 0 of {job.run_dir}. Each goes to what is tracked by its name.")
+            left_out = adopt.adopt(
+                run,
+                found.objects,
+                job.logical_ranks or job.world_size,
+                bool(job.logical_ranks),
+                job.nodes.most,
+            )
+    say(
+        f"Imported {', '.join(found.objects)} as step 0 of {job.run_dir}. Each goes to what is tracked by its name."
+    )
     for note in [*found.notes, *left_out]:
         say(f"note: {note}")
     say("Not carried over: the step count, the random state and the position in the data.")

@@ -39,11 +39,17 @@ def of_cluster(cluster: Cluster) -> list[Finding]:
 
 def of_partition(cluster: Cluster, partition: Partition) -> Finding:
     seconds = cluster.seconds_to_save(partition)
-    limit = "no time limit" if math.isinf(partition.max_time) else f"at most {show_duration(partition.max_time)} per attempt"
+    limit = (
+        "no time limit"
+        if math.isinf(partition.max_time)
+        else f"at most {show_duration(partition.max_time)} per attempt"
+    )
     if seconds is None:
         fate = "Preempted jobs are suspended" if cluster.preemptible(partition) else "Jobs are not preempted"
         return Finding(partition.name, True, f"{fate}; {limit}.")
-    who = "Slurm cancels it, so resumer requeues it" if "CANCEL" in partition.preempt_mode else "it is requeued"
+    who = (
+        "Slurm cancels it, so resumer requeues it" if "CANCEL" in partition.preempt_mode else "it is requeued"
+    )
     detail = (
         f"A preempted job gets {seconds} s to save ({partition.grace} s of grace time, then {cluster.kill_wait} s "
         f"until KILL); {who}; {limit}."
@@ -51,21 +57,28 @@ def of_partition(cluster: Cluster, partition: Partition) -> Finding:
     if cluster.preempt_type == "preempt/qos":
         detail += " A QOS may set a grace time of its own."
     if seconds < ENOUGH_SECONDS:
-        detail += f" That is short. Operators: set GraceTime={2 * ENOUGH_SECONDS}. Users: lower checkpoint.every."
+        detail += (
+            f" That is short. Operators: set GraceTime={2 * ENOUGH_SECONDS}. Users: lower checkpoint.every."
+        )
     return Finding(partition.name, seconds >= ENOUGH_SECONDS, detail)
 
 
 def of_run(cluster: Cluster, status: Status) -> list[Finding]:
     step = status.progress and status.progress.step_seconds
     if not status.saved or not status.saved.attempt or not status.run.job_file.exists():
-        return [Finding("save", True, "The run has not saved under resumer submit yet, so nothing is measured.")]
+        return [
+            Finding("save", True, "The run has not saved under resumer submit yet, so nothing is measured.")
+        ]
     job, need = load_recorded(status.run.job_file), (step or 0) + status.saved.seconds
     names = job.slurm.get("partition", "").split(",")
     windows = {"the time-limit warning": (job.preemption.warning, "Raise preemption.warning.")}
     for partition in cluster.partitions:
         seconds = cluster.seconds_to_save(partition)
         if seconds is not None and (partition.name in names or (names == [""] and partition.default)):
-            windows[f"preemption on {partition.name}"] = (seconds, "Lower checkpoint.every, or ask for more GraceTime.")
+            windows[f"preemption on {partition.name}"] = (
+                seconds,
+                "Lower checkpoint.every, or ask for more GraceTime.",
+            )
     return [
         Finding(
             name,
@@ -83,7 +96,10 @@ def probe(cluster: Cluster, overrides: Sequence[str], tell: Callable[[str], None
     with trial.scratch(Path.cwd() / "runs" / "cluster", "probe") as folder:
         folder.mkdir(parents=True)
         shutil.copyfile(templates() / "probe.py", folder / "probe.py")
-        files.replace(folder / "probe.yaml", f"script: probe.py\nrun_dir: run\nnodes: {nodes}\ntime: 10m\nretries: 0\nnotify:\n")
+        files.replace(
+            folder / "probe.yaml",
+            f"script: probe.py\nrun_dir: run\nnodes: {nodes}\ntime: 10m\nretries: 0\nnotify:\n",
+        )
         file = load(folder / "probe.yaml", overrides)
         trial.start(file, file.job, local=False)
         tell("Submitted a probe. It has to get through the queue twice.")
@@ -101,7 +117,11 @@ def _findings(status: Status) -> list[Finding]:
     started = bool(attempts and attempts[0][1])
     stopped = bool(attempts) and attempts[0][0].reason == "preempted" and status.saved is not None
     saved = status.saved
-    speed = f"{saved.bytes / 1e6 / saved.seconds:.0f} MB/s, synced, for {saved.bytes / 1e6:.0f} MB." if saved else ""
+    speed = (
+        f"{saved.bytes / 1e6 / saved.seconds:.0f} MB/s, synced, for {saved.bytes / 1e6:.0f} MB."
+        if saved
+        else ""
+    )
     steps = [
         Finding("shared directory", shared, f"{', '.join(nodes)} see the run directory."),
         Finding("Python and rendezvous", started, f"The ranks met. They run {report}."),
@@ -112,4 +132,7 @@ def _findings(status: Status) -> list[Finding]:
     failed = next((number for number, step in enumerate(steps) if not step.ok), None)
     if failed is None:
         return steps
-    return [*steps[:failed], Finding(steps[failed].name, False, status.error or f"The probe is {status.state}.")]
+    return [
+        *steps[:failed],
+        Finding(steps[failed].name, False, status.error or f"The probe is {status.state}."),
+    ]

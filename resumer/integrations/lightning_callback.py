@@ -49,7 +49,9 @@ class Resumer(Callback):
             _fix_buckets()
             return
         if not runs.current() and "PL_GLOBAL_SEED" not in os.environ and trainer.is_global_zero:
-            say("warning: seed_everything was not called, so a random split of the data would change on a restart.")
+            say(
+                "warning: seed_everything was not called, so a random split of the data would change on a restart."
+            )
         seed = int(os.environ["PL_GLOBAL_SEED"]) if "PL_GLOBAL_SEED" in os.environ else None
         self.run = runs.current() or runs.start(**{"seed": seed, **self._options})
         if trainer.world_size != self.run.world_size:
@@ -66,7 +68,9 @@ class Resumer(Callback):
             self._restore_random_state(trainer)
             return
         fit_loop, driver, state = trainer.fit_loop, self._driver, FitState(trainer, self)
-        optimizers = {f"optimizer_{n}" if n else "optimizer": each for n, each in enumerate(trainer.optimizers)}
+        optimizers = {
+            f"optimizer_{n}" if n else "optimizer": each for n, each in enumerate(trainer.optimizers)
+        }
         self.run.track(model=pl_module, _lightning=state, **optimizers)
         if self.run.resumed:  # The run's own checkpoint takes the place of any ckpt_path.
             for loop in (fit_loop, fit_loop.epoch_loop, fit_loop.epoch_loop.val_loop):
@@ -104,13 +108,17 @@ class Resumer(Callback):
 
     # Lightning's own checkpoints
 
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
         states = [_plain(randomness.states(randomness.of_process(pl_module.device)))] * trainer.world_size
         if trainer.world_size > 1:
             dist.all_gather_object(states, states[0])
         checkpoint[_KEY] = states
 
-    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
         self._loaded = checkpoint.get(_KEY) if trainer.state.fn == "fit" else None
 
     def _restore_random_state(self, trainer: Trainer) -> None:
@@ -118,9 +126,13 @@ class Resumer(Callback):
         if states is None:
             return
         if len(states) != trainer.world_size:
-            say(f"warning: the checkpoint has the random state of {len(states)} ranks, not {trainer.world_size}.")
+            say(
+                f"warning: the checkpoint has the random state of {len(states)} ranks, not {trainer.world_size}."
+            )
             return
-        randomness.set_states(randomness.of_process(trainer.lightning_module.device), states[trainer.global_rank])
+        randomness.set_states(
+            randomness.of_process(trainer.lightning_module.device), states[trainer.global_rank]
+        )
         epoch_loop = trainer.fit_loop.epoch_loop
 
         def on_run_start(fetcher: Any) -> None:

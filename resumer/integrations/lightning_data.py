@@ -38,6 +38,9 @@ class _Several:
 
     def __init__(self, combined: Any) -> None:
         self.combined = combined
+        self.datasets = [
+            getattr(each, "dataset", None) for each in combined.flattened
+        ]  # for their generators
 
     def __iter__(self) -> Iterator[Any]:
         return (batch for batch, _, _ in self.combined)
@@ -47,10 +50,16 @@ class Fetcher(_DataFetcher):
     def __init__(self, fit_loop: Any, driver: Driver) -> None:
         super().__init__()
         if isinstance(fit_loop._data_fetcher, _DataLoaderIterDataFetcher):
-            raise InputError("a training_step that takes dataloader_iter fetches by itself, so resumer cannot follow it.")
+            raise InputError(
+                "a training_step that takes dataloader_iter fetches by itself, so resumer cannot follow it."
+            )
         if not isinstance(fit_loop._data_fetcher, Fetcher):
             fit_loop._data_fetcher.teardown()
-        self.driver, self.progress, self.limit = driver, fit_loop.epoch_loop.batch_progress, fit_loop.max_batches
+        self.driver, self.progress, self.limit = (
+            driver,
+            fit_loop.epoch_loop.batch_progress,
+            fit_loop.max_batches,
+        )
         self.setup(combined := fit_loop._combined_loader)
         self.shape = combined._spec if len(combined.flattened) == 1 else None
         self.source = source_for(_Several(combined) if self.shape is None else combined.flattened[0])

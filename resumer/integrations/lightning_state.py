@@ -26,7 +26,10 @@ def _trackers(loop: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _metric_state(metric: Any) -> dict[str, Any]:
-    return {**{name: getattr(metric, name) for name in metric._defaults}, "_update_count": metric._update_count}
+    return {
+        **{name: getattr(metric, name) for name in metric._defaults},
+        "_update_count": metric._update_count,
+    }
 
 
 def _set_metric_state(metric: Any, state: dict[str, Any]) -> None:
@@ -60,7 +63,9 @@ class FitState:
     def _with_hooks(self) -> list[Any]:
         """Callbacks that keep state through the checkpoint hooks, as weight averaging does."""
         callbacks = (each for each in self.trainer.callbacks if each is not self.ours)
-        return [each for each in callbacks if type(each).on_save_checkpoint is not Callback.on_save_checkpoint]
+        return [
+            each for each in callbacks if type(each).on_save_checkpoint is not Callback.on_save_checkpoint
+        ]
 
     def state_dict(self) -> dict[str, Any]:
         trainer, means = self.trainer, self.results.items()
@@ -69,8 +74,11 @@ class FitState:
             "stepped": self.epoch_loop._batches_that_stepped,
             "should_stop": trainer.should_stop,
             "seen": {name: dict(getattr(trainer._logger_connector, name)) for name in _METRIC_DICTS},
-            "means": self.waiting | {k: _metric_state(m) for k, m in means if m.is_tensor and not m.has_reset},
-            "metrics": {name: _metric_state(m) for name, m in self.module.named_modules() if isinstance(m, Metric)},
+            "means": self.waiting
+            | {k: _metric_state(m) for k, m in means if m.is_tensor and not m.has_reset},
+            "metrics": {
+                name: _metric_state(m) for name, m in self.module.named_modules() if isinstance(m, Metric)
+            },
             "hooks": self._from_hooks(),
         }
 

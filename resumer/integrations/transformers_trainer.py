@@ -28,10 +28,14 @@ _TIMINGS = ("_runtime", "_per_second", "_preparation_time")
 
 def attach(trainer: Any, **start_options: Any) -> Run:
     """Call it before `trainer.train()`. Keyword arguments go to `resumer.start`."""
-    if not all(hasattr(trainer, name) for name in ("_run_epoch", "_init_training_state", "get_resumed_dataloader")):
+    if not all(
+        hasattr(trainer, name) for name in ("_run_epoch", "_init_training_state", "get_resumed_dataloader")
+    ):
         raise InputError("attach needs a Trainer of transformers 5.27 or a later 5.x. Upgrade transformers.")
     if trainer.is_deepspeed_enabled or trainer.args.auto_find_batch_size:
-        raise InputError("resumer cannot follow a Trainer that uses DeepSpeed or auto_find_batch_size. Turn that off.")
+        raise InputError(
+            "resumer cannot follow a Trainer that uses DeepSpeed or auto_find_batch_size. Turn that off."
+        )
     run = runs.current() or runs.start(**{"seed": trainer.args.seed, **start_options})
     if trainer.args.world_size != run.world_size:
         raise InputError(
@@ -73,7 +77,9 @@ class _Follower(TrainerCallback):  # type: ignore[misc]
         trainer.get_resumed_dataloader = lambda loader, *_: loader
         trainer._load_rng_state = lambda *_: None
 
-    def _where_to_start(self, max_steps: int, per_epoch: int, epochs: int, checkpoint: Any, trial: Any) -> tuple[int, int]:
+    def _where_to_start(
+        self, max_steps: int, per_epoch: int, epochs: int, checkpoint: Any, trial: Any
+    ) -> tuple[int, int]:
         if checkpoint:
             raise InputError("resumer resumes the run by itself. Remove resume_from_checkpoint.")
         self._theirs["_init_training_state"](max_steps, per_epoch, epochs, None, trial)
@@ -88,14 +94,20 @@ class _Follower(TrainerCallback):  # type: ignore[misc]
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         trainer = self.trainer
         ours = StateOf(self._get, self._put)
-        self.run.track(model=trainer.model, optimizer=trainer.optimizer, scheduler=trainer.lr_scheduler, _trainer=ours)
+        self.run.track(
+            model=trainer.model, optimizer=trainer.optimizer, scheduler=trainer.lr_scheduler, _trainer=ours
+        )
         self.driver.begin(state.max_steps)
 
     def _run_epoch(self, *, epoch: int, train_dataloader: Any, **arguments: Any) -> None:
         args = self.trainer.args
-        self.driver.begin_epoch(epoch, _Grouped(source_for(train_dataloader), args.gradient_accumulation_steps))
+        self.driver.begin_epoch(
+            epoch, _Grouped(source_for(train_dataloader), args.gradient_accumulation_steps)
+        )
         args.ignore_data_skip = False
-        self._theirs["_run_epoch"](**arguments | {"epoch": epoch, "train_dataloader": (), "resume_from_checkpoint": ""})
+        self._theirs["_run_epoch"](
+            **arguments | {"epoch": epoch, "train_dataloader": (), "resume_from_checkpoint": ""}
+        )
         self.driver.end_epoch()
 
     def _batches(self, _iterator: Any, _count: int, device: Any) -> tuple[list[Any], Any]:
@@ -110,14 +122,20 @@ class _Follower(TrainerCallback):  # type: ignore[misc]
         self.driver.finish(for_good=state.global_step < state.max_steps)
 
     def _callbacks(self) -> dict[str, Any]:
-        return {type(c).__name__: c for c in self.trainer.callback_handler.callbacks if isinstance(c, ExportableState)}
+        return {
+            type(c).__name__: c
+            for c in self.trainer.callback_handler.callbacks
+            if isinstance(c, ExportableState)
+        }
 
     def _get(self) -> dict[str, Any]:
         trainer, scaler = self.trainer, self.trainer.accelerator.scaler
         return {
             "state": {name: getattr(trainer.state, name) for name in _PROGRESS},
             "sums": {name: getattr(trainer, name) for name in _RUNNING_SUMS},
-            "callbacks": {name: callback.state()["attributes"] for name, callback in self._callbacks().items()},
+            "callbacks": {
+                name: callback.state()["attributes"] for name, callback in self._callbacks().items()
+            },
             "scaler": scaler.state_dict() if scaler else None,
         }
 

@@ -43,7 +43,9 @@ def page(runs: Sequence[tuple[dict[str, Any], Curves]]) -> str:
     policy = "default-src 'none'; style-src 'unsafe-inline'"
     overview = ""
     if len(runs) > 1:
-        rows = ([_e(r["name"]), r["state"], r["step"], text.span(r["wall_seconds"]), _goodput(r)] for r, _ in runs)
+        rows = (
+            [_e(r["name"]), r["state"], r["step"], text.span(r["wall_seconds"]), _goodput(r)] for r, _ in runs
+        )
         overview = f"<section>{_table(['Run', 'State', 'Step', 'Wall time', 'Goodput'], rows)}</section>"
     return (
         f'<!doctype html><html lang="en"><meta charset="utf-8"><meta http-equiv="Content-Security-Policy" '
@@ -71,7 +73,10 @@ def _run(run: dict[str, Any], curves: Curves) -> str:
         for kind in KINDS
         if (seconds := run["seconds"][kind])
     )
-    lost = ([_e(cause.replace("_", " ")), f"{hours:.3g}"] for cause, hours in sorted(run["hours_lost"].items(), key=lambda item: -item[1]))
+    lost = (
+        [_e(cause.replace("_", " ")), f"{hours:.3g}"]
+        for cause, hours in sorted(run["hours_lost"].items(), key=lambda item: -item[1])
+    )
     failures = [[_e(node), count] for node, count in run["failures_by_node"].items()]
     return (
         f"<section><h2>{_e(run['name'])} <small>{run['state']}</small></h2>"
@@ -110,11 +115,15 @@ def _timeline(run: Mapping[str, Any]) -> str:
         f"{_LABELS.get(s['kind'], s['kind'])}, {_seconds(s['end'] - s['start'])}</title></rect>"
         for s in segments
     ]
-    labels = [f"{n} {reasons.get(n, '')}" for n in numbers] if len(numbers) <= 16 else [f"{len(numbers)} attempts"]
+    labels = (
+        [f"{n} {reasons.get(n, '')}" for n in numbers] if len(numbers) <= 16 else [f"{len(numbers)} attempts"]
+    )
     shapes += [f'<text y="{20 * row + 13}">{_e(label)}</text>' for row, label in enumerate(labels)]
     for share, anchor in ((0, "start"), (0.25, "middle"), (0.5, "middle"), (0.75, "middle"), (1, "end")):
         label = text.span(share * run["wall_seconds"])
-        shapes.append(f'<text x="{120 + share * width}" y="{height + 13}" text-anchor="{anchor}">{label}</text>')
+        shapes.append(
+            f'<text x="{120 + share * width}" y="{height + 13}" text-anchor="{anchor}">{label}</text>'
+        )
     return f'<svg viewBox="0 0 990 {height + 18}" role="img" aria-label="timeline">{"".join(shapes)}</svg>'
 
 
@@ -127,7 +136,9 @@ def _curve(name: str, points: Sequence[tuple[int, float]], run: Mapping[str, Any
     def x(step: int) -> str:
         return f"{64 + 410 * (step - first) / (last - first):.1f}"
 
-    line = " ".join(f"{x(step)},{128 - 120 * (value - low) / (high - low or 1):.1f}" for step, value in points)
+    line = " ".join(
+        f"{x(step)},{128 - 120 * (value - low) / (high - low or 1):.1f}" for step, value in points
+    )
     cuts = "".join(
         f'<line class="cut" x1="{x(each["step"])}" x2="{x(each["step"])}" y1="4" y2="132">'
         f"<title>{_e(each['reason'])} at step {each['step']}</title></line>"

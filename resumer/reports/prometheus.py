@@ -50,14 +50,18 @@ def _values(status: Status, account: dict[str, Any]) -> Iterator[Sample]:
         yield "last_checkpoint_duration_seconds", {}, saved.seconds
     for reason, count in Counter(each["reason"] for each in account["interruptions"]).items():
         yield "interruptions_total", {"reason": reason}, count
-    yield from (("wall_time_seconds", {"part": part}, seconds) for part, seconds in account["seconds"].items())
+    yield from (
+        ("wall_time_seconds", {"part": part}, seconds) for part, seconds in account["seconds"].items()
+    )
 
 
 def exposition(found: list[Sample], unreadable: int) -> str:
     by_name: dict[str, list[str]] = {}
     for name, labels, value in [*found, ("unreadable_runs", {}, unreadable)]:
         pairs = ",".join(f'{key}="{_escaped(text)}"' for key, text in labels.items())
-        by_name.setdefault(name, []).append(f"resumer_{name}{f'{{{pairs}}}' if pairs else ''} {float(value)!r}\n")
+        by_name.setdefault(name, []).append(
+            f"resumer_{name}{f'{{{pairs}}}' if pairs else ''} {float(value)!r}\n"
+        )
     return "".join(
         f"# HELP resumer_{name} {meaning}\n# TYPE resumer_{name} {kind}\n{''.join(by_name[name])}"
         for name, (kind, meaning) in _METRICS.items()

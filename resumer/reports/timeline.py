@@ -70,7 +70,9 @@ def _cause(kind: str, record: Attempt, earlier: Attempt | None) -> str:
     return "saving" if kind == "saving" else record.reason or "crashed"
 
 
-def _segments(status: Status, attempts: list[tuple[Attempt, Progress | None]], now: float) -> Iterator[Segment]:
+def _segments(
+    status: Status, attempts: list[tuple[Attempt, Progress | None]], now: float
+) -> Iterator[Segment]:
     at = attempts[0][0].queued if attempts else status.submission.time if status.submission else now
     resumed_from = _resumed_from(status, attempts)
     marks: list[tuple[str, float, int]] = []
@@ -90,7 +92,11 @@ def _segments(status: Status, attempts: list[tuple[Attempt, Progress | None]], n
 
 def _resumed_from(status: Status, attempts: list[tuple[Attempt, Progress | None]]) -> list[float]:
     """For each attempt, the step beyond which its work did not last."""
-    going_on = status.state in ("running", "completed") and bool(attempts) and attempts[-1][0].action in (None, "complete")
+    going_on = (
+        status.state in ("running", "completed")
+        and bool(attempts)
+        and attempts[-1][0].action in (None, "complete")
+    )
     floor, floors = math.inf if going_on else float(status.saved.step if status.saved else 0), []
     for _, progress in reversed(attempts):
         floors.append(floor)
@@ -102,7 +108,11 @@ def _inside(
     folder: AttemptDir, record: Attempt, progress: Progress | None, end: float, kept_step: float
 ) -> list[tuple[str, float]]:
     """What the attempt was doing, each with the time until which it did."""
-    if progress is None and record.reason in (None, "completed", "preempted", "time_limit") and not record.uses_resumer:
+    if (
+        progress is None
+        and record.reason in (None, "completed", "preempted", "time_limit")
+        and not record.uses_resumer
+    ):
         return [("training" if record.uses_resumer is False or record.reason else "starting", end)]
     if progress is None or progress.loop_entered is None:
         return [("starting", end)]
@@ -110,7 +120,8 @@ def _inside(
     pauses = [
         (event["step"], event["time"] - event["seconds"], event["time"])
         for event in folder.events()
-        if event.get("event") == "blocked" and all(type(event.get(k)) in (int, float) for k in ("step", "time", "seconds"))
+        if event.get("event") == "blocked"
+        and all(type(event.get(k)) in (int, float) for k in ("step", "time", "seconds"))
     ]
     for step, began, ended in pauses:
         marks += [("training", began), ("saving", ended)] if step <= kept_step else []
@@ -129,7 +140,11 @@ def curves(status: Status) -> dict[str, list[tuple[int, float]]]:
     for record in read_lines(status.run.metrics):
         step = record.pop("step", None)
         for name, value in record.items() if type(step) is int else ():
-            if type(value) in (int, float) and abs(value) < 1e300 and (name in found or len(found) < MAX_CURVES):
+            if (
+                type(value) in (int, float)
+                and abs(value) < 1e300
+                and (name in found or len(found) < MAX_CURVES)
+            ):
                 if counts[name] % strides.setdefault(name, 1) == 0:
                     found.setdefault(name, []).append((step, value))
                 counts[name] += 1

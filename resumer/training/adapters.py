@@ -85,8 +85,14 @@ class Optimizer(Adapter):
                     loaded = self.inner.state[parameter].get(key)
                     if not isinstance(loaded, torch.Tensor) or not isinstance(stored, torch.Tensor):
                         continue
-                    if sharded.is_dtensor(parameter) and not sharded.is_dtensor(stored) and stored.shape == parameter.shape:
-                        self.inner.state[parameter][key] = sharded.cut_like(parameter, stored)  # as after an import
+                    if (
+                        sharded.is_dtensor(parameter)
+                        and not sharded.is_dtensor(stored)
+                        and stored.shape == parameter.shape
+                    ):
+                        self.inner.state[parameter][key] = sharded.cut_like(
+                            parameter, stored
+                        )  # as after an import
                     elif loaded.dtype != stored.dtype:
                         self.inner.state[parameter][key] = stored.to(loaded.device)
 
@@ -101,7 +107,10 @@ def by_number(name: str, imported: Any, keys: list[str | None]) -> Any:
         raise Refused(f"the imported {name} is not the state of an optimizer.")
     order = [key for group in imported["param_groups"] for key in group["params"]]
     known = {key: number for number, key in enumerate(keys)}
-    numbers = {str(key): key if isinstance(key, int) else known.get(key.removeprefix("module."), known.get(key)) for key in order}
+    numbers = {
+        str(key): key if isinstance(key, int) else known.get(key.removeprefix("module."), known.get(key))
+        for key in order
+    }
     if strange := [key for key, number in numbers.items() if number is None]:
         raise Refused(f"the imported {name} has state for {strange[0]}, which the script's does not train.")
     return {

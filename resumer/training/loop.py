@@ -326,4 +326,6 @@ class Loop:
         session = self.session
         failed = hasattr(sys, "last_value") or session.board[Slot.OUTCOME] > Outcome.FINISHED
         if self._left_early and session.unsaved and not failed and not session.stop.raised:
-            self.journal.tell(f"the loop was left early, and step {session.step} is not saved. Call run.save() after it.")
+            self.journal.tell(
+                f"the loop was left early, and step {session.step} is not saved. Call run.save() after it."
+            )

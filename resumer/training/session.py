@@ -120,7 +120,9 @@ class Session:
 
     def _load(self, values: Mapping[str, Any], chosen: Mapping[str, adapters.Adapter]) -> None:
         first = (adapters.Model, adapters.Optimizer)
-        for name in sorted(values.keys() & chosen.keys(), key=lambda n: (not isinstance(chosen[n], first), n)):
+        for name in sorted(
+            values.keys() & chosen.keys(), key=lambda n: (not isinstance(chosen[n], first), n)
+        ):
             adapter, value = chosen[name], values[name]
             if self._imported and isinstance(adapter, adapters.Optimizer):
                 value = adapters.by_number(name, value, self.tracked.layout()["optimizers"][name])
@@ -140,7 +142,9 @@ class Session:
         models = self.tracked.targets(adapters.Model).keys()
         if "tracked" in self.settings.allow_changes or (self._imported and saved & models):
             unused, fresh = (", ".join(sorted(names)) or "nothing" for names in (saved - now, now - saved))
-            self.journal.warn(f"tracked, but not in the checkpoint: {fresh}. In it, but not tracked: {unused}.")
+            self.journal.warn(
+                f"tracked, but not in the checkpoint: {fresh}. In it, but not tracked: {unused}."
+            )
         else:
             raise Refused(
                 f"the checkpoint holds {', '.join(sorted(saved))}, but the script tracks {', '.join(sorted(now)) or 'nothing'}.\n"

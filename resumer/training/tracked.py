@@ -70,7 +70,9 @@ class Tracked:
         models = self.targets(adapters.Model)
         keys = {id(p): key for model in models.values() for key, p in modules.parameters(model).items()}
         optimizers = {
-            name: [keys.get(id(parameter)) for group in optimizer.param_groups for parameter in group["params"]]
+            name: [
+                keys.get(id(parameter)) for group in optimizer.param_groups for parameter in group["params"]
+            ]
             for name, optimizer in self.targets(adapters.Optimizer).items()
         }
         return {"models": list(models), "optimizers": optimizers}

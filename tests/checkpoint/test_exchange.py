@@ -46,7 +46,9 @@ def run(tmp_path_factory):
     return folder / "runs/script"
 
 
-@pytest.mark.parametrize(("name", "loader"), [("w.safetensors", safetensors.torch.load_file), ("w.pt", torch.load)])
+@pytest.mark.parametrize(
+    ("name", "loader"), [("w.safetensors", safetensors.torch.load_file), ("w.pt", torch.load)]
+)
 def test_exported_weights_load_into_the_bare_model(run, tmp_path, name, loader):
     assert main(["export", str(run), "--step", "1", "--to", str(tmp_path / name)]) == 0
     model, _ = trained()
@@ -61,7 +63,9 @@ def test_the_whole_state_loads_with_torch_distributed_checkpoint(run, tmp_path):
     dcp.load(state, checkpoint_id=tmp_path / "folder")
     ours = resumer.load(run)
     assert torch.equal(state["model"]["1.bias"], ours["model"]["1.bias"])
-    assert torch.equal(state["optimizer"]["state"]["1.bias"]["exp_avg"], ours["optimizer"]["state"][3]["exp_avg"])
+    assert torch.equal(
+        state["optimizer"]["state"]["1.bias"]["exp_avg"], ours["optimizer"]["state"][3]["exp_avg"]
+    )
     assert state["optimizer"]["param_groups"][0]["lr"] == 0.5
 
 
@@ -90,13 +94,21 @@ def do_import(folder, source):
 @pytest.mark.parametrize("kind", ["safetensors", "pt", "folder"])
 def test_a_run_starts_from_an_import(tmp_path, capsys, kind):
     model, optimizer = trained()
-    prefixed, source = {f"module.{key}": value for key, value in model.state_dict().items()}, tmp_path / f"from.{kind}"
+    prefixed, source = (
+        {f"module.{key}": value for key, value in model.state_dict().items()},
+        tmp_path / f"from.{kind}",
+    )
     if kind == "safetensors":
         safetensors.torch.save_file(prefixed, source)
     elif kind == "pt":
-        torch.save({"state_dict": prefixed, "optimizer_state_dict": optimizer.state_dict(), "epoch": 3}, source)
+        torch.save(
+            {"state_dict": prefixed, "optimizer_state_dict": optimizer.state_dict(), "epoch": 3}, source
+        )
     else:
-        dcp.save({"model": prefixed, "optimizer": get_state_dict(model, optimizer)[1], "epoch": 3}, checkpoint_id=source)
+        dcp.save(
+            {"model": prefixed, "optimizer": get_state_dict(model, optimizer)[1], "epoch": 3},
+            checkpoint_id=source,
+        )
     assert do_import(tmp_path, source) == 0
     said = capsys.readouterr().out
     assert "began with 'module.'" in said and "Not carried over" in said

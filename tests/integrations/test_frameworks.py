@@ -51,7 +51,9 @@ def test_lightning(tmp_path, case):
 
 def test_a_finished_lightning_fit_makes_no_further_step_and_can_be_extended(tmp_path):
     for folder, epochs in (("calm", 3), ("run", 2), ("run", 2), ("run", 3)):
-        ranks.until_done("lit.py", case={"run_dir": str(tmp_path / folder), "trainer": {"max_epochs": epochs}})
+        ranks.until_done(
+            "lit.py", case={"run_dir": str(tmp_path / folder), "trainer": {"max_epochs": epochs}}
+        )
     assert finals(tmp_path / "run") == finals(tmp_path / "calm")
 
 
@@ -59,10 +61,16 @@ def test_a_finished_lightning_fit_makes_no_further_step_and_can_be_extended(tmp_
 def test_the_callback_makes_lightnings_own_checkpoints_exact(tmp_path, without):
     case = {"passive": True, "without": without, "workers": 1}
     ranks.until_done("lit.py", case={**case, "run_dir": str(tmp_path / "calm")})
-    ranks.until_done("lit.py", case={**case, "run_dir": str(tmp_path / "run"), "ckpt_path": str(tmp_path / "calm/epoch=0.ckpt")})
+    ranks.until_done(
+        "lit.py",
+        case={**case, "run_dir": str(tmp_path / "run"), "ckpt_path": str(tmp_path / "calm/epoch=0.ckpt")},
+    )
     assert (finals(tmp_path / "run")["final-0"] == finals(tmp_path / "calm")["final-0"]) != without
     assert not list(tmp_path.rglob("run.json"))
-    assert without or len(torch.load(tmp_path / "calm/epoch=0.ckpt", weights_only=True)["resumer_random_states"]) == 3
+    assert (
+        without
+        or len(torch.load(tmp_path / "calm/epoch=0.ckpt", weights_only=True)["resumer_random_states"]) == 3
+    )
 
 
 def test_lightning_under_real_preemption(lab):
@@ -80,7 +88,11 @@ def test_lightning_under_real_preemption(lab):
 
 @pytest.mark.parametrize(
     "case",
-    [{}, {"lora": True, "arguments": {"dataloader_num_workers": 1}}, {"data": "stream", "arguments": {"max_steps": 10}}],
+    [
+        {},
+        {"lora": True, "arguments": {"dataloader_num_workers": 1}},
+        {"data": "stream", "arguments": {"max_steps": 10}},
+    ],
     ids=["full", "LoRA", "iterable"],
 )
 def test_transformers(tmp_path, case):
@@ -100,7 +112,9 @@ def test_exported_weights_load_with_from_pretrained(tmp_path):
 
 def example(tmp_path, name, folder):
     """A copy, since a script with no run_dir puts its run beside itself."""
-    shutil.copytree(ROOT / "jobs", tmp_path / folder, ignore=shutil.ignore_patterns("runs"), dirs_exist_ok=True)
+    shutil.copytree(
+        ROOT / "jobs", tmp_path / folder, ignore=shutil.ignore_patterns("runs"), dirs_exist_ok=True
+    )
     return tmp_path / folder / f"{name}.py", RunDir(tmp_path / folder / "runs" / name)
 
 
@@ -165,5 +179,7 @@ def test_tensorboard_and_weights_and_biases_continue_as_one_run(tmp_path):
     probe = {"steps": 40, "epoch_batches": 99, "stop_at": 9}
     env = {"RESUMER_PROBE": json.dumps(probe), "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
     assert len(ranks.until_done(path, 1, case={}, env=env)) == 2
-    assert [event.step for event in EventAccumulator(str(run.path / "tensorboard")).Reload().Scalars("loss")] == list(range(40))
+    assert [
+        event.step for event in EventAccumulator(str(run.path / "tensorboard")).Reload().Scalars("loss")
+    ] == list(range(40))
     assert {file.name for file in run.path.glob("wandb/*/*.wandb")} == {f"run-{run.identity().id}.wandb"}

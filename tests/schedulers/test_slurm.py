@@ -21,7 +21,9 @@ def job_id(project):
 def preempt(project, *options, seconds=0):
     command = f"sleep {seconds}"
     options = options or ["--nodes=3"]
-    return project.call("sbatch", "--parsable", "-p", "high", "--exclusive", *options, "-o", "/dev/null", "--wrap", command).stdout.strip()
+    return project.call(
+        "sbatch", "--parsable", "-p", "high", "--exclusive", *options, "-o", "/dev/null", "--wrap", command
+    ).stdout.strip()
 
 
 def finish(project, status=0):
@@ -44,7 +46,9 @@ def lab_do(*args):
 def shim(project, name, text):
     """A command in front of Slurm's own."""
     (project.folder / "bin").mkdir(exist_ok=True)
-    (path := project.folder / "bin" / name).write_text(f'#!/bin/bash\n{text}\nexec {shutil.which(name)} "$@"\n')
+    (path := project.folder / "bin" / name).write_text(
+        f'#!/bin/bash\n{text}\nexec {shutil.which(name)} "$@"\n'
+    )
     path.chmod(0o755)
     project.env["PATH"] = f"{path.parent}:{os.environ['PATH']}"
 
@@ -58,7 +62,9 @@ def test_the_example_goes_through_every_interruption_and_ends_identical(lab, tmp
     brake = lab.folder / "brake"
     source = (lab.folder / "char_gpt.py").read_text()
     line = f"            __import__('time').sleep(__import__('os').path.exists({str(brake)!r}))\n"
-    (lab.folder / "char_gpt.py").write_text(source.replace("            run.log(", line + "            run.log("))
+    (lab.folder / "char_gpt.py").write_text(
+        source.replace("            run.log(", line + "            run.log(")
+    )
     short = ["--set", "args=[--epochs, 2, --characters, 100000]"]
     lab.resumer("submit", "job.yaml", *short, "--set", "name=reference", "--wait")
     brake.touch()
@@ -79,7 +85,9 @@ def test_the_example_goes_through_every_interruption_and_ends_identical(lab, tmp
         lab.wait_for(under_way, f"attempt {attempt} to make a step")
 
     def update_when_pending(attempt, *changes):
-        lab.wait_for(lambda: "PENDING" in queue(lab) and lab.run.attempt(attempt).record().ended, "the requeue")
+        lab.wait_for(
+            lambda: "PENDING" in queue(lab) and lab.run.attempt(attempt).record().ended, "the requeue"
+        )
         lab.call("scontrol", "update", f"JobId={job_id(lab)}", *changes)
 
     (poller := threading.Thread(target=poll)).start()
@@ -117,8 +125,18 @@ def test_the_example_goes_through_every_interruption_and_ends_identical(lab, tmp
 
 def test_signals_to_the_batch_shell_the_steps_the_whole_job_and_nodes_apart(lab):
     lab.job({"hold": [1, 3, 5, 7], "workers": 1}, retries=0)
-    shim(lab, "scontrol", f'[[ $1 == requeue ]] && mkdir {lab.folder}/failed 2>/dev/null && echo "error: refused" >&2 && exit 1')
-    lab.env |= {"SLURM_NTASKS": "9", "SLURM_JOB_ID": "999", "SLURM_MEM_PER_CPU": "99999", "RANK": "4", "SBATCH_TIMELIMIT": "1"}
+    shim(
+        lab,
+        "scontrol",
+        f'[[ $1 == requeue ]] && mkdir {lab.folder}/failed 2>/dev/null && echo "error: refused" >&2 && exit 1',
+    )
+    lab.env |= {
+        "SLURM_NTASKS": "9",
+        "SLURM_JOB_ID": "999",
+        "SLURM_MEM_PER_CPU": "99999",
+        "RANK": "4",
+        "SBATCH_TIMELIMIT": "1",
+    }
     assert "time limit 4:00:00" in lab.submit("--set", "time=4:00:00").stdout
     lab.env = {}
     first = job_id(lab)
@@ -173,7 +191,11 @@ def test_after_scancel_it_stays_cancelled_and_pause_and_resume_work(lab):
 
 def test_cancelled_while_pending_and_after_slurm_has_forgotten(lab):
     lab.job(slurm={"hold": True}).submit()
-    assert (lab.status()["state"], lab.status()["waiting_for"], lab.status()["world_size"]) == ("pending", "JobHeldUser", 3)
+    assert (lab.status()["state"], lab.status()["waiting_for"], lab.status()["world_size"]) == (
+        "pending",
+        "JobHeldUser",
+        3,
+    )
     waiter = lab.popen(sys.executable, "-m", "resumer", "submit", "job.yaml", "--wait")
     assert "already pending" in waiter.stdout.readline()
     lab.call("scancel", job_id(lab))
@@ -226,7 +248,15 @@ def test_a_crash_restarts_in_place_and_a_node_that_keeps_failing_is_excluded(lab
 
 
 def test_a_run_moves_to_the_two_nodes_that_are_left_and_back(lab):
-    case = {"logical": 12, "length": 100, "batch_size": 3, "batchnorm": True, "workers": 1, "epochs": 2, "hold": [2, 4]}
+    case = {
+        "logical": 12,
+        "length": 100,
+        "batch_size": 3,
+        "batchnorm": True,
+        "workers": 1,
+        "epochs": 2,
+        "hold": [2, 4],
+    }
     lab.job(case, nodes="1-3", logical_ranks=12).submit()
     lab.holding(2)
     blocker = preempt(lab, "--nodes=1", seconds=600)
@@ -255,7 +285,9 @@ def test_nodes_that_do_not_share_the_run_directory_are_named(lab):
 def test_users_text_stays_text_in_the_batch_script(lab, tmp_path):
     project = Project(tmp_path / "a b'c\"%j $(x)\n#d", on_lab=True)
     try:
-        write_unchanged(project, nodes=2, name="it's %j $(touch owned)\n#SBATCH --hold", slurm={"comment": "a\n'b"}).submit()
+        write_unchanged(
+            project, nodes=2, name="it's %j $(touch owned)\n#SBATCH --hold", slurm={"comment": "a\n'b"}
+        ).submit()
         project.wait_for(lambda: len(list(project.folder.glob("ready-*"))) == 2, "both ranks")
         project.resumer("preempt", "job.yaml")
         finish(project)

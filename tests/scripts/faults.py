@@ -99,7 +99,11 @@ class Faults:
             atexit.register(time.sleep, 3600)
             raise ValueError("the planted fault")
         on_node = self.option("on_node") in (None, os.uname().nodename)
-        if run.step + 1 == self.option("always_raise") and run.rank in self.option("ranks", [run.rank]) and on_node:
+        if (
+            run.step + 1 == self.option("always_raise")
+            and run.rank in self.option("ranks", [run.rank])
+            and on_node
+        ):
             raise ValueError(f"the planted fault {os.environ.get('MY_TOKEN', '')}")
 
     def hold(self, step):

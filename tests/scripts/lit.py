@@ -9,8 +9,8 @@ import lightning
 import torch
 import torchmetrics
 from lightning.pytorch import callbacks
-from toy import Net, Samples, Stream, digest
 from torch.utils.data import DataLoader
+from toy import Net, Samples, Stream, digest
 
 import resumer
 
@@ -38,7 +38,9 @@ class Learner(lightning.LightningModule):
             optimizer.step()
 
     def on_train_epoch_end(self):
-        self.scale += self.mean.compute().item() / 10 + self.trainer.callback_metrics["train_loss_epoch"].item() / 10
+        self.scale += (
+            self.trainer.callback_metrics["train_loss_epoch"].item() / 10 + self.mean.compute().item() / 10
+        )
         self.mean.reset()
 
     def validation_step(self, batch):
@@ -53,7 +55,10 @@ class Learner(lightning.LightningModule):
     def configure_optimizers(self):
         if option("manual"):
             rest = [*self.net.middle.parameters(), *self.net.last.parameters()]
-            return [torch.optim.AdamW(self.net.first.parameters(), 0.01), torch.optim.SGD(rest, 0.01, momentum=0.9)]
+            return [
+                torch.optim.AdamW(self.net.first.parameters(), 0.01),
+                torch.optim.SGD(rest, 0.01, momentum=0.9),
+            ]
         optimizer = torch.optim.AdamW(self.parameters(), 0.01)
         if option("plateau"):
             scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.5)
@@ -96,7 +101,9 @@ if option("average"):
 if option("early"):
     others.append(callbacks.EarlyStopping("val_loss", min_delta=10, patience=1))
 if option("passive"):
-    others.append(callbacks.ModelCheckpoint(option("run_dir"), "{epoch}", save_top_k=-1, save_on_train_epoch_end=True))
+    others.append(
+        callbacks.ModelCheckpoint(option("run_dir"), "{epoch}", save_top_k=-1, save_on_train_epoch_end=True)
+    )
 trainer = lightning.Trainer(
     accelerator="cpu",
     strategy="ddp",
@@ -113,7 +120,9 @@ data = Stream(rank) if option("data") == "stream" else Samples()
 loader = DataLoader(data, 4, shuffle=option("data") != "stream", num_workers=option("workers", 0))
 loader = {"a": loader, "b": DataLoader(Samples(), 7)} if option("combined") else loader
 model = Learner()
-trainer.fit(model, loader, DataLoader(Samples(), 7), ckpt_path=option("ckpt_path"))
+trainer.fit(
+    model, loader, DataLoader([Samples()[index] for index in range(21)], 7), ckpt_path=option("ckpt_path")
+)
 folder = ours.run.dir if ours.run else Path(option("run_dir"))
 folder.mkdir(exist_ok=True)
 (folder / f"final-{rank}").write_text(json.dumps([digest(model.state_dict(), model.scale), counter.seen]))

@@ -104,7 +104,10 @@ def make_loader(run):
     kind, data, loader = option("data", "distributed"), Samples(), td.DataLoader
     how = {"batch_size": option("batch_size", 4), "num_workers": option("workers", 0)}
     if how["num_workers"]:
-        how |= {"multiprocessing_context": option("context", "fork"), "persistent_workers": option("persistent", False)}
+        how |= {
+            "multiprocessing_context": option("context", "fork"),
+            "persistent_workers": option("persistent", False),
+        }
     if kind.startswith("stateful"):
         from torchdata.stateful_dataloader import StatefulDataLoader as loader
     if kind in ("distributed", "stateful_map"):
@@ -137,7 +140,9 @@ class Net(nn.Module):
         width = option("width", 48)
         self.first, self.last = nn.Linear(WIDTH, width), nn.Linear(width, WIDTH)
         self.norm = nn.BatchNorm1d(width) if option("batchnorm") else nn.Identity()
-        self.middle = nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Dropout(0.2), nn.Linear(width, width))
+        self.middle = nn.Sequential(
+            nn.Linear(width, width), nn.Tanh(), nn.Dropout(0.2), nn.Linear(width, width)
+        )
         self.sometimes = nn.Linear(width, width) if option("find_unused") else None
         if option("tied"):
             self.middle[3].weight = self.middle[0].weight
@@ -206,7 +211,10 @@ def main():
     schedules = torch.optim.lr_scheduler
     state = {"model": model, "optimizer": optimizer, "tally": {"epochs_begun": 0, "noise": 0.0, "loss": 0.0}}
     if option("schedule") == "step":
-        stages = [schedules.LinearLR(optimizer, 0.1, total_iters=3), schedules.CosineAnnealingLR(optimizer, 9)]
+        stages = [
+            schedules.LinearLR(optimizer, 0.1, total_iters=3),
+            schedules.CosineAnnealingLR(optimizer, 9),
+        ]
         state["scheduler"] = scheduler = schedules.SequentialLR(optimizer, stages, [3])
     elif option("schedule") == "epoch":
         state["scheduler"] = scheduler = schedules.MultiStepLR(optimizer, [1, 2], 0.5)
@@ -215,7 +223,9 @@ def main():
     if option("critic"):
         state["critic"] = DistributedDataParallel(nn.Sequential(nn.Linear(WIDTH, 33), nn.Linear(33, 1)))
         state["critic_optimizer"] = torch.optim.SGD(state["critic"].parameters(), 0.01, momentum=0.9)
-    state["scaler"] = scaler = torch.amp.GradScaler(run.device.type, growth_interval=3, enabled=option("scaler", False))
+    state["scaler"] = scaler = torch.amp.GradScaler(
+        run.device.type, growth_interval=3, enabled=option("scaler", False)
+    )
     private, counter = torch.Generator().manual_seed(run.rank), {"calls": 0}
     tally = state.pop("tally")
     run.track(**{name: value for name, value in state.items() if name != option("forget")})
@@ -290,7 +300,9 @@ def main():
 
     inner = getattr(optimizer, "optim", optimizer)
     parts = [value.state_dict() for value in state.values() if isinstance(value, nn.Module)]
-    final = digest(*parts, inner.state_dict()["state"], tally, torch.rand(2), random.random(), np.random.rand())
+    final = digest(
+        *parts, inner.state_dict()["state"], tally, torch.rand(2), random.random(), np.random.rand()
+    )
     if run.rank == 0 or not option("logical"):
         (run.dir / f"final-{run.rank}").write_text(final)
 

@@ -14,7 +14,9 @@ from tests.support.project import Project
 
 
 def supervisors(project):
-    return sorted(project.processes("resumer.supervisor.node"), key=lambda each: each.environ()["RESUMER_NODE"])
+    return sorted(
+        project.processes("resumer.supervisor.node"), key=lambda each: each.environ()["RESUMER_NODE"]
+    )
 
 
 def test_signals_to_any_part_of_the_job_cost_no_retry_and_change_nothing(project):
@@ -73,7 +75,11 @@ def test_ctrl_c_pauses_and_the_code_as_submitted_goes_on(project):
     assert "faults.py, toy.py changed" in project.submit("--set", "time=5h").stdout
     project.assert_identical()
     assert "is complete" in project.submit().stdout
-    assert not any(b"s3cr3t" in (data or b"") for path, data in toy.contents(project.run.path).items() if not path.is_symlink())
+    assert not any(
+        b"s3cr3t" in (data or b"")
+        for path, data in toy.contents(project.run.path).items()
+        if not path.is_symlink()
+    )
     listed = json.loads(project.resumer("checkpoints", "job", "--check", "--json").stdout)
     assert [(each["step"], each["ok"]) for each in listed] == [(5, True), (12, True)]
 
@@ -163,7 +169,13 @@ def test_cancel_leaves_no_process(project, during):
 def test_two_runs_side_by_side_listen_on_loopback_and_ignore_stale_variables(project, tmp_path):
     other = Project(tmp_path / "other").job({"hold": [2]})
     project.job({"hold": [2], "seed": 1})
-    project.env = {"MASTER_PORT": "29500", "RANK": "7", "WORLD_SIZE": "9", "SLURM_PROCID": "5", "PET_NNODES": "4"}
+    project.env = {
+        "MASTER_PORT": "29500",
+        "RANK": "7",
+        "WORLD_SIZE": "9",
+        "SLURM_PROCID": "5",
+        "PET_NNODES": "4",
+    }
     with socket.socket() as taken:
         taken.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
         taken.bind(("127.0.0.1", 29500))
@@ -171,7 +183,9 @@ def test_two_runs_side_by_side_listen_on_loopback_and_ignore_stale_variables(pro
         submits = [each.start() for each in (project, other, other)]
         try:
             for pid in project.holding(2) + other.holding(2):
-                listening = [c.laddr.ip for c in psutil.Process(pid).net_connections() if c.status == "LISTEN"]
+                listening = [
+                    c.laddr.ip for c in psutil.Process(pid).net_connections() if c.status == "LISTEN"
+                ]
                 assert set(listening) == {"127.0.0.1"}
             project.release(2)
             other.release(2)
@@ -199,7 +213,7 @@ beside = (pathlib.Path(__file__).parent / "data/x.bin").read_text()
 print(json.dumps([sys.argv[1:], os.environ["A"], os.environ["B"], open("data/x.bin").read(), beside, helper.N]))
 """
 
-AWKWARD = ["1e-4", "010", "no", "a b", "$(touch owned)", "it's \"so\"", "%j", "two\nlines", ""]
+AWKWARD = ["1e-4", "010", "no", "a b", "$(touch owned)", 'it\'s "so"', "%j", "two\nlines", ""]
 
 
 def write_unchanged(project, **keys):
@@ -207,7 +221,13 @@ def write_unchanged(project, **keys):
     (project.folder / "data/x.bin").write_text("data")
     (project.folder / "helper.py").write_text("N = 1")
     (project.folder / "plain.py").write_text(UNCHANGED)
-    return project.job(script="plain.py", args=AWKWARD, env={"A": "$HOME `x`"}, setup=["echo noise", "export B=$((1+1))"], **keys)
+    return project.job(
+        script="plain.py",
+        args=AWKWARD,
+        env={"A": "$HOME `x`"},
+        setup=["echo noise", "export B=$((1+1))"],
+        **keys,
+    )
 
 
 def assert_unchanged_ran(project, run="job.yaml"):
@@ -242,7 +262,11 @@ def test_a_module_can_be_fixed_extended_and_started_afresh(project):
     module.write_text(module.read_text().replace("step < 2", "True"))
     project.submit("--refresh-code")
     project.submit("--set", "args=[6]", "--set", "allow_changes=args")
-    assert [(a["start_step"], a["end_step"]) for a in project.status()["attempts"]] == [(0, 2), (2, 4), (4, 6)]
+    assert [(a["start_step"], a["end_step"]) for a in project.status()["attempts"]] == [
+        (0, 2),
+        (2, 4),
+        (4, 6),
+    ]
     before = {path.name: data for path, data in toy.contents(project.run.path).items()}
     project.submit("--fresh")
     (old,) = project.folder.glob("runs/job.old-*")

@@ -44,20 +44,26 @@ class Project:
         env = {"CASE": json.dumps(self.case), "OMP_NUM_THREADS": "1", **keys.pop("env", {})}
         shape = {"nodes": 3} if self.on_lab else {"procs_per_node": 3}
         document = {"script": "toy.py", "env": env, **({} if "nodes" in keys else shape), **keys}
-        (self.folder / "job.yaml").write_text(yaml.safe_dump({k: v for k, v in document.items() if v is not None}))
+        (self.folder / "job.yaml").write_text(
+            yaml.safe_dump({k: v for k, v in document.items() if v is not None})
+        )
         return self
 
     def popen(self, *command, **how):
         env = {**os.environ, **self.env}
         how = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL, **how}
-        process = subprocess.Popen([*self.prefix, *map(str, command)], cwd=self.folder, env=env, text=True, **how)
+        process = subprocess.Popen(
+            [*self.prefix, *map(str, command)], cwd=self.folder, env=env, text=True, **how
+        )
         self.started.append(process)
         return process
 
     def call(self, *command, status=0, timeout=400):
         process = self.popen(*command)
         out, err = process.communicate(timeout=timeout)
-        assert status is None or process.returncode == status, f"{command}: {process.returncode}\n{out}\n{err}"
+        assert status is None or process.returncode == status, (
+            f"{command}: {process.returncode}\n{out}\n{err}"
+        )
         return subprocess.CompletedProcess(command, process.returncode, out, err)
 
     def resumer(self, *args, **how):
@@ -108,7 +114,9 @@ class Project:
         return found
 
     def assert_nothing_left(self):
-        wait_for(lambda: not self.processes(), lambda: [each.cmdline() for each in self.processes()], timeout=30)
+        wait_for(
+            lambda: not self.processes(), lambda: [each.cmdline() for each in self.processes()], timeout=30
+        )
 
     def assert_identical(self, count=3):
         status = self.status()

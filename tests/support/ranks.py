@@ -70,7 +70,11 @@ def launch(script, count=3, *, case=None, args=(), env=None, timeout=240):
         holder.bind(("127.0.0.1", 0))
         shared = {
             **os.environ,
-            **{"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(holder.getsockname()[1]), "GLOO_SOCKET_IFNAME": "lo"},
+            **{
+                "MASTER_ADDR": "127.0.0.1",
+                "MASTER_PORT": str(holder.getsockname()[1]),
+                "GLOO_SOCKET_IFNAME": "lo",
+            },
             **{"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count), "TORCHELASTIC_RUN_ID": "test"},
             **{"GROUP_RANK": "0", "CASE": json.dumps(case or {}), **(env or {})},
         }
@@ -78,7 +82,12 @@ def launch(script, count=3, *, case=None, args=(), env=None, timeout=240):
         processes = [
             _context.Process(
                 target=_rank,
-                args=(str(SCRIPTS / script), args, {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)}, str(log)),
+                args=(
+                    str(SCRIPTS / script),
+                    args,
+                    {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)},
+                    str(log),
+                ),
             )
             for rank, log in enumerate(logs)
         ]
@@ -93,7 +102,9 @@ def launch(script, count=3, *, case=None, args=(), env=None, timeout=240):
             with contextlib.suppress(OSError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.join()
-        result = Result([p.exitcode for p in processes], [log.read_text() if log.exists() else "" for log in logs])
+        result = Result(
+            [p.exitcode for p in processes], [log.read_text() if log.exists() else "" for log in logs]
+        )
         assert failed or not living, f"the ranks hung: {result}"
         return result
 

@@ -10,7 +10,16 @@ from tests.support import ranks
 # Keys of a case that disturb a run, and must not change its result.
 _DISTURBANCES = {
     *("stop", "kill", "save", "wait", "ranks", "signal", "children", "hold", "pace", "start", "writing"),
-    *("freeze", "sleep", "raise_and_block", "late", "late_seconds", "own_handler", "hold_at_start", "run_dir"),
+    *(
+        "freeze",
+        "sleep",
+        "raise_and_block",
+        "late",
+        "late_seconds",
+        "own_handler",
+        "hold_at_start",
+        "run_dir",
+    ),
     *("always_raise", "on_node", "count_loads"),
 }
 

@@ -61,7 +61,9 @@ def test_stops_change_nothing(tmp_path, case):
 
 
 def test_spawned_workers(tmp_path):
-    toy.assert_exact(tmp_path, stop=[6], workers=1, context="spawn", persistent=True, children=True, signal="SIGTERM")
+    toy.assert_exact(
+        tmp_path, stop=[6], workers=1, context="spawn", persistent=True, children=True, signal="SIGTERM"
+    )
 
 
 def test_compiled_model(tmp_path):
@@ -128,7 +130,9 @@ def test_ranks_keep_distinct_streams_and_each_epoch_has_its_own_order(tmp_path):
 
 def test_two_stops_in_one_epoch_repeat_drop_and_load_no_sample_too_many(tmp_path):
     toy.finish(tmp_path / "run", stop=[9, 11], count_loads=str(tmp_path / "loads"))
-    rows = [json.loads(line) for path in tmp_path.glob("run/seen-*") for line in path.read_text().splitlines()]
+    rows = [
+        json.loads(line) for path in tmp_path.glob("run/seen-*") for line in path.read_text().splitlines()
+    ]
     assert sorted(index for row in rows if row[1] == 2 for index in row[3]) == list(range(42))
     # Beyond three epochs, each rank loads only the one batch that it had in hand at each stop.
     assert len((tmp_path / "loads").read_text()) == 3 * 42 + 3 * (4 + 2)

@@ -10,7 +10,15 @@ from resumer.checkpoint import plan
 from resumer.training import tree_sum
 from tests.support import ranks, snippets, toy
 
-ELASTIC = {"logical": 12, "length": 100, "batch_size": 3, "batchnorm": True, "workers": 1, "epochs": 2, "clip": True}
+ELASTIC = {
+    "logical": 12,
+    "length": 100,
+    "batch_size": 3,
+    "batchnorm": True,
+    "workers": 1,
+    "epochs": 2,
+    "clip": True,
+}
 
 
 @pytest.mark.parametrize("count", [2, 3, 4, 5, 6])
@@ -21,11 +29,18 @@ def test_twelve_logical_ranks_end_identical_on_any_number_of_processes(tmp_path,
 
 
 @pytest.mark.parametrize(
-    "more", [{}, {"data": "shuffle", "length": 99, "bare_model": True, "workers": 0}, {"accumulate": 2, "tied": True}]
+    "more",
+    [
+        {},
+        {"data": "shuffle", "length": 99, "bare_model": True, "workers": 0},
+        {"accumulate": 2, "tied": True},
+    ],
 )
 def test_and_when_the_run_moves_between_sizes_in_mid_epoch(tmp_path, more):
     case = {**ELASTIC, **more}
-    results = toy.finish(tmp_path, [3, 5, 1, 6, 2, 4], stop=[1, 2, 3, 4, 5], ranks=list(range(6)), save=[1, 4], **case)
+    results = toy.finish(
+        tmp_path, [3, 5, 1, 6, 2, 4], stop=[1, 2, 3, 4, 5], ranks=list(range(6)), save=[1, 4], **case
+    )
     assert len(results) >= 4
     assert "exact" not in "".join(result.log for result in results)
     assert toy.outcome(tmp_path) == toy.reference(case, 1)
@@ -85,7 +100,9 @@ def test_what_cannot_be_exact_is_refused(tmp_path, model, loop, message):
 
 def test_another_logical_size_is_refused(tmp_path):
     toy.attempt(tmp_path, 1, stop=[1], **ELASTIC)
-    assert "logical_ranks: 12, but this job has 8" in toy.attempt(tmp_path, 1, **{**ELASTIC, "logical": 8}).log
+    assert (
+        "logical_ranks: 12, but this job has 8" in toy.attempt(tmp_path, 1, **{**ELASTIC, "logical": 8}).log
+    )
 
 
 def test_an_inexact_resize_repeats_and_drops_no_sample_and_says_so(tmp_path):
@@ -94,7 +111,9 @@ def test_an_inexact_resize_repeats_and_drops_no_sample_and_says_so(tmp_path):
     assert "no longer exact: it went from 3 to 2 ranks at step 2" in results[1].log
     seen = toy.outcome(tmp_path)["seen"]
     for epoch in (0, 1):
-        assert sorted(i for rows in seen.values() for row in rows if row[1] == epoch for i in row[3]) == list(range(60))
+        assert sorted(i for rows in seen.values() for row in rows if row[1] == epoch for i in row[3]) == list(
+            range(60)
+        )
     progress = json.loads((tmp_path / "attempts/003/progress.json").read_text())
     assert len(progress["inexact"]) == 2
 

@@ -58,7 +58,10 @@ def test_all_ranks_fall_back_past_an_empty_file_and_a_flipped_byte(run):
     ("damage", "message"),
     [
         (lambda run: file_of(run, 9).unlink(), "rank-00001.safetensors is missing"),
-        (lambda run: shutil.copy(file_of(run, 9, "rank-00002.safetensors"), file_of(run, 9)), "file of rank 2"),
+        (
+            lambda run: shutil.copy(file_of(run, 9, "rank-00002.safetensors"), file_of(run, 9)),
+            "file of rank 2",
+        ),
         (lambda run: shutil.copy(file_of(run, 6), file_of(run, 9)), "it says it is of step 6"),
         (lambda run: file_of(run, 9, "manifest.json").unlink(), "manifest.json is missing"),
         (lambda run: flip(file_of(run, 9, "manifest.json"), 60), "manifest.json"),
@@ -96,7 +99,10 @@ def test_another_world_size_is_refused_with_both_sizes(run, count):
         ({"seed": 1}, "seed changed from 0 to 1"),
         ({"length": 45}, "dataset length changed from 42 to 45"),
         ({"args": ["--lr", "1"]}, "args changed from [] to ['--lr', '1']"),
-        ({"forget": "optimizer"}, "the checkpoint holds model, optimizer, scaler, tally, but the script tracks model,"),
+        (
+            {"forget": "optimizer"},
+            "the checkpoint holds model, optimizer, scaler, tally, but the script tracks model,",
+        ),
         ({"width": 40}, "Reshaped: first.weight (saved [48, 24] float32, now [40, 24] float32)"),
         ({"batchnorm": True}, "Missing from the checkpoint: norm.weight"),
         ({"epochs": 2}, "is in epoch 2 already"),
@@ -148,7 +154,9 @@ def test_training_goes_on_after_a_full_disk_and_earlier_checkpoints_stay(tmp_pat
 
 
 def test_five_failed_saves_in_a_row_end_the_attempt(tmp_path):
-    result = toy.attempt(tmp_path, start={"every": "1 step", "keep": 1}, writing={"kind": "full", "steps": list(range(2, 13))})
+    result = toy.attempt(
+        tmp_path, start={"every": "1 step", "keep": 1}, writing={"kind": "full", "steps": list(range(2, 13))}
+    )
     assert "5 saves in a row have failed" in result.logs[2]
     assert toy.steps_saved(tmp_path) == [1]
 

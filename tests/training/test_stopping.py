@@ -9,7 +9,11 @@ from tests.support import ranks, toy
 
 
 def events(run_dir, kind):
-    lines = [line for path in sorted(run_dir.glob("attempts/*/events.jsonl")) for line in path.read_text().splitlines()]
+    lines = [
+        line
+        for path in sorted(run_dir.glob("attempts/*/events.jsonl"))
+        for line in path.read_text().splitlines()
+    ]
     return [event["step"] for event in map(json.loads, lines) if event["event"] == kind]
 
 
@@ -37,7 +41,18 @@ def test_loader_workers_outlive_the_signal(tmp_path, name, persistent):
 
 
 def test_unprotected_workers_would_die_of_it(tmp_path):
-    result = toy.attempt(tmp_path, stop=[2], children=True, signal="SIGUSR1", workers=1, off="worker_protection", late=[3], late_seconds=2, length=420, ranks=[1])
+    result = toy.attempt(
+        tmp_path,
+        stop=[2],
+        children=True,
+        signal="SIGUSR1",
+        workers=1,
+        off="worker_protection",
+        late=[3],
+        late_seconds=2,
+        length=420,
+        ranks=[1],
+    )
     assert "DataLoader worker" in result.log
 
 

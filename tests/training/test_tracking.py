@@ -45,7 +45,10 @@ def test_values_come_back_with_their_types_and_in_place(tmp_path):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("run.track(state={'config': [Config(1)]})", "state/config/0 is a __main__.Config, which cannot be stored"),
+        (
+            "run.track(state={'config': [Config(1)]})",
+            "state/config/0 is a __main__.Config, which cannot be stored",
+        ),
         ("run.track(config=Config(1))", "config is a Config, which cannot be restored in place"),
         ("run.track(step=3)", "step is a int, which cannot be restored in place"),
         ("[run.track(late={}) for _ in run.steps(1)]", "late is tracked inside the inner loop"),
@@ -215,7 +218,10 @@ def test_the_deterministic_switch(tmp_path):
 
 
 def test_an_untracked_scheduler_is_pointed_out_at_start(tmp_path):
-    assert "scheduler (MultiStepLR) is not tracked" in toy.attempt(tmp_path, 1, schedule="epoch", forget="scheduler").log
+    assert (
+        "scheduler (MultiStepLR) is not tracked"
+        in toy.attempt(tmp_path, 1, schedule="epoch", forget="scheduler").log
+    )
     assert "warning" not in toy.attempt(tmp_path / "other", 1, schedule="step", scaler=True).log
 
 
@@ -247,5 +253,7 @@ def test_a_hook_with_state_of_its_own(tmp_path):
     (tmp_path / "calm").mkdir()
     snippets.run(tmp_path / "calm", POWER_SGD, 3)
     snippets.twice(tmp_path, POWER_SGD, 3)
-    weights = [resumer.load(each / "runs/script")["model"]["weight"] for each in (tmp_path, tmp_path / "calm")]
+    weights = [
+        resumer.load(each / "runs/script")["model"]["weight"] for each in (tmp_path, tmp_path / "calm")
+    ]
     assert torch.equal(*weights)

@@ -51,7 +51,8 @@ class Batch:
         options = {
             "job-name": job_name(job),
             "nodes": str(job.nodes),
-            "ntasks-per-node": 1,
+            # With a range of nodes this option would pin the job to the least.
+            "ntasks-per-node": 1 if job.nodes.least == job.nodes.most else None,
             "cpus-per-task": job.procs_per_node * job.cpus_per_proc,
             "gpus-per-node": None if {"gres", "gpus"} & job.slurm.keys() else job.gpus_per_node or None,
             "mem": None if job.memory is None else f"{math.ceil(job.memory / 1024**2)}M",

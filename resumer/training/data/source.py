@@ -121,7 +121,11 @@ class Beginning:
                 }
         self.stream = randomness.Stream({**randomness.GLOBAL, **private}, self.seeds)
         self.seed = randomness.derive(*(self.seeds[name] for name in randomness.GLOBAL))
-        self._holders = [each for each in holders if hasattr(each, "__weakref__") and hasattr(each, "__dict__") and not is_torchs(each)]
+        self._holders = [
+            each
+            for each in holders
+            if hasattr(each, "__weakref__") and hasattr(each, "__dict__") and not is_torchs(each)
+        ]
         as_built = [_as_built(each) for each in self._holders]
         for holder, attributes in zip(self._holders, saved["attributes"] if saved else (), strict=False):
             vars(holder).update(attributes)

@@ -1,0 +1,214 @@
+"""One rank of the checkpoint benchmark. All contenders take turns in each round, on the same live state."""
+
+import gc
+import json
+import os
+import re
+import shutil
+import statistics
+import sys
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+
+import resumer
+from resumer.checkpoint.read import Checkpoint
+from resumer.training import restart
+from resumer.training.restore import Restorer
+
+folder, workload, repeats = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])
+run = resumer.start(0, run_dir=folder / "run", every="never", keep=1)
+session, cuda = run._session, run.device.type == "cuda"
+
+
+def shapes():
+    if workload == "small":
+        return [(4096,)] * 5000  # With two moments and a step count each, 20,000 tensors.
+    width, words = (768, 50257) if workload == "gpt2" else (240, 16384)
+    block = [(width,)] * 6 + [
+        (3 * width, width),
+        (3 * width,),
+        (width, width),
+        (4 * width, width),
+        (4 * width,),
+        (width, 4 * width),
+    ]
+    return [(words, width), (1024, width), *block * 12, (width,), (width,)]
+
+
+model = torch.nn.ParameterList(torch.randn(shape) for shape in shapes()).to(run.device)
+optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+for parameter in model.parameters():
+    parameter.grad = torch.full_like(parameter, 0.01)
+optimizer.step()
+run.track(model=model, optimizer=optimizer)
+turns = iter(run.steps(10**9))
+next(turns)
+control, background = dist.new_group(backend="gloo"), dist.new_group(backend="gloo")
+stager = DefaultStager(StagingOptions(cuda, False, cuda, cuda))
+work = torch.randn(1024, 1024, device=run.device)
+size = 3 * sum(parameter.nbytes for parameter in model.parameters())
+raw = torch.randint(256, (size // run.world_size,), dtype=torch.uint8).numpy()
+figures = defaultdict(list)
+
+
+def state():
+    return {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+
+
+def slowest(number):
+    dist.all_reduce(box := torch.tensor([float(number)], dtype=torch.float64), dist.ReduceOp.MAX, control)
+    return box.item()
+
+
+def now():
+    if cuda:
+        torch.cuda.current_stream().synchronize()
+    return time.perf_counter()
+
+
+def memory(field):
+    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def calm():
+    slowest(0)
+    with session.saver._changing_folders:
+        gc.collect()
+        os.sync()
+    Path("/proc/self/clear_refs").write_text("5")  # The peak of memory starts anew.
+    slowest(0)
+
+
+def timed(name, action):
+    calm()
+    before, began = memory("VmRSS"), now()
+    action()
+    figures[name].append(slowest(now() - began))
+    figures[f"memory: {name}"].append(slowest(memory("VmHWM") - max(before, memory("VmRSS"))))
+
+
+def step():
+    """Stands in for a forward and a backward pass. The optimizer's step is real."""
+    for _ in range(400 if cuda else 12):
+        work @ work
+    optimizer.step()
+
+
+def beside_training(name, begin):
+    """`begin` starts a save, and returns a function that says whether it is over."""
+    calm()
+    began = now()
+    for _ in range(2):
+        step()
+        slowest(0)
+    usual, waited, began = (now() - began) / 2, session.journal.progress, now()
+    over = begin()
+    blocked, gate, count = now() - began, waited.blocked_seconds, 0
+    while not count or slowest(not over()):
+        step()
+        count += 1
+    figures[f"lost: {name}"].append(slowest(now() - began - count * usual))
+    figures[f"blocked: {name}"].append(slowest(blocked + waited.blocked_seconds - gate))
+
+
+def ours(wait):
+    run.save(wait=wait)
+    next(turns)
+    return lambda: not session.saver.busy and not session.saver._changing_folders.locked()
+
+
+def async_save():
+    response = dcp.async_save(
+        state(), checkpoint_id=folder / "async", process_group=background, async_stager=stager
+    )
+    if staged := getattr(response, "staging_completion", None):
+        staged.result()
+    return getattr(response, "upload_completion", response)
+
+
+def synced(path, write):
+    with path.open("wb") as file:
+        write(file)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def clear():
+    slowest(0)
+    if run.rank == 0:
+        for name in ("async", "dcp"):
+            shutil.rmtree(folder / name, ignore_errors=True)
+        for path in folder.glob("*.bin"):
+            path.unlink()
+
+
+def cold(name, action):
+    slowest(0)
+    for path in folder.rglob("*"):
+        if path.is_file():
+            with path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    timed(name, action)
+
+
+def read_raw():
+    with (folder / f"raw-{run.rank}.bin").open("rb", buffering=0) as file:
+        file.readinto(raw)
+
+
+def torch_load():
+    loaded = torch.load(folder / "torch.bin", run.device)
+    model.load_state_dict(loaded["model"])
+    optimizer.load_state_dict(loaded["optimizer"])
+
+
+def restore():
+    """All that a restart does with the checkpoint: the checks, the reading, and the loading."""
+    choice = restart.choose(
+        session.run, session.world, session.settings, session.saver.template.started_with, lambda: None
+    )
+    session.restorer = Restorer(Checkpoint(choice.candidate.path, choice.manifest), session.world)
+    session.restore(last=True)
+
+
+for round_ in range(1 + repeats):
+    timed("write: raw", lambda: synced(folder / f"raw-{run.rank}.bin", lambda file: file.write(raw)))
+    timed("write: resumer", lambda: ours(wait=True))
+    timed(
+        "write: torch.save",
+        lambda: run.rank or synced(folder / "torch.bin", lambda file: torch.save(state(), file)),
+    )
+    timed("write: dcp.save", lambda: dcp.save(state(), checkpoint_id=folder / "dcp", process_group=control))
+    timed("write: async_save", lambda: async_save().result())
+    cold("read: raw", read_raw)
+    cold("read: dcp.load", lambda: dcp.load(state(), checkpoint_id=folder / "dcp", process_group=control))
+    for name, action in (("read: torch.load", torch_load), ("read: resumer", restore)):
+        optimizer.state.clear()  # as in a new process
+        cold(name, action)
+    clear()
+    before = memory("VmRSS")
+    beside_training("resumer", lambda: ours(wait=False))
+    held = slowest(max(memory("VmRSS") - before, session.saver._staging._buffer.nbytes))
+    beside_training("async_save", lambda: async_save().done)
+    clear()
+    if round_ == 0:  # It made everyone's buffers.
+        figures.clear()
+        background_memory = held
+
+if run.rank == 0:
+    medians = {name: statistics.median(values) for name, values in figures.items()}
+    stored = sum(path.stat().st_size for path in run.dir.glob("checkpoints/step-*/*"))
+    facts = {
+        "bytes": size,
+        "stored": stored,
+        "share": size / run.world_size,
+        "memory: background": background_memory,
+    }
+    (folder / "figures.json").write_text(json.dumps({**medians, **facts, "device": run.device.type}))
+stager.close()

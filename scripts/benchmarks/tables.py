@@ -1,0 +1,140 @@
+"""The figures as Markdown and as a chart."""
+
+WORKLOADS = {"gpt2": "GPT-2 small", "tenth": "A tenth", "small": "20,000 tensors"}
+WRITERS = ("torch.save", "dcp.save", "async_save")
+READERS = ("torch.load", "dcp.load")
+
+
+def _fastest(figures, kind, names):
+    return min(figures[f"{kind}: {name}"] for name in names)
+
+
+# Each row: what is measured, how, the most that it may be, and its format.
+_STORAGE = [
+    (
+        "Training blocked by a periodic save, to `async_save`",
+        lambda f: f["blocked: resumer"] / f["blocked: async_save"],
+        0.2,
+        "{:.2f}",
+    ),
+    (
+        "Training time lost to it, to `async_save`",
+        lambda f: f["lost: resumer"] / f["lost: async_save"],
+        0.5,
+        "{:.2f}",
+    ),
+    (
+        "Stop to commit, to the fastest peer",
+        lambda f: f["write: resumer"] / _fastest(f, "write", WRITERS),
+        1,
+        "{:.2f}",
+    ),
+    ("Stop to commit, to the raw write", lambda f: f["write: resumer"] / f["write: raw"], 1.15, "{:.2f}"),
+    (
+        "Cold restore, to the fastest peer",
+        lambda f: f["read: resumer"] / _fastest(f, "read", READERS),
+        0.5,
+        "{:.2f}",
+    ),
+    ("Cold restore, to the raw read", lambda f: f["read: resumer"] / f["read: raw"], None, "{:.2f}"),
+    ("Bytes stored, to one copy", lambda f: f["stored"] / f["bytes"], 1.01, "{:.4f}"),
+    (
+        "Memory for a background save, to the rank's share",
+        lambda f: f["memory: background"] / f["share"],
+        1,
+        "{:.2f}",
+    ),
+    ("Memory for a blocking save, MB", lambda f: f["memory: write: resumer"] / 1e6, 256, "{:.0f}"),
+    ("Memory for a restore, MB", lambda f: f["memory: read: resumer"] / 1e6, 256, "{:.0f}"),
+]
+
+
+def _judged(value, most, form):
+    return (
+        f"**{form.format(value)}** (missed)"
+        if most and float(form.format(value)) > most
+        else form.format(value)
+    )
+
+
+def _table(header, rows):
+    return "\n".join(
+        "| " + " | ".join(map(str, row)) + " |" for row in [header, ["---"] * len(header), *rows]
+    )
+
+
+def render(results):
+    tables, loads = [], {title: results[name] for name, title in WORKLOADS.items() if name in results}
+    if loads:
+        rows = [
+            [title, most or "", *(_judged(how(f), most, form) for f in loads.values())]
+            for title, how, most, form in _STORAGE
+        ]
+        tables.append(_table(["Measure", "At most", *loads], rows))
+        names = sorted(
+            name
+            for name in next(iter(loads.values()))
+            if name.startswith(("write", "read", "blocked", "lost"))
+        )
+        tables.append(
+            _table(
+                ["Seconds", *loads], [[name, *(f"{f[name]:.3f}" for f in loads.values())] for name in names]
+            )
+        )
+    rows = [
+        [
+            f"{title} ({f['seconds'] * 1000:.0f} ms a step; quartiles {f['low']:.3f} to {f['high']:.3f} of {f['pairs']} pairs)",
+            most,
+            _judged(f["ratio"], most, "{:.3f}"),
+        ]
+        for name, title, most in (
+            ("step", "Step time, to plain DDP", 1.01),
+            ("elastic", "With logical ranks, to DDP with the same accumulation", 1.10),
+        )
+        if (f := results.get(name))
+    ]
+    if f := results.get("commands"):
+        later = f["start: resumer"] - f["start: torchrun"]
+        rows.append(
+            [
+                f"Start to first step, seconds more than torchrun's {f['start: torchrun']:.1f}",
+                1,
+                _judged(later, 1, "{:.2f}"),
+            ]
+        )
+        limits = {name: 1 if "runs" in name else 0.3 for name in f if not name.startswith("start")}
+        rows += [
+            [f"Seconds for {name}", most, _judged(f[name], most, "{:.2f}")] for name, most in limits.items()
+        ]
+    if rows:
+        tables.append(_table(["Measure", "At most", "Measured"], rows))
+    if f := results.get("scale"):
+        rows = [
+            [name, *(f"{each[name] * 1000:.1f}" for each in f.values())] for name in next(iter(f.values()))
+        ]
+        tables.append(_table(["Milliseconds", *(f"{int(ranks):,} ranks" for ranks in f)], rows))
+    return "\n\n".join(tables)
+
+
+def chart(figures):
+    groups = {
+        "blocked": "Training blocked by a periodic save",
+        "lost": "Training time lost to it",
+        "write": "Stop to commit",
+        "read": "Cold restore",
+    }
+    longest = max(value for name, value in figures.items() if name.partition(":")[0] in groups)
+    shapes, y = [], 8
+    for kind, title in groups.items():
+        shapes.append(f'<text x="12" y="{(y := y + 24) - 6}" font-weight="bold">{title}</text>')
+        for seconds, name in sorted(
+            (value, name.partition(": ")[2]) for name, value in figures.items() if name.startswith(kind)
+        ):
+            width, colour = 480 * seconds / longest, "#1f9d6b" if name == "resumer" else "#9aa5b4"
+            shapes.append(f'<text x="104" y="{y + 12}" text-anchor="end">{name}</text>')
+            shapes.append(f'<rect x="112" y="{y}" width="{width:.1f}" height="15" fill="{colour}"/>')
+            shapes.append(f'<text x="{118 + width:.1f}" y="{y + 12}">{seconds:.2f} s</text>')
+            y += 19
+    size = f'width="660" height="{y + 10}"'
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13" fill="#1c2430">'
+    return "\n".join([head, f'<rect {size} fill="#fff"/>', *shapes, "</svg>\n"])

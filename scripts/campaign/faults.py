@@ -1,0 +1,123 @@
+"""The faults. Each is counted only if it found its target."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import time
+
+import psutil
+from campaign.victim import LAB
+
+from resumer.checkpoint import check
+
+STOP_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM)
+
+# Each kind with its weight.
+LOCAL_FAULTS = {
+    "stop signal to a rank": 3,
+    "stop signal to a supervisor": 2,
+    "stop signal to every process": 3,
+    "kill of a rank": 3,
+    "kill of an agent": 2,
+    "kill of a supervisor": 2,
+    "frozen rank": 1,
+    "damaged checkpoint": 3,
+}
+LAB_FAULTS = {
+    **LOCAL_FAULTS,
+    "preemption": 6,
+    "operator's requeue": 3,
+    "node crash": 2,
+    "controller restart": 3,
+}
+_ENDS_NOTHING = ("damaged checkpoint", "controller restart")
+
+
+class Injector:
+    def __init__(self, victim, chance, kinds):
+        self.victim, self.chance, self.kinds = victim, chance, kinds
+
+    def strike(self, most):
+        """One to three faults within a moment, during start-up or training. Then wait for the restart."""
+        victim, chance, done = self.victim, self.chance, []
+        victim.wait_for(lambda: victim.processes("agent") or not victim.active(), "an attempt")
+        if in_start_up := chance.random() < 0.25:
+            time.sleep(chance.uniform(0, 3))
+        else:
+            victim.wait_for(lambda: victim.training() or not victim.active(), "training")
+            time.sleep(chance.uniform(0, 1.2))
+        attempt = victim.attempt()
+        for _ in range(min(most, chance.randint(1, 3))):
+            (kind,) = chance.choices(list(self.kinds), list(self.kinds.values()))
+            # Before the loop a freeze is found only after a minute, which would take up the whole campaign.
+            if not (kind == "frozen rank" and in_start_up) and victim.active() and self.inject(kind):
+                done.append(kind)
+            time.sleep(chance.uniform(0, 0.15))
+        if set(done) - set(_ENDS_NOTHING):
+            victim.wait_for(
+                lambda: victim.attempt() > attempt or not victim.active(), f"a restart after {done}"
+            )
+        return done
+
+    def inject(self, kind):
+        if kind.startswith("stop signal"):
+            role = None if kind.endswith("every process") else kind.split()[-1]
+            return self.send(self.chance.choice(STOP_SIGNALS), role)
+        if kind.startswith("kill"):
+            return self.send(signal.SIGKILL, kind.split()[-1])
+        if kind == "frozen rank":
+            return self.send(signal.SIGSTOP, "rank")
+        return getattr(self, kind.replace("'s", "").replace(" ", "_"))()
+
+    def send(self, number, role):
+        found = self.victim.processes(role)
+        if role is None and self.victim.lab:  # as Slurm does: the steps, but not the batch script and srun
+            found = [
+                p for each in ("supervisor", "agent", "rank", "worker") for p in self.victim.processes(each)
+            ]
+        sent = False
+        for process in found if role is None else self.chance.sample(found, min(1, len(found))):
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(number)
+                sent = True
+        return sent
+
+    def damaged_checkpoint(self):
+        """The newest, and only while a good one is left: with none, the right answer is a refusal."""
+        found = check.candidates(self.victim.run.checkpoints)
+        if len(found) < 2 or any((each.path / "damaged").exists() for each in found[:2]):
+            return False
+        with contextlib.suppress(FileNotFoundError):
+            path = self.chance.choice(sorted(found[0].path.iterdir()))
+            (found[0].path / "damaged").touch()
+            how, size = self.chance.choice(["flip", "cut", "delete"]), path.stat().st_size
+            if how == "flip":
+                data = bytearray(path.read_bytes())
+                data[self.chance.randrange(size - 1)] ^= 0x80
+                path.write_bytes(data)
+            else:
+                os.truncate(path, self.chance.randrange(size - 1)) if how == "cut" else path.unlink()
+            return True
+        return False
+
+    def _lab(self, *words, **how):
+        return subprocess.run([LAB, *words], capture_output=True, **how).returncode == 0
+
+    def preemption(self):
+        return self._lab(
+            "run", "sbatch", "-p", "high", "-N3", "--exclusive", "-o", "/dev/null", "--wrap", "true"
+        )
+
+    def operator_requeue(self):
+        return self._lab("run", "scontrol", "requeue", self.victim.run.submission().job_id)
+
+    def node_crash(self):
+        node = self.chance.choice(["n1", "n2", "n3"])
+        self._lab("crash", node, check=True)
+        time.sleep(self.chance.uniform(1, 30))
+        return self._lab("boot", node, check=True)
+
+    def controller_restart(self):
+        env = {**os.environ, "DOWN_SECONDS": str(self.chance.randint(0, 10))}
+        return self._lab("restart-controller", env=env, check=True)

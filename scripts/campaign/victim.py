@@ -1,0 +1,109 @@
+"""One real run under `resumer submit`, as the campaign sees it."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from resumer.checkpoint import check
+from resumer.runs import state
+from resumer.runs.directory import RunDir
+
+LAB = str(Path(__file__).parent.parent / "slurm-lab")
+PATIENCE_SECONDS = 400
+HANG_TIMEOUT = "6s"
+
+
+class Victim:
+    def __init__(self, folder, name, *, lab, spread=False):
+        self.lab, self.run, self.brake = lab, RunDir(folder / "runs" / name), folder / f"{name}.brake"
+        self.job = folder / f"{name}.yaml"
+        shutil.copy(Path(__file__).with_name("job.py"), folder)
+        self.job.write_text(
+            f"script: job.py\n{'nodes' if lab or spread else 'procs_per_node'}: 3\nretries: 100\n"
+            f"hang_timeout: {HANG_TIMEOUT}\ncheckpoint: {{every: 3 steps, keep: 4}}\n"
+            f"env: {{OMP_NUM_THREADS: 1, BRAKE: {self.brake}}}\n"
+        )
+
+    def command(self, *words):
+        return [LAB, "run", *words] if self.lab else list(words)
+
+    def start(self, held=False):
+        if held:
+            self.brake.touch()
+        submit = [
+            sys.executable,
+            "-m",
+            "resumer",
+            "submit",
+            str(self.job),
+            "--wait" if self.lab else "--local",
+        ]
+        env = {**os.environ, "XDG_STATE_HOME": str(self.job.parent)}
+        with self.job.with_suffix(".log").open("w") as log:
+            self.submit = subprocess.Popen(self.command(*submit), stdout=log, stderr=log, env=env)
+
+    def active(self):
+        return self.submit.poll() is None and not (
+            self.run.submission() and state.settled(self.run.submission(), self.run.last_record())
+        )
+
+    def wait_for(self, condition, what):
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while not condition():
+            if time.monotonic() > deadline:
+                sys.exit(f"FAILED: {self.run.path} hung while the campaign waited for {what}.")
+            time.sleep(0.05)
+
+    def attempt(self):
+        return max(self.run.attempt_numbers(), default=0)
+
+    def training(self):
+        record, progress = self.run.last_record(), self.run.attempt(self.attempt()).progress()
+        return bool(record and not record.ended and progress and progress.loop_entered)
+
+    def processes(self, role=None):
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error, ProcessLookupError):
+                words = process.cmdline()
+                text = " ".join([*words, process.environ().get("RESUMER_ATTEMPT", ""), ""])
+                ours = f"{self.run.path}/" in text or f"{self.run.path} " in text
+                if (
+                    ours
+                    and process.status() != psutil.STATUS_ZOMBIE
+                    and role in (None, _role(process, words))
+                ):
+                    found.append(process)
+        return found
+
+    def finish(self):
+        """The bytes of the final checkpoint and of the metrics."""
+        self.brake.unlink(missing_ok=True)
+        self.wait_for(lambda: self.submit.poll() is not None, "its end")
+        if self.submit.returncode:
+            sys.exit(f"FAILED: {self.run.path} did not complete. See {self.job.with_suffix('.log')}.")
+        self.wait_for(lambda: not self.processes(), "its last process to go")
+        final = check.candidates(self.run.checkpoints)[0].path
+        return [path.read_bytes() for path in [*sorted(final.glob("rank-*")), self.run.metrics]]
+
+    def stop(self):
+        if self.submit.poll() is None:
+            subprocess.run(
+                self.command(sys.executable, "-m", "resumer", "cancel", str(self.run.path)), timeout=120
+            )
+
+
+def _role(process, words):
+    if "torch.distributed.run" in words:
+        return "agent"
+    if "resumer.supervisor.rank" in words:
+        return "rank" if os.getsid(process.pid) == process.pid else "worker"
+    if "resumer.supervisor.node" in words:
+        return "srun" if words[0].endswith("srun") else "supervisor"
+    return "lead"

@@ -1,0 +1,182 @@
+"""The commit rule: power cuts, superseded attempts and pruning."""
+
+import itertools
+import os
+import shutil
+
+import pytest
+import torch
+
+import resumer
+from resumer.checkpoint import check, tensors
+from resumer.checkpoint.commit import Desk, Superseded
+from resumer.checkpoint.encode import State
+from resumer.checkpoint.manifest import Manifest
+from resumer.checkpoint.prune import Pruner, to_keep
+from resumer.checkpoint.write import Part
+from resumer.runs.directory import RunDir
+from resumer.runs.records import Settings
+
+SERIALS = itertools.count()
+
+
+def write(desk, step, value, **values):
+    (state := State()).add("value", torch.full([100], value))
+    part = Part(state, tensors.fingerprints(state.tensors), {rank: State() for rank in range(2)}, 2)
+    entries = part.write(draft := desk.open_draft(next(SERIALS), step), step, None, False, lambda: None)
+    return draft, Manifest(1, "id", step, 2, 0.0, entries, values=values)
+
+
+def save(desk, step, value, keep=1):
+    desk.commit(*write(desk, step, value))
+    Pruner(desk, Settings(keep=keep)).prune(step)
+
+
+def take_over(run):
+    (desk := Desk(run, run.new_attempt().number)).take_over()
+    return desk
+
+
+@pytest.fixture
+def run(tmp_path):
+    (run := RunDir(tmp_path / "run")).create("run")
+    return run
+
+
+class Disk:
+    """Follows the real file operations, and knows what a power cut after each could leave.
+
+    A file's bytes are safe once it is synced, and a folder's entries once that folder is. Until then the
+    cut may show either the synced version or the current one, for each folder by itself.
+    """
+
+    def __init__(self, root, monkeypatch):
+        self.root, self.synced, self.cuts, self.held = root, {}, [], []
+        self.synced = self.look()
+        for name in ("fsync", "rename", "replace", "mkdir", "unlink", "rmdir"):
+            monkeypatch.setattr(os, name, self.watched(name, getattr(os, name)))
+
+    def look(self):
+        found = {}
+        for path in [self.root, *self.root.rglob("*")]:
+            self.held.append(os.open(path, os.O_RDONLY))  # so that no inode number is used again
+            found[path.stat().st_ino] = (
+                {p.name: p.stat().st_ino for p in path.iterdir()} if path.is_dir() else path.read_bytes()
+            )
+            if self.held[-1:] and [os.fstat(each).st_ino for each in self.held].count(path.stat().st_ino) > 1:
+                os.close(self.held.pop())
+        return found
+
+    def watched(self, name, real):
+        def call(*args, **kwargs):
+            real(*args, **kwargs)
+            now = self.look()
+            if name == "fsync" and (inode := os.fstat(args[0]).st_ino) in now:
+                self.synced[inode] = now[inode]
+            self.cuts.append((dict(self.synced), now))
+
+        return call
+
+    def images(self):
+        for synced, now in self.cuts:
+            unsynced = [
+                inode
+                for inode, content in now.items()
+                if isinstance(content, dict) and synced.get(inode) != content
+            ]
+            for count in range(len(unsynced) + 1):
+                for lucky in itertools.combinations(unsynced, count):
+                    yield (
+                        {inode: type(content)() for inode, content in now.items()}
+                        | synced
+                        | {i: now[i] for i in lucky}
+                    )
+
+    def build(self, image, path, inode=None):
+        content = image.get(inode or self.root.stat().st_ino, b"")
+        if isinstance(content, bytes):
+            path.write_bytes(content)
+            return
+        path.mkdir()
+        for name, child in content.items():
+            self.build(image, path / name, child)
+
+
+def survivors(run, tmp_path, monkeypatch, step):
+    """The value in the newest checkpoint after each possible power cut, or None if that is not whole."""
+    save(desk := take_over(run), 1, 1.0)
+    with monkeypatch.context() as patch:
+        disk = Disk(run.checkpoints, patch)
+        save(desk, step, 2.0)
+    values = []
+    for number, image in enumerate(disk.images()):
+        (after := RunDir(tmp_path / f"cut-{number}")).create("run")
+        disk.build(image, after.checkpoints)
+        Desk(after, 2).take_over()
+        try:
+            values.append(resumer.load(after.path)["value"][0].item())
+        except resumer.ResumerError:
+            values.append(None)
+    for descriptor in disk.held:
+        os.close(descriptor)
+    return values
+
+
+@pytest.mark.parametrize("step", [1, 2], ids=["the same step again", "the next step"])
+def test_a_power_cut_at_any_operation_leaves_the_old_or_the_new_checkpoint_whole(
+    run, tmp_path, monkeypatch, step
+):
+    values = survivors(run, tmp_path, monkeypatch, step)
+    assert set(values) == {1.0, 2.0} and values[-1] == 2.0 and len(values) > 30
+
+
+def test_without_the_syncs_of_folders_a_power_cut_would_lose_both(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("resumer.runs.files.sync_directory", lambda path: None)
+    assert None in survivors(run, tmp_path, monkeypatch, 2)
+
+
+def test_a_superseded_attempt_can_neither_commit_nor_prune(run):
+    stale = take_over(run)
+    for step in (1, 2):
+        save(stale, step, 1.0, keep=2)
+    draft, manifest = write(stale, 3, 1.0)
+    asleep_since_start = Desk(run, run.new_attempt().number)
+    current = take_over(run)
+    for act in (
+        lambda: stale.commit(draft, manifest),
+        lambda: write(stale, 4, 1.0),
+        lambda: Pruner(stale, Settings(keep=1)).prune(2),
+        asleep_since_start.take_over,
+    ):
+        with pytest.raises(Superseded):
+            act()
+    assert [candidate.step for candidate in check.candidates(run.checkpoints)] == [2, 1]
+    save(current, 3, 2.0)
+
+
+def test_pruning_goes_on_when_someone_deletes_an_old_checkpoint_meanwhile(run, monkeypatch):
+    desk, rename = take_over(run), os.rename
+    save(desk, 1, 1.0)
+    desk.commit(*write(desk, 2, 2.0))
+    monkeypatch.setattr(os, "rename", lambda source, target: (shutil.rmtree(source), rename(source, target)))
+    Pruner(desk, Settings(keep=1)).prune(2)
+    assert [candidate.step for candidate in check.candidates(run.checkpoints)] == [2]
+
+
+def test_retention_keeps_the_last_every_nth_and_the_best(run):
+    desk = take_over(run)
+    pruner = Pruner(desk, Settings(keep=2, keep_every=4, keep_best="min val loss"))
+    for step, loss in enumerate([5, float("nan"), 1, 3, 1, 4, 4, 4, 4, 4], 1):
+        desk.commit(*write(desk, step, 0.0, **{"val loss": loss}))
+        pruner.prune(step)
+    assert [candidate.step for candidate in check.candidates(run.checkpoints)] == [10, 9, 8, 4, 3]
+    assert to_keep({1: 2.0, 2: 1.0, 3: None}, 3, Settings(keep=1, keep_best="max accuracy")) == {1, 3}
+
+
+def test_a_file_that_never_shows_is_not_committed(run, monkeypatch):
+    monkeypatch.setattr("resumer.checkpoint.commit.VISIBLE_SECONDS", 0.2)
+    draft, manifest = write(desk := take_over(run), 1, 1.0)
+    (draft / "rank-00001.safetensors").unlink()
+    with pytest.raises(resumer.ResumerError, match=r"rank 1 wrote its file.*Every node must share"):
+        desk.commit(draft, manifest)
+    assert check.candidates(run.checkpoints) == []

@@ -1,0 +1,167 @@
+"""doctor, sweeps, profiles, notification and accounting, on the lab."""
+
+import json
+import os
+import shutil
+import site
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import resumer
+from tests.schedulers.test_slurm import job_id, lab_do, queue
+from tests.support.project import ROOT, Project, wait_for
+
+MEMBER = """\
+import os, sys, time, resumer
+run = resumer.start(0)
+for step in run.steps(3):
+    run.log(score=float(sys.argv[2]) * (step + 1))
+    while step == 1 and sys.argv[2] == "2" and os.environ["HOLD"] and not run._session.stop.raised:
+        (run.dir / "holding").touch()
+        time.sleep(0.05)
+assert os.environ.get("BOXED") == "yes" and (sys.argv[2] != "3" or os.path.exists("mended"))
+"""
+NOTIFY = ["sh", "-c", "cat >> events"]
+
+
+def sweep(project, hold):
+    (project.folder / "member.py").write_text(MEMBER)
+    grid = {"grid": {"--rate": [1, 2, 3]}, "parallel": 2}
+    return project.job(
+        script="member.py", nodes=1, retries=0, sweep=grid, env={"HOLD": hold}, notify=NOTIFY, profile="boxed"
+    )
+
+
+def profile(path):
+    """A container command is any command that runs its arguments."""
+    container = ["env", "BOXED=yes", f"PATH={Path(sys.executable).parent}:/usr/bin:/bin"]
+    boxed = {"container": container, "network_interface": "eth0", "slurm": {"partition": "nograce"}}
+    path.write_text(json.dumps({"profiles": {"boxed": boxed}}))
+    return str(path)
+
+
+def assert_only_the_unfinished_member_runs_again(project):
+    assert [each["state"] for each in project.status()] == ["completed", "completed", "failed"]
+    (project.folder / "mended").touch()
+    assert project.submit("--wait").stdout.count("is complete") == 2
+    table = [line.split() for line in project.resumer("status", "job").stdout.splitlines()]
+    assert "score" in table[0] and [row[0] for row in table[1:]] == ["job/rate=1", "job/rate=2", "job/rate=3"]
+    assert [each["values"]["score"] for each in project.status()] == [3, 6, 9]
+
+
+def test_here_the_members_of_a_sweep_take_turns(project, own_home):
+    profile(own_home / "site.yaml")
+    sweep(project, "").submit(status=1)
+    spans = [(each["attempts"][0]["started"], each["attempts"][0]["ended"]) for each in project.status()]
+    assert spans[0][1] <= spans[1][0] and spans[1][1] <= spans[2][0]
+    assert_only_the_unfinished_member_runs_again(project)
+
+
+@pytest.fixture
+def user(lab):
+    """A project of someone who is not root. They may pass through the folders that lead to this Python."""
+    folder = Path(tempfile.mkdtemp(prefix="resumer-user-"))
+    shutil.chown(folder, "nobody")
+    needed = [Path(each).resolve() for each in (sys.executable, *site.getsitepackages(), resumer.__file__)]
+    closed = {
+        parent: parent.stat().st_mode
+        for path in needed
+        for parent in path.parents
+        if not parent.stat().st_mode & 1
+    }
+    project = Project(folder, on_lab=True)
+    project.prefix += ["setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups"]
+    project.env = {
+        "HOME": str(folder),
+        "XDG_STATE_HOME": f"{folder}/.state",
+        "XDG_CONFIG_HOME": f"{folder}/.config",
+    }
+    project.env |= {
+        "RESUMER_SITE_CONFIG": profile(folder / ".site.yaml"),
+        "USER": "nobody",
+        "LOGNAME": "nobody",
+    }
+    try:
+        for parent, mode in closed.items():
+            parent.chmod(mode | 1)
+        yield project
+    finally:
+        project.close()
+        for parent, mode in closed.items():
+            parent.chmod(mode)
+        shutil.rmtree(folder)
+
+
+def test_an_ordinary_user_sweeps_as_one_array_and_uses_every_tool(user):
+    sweep(user, "yes").submit()
+    ids = [each["job_id"] for each in user.status()]
+    assert ids == [f"{ids[0].partition('_')[0]}_{index}" for index in range(3)]
+    shown = user.call("scontrol", "show", "job", ids[2]).stdout
+    assert "ArrayTaskThrottle=2" in shown and "Partition=nograce" in shown and "UserId=nobody" in shown
+    wait_for((user.run.path / "rate=2/holding").exists, "the second member")
+    user.resumer("preempt", "job/rate=2")
+    user.resumer("status", "job", "--watch")
+    assert [len(each["attempts"]) for each in user.status()] == [1, 2, 1]
+    wait_for(lambda: not queue(user), "the array to end")
+    events = [json.loads(line) for line in (user.folder / "events").read_text().splitlines()]
+    assert sorted(event["event"] for event in events) == ["completed", "completed", "failed", "preempted"]
+    assert_only_the_unfinished_member_runs_again(user)
+
+    assert len(json.loads(user.resumer("report", "job", "--json", "--output", "page.html").stdout)) == 3
+    assert user.resumer("metrics", ".").stdout.count('state="completed"} 1.0') == 3
+    found = json.loads(user.resumer("doctor", "job/rate=2", "--probe", "--json").stdout)
+    assert found["seconds_to_save"] == {"low": 35, "nograce": 15, "cancel": 35, "high": None}
+    assert [each["ok"] for each in found["probe"]] == [True] * 5
+    assert [each["name"] for each in found["run"]] == ["the time-limit warning", "preemption on nograce"]
+
+
+def test_doctor_says_in_plain_words_what_to_change(lab):
+    said = " ".join(lab.resumer("doctor").stdout.split())
+    assert "low: A preempted job gets 35 s to save (20 s of grace time, then 15 s until KILL)" in said
+    assert "set GraceTime=120" in said and "high: Jobs are not preempted" in said
+    failed = lab.resumer("doctor", "--probe", "--set", "setup=false", status=1).stdout
+    assert "setup lines" in " ".join(failed.split())
+
+
+def test_status_takes_slurms_accounts_for_a_job_that_left_the_queue(lab):
+    lab_do("accounting", "on")
+    try:
+        lab.job(setup=["sleep 600"]).submit()
+        wait_for(lab.run.lead_log.exists, "the start")
+        lab.call("scancel", job_id(lab))
+        wait_for(
+            lambda: "CANCELLED" in lab.call("sacct", "-Xnj", job_id(lab), "-o", "State").stdout,
+            "the accounts",
+        )
+        # An old job is gone from the controller, and the run directory alone would suggest a failed setup.
+        (lab.folder / "bin").mkdir()
+        (lab.folder / "bin/squeue").symlink_to(shutil.which("true"))
+        lab.env["PATH"] = f"{lab.folder}/bin:{os.environ['PATH']}"
+        assert lab.status()["state"] == "cancelled"
+        assert "accounting: It is on" in lab.resumer("doctor").stdout
+    finally:
+        lab.env = {}
+        lab_do("accounting", "off")
+
+
+def test_a_slow_notification_is_ended_and_a_missing_one_is_no_error(tmp_path, monkeypatch, capfd):
+    from resumer.job.spec import Job
+    from resumer.runs.directory import RunDir
+    from resumer.runs.records import Attempt
+    from resumer.supervisor import notify
+
+    monkeypatch.setitem(notify.WAIT_SECONDS, "final", 0.2)
+    for command in (("sleep", "600"), ("no-such-command",)):
+        notify.notify(Job(notify=command), RunDir(tmp_path), Attempt(1, "s", 0, 0, 1, action="complete"))
+    said = capfd.readouterr().out
+    assert "was ended after" in said and "could not be started" in said
+
+
+def test_a_slice_of_the_fault_campaign(project):
+    said = project.call(
+        sys.executable, ROOT / "scripts/chaos", "--seed", "1", "--faults", "6", timeout=580
+    ).stdout
+    assert "6 faults in 1 runs: none differed" in said

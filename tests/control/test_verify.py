@@ -1,0 +1,90 @@
+"""`resumer verify` finds planted faults."""
+
+import json
+import shutil
+
+import pytest
+
+from resumer.control import compare
+from resumer.runs.directory import RunDir
+from tests.support import ranks
+from tests.support.project import ROOT
+
+
+def verify(project, status, *args):
+    verdict = json.loads(project.resumer("verify", "job.yaml", "--json", *args, status=status).stdout)
+    assert not (project.folder / "runs").exists()
+    return verdict
+
+
+def test_a_sound_job_is_identical_after_a_stop_an_epochs_end_and_a_kill(project):
+    verdict = verify(project.job({"seed": None, "schedule": "step"}), 0, "--local")
+    assert verdict["identical"] and verdict["steps"] == 12
+    assert [(each["reason"], each["step"]) for each in verdict["interruptions"]][:2] == [
+        ("preempted", 3),
+        ("preempted", 4),
+    ]
+    assert verdict["interruptions"][2]["reason"] == "crashed"
+
+
+def test_a_job_that_is_not_deterministic_is_told_from_one_that_resumes_badly(project):
+    said = (
+        project.job({"clock": True}, procs_per_node=1)
+        .resumer("verify", "job.yaml", "--local", "--steps", "4", status=1)
+        .stdout
+    )
+    assert "not deterministic even uninterrupted. It first does at step 1, on rank 0" in said
+    assert "stage  batch" in said and "the clock" in said
+    verdict = verify(project.job({"private_counter": 0}, procs_per_node=1), 1, "--local", "--steps", "4")
+    assert (verdict["result"], verdict["difference"]["stage"]) == ("resume_differs", "local gradient")
+
+
+def test_on_slurm_with_a_resize(lab):
+    shutil.copytree(ROOT / "jobs", lab.folder, ignore=shutil.ignore_patterns("runs"), dirs_exist_ok=True)
+    (lab.folder / "elastic.yaml").rename(lab.folder / "job.yaml")
+    verdict = verify(lab, 0, "--steps", "8")
+    assert verdict["identical"] and verdict["world_size"] == 12
+    assert (verdict["interruptions"][0]["reason"], verdict["interruptions"][0]["processes_after"]) == (
+        "paused",
+        2,
+    )
+
+
+def test_lightning(project):
+    shutil.copytree(ROOT / "jobs", project.folder, ignore=shutil.ignore_patterns("runs"), dirs_exist_ok=True)
+    (project.folder / "lightning.yaml").rename(project.folder / "job.yaml")
+    verdict = verify(project, 0, "--local", "--set", "procs_per_node=1")
+    assert verdict["identical"] and len(verdict["interruptions"]) == 3
+
+
+@pytest.mark.parametrize(
+    ("case", "rank", "stage", "name", "fix"),
+    [
+        (
+            {"schedule": "step", "forget": "scheduler"},
+            0,
+            "optimizer state",
+            "lr",
+            "run.track(scheduler=scheduler)",
+        ),
+        ({"private_generator": True}, 0, "random generator", "private", "run.track(private=private)"),
+        ({"private_counter": 2}, 2, "local gradient", "model.", "track_per_rank"),
+        ({"clock": True}, 0, "batch", "batch.0", "depend only on its index"),
+        ({"exact_reduction": False}, 0, "reduced gradient", "model.", "exact_reduction"),
+        ({"off": "random_state"}, 0, "random generator", "python", "before the loop"),
+    ],
+)
+def test_the_right_stage_is_named(tmp_path, case, rank, stage, name, fix):
+    traces, plain = [], {"steps": 6, "epoch_batches": 6}
+    for folder, script in (("calm", plain), ("run", {**plain, "stop_at": 3})):
+        ranks.until_done(
+            "toy.py",
+            case={**case, "run_dir": str(tmp_path / folder)},
+            env={"RESUMER_PROBE": json.dumps(script)},
+        )
+        traces.append(compare.read(RunDir(tmp_path / folder)))
+    found = compare.first_difference(*traces, resumed=True)
+    assert (found.step, found.rank, found.stage) == (1 if "clock" in case else 4, rank, stage)
+    assert name in found.name and fix in found.fix
+    assert stage == "random generator" or found.size > 0
+    assert stage != "reduced gradient" or found.size < 1e-6
