@@ -81,8 +81,10 @@ class Decoder:
             case "dtensor", [path, description, shard]:
                 return self.on_dtensor(path, description, lambda: self._decode(shard))
             case "sparse", [indices, values, shape, coalesced]:
-                parts = self._decode([indices, values])
-                return torch.sparse_coo_tensor(*parts, shape, is_coalesced=coalesced, check_invariants=True)
+                where, what = self._decode([indices, values])
+                return torch.sparse_coo_tensor(
+                    where, what, shape, is_coalesced=coalesced, check_invariants=True
+                )
             case (("ndarray" | "scalar"), [name, dtype, shape]) if np.dtype(dtype).kind in "biufcSUMm":
                 raw = self.tensors[name].numpy()
                 array = raw.view(dtype).reshape(shape) if raw.size else np.empty(0, dtype).reshape(shape)
@@ -107,6 +109,7 @@ class Decoder:
 
 
 def _generator(kind: type, device: str | None, state: Any) -> Any:
+    generator: Any
     if kind is torch.Generator:
         if device != "cpu" and not torch.cuda.is_available():
             return state  # Read on a machine with no such device, the bare state is all there can be.

@@ -22,8 +22,8 @@ FACTORIES = {factory.__name__: factory for factory in (int, float, list, dict, s
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 
 _PLAIN = frozenset({type(None), bool, int, float, str})
-_SEQUENCES = {tuple: "tuple", set: "set", frozenset: "frozenset", torch.Size: "size"}
-_MAPPINGS = {dict: "dict", OrderedDict: "ordered", Counter: "counter"}
+_SEQUENCES: dict[type, str] = {tuple: "tuple", set: "set", frozenset: "frozenset", torch.Size: "size"}
+_MAPPINGS: dict[type, str] = {dict: "dict", OrderedDict: "ordered", Counter: "counter"}
 
 
 def generator_state(generator: Any) -> Any:
@@ -98,7 +98,7 @@ class State:
 
     def _pairs(self, mapping: Any, path: str) -> list[Any]:
         """Keys and values in turn, since JSON's own keys can only be text."""
-        flat = []
+        flat: list[Any] = []
         for key, value in mapping.items():
             flat += (self._encode(key, f"{path}/(a key)"), self._encode(value, f"{path}/{key}"))
         return flat
@@ -134,7 +134,7 @@ class State:
             if sharded.is_dtensor(value):
                 self.distributed[path] = value
                 return {"dtensor": [path, sharded.describe(value), self._tensor(sharded.local(value), path)]}
-            if isinstance(value, torch.nn.parameter.UninitializedTensorMixin):
+            if torch.nn.parameter.is_lazy(value):
                 raise InputError(
                     f"{path} is a lazy parameter. Run one batch through the model before tracking it."
                 )
@@ -154,7 +154,7 @@ class State:
         order = None
         if not tensor.is_contiguous():
             # Keep the order in memory (channels last, say): kernels are chosen by it.
-            order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+            order = sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
             tensor = tensor.permute(order).contiguous()
         name = self._store(tensor, path)
         if order is None and not value.requires_grad and kind is torch.Tensor:

@@ -136,6 +136,7 @@ def _with_secrets(job: Job, job_file: str | None) -> Job:
             known |= load(Path(job_file)).job.env
     if missing := [name for name in hidden if name not in known]:
         raise InputError(
-            f"the run needs {', '.join(missing)}, and secrets are not recorded. Export it, or submit the job file again."
+            f"the run needs {', '.join(missing)}, and secrets are not recorded. Export it, or "
+            "submit the job file again."
         )
     return replace(job, env=job.env | {name: known[name] for name in hidden})

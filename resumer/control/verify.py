@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -55,7 +56,7 @@ def verify(file: JobFile, steps: int, *, local: bool, tell: Callable[[str], None
         attempts = attempts_of(RunDir(folder / "interrupted"))
         interruptions: list[dict[str, object]] = [
             {"step": record.end_step, "reason": record.reason, "processes_after": after.processes}
-            for (record, _), (after, _) in zip(attempts, attempts[1:], strict=False)
+            for (record, _), (after, _) in itertools.pairwise(attempts)
         ]
         result, difference = "identical", compare.first_difference(reference, resumed, resumed=True)
         if difference:

@@ -92,7 +92,7 @@ class Resumer(Callback):
 
         vars(fit_loop)["advance"] = advance
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
         if self._driver:
             self._driver.log({"loss": outputs.get("loss") if isinstance(outputs, dict) else outputs})
 
@@ -133,7 +133,7 @@ class Resumer(Callback):
         randomness.set_states(
             randomness.of_process(trainer.lightning_module.device), states[trainer.global_rank]
         )
-        epoch_loop = trainer.fit_loop.epoch_loop
+        epoch_loop: Any = trainer.fit_loop.epoch_loop
 
         def on_run_start(fetcher: Any) -> None:
             # Lightning began this epoch's data before the generators were back. Begin it where a fit does.

@@ -86,7 +86,8 @@ def _check_depth(text: str, source: str) -> None:
     for event in yaml.parse(text, yaml.SafeLoader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > MAX_DEPTH:
-            raise InputError(f"{source}:{event.start_mark.line + 1}: nested more than {MAX_DEPTH} deep.")
+            line = event.start_mark.line + 1 if event.start_mark else 1
+            raise InputError(f"{source}:{line}: nested more than {MAX_DEPTH} deep.")
 
 
 class _Builder:

@@ -57,9 +57,10 @@ def load(path: Path, overrides: Sequence[str] = ()) -> JobFile:
     job = _job(flat, path)
     notes = []
     if job.time and "preemption.warning" not in flat and job.preemption.warning > job.time / 4:
-        job = replace(job, preemption=replace(job.preemption, warning=job.time / 4))
+        warning = job.time / 4
+        job = replace(job, preemption=replace(job.preemption, warning=warning))
         notes.append(
-            f"the warning comes {values.show_duration(job.time / 4)} before the time limit, since the usual "
+            f"the warning comes {values.show_duration(warning)} before the time limit, since the usual "
             "2m would take too much of it. Set preemption.warning to change that."
         )
     _check(job, flat, path)

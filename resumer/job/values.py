@@ -129,7 +129,7 @@ def size(text: str) -> int:
     # A small bare number is far more often a forgotten G than a wish for a few megabytes.
     if not match or (not match[2] and 0 < float(match[1]) < 1024):
         raise ValueError("expected a size with its unit, such as 64G or 500M")
-    return math.ceil(float(match[1]) * 1024 ** (1 + "kmgt".index(match[2] or "m")))
+    return math.ceil(float(match[1]) * (1024 << 10 * "kmgt".index(match[2] or "m")))
 
 
 def nodes(text: str) -> Nodes:

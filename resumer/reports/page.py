@@ -18,7 +18,8 @@ _STYLE = """
   :root { --ink: #e6eaf0; --soft: #9aa5b4; --line: #333c49; --card: #1b212a; --back: #11151b } }
 body { font: 15px/1.45 system-ui, sans-serif; color: var(--ink); background: var(--back); margin: 0 }
 main { max-width: 1040px; margin: 0 auto; padding: 24px }
-section { background: var(--card); border: 1px solid var(--line); border-radius: 10px; padding: 20px 24px; margin: 18px 0 }
+section { background: var(--card); border: 1px solid var(--line); border-radius: 10px;
+  padding: 20px 24px; margin: 18px 0 }
 h1 { font-size: 22px; margin: 0 } h2 { font-size: 19px; margin: 0; overflow-wrap: anywhere }
 h2 small, h3, th, dt, .soft { color: var(--soft); font-weight: 400; font-size: 13px }
 h3 { margin: 20px 0 6px; text-transform: uppercase; letter-spacing: .05em }
@@ -146,8 +147,10 @@ def _curve(name: str, points: Sequence[tuple[int, float]], run: Mapping[str, Any
         if each["step"] is not None and first <= each["step"] <= last
     )
     return (
-        f'<div><h3>{_e(name)}</h3><svg viewBox="0 0 480 152" style="max-width: 560px" role="img" aria-label="{_e(name)}">'
+        f'<div><h3>{_e(name)}</h3><svg viewBox="0 0 480 152" style="max-width: 560px" '
+        f'role="img" aria-label="{_e(name)}">'
         f'<line x1="64" x2="474" y1="132" y2="132"/>{cuts}<polyline points="{line}"/>'
-        f'<text x="58" y="13" text-anchor="end">{high:.3g}</text><text x="58" y="130" text-anchor="end">{low:.3g}</text>'
+        f'<text x="58" y="13" text-anchor="end">{high:.3g}</text><text x="58" y="130" '
+        f'text-anchor="end">{low:.3g}</text>'
         f'<text x="64" y="148">{first}</text><text x="474" y="148" text-anchor="end">step {last}</text></svg></div>'
     )

@@ -29,7 +29,7 @@ def read(path: Path, kind: type[T]) -> T | None:
 def build(kind: type[T], data: object, what: object) -> T:
     """Unknown fields are ignored and missing ones take their defaults, so records can grow."""
     try:
-        return typing.cast(T, _reader(kind)(data))
+        return typing.cast(T, _reader(typing.cast(Any, kind))(data))
     except (TypeError, OverflowError) as error:
         raise Damaged(f"{what} is not a valid record: {error}") from None
 

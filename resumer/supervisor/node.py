@@ -47,7 +47,9 @@ class Supervisor:
 
     def run(self) -> None:
         while not self.dismissed and not (self.ended and self.orders.closed):
-            sources = [self.inbox] if self.orders.closed else [self.inbox, self.orders]
+            sources: list[Inbox | channel.Reader] = (
+                [self.inbox] if self.orders.closed else [self.inbox, self.orders]
+            )
             if self.orders in select.select(sources, [], [], POLL_SECONDS)[0]:
                 for _, order in self.orders.read():
                     self.obey(order)

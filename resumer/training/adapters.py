@@ -116,7 +116,7 @@ def by_number(name: str, imported: Any, keys: list[str | None]) -> Any:
     return {
         "state": {numbers[str(key)]: value for key, value in imported.get("state", {}).items()},
         "param_groups": [
-            {**group, "params": sorted(numbers[str(key)] for key in group["params"])}  # type: ignore[type-var]
+            {**group, "params": sorted(numbers[str(key)] for key in group["params"])}
             for group in imported["param_groups"]
         ],
     }
@@ -137,11 +137,8 @@ class InPlace(Adapter):
         return self.target
 
     def set(self, value: Any) -> None:
-        if isinstance(self.target, (dict, list)):
-            merged = _merge(self.target, value)
-        else:
-            merged = _copy_into(self.target, value)
-        if merged is not self.target:
+        restore = _merge if isinstance(self.target, (dict, list)) else _copy_into
+        if restore(self.target, value) is not self.target:
             raise Refused(f"{self.name} was saved with another type or shape. Undo that, or pass --fresh.")
 
     def classify(self, state: State, added: Iterable[str]) -> None:

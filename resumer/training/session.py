@@ -147,7 +147,8 @@ class Session:
             )
         else:
             raise Refused(
-                f"the checkpoint holds {', '.join(sorted(saved))}, but the script tracks {', '.join(sorted(now)) or 'nothing'}.\n"
+                f"the checkpoint holds {', '.join(sorted(saved))}, but the script tracks "
+                f"{', '.join(sorted(now)) or 'nothing'}.\n"
                 "Track the same names before the loop, accept it with `allow_changes: [tracked]`, or pass --fresh."
             )
 

@@ -15,6 +15,8 @@ from resumer.errors import InputError, Refused, ResumerError
 
 T = TypeVar("T")
 
+_stores: Any = dist  # Its type stubs leave these public classes out.
+
 
 class World:
     def __init__(self, gpus: bool | None, supervised: bool) -> None:
@@ -27,7 +29,7 @@ class World:
         patience = timedelta(days=7) if supervised else timedelta(hours=2)
         self.group: Any = dist.new_group(backend="gloo", timeout=patience) if self.size > 1 else None
         # Private, but the only way to the store that the ranks already share.
-        self.store = dist.PrefixStore("resumer", dist.distributed_c10d._get_default_store())
+        self.store = _stores.PrefixStore("resumer", dist.distributed_c10d._get_default_store())
         self.host = os.uname().nodename
 
     def broadcast(self, value: T) -> T:
@@ -107,4 +109,4 @@ def _join(device: torch.device) -> None:
         dist.init_process_group(backend)
     else:  # A group of one, so that a script written for DDP also runs under bare `python`.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        dist.init_process_group(backend, store=_stores.HashStore(), rank=0, world_size=1)

@@ -83,7 +83,8 @@ def render(results):
         )
     rows = [
         [
-            f"{title} ({f['seconds'] * 1000:.0f} ms a step; quartiles {f['low']:.3f} to {f['high']:.3f} of {f['pairs']} pairs)",
+            f"{title} ({f['seconds'] * 1000:.0f} ms a step; quartiles {f['low']:.3f} to "
+            f"{f['high']:.3f} of {f['pairs']} pairs)",
             most,
             _judged(f["ratio"], most, "{:.3f}"),
         ]

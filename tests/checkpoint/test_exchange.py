@@ -127,7 +127,8 @@ def test_files_that_a_node_wrote_to_its_own_disk_are_diagnosed(tmp_path, capsys)
     snippets.run(tmp_path, """
         import torch.distributed.checkpoint as dcp
         torch.distributed.init_process_group("gloo")
-        dcp.save({"model": nn.Sequential(*[nn.Linear(9, 9) for _ in range(3)]).state_dict()}, checkpoint_id=f"{HERE}/from")
+        model = nn.Sequential(*[nn.Linear(9, 9) for _ in range(3)])
+        dcp.save({"model": model.state_dict()}, checkpoint_id=f"{HERE}/from")
     """, 3)  # fmt: skip
     (tmp_path / "from/__2_0.distcp").unlink()
     assert do_import(tmp_path, tmp_path / "from") == 2

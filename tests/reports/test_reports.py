@@ -95,7 +95,8 @@ def test_each_second_is_charged_to_its_cause(tmp_path, capsys):
 
 
 def test_the_page_in_a_real_browser(run, tmp_path):
-    assert main(["report", str(run.path), "--output", str(page := tmp_path / "report.html")]) == 0
+    page = tmp_path / "report.html"
+    assert main(["report", str(run.path), "--output", str(page)]) == 0
     quiet = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
     quiet += ["--disable-component-update", "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND"]
     command = [
@@ -117,6 +118,7 @@ def test_the_page_in_a_real_browser(run, tmp_path):
 def test_metrics_pass_promtool_and_an_unreadable_run_is_skipped(run, tmp_path, capsys):
     (tmp_path / "broken").mkdir()
     (tmp_path / "broken/run.json").write_text("{")
+    file = tmp_path / "resumer.prom"
     assert (
         main(
             [
@@ -124,7 +126,7 @@ def test_metrics_pass_promtool_and_an_unreadable_run_is_skipped(run, tmp_path, c
                 str(run.path.parent),
                 str(tmp_path),
                 "--output",
-                str(file := tmp_path / "resumer.prom"),
+                str(file),
             ]
         )
         == 0

@@ -73,7 +73,10 @@ def test_the_size_limit_names_the_largest_part(tmp_path):
 def test_the_lock_needs_no_flock_and_outlives_no_holder(tmp_path, monkeypatch):
     monkeypatch.delattr(fcntl, "flock")
     monkeypatch.setattr(lock, "WAIT_SECONDS", 0.2)
-    code = f"import os, pathlib\nfrom resumer.runs import lock\nwith lock.starting(pathlib.Path({str(tmp_path)!r}, 'r')): os._exit(0)"
+    code = (
+        "import os, pathlib\nfrom resumer.runs import lock\nwith "
+        f"lock.starting(pathlib.Path({str(tmp_path)!r}, 'r')): os._exit(0)"
+    )
     subprocess.run([sys.executable, "-c", code], check=True)
     os.utime(tmp_path / ".r.lock", (0, 0))
     with lock.starting(tmp_path / "r"):

@@ -94,7 +94,10 @@ def test_every_spread_gives_the_same_tree_with_few_partial_sums(logical):
     ],
 )
 def test_what_cannot_be_exact_is_refused(tmp_path, model, loop, message):
-    text = f"run = resumer.start(0, logical_ranks=2)\nrun.track(model={model})\nloader = torch.utils.data.DataLoader(range(4))\n{loop}"
+    text = (
+        f"run = resumer.start(0, logical_ranks=2)\nrun.track(model={model})\nloader = "
+        f"torch.utils.data.DataLoader(range(4))\n{loop}"
+    )
     assert message in snippets.run(tmp_path, text, expect=1).log
 
 

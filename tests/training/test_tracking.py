@@ -60,7 +60,10 @@ def test_values_come_back_with_their_types_and_in_place(tmp_path):
     ],
 )
 def test_misuse_is_refused_at_once_and_by_name(tmp_path, line, message):
-    text = f"import dataclasses\nConfig = dataclasses.make_dataclass('Config', ['a'])\nConfig.__module__ = '__main__'\nrun = resumer.start(0)\n{line}"
+    text = (
+        "import dataclasses\nConfig = dataclasses.make_dataclass('Config', ['a'])\n"
+        f"Config.__module__ = '__main__'\nrun = resumer.start(0)\n{line}"
+    )
     result = snippets.run(tmp_path, text, expect=1)
     assert message in result.log
     assert "Traceback" not in result.log

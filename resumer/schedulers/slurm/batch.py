@@ -94,7 +94,7 @@ class Batch:
 
     def _executor(self, folder: Path) -> SlurmExecutor:
         executor = _Executor(folder)
-        executor.batch = self
+        executor.request = self
         # `#SBATCH` lines cannot quote every text. All options also go on the command line, which can,
         # and which wins over any SBATCH_* variable in the user's shell.
         shown = {
@@ -131,7 +131,7 @@ class Batch:
 
 
 class _Executor(SlurmExecutor):
-    batch: Batch
+    request: Batch
 
     @classmethod
     def affinity(cls) -> int:
@@ -141,7 +141,7 @@ class _Executor(SlurmExecutor):
         """As the parent's, but with a time limit, a clean environment and no files left behind."""
         script = self.folder / "job.sh"
         script.write_text(self._make_submission_file_text(command, ""), errors="surrogateescape")
-        job_id = self._get_job_id_from_submission_command(self.batch.call_sbatch(script))
+        job_id = self._get_job_id_from_submission_command(self.request.call_sbatch(script))
         return self.job_class(folder=self.folder, job_id=job_id)
 
 

@@ -24,9 +24,6 @@ class Dealt(Indexed):
             )
         super().__init__(loader)
         self.count, self.hosted, self.wrap = count, hosted, wrap
-        self.distributed = (
-            type(self.sampler) is BatchSampler and type(self.sampler.sampler) is DistributedSampler
-        )
         if self.distributed:
             self.length = len(self._sampler_of(0))
         elif split := [each for each in source.samplers_of(loader) if hasattr(each, "num_replicas")]:

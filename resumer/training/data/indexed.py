@@ -62,6 +62,8 @@ class Indexed(Source):
         self.loader = loader
         self.batched = loader.batch_sampler is not None
         self.sampler = loader.batch_sampler if self.batched else loader.sampler
+        inner = getattr(self.sampler, "sampler", None)
+        self.distributed = type(self.sampler) is BatchSampler and type(inner) is DistributedSampler
         sizes = (getattr(each, "batch_size", None) for each in source.samplers_of(loader))
         self.signature = {
             "batch_size": next((size for size in sizes if type(size) is int), None),
@@ -127,7 +129,7 @@ class Indexed(Source):
         """After a change of size in this epoch: how many samples were used up by then, and at which turn."""
         if saved is None or alike:
             return saved["redealt"] if saved else None
-        if type(self.sampler) is not BatchSampler or type(self.sampler.sampler) is not DistributedSampler:
+        if not self.distributed:
             self.context.journal.warn(
                 "only a DistributedSampler's epoch can be dealt anew: samples of this one may repeat."
             )

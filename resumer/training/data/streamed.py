@@ -154,7 +154,7 @@ class _WithRandomState(IterableDataset[Any]):
         setattr(self.inner, name, value)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.inner)
+        return iter(self.inner)  # type: ignore[no-any-return]
 
     def state_dict(self) -> dict[str, Any]:
         return {"inner": self.inner.state_dict(), "random": randomness.states(randomness.GLOBAL)}
