@@ -36,6 +36,8 @@ class Slot(enum.IntEnum):
     """A loop was entered and has not ended."""
     SAVING = 9
     OUTCOME = 10
+    WRITING = 11
+    """The part of SAVING in which the rank waits for storage, and not for other ranks."""
 
 
 class Outcome(enum.IntEnum):

@@ -131,7 +131,7 @@ class Attempt:
         never_started = any(not r.armed and not r.told_to_stop and not r.outcome for r in self.reports)
         if (self.any_rank("failed") and not lenient) or (self.stopping and never_started):
             self._kill_within(0 if never_started and self.stopping else AFTER_FAILURE_SECONDS)
-        if self._launched and not self._killed and not self._kill_at:
+        if self._launched and not self._killed:
             beats, moves = (sum(node.pulse.get(key, 0) for node in self.nodes) for key in ("beats", "moves"))
             self._hang = self._watchdog.check(
                 self._clock, beats=beats, moves=moves, looping=self.any_rank("looping")

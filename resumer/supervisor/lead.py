@@ -261,5 +261,6 @@ class Lead:
             return False
         if result == "cancelled":
             folder.write_record(replace(record, action="cancel", reason="cancelled"))
-        self.inbox.take()  # Signals so far were meant for the attempt that has ended.
+        for number in set(self.inbox.take()) - set(STOP_SIGNALS):  # Stops were meant for the last attempt.
+            signal.raise_signal(number)
         return result == "here"

@@ -14,6 +14,7 @@ import traceback
 from pathlib import Path
 
 from resumer.errors import InputError, Refused
+from resumer.job import secrets
 from resumer.runs import processes
 from resumer.runs.board import ENV_ATTEMPT, STOPPED_STATUS, Board, Outcome, Slot
 from resumer.runs.directory import AttemptDir
@@ -21,6 +22,9 @@ from resumer.runs.records import Launch
 
 STACK_SIGNAL = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else signal.SIGXFSZ
 TICK_SECONDS = 0.5
+LONGEST_WRITE_SECONDS = 3600.0
+"""Up to this, a rank that waits for its disk is not hung, however short the hang_timeout is."""
+
 MAX_ERROR_CHARS = 20_000
 
 
@@ -50,6 +54,7 @@ def main() -> int:
     if board[Slot.PID] != os.getpid():  # a child that the script forked
         return int(error is not None)
     if error:
+        error = secrets.hide(error, os.environ)
         with contextlib.suppress(OSError):
             Path(board.error_file).write_text(error[-MAX_ERROR_CHARS:], errors="replace")
         with contextlib.suppress(OSError):
@@ -99,13 +104,16 @@ def _in_snapshot(entry: str, root: str, snapshot: Path) -> str:
 
 def _show_life(board: Board) -> None:
     """A main thread that keeps turning up in new places is working, even if no step ends."""
-    main_thread, last = threading.main_thread().ident or 0, None
+    main_thread, last, writing = threading.main_thread().ident or 0, None, 0.0
     while True:
         frame = sys._current_frames().get(main_thread)
         place = frame and (id(frame.f_code), frame.f_lasti)
         del frame
         board[Slot.MOVES] += place != last
         board[Slot.TICKS] += 1
+        writing = writing + TICK_SECONDS if board[Slot.WRITING] else 0
+        if 0 < writing < LONGEST_WRITE_SECONDS:
+            board.beat()
         last = place
         time.sleep(TICK_SECONDS)
 

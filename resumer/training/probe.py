@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 import xxhash
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from resumer.checkpoint import sharded, tensors
 from resumer.runs import trace, typed
@@ -52,7 +52,8 @@ class Probe(Observer):
         self.hooks = contextlib.ExitStack()
         self.untracked: dict[str, str] = {}
         self.suspects: dict[str, Any] = {}
-        register_optimizer_step_pre_hook(lambda optimizer, *_: self._reduced(optimizer))
+        # After the step, since with a closure the backward pass is inside it.
+        register_optimizer_step_post_hook(lambda optimizer, *_: self._reduced(optimizer))
 
     def note(self, stage: str, name: str, value: Any) -> None:
         """With logical ranks, what lies outside the shares is the same everywhere, and process 0 records it."""

@@ -72,7 +72,7 @@ class Saver:
         self._thread: threading.Thread | None = None
         self._copied, self._done = threading.Event(), threading.Event()
         self._copied.set()
-        self._changing_folders = threading.Lock()  # A commit waits for the pruning after the one before.
+        self._changing_folders = threading.Lock()  # A save waits for the pruning after the last.
         register_optimizer_step_pre_hook(self._before_step)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -145,23 +145,20 @@ class Saver:
         return result
 
     def _run(self, part: Part, manifest: Manifest, background: bool, began: float) -> None:
-        receipt, draft = (
-            self._write(part, manifest.step, background),
-            self.desk.draft(self._serial, manifest.step),
-        )
-        result = None
         with self._changing_folders:
             try:
-                self._barrier.arrive(self._serial, receipt)
+                self._barrier.arrive(self._serial, self._write(part, manifest.step, background))
                 result = self._commit(manifest, began) if self.world.rank == 0 else None
             except Exception as error:
                 result = Result(manifest.step, error=str(error), superseded=isinstance(error, Superseded))
-            if self.world.rank == 0 and result and not result.folder:
-                shutil.rmtree(draft, ignore_errors=True)
-                self._report_failure(result)
-            self.result = result
-            self.board[Slot.SAVING] = 0 if background else 1
-            self._done.set()
+            try:
+                if self.world.rank == 0 and result and not result.folder:
+                    shutil.rmtree(self.desk.draft(self._serial, manifest.step), ignore_errors=True)
+                    self._report_failure(result)
+            finally:
+                self.result = result
+                self.board[Slot.SAVING] = 0 if background else 1
+                self._done.set()
             if result and result.folder:
                 try:
                     self._pruner.prune(manifest.step)
@@ -175,12 +172,15 @@ class Saver:
                     self._staging.finish()
             finally:
                 self._copied.set()
+            self.board[Slot.WRITING] = 1
             draft = self.desk.open_draft(self._serial, step)
             self._entries = part.write(draft, step, self.previous, background, self.board.beat)
         except Changed as tensor:
             return {"error": f"{tensor} was changed before the optimizer's next step", "changed": True}
         except Exception as error:
             return {"error": f"rank {self.world.rank} on {self.world.host}: {error}"}
+        finally:
+            self.board[Slot.WRITING] = 0
         return {"files": self._entries}
 
     def _commit(self, manifest: Manifest, began: float) -> Result:

@@ -4,13 +4,13 @@ import json
 import os
 import shutil
 import site
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 
-import resumer
 from tests.schedulers.test_slurm import job_id, lab_do, queue
 from tests.support.project import ROOT, Project, wait_for
 
@@ -35,9 +35,9 @@ def sweep(project, hold):
     )
 
 
-def profile(path):
+def profile(path, python=sys.executable):
     """A container command is any command that runs its arguments."""
-    container = ["env", "BOXED=yes", f"PATH={Path(sys.executable).parent}:/usr/bin:/bin"]
+    container = ["env", "BOXED=yes", f"PATH={Path(python).parent}:/usr/bin:/bin"]
     boxed = {"container": container, "network_interface": "eth0", "slurm": {"partition": "nograce"}}
     path.write_text(json.dumps({"profiles": {"boxed": boxed}}))
     return str(path)
@@ -60,39 +60,34 @@ def test_here_the_members_of_a_sweep_take_turns(project, own_home):
     assert_only_the_unfinished_member_runs_again(project)
 
 
+def public_python(folder):
+    """This Python and its packages may lie under root's home. Returns a way to them that is open to all."""
+    parts = {"python": sys.base_prefix, "site": site.getsitepackages()[0], "resumer": ROOT / "resumer", "templates": ROOT / "templates"}
+    for name, source in parts.items():
+        if source == "/usr":
+            (folder / name).symlink_to(source)
+        elif subprocess.run(["cp", "-alT", source, folder / name], capture_output=True).returncode:
+            subprocess.run(["cp", "-aT", source, folder / name], check=True)
+    return folder / f"python/bin/python3.{sys.version_info.minor}"
+
+
 @pytest.fixture
 def user(lab):
-    """A project of someone who is not root. They may pass through the folders that lead to this Python."""
-    folder = Path(tempfile.mkdtemp(prefix="resumer-user-"))
-    shutil.chown(folder, "nobody")
-    needed = [Path(each).resolve() for each in (sys.executable, *site.getsitepackages(), resumer.__file__)]
-    closed = {
-        parent: parent.stat().st_mode
-        for path in needed
-        for parent in path.parents
-        if not parent.stat().st_mode & 1
-    }
-    project = Project(folder, on_lab=True)
-    project.prefix += ["setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups"]
-    project.env = {
-        "HOME": str(folder),
-        "XDG_STATE_HOME": f"{folder}/.state",
-        "XDG_CONFIG_HOME": f"{folder}/.config",
-    }
-    project.env |= {
-        "RESUMER_SITE_CONFIG": profile(folder / ".site.yaml"),
-        "USER": "nobody",
-        "LOGNAME": "nobody",
-    }
-    try:
-        for parent, mode in closed.items():
-            parent.chmod(mode | 1)
+    """A project of someone who is not root."""
+    with tempfile.TemporaryDirectory(prefix="resumer-user-") as name:
+        (public := Path(name)).chmod(0o755)
+        project = Project(public / "home", on_lab=True)
+        shutil.chown(home := project.folder, "nobody")
+        project.python = public_python(public)
+        project.prefix += ["setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups"]
+        project.env = {
+            **{"HOME": str(home), "XDG_STATE_HOME": f"{home}/.state", "XDG_CONFIG_HOME": f"{home}/.config"},
+            **{"USER": "nobody", "LOGNAME": "nobody", "PATH": "/usr/bin:/bin:/usr/sbin:/sbin"},
+            **{"PYTHONPATH": f"{public}:{public}/site", "LD_LIBRARY_PATH": f"{public}/python/lib"},
+            "RESUMER_SITE_CONFIG": profile(home / ".site.yaml", project.python),
+        }
         yield project
-    finally:
         project.close()
-        for parent, mode in closed.items():
-            parent.chmod(mode)
-        shutil.rmtree(folder)
 
 
 def test_an_ordinary_user_sweeps_as_one_array_and_uses_every_tool(user):

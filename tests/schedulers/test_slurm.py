@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import signal
 import sys
 import threading
 
@@ -123,8 +122,8 @@ def test_the_example_goes_through_every_interruption_and_ends_identical(lab, tmp
     assert losses[-1] < 0.6 * losses[0]
 
 
-def test_signals_to_the_batch_shell_the_steps_the_whole_job_and_nodes_apart(lab):
-    lab.job({"hold": [1, 3, 5, 7], "workers": 1}, retries=0)
+def test_signals_to_the_batch_shell_the_steps_and_the_whole_job(lab):
+    lab.job({"hold": [1, 3, 5], "workers": 1}, retries=0)
     shim(
         lab,
         "scontrol",
@@ -144,14 +143,10 @@ def test_signals_to_the_batch_shell_the_steps_the_whole_job_and_nodes_apart(lab)
     for step, options in ((1, ["--batch"]), (3, []), (5, ["--full"])):
         lab.holding(step)
         lab.call("scancel", "--signal=USR2", *options, first)
-    lab.holding(7)
-    first_node, *_, last_node = lab.processes("resumer.supervisor.node")[1:]
-    last_node.send_signal(signal.SIGUSR1)
-    first_node.send_signal(signal.SIGUSR1)
     finish(lab)
-    assert lab.reasons() == ["preempted"] * 4 + ["completed"]
+    assert lab.reasons() == ["preempted"] * 3 + ["completed"]
     assert job_id(lab) == first and (lab.folder / "failed").exists()
-    assert all(sum(e["event"] == "saved" for e in lab.run.attempt(n).events()) == 1 for n in range(1, 6))
+    assert all(sum(e["event"] == "saved" for e in lab.run.attempt(n).events()) == 1 for n in range(1, 5))
     lab.assert_identical()
 
     wait_for(lambda: not queue(lab), "the job to end")
@@ -322,3 +317,11 @@ def test_with_no_controller_nothing_is_submitted(lab):
 def test_failing_setup_lines_are_shown(lab):
     error = lab.job(setup=["echo no such module", "false"]).submit("--wait", status=1).stderr
     assert "ended in its setup lines" in error and "no such module" in error
+
+
+def test_the_status_of_many_runs_takes_one_query(lab):
+    lab.job(sweep={"grid": {"--n": list(range(30))}}, slurm={"hold": True}).submit()
+    for name in ("squeue", "sacct", "scontrol"):
+        shim(lab, name, f"echo {name} >> {lab.folder}/asked")
+    assert lab.resumer("status").stdout.count("pending") == 30
+    assert (lab.folder / "asked").read_text() == "squeue\n"

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import sys
+import time
 
 import psutil
 import pytest
@@ -20,18 +21,19 @@ def supervisors(project):
 
 
 def test_signals_to_any_part_of_the_job_cost_no_retry_and_change_nothing(project):
-    project.job({"hold": [1, 3, 5, 7, 9], "workers": 1}, nodes=3, retries=0)
+    project.job({"hold": [1, 3, 5, 7], "workers": 1, "late": [3], "late_seconds": 5}, nodes=3, retries=0)
     submit = project.start()
     os.kill(project.holding(1)[1], signal.SIGUSR1)
     project.holding(3)
-    supervisors(project)[2].send_signal(signal.SIGUSR2)
+    first, _, last = supervisors(project)
+    last.send_signal(signal.SIGUSR2)
+    time.sleep(2)  # The nodes hear of it 2 s apart, during one slow step.
+    first.send_signal(signal.SIGUSR2)
     project.holding(5)
     for process in project.processes():
         process.send_signal(signal.SIGTERM)
     project.holding(7)
     assert "preempted" in project.resumer("preempt", "job").stdout
-    project.holding(9)
-    project.release(9)
     assert submit.wait(200) == 0, project.story()
     assert project.reasons() == ["preempted"] * 4 + ["completed"]
     attempts = project.status()["attempts"]
@@ -139,7 +141,7 @@ def test_a_killed_agent_or_supervisor_leaves_no_process_and_the_run_goes_on(proj
 
 
 def test_a_save_of_45_s_commits_though_every_process_got_term(project):
-    project.job({"hold": [4], "writing": {"kind": "slow", "seconds": 45, "steps": [4]}}, retries=0)
+    project.job({"hold": [4], "writing": {"kind": "slow", "seconds": 45, "steps": [4]}}, retries=0, hang_timeout="30s")
     submit = project.start()
     project.holding(4)
     for process in project.processes():

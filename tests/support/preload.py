@@ -1,9 +1,11 @@
 """Imported once by the fork server that test ranks come from."""
 
+import contextlib
 import importlib
 import os
 
 os.environ["OMP_NUM_THREADS"] = "1"
 
 for name in ("torch._dynamo", "resumer.training.run", "resumer.lightning", "transformers.trainer"):
-    importlib.import_module(name)
+    with contextlib.suppress(ImportError):  # The core's tests need no framework.
+        importlib.import_module(name)

@@ -34,6 +34,7 @@ class Project:
         self.folder.mkdir(parents=True, exist_ok=True)
         self.run = RunDir(self.folder / "runs/job")
         self.env, self.case, self.started = {}, {}, []
+        self.python = sys.executable
         self.prefix = list(LAB) if on_lab else []
 
     def job(self, case=None, **keys):
@@ -67,7 +68,7 @@ class Project:
         return subprocess.CompletedProcess(command, process.returncode, out, err)
 
     def resumer(self, *args, **how):
-        done = self.call(sys.executable, "-m", "resumer", *args, **how)
+        done = self.call(self.python, "-m", "resumer", *args, **how)
         assert "resumer/cli/" not in done.stderr, done.stderr
         return done
 
