@@ -8,6 +8,7 @@ cannot do.
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import struct
@@ -18,13 +19,13 @@ from pathlib import Path
 import xxhash
 
 from resumer.checkpoint.manifest import FileEntry
+from resumer.checkpoint.sink import Sink
 from resumer.errors import Damaged
 from resumer.runs import files
 
 BLOCK = 4 * 1024**2
 INDEX = ".index"
 _SUMS = ".checksums"
-_WRITE_BACK_BYTES = 32 * 1024**2
 
 checksum = xxhash.xxh3_64_intdigest
 
@@ -72,32 +73,18 @@ def write(
     text += b" " * (-len(text) % 8)
 
     sums: list[int] = []
-    with open(path, "xb", buffering=1024**2) as file:
-        started = position = file.seek(8 + len(text))
+    with contextlib.closing(Sink(path, beat)) as sink:
+        sink.write(bytes(8 + len(text)))  # The header needs the checksums, so it comes last.
         for entry in entries:
             for block in entry.blocks:
-                position += file.write(block)
+                sink.write(block)
                 if entry.sums is None:
                     sums.append(checksum(block))
-                if position - started >= _WRITE_BACK_BYTES:
-                    _start_write_back(file.fileno(), started, position)
-                    started = position
-                    beat()
             sums.extend(entry.sums or ())
-        packed = struct.pack(f"<{len(sums)}Q", *sums)
-        file.write(packed)
+        sink.write(packed := struct.pack(f"<{len(sums)}Q", *sums))
         header = struct.pack("<Q", len(text)) + text.replace(b"0" * 16, b"%016x" % checksum(packed), 1)
-        file.seek(0)
-        file.write(header)
-        file.flush()
-        os.fsync(file.fileno())
+        sink.finish(header)
     return len(header) + end + sums_size, f"{checksum(header):016x}"
-
-
-def _start_write_back(descriptor: int, start: int, stop: int) -> None:
-    """Let the disk work while the rest is still being copied, rather than only during `fsync`."""
-    if hasattr(os, "posix_fadvise"):
-        os.posix_fadvise(descriptor, start, stop - start, os.POSIX_FADV_DONTNEED)
 
 
 @dataclass(frozen=True, slots=True)

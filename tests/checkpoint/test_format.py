@@ -1,6 +1,9 @@
 import collections
 import contextlib
+import errno
+import fcntl
 import json
+import os
 import random
 import struct
 import tracemalloc
@@ -196,3 +199,17 @@ def test_device_fingerprints_notice_what_a_plain_sum_would_not():
     marks = tensors.device_marks(weights)
     assert torch.equal(marks, tensors.device_marks(weights.clone()))
     assert not any(torch.equal(marks, tensors.device_marks(other)) for other in others)
+
+
+@pytest.mark.parametrize("code", [errno.EINVAL, errno.ENOSPC])
+def test_a_refused_direct_write_goes_through_the_cache_and_a_full_disk_is_an_error(tmp_path, monkeypatch, code):
+    pwrite, weights = os.pwrite, torch.randn(5 * BLOCK // 4)
+
+    def picky(descriptor, data, offset):
+        if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT or (code == errno.ENOSPC and offset == 0):
+            raise OSError(code, os.strerror(code))
+        return pwrite(descriptor, data[:1_000_000], offset)
+
+    monkeypatch.setattr(os, "pwrite", picky)
+    with pytest.raises(OSError, match="No space") if code == errno.ENOSPC else contextlib.nullcontext():
+        assert torch.equal(resumer.load(store(tmp_path, 1, weights=weights))["weights"], weights)

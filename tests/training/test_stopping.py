@@ -45,7 +45,7 @@ def test_unprotected_workers_would_die_of_it(tmp_path):
         tmp_path,
         stop=[2],
         children=True,
-        signal="SIGUSR1",
+        signal="SIGTERM",
         workers=1,
         off="worker_protection",
         late=[3],

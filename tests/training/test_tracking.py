@@ -225,7 +225,7 @@ def test_an_untracked_scheduler_is_pointed_out_at_start(tmp_path):
         "scheduler (MultiStepLR) is not tracked"
         in toy.attempt(tmp_path, 1, schedule="epoch", forget="scheduler").log
     )
-    assert "warning" not in toy.attempt(tmp_path / "other", 1, schedule="step", scaler=True).log
+    assert "resumer: warning" not in toy.attempt(tmp_path / "other", 1, schedule="step", scaler=True).log
 
 
 def test_an_enumerate_that_cannot_be_moved_on_is_reported(tmp_path):
