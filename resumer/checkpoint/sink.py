@@ -79,7 +79,9 @@ class Sink:
                 try:
                     return _write_all(self._direct, buffer, offset)
                 except OSError as error:
-                    if error.errno != errno.EINVAL:  # Some file systems open for direct writes, but take none.
+                    if (
+                        error.errno != errno.EINVAL
+                    ):  # Some file systems open for direct writes, but take none.
                         raise
             _write_all(self._cached, buffer, offset)
         except OSError as error:

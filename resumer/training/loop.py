@@ -51,14 +51,14 @@ class Loop:
         self.in_turn = False
         self.skipped = 0
         """How many batches of the current pass an earlier attempt took."""
-        self._open = self._passing = self._owes_vote = self._left_early = False
+        self._open = self._passing = self._owes_vote = self._left_early = self._exiting = False
         self._epochs: int | None = None
         self._arrivals, self._serial = Barrier(session.world, "arrived"), 0
         self.saved: Place | None = None
         """Where the checkpoint was made, until the script has got there again."""
         if restorer := session.restorer:
             self.saved = Place(**restorer.small(LOOP)) if LOOP in restorer.index.trees else None
-        atexit.register(self._mention_unsaved_end)
+        atexit.register(self._at_exit)
 
     # The outermost loop
 
@@ -150,7 +150,8 @@ class Loop:
                 if not self.end_epoch():
                     self._between_plain_epochs(last=epoch + 1 == count)
         except BaseException:
-            self._leave()
+            if not self._exiting:
+                self._leave()
             raise
         self.close()
 
@@ -194,6 +195,8 @@ class Loop:
                 self._finish_turn()
                 batch = self._boundary(source)
         except BaseException:
+            if self._exiting:  # The script kept the iterator, and the interpreter is being taken down.
+                raise
             if self.in_turn:
                 self._owes_vote = True
                 # A turn that is left by `break` counts if it got as far as an optimizer's step.
@@ -322,8 +325,8 @@ class Loop:
                 "Its data depends on something that is not restored. `resumer verify` shows more."
             )
 
-    def _mention_unsaved_end(self) -> None:
-        session = self.session
+    def _at_exit(self) -> None:
+        session, self._exiting = self.session, True
         failed = hasattr(sys, "last_value") or session.board[Slot.OUTCOME] > Outcome.FINISHED
         if self._left_early and session.unsaved and not failed and not session.stop.raised:
             self.journal.tell(

@@ -16,10 +16,12 @@ from resumer.checkpoint.rankfile import BLOCK, Block
 from resumer.checkpoint.read import Checkpoint, Index, Target
 from resumer.checkpoint.whole import Joiner
 from resumer.errors import Refused
+from resumer.training import collector
 from resumer.training.world import World
 
 
 class Restorer:
+    @collector.paused()
     def __init__(self, checkpoint: Checkpoint, world: World) -> None:
         self.checkpoint, self.world = checkpoint, world
         manifest = checkpoint.manifest

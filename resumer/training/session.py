@@ -19,7 +19,7 @@ from resumer.errors import Refused, ResumerError
 from resumer.runs.board import STOPPED_STATUS, Board, Slot
 from resumer.runs.directory import RunDir
 from resumer.runs.records import Settings
-from resumer.training import adapters, cadence, randomness, replicas
+from resumer.training import adapters, cadence, collector, randomness, replicas
 from resumer.training.agreement import Agreement, Wish
 from resumer.training.bare import BareAttempt
 from resumer.training.cadence import Cadence
@@ -88,6 +88,7 @@ class Session:
 
     # Restoring
 
+    @collector.paused()
     def restore(self, *, last: bool) -> None:
         """Collective. Called on entering the loop, and again at the saved turn.
 
@@ -172,6 +173,7 @@ class Session:
 
     # Saving
 
+    @collector.paused()
     def capture(self, place: object, data: object) -> Snapshot:
         began, tracked = time.monotonic(), self.tracked
         self.journal.flush(self.step, wait=True)
@@ -193,6 +195,7 @@ class Session:
         self.journal.progress.blocked_seconds += time.monotonic() - began
         return Snapshot(self.step, common, own)
 
+    @collector.paused()
     def save(self, snapshot: Snapshot, *, background: bool) -> Result | None:
         """Collective. The result, unless the save goes on in the background."""
         began = time.monotonic()

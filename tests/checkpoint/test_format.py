@@ -202,7 +202,9 @@ def test_device_fingerprints_notice_what_a_plain_sum_would_not():
 
 
 @pytest.mark.parametrize("code", [errno.EINVAL, errno.ENOSPC])
-def test_a_refused_direct_write_goes_through_the_cache_and_a_full_disk_is_an_error(tmp_path, monkeypatch, code):
+def test_a_refused_direct_write_goes_through_the_cache_and_a_full_disk_is_an_error(
+    tmp_path, monkeypatch, code
+):
     pwrite, weights = os.pwrite, torch.randn(5 * BLOCK // 4)
 
     def picky(descriptor, data, offset):

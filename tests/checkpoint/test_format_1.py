@@ -25,6 +25,8 @@ def test_a_paused_run_of_format_1_goes_on_exactly(project, tmp_path):
     ranks.until_done(shutil.copy(STORED / "train.py", tmp_path), case={})
     assert project.run.metrics.read_text() == (tmp_path / "runs/train/metrics.jsonl").read_text()
     for rank in range(3):
-        ours, uninterrupted = (resumer.load(path, rank=rank) for path in (project.run.path, tmp_path / "runs/train"))
+        ours, uninterrupted = (
+            resumer.load(path, rank=rank) for path in (project.run.path, tmp_path / "runs/train")
+        )
         assert ours["seen"] == uninterrupted["seen"]
         assert torch.equal(ours["model"]["weight"], uninterrupted["model"]["weight"])

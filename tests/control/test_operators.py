@@ -62,7 +62,12 @@ def test_here_the_members_of_a_sweep_take_turns(project, own_home):
 
 def public_python(folder):
     """This Python and its packages may lie under root's home. Returns a way to them that is open to all."""
-    parts = {"python": sys.base_prefix, "site": site.getsitepackages()[0], "resumer": ROOT / "resumer", "templates": ROOT / "templates"}
+    parts = {
+        "python": sys.base_prefix,
+        "site": site.getsitepackages()[0],
+        "resumer": ROOT / "resumer",
+        "templates": ROOT / "templates",
+    }
     for name, source in parts.items():
         if source == "/usr":
             (folder / name).symlink_to(source)

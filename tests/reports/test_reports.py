@@ -32,7 +32,10 @@ def run(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("faults"))
     project.env = {"XDG_STATE_HOME": str(project.folder / ".state")}
     project.job(
-        {"stop": [3], "save": [5], "kill": [9], "pace": PACE, "length": 16}, name=NAME, run_dir="runs/job", procs_per_node=1
+        {"stop": [3], "save": [5], "kill": [9], "pace": PACE, "length": 16},
+        name=NAME,
+        run_dir="runs/job",
+        procs_per_node=1,
     )
     project.submit()
     return project.run

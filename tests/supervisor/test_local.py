@@ -141,7 +141,9 @@ def test_a_killed_agent_or_supervisor_leaves_no_process_and_the_run_goes_on(proj
 
 
 def test_a_save_of_45_s_commits_though_every_process_got_term(project):
-    project.job({"hold": [4], "writing": {"kind": "slow", "seconds": 45, "steps": [4]}}, retries=0, hang_timeout="30s")
+    project.job(
+        {"hold": [4], "writing": {"kind": "slow", "seconds": 45, "steps": [4]}}, retries=0, hang_timeout="30s"
+    )
     submit = project.start()
     project.holding(4)
     for process in project.processes():

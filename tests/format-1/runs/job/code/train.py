@@ -1,0 +1,32 @@
+"""Whole numbers only, so that the result is the same on any processor."""
+
+import os
+import random
+import time
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, DistributedSampler
+
+import resumer
+
+run = resumer.start(seed=7)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 1, bias=False))
+torch.nn.init.zeros_(model.module.weight)
+optimizer = torch.optim.SGD(model.parameters(), 1, momentum=1)
+data = range(24)
+loader = DataLoader(data, sampler=DistributedSampler(data), batch_size=2)
+seen = []
+run.track(model=model, optimizer=optimizer)
+run.track_per_rank(seen=seen)
+for _ in run.epochs(2):
+    for batch in run.batches(loader):
+        draws = [int(batch.sum()), random.getrandbits(4), int(np.random.randint(9) + torch.randint(9, ()))]
+        optimizer.zero_grad()
+        (3 * model(torch.tensor(draws, dtype=torch.float32))).backward()
+        model.module.weight.grad.round_()
+        optimizer.step()
+        seen.append(draws)
+        run.log(total=model.module.weight.sum())
+        if run.step == 5 and "HOLD" in os.environ:  # This is where the stored run was paused.
+            time.sleep(float(os.environ["HOLD"]))
