@@ -17,6 +17,8 @@ MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20
 MAX_VALUES = 50_000  # after aliases are expanded
 
+_NO_BREAK = "The file has no-break spaces, as after a paste from a web page. Use plain ones."
+
 
 @dataclass(frozen=True)
 class Node:
@@ -51,8 +53,8 @@ def parse(text: str, source: str) -> Node:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         problem = ", ".join(part for part in (error.context, error.problem) if part)
-        hint = "Indent with spaces." if "'\\t'" in problem else "Quote text that holds : # [ ] { } * or %."
-        raise InputError(f"{source}:{mark.line + 1 if mark else 1}: not YAML: {problem}. {hint}") from None
+        line = mark.line + 1 if mark else 1
+        raise InputError(f"{source}:{line}: not YAML: {problem}. {_hint(text, problem)}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise InputError(f"{source}:{line}: a control character is in the file. Remove it.") from None
@@ -61,6 +63,14 @@ def parse(text: str, source: str) -> Node:
     if len(documents) > 1:
         raise InputError(f"{source}:{documents[1].start_mark.line + 1}: a second document. Use one per file.")
     return _Builder(source).build(documents[0], 0) if documents else Node("", source, null=True)
+
+
+def _hint(text: str, problem: str) -> str:
+    if "'\\t'" in problem:
+        return "Indent with spaces."
+    if "'`'" in problem and "```" in text:
+        return "Remove the lines with ```."
+    return _NO_BREAK if "\xa0" in text else "Quote text that holds : # [ ] { } * or %."
 
 
 def _decode(raw: bytes, path: Path) -> str:

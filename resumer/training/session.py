@@ -127,6 +127,14 @@ class Session:
             adapter, value = chosen[name], values[name]
             if self._imported and isinstance(adapter, adapters.Optimizer):
                 value = adapters.by_number(name, value, self.tracked.layout()["optimizers"][name])
+            if (
+                self.restorer
+                and self.restorer.resized
+                and adapters.is_a(adapter.target, "ZeroRedundancyOptimizer")
+            ):
+                raise Refused(
+                    f"{name} is split by rank, and cannot be resized. Go back to the old world size."
+                )
             adapter.set(value)
 
     @property

@@ -42,7 +42,7 @@ class Injector:
         """One to three faults within a moment, during start-up or training. Then wait for the restart."""
         victim, chance, done = self.victim, self.chance, []
         victim.wait_for(lambda: victim.processes("agent") or not victim.active(), "an attempt")
-        if in_start_up := chance.random() < 0.25:
+        if in_start_up := chance.random() < 0.5:
             time.sleep(chance.uniform(0, 3))
         else:
             victim.wait_for(lambda: victim.training() or not victim.active(), "training")

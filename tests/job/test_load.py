@@ -131,6 +131,8 @@ def test_time_has_slurms_spellings_and_units(read, text, seconds):
         ("name: ../up", "cannot name a folder"),
         ("run_dir: .", "would hold the job's own folder"),
         ("checkpoint:\n\tkeep: 1", "Indent with spaces"),
+        ("nodes:\xa02\ntime: 1h", "no-break spaces"),
+        ("```", "Remove the lines with"),
         ("name: !!python/object/apply:os.getcwd []", "means nothing here"),
         ("---\nscript: b.py", "a second document"),
         ("args: " + "[" * 5000, "nested more than 20 deep"),

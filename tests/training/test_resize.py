@@ -130,3 +130,8 @@ def test_an_inexact_resize_gives_new_ranks_streams_of_their_own(tmp_path):
     """
     log = snippets.run(tmp_path, text, 2, expect=ranks.STOPPED).log + snippets.run(tmp_path, text, 5).log
     assert len({line for line in log.splitlines() if line.startswith("DRAW")}) == 7
+
+
+def test_a_zero_redundancy_optimizer_is_not_resized(tmp_path):
+    toy.attempt(tmp_path, 3, zero=True, stop=[1])
+    assert "cannot be resized" in toy.attempt(tmp_path, 2, zero=True, start={"resize": "inexact"}).log
