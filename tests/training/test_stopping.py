@@ -53,7 +53,7 @@ def test_unprotected_workers_would_die_of_it(tmp_path):
         length=420,
         ranks=[1],
     )
-    assert "DataLoader worker" in result.log
+    assert result.codes[1] == 1, result
 
 
 def test_a_second_signal_during_the_save_changes_nothing(tmp_path):
