@@ -41,9 +41,10 @@ def _measure(folder, ranks, repeats):
             entries = (
                 part.write(draft, step, None, False, lambda: None)
                 if rank == 0
-                else [FileEntry(file_name(rank), rank, 0, "0" * 16)]
+                else [FileEntry(file_name(rank), rank, 2**20, "0" * 16)]
             )
-            (draft / file_name(rank)).touch()
+            with (draft / file_name(rank)).open("ab") as file:
+                file.truncate(entries[0].size)
             Barrier(types.SimpleNamespace(store=store, rank=rank, size=ranks), "written").arrive(
                 step, entries
             )
