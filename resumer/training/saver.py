@@ -72,7 +72,7 @@ class Saver:
         self._thread: threading.Thread | None = None
         self._copied, self._done = threading.Event(), threading.Event()
         self._copied.set()
-        self._changing_folders = threading.Lock()  # A save waits for the pruning after the last.
+        self._changing_folders = threading.Lock()  # A commit waits for the pruning after the last.
         register_optimizer_step_pre_hook(self._before_step)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -145,9 +145,11 @@ class Saver:
         return result
 
     def _run(self, part: Part, manifest: Manifest, background: bool, began: float) -> None:
+        # Outside the lock: the optimizer's step waits for the copy, and must not wait for pruning too.
+        receipt = self._write(part, manifest.step, background)
         with self._changing_folders:
             try:
-                self._barrier.arrive(self._serial, self._write(part, manifest.step, background))
+                self._barrier.arrive(self._serial, receipt)
                 result = self._commit(manifest, began) if self.world.rank == 0 else None
             except Exception as error:
                 result = Result(manifest.step, error=str(error), superseded=isinstance(error, Superseded))
