@@ -100,7 +100,8 @@ class State:
         """Keys and values in turn, since JSON's own keys can only be text."""
         flat: list[Any] = []
         for key, value in mapping.items():
-            flat += (self._encode(key, f"{path}/(a key)"), self._encode(value, f"{path}/{key}"))
+            flat.append(key if type(key) in _PLAIN else self._encode(key, f"{path}/(a key)"))
+            flat.append(value if type(value) in _PLAIN else self._encode(value, f"{path}/{key}"))
         return flat
 
     def _other(self, value: Any, path: str) -> Any:

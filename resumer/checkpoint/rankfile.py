@@ -19,7 +19,7 @@ from pathlib import Path
 import xxhash
 
 from resumer.checkpoint.manifest import FileEntry
-from resumer.checkpoint.sink import Sink
+from resumer.checkpoint.sink import PAGE, Sink
 from resumer.errors import Damaged
 from resumer.runs import files
 
@@ -53,11 +53,16 @@ def _count(size: int) -> int:
 
 
 def write(
-    path: Path, metadata: dict[str, str], entries: Sequence[Entry], beat: Callable[[], None]
+    path: Path,
+    metadata: dict[str, str],
+    entries: Sequence[Entry],
+    beat: Callable[[], None],
+    pages: memoryview | None = None,
 ) -> tuple[int, str]:
-    """Write and sync the file. Returns its size and checksum."""
-    # Widest elements first: that aligns every entry, which other readers need.
-    entries = sorted(entries, key=lambda entry: -min(entry.size & -entry.size, 8))
+    """Write and sync the file. Returns its size and checksum.
+
+    `pages` has the bytes of the first entries, in place of their `blocks`. It goes to disk with no copy.
+    """
     table: dict[str, object] = {"__metadata__": {"checksums": "0" * 16, **metadata}}
     end = 0
     for entry in entries:
@@ -70,11 +75,13 @@ def write(
     sums_size = 8 * sum(_count(entry.size) for entry in entries)
     table[_SUMS] = {"dtype": "U8", "shape": [sums_size], "data_offsets": (end, end + sums_size)}
     text = json.dumps(table, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
+    text += b" " * (-(8 + len(text)) % PAGE)
 
     sums: list[int] = []
-    with contextlib.closing(Sink(path, beat)) as sink:
-        sink.write(bytes(8 + len(text)))  # The header needs the checksums, so it comes last.
+    # The header needs the checksums, so it comes last.
+    with contextlib.closing(Sink(path, 8 + len(text), beat)) as sink:
+        if pages:
+            sink.begin_with(pages)
         for entry in entries:
             for block in entry.blocks:
                 sink.write(block)
@@ -87,7 +94,7 @@ def write(
     return len(header) + end + sums_size, f"{checksum(header):016x}"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Block:
     entry: str
     offset: int

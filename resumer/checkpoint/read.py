@@ -20,7 +20,7 @@ from resumer.errors import Damaged
 from resumer.runs import files
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class StoredTensor:
     entry: str
     dtype: torch.dtype

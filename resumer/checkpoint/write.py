@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -39,13 +39,8 @@ class Piece:
     fingerprint: list[int] | None
     """Of the whole tensor, taken at the checkpoint's step."""
     steady: bool = False
-    copy: memoryview | None = None
-
-    @property
-    def sums(self) -> list[int] | None:
-        if self.fingerprint is None or not self.tensor.is_cpu:
-            return None
-        return self.fingerprint[self.start // BLOCK : -(-self.stop // BLOCK)]
+    sums: Sequence[int] | None = None
+    """The checksums that its blocks had at the checkpoint's step, if they are known."""
 
 
 @dataclass
@@ -54,6 +49,8 @@ class FilePlan:
     frozen: bool
     pieces: list[Piece] = field(default_factory=list)
     own: State | None = None
+    copy: memoryview | None = None
+    """The pieces' bytes end to end, from the start of a page, if they have been copied out of live memory."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +65,7 @@ class Part:
     def __init__(
         self, shared: State, marks: Mapping[str, list[int]], own: Mapping[int, State], world_size: int
     ) -> None:
-        """`marks` has the fingerprints of all shared tensors, and may have those of own ones."""
+        """`marks` has the fingerprints of the frozen tensors, and of any others that are known."""
         self.shared, self.world_size = shared, world_size
         sizes = {name: tensor.nbytes for name, tensor in shared.tensors.items()}
         frozen = {name: size for name, size in sizes.items() if name in shared.frozen}
@@ -83,24 +80,16 @@ class Part:
                     key = (rank, name in self.frozen)
                     if key not in files:
                         files[key] = FilePlan(*key)
-                    piece = Piece(name, shared.tensors[name], start, stop, marks[name], name in shared.steady)
-                    files[key].pieces.append(piece)
+                    files[key].pieces.append(_piece(name, name, shared, start, stop, marks))
         for rank, state in own.items():
             files[rank, False].pieces += [
-                Piece(
-                    OWN + name,
-                    tensor,
-                    0,
-                    tensor.nbytes,
-                    marks.get(name),
-                    name in state.steady and name in marks,
-                )
+                _piece(OWN + name, name, state, 0, tensor.nbytes, marks)
                 for name, tensor in state.tensors.items()
             ]
         self.files = list(files.values())
-
-    def pieces_to_copy(self) -> list[Piece]:
-        return [piece for file in self.files if not file.frozen for piece in file.pieces]
+        for file in self.files:
+            # Widest elements first: that aligns every entry, which other readers need.
+            file.pieces.sort(key=lambda piece: -piece.tensor.itemsize)
 
     def write(
         self, draft: Path, step: int, previous: Previous | None, background: bool, beat: Callable[[], None]
@@ -122,14 +111,15 @@ class Part:
             if previous and old and old.content == content and _link(previous.folder, draft, old, background):
                 return old
         # Frozen tensors are written from live memory even in the background, so they are checked as they go.
-        entries = [_entry(piece, watched=background and file.frozen) for piece in file.pieces]
+        read = _watched if background else _live
+        entries = [_entry(piece, read(piece) if file.copy is None else ()) for piece in file.pieces]
         if file.own is not None:
             index = self._index(file.rank, file.own)
             entries.append(
                 Entry(INDEX, "U8", [len(index)], len(index), rankfile.blocks_of(memoryview(index)))
             )
         metadata = {"resumer": str(FORMAT), "step": str(step), "rank": str(file.rank)}
-        size, checksum = rankfile.write(draft / name, metadata, entries, beat)
+        size, checksum = rankfile.write(draft / name, metadata, entries, beat, file.copy)
         return FileEntry(name, file.rank, size, checksum, content)
 
     def _index(self, rank: int, own: State) -> bytes:
@@ -149,21 +139,28 @@ def _table(state: State) -> dict[str, list[Any]]:
     return {name: [str(t.dtype)[6:], t.shape, t.is_cpu] for name, t in state.tensors.items()}
 
 
-def _entry(piece: Piece, watched: bool) -> Entry:
+def _piece(
+    entry: str, name: str, state: State, start: int, stop: int, marks: Mapping[str, list[int]]
+) -> Piece:
+    tensor, mark = state.tensors[name], marks.get(name)
+    sums = mark[start // BLOCK : -(-stop // BLOCK)] if mark is not None and tensor.is_cpu else None
+    return Piece(entry, tensor, start, stop, mark, name in state.steady, sums)
+
+
+def _entry(piece: Piece, blocks: Iterable[memoryview]) -> Entry:
     tensor, size = piece.tensor, piece.stop - piece.start
     dtype = tensors.SAFETENSORS_DTYPES.get(tensor.dtype)
     shape = [size] if dtype is None else tensor.shape if size == tensor.nbytes else [size // tensor.itemsize]
-    blocks: Iterable[memoryview]
-    if piece.copy is not None:
-        blocks = rankfile.blocks_of(piece.copy)
-    else:
-        blocks = _watched(piece) if watched else tensors.blocks(tensor, piece.start, piece.stop)
     return Entry(piece.entry, dtype or "U8", shape, size, blocks, piece.sums)
+
+
+def _live(piece: Piece) -> Iterable[memoryview]:
+    return tensors.blocks(piece.tensor, piece.start, piece.stop)
 
 
 def _watched(piece: Piece) -> Iterable[memoryview]:
     sums = piece.sums
-    for number, live in enumerate(tensors.blocks(piece.tensor, piece.start, piece.stop)):
+    for number, live in enumerate(_live(piece)):
         block = memoryview(bytes(live))
         if sums is not None and rankfile.checksum(block) != sums[number]:
             raise Changed(piece.entry)

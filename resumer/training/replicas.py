@@ -1,13 +1,22 @@
-"""Find out which tracked state is the same on all ranks. Only that is stored once."""
+"""Find out which tracked state is the same on all ranks. Only that is stored once.
+
+Comparing means that every rank reads all of its state. A background save spares training that wait: what
+was alike at the save before is presumed to be so still, and is compared beside the next forward pass. Each
+rank vouches for its own share as it was at the step. If another holds something else, nothing is committed.
+"""
 
 from __future__ import annotations
 
+import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
-import xxhash
+import torch
 
+from resumer.checkpoint import tensors
 from resumer.checkpoint.encode import State
+from resumer.checkpoint.rankfile import BLOCK, blocks_of, checksum
+from resumer.checkpoint.write import Part
 from resumer.training.world import World
 
 Marks = Mapping[str, list[int]]
@@ -15,10 +24,17 @@ Marks = Mapping[str, list[int]]
 
 def digests(state: State, marks: Marks) -> dict[str, int]:
     """One number for each tree, and one for each tensor."""
-    digest = xxhash.xxh3_64_intdigest
-    trees = {f"tree {name}": digest(json.dumps(tree).encode()) for name, tree in state.trees.items()}
-    forms = {name: f"{tensor.dtype}{tensor.shape}{marks[name]}" for name, tensor in state.tensors.items()}
-    return trees | {name: digest(form.encode()) for name, form in forms.items()}
+    trees = {f"tree {name}": checksum(json.dumps(tree).encode()) for name, tree in state.trees.items()}
+    # The hash of a tuple of whole numbers is the same in every process.
+    return trees | {
+        name: hash((_dtype_number(tensor.dtype), tensor.shape, *marks.get(name, ())))
+        for name, tensor in state.tensors.items()
+    }
+
+
+@functools.cache
+def _dtype_number(dtype: torch.dtype) -> int:
+    return checksum(str(dtype).encode())
 
 
 def separate(state: State, marks: Marks, world: World) -> tuple[State, State]:
@@ -26,7 +42,7 @@ def separate(state: State, marks: Marks, world: World) -> tuple[State, State]:
     same = None
     if world.size > 1:
         mine = digests(state, marks)
-        if not world.same(xxhash.xxh3_64_intdigest(repr(mine).encode())):
+        if not world.same(checksum(repr([*mine.values(), "\0".join(mine)]).encode())):
             first = world.broadcast(mine)
             differs = world.maximum([mine.get(name) != digest for name, digest in first.items()])
             same = [name for name, different in zip(first, differs, strict=True) if not different]
@@ -39,3 +55,26 @@ def separate(state: State, marks: Marks, world: World) -> tuple[State, State]:
     own.trees = {name: tree for name, tree in state.trees.items() if name not in shared.trees}
     own.tensors = {name: tensor for name, tensor in state.tensors.items() if name not in shared.tensors}
     return shared, own
+
+
+def presumable(shared: State, frozen: Iterable[str]) -> set[str]:
+    """A device fingerprints its tensors in no time. Frozen ones need theirs, to be linked to."""
+    steady = shared.steady.difference(frozen)
+    return {name for name, tensor in shared.tensors.items() if name in steady and tensor.is_cpu}
+
+
+def late_digest(part: Part, presumed: set[str]) -> int:
+    """Of the presumed tensors: this process's blocks as they were at the step, and the others as they are now."""
+    vouched = {
+        (piece.entry, piece.start // BLOCK + number): value
+        for file in part.files
+        for piece in file.pieces
+        for number, value in enumerate(piece.sums or ())
+    }
+    sums = [
+        vouched.get((name, number)) or checksum(block)
+        for name, tensor in part.shared.tensors.items()
+        if name in presumed
+        for number, block in enumerate(blocks_of(tensors.memory(tensor)))
+    ]
+    return checksum(repr(sums).encode())

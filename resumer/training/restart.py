@@ -17,6 +17,7 @@ from resumer.errors import Damaged, Refused
 from resumer.job import secrets
 from resumer.runs.directory import RunDir
 from resumer.runs.records import Settings
+from resumer.training import collector
 from resumer.training.world import World
 
 # What may change results without being the user's choice: worth a warning, never a refusal.
@@ -53,6 +54,7 @@ def started_with(world: World, settings: Settings, seed: int, exact_reduction: b
     }
 
 
+@collector.paused()
 def choose(
     run: RunDir, world: World, settings: Settings, now: dict[str, Any], beat: Callable[[], None]
 ) -> Choice:

@@ -67,6 +67,8 @@ class Saver:
             Barrier(world, "written"),
         )
         self._frozen: dict[str, list[int]] = {}
+        self._alike: set[str] = set()
+        self._presumed: set[str] = set()
         self._entries: list[FileEntry] = []
         self._serial = 0
         self._thread: threading.Thread | None = None
@@ -98,18 +100,20 @@ class Saver:
         assert self._thread is None
         began = time.monotonic()
         self.board[Slot.SAVING] = 1
-        marks = tensors.fingerprints(snapshot.common.tensors)
+        presumed = self._presumed = self._alike if background and self.late_copies else set()
+        marks = tensors.fingerprints({n: t for n, t in snapshot.common.tensors.items() if n not in presumed})
         shared, differing = replicas.separate(snapshot.common, marks, self.world)
         self.differing = [*differing.trees, *differing.tensors]
         self._frozen = {name: old for name, old in self._frozen.items() if marks.get(name) == old}
         shared.frozen = shared.frozen & self._frozen.keys()
+        self._alike = replicas.presumable(shared, self._frozen)
         own = {
             rank: State(differing.trees | s.trees, differing.tensors | s.tensors, differing.steady | s.steady)
             for rank, s in snapshot.own.items()
         }
         part = Part(shared, marks, own, self.template.world_size)
         if background:
-            self._staging.begin(part.pieces_to_copy(), late=self.late_copies)
+            self._staging.begin([file for file in part.files if not file.frozen], late=self.late_copies)
             self._copied.clear()
         elif self.world.device.type == "cuda":
             torch.cuda.synchronize()
@@ -172,6 +176,7 @@ class Saver:
             try:
                 if background:
                     self._staging.finish()
+                digest = replicas.late_digest(part, self._presumed) if self._presumed else None
             finally:
                 self._copied.set()
             self.board[Slot.WRITING] = 1
@@ -183,7 +188,7 @@ class Saver:
             return {"error": f"rank {self.world.rank} on {self.world.host}: {error}"}
         finally:
             self.board[Slot.WRITING] = 0
-        return {"files": self._entries}
+        return {"files": self._entries, "presumed": digest}
 
     def _commit(self, manifest: Manifest, began: float) -> Result:
         self._barrier.wait(self._serial, WRITE_SECONDS, "finish writing")
@@ -193,6 +198,9 @@ class Saver:
             return Result(
                 manifest.step, error=failed[0]["error"], changed=all("changed" in each for each in failed)
             )
+        if len({receipt["presumed"] for receipt in receipts}) > 1:
+            error = "weights differ between ranks, or were changed before the optimizer's next step"
+            return Result(manifest.step, error=error, changed=True)
         entries = [FileEntry(**entry) for receipt in receipts for entry in receipt["files"]]
         manifest = replace(manifest, files=entries, created=time.time())
         self.journal.metrics.sync()

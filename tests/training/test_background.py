@@ -2,6 +2,7 @@
 
 import os
 
+import pytest
 import torch
 
 import resumer
@@ -48,6 +49,30 @@ def test_weights_changed_outside_the_optimizer_never_spoil_a_checkpoint(tmp_path
     result = snippets.run(tmp_path, TRAINING, 3, env={"CLAMP": "1"})
     assert "step 2 was not saved: model/1.weight was changed" in result.log
     assert assert_each_holds_its_own_step(tmp_path) == [4, 6]
+
+
+DIVERGING = """
+    from resumer.training import replicas
+    if "OFF" in os.environ: replicas.late_digest = lambda *_: 0
+    run = resumer.start(0, every="2 steps", keep=20)
+    model = nn.Sequential(*(nn.Linear(300, 300) for _ in range(3)))
+    optimizer = torch.optim.SGD(model.parameters())
+    run.track(model=model, optimizer=optimizer)
+    for step in run.steps(7):
+        optimizer.step()
+        run._session.saver.busy and run._session.saver._done.wait()
+        if step == 2 and run.rank == 2: model[0].weight.data[0, 0] = 7  # in the share of rank 0
+"""
+
+
+@pytest.mark.parametrize("env", [{}, {"OFF": "1"}], ids=["compared", "not compared"])
+def test_weights_that_begin_to_differ_by_rank_are_never_taken_for_rank_0s(tmp_path, env):
+    result = snippets.run(tmp_path, DIVERGING, 3, env=env)
+    folder = tmp_path / "runs/script"
+    later = [step for step in toy.steps_saved(folder) if 2 < step < 7]
+    kept = [resumer.load(folder, step=step, rank=2)["model"]["0.weight"][0, 0] == 7 for step in later]
+    assert kept and all(kept) == (not env)
+    assert ("step 4 was not saved: weights differ between ranks" in result.log) == (not env)
 
 
 def test_state_is_stored_once_and_frozen_weights_are_not_written_again(tmp_path):
