@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support.project import LAB, Project, wait_for  # noqa: E402
+from tests.support.project import LAB, ROOT, Project, wait_for  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
@@ -37,6 +37,7 @@ def own_home(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(home / "config"))
     monkeypatch.setenv("RESUMER_SITE_CONFIG", str(home / "site.yaml"))
     monkeypatch.setenv("HF_DATASETS_CACHE", str(home / "datasets"))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/support/site"))
     return home
 
 

@@ -42,7 +42,7 @@ def test_init_then_submit_with_no_slurm(tmp_path, source):
     work.mkdir()
 
     def call(*words):
-        env = {**os.environ, "PATH": str(environment / "bin")}
+        env = {**os.environ, "PATH": str(environment / "bin"), "PYTHONPATH": ""}
         return subprocess.run(words, cwd=work, env=env, check=True, stdout=subprocess.PIPE, text=True).stdout
 
     assert Path(call("python", "-c", "import resumer; print(resumer.__file__)")).is_relative_to(environment)

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.schedulers.test_slurm import job_id, lab_do, queue
 from tests.support.project import ROOT, Project, wait_for
+from tests.support.slurm import job_id, lab_do, queue
 
 MEMBER = """\
 import os, sys, time, resumer

@@ -1,14 +1,13 @@
 """`resumer verify` finds planted faults."""
 
 import json
-import shutil
 
 import pytest
 
 from resumer.control import compare
 from resumer.runs.directory import RunDir
 from tests.support import ranks
-from tests.support.project import ROOT
+from tests.support.project import copy_examples
 
 
 def verify(project, status, *args):
@@ -40,8 +39,7 @@ def test_a_job_that_is_not_deterministic_is_told_from_one_that_resumes_badly(pro
 
 
 def test_on_slurm_with_a_resize(lab):
-    shutil.copytree(ROOT / "jobs", lab.folder, ignore=shutil.ignore_patterns("runs"), dirs_exist_ok=True)
-    (lab.folder / "elastic.yaml").rename(lab.folder / "job.yaml")
+    copy_examples(lab.folder, "elastic.yaml")
     verdict = verify(lab, 0, "--steps", "8")
     assert verdict["identical"] and verdict["world_size"] == 12
     assert (verdict["interruptions"][0]["reason"], verdict["interruptions"][0]["processes_after"]) == (
@@ -51,8 +49,7 @@ def test_on_slurm_with_a_resize(lab):
 
 
 def test_lightning(project):
-    shutil.copytree(ROOT / "jobs", project.folder, ignore=shutil.ignore_patterns("runs"), dirs_exist_ok=True)
-    (project.folder / "lightning.yaml").rename(project.folder / "job.yaml")
+    copy_examples(project.folder, "lightning.yaml")
     verdict = verify(project, 0, "--local", "--set", "procs_per_node=1")
     assert verdict["identical"] and len(verdict["interruptions"]) == 3
 

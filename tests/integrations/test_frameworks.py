@@ -12,7 +12,8 @@ from resumer.cli.main import main
 from resumer.control import compare
 from resumer.runs.directory import RunDir
 from tests.support import ranks, snippets
-from tests.support.project import ROOT
+from tests.support.project import copy_examples
+from tests.support.slurm import finish, preempt
 
 FAULTS = ("stop", "kill", "save", "ranks", "signal")
 
@@ -74,8 +75,6 @@ def test_the_callback_makes_lightnings_own_checkpoints_exact(tmp_path, without):
 
 
 def test_lightning_under_real_preemption(lab):
-    from tests.schedulers.test_slurm import finish, preempt
-
     shutil.copy(ranks.SCRIPTS / "lit.py", lab.folder)
     lab.job({"hold": [6], "workers": 1}, script="lit.py", retries=0).submit()
     lab.holding(6)
@@ -112,9 +111,7 @@ def test_exported_weights_load_with_from_pretrained(tmp_path):
 
 def example(tmp_path, name, folder):
     """A copy, since a script with no run_dir puts its run beside itself."""
-    shutil.copytree(
-        ROOT / "jobs", tmp_path / folder, ignore=shutil.ignore_patterns("runs"), dirs_exist_ok=True
-    )
+    copy_examples(tmp_path / folder)
     return tmp_path / folder / f"{name}.py", RunDir(tmp_path / folder / "runs" / name)
 
 

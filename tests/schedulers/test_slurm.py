@@ -1,62 +1,20 @@
 """On a real three-node Slurm."""
 
 import json
-import os
-import shutil
 import sys
 import threading
 
 import pytest
 
-from tests.supervisor.test_local import assert_unchanged_ran, write_unchanged
 from tests.support import toy
-from tests.support.project import LAB, ROOT, Project, wait_for
-
-
-def job_id(project):
-    return project.run.submission().job_id
-
-
-def preempt(project, *options, seconds=0):
-    command = f"sleep {seconds}"
-    options = options or ["--nodes=3"]
-    return project.call(
-        "sbatch", "--parsable", "-p", "high", "--exclusive", *options, "-o", "/dev/null", "--wrap", command
-    ).stdout.strip()
-
-
-def finish(project, status=0):
-    project.submit("--wait", status=status)
-
-
-def queue(project):
-    return project.call("squeue", "--noheader", "--format=%i %T").stdout.strip()
-
-
-def assert_idle(project):
-    wait_for(lambda: not queue(project), lambda: queue(project))
-    project.assert_nothing_left()
-
-
-def lab_do(*args):
-    assert os.spawnv(os.P_WAIT, LAB[0], [LAB[0], *args]) == 0
-
-
-def shim(project, name, text):
-    """A command in front of Slurm's own."""
-    (project.folder / "bin").mkdir(exist_ok=True)
-    (path := project.folder / "bin" / name).write_text(
-        f'#!/bin/bash\n{text}\nexec {shutil.which(name)} "$@"\n'
-    )
-    path.chmod(0o755)
-    project.env["PATH"] = f"{path.parent}:{os.environ['PATH']}"
+from tests.support.project import Project, copy_examples, wait_for
+from tests.support.slurm import assert_idle, finish, job_id, lab_do, preempt, queue, shim
+from tests.support.unchanged import assert_unchanged_ran, write_unchanged
 
 
 def test_the_example_goes_through_every_interruption_and_ends_identical(lab, tmp_path):
     """Preemption with and without grace time, an operator's requeue and a time limit."""
-    for name in ("char-gpt.yaml", "char_gpt.py"):
-        shutil.copy(ROOT / "jobs" / name, lab.folder)
-    (lab.folder / "char-gpt.yaml").rename(lab.folder / "job.yaml")
+    copy_examples(lab.folder, "char-gpt.yaml")
     # The example as it is, but for a brake that the test can take off.
     brake = lab.folder / "brake"
     source = (lab.folder / "char_gpt.py").read_text()
@@ -243,16 +201,7 @@ def test_a_crash_restarts_in_place_and_a_node_that_keeps_failing_is_excluded(lab
 
 
 def test_a_run_moves_to_the_two_nodes_that_are_left_and_back(lab):
-    case = {
-        "logical": 12,
-        "length": 100,
-        "batch_size": 3,
-        "batchnorm": True,
-        "workers": 1,
-        "epochs": 2,
-        "hold": [2, 4],
-    }
-    lab.job(case, nodes="1-3", logical_ranks=12).submit()
+    lab.job({**toy.ELASTIC, "hold": [2, 4]}, nodes="1-3", logical_ranks=12).submit()
     lab.holding(2)
     blocker = preempt(lab, "--nodes=1", seconds=600)
     lab.holding(4, count=2)

@@ -1,17 +1,20 @@
 """The whole product on this machine: the command, the lead, supervisors, torchrun and three ranks."""
 
+import contextlib
 import json
 import os
 import signal
 import socket
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 
 from tests.support import toy
 from tests.support.project import Project
+from tests.support.unchanged import assert_unchanged_ran, write_unchanged
 
 
 def supervisors(project):
@@ -105,12 +108,13 @@ def test_a_script_that_always_raises_stops_after_retries_with_its_traceback(proj
     [
         ("kill", "crashed", "rank 1 on local-1 was killed by SIGKILL"),
         ("freeze", "hung", "The others wait for rank 1 on local-1, which was frozen at"),
-        ("sleep", "hung", "The others wait for rank 1 on local-1, which is at"),
-        ("raise_and_block", "crashed", "rank 1 on local-1 failed"),
+        ("sleep", "hung", "The others wait for rank 1 on local-0, which is at"),
+        ("raise_and_block", "crashed", "rank 1 on local-0 failed"),
     ],
 )
 def test_a_rank_that_dies_or_hangs_is_named_and_the_restart_is_identical(project, fault, reason, message):
-    project.job({fault: [6], "ranks": [1]}, nodes=3, hang_timeout="8s", checkpoint={"every": "2 steps"})
+    shape = {"nodes": 3} if "local-1" in message else {}
+    project.job({fault: [6], "ranks": [1]}, **shape, hang_timeout="8s", checkpoint={"every": "2 steps"})
     project.submit()
     first = project.status()["attempts"][0]
     assert (first["reason"], project.reasons()[1:]) == (reason, ["completed"])
@@ -201,47 +205,6 @@ def test_two_runs_side_by_side_listen_on_loopback_and_ignore_stale_variables(pro
             other.close()
 
 
-UNCHANGED = """\
-import json, os, pathlib, signal, sys, time
-import helper
-stopping = []
-signal.signal(signal.SIGUSR2, lambda *_: stopping.append(1))
-own = pathlib.Path(f"own-{os.environ['RANK']}")
-if not own.exists():
-    pathlib.Path(f"ready-{os.environ['RANK']}").touch()
-    while not stopping:
-        time.sleep(0.02)
-    own.touch()
-    sys.exit(0)
-beside = (pathlib.Path(__file__).parent / "data/x.bin").read_text()
-print(json.dumps([sys.argv[1:], os.environ["A"], os.environ["B"], open("data/x.bin").read(), beside, helper.N]))
-"""
-
-AWKWARD = ["1e-4", "010", "no", "a b", "$(touch owned)", 'it\'s "so"', "%j", "two\nlines", ""]
-
-
-def write_unchanged(project, **keys):
-    (project.folder / "data").mkdir()
-    (project.folder / "data/x.bin").write_text("data")
-    (project.folder / "helper.py").write_text("N = 1")
-    (project.folder / "plain.py").write_text(UNCHANGED)
-    return project.job(
-        script="plain.py",
-        args=AWKWARD,
-        env={"A": "$HOME `x`"},
-        setup=["echo noise", "export B=$((1+1))"],
-        **keys,
-    )
-
-
-def assert_unchanged_ran(project, run="job.yaml"):
-    printed = [line for line in project.resumer("logs", run).stdout.splitlines() if line.startswith("[[")]
-    assert json.loads(printed[0]) == [AWKWARD, "$HOME `x`", "2", "data", "data", 1]
-    assert not (project.folder / "owned").exists()
-    assert project.status(run)["exact"] is None
-    assert "its own affair" in project.resumer("status", run).stdout
-
-
 def test_a_script_that_never_imports_resumer_is_signalled_requeued_and_reported(project):
     notify = [sys.executable, "-c", "import sys; open('events', 'a').write(sys.stdin.read()); sys.exit(3)"]
     submit = write_unchanged(project, procs_per_node=2, notify=notify).start()
@@ -253,6 +216,48 @@ def test_a_script_that_never_imports_resumer_is_signalled_requeued_and_reported(
     assert_unchanged_ran(project)
     events = [json.loads(line) for line in (project.folder / "events").read_text().splitlines()]
     assert [(event["event"], event["attempt"]) for event in events] == [("preempted", 1), ("completed", 2)]
+
+
+@pytest.fixture
+def small_cgroup():
+    """A memory limit of 64 MiB inside this process's own, on cgroups v1 or v2."""
+    groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
+    root, limit = ("memory", "memory.limit_in_bytes") if "memory" in groups else ("", "memory.max")
+    folder = Path(f"/sys/fs/cgroup/{root}{groups.get(root)}/resumer-test-{os.getpid()}")
+    try:
+        folder.mkdir()
+        (folder / limit).write_text(str(64 * 1024**2))
+    except OSError as error:
+        pytest.skip(f"no memory cgroup can be made here: {error}")
+    else:
+        yield folder
+    finally:
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+
+
+def test_an_out_of_memory_kill_is_named(small_cgroup, project):
+    (project.folder / "greedy.py").write_text(
+        "import os, sys, time\nif os.environ['RANK'] == '1':\n"
+        "    with open(sys.argv[1], 'w') as file: file.write(str(os.getpid()))\n"
+        "    b'x' * 2**30\ntime.sleep(600)\n"
+    )
+    project.job(script="greedy.py", args=[str(small_cgroup / "cgroup.procs")], retries=0)
+    assert "rank 1 on local-0 ran out of memory" in project.submit(status=1).stderr
+
+
+def test_a_second_ctrl_c_does_not_wait_for_the_script(project):
+    (project.folder / "deaf.py").write_text(
+        "import signal, time\nsignal.signal(signal.SIGUSR2, lambda *_: open('told', 'w'))\n"
+        "open('ready', 'w')\ntime.sleep(600)\n"
+    )
+    submit = project.job(script="deaf.py", procs_per_node=1).start()
+    for mark in ("ready", "told"):
+        project.wait_for((project.folder / mark).exists, mark)
+        os.killpg(submit.pid, signal.SIGINT)
+    assert submit.wait(60) == 0
+    assert project.reasons() == ["paused"]
+    project.assert_nothing_left()
 
 
 def test_a_module_can_be_fixed_extended_and_started_afresh(project):

@@ -28,6 +28,13 @@ def wait_for(condition, what, timeout=240):
     return value
 
 
+def copy_examples(folder, job=None):
+    """With `job`, that one becomes job.yaml."""
+    shutil.copytree(ROOT / "jobs", folder, ignore=shutil.ignore_patterns("runs"), dirs_exist_ok=True)
+    if job:
+        (folder / job).rename(folder / "job.yaml")
+
+
 class Project:
     def __init__(self, folder, on_lab=False):
         self.folder, self.on_lab = Path(folder), on_lab

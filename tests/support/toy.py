@@ -7,6 +7,16 @@ from pathlib import Path
 
 from tests.support import ranks
 
+ELASTIC = {
+    "logical": 12,
+    "length": 100,
+    "batch_size": 3,
+    "batchnorm": True,
+    "workers": 1,
+    "epochs": 2,
+    "clip": True,
+}
+
 # Keys of a case that disturb a run, and must not change its result.
 _DISTURBANCES = {
     *("stop", "kill", "save", "wait", "ranks", "signal", "children", "hold", "pace", "start", "writing"),

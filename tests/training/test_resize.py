@@ -9,16 +9,7 @@ import pytest
 from resumer.checkpoint import plan
 from resumer.training import tree_sum
 from tests.support import ranks, snippets, toy
-
-ELASTIC = {
-    "logical": 12,
-    "length": 100,
-    "batch_size": 3,
-    "batchnorm": True,
-    "workers": 1,
-    "epochs": 2,
-    "clip": True,
-}
+from tests.support.toy import ELASTIC
 
 
 @pytest.mark.parametrize("count", [2, 3, 4, 5, 6])

@@ -1,0 +1,45 @@
+"""Do to a project's job what the lab's other users and its operators might."""
+
+import os
+import shutil
+
+from tests.support.project import LAB, wait_for
+
+
+def job_id(project):
+    return project.run.submission().job_id
+
+
+def preempt(project, *options, seconds=0):
+    command = f"sleep {seconds}"
+    options = options or ["--nodes=3"]
+    return project.call(
+        "sbatch", "--parsable", "-p", "high", "--exclusive", *options, "-o", "/dev/null", "--wrap", command
+    ).stdout.strip()
+
+
+def finish(project, status=0):
+    project.submit("--wait", status=status)
+
+
+def queue(project):
+    return project.call("squeue", "--noheader", "--format=%i %T").stdout.strip()
+
+
+def assert_idle(project):
+    wait_for(lambda: not queue(project), lambda: queue(project))
+    project.assert_nothing_left()
+
+
+def lab_do(*args):
+    assert os.spawnv(os.P_WAIT, LAB[0], [LAB[0], *args]) == 0
+
+
+def shim(project, name, text):
+    """A command in front of Slurm's own."""
+    (project.folder / "bin").mkdir(exist_ok=True)
+    (path := project.folder / "bin" / name).write_text(
+        f'#!/bin/bash\n{text}\nexec {shutil.which(name)} "$@"\n'
+    )
+    path.chmod(0o755)
+    project.env["PATH"] = f"{path.parent}:{os.environ['PATH']}"
