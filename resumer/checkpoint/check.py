@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from resumer.checkpoint import manifest as manifests
 from resumer.checkpoint.manifest import FileEntry, Manifest
-from resumer.checkpoint.rankfile import BLOCK, Block, RankFile
+from resumer.checkpoint.rankfile import BLOCK, Block, RankFile, adjacent, over
 from resumer.errors import Damaged
 
 READ_THREADS = 4
@@ -84,7 +84,7 @@ def check_bytes(folder: Path, entries: Iterable[FileEntry], beat: Callable[[], N
 
 def check_blocks(file: RankFile, blocks: Iterable[Block]) -> None:
     buffer = memoryview(bytearray(BLOCK))
-    file.read((block, buffer[: block.size]) for block in blocks)
+    file.read(over(buffer, group) for group in adjacent(blocks, lambda block: block))
 
 
 def batched(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:

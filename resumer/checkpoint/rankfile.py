@@ -15,6 +15,7 @@ import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import xxhash
 
@@ -26,6 +27,9 @@ from resumer.runs import files
 BLOCK = 4 * 1024**2
 INDEX = ".index"
 _SUMS = ".checksums"
+_MOST_VIEWS = 1024  # IOV_MAX
+
+T = TypeVar("T")
 
 checksum = xxhash.xxh3_64_intdigest
 
@@ -102,6 +106,27 @@ class Block:
     checksum: int
 
 
+def adjacent(items: Iterable[T], block_of: Callable[[T], Block]) -> Iterator[list[T]]:
+    """Groups that one system call can read: end to end in the file, and together no larger than a block."""
+    group: list[T] = []
+    start = end = 0
+    for item in items:
+        block = block_of(item)
+        if group and (block.offset != end or end + block.size - start > BLOCK or len(group) == _MOST_VIEWS):
+            yield group
+            group = []
+        start, end = start if group else block.offset, block.offset + block.size
+        group.append(item)
+    if group:
+        yield group
+
+
+def over(buffer: memoryview, blocks: Sequence[Block]) -> list[tuple[Block, memoryview]]:
+    """A place in the buffer for each of a group's blocks."""
+    base = blocks[0].offset
+    return [(block, buffer[block.offset - base : block.offset - base + block.size]) for block in blocks]
+
+
 class RankFile:
     """A file whose header has been checked. It holds no descriptor, so there can be thousands."""
 
@@ -157,25 +182,28 @@ class RankFile:
         for name in self._entries:
             yield from self.blocks(name)
 
-    def read(self, wanted: Iterable[tuple[Block, memoryview]]) -> None:
-        """Fill each view with its block, and check it before taking the next."""
+    def read(self, groups: Iterable[Sequence[tuple[Block, memoryview]]]) -> None:
+        """Fill each view with its block. Each group is `adjacent`, and is checked before the next is taken."""
         try:
             file = files.open_plain(self.path)
         except FileNotFoundError:
             raise Damaged(f"{self.name} was removed while it was being read") from None
         with file:
-            for block, view in wanted:
-                done = 0
-                while done < block.size and (
-                    count := os.preadv(file.fileno(), [view[done:]], block.offset + done)
-                ):
-                    done += count
-                if done < block.size or checksum(view) != block.checksum:
-                    raise Damaged(f"{self.name} is damaged in {block.entry}: the checksum does not match")
+            for group in groups:
+                start = group[0][0].offset
+                end = start + os.preadv(file.fileno(), [view for _, view in group], start)
+                for block, view in group:
+                    done = max(0, end - block.offset)
+                    while done < block.size and (
+                        count := os.preadv(file.fileno(), [view[done:]], block.offset + done)
+                    ):
+                        done += count
+                    if done < block.size or checksum(view) != block.checksum:
+                        raise Damaged(f"{self.name} is damaged in {block.entry}: the checksum does not match")
 
     def read_bytes(self, name: str) -> bytearray:
         data = bytearray(self.size_of(name))
-        self.read(zip(self.blocks(name), blocks_of(memoryview(data)), strict=True))
+        self.read([pair] for pair in zip(self.blocks(name), blocks_of(memoryview(data)), strict=True))
         return data
 
 

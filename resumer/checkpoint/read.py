@@ -14,7 +14,7 @@ import torch
 from resumer.checkpoint import check, tensors
 from resumer.checkpoint.decode import dtype_named
 from resumer.checkpoint.manifest import Manifest, file_name
-from resumer.checkpoint.rankfile import BLOCK, INDEX, Block, RankFile
+from resumer.checkpoint.rankfile import INDEX, Block, RankFile, adjacent
 from resumer.checkpoint.write import MAX_INFLATION, OWN
 from resumer.errors import Damaged
 from resumer.runs import files
@@ -125,22 +125,25 @@ class Checkpoint:
         batches = [
             (file, batch)
             for file, all_ in reads.items()
-            for batch in check.batched(all_, lambda r: r[0].size)
+            for batch in check.batched(sorted(all_, key=lambda r: r[0].offset), lambda r: r[0].size)
         ]
         check.in_parallel(self._read, batches)
 
     def _read(self, work: tuple[RankFile, list[_Read]]) -> None:
-        def views() -> Iterator[tuple[Block, memoryview]]:
-            bounce = None
-            for block, tensor, offset in work[1]:
-                if tensor.is_cpu:
-                    yield block, tensors.memory(tensor)[offset : offset + block.size]
-                else:
-                    bounce = bounce or memoryview(bytearray(BLOCK))
-                    yield block, bounce[: block.size]
-                    tensors.put(tensor, offset, bounce[: block.size])
+        def groups() -> Iterator[list[tuple[Block, memoryview]]]:
+            for reads in adjacent(work[1], lambda read: read[0]):
+                group = [
+                    (block, tensors.memory(tensor)[offset : offset + block.size])
+                    if tensor.is_cpu
+                    else (block, memoryview(bytearray(block.size)))
+                    for block, tensor, offset in reads
+                ]
+                yield group
+                for (_, tensor, offset), (_, view) in zip(reads, group, strict=True):
+                    if not tensor.is_cpu:
+                        tensors.put(tensor, offset, view)
 
-        work[0].read(views())
+        work[0].read(groups())
         self.beat()
 
     def on_demand(self, index: Index) -> Mapping[str, torch.Tensor]:

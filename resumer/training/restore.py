@@ -12,7 +12,7 @@ import xxhash
 from resumer.checkpoint import check, plan, sharded, tensors
 from resumer.checkpoint.decode import Decoder
 from resumer.checkpoint.encode import State
-from resumer.checkpoint.rankfile import BLOCK, Block
+from resumer.checkpoint.rankfile import BLOCK, Block, adjacent
 from resumer.checkpoint.read import Checkpoint, Index, Target
 from resumer.checkpoint.whole import Joiner
 from resumer.errors import Refused
@@ -83,7 +83,8 @@ class Restorer:
                 for _, _, size, _ in batch:
                     views.append(tensors.memory(buffer)[end : (end := end + size)])
                 if source == world.rank:
-                    self.checkpoint.file(rank, frozen).read((next(blocks), view) for view in views)
+                    pairs = [(next(blocks), view) for view in views]
+                    self.checkpoint.file(rank, frozen).read(adjacent(pairs, lambda pair: pair[0]))
                 dist.broadcast(buffer[:end], src=source, group=world.group)
                 for ((_, tensor), offset, _, _), view in zip(batch, views, strict=True):
                     tensors.put(tensor, offset, view)

@@ -101,13 +101,17 @@ def step():
 
 
 def beside_training(name, begin):
-    """`begin` starts a save, and returns a function that says whether it is over."""
+    """`begin` starts a save, and returns a function that says whether it is over.
+
+    The result is how far the save raised the peak of memory above that of plain steps.
+    """
     calm()
     began = now()
     for _ in range(2):
         step()
         slowest(0)
-    usual, waited, began = (now() - began) / 2, session.journal.progress, now()
+    usual, waited = (now() - began) / 2, session.journal.progress
+    peak, began = memory("VmHWM"), now()
     over = begin()
     blocked, gate, count = now() - began, waited.blocked_seconds, 0
     while not count or slowest(not over()):
@@ -115,6 +119,7 @@ def beside_training(name, begin):
         count += 1
     figures[f"lost: {name}"].append(slowest(now() - began - count * usual))
     figures[f"blocked: {name}"].append(slowest(blocked + waited.blocked_seconds - gate))
+    return memory("VmHWM") - peak
 
 
 def ours(wait):
@@ -192,23 +197,16 @@ for round_ in range(1 + repeats):
         optimizer.state.clear()  # as in a new process
         cold(name, action)
     clear()
-    before = memory("VmRSS")
-    beside_training("resumer", lambda: ours(wait=False))
-    held = slowest(max(memory("VmRSS") - before, session.saver._staging._buffer.nbytes))
+    kept = session.saver._staging._buffer.nbytes  # from the round before
+    figures["memory: background"].append(slowest(kept + beside_training("resumer", lambda: ours(wait=False))))
     beside_training("async_save", lambda: async_save().done)
     clear()
     if round_ == 0:  # It made everyone's buffers.
         figures.clear()
-        background_memory = held
 
 if run.rank == 0:
     medians = {name: statistics.median(values) for name, values in figures.items()}
     stored = sum(path.stat().st_size for path in run.dir.glob("checkpoints/step-*/*"))
-    facts = {
-        "bytes": size,
-        "stored": stored,
-        "share": size / run.world_size,
-        "memory: background": background_memory,
-    }
+    facts = {"bytes": size, "stored": stored, "share": size / run.world_size}
     (folder / "figures.json").write_text(json.dumps({**medians, **facts, "device": run.device.type}))
 stager.close()

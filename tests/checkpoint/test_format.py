@@ -132,6 +132,22 @@ def test_any_damage_to_any_file_is_found(small, data):
         path.write_bytes(whole)
 
 
+@pytest.mark.parametrize("most", [2**30, 7], ids=["whole reads", "short reads"])
+def test_thousands_of_small_tensors_are_read_together(tmp_path, monkeypatch, most):
+    folder = store(tmp_path, ranks=1, model={str(n): torch.arange(n, n + 3) for n in range(2500)})
+    calls, preadv = [], os.preadv
+
+    def read(descriptor, views, offset):
+        calls.append(offset)
+        return min(most, preadv(descriptor, views, offset))
+
+    monkeypatch.setattr(os, "preadv", read)
+    check.check_bytes(folder, manifest.read(folder).files)
+    assert (len(calls) == 3) == (most > 7)
+    loaded = resumer.load(folder)["model"]
+    assert all(loaded[str(n)].tolist() == [n, n + 1, n + 2] for n in range(2500))
+
+
 JSON = st.recursive(
     st.none() | st.integers() | st.text(max_size=3) | st.floats(),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=2), inner, max_size=2),
