@@ -17,6 +17,7 @@ SAFETENSORS_DTYPES = {
 }  # fmt: skip
 
 _ANY_LENGTH = ctypes.c_ubyte * 2**46
+_LARGE = 2 * 1024**2
 _ROW = 1024
 _DEVICE_CHUNK = 64 * 1024**2
 
@@ -50,12 +51,21 @@ def put(tensor: torch.Tensor, offset: int, data: memoryview) -> None:
 
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     tensor = torch.empty(shape, dtype=dtype, device=device)
-    if tensor.is_cpu and tensor.nbytes >= 2 * 1024**2 and hasattr(mmap, "MADV_HUGEPAGE"):
+    if tensor.is_cpu and tensor.nbytes >= _LARGE and hasattr(mmap, "MADV_HUGEPAGE"):
         # Most of the time to fill fresh memory goes on page faults, and large pages need far fewer.
         skip = -tensor.data_ptr() % mmap.PAGESIZE
         address, length = ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(tensor.nbytes - skip)
         ctypes.CDLL(None).madvise(address, length, mmap.MADV_HUGEPAGE)
     return tensor
+
+
+def zeros_like(tensor: torch.Tensor) -> torch.Tensor:
+    """In host memory, a large one takes neither time nor memory until it is used."""
+    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    if not (plain and tensor.is_cpu and tensor.is_contiguous() and tensor.nbytes >= _LARGE):
+        return torch.zeros_like(tensor)
+    pages = torch.frombuffer(mmap.mmap(-1, tensor.nbytes, flags=mmap.MAP_PRIVATE), dtype=torch.uint8)
+    return tensor.new_empty(0).set_(pages.untyped_storage(), 0, tensor.shape, tensor.stride())
 
 
 def fingerprints(tensors: dict[str, torch.Tensor]) -> dict[str, list[int]]:

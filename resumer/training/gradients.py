@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from resumer.checkpoint import sharded
+from resumer.checkpoint import sharded, tensors
 from resumer.training import adapters, reduction
 from resumer.training.tracked import Tracked
 
@@ -66,7 +66,7 @@ class Gradients:
         """Collective."""
         parameters, views = self.tracked.parameters(), set(saved["views"])
         restored = {
-            name: torch.zeros_like(parameter) if grad is None else grad.to(parameter.device)
+            name: tensors.zeros_like(parameter) if grad is None else grad.to(parameter.device)
             for name, grad in saved["gradients"].items()
             if (parameter := parameters.get(name)) is not None and parameter.requires_grad
         }

@@ -148,6 +148,15 @@ def test_thousands_of_small_tensors_are_read_together(tmp_path, monkeypatch, mos
     assert all(loaded[str(n)].tolist() == [n, n + 1, n + 2] for n in range(2500))
 
 
+@pytest.mark.parametrize("shape", [(3,), (1024, 1025)])
+def test_a_spent_gradient_comes_back_as_zeros_that_can_be_added_to(shape):
+    parameter = torch.nn.Parameter(torch.ones(shape, dtype=torch.bfloat16))
+    parameter.grad = zeros = tensors.zeros_like(parameter)
+    assert same(zeros, torch.zeros_like(parameter)) and not zeros._is_view()
+    (3 * parameter).sum().backward()
+    assert parameter.grad is zeros and same(zeros, torch.full_like(parameter, 3))
+
+
 JSON = st.recursive(
     st.none() | st.integers() | st.text(max_size=3) | st.floats(),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=2), inner, max_size=2),
