@@ -78,7 +78,7 @@ def block(step):
 
 
 pairs = []
-for number in range(2 + repeats * (5 if elastic else 20)):
+for number in range(2 + repeats * (10 if elastic else 60)):
     order = [our_step, plain_step][:: 1 if number % 2 else -1]
     pairs.append({step: block(step) for step in order})
 if run.rank == 0:

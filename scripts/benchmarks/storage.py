@@ -154,7 +154,7 @@ def clear():
 
 
 def cold(name, action):
-    slowest(0)
+    calm()  # No pruning may be under way.
     for path in folder.rglob("*"):
         if path.is_file():
             with path.open("rb") as file:
