@@ -115,6 +115,22 @@ def test_signals_to_the_batch_shell_the_steps_and_the_whole_job(lab):
     assert lab.status()["state"] == "completed"
 
 
+def test_a_preemption_is_no_cancel_while_a_slow_node_has_yet_to_take_its_signal(lab):
+    lab.job({"hold": [2]}, retries=0).submit()
+    lab.holding(2)
+    lab_do("freeze", "n3")
+    try:
+        preempt(lab)
+        lab.wait_for(lambda: lab.run.attempt(1).record().scheduler_word, "the lead to ask Slurm")
+        word = lab.run.attempt(1).record().scheduler_word
+    finally:
+        lab_do("thaw", "n3")
+    assert word == "preempted"
+    finish(lab)
+    assert lab.reasons() == ["preempted", "completed"]
+    lab.assert_identical()
+
+
 def test_the_time_limit_warning_gives_another_slice(lab):
     lab.job({"hold": [6]}, time="2m", preemption={"warning": "85s"}, retries=0).submit()
     finish(lab)

@@ -16,7 +16,7 @@ from resumer.job.spec import Job
 from resumer.runs import presence
 from resumer.runs.directory import RunDir, token
 from resumer.schedulers.base import Word
-from resumer.schedulers.slurm import cluster, commands
+from resumer.schedulers.slurm import cluster, commands, queue
 
 SIGNAL_SLACK = 65
 """Slurm may send the time-limit warning up to a minute early."""
@@ -38,6 +38,11 @@ class Sighting:
     may_requeue: bool
     partition: str
 
+    @property
+    def ending(self) -> bool:
+        """A live job has many states. It is SIGNALING, say, until all its nodes have taken a stop signal."""
+        return self.state in {*queue.ENDED, "CANCELLED", "COMPLETING", "STAGE_OUT"}
+
 
 def interpret(seen: Sighting, *, restarts: int, grace_ends: float | None, warning: float, now: float) -> Word:
     """`grace_ends` is the deadline of a preemption that was seen earlier, while the job still ran."""
@@ -48,7 +53,7 @@ def interpret(seen: Sighting, *, restarts: int, grace_ends: float | None, warnin
     if seen.state == "NODE_FAIL" or seen.reason == "NodeDown":
         return "node_failure"
     preempted = seen.preempted if (seen.preempted or 0) >= (seen.started or 0) else None
-    if seen.state in ("RUNNING", "SUSPENDED", "CONFIGURING"):
+    if not seen.ending:
         if preempted:
             return "preempted"
         return "near_limit" if seen.ends and seen.ends - now <= warning + SIGNAL_SLACK else "running"
@@ -107,7 +112,7 @@ class SlurmAllocation:
         word = interpret(
             seen, restarts=self._restarts, grace_ends=self._grace_ends, warning=warning, now=time.time()
         )
-        if word == "preempted" and seen.state == "RUNNING" and seen.ends and seen.preempted:
+        if word == "preempted" and not seen.ending and seen.ends and seen.preempted:
             self._grace_ends = seen.ends if seen.ends - seen.preempted < 86400 else None
         return word
 
@@ -182,7 +187,6 @@ class SlurmAllocation:
 
     def _submit_successor(self, exclude: Sequence[str]) -> None:
         from resumer.schedulers.slurm.batch import Batch
-        from resumer.schedulers.slurm.queue import job_name
 
         current = self.run.submission()
         if current is None or current.job_id != self.job_id:
@@ -190,7 +194,7 @@ class SlurmAllocation:
         kept = {name: value for name, value in self.job.env.items() if value != secrets.HIDDEN}
         options = {k: v for k, v in self.job.slurm.items() if k not in ("dependency", "begin", "hold")}
         job = replace(self.job, env=kept, slurm=options)
-        successor = replace(current, ticket=token(), job_name=job_name(job), excluded=list(exclude))
+        successor = replace(current, ticket=token(), job_name=queue.job_name(job), excluded=list(exclude))
         self.run.write_submission(replace(successor, job_id=None, process=presence.of(os.getpid())))
         try:
             job_id = Batch(job, [self.run], successor.ticket, exclude=exclude).submit()

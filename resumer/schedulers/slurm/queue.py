@@ -20,7 +20,7 @@ SCRIPT_STARTS = "resumer: batch script starts"
 LEAD_STARTS = "resumer: lead starts"
 
 _RUNNING = {"RUNNING", "COMPLETING", "SUSPENDED", "STOPPED", "SIGNALING", "STAGE_OUT", "RESIZING"}
-_ENDED = {
+ENDED = {
     "COMPLETED",
     "FAILED",
     "TIMEOUT",
@@ -97,7 +97,7 @@ def _accounts(ids: set[str]) -> dict[str, _Row]:
         with contextlib.suppress(commands.SlurmError):
             rows = _rows(commands.run([*command, _job_list(ids)], patience=0))
             return {
-                job: row for job, row in rows.items() if job in ids and row.state in {*_ENDED, "CANCELLED"}
+                job: row for job, row in rows.items() if job in ids and row.state in {*ENDED, "CANCELLED"}
             }
     return {}
 
@@ -107,14 +107,14 @@ def _answer(run: RunDir, submission: Submission, row: _Row | None) -> Answer:
         if presence.alive(run, submission.process):
             return Answer("queued", "being submitted")
         return Answer("ended", "the submit was interrupted before Slurm took the job. Submit it again.")
-    if row and row.name != submission.job_name and row.state not in {*_ENDED, "CANCELLED"}:
+    if row and row.name != submission.job_name and row.state not in {*ENDED, "CANCELLED"}:
         # Renamed, or the id has gone to another job. Only the second can happen after a long time.
         row = row if _touched_lately(run) else None
     if row and row.state in _RUNNING:
         return Answer("running")
     if row and row.state == "CANCELLED":
         return Answer("cancelled")
-    if row and row.state not in _ENDED:
+    if row and row.state not in ENDED:
         return Answer("queued", None if row.reason == "None" else row.reason)
     return _after_the_end(run, submission, row)
 
