@@ -53,6 +53,7 @@ def doctor(arguments: Namespace) -> int:
     sections = {
         "cluster": doctoring.of_cluster(site),
         "partitions": [doctoring.of_partition(site, partition) for partition in site.partitions],
+        "qos": [doctoring.of_preemption(site, qos) for qos in site.preemptible_qos],
         "run": doctoring.of_run(site, status_of(find_run(arguments.run))) if arguments.run else [],
         "probe": doctoring.probe(site, arguments.set, aside) if arguments.probe else [],
     }
@@ -67,6 +68,6 @@ def doctor(arguments: Namespace) -> int:
                 textwrap.fill(line, 100, initial_indent="  ", subsequent_indent=" " * 6) for line in lines
             )
             if lines:
-                say("\n".join(["", title.capitalize(), *wrapped]))
+                say("\n".join(["", title.capitalize().replace("Qos", "QOS"), *wrapped]))
     # A short grace time is advice. Only what was measured can fail.
     return int(not all(each.ok for each in [*sections["run"], *sections["probe"]]))

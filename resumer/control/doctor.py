@@ -16,7 +16,7 @@ from resumer.job.values import show_duration
 from resumer.runs import files
 from resumer.runs.directory import RunDir
 from resumer.schedulers.slurm import commands
-from resumer.schedulers.slurm.cluster import Cluster, Partition
+from resumer.schedulers.slurm.cluster import Cluster, Partition, Qos
 
 ENOUGH_SECONDS = 60
 """Below this, a large model's step and save are unlikely to fit."""
@@ -38,29 +38,32 @@ def of_cluster(cluster: Cluster) -> list[Finding]:
 
 
 def of_partition(cluster: Cluster, partition: Partition) -> Finding:
-    seconds = cluster.seconds_to_save(partition)
     limit = (
         "no time limit"
         if math.isinf(partition.max_time)
         else f"at most {show_duration(partition.max_time)} per attempt"
     )
+    if cluster.by_qos and cluster.preemptible_qos:
+        return Finding(partition.name, True, f"A job's QOS decides whether and how it is preempted; {limit}.")
+    if cluster.by_qos or not cluster.preemptible(partition):
+        return Finding(partition.name, True, f"Jobs are not preempted; {limit}.")
+    return of_preemption(cluster, partition, f"; {limit}")
+
+
+def of_preemption(cluster: Cluster, rule: Partition | Qos, also: str = "") -> Finding:
+    seconds = cluster.seconds_under(rule)
     if seconds is None:
-        fate = "Preempted jobs are suspended" if cluster.preemptible(partition) else "Jobs are not preempted"
-        return Finding(partition.name, True, f"{fate}; {limit}.")
-    who = (
-        "Slurm cancels it, so resumer requeues it" if "CANCEL" in partition.preempt_mode else "it is requeued"
-    )
+        return Finding(rule.name, True, f"Preempted jobs are suspended{also}.")
+    who = "Slurm cancels it, so resumer requeues it" if "CANCEL" in rule.preempt_mode else "it is requeued"
     detail = (
-        f"A preempted job gets {seconds} s to save ({partition.grace} s of grace time, then {cluster.kill_wait} s "
-        f"until KILL); {who}; {limit}."
+        f"A preempted job gets {seconds} s to save ({rule.grace} s of grace time, then {cluster.kill_wait} s "
+        f"until KILL); {who}{also}."
     )
-    if cluster.preempt_type == "preempt/qos":
-        detail += " A QOS may set a grace time of its own."
     if seconds < ENOUGH_SECONDS:
         detail += (
             f" That is short. Operators: set GraceTime={2 * ENOUGH_SECONDS}. Users: lower checkpoint.every."
         )
-    return Finding(partition.name, seconds >= ENOUGH_SECONDS, detail)
+    return Finding(rule.name, seconds >= ENOUGH_SECONDS, detail)
 
 
 def of_run(cluster: Cluster, status: Status) -> list[Finding]:
@@ -73,7 +76,7 @@ def of_run(cluster: Cluster, status: Status) -> list[Finding]:
     names = job.slurm.get("partition", "").split(",")
     windows = {"the time-limit warning": (job.preemption.warning, "Raise preemption.warning.")}
     for partition in cluster.partitions:
-        seconds = cluster.seconds_to_save(partition)
+        seconds = cluster.seconds_to_save(partition, job.slurm.get("qos"))
         if seconds is not None and (partition.name in names or (names == [""] and partition.default)):
             windows[f"preemption on {partition.name}"] = (
                 seconds,

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.project import ROOT, Project, wait_for
-from tests.support.slurm import job_id, lab_do, queue
+from tests.support.slurm import finish, job_id, lab_do, preempt, queue
 
 MEMBER = """\
 import os, sys, time, resumer
@@ -144,6 +144,35 @@ def test_status_takes_slurms_accounts_for_a_job_that_left_the_queue(lab):
         assert "accounting: It is on" in lab.resumer("doctor").stdout
     finally:
         lab.env = {}
+        lab_do("accounting", "off")
+
+
+def test_preemption_by_qos_goes_by_the_grace_time_of_the_qos(lab):
+    lab_do("accounting", "on")
+    try:
+        for words in (
+            "add qos spare GraceTime=30",
+            "add qos harsh PreemptMode=cancel",
+            "add qos urgent Preempt=spare,harsh",
+        ):
+            lab.call("sacctmgr", "--immediate", *words.split(), status=None)  # An earlier run may have.
+        lab_do("preempt-by", "qos")
+        said = " ".join(lab.resumer("doctor").stdout.split())
+        assert "spare: A preempted job gets 45 s" in said and "high: A job's QOS decides" in said
+        assert "harsh: A preempted job gets 15 s" in said and "Slurm cancels it" in said
+        assert "urgent:" not in said
+
+        lab.job({"hold": [2]}, slurm={"partition": "high", "qos": "spare"}, retries=0).submit()
+        lab.holding(2)
+        assert lab.run.attempt(1).launch().settings.grace == 45
+        preempt(lab, "--nodes=3", "--qos=urgent")
+        finish(lab)
+        assert lab.reasons() == ["preempted", "completed"]
+        assert "fits in 45 s" in " ".join(lab.resumer("doctor", "job").stdout.split())
+        lab.assert_identical()
+    finally:
+        lab.close()
+        lab_do("preempt-by", "partition_prio")
         lab_do("accounting", "off")
 
 

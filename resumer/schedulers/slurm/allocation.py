@@ -135,13 +135,13 @@ class SlurmAllocation:
     def grace(self) -> tuple[float | None, str]:
         least: tuple[float | None, str] = (self.job.preemption.warning, "Raise preemption.warning.")
         with contextlib.suppress(commands.SlurmError, ValueError):
-            site = cluster.read(patience=0)
+            site, qos = cluster.read(patience=0), os.environ.get("SLURM_JOB_QOS")
             for partition in site.partitions:
-                seconds = site.seconds_to_save(partition)
+                seconds = site.seconds_to_save(partition, qos)
                 ours = self._seen and partition.name == self._seen.partition
                 if ours and seconds is not None and seconds < self.job.preemption.warning:
-                    advice = f"Lower checkpoint.every, or ask for a longer GraceTime on {partition.name}."
-                    least = (seconds, advice)
+                    where = "the job's QOS" if site.by_qos else partition.name
+                    least = (seconds, f"Lower checkpoint.every, or ask for a longer GraceTime on {where}.")
         return least
 
     def can_spare(self, nodes: Sequence[str]) -> bool:

@@ -1,4 +1,4 @@
-"""The cluster's own settings, as `scontrol` reports them."""
+"""The cluster's own settings, as `scontrol` and `sacctmgr` report them."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from resumer.job import values
 from resumer.schedulers.slurm import commands
+
+_BY_QOS = "preempt/qos"
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,13 @@ class Partition:
 
 
 @dataclass(frozen=True)
+class Qos:
+    name: str
+    preempt_mode: str
+    grace: int
+
+
+@dataclass(frozen=True)
 class Cluster:
     version: str
     preempt_type: str
@@ -28,6 +37,12 @@ class Cluster:
     requeue_by_default: bool
     accounting: bool
     partitions: tuple[Partition, ...]
+    preemptible_qos: tuple[Qos, ...]
+
+    @property
+    def by_qos(self) -> bool:
+        """Slurm then ignores the partitions' PreemptMode and GraceTime."""
+        return self.preempt_type == _BY_QOS
 
     def preemptible(self, partition: Partition) -> bool:
         if self.preempt_type in ("preempt/none", "(null)", "") or partition.preempt_mode.endswith("OFF"):
@@ -35,11 +50,16 @@ class Cluster:
         by_partition = self.preempt_type == "preempt/partition_prio"
         return not by_partition or any(other.tier > partition.tier for other in self.partitions)
 
-    def seconds_to_save(self, partition: Partition) -> int | None:
-        """From the first signal of a preemption to KILL. None if no preemption ends jobs there."""
-        if not self.preemptible(partition) or "SUSPEND" in partition.preempt_mode:
-            return None
-        return partition.grace + self.kill_wait
+    def seconds_under(self, rule: Partition | Qos) -> int | None:
+        """From the first signal of a preemption to KILL. None if the job is only suspended."""
+        return None if "SUSPEND" in rule.preempt_mode else rule.grace + self.kill_wait
+
+    def seconds_to_save(self, partition: Partition, qos: str | None = None) -> int | None:
+        """None if no preemption ends such a job. With no QOS named, the least that any gives."""
+        if not self.by_qos:
+            return self.seconds_under(partition) if self.preemptible(partition) else None
+        seconds = (self.seconds_under(each) for each in self.preemptible_qos if qos in (None, each.name))
+        return min((each for each in seconds if each is not None), default=None)
 
 
 def read(patience: float = 10) -> Cluster:
@@ -53,7 +73,27 @@ def read(patience: float = 10) -> Cluster:
         requeue_by_default=config.get("JobRequeue") != "0",
         accounting="slurmdbd" in config.get("AccountingStorageType", ""),
         partitions=tuple(_partition(row) for row in rows if row.startswith("PartitionName=")),
+        preemptible_qos=_preemptible_qos(config.get("PreemptMode", "OFF"), patience)
+        if config.get("PreemptType") == _BY_QOS
+        else (),
     )
+
+
+def _preemptible_qos(cluster_mode: str, patience: float) -> tuple[Qos, ...]:
+    command = ["sacctmgr", "-nP", "show", "qos", "format=Name,GraceTime,Preempt,PreemptMode"]
+    rows = [row.split("|") for row in commands.run(command, patience=patience).splitlines() if "|" in row]
+    victims = {name for _, _, preempts, _ in rows for name in preempts.split(",")}
+    return tuple(
+        Qos(name, cluster_mode if mode in ("cluster", "") else mode.upper(), _seconds(grace))
+        for name, grace, _, mode in rows
+        if name in victims
+    )
+
+
+def _seconds(clock: str) -> int:
+    """Of `[DAYS-]HH:MM:SS`."""
+    numbers = reversed(re.findall(r"[0-9]+", clock))
+    return sum(int(number) * unit for number, unit in zip(numbers, (1, 60, 3600, 86400), strict=False))
 
 
 def _partition(row: str) -> Partition:
