@@ -36,7 +36,7 @@ optimizer = {model: torch.optim.AdamW(model.parameters(), 1e-5) for model in (ou
 run.track(model=ours, optimizer=optimizer[ours])
 rows = 4096 if run.device.type == "cuda" else 32
 data = torch.utils.data.Subset(torch.randn(1, rows, 512), [0] * 100_000)
-loaders = [DataLoader(data, sampler=DistributedSampler(data), batch_size=6) for _ in range(2)]
+loaders = [DataLoader(data, sampler=DistributedSampler(data), batch_size=9) for _ in range(2)]
 our_batches, plain_batches = iter(run.batches(loaders[0], elastic=elastic)), iter(loaders[1])
 
 
