@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from argparse import Namespace
 from pathlib import Path
 
@@ -42,4 +43,5 @@ def import_(arguments: Namespace) -> None:
     for note in [*found.notes, *left_out]:
         say(f"note: {note}")
     say("Not carried over: the step count, the random state and the position in the data.")
-    say(f"Start it with: resumer submit {arguments.job}")
+    overrides = (word for each in arguments.set for word in ("--set", each))
+    say(f"Start it with: {shlex.join(['resumer', 'submit', arguments.job, *overrides])}")

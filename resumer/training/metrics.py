@@ -42,6 +42,7 @@ class Metrics:
         self.path = path
         self.latest: dict[str, float] = {}
         self.trend: deque[float] = deque(maxlen=TREND_POINTS)
+        self._plotted: int | None = None
         self._records: deque[tuple[dict[str, Any], torch.cuda.Event | None]] = deque()
         self._offset = 0
         """Where the first record in memory belongs in the file."""
@@ -72,14 +73,12 @@ class Metrics:
                 {k: float(v) for k, v in record.items() if k != "step" and isinstance(v, (int, float))}
             )
             lines.append(json.dumps(record).encode() + b"\n")
-        if not lines and self._rewound:
+            if not self.trend:
+                self._plot(record["step"])
+        if lines:
+            self._plot(self._records[len(lines) - 1][0]["step"])
+        elif self._rewound:
             return
-        if (
-            self.latest
-            and lines
-            and math.isfinite(point := self.latest.get("loss", next(iter(self.latest.values()))))
-        ):
-            self.trend.append(point)
         # At a fixed offset: were a superseded attempt to wake up, it would write the same bytes there.
         descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         with os.fdopen(descriptor, "wb") as file:
@@ -95,6 +94,12 @@ class Metrics:
         for line in lines[: len(self._records) - 1]:
             self._offset += len(line)
             self._records.popleft()
+
+    def _plot(self, step: int) -> None:
+        point = self.latest.get("loss", next(iter(self.latest.values()), math.nan))
+        if step != self._plotted and math.isfinite(point):
+            self.trend.append(point)
+            self._plotted = step
 
     def sync(self) -> None:
         if self.path.exists():

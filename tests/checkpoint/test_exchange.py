@@ -91,6 +91,14 @@ def do_import(folder, source):
     return main(["import", str(folder / "script.yaml"), "--from", str(source)])
 
 
+def test_an_import_names_the_command_that_starts_that_very_run(tmp_path, capsys):
+    snippets.write(tmp_path, SCRIPT)
+    (job := tmp_path / "script.yaml").write_text("script: script.py\n")
+    torch.save({"weight": torch.ones(2)}, source := tmp_path / "weights.pt")
+    assert main(["import", str(job), "--from", str(source), "--set", "name=a b"]) == 0
+    assert capsys.readouterr().out.endswith(f"resumer submit {job} --set 'name=a b'\n")
+
+
 @pytest.mark.parametrize("kind", ["safetensors", "pt", "folder"])
 def test_a_run_starts_from_an_import(tmp_path, capsys, kind):
     model, optimizer = trained()

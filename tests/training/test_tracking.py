@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import resumer
+from resumer.training.metrics import Metrics
 from tests.support import ranks, snippets, toy
 
 
@@ -260,3 +261,12 @@ def test_a_hook_with_state_of_its_own(tmp_path):
         resumer.load(each / "runs/script")["model"]["weight"] for each in (tmp_path, tmp_path / "calm")
     ]
     assert torch.equal(*weights)
+
+
+def test_the_trend_starts_at_the_first_step_and_has_no_step_twice(tmp_path):
+    metrics = Metrics(tmp_path / "metrics.jsonl")
+    for step, loss in enumerate([5.0, 4.0, 3.0], 1):
+        metrics.add(step, {"lr": 0.1, "loss": loss})
+    metrics.flush()
+    metrics.flush()
+    assert list(metrics.trend) == [5.0, 3.0]
