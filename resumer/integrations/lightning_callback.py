@@ -21,6 +21,7 @@ from resumer.integrations.lightning_state import FitState
 from resumer.runs.board import ENV_ATTEMPT
 from resumer.training import randomness
 from resumer.training import run as runs
+from resumer.training.data import forks
 from resumer.training.journal import say
 from resumer.training.reduction import Wrappers
 from resumer.training.run import Run
@@ -47,6 +48,7 @@ class Resumer(Callback):
             return
         if not (runs.current() or ENV_ATTEMPT in os.environ or self._options.get("run_dir")):
             _fix_buckets()
+            forks.guard()
             return
         if not runs.current() and "PL_GLOBAL_SEED" not in os.environ and trainer.is_global_zero:
             say(

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.support import ranks, toy
+from tests.support import ranks, snippets, toy
 
 
 def events(run_dir, kind):
@@ -105,3 +105,17 @@ def test_starting_a_finished_script_again_makes_no_step(tmp_path):
 def test_a_finished_run_can_be_extended(tmp_path):
     toy.finish(tmp_path, epochs=2, epoch_code=True)
     toy.assert_exact(tmp_path, epochs=3, epoch_code=True)
+
+
+def test_a_worker_that_is_stuck_in_fork_is_started_again(tmp_path):
+    script = """
+    import threading
+    from resumer.training.data import forks
+    forks.PATIENCE_SECONDS, count = 0.5, []
+    os.register_at_fork(
+        before=lambda: count.append(1), after_in_child=lambda: len(count) == 1 and threading.Event().wait()
+    )
+    run = resumer.start(0)
+    print([int(x) for x in run.batches(torch.utils.data.DataLoader(range(4), num_workers=2))], len(count) > 2)
+    """
+    assert "[0, 1, 2, 3] True" in snippets.run(tmp_path, script, timeout=60).log

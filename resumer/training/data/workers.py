@@ -1,6 +1,6 @@
 """Loader workers, of any loader in the script: they outlive stop signals and leave the random stream alone.
 
-Private names of torch's loader and of multiprocessing are used in this file only.
+Private names of torch's loader and of multiprocessing are used only here and in forks.py.
 """
 
 from __future__ import annotations
@@ -18,11 +18,13 @@ import torch
 from torch.utils.data import dataloader
 
 from resumer.runs.processes import STOP_SIGNALS
+from resumer.training.data import forks
 
 
 @functools.cache
 def protect() -> None:
     _shield_from_signals()
+    forks.guard()
     _keep_persistent_workers_off_the_stream()
 
 
@@ -32,7 +34,7 @@ def _shield_from_signals() -> None:
 
     @functools.wraps(start)
     def start_shielded(process: Any) -> None:
-        if getattr(process._target, "__name__", "") != "_worker_loop":
+        if not forks.is_worker(process):
             return start(process)
         if hasattr(signal, "sigwaitinfo"):
             process._target = functools.partial(_work, os.getpid(), process._target)
@@ -40,7 +42,7 @@ def _shield_from_signals() -> None:
         blocked = STOP_SIGNALS if hasattr(signal, "sigwaitinfo") else STOP_SIGNALS[:2]
         before = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
         try:
-            if (process._start_method or multiprocessing.get_start_method()) != "fork":
+            if not forks.is_forked(process):
                 multiprocessing.resource_tracker.ensure_running()  # Its first start lifts the mask.
                 signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
             start(process)
