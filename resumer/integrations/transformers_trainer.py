@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
+from unittest import mock
 
 from transformers import TrainerCallback
 from transformers.trainer_callback import ExportableState
@@ -28,10 +29,8 @@ _TIMINGS = ("_runtime", "_per_second", "_preparation_time")
 
 def attach(trainer: Any, **start_options: Any) -> Run:
     """Call it before `trainer.train()`. Keyword arguments go to `resumer.start`."""
-    if not all(
-        hasattr(trainer, name) for name in ("_run_epoch", "_init_training_state", "get_resumed_dataloader")
-    ):
-        raise InputError("attach needs a Trainer of transformers 5.27 or a later 5.x. Upgrade transformers.")
+    if not all(hasattr(trainer, name) for name in ("_run_epoch", "_init_training_state")):
+        raise InputError("attach needs a Trainer of transformers 5.20 or a later 5.x. Upgrade transformers.")
     if trainer.is_deepspeed_enabled or trainer.args.auto_find_batch_size:
         raise InputError(
             "resumer cannot follow a Trainer that uses DeepSpeed or auto_find_batch_size. Turn that off."
@@ -105,9 +104,11 @@ class _Follower(TrainerCallback):  # type: ignore[misc]
             epoch, _Grouped(source_for(train_dataloader), args.gradient_accumulation_steps)
         )
         args.ignore_data_skip = False
-        self._theirs["_run_epoch"](
-            **arguments | {"epoch": epoch, "train_dataloader": (), "resume_from_checkpoint": ""}
-        )
+        # Releases with no `get_resumed_dataloader` call this function instead.
+        with mock.patch("transformers.trainer.skip_first_batches", lambda loader, *_: loader, create=True):
+            self._theirs["_run_epoch"](
+                **arguments | {"epoch": epoch, "train_dataloader": (), "resume_from_checkpoint": ""}
+            )
         self.driver.end_epoch()
 
     def _batches(self, _iterator: Any, _count: int, device: Any) -> tuple[list[Any], Any]:

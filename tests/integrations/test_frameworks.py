@@ -90,12 +90,13 @@ def test_lightning_under_real_preemption(lab):
     [
         {},
         {"lora": True, "arguments": {"dataloader_num_workers": 1}},
-        {"data": "stream", "arguments": {"max_steps": 10}},
+        # In 5.20 the short turn 4 makes no step, so no stop falls there, and the run has 13 turns.
+        {"data": "stream", "arguments": {"max_steps": 10}, "stop": [3, 4, 6, 11]},
     ],
     ids=["full", "LoRA", "iterable"],
 )
 def test_transformers(tmp_path, case):
-    assert_exact("hub.py", tmp_path, stop=[4, 6], **case)
+    assert_exact("hub.py", tmp_path, **{"stop": [4, 6], **case})
 
 
 def test_exported_weights_load_with_from_pretrained(tmp_path):
