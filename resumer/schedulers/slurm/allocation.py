@@ -41,7 +41,7 @@ class Sighting:
     @property
     def ending(self) -> bool:
         """A live job has many states. It is SIGNALING, say, until all its nodes have taken a stop signal."""
-        return self.state in {*queue.ENDED, "CANCELLED", "COMPLETING", "STAGE_OUT"}
+        return self.state in {*queue.ENDED, "COMPLETING", "STAGE_OUT"}
 
 
 def interpret(seen: Sighting, *, restarts: int, grace_ends: float | None, warning: float, now: float) -> Word:

@@ -84,16 +84,14 @@ def _preemptible_qos(cluster_mode: str, patience: float) -> tuple[Qos, ...]:
     rows = [row.split("|") for row in commands.run(command, patience=patience).splitlines() if "|" in row]
     victims = {name for _, _, preempts, _ in rows for name in preempts.split(",")}
     return tuple(
-        Qos(name, cluster_mode if mode in ("cluster", "") else mode.upper(), _seconds(grace))
+        Qos(
+            name,
+            cluster_mode if mode in ("cluster", "") else mode.upper(),
+            int(values.duration(grace or "0s")),
+        )
         for name, grace, _, mode in rows
         if name in victims
     )
-
-
-def _seconds(clock: str) -> int:
-    """Of `[DAYS-]HH:MM:SS`."""
-    numbers = reversed(re.findall(r"[0-9]+", clock))
-    return sum(int(number) * unit for number, unit in zip(numbers, (1, 60, 3600, 86400), strict=False))
 
 
 def _partition(row: str) -> Partition:

@@ -21,6 +21,7 @@ LEAD_STARTS = "resumer: lead starts"
 
 _RUNNING = {"RUNNING", "COMPLETING", "SUSPENDED", "STOPPED", "SIGNALING", "STAGE_OUT", "RESIZING"}
 ENDED = {
+    "CANCELLED",
     "COMPLETED",
     "FAILED",
     "TIMEOUT",
@@ -96,9 +97,7 @@ def _accounts(ids: set[str]) -> dict[str, _Row]:
         command = ["sacct", "--noheader", "--parsable2", "-X", "--format=JobID,State,NodeList,Reason,JobName"]
         with contextlib.suppress(commands.SlurmError):
             rows = _rows(commands.run([*command, _job_list(ids)], patience=0))
-            return {
-                job: row for job, row in rows.items() if job in ids and row.state in {*ENDED, "CANCELLED"}
-            }
+            return {job: row for job, row in rows.items() if job in ids and row.state in ENDED}
     return {}
 
 
@@ -107,7 +106,7 @@ def _answer(run: RunDir, submission: Submission, row: _Row | None) -> Answer:
         if presence.alive(run, submission.process):
             return Answer("queued", "being submitted")
         return Answer("ended", "the submit was interrupted before Slurm took the job. Submit it again.")
-    if row and row.name != submission.job_name and row.state not in {*ENDED, "CANCELLED"}:
+    if row and row.name != submission.job_name and row.state not in ENDED:
         # Renamed, or the id has gone to another job. Only the second can happen after a long time.
         row = row if _touched_lately(run) else None
     if row and row.state in _RUNNING:
