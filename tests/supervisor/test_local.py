@@ -108,13 +108,12 @@ def test_a_script_that_always_raises_stops_after_retries_with_its_traceback(proj
     [
         ("kill", "crashed", "rank 1 on local-1 was killed by SIGKILL"),
         ("freeze", "hung", "The others wait for rank 1 on local-1, which was frozen at"),
-        ("sleep", "hung", "The others wait for rank 1 on local-0, which is at"),
-        ("raise_and_block", "crashed", "rank 1 on local-0 failed"),
+        ("sleep", "hung", "The others wait for rank 1 on local-1, which is at"),
+        ("raise_and_block", "crashed", "rank 1 on local-1 failed"),
     ],
 )
 def test_a_rank_that_dies_or_hangs_is_named_and_the_restart_is_identical(project, fault, reason, message):
-    shape = {"nodes": 3} if "local-1" in message else {}
-    project.job({fault: [6], "ranks": [1]}, **shape, hang_timeout="8s", checkpoint={"every": "2 steps"})
+    project.job({fault: [6], "ranks": [1]}, nodes=3, hang_timeout="8s", checkpoint={"every": "2 steps"})
     project.submit()
     first = project.status()["attempts"][0]
     assert (first["reason"], project.reasons()[1:]) == (reason, ["completed"])
