@@ -6,7 +6,7 @@ import importlib
 
 TYPE_CHECKING = False  # Importing `typing` would slow down every command and supervisor.
 if TYPE_CHECKING:
-    from resumer.checkpoint.whole import load
+    from resumer.checkpoint.interop.load import load
     from resumer.errors import ResumerError
     from resumer.training.run import Run, start
 
@@ -15,7 +15,7 @@ __all__ = ["ResumerError", "Run", "load", "start"]
 _HOMES = {
     "ResumerError": "resumer.errors",
     "Run": "resumer.training.run",
-    "load": "resumer.checkpoint.whole",
+    "load": "resumer.checkpoint.interop.load",
     "start": "resumer.training.run",
 }
 

@@ -1,5 +1,5 @@
 """Lightning: `Trainer(callbacks=[resumer.lightning.Resumer()])`."""
 
-from resumer.integrations.lightning_callback import Resumer
+from resumer.integrations.lightning.callback import Resumer
 
 __all__ = ["Resumer"]

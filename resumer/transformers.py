@@ -1,5 +1,5 @@
 """Transformers: `resumer.transformers.attach(trainer)`."""
 
-from resumer.integrations.transformers_trainer import attach
+from resumer.integrations.transformers import attach
 
 __all__ = ["attach"]

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from resumer.checkpoint import manifest as manifests
-from resumer.checkpoint.manifest import FileEntry, Manifest
-from resumer.checkpoint.rankfile import BLOCK, Block, RankFile, adjacent, over
+from resumer.checkpoint.format import manifest as manifests
+from resumer.checkpoint.format.manifest import FileEntry, Manifest
+from resumer.checkpoint.format.rankfile import BLOCK, Block, RankFile, adjacent, over
 from resumer.errors import Damaged
 
 READ_THREADS = 4

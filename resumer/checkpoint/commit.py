@@ -19,11 +19,11 @@ import time
 from pathlib import Path
 
 from resumer.checkpoint import check
-from resumer.checkpoint import manifest as manifests
-from resumer.checkpoint.manifest import Manifest
+from resumer.checkpoint.format import manifest as manifests
+from resumer.checkpoint.format.manifest import Manifest
 from resumer.errors import Damaged, Refused, ResumerError
-from resumer.runs import files
-from resumer.runs.directory import RunDir, token
+from resumer.rundir import files
+from resumer.rundir.layout import RunDir, token
 
 VISIBLE_SECONDS = 90.0
 """How long a file that another node has synced may take to show here. NFS caches for up to 60 s."""
@@ -34,7 +34,7 @@ class Superseded(Refused):
         super().__init__("a later attempt has taken over this run, so this one ends without saving.")
 
 
-class Desk:
+class AttemptWorkspace:
     def __init__(self, run: RunDir, attempt: int) -> None:
         self.run, self.attempt = run, attempt
         self.path = run.checkpoints / f".attempt-{attempt:03}"

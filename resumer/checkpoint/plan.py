@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from resumer.checkpoint.rankfile import BLOCK
+from resumer.checkpoint.format.rankfile import BLOCK
 
 Part = tuple[int, int, int]
 """A rank, and the start and stop of the tensor's bytes that its file holds."""

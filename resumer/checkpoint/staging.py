@@ -12,10 +12,10 @@ from collections.abc import Sequence
 
 import torch
 
-from resumer.checkpoint import tensors
-from resumer.checkpoint.rankfile import BLOCK, blocks_of, checksum
-from resumer.checkpoint.sink import PAGE
-from resumer.checkpoint.write import Changed, FilePlan, Piece
+from resumer.checkpoint.format import tensors
+from resumer.checkpoint.format.direct_io import PAGE
+from resumer.checkpoint.format.rankfile import BLOCK, blocks_of, checksum
+from resumer.checkpoint.writer import Changed, FilePlan, Piece
 
 LEAST_LATE_BYTES = 64 * 1024
 
@@ -38,7 +38,7 @@ class Staging:
             offset = start = offset + -(self._buffer.data_ptr() + offset) % PAGE
             for piece in file.pieces:
                 length = piece.stop - piece.start
-                if late and piece.steady and length >= LEAST_LATE_BYTES and _can_be_checked(piece):
+                if late and piece.optimizer_owned and length >= LEAST_LATE_BYTES and _can_be_checked(piece):
                     self._put_off(piece, offset)
                 elif piece.tensor.is_cpu:
                     view[offset : offset + length] = tensors.memory(piece.tensor)[piece.start : piece.stop]
@@ -58,7 +58,7 @@ class Staging:
             with torch.cuda.stream(self._stream):
                 for piece, offset in on_device:
                     self._from_device(piece, offset)
-                now = tensors.fingerprints({piece.entry: piece.tensor for piece, _ in on_device})
+                now = tensors.fingerprint_all({piece.entry: piece.tensor for piece, _ in on_device})
             self._stream.synchronize()
             for piece, _ in on_device:
                 if now[piece.entry] != piece.fingerprint:

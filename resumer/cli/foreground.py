@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator
 from resumer.control import submit
 from resumer.job.spec import Job
 from resumer.reports import text
-from resumer.runs.directory import RunDir
-from resumer.runs.logs import LogReader
-from resumer.runs.records import Request
+from resumer.rundir.layout import RunDir
+from resumer.rundir.logs import LogReader
+from resumer.rundir.records import Request
 
 REFRESH_SECONDS = 0.2
 _PAUSING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

@@ -23,9 +23,8 @@ def parser() -> argparse.ArgumentParser:
     top.add_argument("--version", action="store_true", help="print the version")
     commands = top.add_subparsers(dest="command", metavar="COMMAND")
 
-    def command(name: str, handler: str, summary: str, **flags: str) -> argparse.ArgumentParser:
+    def command(name: str, summary: str, **flags: str) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        sub.set_defaults(handler=handler)
         for flag, meaning in flags.items():
             sub.add_argument(f"--{flag.replace('_', '-')}", action="store_true", help=meaning)
         return sub
@@ -42,24 +41,22 @@ def parser() -> argparse.ArgumentParser:
         "print JSON",
     )
 
-    sub = command("init", "setting_up:init", "Write a job file and a script to start from.")
+    sub = command("init", "Write a job file and a script to start from.")
     sub.add_argument("folder", nargs="?", default=".", metavar="FOLDER")
 
     takes_job(
         command(
-            "submit", "starting:submit", "Start a run, or continue it.", local=local, wait=wait,
+            "submit", "Start a run, or continue it.", local=local, wait=wait,
             dry_run="print the job as understood and its batch script, and submit nothing",
             fresh="set the old run aside and start a new one",
             refresh_code="go on with the code as it is now",
         )
     )  # fmt: skip
 
-    sub = command(
-        "status", "looking:status", "Show one run, or all of yours.", json=json, watch="keep showing"
-    )
+    sub = command("status", "Show one run, or all of yours.", json=json, watch="keep showing")
     sub.add_argument("run", nargs="?", metavar="RUN", help=_RUN)
 
-    sub = command("logs", "looking:logs", "Print the output of every attempt.")
+    sub = command("logs", "Print the output of every attempt.")
     sub.add_argument("run", metavar="RUN", help=_RUN)
     sub.add_argument("-f", "--follow", action="store_true", help="keep printing until the run ends")
     sub.add_argument("--rank", type=int, default=0, metavar="N", help="default: 0")
@@ -68,31 +65,30 @@ def parser() -> argparse.ArgumentParser:
     for sub in (
         command(
             "checkpoints",
-            "looking:checkpoints",
             "List a run's checkpoints.",
             check="read every byte",
             json=json,
         ),
-        command("pause", "stopping:pause", "Save, stop and give the nodes back."),
-        command("resume", "starting:resume", "Go on with a paused or failed run.", local=local, wait=wait),
-        command("cancel", "stopping:cancel", "Stop for good. Checkpoints are kept."),
-        command("preempt", "stopping:preempt", "A drill: save, requeue and resume."),
+        command("pause", "Save, stop and give the nodes back."),
+        command("resume", "Go on with a paused or failed run.", local=local, wait=wait),
+        command("cancel", "Stop for good. Checkpoints are kept."),
+        command("preempt", "A drill: save, requeue and resume."),
     ):
         sub.add_argument("run", metavar="RUN", help=_RUN)
 
-    sub = command("verify", "checking:verify", "Prove that a job resumes exactly.", local=local, json=json)
+    sub = command("verify", "Prove that a job resumes exactly.", local=local, json=json)
     takes_job(sub)
     sub.add_argument(
         "--steps", type=int, default=12, metavar="N", help="the length of the stretch (default: 12)"
     )
 
-    sub = command("export", "weights:export", "Write a checkpoint in a format that other tools read.")
+    sub = command("export", "Write a checkpoint in a format that other tools read.")
     sub.add_argument("run", metavar="RUN", help=_RUN)
     sub.add_argument("--to", required=True, metavar="FILE", help="NAME.safetensors, NAME.pt, or a new folder")
     sub.add_argument("--step", type=int, metavar="N", help="default: the newest")
     sub.add_argument("--object", metavar="NAME", help="which tracked model, if there are several")
 
-    sub = command("import", "weights:import_", "Start a run from another tool's checkpoint.")
+    sub = command("import", "Start a run from another tool's checkpoint.")
     takes_job(sub)
     sub.add_argument(
         "--from", required=True, dest="source", metavar="PATH", help="a file, or a checkpoint's folder"
@@ -100,7 +96,7 @@ def parser() -> argparse.ArgumentParser:
     sub.add_argument("--object", default="model", metavar="NAME", help="the tracked name of plain weights")
 
     sub = command(
-        "doctor", "checking:doctor", "Say how long jobs get to save on this cluster.",
+        "doctor", "Say how long jobs get to save on this cluster.",
         probe="submit a short job that tries everything out", json=json,
     )  # fmt: skip
     sub.add_argument("run", nargs="?", metavar="RUN", help="also say whether this run's save fits")
@@ -108,16 +104,16 @@ def parser() -> argparse.ArgumentParser:
         "--set", action="append", default=[], metavar="KEY=VALUE", help="a key of the probe's job"
     )
 
-    sub = command("report", "accounting:report", "Show where the time of runs went.", json=json)
+    sub = command("report", "Show where the time of runs went.", json=json)
     sub.add_argument("runs", nargs="+", metavar="RUN", help=_RUN)
     sub.add_argument("--output", metavar="FILE", help="write an HTML page")
 
-    sub = command("metrics", "accounting:metrics", "Print Prometheus metrics of all runs under some folders.")
+    sub = command("metrics", "Print Prometheus metrics of all runs under some folders.")
     sub.add_argument("folders", nargs="+", metavar="DIR")
     sub.add_argument("--output", metavar="FILE", help="write them there, atomically")
 
-    command("schema", "setting_up:schema", "Print the JSON Schema of job files, for editors.")
-    sub = command("completion", "setting_up:completion", "Print a completion script for a shell.")
+    command("schema", "Print the JSON Schema of job files, for editors.")
+    sub = command("completion", "Print a completion script for a shell.")
     sub.add_argument("shell", choices=["bash", "zsh"])
     return top
 
@@ -136,9 +132,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace", line_buffering=True)
-    module, function = arguments.handler.split(":")
+    module = "import_" if arguments.command == "import" else arguments.command
     try:
-        return int(getattr(importlib.import_module(f"resumer.cli.{module}"), function)(arguments) or 0)
+        return int(importlib.import_module(f"resumer.cli.{module}").main(arguments) or 0)
     except ResumerError as error:
         return _fail(str(error), error.exit_status)
     except BrokenPipeError:

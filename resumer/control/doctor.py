@@ -13,8 +13,8 @@ from resumer.control.init import templates
 from resumer.control.status import Status, attempts_of
 from resumer.job.load import load, load_recorded
 from resumer.job.values import show_duration
-from resumer.runs import files
-from resumer.runs.directory import RunDir
+from resumer.rundir import files
+from resumer.rundir.layout import RunDir
 from resumer.schedulers.slurm import commands
 from resumer.schedulers.slurm.cluster import Cluster, Partition, Qos
 

@@ -8,8 +8,8 @@ import os
 from pathlib import Path
 
 from resumer.errors import InputError, ResumerError
-from resumer.runs import registry
-from resumer.runs.directory import RunDir
+from resumer.rundir import registry
+from resumer.rundir.layout import RunDir
 
 
 def find_runs(text: str) -> list[RunDir]:

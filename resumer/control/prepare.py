@@ -10,15 +10,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from resumer.checkpoint import check
-from resumer.checkpoint.manifest import require_world_size
+from resumer.checkpoint.format.manifest import require_world_size
 from resumer.control.status import Status
 from resumer.errors import InputError, Refused
 from resumer.job import secrets
 from resumer.job.load import JobFile, load_recorded, require_code
 from resumer.job.render import render
 from resumer.job.spec import Job
-from resumer.runs import files, snapshot
-from resumer.runs.directory import RunDir
+from resumer.rundir import code_snapshot, files
+from resumer.rundir.layout import RunDir
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def prepare(
 
     before = load_recorded(run.job_file) if run.job_file.exists() else None
     unchanged = before is not None and (before.args, before.env) == (_hidden(job).args, _hidden(job).env)
-    edited = snapshot.edited(job, run) if job.code.snapshot else []
+    edited = code_snapshot.edited(job, run) if job.code.snapshot else []
     if status.state == "completed" and unchanged and not options.refresh_code:
         extend = "Pass --refresh-code to go on with the edited code, or" if edited else "Pass"
         return False, [f"{job.name} is complete, at step {status.step}. {extend} --fresh to start a new run."]
@@ -127,7 +127,7 @@ def _recorded(job: Job) -> str:
 
 
 def _entry(job: Job) -> str:
-    return os.path.relpath(job.script, snapshot.root_of(job)) if job.script else f"module {job.module}"
+    return os.path.relpath(job.script, code_snapshot.root_of(job)) if job.script else f"module {job.module}"
 
 
 def _create(file: JobFile, job: Job, run: RunDir, undo: contextlib.ExitStack) -> None:
@@ -147,7 +147,7 @@ def _empty(folder: Path) -> None:
 
 
 def _take_snapshot(job: Job, run: RunDir, undo: contextlib.ExitStack) -> None:
-    if earlier := snapshot.take(job, run, secrets.among({**os.environ, **job.env}).values()):
+    if earlier := code_snapshot.take(job, run, secrets.among({**os.environ, **job.env}).values()):
         undo.callback(earlier.rename, run.code)
         undo.callback(shutil.rmtree, run.code)
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 
 from resumer.control.status import Status, scheduler_of, statuses
 from resumer.errors import ResumerError
-from resumer.runs.directory import RunDir, token
-from resumer.runs.records import Request, Submission
+from resumer.rundir.layout import RunDir, token
+from resumer.rundir.records import Request, Submission
 
 LONGEST_PAUSE_SECONDS = 10.0
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from resumer.errors import ResumerError
-from resumer.runs import state
-from resumer.runs.directory import RunDir
-from resumer.runs.records import Attempt, Identity, Progress, Saved, Submission
-from resumer.runs.state import Answer
+from resumer.rundir import states
+from resumer.rundir.layout import RunDir
+from resumer.rundir.records import Attempt, Identity, Progress, Saved, Submission
+from resumer.rundir.states import Answer
 from resumer.schedulers.base import Scheduler
 from resumer.schedulers.local import Local
 from resumer.schedulers.slurm.queue import Slurm
@@ -32,7 +32,7 @@ class Status:
 
     @property
     def active(self) -> bool:
-        return self.state in state.ACTIVE
+        return self.state in states.ACTIVE
 
     @property
     def step(self) -> int:
@@ -64,7 +64,7 @@ def statuses(runs: Sequence[RunDir], skip: Callable[[RunDir, Exception], None] |
             if skip is None:
                 raise
             skip(run, error)
-    open_ = [(run, s) for run, (_, s, last) in records.items() if s and not state.settled(s, last)]
+    open_ = [(run, s) for run, (_, s, last) in records.items() if s and not states.settled(s, last)]
     answers: dict[RunDir, Answer] = {}
     for on_slurm in (True, False):
         if group := [(run, s) for run, s in open_ if (s.scheduler == "slurm") == on_slurm]:
@@ -94,9 +94,9 @@ def _status(
     ):
         return status_of(run)  # It moved on between the reading and the asking.
     request = run.requested(submission.series) if submission and answer else None
-    name, error = state.derive(submission, last, request, answer or Answer("ended"))
+    name, error = states.derive(submission, last, request, answer or Answer("ended"))
     waiting = (
-        answer.detail if answer and answer.kind in ("queued", "unknown") and name in state.ACTIVE else None
+        answer.detail if answer and answer.kind in ("queued", "unknown") and name in states.ACTIVE else None
     )
     numbers = range(last.number, max(0, last.number - _LOOK_BACK), -1) if last else ()
     progress = next(filter(None, (run.attempt(number).progress() for number in numbers)), None)

@@ -16,9 +16,9 @@ from resumer.errors import InputError
 from resumer.job import secrets
 from resumer.job.load import JobFile, load, load_recorded
 from resumer.job.spec import Job
-from resumer.runs import lock, presence, registry
-from resumer.runs.directory import RunDir, token
-from resumer.runs.records import Submission
+from resumer.rundir import lock, presence, registry
+from resumer.rundir.layout import RunDir, token
+from resumer.rundir.records import Submission
 from resumer.schedulers.local import Local
 from resumer.schedulers.slurm import commands
 from resumer.schedulers.slurm.queue import Slurm

@@ -13,8 +13,8 @@ from resumer.control.prepare import Options
 from resumer.control.status import Status
 from resumer.job.load import JobFile
 from resumer.job.spec import Job
-from resumer.runs import registry
-from resumer.runs.directory import RunDir, token
+from resumer.rundir import registry
+from resumer.rundir.layout import RunDir, token
 
 
 @contextlib.contextmanager

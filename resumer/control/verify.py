@@ -8,16 +8,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from resumer.control import compare, trial
-from resumer.control.compare import Difference
+from resumer.control import trial
 from resumer.control.status import Status, attempts_of
 from resumer.errors import InputError, ResumerError
+from resumer.exactness import compare
+from resumer.exactness.compare import Difference
+from resumer.exactness.trace import ENV_PROBE, TracedStep, TracePlan
 from resumer.job.load import JobFile
 from resumer.job.spec import Checkpointing, Job
 from resumer.job.values import Every, Nodes
-from resumer.runs import files
-from resumer.runs.directory import RunDir
-from resumer.runs.trace import ENV_PROBE, Script, Turn
+from resumer.rundir import files
+from resumer.rundir.layout import RunDir
 
 LEAST_STEPS = 4
 
@@ -40,7 +41,7 @@ def verify(file: JobFile, steps: int, *, local: bool, tell: Callable[[str], None
     with trial.scratch(job.run_dir, "verify") as folder:
         trials = _Trials(file, job, folder, local)
         tell(f"Running {steps} steps without interruption.")
-        plain = Script(steps, epoch_batches=steps // 2)
+        plain = TracePlan(steps, epoch_batches=steps // 2)
         reference = trials.run("reference", plain)
         reached = max(turn.step for turn in reference)
         tell("Running them again, with a clean stop, a stop at an epoch's end and a hard kill.")
@@ -77,7 +78,7 @@ def verify(file: JobFile, steps: int, *, local: bool, tell: Callable[[str], None
     )
 
 
-def _notes(job: Job, reference: list[Turn]) -> list[str]:
+def _notes(job: Job, reference: list[TracedStep]) -> list[str]:
     notes = []
     if job.world_size < 3 and not job.logical_ranks:
         notes.append("With fewer than three ranks, a fault in the order of reduction cannot show.")
@@ -91,7 +92,9 @@ class _Trials:
         self.file, self.job, self.folder, self.local = file, job, folder, local
         self.seed: int | None = None
 
-    def run(self, name: str, script: Script, *, resized: bool = False, ends: str = "completed") -> list[Turn]:
+    def run(
+        self, name: str, script: TracePlan, *, resized: bool = False, ends: str = "completed"
+    ) -> list[TracedStep]:
         job = replace(
             self.job,
             name=f"verify-{self.job.name}-{name}",

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from resumer.training.data.source import END, Context, Source
+from resumer.training.data.base import END, Context, Source
 from resumer.training.run import Run
 
 
@@ -23,7 +23,7 @@ class Driver:
     def begin(self, total_steps: int | None) -> bool:
         """Restores the tracked state. False if an earlier attempt has been through this training."""
         self._open = self.loop.open()
-        self.loop.journal.progress.total_steps = total_steps
+        self.loop.reporter.progress.total_steps = total_steps
         return self._open
 
     def begin_epoch(self, epoch: int, source: Source) -> None:

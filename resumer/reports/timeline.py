@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from resumer.control.status import Status, attempts_of
-from resumer.runs.directory import AttemptDir, read_lines
-from resumer.runs.records import Attempt, Progress
+from resumer.rundir.layout import AttemptDir, read_lines
+from resumer.rundir.records import Attempt, Progress
 
 KINDS = ("training", "saving", "starting", "redone", "stopping", "queued", "paused")
 CURVE_POINTS = 600

@@ -8,14 +8,14 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, Protocol
 
 from resumer.job.spec import Job
-from resumer.runs.directory import RunDir
-from resumer.runs.records import Submission
-from resumer.runs.state import Answer
+from resumer.rundir.layout import RunDir
+from resumer.rundir.records import Submission
+from resumer.rundir.states import Answer
 
 if TYPE_CHECKING:
     import subprocess
 
-Word = Literal[
+JobStatus = Literal[
     "running", "near_limit", "preempted", "time_limit", "requeued", "node_failure", "cancelled", "unknown"
 ]
 """What the scheduler says is happening to this job. `near_limit`: within the warning of its time limit."""
@@ -54,7 +54,7 @@ class Allocation(Protocol):
     def launch(self, command: Sequence[str]) -> list[subprocess.Popen[bytes]]:
         """Run the command once per node. What is written to every stdin reaches every node."""
 
-    def word(self) -> Word: ...
+    def status(self) -> JobStatus: ...
 
     def due(self) -> bool:
         """Whether the time-limit warning is due. Cheap enough to call in a loop."""

@@ -12,13 +12,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal
 
+from resumer.ipc import processes
 from resumer.job import secrets
 from resumer.job.spec import Job
-from resumer.runs import files, presence, processes
-from resumer.runs.directory import RunDir
-from resumer.runs.records import Submission
-from resumer.runs.state import Answer
-from resumer.schedulers.base import ENV_NODE, Word, clean_environment, lead_command
+from resumer.rundir import files, presence
+from resumer.rundir.layout import RunDir
+from resumer.rundir.records import Submission
+from resumer.rundir.states import Answer
+from resumer.schedulers.base import ENV_NODE, JobStatus, clean_environment, lead_command
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
@@ -101,7 +102,7 @@ class LocalAllocation:
             env["CUDA_VISIBLE_DEVICES"] = ",".join(devices[node * per_node : (node + 1) * per_node])
         return env
 
-    def word(self) -> Word:
+    def status(self) -> JobStatus:
         return "near_limit" if self.due() else "running"
 
     def due(self) -> bool:

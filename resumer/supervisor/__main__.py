@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from resumer.errors import ResumerError
-from resumer.runs.directory import RunDir
+from resumer.rundir.layout import RunDir
 from resumer.supervisor import lead
 
 try:

@@ -11,14 +11,15 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from resumer.ipc import messages
+from resumer.ipc.messages import Message, RankReport
+from resumer.ipc.processes import STOP_SIGNALS, signal_name
 from resumer.job.spec import Job
-from resumer.runs import files
-from resumer.runs.directory import AttemptDir, RunDir
-from resumer.runs.processes import STOP_SIGNALS, signal_name
+from resumer.rundir import files
+from resumer.rundir.layout import AttemptDir, RunDir
 from resumer.schedulers.base import Allocation
-from resumer.supervisor import cause, channel
-from resumer.supervisor.cause import Ending
-from resumer.supervisor.channel import Message, RankReport
+from resumer.supervisor import diagnose
+from resumer.supervisor.diagnose import Ending
 from resumer.supervisor.watchdog import Watchdog
 
 POLL_SECONDS = 0.2
@@ -61,7 +62,7 @@ class Attempt:
         self._children = allocation.launch(
             [sys.executable, "-m", "resumer.supervisor.node", str(folder.path), nonce]
         )
-        self._readers = [channel.Reader(child.stdout.fileno()) for child in self._children if child.stdout]
+        self._readers = [messages.Reader(child.stdout.fileno()) for child in self._children if child.stdout]
 
     @property
     def reports(self) -> list[RankReport]:
@@ -101,7 +102,7 @@ class Attempt:
     def _order(self, kind: str, **details: object) -> None:
         for child in self._children:
             if child.stdin:
-                channel.send(child.stdin.fileno(), 0, {"kind": kind, **details})
+                messages.send(child.stdin.fileno(), 0, {"kind": kind, **details})
 
     def _listen(self, wake: int) -> None:
         open_ = [reader for reader in self._readers if not reader.closed]
@@ -212,7 +213,7 @@ class Attempt:
     def _ending(self) -> Ending:
         if self._verdict:
             return self._verdict
-        ending = cause.ending(self.reports, self._problems(), stopping=self._stop_came_first)
+        ending = diagnose.ending(self.reports, self._problems(), stopping=self._stop_came_first)
         if not self._hang or ending.kind in ("finished", "refused"):
             return ending
         with contextlib.suppress(OSError):
@@ -220,4 +221,4 @@ class Attempt:
                 f"=== rank {r.rank} on {r.node}, step {r.step}\n{r.stack}\n" for r in self.reports if r.stack
             )
             files.replace(self.folder.path / "stacks.txt", "".join(stacks))
-        return cause.hang(self.reports, self._hang)
+        return diagnose.hang(self.reports, self._hang)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from resumer.runs.records import History
-from resumer.schedulers.base import Word
-from resumer.supervisor.cause import Kind
+from resumer.rundir.records import History
+from resumer.schedulers.base import JobStatus
+from resumer.supervisor.diagnose import Kind
 
 MAX_STALLS = 20
 """Interruptions in a row with no new checkpoint, after which the run is going nowhere."""
@@ -16,7 +16,7 @@ FAILURES_TO_EXCLUDE = 2
 
 Action = Literal["complete", "requeue", "restart", "pause", "cancel", "fail"]
 
-_TAKEN_AWAY: dict[Word, str] = {
+_TAKEN_AWAY: dict[JobStatus, str] = {
     "preempted": "preempted",
     "requeued": "preempted",
     "time_limit": "time_limit",
@@ -27,7 +27,7 @@ _TAKEN_AWAY: dict[Word, str] = {
 @dataclass(frozen=True)
 class Facts:
     ranks: Kind
-    word: Word
+    status: JobStatus
     request: str | None
     progressed: bool | None
     """Whether a checkpoint was committed. None for a script that keeps its own."""
@@ -48,7 +48,7 @@ def decide(facts: Facts, history: History, retries: int) -> Decision:
         history = replace(history, failures=0, stalls=0)
     if facts.ranks == "finished":
         return Decision("complete", "completed", history)
-    if facts.request == "cancel" or (facts.word == "cancelled" and facts.request != "pause"):
+    if facts.request == "cancel" or (facts.status == "cancelled" and facts.request != "pause"):
         return Decision("cancel", "cancelled", history)
     if facts.ranks == "refused":
         return Decision("fail", "refused", history)
@@ -56,17 +56,17 @@ def decide(facts: Facts, history: History, retries: int) -> Decision:
         return Decision("pause", "paused", history)
     if facts.ranks == "lost":
         return _interrupted(facts, _blamed(history, facts.suspect), "node_failure")
-    if facts.word in _TAKEN_AWAY:
-        return _interrupted(facts, history, _TAKEN_AWAY[facts.word])
+    if facts.status in _TAKEN_AWAY:
+        return _interrupted(facts, history, _TAKEN_AWAY[facts.status])
     if facts.ranks == "stopped":
-        timed = facts.word == "near_limit" and facts.request != "preempt"
+        timed = facts.status == "near_limit" and facts.request != "preempt"
         return _interrupted(facts, history, "time_limit" if timed else "preempted")
 
     after = _blamed(replace(history, failures=history.failures + 1), facts.suspect)
     if after.failures > retries:
         tries = "once" if after.failures == 1 else f"{after.failures} times in a row"
         return Decision("fail", facts.ranks, after, f"The run failed {tries}, and retries is {retries}.")
-    elsewhere = after.excluded != history.excluded or facts.word == "near_limit"
+    elsewhere = after.excluded != history.excluded or facts.status == "near_limit"
     return Decision("requeue" if elsewhere else "restart", facts.ranks, after)
 
 

@@ -13,23 +13,23 @@ from dataclasses import replace
 from typing import cast
 
 from resumer.errors import ResumerError
+from resumer.ipc.processes import STOP_SIGNALS
+from resumer.ipc.signals import SignalQueue
 from resumer.job import secrets
 from resumer.job.load import load_recorded
 from resumer.job.spec import Job
-from resumer.runs import presence, records
-from resumer.runs.directory import RunDir
-from resumer.runs.processes import STOP_SIGNALS
-from resumer.runs.records import FINAL_STATES, History, Request, Submission
-from resumer.schedulers.base import Allocation, Word
+from resumer.rundir import presence, records
+from resumer.rundir.layout import RunDir
+from resumer.rundir.records import FINAL_STATES, History, Request, Submission
+from resumer.schedulers.base import Allocation, JobStatus
 from resumer.schedulers.local import LocalAllocation
 from resumer.schedulers.slurm.allocation import SlurmAllocation
 from resumer.schedulers.slurm.queue import LEAD_STARTS
-from resumer.supervisor import launch
+from resumer.supervisor import launch_plan
 from resumer.supervisor.attempt import Attempt
-from resumer.supervisor.cause import Ending
 from resumer.supervisor.decide import Facts, decide
+from resumer.supervisor.diagnose import Ending
 from resumer.supervisor.notify import notify
-from resumer.supervisor.signals import Inbox
 
 REQUEST_POLL_SECONDS = 0.25
 
@@ -40,7 +40,7 @@ def say(text: str) -> None:
 
 
 def main(ticket: str, run: RunDir) -> int:
-    inbox = Inbox([*STOP_SIGNALS, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT])
+    signal_queue = SignalQueue([*STOP_SIGNALS, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT])
     print(LEAD_STARTS, flush=True)
     submission = _confirmed(run, ticket)
     if submission is None:
@@ -56,7 +56,7 @@ def main(ticket: str, run: RunDir) -> int:
     else:
         allocation = LocalAllocation(job)
         presence.keep_showing(run)
-    return Lead(job, run, submission, allocation, inbox).run()
+    return Lead(job, run, submission, allocation, signal_queue).run()
 
 
 def _confirmed(run: RunDir, ticket: str) -> Submission | None:
@@ -71,16 +71,16 @@ def _confirmed(run: RunDir, ticket: str) -> Submission | None:
 
 class Lead:
     def __init__(
-        self, job: Job, run: RunDir, submission: Submission, allocation: Allocation, inbox: Inbox
+        self, job: Job, run: RunDir, submission: Submission, allocation: Allocation, signal_queue: SignalQueue
     ) -> None:
-        self.job, self.dir, self.submission, self.allocation, self.inbox = (
+        self.job, self.dir, self.submission, self.allocation, self.signal_queue = (
             job,
             run,
             submission,
             allocation,
-            inbox,
+            signal_queue,
         )
-        self.word: Word = "running"
+        self.status: JobStatus = "running"
         self.next_request_poll = 0.0
 
     def run(self) -> int:
@@ -108,8 +108,8 @@ class Lead:
     def attempt(self, last: records.Attempt | None) -> records.Attempt:
         job, folder = self.job, self.dir.new_attempt()
         ours = last if last and last.series == self.submission.series else None
-        self.word = "running"
-        self.allocation.word()  # It learns the job's partition and end.
+        self.status = "running"
+        self.allocation.status()  # It learns the job's partition and end.
         processes = self.allocation.nodes * job.procs_per_node
         self.record = records.Attempt(
             number=folder.number,
@@ -128,12 +128,12 @@ class Lead:
             earlier_losses=last.earlier_losses + self.lost_work(last) if last else 0,
         )
         folder.write_record(self.record)
-        plan = launch.plan(job, self.dir, self.record, self.allocation)
+        plan = launch_plan.plan(job, self.dir, self.record, self.allocation)
         folder.write_launch(plan)
         say(f"attempt {folder.number} starts {processes} ranks on {self.allocation.nodes} nodes")
 
         attempt = Attempt(job, self.dir, folder, self.allocation, plan.nonce)
-        ending = attempt.watch(self.inbox.fileno(), lambda: self.attend(attempt))
+        ending = attempt.watch(self.signal_queue.fileno(), lambda: self.attend(attempt))
         if ending.kind != "finished":
             self.ask_scheduler()
         armed = [report.step for report in attempt.reports if report.armed]
@@ -142,12 +142,12 @@ class Lead:
         if uses is None and ending.kind == "finished":
             uses = False
         record = replace(self.record, uses_resumer=uses, end_step=min(armed, default=None))
-        return self.close(record, ending, self.word, time.time())
+        return self.close(record, ending, self.status, time.time())
 
     def attend(self, attempt: Attempt) -> None:
         """Everything that can reach an attempt from outside: signals, requests and the clock."""
         was_stopping = attempt.stopping and self.record.scheduler_word is not None
-        numbers = self.inbox.take()
+        numbers = self.signal_queue.take()
         for number in numbers:
             if number not in STOP_SIGNALS and not self.dir.requested(self.submission.series):
                 self.dir.ask(Request(self.submission.series, "pause"))  # The terminal has gone.
@@ -167,16 +167,16 @@ class Lead:
             self.note(uses_resumer=True)
         if signal.SIGTERM in numbers or (attempt.stopping and not was_stopping):
             self.ask_scheduler()
-            self.note(scheduler_word=self.word)
-            if self.word == "cancelled":
+            self.note(scheduler_word=self.status)
+            if self.status == "cancelled":
                 attempt.cancel()
-            if signal.SIGTERM in numbers and self.word not in ("running", "near_limit"):
+            if signal.SIGTERM in numbers and self.status not in ("running", "near_limit"):
                 attempt.job_is_ending = True
                 self.requeue_before_kill()
 
     def requeue_before_kill(self) -> None:
         """Slurm is ending the job, and its KILL may come before the ranks have saved."""
-        if self.word in ("time_limit", "preempted", "node_failure") and not self.dir.requested(
+        if self.status in ("time_limit", "preempted", "node_failure") and not self.dir.requested(
             self.submission.series
         ):
             with contextlib.suppress(ResumerError):
@@ -184,24 +184,26 @@ class Lead:
 
     def ask_scheduler(self) -> None:
         """The first cause stands, though a requeue hides it. Only a cancel overrules it."""
-        word = self.allocation.word()
-        if word == "cancelled" or self.word in ("running", "unknown"):
-            self.word = word
-        elif self.word == "near_limit" and word != "unknown":
-            self.word = "time_limit" if word == "requeued" else word
+        status = self.allocation.status()
+        if status == "cancelled" or self.status in ("running", "unknown"):
+            self.status = status
+        elif self.status == "near_limit" and status != "unknown":
+            self.status = "time_limit" if status == "requeued" else status
 
     def note(self, **changes: object) -> None:
         self.record = replace(self.record, **changes)  # type: ignore[arg-type]
         with contextlib.suppress(OSError):
             self.dir.attempt(self.record.number).write_record(self.record)
 
-    def close(self, record: records.Attempt, ending: Ending, word: Word, ended: float) -> records.Attempt:
+    def close(
+        self, record: records.Attempt, ending: Ending, status: JobStatus, ended: float
+    ) -> records.Attempt:
         folder, saved = self.dir.attempt(record.number), self.dir.saved()
         progress = folder.progress()
         spare = ending.node and self.allocation.can_spare([*record.history.excluded, ending.node])
         facts = Facts(
             ranks=ending.kind,
-            word=word,
+            status=status,
             request=self.dir.requested(record.series, record.number),
             progressed=bool(saved and saved.attempt == record.number) if record.uses_resumer else None,
             suspect=ending.node if spare else None,
@@ -218,7 +220,7 @@ class Lead:
             error=secrets.hide(error, os.environ) or None,
             failed_node=ending.node if failed else None,
             failed_rank=ending.rank if failed else None,
-            scheduler_word=word,
+            scheduler_word=status,
             history=decision.history,
         )
         try:
@@ -233,14 +235,14 @@ class Lead:
 
     def close_abandoned(self, record: records.Attempt) -> records.Attempt:
         """Its lead was killed: by Slurm after a stop that took too long, or along with its node."""
-        word = cast(Word, record.scheduler_word or "unknown")
+        status = cast(JobStatus, record.scheduler_word or "unknown")
         progress = self.dir.attempt(record.number).progress()
         if record.scheduler_word:
             ending = Ending("stopped")
         else:
             first = record.nodes[0] if record.nodes and record.job_id else None
             ending = Ending("lost", f"the lead on {first or 'its node'} was lost.", node=first)
-        record = self.close(record, ending, word, max(record.started, progress.updated if progress else 0))
+        record = self.close(record, ending, status, max(record.started, progress.updated if progress else 0))
         if record.series == self.submission.series:
             notify(self.job, self.dir, record)
         return record
@@ -261,6 +263,8 @@ class Lead:
             return False
         if result == "cancelled":
             folder.write_record(replace(record, action="cancel", reason="cancelled"))
-        for number in set(self.inbox.take()) - set(STOP_SIGNALS):  # Stops were meant for the last attempt.
+        for number in set(self.signal_queue.take()) - set(
+            STOP_SIGNALS
+        ):  # Stops were meant for the last attempt.
             signal.raise_signal(number)
         return result == "here"

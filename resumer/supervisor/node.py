@@ -11,14 +11,13 @@ import tempfile
 import time
 from pathlib import Path
 
-from resumer.runs import processes
-from resumer.runs.board import Outcome, Slot
-from resumer.runs.directory import AttemptDir
-from resumer.runs.records import Launch
-from resumer.supervisor import channel
-from resumer.supervisor.channel import Message
-from resumer.supervisor.signals import Inbox
-from resumer.supervisor.torchrun import Torchrun
+from resumer.ipc import messages, processes
+from resumer.ipc.messages import Message
+from resumer.ipc.signals import SignalQueue
+from resumer.ipc.status_page import Outcome, Slot
+from resumer.rundir.layout import AttemptDir
+from resumer.rundir.records import Launch
+from resumer.supervisor.launcher import Launcher
 
 POLL_SECONDS = 0.05
 PULSE_SECONDS = 1.0
@@ -33,9 +32,9 @@ ORPHAN_SECONDS = 60.0
 
 
 class Supervisor:
-    def __init__(self, inbox: Inbox, index: int, ranks: Torchrun) -> None:
-        self.inbox, self.index, self.ranks = inbox, index, ranks
-        self.orders = channel.Reader(0)
+    def __init__(self, signal_queue: SignalQueue, index: int, ranks: Launcher) -> None:
+        self.signal_queue, self.index, self.ranks = signal_queue, index, ranks
+        self.orders = messages.Reader(0)
         self.stop_signal: int | None = None
         self.failed = self.ended = self.dismissed = False
         self.orphaned_at: float | None = None
@@ -43,12 +42,12 @@ class Supervisor:
         self.last_pulse: tuple[float, object] = (0.0, None)
 
     def tell(self, kind: str, **details: object) -> None:
-        channel.send(1, self.index, {"kind": kind, **details})
+        messages.send(1, self.index, {"kind": kind, **details})
 
     def run(self) -> None:
         while not self.dismissed and not (self.ended and self.orders.closed):
-            sources: list[Inbox | channel.Reader] = (
-                [self.inbox] if self.orders.closed else [self.inbox, self.orders]
+            sources: list[SignalQueue | messages.Reader] = (
+                [self.signal_queue] if self.orders.closed else [self.signal_queue, self.orders]
             )
             if self.orders in select.select(sources, [], [], POLL_SECONDS)[0]:
                 for _, order in self.orders.read():
@@ -68,7 +67,7 @@ class Supervisor:
             self.dismissed = True
 
     def watch(self) -> None:
-        signals = [*self.inbox.take(), *filter(None, (board[Slot.SIGNAL] for board in self.ranks.boards))]
+        signals = [*self.signal_queue.take(), *filter(None, (page[Slot.SIGNAL] for page in self.ranks.pages))]
         if not self.ended and not self.failed and self.ranks.failed():
             self.failed = True
             self.pulse()
@@ -86,27 +85,27 @@ class Supervisor:
         self.pulse()
 
     def nothing_to_wait_for(self) -> bool:
-        boards, now = self.ranks.boards, time.monotonic()
+        pages, now = self.ranks.pages, time.monotonic()
         if self.ranks.over() or (self.stop_signal and not self.ranks.started()):
             return True
         if self.orphaned_at and (self.failed or now - self.orphaned_at > ORPHAN_SECONDS):
-            return self.failed or not any(board[Slot.SAVING] for board in boards)
-        if all(board[Slot.OUTCOME] in LINGER_SECONDS for board in boards):
+            return self.failed or not any(page[Slot.SAVING] for page in pages)
+        if all(page[Slot.OUTCOME] in LINGER_SECONDS for page in pages):
             self.idle_since = self.idle_since or now
-            return now - self.idle_since > min(LINGER_SECONDS[Outcome(b[Slot.OUTCOME])] for b in boards)
+            return now - self.idle_since > min(LINGER_SECONDS[Outcome(b[Slot.OUTCOME])] for b in pages)
         return False
 
     def pulse(self) -> None:
-        boards, now = self.ranks.boards, time.monotonic()
+        pages, now = self.ranks.pages, time.monotonic()
         flags = {
             "failed": self.failed,
-            "armed": any(board[Slot.ARMED] for board in boards),
-            "looping": any(board[Slot.LOOPING] for board in boards),
+            "armed": any(page[Slot.ARMED] for page in pages),
+            "looping": any(page[Slot.LOOPING] for page in pages),
         }
         if flags != self.last_pulse[1] or now - self.last_pulse[0] >= PULSE_SECONDS:
             self.last_pulse = (now, flags)
-            counts = {slot.name.lower(): sum(b[slot] for b in boards) for slot in (Slot.BEATS, Slot.MOVES)}
-            self.tell("pulse", **flags, **counts, saving=any(board[Slot.SAVING] for board in boards))
+            counts = {slot.name.lower(): sum(b[slot] for b in pages) for slot in (Slot.BEATS, Slot.MOVES)}
+            self.tell("pulse", **flags, **counts, saving=any(page[Slot.SAVING] for page in pages))
 
     def end(self) -> None:
         self.ended = True
@@ -141,7 +140,7 @@ def _reserve_port(host: str) -> socket.socket:
 
 
 def main(attempt_path: str, nonce: str) -> None:
-    inbox = Inbox(processes.STOP_SIGNALS)
+    signal_queue = SignalQueue(processes.STOP_SIGNALS)
     local = os.environ.get("RESUMER_NODE")
     index = int(local or os.environ["SLURM_PROCID"])
     name = f"local-{index}" if local else os.environ.get("SLURMD_NODENAME", socket.gethostname())
@@ -149,17 +148,17 @@ def main(attempt_path: str, nonce: str) -> None:
     launch = _read_launch(attempt, nonce)
     hello = {"kind": "hello", "name": name, "shared": launch is not None}
     if launch is None:
-        channel.send(1, index, hello)
+        messages.send(1, index, hello)
         return
     with (
         tempfile.TemporaryDirectory(prefix="resumer-") as folder,
         _reserve_port("127.0.0.1" if local else "") as port,
     ):
         host = "127.0.0.1" if local else socket.gethostname()
-        channel.send(1, index, {**hello, "host": host, "port": port.getsockname()[1]})
-        ranks = Torchrun(attempt, launch, index, name, folder)
+        messages.send(1, index, {**hello, "host": host, "port": port.getsockname()[1]})
+        ranks = Launcher(attempt, launch, index, name, folder)
         try:
-            Supervisor(inbox, index, ranks).run()
+            Supervisor(signal_queue, index, ranks).run()
         finally:
             ranks.close()
 

@@ -10,8 +10,8 @@ import subprocess
 import tempfile
 
 from resumer.job.spec import Job
-from resumer.runs.directory import RunDir
-from resumer.runs.records import FINAL_STATES, Attempt
+from resumer.rundir.layout import RunDir
+from resumer.rundir.records import FINAL_STATES, Attempt
 
 WAIT_SECONDS = {"final": 20.0, "requeue": 3.0}
 """A requeue ends the job, and the command with it, so it is put off for that long at most."""

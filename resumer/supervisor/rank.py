@@ -14,11 +14,11 @@ import traceback
 from pathlib import Path
 
 from resumer.errors import InputError, Refused
+from resumer.ipc import processes
+from resumer.ipc.status_page import ENV_ATTEMPT, STOPPED_STATUS, Outcome, RankStatus, Slot
 from resumer.job import secrets
-from resumer.runs import processes
-from resumer.runs.board import ENV_ATTEMPT, STOPPED_STATUS, Board, Outcome, Slot
-from resumer.runs.directory import AttemptDir
-from resumer.runs.records import Launch
+from resumer.rundir.layout import AttemptDir
+from resumer.rundir.records import Launch
 
 STACK_SIGNAL = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else signal.SIGXFSZ
 TICK_SECONDS = 0.5
@@ -43,31 +43,31 @@ def main() -> int:
     os.dup2(log, 2)
     os.close(log)
 
-    board = Board.of_this_rank()
+    page = RankStatus.of_this_rank()
     faulthandler.enable()
-    faulthandler.register(STACK_SIGNAL, os.open(board.stack_file, os.O_WRONLY | os.O_CREAT, 0o600))
-    threading.Thread(target=_show_life, args=[board], name="resumer-life", daemon=True).start()
-    board[Slot.PID] = os.getpid()
+    faulthandler.register(STACK_SIGNAL, os.open(page.stack_file, os.O_WRONLY | os.O_CREAT, 0o600))
+    threading.Thread(target=_show_life, args=[page], name="resumer-life", daemon=True).start()
+    page[Slot.PID] = os.getpid()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, processes.STOP_SIGNALS)
 
-    outcome, error = _outcome_of(launch, attempt, board)
-    if board[Slot.PID] != os.getpid():  # a child that the script forked
+    outcome, error = _outcome_of(launch, attempt, page)
+    if page[Slot.PID] != os.getpid():  # a child that the script forked
         return int(error is not None)
     if error:
         error = secrets.hide(error, os.environ)
         with contextlib.suppress(OSError):
-            Path(board.error_file).write_text(error[-MAX_ERROR_CHARS:], errors="replace")
+            Path(page.error_file).write_text(error[-MAX_ERROR_CHARS:], errors="replace")
         with contextlib.suppress(OSError):
             print(f"error: {error}" if outcome == Outcome.REFUSED else error, file=sys.stderr, flush=True)
-    board[Slot.OUTCOME] = outcome
+    page[Slot.OUTCOME] = outcome
     return int(error is not None)
 
 
-def _outcome_of(launch: Launch, attempt: AttemptDir, board: Board) -> tuple[Outcome, str | None]:
+def _outcome_of(launch: Launch, attempt: AttemptDir, page: RankStatus) -> tuple[Outcome, str | None]:
     try:
         _run_script(launch, attempt.path.parent.parent / "code")
     except SystemExit as leaving:
-        if leaving.code == STOPPED_STATUS and board[Slot.ARMED]:
+        if leaving.code == STOPPED_STATUS and page[Slot.ARMED]:
             return Outcome.STOPPED, None
         if leaving.code not in (0, None):
             return Outcome.RAISED, f"the script called sys.exit({leaving.code!r}). Its log may say why."
@@ -102,18 +102,18 @@ def _in_snapshot(entry: str, root: str, snapshot: Path) -> str:
     return str(copy) if copy != path and copy.is_dir() else entry
 
 
-def _show_life(board: Board) -> None:
+def _show_life(page: RankStatus) -> None:
     """A main thread that keeps turning up in new places is working, even if no step ends."""
     main_thread, last, writing = threading.main_thread().ident or 0, None, 0.0
     while True:
         frame = sys._current_frames().get(main_thread)
         place = frame and (id(frame.f_code), frame.f_lasti)
         del frame
-        board[Slot.MOVES] += place != last
-        board[Slot.TICKS] += 1
-        writing = writing + TICK_SECONDS if board[Slot.WRITING] else 0
+        page[Slot.MOVES] += place != last
+        page[Slot.TICKS] += 1
+        writing = writing + TICK_SECONDS if page[Slot.WRITING] else 0
         if 0 < writing < LONGEST_WRITE_SECONDS:
-            board.beat()
+            page.beat()
         last = place
         time.sleep(TICK_SECONDS)
 

@@ -11,11 +11,11 @@ from dataclasses import replace
 from types import TracebackType
 
 from resumer.errors import Refused, ResumerError
+from resumer.ipc.status_page import RankStatus, Slot
 from resumer.job import secrets
-from resumer.runs import lock, presence, registry, state
-from resumer.runs.board import Board, Slot
-from resumer.runs.directory import RunDir, token
-from resumer.runs.records import Attempt, Submission
+from resumer.rundir import lock, presence, registry, states
+from resumer.rundir.layout import RunDir, token
+from resumer.rundir.records import Attempt, Submission
 
 
 def prepare(run: RunDir) -> None:
@@ -27,7 +27,7 @@ def prepare(run: RunDir) -> None:
 
 def _require_idle(run: RunDir) -> None:
     submission = run.submission()
-    if submission is None or state.settled(submission, run.last_record()):
+    if submission is None or states.settled(submission, run.last_record()):
         return
     if submission.scheduler == "slurm":
         busy = not run.requested(submission.series)
@@ -53,8 +53,8 @@ def explain_errors() -> None:
 
 
 class BareAttempt:
-    def __init__(self, run: RunDir, processes: int, board: Board) -> None:
-        self.run, self.board, self.pid = run, board, os.getpid()
+    def __init__(self, run: RunDir, processes: int, page: RankStatus) -> None:
+        self.run, self.page, self.pid = run, page, os.getpid()
         self.stopped = False
         with lock.starting(run.path):
             _require_idle(run)
@@ -88,7 +88,7 @@ class BareAttempt:
             text = secrets.hide(text, os.environ)
         else:
             reason, action = "completed", "complete"
-        step = self.board[Slot.STEP]
+        step = self.page[Slot.STEP]
         self.folder.write_record(
             replace(self.record, ended=time.time(), end_step=step, reason=reason, action=action, error=text)
         )

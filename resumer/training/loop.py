@@ -14,16 +14,17 @@ from collections.abc import Generator, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from resumer.checkpoint.encode import State
+from resumer.checkpoint.format.encode import State
 from resumer.errors import InputError, Refused
-from resumer.runs.board import Outcome, Slot
-from resumer.training import restart, untracked
-from resumer.training.agreement import Wish
+from resumer.ipc.status_page import Outcome, Slot
+from resumer.training.checkpointer import select
+from resumer.training.coordination.barrier import Barrier
+from resumer.training.coordination.vote import SaveRequest
+from resumer.training.data.base import END, Context, Source
 from resumer.training.data.choose import fingerprint
-from resumer.training.data.source import END, Context, Source
 from resumer.training.observer import Observer
-from resumer.training.receipts import Barrier
 from resumer.training.session import DATA, LOOP, Session
+from resumer.training.state import untracked
 
 ARRIVE_SECONDS = 120.0
 NEXT_BATCH = ".next_batch"
@@ -45,7 +46,7 @@ class Place:
 
 class Loop:
     def __init__(self, session: Session) -> None:
-        self.session, self.journal = session, session.journal
+        self.session, self.reporter = session, session.reporter
         self.place = Place()
         self.observer = Observer()
         self.in_turn = False
@@ -53,7 +54,7 @@ class Loop:
         """How many batches of the current pass an earlier attempt took."""
         self._open = self._passing = self._owes_vote = self._left_early = self._exiting = False
         self._epochs: int | None = None
-        self._arrivals, self._serial = Barrier(session.world, "arrived"), 0
+        self._arrivals, self._serial = Barrier(session.group, "arrived"), 0
         self.saved: Place | None = None
         """Where the checkpoint was made, until the script has got there again."""
         if restorer := session.restorer:
@@ -72,22 +73,22 @@ class Loop:
         place.loop, place.epoch, place.part, place.turn, place.finished = place.loop + 1, None, 0, None, False
         if saved and place.loop < saved.loop:
             return False
-        if self.journal.progress.loop_entered is None:
+        if self.reporter.progress.loop_entered is None:
             self._enter_first_loop()
         if saved and saved.turn is None:
             self.place, self.saved = saved, None
         self._open = not self.place.finished
-        session.board[Slot.LOOPING] = int(self._open)
+        session.page[Slot.LOOPING] = int(self._open)
         return self._open
 
     def _enter_first_loop(self) -> None:
         session, saved = self.session, self.saved
         for name, kind in untracked.stateful(session.tracked).items():
-            self.journal.warn(
+            self.reporter.warn(
                 f"{name} ({kind}) is not tracked, so a resume would reset it. Add run.track({name}={name})."
             )
         if not session.tracked.all:
-            self.journal.warn(
+            self.reporter.warn(
                 "nothing is tracked, so a resume would lose the model. Call run.track before the loop."
             )
         if session.restorer:
@@ -98,9 +99,9 @@ class Loop:
             session.saver.note_frozen(session.tracked.capture(session.tracked.common.values()))
             session.give_own_stream()
         self.observer.loop_entered()
-        self.journal.progress.loop_entered = time.time()
+        self.reporter.progress.loop_entered = time.time()
         session.cadence.saving(session.step, time.monotonic())
-        self.journal.flush(session.step)
+        self.reporter.flush(session.step)
 
     def close(self) -> None:
         """The loop has run to its end: save."""
@@ -110,17 +111,17 @@ class Loop:
         if session.unsaved or session.asked:
             session.save_for_sure(session.capture(asdict(self.place), None))
         session.settle()
-        session.asked = Wish.NONE
-        session.agreement.pending &= Wish.STOP
+        session.asked = SaveRequest.NONE
+        session.agreement.pending &= SaveRequest.STOP
         self._open = self._left_early = False
-        session.board[Slot.LOOPING] = 0
-        self.journal.flush(session.step, wait=True)
+        session.page[Slot.LOOPING] = 0
+        self.reporter.flush(session.step, wait=True)
 
     def _leave(self) -> None:
         """By `break` or by an exception, which look the same from here. So nothing collective may happen."""
         self._open, self._left_early, self.place.finished, self.place.turn = False, True, True, None
         if not self.session.stop.raised:
-            self.session.board[Slot.LOOPING] = 0
+            self.session.page[Slot.LOOPING] = 0
 
     def save_now(self) -> None:
         """`run.save()` after the loop. There is no next boundary, so the ranks have to meet here."""
@@ -226,21 +227,21 @@ class Loop:
         place.passes = saved.passes if saved else place.passes + 1
         data = restorer.small(DATA) if saved and restorer else None
         if data:
-            session.world.together(lambda: self._require_same_data(data["signature"], source.signature))
+            session.group.together(lambda: self._require_same_data(data["signature"], source.signature))
         context = Context(
-            rank=session.world.rank,
-            world_size=session.world.size,
+            rank=session.group.rank,
+            world_size=session.group.size,
             epoch=place.passes - 1 if place.epoch is None else place.epoch,
             number=place.passes,
             tracked_generators=session.tracked.generators(),
-            journal=self.journal,
-            beat=session.board.beat,
+            reporter=self.reporter,
+            beat=session.page.beat,
         )
         source.begin(context, place.turn, data)
         State().add("the loader's state", source.position())  # What cannot be stored is refused now.
         if source.length is not None and (outermost or self._epochs is not None):
             epochs_left = 0 if outermost else (self._epochs or 0) - context.epoch - 1
-            self.journal.progress.total_steps = session.step + source.length * (1 + epochs_left) - place.turn
+            self.reporter.progress.total_steps = session.step + source.length * (1 + epochs_left) - place.turn
         if not saved or not restorer:
             batch = self._boundary(source)
             session.unsaved = True
@@ -250,7 +251,7 @@ class Loop:
         comparable = (
             data
             and data["signature"] == source.signature
-            and restorer.checkpoint.manifest.processes == session.world.size
+            and restorer.checkpoint.manifest.processes == session.group.size
         )
         expected = restorer.small(NEXT_BATCH) if comparable and NEXT_BATCH in restorer.index.trees else None
         return self._boundary(source, check=[expected])
@@ -261,7 +262,7 @@ class Loop:
         wish, ready = session.wishes()
         bad_moment = ready and session.bad_moment(wish)
         snapshot = None
-        if ready and (not bad_moment or (wish | session.agreement.pending) & Wish.NOW):
+        if ready and (not bad_moment or (wish | session.agreement.pending) & SaveRequest.NOW):
             snapshot = session.capture(
                 asdict(self.place), {"signature": source.signature, **source.position()}
             )
@@ -279,8 +280,8 @@ class Loop:
     def _finish_turn(self) -> None:
         session = self.session
         self.in_turn = False
-        session.step = session.board[Slot.STEP] = session.step + 1
-        session.board.beat()
+        session.step = session.page[Slot.STEP] = session.step + 1
+        session.page.beat()
         if self.place.turn is not None:
             self.place.turn += 1
         self.observer.turn_ends()
@@ -289,11 +290,11 @@ class Loop:
         """Between two passes: close the last vote, and agree on the step if the ranks' data was uneven."""
         session, agreement = self.session, self.session.agreement
         if self._owes_vote:
-            agreement.vote(Wish.NONE, ready=False, ended=True)
+            agreement.vote(SaveRequest.NONE, ready=False, ended=True)
         agreement.collect()
         if agreement.uneven:
-            session.step = session.board[Slot.STEP] = session.world.maximum([session.step])[0]
-            self.journal.warn(
+            session.step = session.page[Slot.STEP] = session.group.maximum([session.step])[0]
+            self.reporter.warn(
                 "the ranks' data ends at different steps. Saves and stops wait while some have none left."
             )
         self._owes_vote = agreement.uneven = False
@@ -311,24 +312,24 @@ class Loop:
         for what in sorted(then.keys() & now.keys()):
             if then[what] != now[what]:
                 if what not in self.session.settings.allow_changes:
-                    raise restart.refuse_change(what, then[what], now[what], self.session.run)
-                self.journal.inexact(
-                    f"its {restart.changed(what, then[what], now[what])} at step {self.session.step}."
+                    raise select.refuse_change(what, then[what], now[what], self.session.run)
+                self.reporter.inexact(
+                    f"its {select.changed(what, then[what], now[what])} at step {self.session.step}."
                 )
 
     def _check_batch(self, batch: Any, expected: int | None) -> None:
-        world = self.session.world
+        group = self.session.group
         differs = expected is not None and (batch is END or fingerprint(batch) != expected)
-        if ranks := world.gather_any(world.rank if differs else None):
-            self.journal.inexact(
+        if ranks := group.gather_any(group.rank if differs else None):
+            self.reporter.inexact(
                 f"after step {self.session.step}, rank {ranks[0]} got another batch than it had before the stop. "
                 "Its data depends on something that is not restored. `resumer verify` shows more."
             )
 
     def _at_exit(self) -> None:
         session, self._exiting = self.session, True
-        failed = hasattr(sys, "last_value") or session.board[Slot.OUTCOME] > Outcome.FINISHED
+        failed = hasattr(sys, "last_value") or session.page[Slot.OUTCOME] > Outcome.FINISHED
         if self._left_early and session.unsaved and not failed and not session.stop.raised:
-            self.journal.tell(
+            self.reporter.tell(
                 f"the loop was left early, and step {session.step} is not saved. Call run.save() after it."
             )

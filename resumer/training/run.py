@@ -15,16 +15,17 @@ import torch
 from resumer.errors import InputError
 from resumer.job import values
 from resumer.job.spec import CHANGES
-from resumer.runs.records import Identity, Settings
-from resumer.training import gradients, metrics, probe
-from resumer.training.agreement import Wish
+from resumer.rundir.records import Identity, Settings
+from resumer.training import metrics, tracer
+from resumer.training.bootstrap import open_session
+from resumer.training.coordination.vote import SaveRequest
 from resumer.training.counting import Turns
+from resumer.training.data.base import Source
 from resumer.training.data.choose import source_for
-from resumer.training.data.source import Source
-from resumer.training.logical import LogicalRanks
 from resumer.training.loop import Loop
-from resumer.training.opening import open_session
+from resumer.training.reduction.logical_ranks import LogicalRanks
 from resumer.training.session import Session
+from resumer.training.state import gradients
 
 T = TypeVar("T")
 
@@ -102,7 +103,7 @@ class Run:
     def __init__(self, session: Session, identity: Identity) -> None:
         self._session, self._loop = session, Loop(session)
         self._id, self._resumed = identity.id, session.restorer is not None
-        self._loop.observer = probe.observer(session)
+        self._loop.observer = tracer.observer(session)
         if count := session.settings.logical_ranks:
             session.logical = LogicalRanks(count, session, self._loop.observer)
 
@@ -118,15 +119,15 @@ class Run:
 
     @property
     def rank(self) -> int:
-        return self._session.world.rank
+        return self._session.group.rank
 
     @property
     def world_size(self) -> int:
-        return self._session.world.size
+        return self._session.group.size
 
     @property
     def device(self) -> torch.device:
-        return self._session.world.device
+        return self._session.group.device
 
     @property
     def dir(self) -> Path:
@@ -186,7 +187,7 @@ class Run:
 
     def _turns(self, source: Source) -> Turns[Any]:
         loop = self._loop
-        return Turns(loop.turns(source), source.length, lambda: loop.skipped, self._session.journal.inexact)
+        return Turns(loop.turns(source), source.length, lambda: loop.skipped, self._session.reporter.inexact)
 
     def log(self, /, **values: object) -> None:
         """Record rank 0's values for the step that this turn completes. Never waits for the device."""
@@ -199,15 +200,17 @@ class Run:
         if self._loop.in_turn:
             self._loop.observer.logged(values)
         # Until the restore is complete, the code that runs has run before, and its values are recorded.
-        if self.rank == 0 and session.journal.live:
-            session.journal.metrics.add(session.step + self._loop.in_turn, checked)
+        if self.rank == 0 and session.reporter.live:
+            session.reporter.metrics.add(session.step + self._loop.in_turn, checked)
 
     def save(self, *, wait: bool = False) -> None:
         """Ask for a checkpoint at the end of this turn. With `wait`, the next turn starts after its commit."""
         if self._loop.is_over:
             self._loop.save_now()
         elif not self._session.restorer:
-            self._session.asked |= Wish.SAVE | Wish.NOW | (Wish.WAIT if wait else Wish.NONE)
+            self._session.asked |= (
+                SaveRequest.SAVE | SaveRequest.NOW | (SaveRequest.WAIT if wait else SaveRequest.NONE)
+            )
 
     @contextlib.contextmanager
     def local_gradients(self) -> Iterator[dict[str, torch.Tensor]]:

@@ -12,28 +12,30 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from resumer.checkpoint import tensors
-from resumer.checkpoint.encode import State
-from resumer.checkpoint.whole import LAYOUT
+from resumer.checkpoint.format import tensors
+from resumer.checkpoint.format.encode import State
+from resumer.checkpoint.interop.load import LAYOUT
 from resumer.errors import Refused, ResumerError
-from resumer.runs.board import STOPPED_STATUS, Board, Slot
-from resumer.runs.directory import RunDir
-from resumer.runs.records import Settings
-from resumer.training import adapters, cadence, collector, randomness, replicas
-from resumer.training.agreement import Agreement, Wish
+from resumer.ipc.status_page import STOPPED_STATUS, RankStatus, Slot
+from resumer.rundir.layout import RunDir
+from resumer.rundir.records import Settings
 from resumer.training.bare import BareAttempt
-from resumer.training.cadence import Cadence
-from resumer.training.gradients import Gradients
-from resumer.training.journal import Journal
-from resumer.training.reduction import Wrappers
-from resumer.training.restore import Restorer
-from resumer.training.saver import Result, Saver, Snapshot
-from resumer.training.stop import StopFlag
-from resumer.training.tracked import Tracked
-from resumer.training.world import World
+from resumer.training.checkpointer import garbage, policy, replicas
+from resumer.training.checkpointer.policy import SavePolicy
+from resumer.training.checkpointer.restore import Restorer
+from resumer.training.checkpointer.save import Capture, Result, Saver
+from resumer.training.coordination.group import Group
+from resumer.training.coordination.vote import SaveRequest, Vote
+from resumer.training.extensions import is_a
+from resumer.training.patches.ddp import Wrappers
+from resumer.training.patches.stop_signals import StopFlag
+from resumer.training.reporter import Reporter
+from resumer.training.state import adapters, randomness
+from resumer.training.state.gradients import Gradients
+from resumer.training.state.registry import Registry
 
 if TYPE_CHECKING:
-    from resumer.training.logical import LogicalRanks
+    from resumer.training.reduction.logical_ranks import LogicalRanks
 
 MAX_FAILED_SAVES = 5
 STOP_PATIENCE, SAVE_PATIENCE = 5.0, 120.0
@@ -46,10 +48,10 @@ LOOP, DATA, RANDOM, GRADIENTS, METRICS = ".loop", ".data", ".random", ".gradient
 @dataclass(frozen=True)
 class Parts:
     run: RunDir
-    world: World
+    group: Group
     settings: Settings
-    board: Board
-    journal: Journal
+    page: RankStatus
+    reporter: Reporter
     saver: Saver
     wrappers: Wrappers
     bare: BareAttempt | None
@@ -57,25 +59,25 @@ class Parts:
 
 class Session:
     def __init__(self, parts: Parts, restorer: Restorer | None) -> None:
-        self.run, self.world, self.settings, self.board = parts.run, parts.world, parts.settings, parts.board
-        self.journal, self.saver, self.wrappers, self.bare = (
-            parts.journal,
+        self.run, self.group, self.settings, self.page = parts.run, parts.group, parts.settings, parts.page
+        self.reporter, self.saver, self.wrappers, self.bare = (
+            parts.reporter,
             parts.saver,
             parts.wrappers,
             parts.bare,
         )
         self.restorer = restorer
         """None once there is nothing more to restore."""
-        self.step = self.board[Slot.STEP] = restorer.checkpoint.manifest.step if restorer else 0
-        self.tracked = Tracked(self.world.device)
+        self.step = self.page[Slot.STEP] = restorer.checkpoint.manifest.step if restorer else 0
+        self.tracked = Registry(self.group.device)
         self.gradients = Gradients(self.tracked, self.wrappers)
-        self.agreement = Agreement(self.world)
-        self.cadence = Cadence(self.settings, self.step, time.monotonic())
+        self.agreement = Vote(self.group)
+        self.cadence = SavePolicy(self.settings, self.step, time.monotonic())
         self.logical: LogicalRanks | None = None
-        self.asked = Wish.NONE
+        self.asked = SaveRequest.NONE
         self.unsaved = False
         """Whether anything has happened since the last save or the restore."""
-        self.stop = StopFlag(self.board, self.journal.warn)
+        self.stop = StopFlag(self.page, self.reporter.warn)
         self._restored: dict[str, int] | None = None
         self._wished_at: float | None = None
         self._failures = 0
@@ -83,12 +85,12 @@ class Session:
         self._measured: Result | None = None
         self._grace_checked = False
         self._pid = os.getpid()
-        self.journal.live = restorer is None
+        self.reporter.live = restorer is None
         atexit.register(self._at_exit)
 
     # Restoring
 
-    @collector.paused()
+    @garbage.paused()
     def restore(self, *, last: bool) -> None:
         """Collective. Called on entering the loop, and again at the saved turn.
 
@@ -99,25 +101,25 @@ class Session:
         assert restorer is not None
         chosen = tracked.common if self.logical else tracked.all
         live = tracked.capture(chosen.values())
-        marks, names = None, set(chosen)
+        fingerprints, names = None, set(chosen)
         if self._restored is not None:
-            now = replicas.digests(live, marks := tensors.fingerprints(live.tensors))
+            now = replicas.digests(live, fingerprints := tensors.fingerprint_all(live.tensors))
             keys = {key for key, _ in now.items() ^ self._restored.items()}
             changed = {key.removeprefix("tree ").partition("/")[0] for key in keys}
-            names = set().union(*self.world.gather_any(changed or None))
-        if self.world.maximum([bool(names)])[0]:
+            names = set().union(*self.group.gather_any(changed or None))
+        if self.group.maximum([bool(names)])[0]:
             unchanged = self._restored is not None
-            values = self.world.together(lambda: restorer.load(live, names.__contains__, only=unchanged))
-            self.world.together(lambda: self._load(values, chosen))
+            values = self.group.together(lambda: restorer.load(live, names.__contains__, only=unchanged))
+            self.group.together(lambda: self._load(values, chosen))
             live = tracked.capture(chosen.values())
-            marks = None if last else tensors.fingerprints(live.tensors)
-        self._restored = None if last else replicas.digests(live, marks or {})
+            fingerprints = None if last else tensors.fingerprint_all(live.tensors)
+        self._restored = None if last else replicas.digests(live, fingerprints or {})
         if last:
-            self.world.together(self._require_same_names)
-            self.saver.note_frozen(live, marks)
+            self.group.together(self._require_same_names)
+            self.saver.note_frozen(live, fingerprints)
             self._restore_ours(restorer, live)
             self.restorer = self._restored = None
-            self.journal.live = True
+            self.reporter.live = True
 
     def _load(self, values: Mapping[str, Any], chosen: Mapping[str, adapters.Adapter]) -> None:
         first = (adapters.Model, adapters.Optimizer)
@@ -127,11 +129,7 @@ class Session:
             adapter, value = chosen[name], values[name]
             if self._imported and isinstance(adapter, adapters.Optimizer):
                 value = adapters.by_number(name, value, self.tracked.layout()["optimizers"][name])
-            if (
-                self.restorer
-                and self.restorer.resized
-                and adapters.is_a(adapter.target, "ZeroRedundancyOptimizer")
-            ):
+            if self.restorer and self.restorer.resized and is_a(adapter.target, "ZeroRedundancyOptimizer"):
                 raise Refused(
                     f"{name} is split by rank, and cannot be resized. Go back to the old world size."
                 )
@@ -151,7 +149,7 @@ class Session:
         models = self.tracked.targets(adapters.Model).keys()
         if "tracked" in self.settings.allow_changes or (self._imported and saved & models):
             unused, fresh = (", ".join(sorted(names)) or "nothing" for names in (saved - now, now - saved))
-            self.journal.warn(
+            self.reporter.warn(
                 f"tracked, but not in the checkpoint: {fresh}. In it, but not tracked: {unused}."
             )
         else:
@@ -165,9 +163,9 @@ class Session:
         trees = restorer.index.trees
         if GRADIENTS in trees:
             self.gradients.set(restorer.load(live, GRADIENTS.__eq__, only=True)[GRADIENTS])
-        if self.world.rank == 0 and METRICS in trees:
-            self.journal.metrics.set(restorer.small(METRICS))
-        if RANDOM not in trees or (restorer.resized and self.world.rank != restorer.home):
+        if self.group.rank == 0 and METRICS in trees:
+            self.reporter.metrics.set(restorer.small(METRICS))
+        if RANDOM not in trees or (restorer.resized and self.group.rank != restorer.home):
             self.give_own_stream()
         else:
             randomness.set_states(self.tracked.process_generators, restorer.small(RANDOM))
@@ -176,15 +174,15 @@ class Session:
 
     def give_own_stream(self) -> None:
         """With logical ranks, the stream outside the shares is the same in every process."""
-        seed = randomness.derive(torch.initial_seed(), None if self.logical else self.world.rank, self.step)
+        seed = randomness.derive(torch.initial_seed(), None if self.logical else self.group.rank, self.step)
         randomness.seed_each(self.tracked.process_generators, seed)
 
     # Saving
 
-    @collector.paused()
-    def capture(self, place: object, data: object) -> Snapshot:
+    @garbage.paused()
+    def capture(self, place: object, data: object) -> Capture:
         began, tracked = time.monotonic(), self.tracked
-        self.journal.flush(self.step, wait=True)
+        self.reporter.flush(self.step, wait=True)
         common = tracked.capture(tracked.common.values())
         common.forget_ties()
         common.add(LOOP, place)
@@ -193,18 +191,18 @@ class Session:
         own = (
             self.logical.capture()
             if self.logical
-            else {self.world.rank: tracked.capture(tracked.per_rank.values())}
+            else {self.group.rank: tracked.capture(tracked.per_rank.values())}
         )
-        everyones = common if self.logical else own[self.world.rank]
+        everyones = common if self.logical else own[self.group.rank]
         everyones.add(RANDOM, randomness.states(tracked.process_generators))
         everyones.add(DATA, data)
         if 0 in own:
-            own[0].add(METRICS, self.journal.metrics.get())
-        self.journal.progress.blocked_seconds += time.monotonic() - began
-        return Snapshot(self.step, common, own)
+            own[0].add(METRICS, self.reporter.metrics.get())
+        self.reporter.progress.blocked_seconds += time.monotonic() - began
+        return Capture(self.step, common, own)
 
-    @collector.paused()
-    def save(self, snapshot: Snapshot, *, background: bool) -> Result | None:
+    @garbage.paused()
+    def save(self, snapshot: Capture, *, background: bool) -> Result | None:
         """Collective. The result, unless the save goes on in the background."""
         began = time.monotonic()
         self.settle()
@@ -215,8 +213,8 @@ class Session:
         result = None if background else self.saver.settle()
         now = time.monotonic()
         self._blocked, self.unsaved = now - began, False
-        self.journal.progress.blocked_seconds += self._blocked
-        self.journal.event("blocked", step=self.step, seconds=self._blocked)
+        self.reporter.progress.blocked_seconds += self._blocked
+        self.reporter.event("blocked", step=self.step, seconds=self._blocked)
         self.cadence.saving(self.step, now)
         return result
 
@@ -231,7 +229,7 @@ class Session:
                     f"{self._failures} saves in a row have failed, the last with: {result.error}"
                 )
 
-    def save_for_sure(self, snapshot: Snapshot) -> None:
+    def save_for_sure(self, snapshot: Capture) -> None:
         result = self.save(snapshot, background=False)
         if result and not result.folder:
             raise ResumerError(f"step {result.step} could not be saved: {result.error}")
@@ -239,69 +237,71 @@ class Session:
 
     # Boundaries
 
-    def wishes(self) -> tuple[Wish, bool]:
+    def wishes(self) -> tuple[SaveRequest, bool]:
         """What this rank wants, and whether a save could happen at this very boundary."""
         self.stop.rearm()
         self.agreement.collect()
-        wish = self.asked | (Wish.STOP if self.stop.raised else Wish.NONE)
+        wish = self.asked | (SaveRequest.STOP if self.stop.raised else SaveRequest.NONE)
         if self.cadence.due_by_step(self.step):
-            wish |= Wish.SAVE | (Wish.NOW if self.cadence.must_hit(self.step) else Wish.NONE)
+            wish |= SaveRequest.SAVE | (
+                SaveRequest.NOW if self.cadence.must_hit(self.step) else SaveRequest.NONE
+            )
         ready = bool(wish or self.agreement.pending) and not self.agreement.uneven
-        if self.world.rank == 0 and not self.saver.busy:
+        if self.group.rank == 0 and not self.saver.busy:
             last = self.saver.result
             if self.cadence.due_by_clock(time.monotonic()) or (last and last.changed):
-                wish |= Wish.SAVE
-        if self.journal.due():
+                wish |= SaveRequest.SAVE
+        if self.reporter.due():
             self._now_and_then()
         return wish, ready
 
-    def bad_moment(self, wish: Wish) -> bool:
+    def bad_moment(self, wish: SaveRequest) -> bool:
         now = time.monotonic()
         self._wished_at = self._wished_at or now
-        patience = STOP_PATIENCE if (wish | self.agreement.pending) & Wish.STOP else SAVE_PATIENCE
+        patience = STOP_PATIENCE if (wish | self.agreement.pending) & SaveRequest.STOP else SAVE_PATIENCE
         return now - self._wished_at < patience and self.gradients.accumulating()
 
-    def act(self, agreed: Wish, snapshot: Snapshot) -> None:
-        self.asked, self._wished_at = Wish.NONE, None
-        if agreed & Wish.STOP:
-            if self.unsaved or agreed & Wish.NOW:
+    def act(self, agreed: SaveRequest, snapshot: Capture) -> None:
+        self.asked, self._wished_at = SaveRequest.NONE, None
+        if agreed & SaveRequest.STOP:
+            if self.unsaved or agreed & SaveRequest.NOW:
                 self.save(snapshot, background=False)  # If it fails, the checkpoint before it serves.
-            self.journal.tell(f"stopped at step {self.step}", "stopped", step=self.step)
+            self.reporter.tell(f"stopped at step {self.step}", "stopped", step=self.step)
             if self.bare:
                 self.bare.stopped = True
             raise SystemExit(STOPPED_STATUS)
-        if agreed & Wish.WAIT:
+        if agreed & SaveRequest.WAIT:
             self.save_for_sure(snapshot)
         else:
             self._count(self.save(snapshot, background=self.settings.background))
 
     def _now_and_then(self) -> None:
         """On rank 0, about once a second."""
-        self.journal.flush(self.step)
+        self.reporter.flush(self.step)
         with contextlib.suppress(OSError):
             if self.bare and self.bare.requested():
-                self.board[Slot.STOP] = 1
-        result, pace = self.saver.result, self.journal.progress.step_seconds
+                self.page[Slot.STOP] = 1
+        result, pace = self.saver.result, self.reporter.progress.step_seconds
         fresh = result is not None and result.folder is not None and result is not self._measured
         if result and fresh:
             self._measured = result
             self.cadence.measured(self._blocked, result.seconds, time.monotonic())
-        settled_in = pace and self.step - self.journal.progress.start_step >= 3
+        settled_in = pace and self.step - self.reporter.progress.start_step >= 3
         if pace and settled_in and self.settings.grace and (fresh or not self._grace_checked):
             self._grace_checked = True
             seconds = self._measured.seconds if self._measured else self._guess_save_seconds()
-            warning = cadence.grace_warning(self.settings, pace, seconds, self._measured is not None)
-            if warning and not any("to stop. It would" in each for each in self.journal.progress.warnings):
-                self.journal.warn(warning)
+            warning = policy.grace_warning(self.settings, pace, seconds, self._measured is not None)
+            if warning and not any("to stop. It would" in each for each in self.reporter.progress.warnings):
+                self.reporter.warn(warning)
 
     def _guess_save_seconds(self) -> float:
         if saved := self.run.saved():
             return saved.seconds
         weights = sum(parameter.nbytes for parameter in self.tracked.parameters().values())
-        return 3 * weights / self.world.nodes / cadence.ASSUMED_BYTES_PER_SECOND  # with two moments
+        return 3 * weights / self.group.nodes / policy.ASSUMED_BYTES_PER_SECOND  # with two moments
 
     def _at_exit(self) -> None:
         if os.getpid() == self._pid and self.run.path.exists():
-            self.journal.flush(self.step, wait=True)
-            if self.world.rank == 0:
-                self.saver.desk.leave()
+            self.reporter.flush(self.step, wait=True)
+            if self.group.rank == 0:
+                self.saver.workspace.leave()

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from benchmarks.launch import TORCHRUN, environment
 
-from resumer.runs.directory import RunDir
-from resumer.runs.records import Attempt, Progress, Saved, Submission
+from resumer.rundir.layout import RunDir
+from resumer.rundir.records import Attempt, Progress, Saved, Submission
 
 SCRIPT = """\
 import os, time, torch

@@ -17,26 +17,27 @@ def _measure(folder, ranks, repeats):
     import torch
     import torch.distributed as dist
 
-    from resumer.checkpoint import check, tensors
-    from resumer.checkpoint.commit import Desk
-    from resumer.checkpoint.encode import State
-    from resumer.checkpoint.manifest import FileEntry, Manifest, file_name
-    from resumer.checkpoint.read import Checkpoint
-    from resumer.checkpoint.write import Part
-    from resumer.runs.directory import RunDir
-    from resumer.training.receipts import Barrier
+    from resumer.checkpoint import check
+    from resumer.checkpoint.commit import AttemptWorkspace
+    from resumer.checkpoint.format import tensors
+    from resumer.checkpoint.format.encode import State
+    from resumer.checkpoint.format.manifest import FileEntry, Manifest, file_name
+    from resumer.checkpoint.reader import Checkpoint
+    from resumer.checkpoint.writer import Part
+    from resumer.rundir.layout import RunDir
+    from resumer.training.coordination.barrier import Barrier
 
     (run := RunDir(folder)).create("scale")
-    (desk := Desk(run, 1)).take_over()
+    (workspace := AttemptWorkspace(run, 1)).take_over()
     (state := State()).add("model", {str(number): torch.zeros(4096) for number in range(2000)})
-    marks, store = tensors.fingerprints(state.tensors), dist.TCPStore("127.0.0.1", 0, is_master=True)
+    marks, store = tensors.fingerprint_all(state.tensors), dist.TCPStore("127.0.0.1", 0, is_master=True)
     times = {"planning": [], "commit": [], "restart checks": []}
     for step in range(1, repeats + 1):
         began = time.perf_counter()
         part = Part(state, marks, {0: State()}, ranks)
         times["planning"].append(time.perf_counter() - began)
 
-        draft = desk.open_draft(step, step)
+        draft = workspace.open_draft(step, step)
         for rank in range(ranks):
             entries = (
                 part.write(draft, step, None, False, lambda: None)
@@ -54,7 +55,7 @@ def _measure(folder, ranks, repeats):
         )
         barrier.wait(step, 1, "write")
         entries = [FileEntry(**entry) for receipt in barrier.receipts(step) for entry in receipt]
-        desk.commit(draft, Manifest(1, "id", step, ranks, 0.0, entries))
+        workspace.commit(draft, Manifest(1, "id", step, ranks, 0.0, entries))
         times["commit"].append(time.perf_counter() - began)
 
         began = time.perf_counter()

@@ -17,9 +17,9 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import resumer
-from resumer.checkpoint.read import Checkpoint
-from resumer.training import restart
-from resumer.training.restore import Restorer
+from resumer.checkpoint.reader import Checkpoint
+from resumer.training.checkpointer import select
+from resumer.training.checkpointer.restore import Restorer
 
 folder, workload, repeats = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])
 run = resumer.start(0, run_dir=folder / "run", every="never", keep=1)
@@ -110,7 +110,7 @@ def beside_training(name, begin):
     for _ in range(2):
         step()
         slowest(0)
-    usual, waited = (now() - began) / 2, session.journal.progress
+    usual, waited = (now() - began) / 2, session.reporter.progress
     peak, began = memory("VmHWM"), now()
     over = begin()
     blocked, gate, count = now() - began, waited.blocked_seconds, 0
@@ -175,7 +175,7 @@ def torch_load():
 
 def restore():
     """All that a restart does with the checkpoint: the checks, the reading, and the loading."""
-    choice = restart.choose(
+    choice = select.choose(
         session.run, session.world, session.settings, session.saver.template.started_with, lambda: None
     )
     session.restorer = Restorer(Checkpoint(choice.candidate.path, choice.manifest), session.world)

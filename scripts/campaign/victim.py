@@ -11,8 +11,8 @@ from pathlib import Path
 import psutil
 
 from resumer.checkpoint import check
-from resumer.runs import state
-from resumer.runs.directory import RunDir
+from resumer.rundir import states
+from resumer.rundir.layout import RunDir
 
 LAB = str(Path(__file__).parent.parent / "slurm-lab")
 PATIENCE_SECONDS = 400
@@ -50,7 +50,7 @@ class Victim:
 
     def active(self):
         return self.submit.poll() is None and not (
-            self.run.submission() and state.settled(self.run.submission(), self.run.last_record())
+            self.run.submission() and states.settled(self.run.submission(), self.run.last_record())
         )
 
     def wait_for(self, condition, what):

@@ -8,33 +8,34 @@ import pytest
 import torch
 
 import resumer
-from resumer.checkpoint import check, tensors
-from resumer.checkpoint.commit import Desk, Superseded
-from resumer.checkpoint.encode import State
-from resumer.checkpoint.manifest import Manifest
-from resumer.checkpoint.prune import Pruner, to_keep
-from resumer.checkpoint.write import Part
-from resumer.runs.directory import RunDir
-from resumer.runs.records import Settings
+from resumer.checkpoint import check
+from resumer.checkpoint.commit import AttemptWorkspace, Superseded
+from resumer.checkpoint.format import tensors
+from resumer.checkpoint.format.encode import State
+from resumer.checkpoint.format.manifest import Manifest
+from resumer.checkpoint.retention import Pruner, to_keep
+from resumer.checkpoint.writer import Part
+from resumer.rundir.layout import RunDir
+from resumer.rundir.records import Settings
 
 SERIALS = itertools.count()
 
 
-def write(desk, step, value, **values):
+def write(workspace, step, value, **values):
     (state := State()).add("value", torch.full([100], value))
-    part = Part(state, tensors.fingerprints(state.tensors), {rank: State() for rank in range(2)}, 2)
-    entries = part.write(draft := desk.open_draft(next(SERIALS), step), step, None, False, lambda: None)
+    part = Part(state, tensors.fingerprint_all(state.tensors), {rank: State() for rank in range(2)}, 2)
+    entries = part.write(draft := workspace.open_draft(next(SERIALS), step), step, None, False, lambda: None)
     return draft, Manifest(1, "id", step, 2, 0.0, entries, values=values)
 
 
-def save(desk, step, value, keep=1):
-    desk.commit(*write(desk, step, value))
-    Pruner(desk, Settings(keep=keep)).prune(step)
+def save(workspace, step, value, keep=1):
+    workspace.commit(*write(workspace, step, value))
+    Pruner(workspace, Settings(keep=keep)).prune(step)
 
 
 def take_over(run):
-    (desk := Desk(run, run.new_attempt().number)).take_over()
-    return desk
+    (workspace := AttemptWorkspace(run, run.new_attempt().number)).take_over()
+    return workspace
 
 
 @pytest.fixture
@@ -104,15 +105,15 @@ class Disk:
 
 def survivors(run, tmp_path, monkeypatch, step):
     """The value in the newest checkpoint after each possible power cut, or None if that is not whole."""
-    save(desk := take_over(run), 1, 1.0)
+    save(workspace := take_over(run), 1, 1.0)
     with monkeypatch.context() as patch:
         disk = Disk(run.checkpoints, patch)
-        save(desk, step, 2.0)
+        save(workspace, step, 2.0)
     values = []
     for number, image in enumerate(disk.images()):
         (after := RunDir(tmp_path / f"cut-{number}")).create("run")
         disk.build(image, after.checkpoints)
-        Desk(after, 2).take_over()
+        AttemptWorkspace(after, 2).take_over()
         try:
             values.append(resumer.load(after.path)["value"][0].item())
         except resumer.ResumerError:
@@ -131,7 +132,7 @@ def test_a_power_cut_at_any_operation_leaves_the_old_or_the_new_checkpoint_whole
 
 
 def test_without_the_syncs_of_folders_a_power_cut_would_lose_both(run, tmp_path, monkeypatch):
-    monkeypatch.setattr("resumer.runs.files.sync_directory", lambda path: None)
+    monkeypatch.setattr("resumer.rundir.files.sync_directory", lambda path: None)
     assert None in survivors(run, tmp_path, monkeypatch, 2)
 
 
@@ -140,7 +141,7 @@ def test_a_superseded_attempt_can_neither_commit_nor_prune(run):
     for step in (1, 2):
         save(stale, step, 1.0, keep=2)
     draft, manifest = write(stale, 3, 1.0)
-    asleep_since_start = Desk(run, run.new_attempt().number)
+    asleep_since_start = AttemptWorkspace(run, run.new_attempt().number)
     current = take_over(run)
     for act in (
         lambda: stale.commit(draft, manifest),
@@ -155,19 +156,19 @@ def test_a_superseded_attempt_can_neither_commit_nor_prune(run):
 
 
 def test_pruning_goes_on_when_someone_deletes_an_old_checkpoint_meanwhile(run, monkeypatch):
-    desk, rename = take_over(run), os.rename
-    save(desk, 1, 1.0)
-    desk.commit(*write(desk, 2, 2.0))
+    workspace, rename = take_over(run), os.rename
+    save(workspace, 1, 1.0)
+    workspace.commit(*write(workspace, 2, 2.0))
     monkeypatch.setattr(os, "rename", lambda source, target: (shutil.rmtree(source), rename(source, target)))
-    Pruner(desk, Settings(keep=1)).prune(2)
+    Pruner(workspace, Settings(keep=1)).prune(2)
     assert [candidate.step for candidate in check.candidates(run.checkpoints)] == [2]
 
 
 def test_retention_keeps_the_last_every_nth_and_the_best(run):
-    desk = take_over(run)
-    pruner = Pruner(desk, Settings(keep=2, keep_every=4, keep_best="min val loss"))
+    workspace = take_over(run)
+    pruner = Pruner(workspace, Settings(keep=2, keep_every=4, keep_best="min val loss"))
     for step, loss in enumerate([5, float("nan"), 1, 3, 1, 4, 4, 4, 4, 4], 1):
-        desk.commit(*write(desk, step, 0.0, **{"val loss": loss}))
+        workspace.commit(*write(workspace, step, 0.0, **{"val loss": loss}))
         pruner.prune(step)
     assert [candidate.step for candidate in check.candidates(run.checkpoints)] == [10, 9, 8, 4, 3]
     assert to_keep({1: 2.0, 2: 1.0, 3: None}, 3, Settings(keep=1, keep_best="max accuracy")) == {1, 3}
@@ -175,8 +176,8 @@ def test_retention_keeps_the_last_every_nth_and_the_best(run):
 
 def test_a_file_that_never_shows_is_not_committed(run, monkeypatch):
     monkeypatch.setattr("resumer.checkpoint.commit.VISIBLE_SECONDS", 0.2)
-    draft, manifest = write(desk := take_over(run), 1, 1.0)
+    draft, manifest = write(workspace := take_over(run), 1, 1.0)
     (draft / "rank-00001.safetensors").unlink()
     with pytest.raises(resumer.ResumerError, match=r"rank 1 wrote its file.*Every node must share"):
-        desk.commit(draft, manifest)
+        workspace.commit(draft, manifest)
     assert check.candidates(run.checkpoints) == []

@@ -163,10 +163,10 @@ def test_an_import_runs_no_code(tmp_path, capsys, name):
 
 
 def test_a_reader_whose_checkpoint_is_pruned_gets_a_clear_error(run, tmp_path):
-    from resumer.checkpoint import whole
+    from resumer.checkpoint.interop import load
 
-    checkpoint = whole.find(shutil.copytree(run, tmp_path / "copy"), 1)
+    checkpoint = load.find(shutil.copytree(run, tmp_path / "copy"), 1)
     checkpoint.shared()
     shutil.rmtree(checkpoint.folder)
     with pytest.raises(resumer.ResumerError, match="removed while it was being read"):
-        whole.read(checkpoint)
+        load.read(checkpoint)

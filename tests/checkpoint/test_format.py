@@ -18,11 +18,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import resumer
-from resumer.checkpoint import check, manifest, plan, rankfile, tensors
-from resumer.checkpoint.adopt import adopt
-from resumer.checkpoint.rankfile import BLOCK
+from resumer.checkpoint import check, plan
+from resumer.checkpoint.format import manifest, rankfile, tensors
+from resumer.checkpoint.format.rankfile import BLOCK
+from resumer.checkpoint.interop.adopt import adopt
 from resumer.errors import Damaged, Refused
-from resumer.runs.directory import RunDir
+from resumer.rundir.layout import RunDir
 
 
 def store(folder, ranks=3, **objects):

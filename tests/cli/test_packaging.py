@@ -61,7 +61,7 @@ def test_init_then_submit_with_no_slurm(tmp_path, source):
             {"submitit", "rich", "yaml", "lightning", "transformers", "accelerate"},
         ),
         (
-            "import resumer.cli.starting, resumer.cli.looking, resumer.supervisor.lead",
+            "import resumer.cli.submit, resumer.cli.status, resumer.supervisor.lead",
             {"torch", "numpy", "rich"},
         ),
     ],

@@ -178,8 +178,8 @@ def test_preemption_by_qos_goes_by_the_grace_time_of_the_qos(lab):
 
 def test_a_slow_notification_is_ended_and_a_missing_one_is_no_error(tmp_path, monkeypatch, capfd):
     from resumer.job.spec import Job
-    from resumer.runs.directory import RunDir
-    from resumer.runs.records import Attempt
+    from resumer.rundir.layout import RunDir
+    from resumer.rundir.records import Attempt
     from resumer.supervisor import notify
 
     monkeypatch.setitem(notify.WAIT_SECONDS, "final", 0.2)

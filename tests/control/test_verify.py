@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from resumer.control import compare
-from resumer.runs.directory import RunDir
+from resumer.exactness import compare
+from resumer.rundir.layout import RunDir
 from tests.support import ranks
 from tests.support.project import copy_examples
 

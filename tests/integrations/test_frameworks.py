@@ -9,8 +9,8 @@ import torch
 
 import resumer
 from resumer.cli.main import main
-from resumer.control import compare
-from resumer.runs.directory import RunDir
+from resumer.exactness import compare
+from resumer.rundir.layout import RunDir
 from tests.support import ranks, snippets
 from tests.support.project import copy_examples
 from tests.support.slurm import finish, preempt

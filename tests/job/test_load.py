@@ -220,7 +220,7 @@ TEXT = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0")
 
 @given(args=st.lists(TEXT, max_size=4), value=TEXT)
 def test_any_text_survives_the_record_and_the_batch_script(tmp_path_factory, args, value):
-    from resumer.runs.directory import RunDir
+    from resumer.rundir.layout import RunDir
     from resumer.schedulers.slurm.batch import Batch
 
     path = tmp_path_factory.mktemp("job") / "job.yaml"

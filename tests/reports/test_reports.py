@@ -10,8 +10,8 @@ import sys
 import pytest
 
 from resumer.cli.main import main
-from resumer.runs.directory import RunDir
-from resumer.runs.records import Attempt, Progress, Saved, Submission
+from resumer.rundir.layout import RunDir
+from resumer.rundir.records import Attempt, Progress, Saved, Submission
 from tests.support.project import ROOT, Project
 
 NAME = '<img src=x onerror="alert(1)"> \\ & é'

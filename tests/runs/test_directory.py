@@ -11,9 +11,9 @@ import pytest
 from resumer.cli.main import main
 from resumer.errors import InputError
 from resumer.job.load import load
-from resumer.runs import lock, snapshot
-from resumer.runs.directory import RunDir
-from resumer.runs.records import Attempt, Progress, Submission
+from resumer.rundir import code_snapshot, lock
+from resumer.rundir.layout import RunDir
+from resumer.rundir.records import Attempt, Progress, Submission
 
 
 def take(folder, files, *overrides):
@@ -26,7 +26,7 @@ def take(folder, files, *overrides):
         (folder / name).write_text(text)
     job = load(folder / "job.yaml", overrides).job
     (run := RunDir(job.run_dir)).create("job")
-    snapshot.take(job, run, ["hunter2hunter2"])
+    code_snapshot.take(job, run, ["hunter2hunter2"])
     paths = [os.path.join(top, name) for top, folders, names in os.walk(run.code) for name in folders + names]
     return {os.path.relpath(path, run.code): "link" if os.path.islink(path) else "copy" for path in paths}
 

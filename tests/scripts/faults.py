@@ -27,8 +27,10 @@ class Faults:
 
     def turn_off(self, mechanism):
         """To show that the tests can fail."""
-        from resumer.training import counting, gradients, session
-        from resumer.training.data import indexed, workers
+        from resumer.training import counting, session
+        from resumer.training.data import indexed
+        from resumer.training.patches import loader_workers
+        from resumer.training.state import gradients
 
         if mechanism == "random_state":
             restore = session.Session._restore_ours
@@ -45,9 +47,9 @@ class Faults:
         elif mechanism == "enumerate":
             counting.Turns._wind_on = lambda *_: None
         elif mechanism == "worker_protection":
-            workers.protect = lambda: None
+            loader_workers.protect = lambda: None
         elif mechanism == "tree":  # each process adds up its own shares, left to right
-            from resumer.training import tree_sum
+            from resumer.training.reduction import tree_sum
 
             tree_sum.spans = lambda ranks: [(ranks[0], 1)]
             tree_sum.Tree.push = lambda self, first, count, value: self.nodes.append(
@@ -115,7 +117,7 @@ class Faults:
             time.sleep(0.02)
 
     def disturb_writing(self, how):
-        from resumer.checkpoint import rankfile
+        from resumer.checkpoint.format import rankfile
 
         write = rankfile.write
 

@@ -6,21 +6,21 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from resumer.runs.board import Outcome
-from resumer.runs.records import History, Settings
-from resumer.schedulers.base import Word
+from resumer.ipc.messages import RankReport
+from resumer.ipc.status_page import Outcome
+from resumer.rundir.records import History, Settings
+from resumer.schedulers.base import JobStatus
 from resumer.schedulers.slurm import commands
-from resumer.schedulers.slurm.allocation import Sighting, interpret
-from resumer.supervisor import cause
-from resumer.supervisor.channel import RankReport
+from resumer.schedulers.slurm.allocation import JobInfo, interpret
+from resumer.supervisor import diagnose
 from resumer.supervisor.decide import MAX_STALLS, Facts, decide
 from resumer.supervisor.watchdog import Watchdog
-from resumer.training.cadence import auto_interval, grace_warning
+from resumer.training.checkpointer.policy import auto_interval, grace_warning
 
 FACTS = st.builds(
     Facts,
-    ranks=st.sampled_from(typing.get_args(cause.Kind)),
-    word=st.sampled_from(typing.get_args(Word)),
+    ranks=st.sampled_from(typing.get_args(diagnose.Kind)),
+    status=st.sampled_from(typing.get_args(JobStatus)),
     request=st.sampled_from([None, None, None, "preempt", "pause", "cancel"]),
     progressed=st.sampled_from([True, False, None]),
     suspect=st.sampled_from([None, "n1", "n2"]),
@@ -36,12 +36,12 @@ def test_any_history_keeps_the_rules(events, retries):
         failures = (0 if facts.progressed else failures) + (decision.reason in ("crashed", "hung"))
         assert decision.history.failures == failures
         assert (decision.action == "complete") == (facts.ranks == "finished")
-        if facts.word == "cancelled" or facts.request in ("cancel", "pause") or facts.ranks == "refused":
+        if facts.status == "cancelled" or facts.request in ("cancel", "pause") or facts.ranks == "refused":
             assert not goes_on
         elif facts.ranks == "stopped" and facts.progressed:
             assert decision.action == "requeue"
         if decision.action == "restart":
-            assert facts.word in ("running", "unknown") and facts.ranks in ("crashed", "hung")
+            assert facts.status in ("running", "unknown") and facts.ranks in ("crashed", "hung")
         if decision.reason in ("crashed", "hung"):
             assert goes_on == (failures <= retries)
         assert set(history.excluded) <= set(decision.history.excluded)
@@ -53,13 +53,13 @@ def test_a_run_that_never_saves_always_stops(events):
     history, actions = History(), []
     for facts in events:
         ranks = facts.ranks if facts.ranks in ("crashed", "hung", "lost") else "stopped"
-        decision = decide(Facts(ranks, facts.word.replace("cancelled", "running"), None, False), history, 3)
+        decision = decide(Facts(ranks, facts.status.replace("cancelled", "running"), None, False), history, 3)
         history, actions = decision.history, [*actions, decision.action]
     assert "fail" in actions
 
 
 @pytest.mark.parametrize(
-    ("state", "reason", "restarts", "ends", "preempted", "grace_ends", "word"),
+    ("state", "reason", "restarts", "ends", "preempted", "grace_ends", "status"),
     [
         ("RUNNING", "None", 0, 9000, None, None, "running"),
         ("RUNNING", "None", 0, 1150, None, None, "near_limit"),
@@ -79,9 +79,9 @@ def test_a_run_that_never_saves_always_stops(events):
         ("COMPLETING", "None", 0, 1000, 990, None, "cancelled"),
     ],
 )
-def test_slurms_word(state, reason, restarts, ends, preempted, grace_ends, word):
-    seen = Sighting(state, reason, restarts, 100, ends, preempted, True, "low")
-    assert interpret(seen, restarts=0, grace_ends=grace_ends, warning=120, now=1000) == word
+def test_slurms_word(state, reason, restarts, ends, preempted, grace_ends, status):
+    seen = JobInfo(state, reason, restarts, 100, ends, preempted, True, "low")
+    assert interpret(seen, restarts=0, grace_ends=grace_ends, warning=120, now=1000) == status
 
 
 def test_a_slurm_command_that_hangs_is_timed_out_and_tried_again(tmp_path, monkeypatch):
@@ -100,16 +100,16 @@ def test_the_first_cause_is_shown_and_not_the_peers_echoes():
         0, "a", Outcome.RAISED, armed=True, error="RuntimeError: Connection closed by peer", failed_at=1
     )
     real = RankReport(1, "b", Outcome.RAISED, armed=True, error="ValueError: mine", failed_at=2)
-    assert cause.ending([echo, real], {}, stopping=False) == cause.Ending(
+    assert diagnose.ending([echo, real], {}, stopping=False) == diagnose.Ending(
         "crashed", "rank 1 on b failed:\nValueError: mine", 1, "b"
     )
     starved = RankReport(1, "b", status=-9, armed=True, out_of_memory=True)
-    assert "rank 1 on b ran out of memory" in cause.ending([echo, starved], {}, stopping=False).error
+    assert "rank 1 on b ran out of memory" in diagnose.ending([echo, starved], {}, stopping=False).error
 
 
 def test_a_handler_that_exits_with_0_in_mid_loop_does_not_complete_the_run():
     left = [RankReport(0, "a", Outcome.FINISHED, armed=True, looping=True)]
-    assert cause.ending(left, {}, stopping=True).kind == "stopped"
+    assert diagnose.ending(left, {}, stopping=True).kind == "stopped"
 
 
 def test_the_default_watchdog_sits_out_slow_work_but_not_stillness():

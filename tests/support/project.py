@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import yaml
 
-from resumer.runs.directory import RunDir
+from resumer.rundir.layout import RunDir
 from tests.support import toy
 from tests.support.ranks import SCRIPTS
 

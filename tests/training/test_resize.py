@@ -7,7 +7,7 @@ import math
 import pytest
 
 from resumer.checkpoint import plan
-from resumer.training import tree_sum
+from resumer.training.reduction import tree_sum
 from tests.support import ranks, snippets, toy
 from tests.support.toy import ELASTIC
 

@@ -13,9 +13,9 @@ from typing import Literal
 from resumer.errors import ResumerError
 from resumer.job import secrets
 from resumer.job.spec import Job
-from resumer.runs import presence
-from resumer.runs.directory import RunDir, token
-from resumer.schedulers.base import Word
+from resumer.rundir import presence
+from resumer.rundir.layout import RunDir, token
+from resumer.schedulers.base import JobStatus
 from resumer.schedulers.slurm import cluster, commands, queue
 
 SIGNAL_SLACK = 65
@@ -26,7 +26,7 @@ REQUEUE_TRIES = 3
 
 
 @dataclass(frozen=True)
-class Sighting:
+class JobInfo:
     """The job as the controller shows it."""
 
     state: str
@@ -44,7 +44,9 @@ class Sighting:
         return self.state in {*queue.ENDED, "COMPLETING", "STAGE_OUT"}
 
 
-def interpret(seen: Sighting, *, restarts: int, grace_ends: float | None, warning: float, now: float) -> Word:
+def interpret(
+    seen: JobInfo, *, restarts: int, grace_ends: float | None, warning: float, now: float
+) -> JobStatus:
     """`grace_ends` is the deadline of a preemption that was seen earlier, while the job still ran."""
     if seen.restarts > restarts or seen.state == "PENDING" or seen.state.startswith("REQUEUE"):
         return "requeued"
@@ -72,7 +74,7 @@ class SlurmAllocation:
         self.job_id: str | None = f"{env['SLURM_ARRAY_JOB_ID']}_{task}" if task else env["SLURM_JOB_ID"]
         self.nodes = int(env["SLURM_JOB_NUM_NODES"])
         self._restarts = int(env.get("SLURM_RESTART_COUNT", 0))
-        self._seen: Sighting | None = None
+        self._seen: JobInfo | None = None
         self._grace_ends: float | None = None
         self._next_look = 0.0
         self._handed_on = False
@@ -85,7 +87,7 @@ class SlurmAllocation:
         ]
         return [subprocess.Popen([*srun, *command], stdin=subprocess.PIPE, stdout=subprocess.PIPE)]
 
-    def word(self) -> Word:
+    def status(self) -> JobStatus:
         fields = (
             "State",
             "Reason",
@@ -103,25 +105,25 @@ class SlurmAllocation:
             )
             state, reason, restarts, *times, requeue, partition = (f.strip() for f in line.split("|")[:8])
             started, ends, preempted = (float(each) if each.isdigit() else None for each in times)
-            seen = Sighting(state, reason, int(restarts), started, ends, preempted, requeue != "0", partition)
+            seen = JobInfo(state, reason, int(restarts), started, ends, preempted, requeue != "0", partition)
         except (commands.SlurmError, ValueError) as error:
             print(f"resumer: Slurm did not say what became of the job: {error}", flush=True)
             return "unknown"
         self._seen = seen
         warning = self.job.preemption.warning
-        word = interpret(
+        status = interpret(
             seen, restarts=self._restarts, grace_ends=self._grace_ends, warning=warning, now=time.time()
         )
-        if word == "preempted" and not seen.ending and seen.ends and seen.preempted:
+        if status == "preempted" and not seen.ending and seen.ends and seen.preempted:
             self._grace_ends = seen.ends if seen.ends - seen.preempted < 86400 else None
-        return word
+        return status
 
     def due(self) -> bool:
         """Slurm's warning goes to job steps only, and is lost if it comes between two of them."""
         if not self._past_warning() or time.monotonic() < self._next_look:
             return False
         self._next_look = time.monotonic() + 30
-        self.word()  # An operator may have extended the limit.
+        self.status()  # An operator may have extended the limit.
         return self._past_warning()
 
     def _past_warning(self) -> bool:
@@ -157,12 +159,12 @@ class SlurmAllocation:
         refusals, problem = 0, "Slurm's controller did not answer"
         for _ in commands.backoff(PATIENCE_SECONDS):
             # Asked anew before each try: `scontrol requeue` would bring a cancelled job back to life.
-            word = "requeued" if self._handed_on else self.word()
-            if word == "cancelled":
+            status = "requeued" if self._handed_on else self.status()
+            if status == "cancelled":
                 return "cancelled"
-            if word == "requeued":
+            if status == "requeued":
                 return "queued"
-            if word == "unknown" or self._seen is None:
+            if status == "unknown" or self._seen is None:
                 continue
             # A requeue cannot change the nodes to avoid, so that takes a new job too.
             afresh = set(exclude) - set(self._excluded_now()) or not self._seen.may_requeue

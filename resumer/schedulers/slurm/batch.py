@@ -21,7 +21,7 @@ from submitit.slurm.slurm import SlurmExecutor
 from resumer.errors import InputError
 from resumer.job import secrets, values
 from resumer.job.spec import Job
-from resumer.runs.directory import RunDir
+from resumer.rundir.layout import RunDir
 from resumer.schedulers.base import clean_environment, lead_command
 from resumer.schedulers.slurm import commands
 from resumer.schedulers.slurm.queue import SCRIPT_STARTS, job_name

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from resumer.job.spec import Job
-from resumer.runs import files, presence
-from resumer.runs.directory import RunDir
-from resumer.runs.records import Submission
-from resumer.runs.state import Answer
+from resumer.rundir import files, presence
+from resumer.rundir.layout import RunDir
+from resumer.rundir.records import Submission
+from resumer.rundir.states import Answer
 from resumer.schedulers.slurm import commands
 
 # Lines in the lead's log that tell how far a job got, after Slurm has forgotten it.

@@ -10,20 +10,19 @@ import torch
 import xxhash
 from torch.utils.data import DataLoader, IterableDataset
 
-from resumer.checkpoint import tensors
+from resumer.checkpoint.format import tensors
 from resumer.errors import InputError
-from resumer.training.adapters import is_a
+from resumer.training import extensions
+from resumer.training.data.base import Source
 from resumer.training.data.indexed import Indexed
-from resumer.training.data.prepared import Prepared
-from resumer.training.data.source import Source
 from resumer.training.data.streamed import Replayed, Stateful, has_state, state_is_exact
 
 
 def is_indexed(loader: Any) -> bool:
     ordinary = (
-        is_a(loader, "StatefulDataLoader") or getattr(type(loader), "__iter__", None) is DataLoader.__iter__
+        extensions.indexed.ask(loader) or getattr(type(loader), "__iter__", None) is DataLoader.__iter__
     )
-    return ordinary and not isinstance(loader.dataset, IterableDataset)
+    return bool(ordinary) and not isinstance(loader.dataset, IterableDataset)
 
 
 def source_for(loader: Any) -> Source:
@@ -31,13 +30,10 @@ def source_for(loader: Any) -> Source:
         raise InputError(
             f"run.batches needs a loader or another iterable, but got a {type(loader).__name__}."
         )
-    if is_a(loader, "DataLoaderAdapter"):
-        shard = is_a(loader, "DataLoaderShard") and is_indexed(loader.base_dataloader)  # type: ignore[attr-defined]
-        return Prepared(loader) if shard else Replayed(loader)
+    if isinstance(known := extensions.source.ask(loader), Source):
+        return known
     if is_indexed(loader):
         return Indexed(loader)
-    if is_a(loader, "StatefulDataLoader"):
-        return Stateful(loader) if state_is_exact(loader.dataset) else Replayed(loader)  # type: ignore[attr-defined]
     return Stateful(loader) if has_state(loader) and state_is_exact(loader) else Replayed(loader)
 
 
@@ -58,5 +54,5 @@ def fingerprint(batch: Any) -> int:
         if not isinstance(leaf, torch.Tensor):
             marks.append(repr(leaf))
         elif type(leaf) is torch.Tensor and leaf.layout == torch.strided and not leaf.is_nested:
-            marks.append(repr(tensors.fingerprints({"": leaf.detach().cpu().contiguous()})))
+            marks.append(repr(tensors.fingerprint_all({"": leaf.detach().cpu().contiguous()})))
     return xxhash.xxh3_64_intdigest("".join(marks).encode(errors="replace"))

@@ -15,9 +15,9 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DistributedSampler, get_worker_info
 
-from resumer.training import randomness
-from resumer.training.data import source
-from resumer.training.data.source import END, Beginning, Context, Source
+from resumer.training.data import base
+from resumer.training.data.base import END, Context, PassStart, Source
+from resumer.training.state import randomness
 
 _AHEAD = 256
 
@@ -58,63 +58,63 @@ _LOADERS: weakref.WeakKeyDictionary[Any, tuple[Any, _Feed]] = weakref.WeakKeyDic
 
 class Indexed(Source):
     def __init__(self, loader: Any) -> None:
-        super().__init__(source.length_of(loader))
+        super().__init__(base.length_of(loader))
         self.loader = loader
         self.batched = loader.batch_sampler is not None
         self.sampler = loader.batch_sampler if self.batched else loader.sampler
         inner = getattr(self.sampler, "sampler", None)
         self.distributed = type(self.sampler) is BatchSampler and type(inner) is DistributedSampler
-        sizes = (getattr(each, "batch_size", None) for each in source.samplers_of(loader))
+        sizes = (getattr(each, "batch_size", None) for each in base.samplers_of(loader))
         self.signature = {
             "batch_size": next((size for size in sizes if type(size) is int), None),
-            "dataset_length": source.length_of(loader.dataset),
+            "dataset_length": base.length_of(loader.dataset),
         }
         self._batches: Iterator[Any] = iter(())
 
-    def begin(self, context: Context, turn: int, saved: Mapping[str, Any] | None) -> None:
+    def begin(self, context: Context, index: int, saved: Mapping[str, Any] | None) -> None:
         loader, self.context = self.loader, context
-        source.set_epoch(loader, context.epoch)
-        samplers = source.samplers_of(loader)
+        base.set_epoch(loader, context.epoch)
+        samplers = base.samplers_of(loader)
         own = randomness.find(loader.generator, "loader")
         for number, sampler in enumerate(samplers):
             own |= randomness.find(sampler, f"sampler{number}", depth=1)
         alike = saved is None or (saved["signature"] == self.signature and self._same_ranks(saved))
         # A sampler's attributes hold its batch size and rank, which must not be put back if they changed.
-        self.beginning = Beginning(
+        self.pass_start = PassStart(
             context, own, samplers, saved if alike or not saved else {**saved, "attributes": []}
         )
-        self._ahead = _AHEAD if all(map(source.is_torchs, samplers)) else 1
+        self._ahead = _AHEAD if all(map(base.is_torchs, samplers)) else 1
         self._in_process = (
             {} if loader.num_workers else {**randomness.GLOBAL, **randomness.find(loader.dataset, "dataset")}
         )
-        self._redealt = self._redeal(turn, saved, alike)
+        self._redealt = self._redeal(index, saved, alike)
         if loader not in _LOADERS:
             feed = _Feed()
             how = {"batch_sampler": feed} if self.batched else {"sampler": feed, "batch_size": None}
-            _LOADERS[loader] = source.rebuilt(loader, **how), feed
+            _LOADERS[loader] = base.rebuilt(loader, **how), feed
         ours, feed = _LOADERS[loader]
-        ours.generator.manual_seed(randomness.derive(self.beginning.seed, context.rank))
-        feed.items = self._seeded(self.plan(turn))
+        ours.generator.manual_seed(randomness.derive(self.pass_start.seed, context.rank))
+        feed.items = self._seeded(self.plan(index))
         self._batches = iter(ours)
 
     def _same_ranks(self, saved: Mapping[str, Any]) -> bool:
         return bool(saved["world_size"] == self.context.world_size)
 
-    def plan(self, turn: int) -> Iterator[tuple[int, Any]]:
+    def plan(self, index: int) -> Iterator[tuple[int, Any]]:
         """The seed and the indices of each batch from `turn` on."""
-        sampler, skip = self.sampler, turn
+        sampler, skip = self.sampler, index
         if self._redealt:
-            sampler, skip = self._rest_of_epoch(self._redealt[0]), turn - self._redealt[1]
-        for number, indices in enumerate(self.sample(sampler, skip), turn):
-            yield randomness.derive(self.beginning.seed, self.context.rank, number), indices
+            sampler, skip = self._rest_of_epoch(self._redealt[0]), index - self._redealt[1]
+        for number, indices in enumerate(self.sample(sampler, skip), index):
+            yield randomness.derive(self.pass_start.seed, self.context.rank, number), indices
 
     def sample(self, sampler: Iterable[Any], skip: int) -> Iterator[Any]:
-        with self.beginning.stream:
+        with self.pass_start.stream:
             remaining = iter(sampler)
             for _ in itertools.islice(remaining, skip):
                 self.context.beat()
         while True:
-            with self.beginning.stream:
+            with self.pass_start.stream:
                 ahead = list(itertools.islice(remaining, self._ahead))
             yield from ahead
             if len(ahead) < self._ahead:
@@ -125,17 +125,17 @@ class Indexed(Source):
             randomness.seed_each(self._in_process, seed)
             yield indices if self._in_process else _Ticket(seed, indices)
 
-    def _redeal(self, turn: int, saved: Mapping[str, Any] | None, alike: bool) -> tuple[int, int] | None:
+    def _redeal(self, index: int, saved: Mapping[str, Any] | None, alike: bool) -> tuple[int, int] | None:
         """After a change of size in this epoch: how many samples were used up by then, and at which turn."""
         if saved is None or alike:
             return saved["redealt"] if saved else None
         if not self.distributed:
-            self.context.journal.warn(
+            self.context.reporter.warn(
                 "only a DistributedSampler's epoch can be dealt anew: samples of this one may repeat."
             )
             return None
         used, since = saved["redealt"] or (0, 0)
-        return used + (turn - since) * saved["signature"]["batch_size"] * saved["world_size"], turn
+        return used + (index - since) * saved["signature"]["batch_size"] * saved["world_size"], index
 
     def _rest_of_epoch(self, used: int) -> Iterable[Any]:
         theirs = self.sampler.sampler
@@ -150,7 +150,7 @@ class Indexed(Source):
         return batches
 
     def position(self) -> dict[str, Any]:
-        return {**self.beginning.position(), "world_size": self.context.world_size, "redealt": self._redealt}
+        return {**self.pass_start.position(), "world_size": self.context.world_size, "redealt": self._redealt}
 
     def fetch(self) -> Any:
         with randomness.preserved(self._in_process):

@@ -1,0 +1,1 @@
+"""What a checkpoint's bytes mean. Nothing here decides when to save or what to keep."""

@@ -1,0 +1,122 @@
+"""manifest.json: the root of a checkpoint's checksums. Without it there is no checkpoint."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from resumer.errors import Damaged, Refused
+from resumer.rundir import files, typed
+
+FORMAT = 1
+NAME = "manifest.json"
+
+
+def file_name(rank: int, frozen: bool = False) -> str:
+    return f"{'frozen' if frozen else 'rank'}-{rank:05}.safetensors"
+
+
+@dataclass(frozen=True)
+class FileEntry:
+    name: str
+    rank: int
+    size: int
+    checksum: str
+    """Of the file's header, which leads to the checksums of all its other bytes."""
+    content: str | None = None
+    """For frozen tensors: tells whether the next checkpoint can link to this file."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format: int
+    run_id: str
+    step: int
+    world_size: int
+    """The number of rank files: logical ranks, if the job has them."""
+    created: float
+    files: list[FileEntry]
+    attempt: int = 0
+    nodes: int = 1
+    processes: int = 1
+    started_with: dict[str, Any] = field(default_factory=dict)
+    values: dict[str, float] = field(default_factory=dict)
+    """The last logged values."""
+    inexact: list[str] = field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        return sum(entry.size for entry in self.files)
+
+    @property
+    def elastic(self) -> bool:
+        return bool(self.started_with.get("logical_ranks"))
+
+
+def _checksum(body: dict[str, Any]) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(body, sort_keys=True).encode())
+
+
+def seal(body: dict[str, Any]) -> str:
+    return json.dumps({**body, "checksum": _checksum(body)}) + "\n"
+
+
+def write(folder: Path, manifest: Manifest) -> None:
+    files.replace(folder / NAME, seal({**vars(manifest), "files": [vars(entry) for entry in manifest.files]}))
+
+
+def read(folder: Path) -> Manifest:
+    """Checks the manifest against itself, and that it has one file for every rank."""
+    if folder.is_symlink():
+        raise Damaged(f"{folder.name} is a link, not a folder")
+    body = files.read_json(folder / NAME)
+    if body is None:
+        raise Damaged(f"{NAME} is missing")
+    if not isinstance(body, dict) or body.pop("checksum", None) != _checksum(body):
+        raise Damaged(f"{NAME} does not match its own checksum")
+    if isinstance(body.get("format"), int) and body["format"] > FORMAT:
+        raise Refused(
+            f"{folder} has format {body['format']}, and this resumer reads up to {FORMAT}. Upgrade it."
+        )
+    manifest = typed.build(Manifest, body, NAME)
+    names = {entry.name for entry in manifest.files}
+    for entry in manifest.files:
+        known = entry.name in (file_name(entry.rank), file_name(entry.rank, frozen=True))
+        if not known or not 0 <= entry.rank < manifest.world_size:
+            raise Damaged(f"{NAME} lists {entry.name!r}, which is no file of a rank")
+    if len(names) < len(manifest.files) or manifest.world_size < 1:
+        raise Damaged(f"{NAME} lists a file twice, or none")
+    absent = next((rank for rank in range(manifest.world_size) if file_name(rank) not in names), None)
+    if absent is not None:
+        raise Damaged(f"{NAME} lists no file for rank {absent} of {manifest.world_size}")
+    return manifest
+
+
+def require_world_size(
+    manifest: Manifest, run: Path, *, nodes: int, processes: int, logical: int | None, resize: str
+) -> None:
+    """Raise unless a job of this shape may continue from the checkpoint."""
+
+    def shape(count: int, hosts: int) -> str:
+        return f"({hosts} node{'s' * (hosts != 1)} x {count // max(hosts, 1)})"
+
+    if manifest.elastic or logical:
+        if manifest.elastic and logical == manifest.world_size:
+            return
+        had = f"logical_ranks: {manifest.world_size}" if manifest.elastic else "no logical_ranks"
+        raise Refused(
+            f"{run} was saved with {had}, but this job has {logical or 'none'}.\n"
+            f"Nothing was changed. Use {had} to continue it, or pass --fresh to start a new run."
+        )
+    if manifest.world_size != processes and resize == "refuse":
+        raise Refused(
+            f"{run} was saved by {manifest.world_size} ranks {shape(manifest.world_size, manifest.nodes)}, "
+            f"but this job has {processes} {shape(processes, nodes)}.\n"
+            f"Nothing was changed. Set nodes: {manifest.nodes} and procs_per_node: "
+            f"{manifest.world_size // max(manifest.nodes, 1)} to continue it, set `resize: inexact` to go on "
+            "along another path, or pass --fresh to start a new run."
+        )

@@ -1,0 +1,93 @@
+"""Contiguous tensors as bytes, on any device."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+
+from resumer.checkpoint.format.rankfile import BLOCK, blocks_of, checksum
+
+SAFETENSORS_DTYPES = {
+    torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16",
+    torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8",
+    torch.uint8: "U8", torch.bool: "BOOL", torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2",
+}  # fmt: skip
+
+_ANY_LENGTH = ctypes.c_ubyte * 2**46
+_LARGE = 2 * 1024**2
+_ROW = 1024
+_DEVICE_CHUNK = 64 * 1024**2
+
+
+def memory(tensor: torch.Tensor) -> memoryview:
+    """A CPU tensor's own bytes. The caller keeps the tensor alive. Several times faster than `numpy()`."""
+    if not tensor.nbytes:
+        return memoryview(bytearray())
+    return memoryview(_ANY_LENGTH.from_address(tensor.data_ptr())).cast("B")[: tensor.nbytes]
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
+
+
+def blocks(tensor: torch.Tensor, start: int, stop: int) -> Iterable[memoryview]:
+    return blocks_of(memory(tensor)[start:stop]) if tensor.is_cpu else _device_blocks(tensor, start, stop)
+
+
+def _device_blocks(tensor: torch.Tensor, start: int, stop: int) -> Iterator[memoryview]:
+    for offset in range(start, stop, BLOCK):
+        yield as_bytes(tensor)[offset : min(offset + BLOCK, stop)].cpu().numpy().data
+
+
+def put(tensor: torch.Tensor, offset: int, data: memoryview) -> None:
+    if tensor.is_cpu:
+        memory(tensor)[offset : offset + len(data)] = data
+    else:
+        as_bytes(tensor)[offset : offset + len(data)].copy_(torch.frombuffer(data, dtype=torch.uint8))
+
+
+def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    if tensor.is_cpu and tensor.nbytes >= _LARGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        # Most of the time to fill fresh memory goes on page faults, and large pages need far fewer.
+        skip = -tensor.data_ptr() % mmap.PAGESIZE
+        address, length = ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(tensor.nbytes - skip)
+        ctypes.CDLL(None).madvise(address, length, mmap.MADV_HUGEPAGE)
+    return tensor
+
+
+def zeros_like(tensor: torch.Tensor) -> torch.Tensor:
+    """In host memory, a large one takes neither time nor memory until it is used."""
+    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    if not (plain and tensor.is_cpu and tensor.is_contiguous() and tensor.nbytes >= _LARGE):
+        return torch.zeros_like(tensor)
+    pages = torch.frombuffer(mmap.mmap(-1, tensor.nbytes, flags=mmap.MAP_PRIVATE), dtype=torch.uint8)
+    return tensor.new_empty(0).set_(pages.untyped_storage(), 0, tensor.shape, tensor.stride())
+
+
+def fingerprint_all(tensors: dict[str, torch.Tensor]) -> dict[str, list[int]]:
+    """Numbers that change when a tensor does. On the CPU they are its blocks' checksums."""
+    fingerprints = {name: device_sums(tensor) for name, tensor in tensors.items() if not tensor.is_cpu}
+    return {
+        name: [checksum(fingerprints[name].cpu().numpy().data)]
+        if name in fingerprints
+        else [checksum(block) for block in blocks_of(memory(tensor))]
+        for name, tensor in tensors.items()
+    }
+
+
+def device_sums(tensor: torch.Tensor) -> torch.Tensor:
+    """Row and column sums of the raw words: exact, made on the device, and a 250th of the size."""
+    raw = as_bytes(tensor)
+    fingerprints = [raw[:0].long()]
+    for chunk in raw.split(_DEVICE_CHUNK):
+        whole = len(chunk) - len(chunk) % (4 * _ROW)
+        if whole:
+            aligned = chunk[:whole].clone() if chunk.storage_offset() % 4 else chunk[:whole]
+            grid = aligned.view(torch.int32).view(-1, _ROW)
+            fingerprints += [grid.sum(0, dtype=torch.int64), grid.sum(1, dtype=torch.int64)]
+        fingerprints.append(chunk[whole:].long())
+    return torch.cat(fingerprints)

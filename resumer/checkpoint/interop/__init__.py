@@ -1,0 +1,1 @@
+"""Checkpoints outside a running job: load, export and import."""

@@ -1,0 +1,119 @@
+"""A checkpoint's state in one process, with no process group: sharded tensors are joined."""
+
+from __future__ import annotations
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from resumer.checkpoint import check
+from resumer.checkpoint.format import manifest, sharded
+from resumer.checkpoint.format.decode import Decoder
+from resumer.checkpoint.reader import Checkpoint
+from resumer.errors import Damaged, InputError
+from resumer.rundir.layout import RunDir
+
+LAYOUT = ".layout"
+"""Which objects are models, and the names of each optimizer's parameters."""
+
+
+def load(path: str | os.PathLike[str], *, step: int | None = None, rank: int = 0) -> dict[str, Any]:
+    """The tracked state in a checkpoint, by the names it was tracked under, on the CPU.
+
+    `path` is a checkpoint's folder, or a run directory for its newest checkpoint or that of `step`.
+    State that differs by rank is that of `rank`. Every byte is checked as it is read.
+    """
+    checkpoint = find(Path(path), step)
+    return read(checkpoint, rank)
+
+
+def find(path: Path, step: int | None = None) -> Checkpoint:
+    folder = path
+    if (run := RunDir(path)).exists():
+        found = check.candidates(run.checkpoints)
+        chosen = [candidate for candidate in found if step in (None, candidate.step)]
+        if not chosen:
+            others = f" It has steps {', '.join(str(c.step) for c in reversed(found))}." if found else ""
+            raise InputError(f"{path} has no checkpoint{'' if step is None else f' of step {step}'}.{others}")
+        folder = chosen[0].path
+    elif not os.path.lexists(path / manifest.NAME):
+        raise InputError(
+            f"{path} is neither a run directory nor a checkpoint: it has no run.json or {manifest.NAME}."
+        )
+    try:
+        checkpoint = Checkpoint(folder, manifest.read(folder))
+        check.check_sizes(folder, checkpoint.manifest.files)
+    except Damaged as error:
+        raise _explained(folder, error) from None
+    return checkpoint
+
+
+def read(checkpoint: Checkpoint, rank: int = 0, only: str | None = None) -> dict[str, Any]:
+    if not 0 <= rank < checkpoint.manifest.world_size:
+        raise InputError(
+            f"{checkpoint.folder} has ranks 0 to {checkpoint.manifest.world_size - 1}, not {rank}."
+        )
+    try:
+        index = checkpoint.shared().under(checkpoint.own(rank))
+        joiner = Joiner(checkpoint)
+        decode = Decoder(checkpoint.on_demand(index), lambda path, *_: joiner.join(path))
+        wanted = (name for name in index.trees if not name.startswith(".") and only in (None, name))
+        return {name: decode(index.trees[name], name) for name in wanted}
+    except Damaged as error:
+        raise _explained(checkpoint.folder, error) from None
+
+
+def internal(checkpoint: Checkpoint, name: str) -> Any:
+    """One of resumer's own records, or None."""
+    index = checkpoint.shared().under(checkpoint.own(0))
+    return Decoder(checkpoint.on_demand(index), lambda *_: None)(index.trees.get(name), name)
+
+
+def _explained(folder: Path, error: Damaged) -> Damaged:
+    if not folder.exists():
+        return Damaged(
+            f"{folder} was removed while it was being read, most likely by pruning. Read a newer one."
+        )
+    return Damaged(f"{folder}: {error}. `resumer checkpoints --check` shows which checkpoints are whole.")
+
+
+class Joiner:
+    """Puts a DTensor together from all ranks' shards, one tensor at a time."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self._nodes: dict[int, dict[str, Any]] = {}
+
+    def join(self, path: str) -> torch.Tensor:
+        whole, placed, count = None, set(), 0
+        for rank in range(self.checkpoint.manifest.world_size):
+            index = self.checkpoint.shared().under(self.checkpoint.own(rank))
+            if rank not in self._nodes:
+                self._nodes[rank] = {node[0]: node for node in sharded.nodes(list(index.trees.values()))}
+            if path not in self._nodes[rank]:
+                continue
+            _, description, tree = self._nodes[rank][path]
+            if description["offset"] is None:
+                raise InputError(f"{path} holds partial sums, which have no meaning outside their mesh.")
+            if tuple(description["offset"]) in placed:
+                continue
+            shard = Decoder(self.checkpoint.on_demand(index), lambda *_: None)(tree, path)
+            if whole is None:
+                if (
+                    math.prod(description["shape"])
+                    > self.checkpoint.manifest.size * self.checkpoint.manifest.world_size
+                ):
+                    raise Damaged(f"{path} claims to be larger than the checkpoint")
+                whole = torch.empty(description["shape"], dtype=shard.dtype)
+            if shard.numel():
+                whole[
+                    tuple(slice(o, o + n) for o, n in zip(description["offset"], shard.shape, strict=True))
+                ] = shard
+                placed.add(tuple(description["offset"]))
+                count += shard.numel()
+        if whole is None or count != whole.numel():
+            raise Damaged(f"the shards of {path} do not add up to the whole tensor")
+        return whole

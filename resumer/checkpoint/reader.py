@@ -1,0 +1,161 @@
+"""Read a checkpoint's indexes, and its tensors' bytes straight into memory that the caller provides."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from resumer.checkpoint import check
+from resumer.checkpoint.format import tensors
+from resumer.checkpoint.format.decode import dtype_named
+from resumer.checkpoint.format.manifest import Manifest, file_name
+from resumer.checkpoint.format.rankfile import INDEX, Block, RankFile, adjacent
+from resumer.checkpoint.writer import MAX_INFLATION, OWN
+from resumer.errors import Damaged
+from resumer.rundir import files
+
+
+@dataclass(slots=True)
+class StoredTensor:
+    entry: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    on_cpu: bool
+    frozen: bool
+    parts: list[tuple[int, int]]
+    """The rank whose file holds each run of bytes, and its length."""
+
+    @property
+    def shared(self) -> bool:
+        return not self.entry.startswith(OWN)
+
+
+@dataclass(frozen=True)
+class Index:
+    trees: dict[str, Any]
+    tensors: dict[str, StoredTensor]
+
+    def under(self, own: Index) -> Index:
+        """One rank's whole state: what it stored as its own, and the replicated rest."""
+        return Index({**self.trees, **own.trees}, {**self.tensors, **own.tensors})
+
+
+Target = tuple[StoredTensor, torch.Tensor]
+_Read = tuple[Block, torch.Tensor, int]
+
+
+class Checkpoint:
+    def __init__(self, folder: Path, manifest: Manifest, beat: Callable[[], None] = lambda: None) -> None:
+        self.folder, self.manifest, self.beat = folder, manifest, beat
+        self._entries = {entry.name: entry for entry in manifest.files}
+        self._files: dict[str, RankFile] = {}
+        self._indexes: dict[int, tuple[Index, Index | None]] = {}
+
+    def file(self, rank: int, frozen: bool = False) -> RankFile:
+        name = file_name(rank, frozen)
+        if name not in self._files:
+            if name not in self._entries:
+                raise Damaged(f"the index refers to {name}, which the manifest does not list")
+            self._files[name] = RankFile(self.folder, self._entries[name])
+        return self._files[name]
+
+    def own(self, rank: int) -> Index:
+        return self._index(rank)[0]
+
+    def shared(self) -> Index:
+        if (shared := self._index(0)[1]) is None:
+            raise Damaged(f"{file_name(0)} has no index of the replicated state")
+        return shared
+
+    def _index(self, rank: int) -> tuple[Index, Index | None]:
+        if rank not in self._indexes:
+            file = self.file(rank)
+            packed = file.read_bytes(INDEX)
+            try:
+                text = zlib.decompressobj().decompress(packed, MAX_INFLATION * len(packed) + 1)
+                data = files.parse_json(text, f"the index in {file.name}")
+                own = self._parse(data["own"], rank)
+                self._indexes[rank] = own, self._parse(data["shared"], None) if rank == 0 else None
+            except (zlib.error, KeyError, TypeError, ValueError, AttributeError):
+                raise Damaged(f"{file.name} has an index that resumer did not write") from None
+        return self._indexes[rank]
+
+    def _parse(self, data: dict[str, Any], rank: int | None) -> Index:
+        table, total = {}, 0
+        for name, (dtype_name, shape, on_cpu, *place) in data["tensors"].items():
+            dtype = dtype_named(dtype_name)
+            if not all(type(length) is int and 0 <= length < 2**48 for length in shape):
+                raise ValueError
+            size = math.prod(shape) * dtype.itemsize
+            frozen, parts = place if rank is None else (False, [(rank, size)])
+            if sum(length for _, length in parts) != size or any(
+                type(r) is not int or n < 0 for r, n in parts
+            ):
+                raise ValueError
+            table[name] = StoredTensor(
+                name if rank is None else OWN + name, dtype, tuple(shape), on_cpu, frozen, parts
+            )
+            total += size
+        # Nothing is allocated for an index that promises more bytes than the files can hold.
+        if total > (self.manifest.size if rank is None else self._entries[file_name(rank)].size):
+            raise ValueError
+        return Index(dict(data["trees"]), table)
+
+    def blocks(self, stored: StoredTensor, rank: int, length: int) -> tuple[RankFile, Iterator[Block]]:
+        file = self.file(rank, stored.frozen)
+        if file.size_of(stored.entry) != length:
+            raise Damaged(f"{file.name} and the index disagree on the size of {stored.entry}")
+        return file, file.blocks(stored.entry)
+
+    def fill(self, targets: list[Target]) -> None:
+        """Each target is contiguous and has the stored size."""
+        reads: dict[RankFile, list[_Read]] = {}
+        for stored, tensor in targets:
+            offset = 0
+            for rank, length in stored.parts:
+                file, blocks = self.blocks(stored, rank, length)
+                for block in blocks:
+                    reads.setdefault(file, []).append((block, tensor, offset))
+                    offset += block.size
+        batches = [
+            (file, batch)
+            for file, all_ in reads.items()
+            for batch in check.batched(sorted(all_, key=lambda r: r[0].offset), lambda r: r[0].size)
+        ]
+        check.in_parallel(self._read, batches)
+
+    def _read(self, work: tuple[RankFile, list[_Read]]) -> None:
+        def groups() -> Iterator[list[tuple[Block, memoryview]]]:
+            for reads in adjacent(work[1], lambda read: read[0]):
+                group = [
+                    (block, tensors.memory(tensor)[offset : offset + block.size])
+                    if tensor.is_cpu
+                    else (block, memoryview(bytearray(block.size)))
+                    for block, tensor, offset in reads
+                ]
+                yield group
+                for (_, tensor, offset), (_, view) in zip(reads, group, strict=True):
+                    if not tensor.is_cpu:
+                        tensors.put(tensor, offset, view)
+
+        work[0].read(groups())
+        self.beat()
+
+    def on_demand(self, index: Index) -> Mapping[str, torch.Tensor]:
+        """The index's tensors on the CPU, each read when it is first asked for."""
+        checkpoint = self
+
+        class Tensors(dict[str, torch.Tensor]):
+            def __missing__(self, name: str) -> torch.Tensor:
+                stored = index.tensors[name]
+                self[name] = tensor = tensors.allocate(stored.shape, stored.dtype, torch.device("cpu"))
+                checkpoint.fill([(stored, tensor)])
+                return tensor
+
+        return Tensors()

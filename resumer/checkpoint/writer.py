@@ -1,0 +1,182 @@
+"""One process's part of a checkpoint: its ranks' own state, and their share of the replicated state."""
+
+from __future__ import annotations
+
+import json
+import os
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+
+from resumer.checkpoint import check, plan
+from resumer.checkpoint.format import rankfile, tensors
+from resumer.checkpoint.format.encode import State
+from resumer.checkpoint.format.manifest import FORMAT, FileEntry, file_name
+from resumer.checkpoint.format.rankfile import BLOCK, INDEX, Entry, RankFile
+from resumer.errors import Damaged
+
+OWN = "@"
+"""Starts the name of each entry that is one rank's own."""
+
+MAX_INFLATION = 64
+LEAST_FROZEN_BYTES = 1024**2
+
+
+class Changed(Exception):
+    """A tensor changed between its step and its copy."""
+
+
+@dataclass(slots=True)
+class Piece:
+    entry: str
+    tensor: torch.Tensor
+    start: int
+    stop: int
+    fingerprint: list[int] | None
+    """Of the whole tensor, taken at the checkpoint's step."""
+    optimizer_owned: bool = False
+    sums: Sequence[int] | None = None
+    """The checksums that its blocks had at the checkpoint's step, if they are known."""
+
+
+@dataclass
+class FilePlan:
+    rank: int
+    frozen: bool
+    pieces: list[Piece] = field(default_factory=list)
+    own: State | None = None
+    copy: memoryview | None = None
+    """The pieces' bytes end to end, from the start of a page, if they have been copied out of live memory."""
+
+
+@dataclass(frozen=True)
+class Previous:
+    """The last commit, whose files of frozen tensors can be linked to."""
+
+    folder: Path
+    files: Mapping[str, FileEntry]
+
+
+class Part:
+    def __init__(
+        self, shared: State, fingerprints: Mapping[str, list[int]], own: Mapping[int, State], world_size: int
+    ) -> None:
+        """`marks` has the fingerprints of the frozen tensors, and of any others that are known."""
+        self.shared, self.world_size = shared, world_size
+        sizes = {name: tensor.nbytes for name, tensor in shared.tensors.items()}
+        frozen = {name: size for name, size in sizes.items() if name in shared.frozen}
+        self.frozen = frozen if sum(frozen.values()) >= LEAST_FROZEN_BYTES else {}
+        moving = {name: size for name, size in sizes.items() if name not in self.frozen}
+        self.parts = plan.split(moving, world_size) | plan.split(self.frozen, world_size)
+
+        files = {(rank, False): FilePlan(rank, False, own=state) for rank, state in own.items()}
+        for name, parts in self.parts.items():
+            for rank, start, stop in parts:
+                if rank in own:
+                    key = (rank, name in self.frozen)
+                    if key not in files:
+                        files[key] = FilePlan(*key)
+                    files[key].pieces.append(_piece(name, name, shared, start, stop, fingerprints))
+        for rank, state in own.items():
+            files[rank, False].pieces += [
+                _piece(OWN + name, name, state, 0, tensor.nbytes, fingerprints)
+                for name, tensor in state.tensors.items()
+            ]
+        self.files = list(files.values())
+        for file in self.files:
+            # Widest elements first: that aligns every entry, which other readers need.
+            file.pieces.sort(key=lambda piece: -piece.tensor.itemsize)
+
+    def write(
+        self, draft: Path, step: int, previous: Previous | None, background: bool, beat: Callable[[], None]
+    ) -> list[FileEntry]:
+        return [self._write(file, draft, step, previous, background, beat) for file in self.files]
+
+    def _write(
+        self, file: FilePlan, draft: Path, step: int, previous: Previous | None, background: bool,
+        beat: Callable[[], None],
+    ) -> FileEntry:  # fmt: skip
+        name, content = file_name(file.rank, file.frozen), None
+        if file.frozen:
+            facts = [
+                (p.entry, str(p.tensor.dtype), p.tensor.shape, p.start, p.stop, p.fingerprint)
+                for p in file.pieces
+            ]
+            content = xxhash.xxh3_128_hexdigest(json.dumps(facts).encode())
+            old = previous.files.get(name) if previous else None
+            if previous and old and old.content == content and _link(previous.folder, draft, old, background):
+                return old
+        # Frozen tensors are written from live memory even in the background, so they are checked as they go.
+        read = _watched if background else _live
+        entries = [_entry(piece, read(piece) if file.copy is None else ()) for piece in file.pieces]
+        if file.own is not None:
+            index = self._index(file.rank, file.own)
+            entries.append(
+                Entry(INDEX, "U8", [len(index)], len(index), rankfile.blocks_of(memoryview(index)))
+            )
+        metadata = {"resumer": str(FORMAT), "step": str(step), "rank": str(file.rank)}
+        size, checksum = rankfile.write(draft / name, metadata, entries, beat, file.copy)
+        return FileEntry(name, file.rank, size, checksum, content)
+
+    def _index(self, rank: int, own: State) -> bytes:
+        index: dict[str, Any] = {"own": {"trees": own.trees, "tensors": _table(own)}}
+        if rank == 0:
+            table = _table(self.shared)
+            for name, row in table.items():
+                row += (name in self.frozen, [(rank, stop - start) for rank, start, stop in self.parts[name]])
+            index["shared"] = {"trees": self.shared.trees, "tensors": table}
+        text = json.dumps(index, separators=(",", ":")).encode()
+        packed = zlib.compress(text, 1)
+        # Readers refuse an index that inflates without bound. zlib ignores the padding.
+        return packed.ljust(-(-len(text) // MAX_INFLATION), b"\0")
+
+
+def _table(state: State) -> dict[str, list[Any]]:
+    return {name: [str(t.dtype)[6:], t.shape, t.is_cpu] for name, t in state.tensors.items()}
+
+
+def _piece(
+    entry: str, name: str, state: State, start: int, stop: int, fingerprints: Mapping[str, list[int]]
+) -> Piece:
+    tensor, mark = state.tensors[name], fingerprints.get(name)
+    sums = mark[start // BLOCK : -(-stop // BLOCK)] if mark is not None and tensor.is_cpu else None
+    return Piece(entry, tensor, start, stop, mark, name in state.optimizer_owned, sums)
+
+
+def _entry(piece: Piece, blocks: Iterable[memoryview]) -> Entry:
+    tensor, size = piece.tensor, piece.stop - piece.start
+    dtype = tensors.SAFETENSORS_DTYPES.get(tensor.dtype)
+    shape = [size] if dtype is None else tensor.shape if size == tensor.nbytes else [size // tensor.itemsize]
+    return Entry(piece.entry, dtype or "U8", shape, size, blocks, piece.sums)
+
+
+def _live(piece: Piece) -> Iterable[memoryview]:
+    return tensors.blocks(piece.tensor, piece.start, piece.stop)
+
+
+def _watched(piece: Piece) -> Iterable[memoryview]:
+    sums = piece.sums
+    for number, live in enumerate(_live(piece)):
+        block = memoryview(bytes(live))
+        if sums is not None and rankfile.checksum(block) != sums[number]:
+            raise Changed(piece.entry)
+        yield block
+    if sums is None and tensors.fingerprint_all({"": piece.tensor})[""] != piece.fingerprint:
+        raise Changed(piece.entry)
+
+
+def _link(source: Path, draft: Path, entry: FileEntry, thorough: bool) -> bool:
+    """Linked checkpoints share the file's fate, so it is read again first whenever there is time."""
+    try:
+        file = RankFile(source, entry)
+        if thorough:
+            check.check_blocks(file, file.all_blocks())
+        os.link(file.path, draft / entry.name)
+    except (OSError, Damaged):
+        return False
+    return True

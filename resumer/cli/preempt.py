@@ -1,0 +1,15 @@
+"""`resumer preempt`: save, requeue and resume, as a drill."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+
+from resumer.cli.output import say_states
+from resumer.control import requests
+from resumer.control.find import find_runs
+
+
+def main(arguments: Namespace) -> int:
+    statuses = requests.preempt(find_runs(arguments.run))
+    say_states(statuses, active="preempted")
+    return int(any(status.state == "failed" for status in statuses))

@@ -1,0 +1,19 @@
+"""`resumer resume`: continue a paused or failed run."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from typing import TYPE_CHECKING
+
+from resumer.cli.submit import follow_up
+
+if TYPE_CHECKING:
+    pass
+
+
+def main(arguments: Namespace) -> int:
+    from resumer.control import submit as submitting
+    from resumer.control.find import find_runs
+
+    runs = find_runs(arguments.run)
+    return follow_up([submitting.resume(run, local=arguments.local) for run in runs], runs, arguments.wait)

@@ -1,0 +1,95 @@
+"""`resumer submit`: start or continue a run."""
+
+from __future__ import annotations
+
+import math
+import shlex
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from resumer.cli.output import aside, say
+from resumer.job import values
+from resumer.job.load import JobFile, load, require_code
+from resumer.job.render import render
+from resumer.job.spec import Job
+from resumer.rundir.layout import RunDir
+
+if TYPE_CHECKING:
+    from resumer.control.submit import Submitted
+
+
+def main(arguments: Namespace) -> int:
+    file = load(Path(arguments.job), arguments.set)
+    for note in file.notes:
+        aside(f"note: {note}")
+    if arguments.dry_run:
+        return _dry_run(file)
+    from resumer.control import submit as submitting
+    from resumer.control.prepare import Options
+
+    result = submitting.submit(
+        file, local=arguments.local, options=Options(arguments.fresh, arguments.refresh_code)
+    )
+    return follow_up([result], [RunDir(member.run_dir) for member in file.members], arguments.wait)
+
+
+def _dry_run(file: JobFile) -> int:
+    from resumer.schedulers.slurm.batch import Batch
+
+    if not RunDir(file.members[0].run_dir).code.exists():
+        require_code(file)
+    say("# The job as understood\n" + render(file.job, file.origins))
+    if file.is_sweep:
+        say("".join(["# Its members\n", *(f"#   {m.name}: {shlex.join(m.args)}\n" for m in file.members)]))
+    say(
+        "# The batch script\n"
+        + Batch(file.job, [RunDir(m.run_dir) for m in file.members], "TICKET", file.parallel).script()
+    )
+    return 0
+
+
+def _describe(job: Job, local: bool) -> str:
+    limit = "" if local else ", with the partition's default time limit"
+    if job.time is not None:
+        seconds = job.time if local or math.isinf(job.time) else math.ceil(job.time / 60) * 60
+        limit = f", time limit {values.show_time_limit(seconds)} per attempt"
+    nodes, ranks = "node" + "s" * (job.nodes.most > 1), "rank" + "s" * (job.procs_per_node > 1)
+    return f"{job.nodes} {nodes} x {job.procs_per_node} {ranks}{limit}"
+
+
+def follow_up(results: Sequence[Submitted], runs: Sequence[RunDir], wait: bool) -> int:
+    from resumer.cli import foreground
+    from resumer.control import requests
+
+    here = []
+    for result in results:
+        for note in result.notes:
+            say(note)
+        for job in result.jobs:
+            if result.local:
+                here.append(job)
+            elif submission := RunDir(job.run_dir).submission():
+                say(f"Submitted {job.name} as Slurm job {submission.job_id}: {_describe(job, False)}.")
+    for number, job in enumerate(here):
+        say(f"Running {job.name} on this machine: {_describe(job, True)}. Ctrl-C saves and pauses.")
+        if foreground.run(job):
+            requests.pause([RunDir(waiting.run_dir) for waiting in here[number + 1 :]])
+            break
+    if not here and not wait:
+        if len(runs) == 1 and results[0].jobs:
+            say(f"Follow it with: resumer status --watch {shlex.quote(str(runs[0].path))}")
+        return 0
+    ended = requests.wait(runs if wait else [RunDir(job.run_dir) for job in here])
+    for status in ended:
+        at = f" at step {status.step}" if status.progress else ""
+        hint = (
+            f" Go on with: resumer resume {shlex.quote(str(status.run.path))}"
+            if status.state == "paused"
+            else ""
+        )
+        say(f"{status.identity.name}: {status.state}{at}.{hint}")
+        if status.error:
+            aside(f"error: {status.error}")
+    return int(any(status.state in ("failed", "cancelled") for status in ended))

@@ -1,0 +1,142 @@
+"""Find the first place at which two traced runs differ, and say what that usually means."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from resumer.exactness.trace import STAGES, SUSPECTS, TracedStep, Value
+from resumer.rundir import typed
+from resumer.rundir.files import open_plain, parse_json
+from resumer.rundir.layout import RunDir
+
+_AFTER_RESUME = {
+    "batch": (
+        "the data depends on something that is not restored, such as a counter or cache in the dataset",
+        "pass the loader to run.batches, and make each sample depend only on its index and random draws",
+    ),
+    "random generator": (
+        "something drew from this generator in the first attempt only, or again after the restart",
+        "move one-time random draws, such as a lazy initialisation, before the loop",
+    ),
+    "local gradient": (
+        "with the same batch, weights and random state, the loss differs: it uses a value that is not restored",
+        "keep such counters and running values in a dict, and pass it to run.track or run.track_per_rank",
+    ),
+    "reduced gradient": (
+        "the ranks' gradients are the same, but were combined otherwise: DDP's own reduction order is on, "
+        "or a communication hook, scaler or clipping rule has state",
+        "leave exact_reduction on in resumer.start, and track any such state",
+    ),
+    "weights": (
+        "the same gradients gave other weights: the optimizer, its learning rate or an average is not restored",
+        "pass every optimizer, scheduler and averaged model to run.track",
+    ),
+    "optimizer state": (
+        "the learning rate or another setting follows a schedule that is not restored",
+        "pass the scheduler to run.track, or compute the rate from run.step",
+    ),
+    "tracked state": (
+        "this object's state_dict leaves something out, or the script changes it by a value that is not restored",
+        "add what is missing to its state_dict, or track that value too",
+    ),
+    "logged value": (
+        "the value is computed from state that is not restored",
+        "keep that state in a tracked dict",
+    ),
+}
+_WITHOUT_RESUME = {
+    "batch": (
+        "the data depends on the clock, the order of files, a hash or an unseeded generator",
+        "derive it from the index and the global random generators, sort file lists, and set PYTHONHASHSEED",
+    ),
+    "random generator": (
+        "it is seeded anew in each run, or drawn from at varying times",
+        "give it a fixed seed",
+    ),
+    "local gradient": (
+        "a kernel is not deterministic, or the model or loss uses the clock or an unseeded generator",
+        "pass deterministic=True to resumer.start, and build the model after that call",
+    ),
+    "reduced gradient": (
+        "the backend adds in a varying order",
+        "with NCCL, set NCCL_ALGO and NCCL_PROTO in env",
+    ),
+}
+_OTHERWISE = (
+    "it depends on the clock, or on something else outside the run",
+    "compute it from the run alone",
+)
+
+
+@dataclass(frozen=True)
+class Difference:
+    step: int
+    rank: int
+    stage: str
+    name: str
+    size: float | None
+    """The largest difference among the sampled elements, or else that of the sums."""
+    cause: str
+    fix: str
+
+
+def read(run: RunDir) -> list[TracedStep]:
+    """A step that was done twice, around a kill, is there twice."""
+    turns = []
+    for number in run.attempt_numbers():
+        for path in sorted(run.attempt(number).path.glob("trace-*.jsonl")):
+            with open_plain(path) as file:
+                turns += [
+                    typed.build(TracedStep, parse_json(line, path), path)
+                    for line in file
+                    if line.endswith(b"\n")
+                ]
+    return turns
+
+
+def first_difference(
+    reference: Iterable[TracedStep], other: Iterable[TracedStep], *, resumed: bool
+) -> Difference | None:
+    expected = {(turn.step, turn.rank): turn for turn in reference}
+    turns = sorted(other, key=lambda turn: (turn.step, turn.rank))
+    found, suspects = [], []
+    for turn in turns:
+        twin = expected.get((turn.step, turn.rank), TracedStep(0, 0, {}))
+        for order, stage in enumerate(STAGES):
+            if hit := _differs(twin.stages.get(stage, {}), turn.stages.get(stage, {})):
+                found.append((turn.step, order, turn.rank, *hit, turn.untracked))
+        if hit := _differs(twin.stages.get(SUSPECTS, {}), turn.stages.get(SUSPECTS, {})):
+            suspects.append((turn.step, turn.rank, hit[0]))
+    absent = expected.keys() - {(turn.step, turn.rank) for turn in turns}
+    found += [(step, 0, rank, "batch", None, {}) for step, rank in absent]
+    if not found:
+        return None
+    step, order, rank, name, size, untracked = min(found, key=lambda each: each[:3])
+    stage = STAGES[order]
+    if stage in ("batch", "local gradient") and (
+        suspect := next((s for s in suspects if s[0] <= step), None)
+    ):
+        fix = f"add run.track({suspect[2]}={suspect[2]})" if resumed else "give it a fixed seed, and track it"
+        cause = f"the script draws from {suspect[2]}, which is not {'tracked' if resumed else 'seeded'}"
+        return Difference(suspect[0], suspect[1], "random generator", suspect[2], None, cause, fix)
+    cause, fix = _AFTER_RESUME[stage] if resumed else _WITHOUT_RESUME.get(stage, _OTHERWISE)
+    if resumed and untracked and order >= STAGES.index("local gradient"):
+        cause += f". Not tracked: {', '.join(f'{variable} ({kind})' for variable, kind in untracked.items())}"
+        fix = f"add run.track({', '.join(f'{variable}={variable}' for variable in untracked)})"
+    return Difference(step, rank, stage, name, size, cause, fix)
+
+
+def _differs(expected: Mapping[str, Value], found: Mapping[str, Value]) -> tuple[str, float | None] | None:
+    for name in {**expected, **found}:
+        one, other = expected.get(name), found.get(name)
+        if one is None or other is None:
+            return name, None
+        if one.digest != other.digest:
+            gaps = [
+                abs(a - b) for a, b in zip(one.samples, other.samples, strict=False) if not math.isnan(a - b)
+            ]
+            size = max(gaps, default=0.0) or abs(one.total - other.total)
+            return name, size if size and math.isfinite(size) else None
+    return None

@@ -1,0 +1,159 @@
+"""`Trainer(callbacks=[resumer.lightning.Resumer()])`.
+
+The private names of Lightning that resumer needs are in the three `lightning_*` modules.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+from typing import Any
+
+import numpy as np
+import torch.distributed as dist
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from resumer.errors import InputError
+from resumer.integrations.driver import Driver
+from resumer.integrations.lightning.data import Fetcher
+from resumer.integrations.lightning.state import FitState
+from resumer.ipc.status_page import ENV_ATTEMPT
+from resumer.training import run as runs
+from resumer.training.patches import stuck_forks
+from resumer.training.patches.ddp import Wrappers
+from resumer.training.reporter import say
+from resumer.training.run import Run
+from resumer.training.state import randomness
+
+_KEY = "resumer_random_states"
+
+
+class Resumer(Callback):
+    """Under `resumer submit`, or with a `run_dir`, the fit gets the whole promise.
+
+    Otherwise it only makes Lightning's own `.ckpt` files better: it adds every rank's random state to them,
+    and fixes DDP's order of reduction. Keyword arguments go to `resumer.start`.
+    """
+
+    def __init__(self, **start_options: Any) -> None:
+        self.run: Run | None = None
+        """From the fit's `setup` on."""
+        self._options = start_options
+        self._driver: Driver | None = None
+        self._loaded: list[Any] | None = None
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage != "fit":
+            return
+        if not (runs.current() or ENV_ATTEMPT in os.environ or self._options.get("run_dir")):
+            _fix_buckets()
+            stuck_forks.guard()
+            return
+        if not runs.current() and "PL_GLOBAL_SEED" not in os.environ and trainer.is_global_zero:
+            say(
+                "warning: seed_everything was not called, so a random split of the data would change on a restart."
+            )
+        seed = int(os.environ["PL_GLOBAL_SEED"]) if "PL_GLOBAL_SEED" in os.environ else None
+        self.run = runs.current() or runs.start(**{"seed": seed, **self._options})
+        if trainer.world_size != self.run.world_size:
+            raise InputError(
+                f"the job has {self.run.world_size} ranks, but the Trainer uses {trainer.world_size}.\n"
+                'Give it strategy="ddp", and devices and num_nodes as in the job file.'
+            )
+        self._driver = Driver(self.run)
+        # Its handlers would end the fit on TERM with no save, or requeue the job behind the lead's back.
+        vars(trainer._signal_connector)["register_signal_handlers"] = lambda: None
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.run is None or self._driver is None:
+            self._restore_random_state(trainer)
+            return
+        fit_loop, driver, state = trainer.fit_loop, self._driver, FitState(trainer, self)
+        optimizers = {
+            f"optimizer_{n}" if n else "optimizer": each for n, each in enumerate(trainer.optimizers)
+        }
+        self.run.track(model=pl_module, _lightning=state, **optimizers)
+        if self.run.resumed:  # The run's own checkpoint takes the place of any ckpt_path.
+            for loop in (fit_loop, fit_loop.epoch_loop, fit_loop.epoch_loop.val_loop):
+                loop._restarting = False
+                loop.reset_restart_stage()
+        steps = (trainer.max_epochs or -1) * trainer.num_training_batches
+        known = trainer.max_steps == -1 and 0 < steps < math.inf
+        if not driver.begin(int(steps) if known else None):
+            trainer.should_stop, fit_loop.min_epochs, fit_loop.epoch_loop.min_steps = True, 0, None
+        elif not self.run.resumed:
+            self._restore_random_state(trainer)
+
+        def advance() -> None:
+            fit_loop._data_fetcher = fetcher = Fetcher(fit_loop, driver)
+            driver.begin_epoch(trainer.current_epoch, fetcher.source)
+            type(fit_loop).advance(fit_loop)
+            driver.end_epoch()
+            state.waiting.clear()
+
+        vars(fit_loop)["advance"] = advance
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
+        if self._driver:
+            self._driver.log({"loss": outputs.get("loss") if isinstance(outputs, dict) else outputs})
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._driver and not trainer.sanity_checking:
+            self._driver.log(trainer.callback_metrics)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._driver:
+            self._driver.finish(for_good=False)  # Lightning's restored counters say whether it is done.
+            self._driver = None
+            del vars(trainer.fit_loop)["advance"]
+
+    # Lightning's own checkpoints
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        states = [_plain(randomness.states(randomness.of_process(pl_module.device)))] * trainer.world_size
+        if trainer.world_size > 1:
+            dist.all_gather_object(states, states[0])
+        checkpoint[_KEY] = states
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        self._loaded = checkpoint.get(_KEY) if trainer.state.fn == "fit" else None
+
+    def _restore_random_state(self, trainer: Trainer) -> None:
+        states, self._loaded = self._loaded, None
+        if states is None:
+            return
+        if len(states) != trainer.world_size:
+            say(
+                f"warning: the checkpoint has the random state of {len(states)} ranks, not {trainer.world_size}."
+            )
+            return
+        randomness.set_states(
+            randomness.of_process(trainer.lightning_module.device), states[trainer.global_rank]
+        )
+        epoch_loop: Any = trainer.fit_loop.epoch_loop
+
+        def on_run_start(fetcher: Any) -> None:
+            # Lightning began this epoch's data before the generators were back. Begin it where a fit does.
+            del vars(epoch_loop)["on_run_start"]
+            if not epoch_loop.batch_progress.current.ready and trainer.fit_loop.is_resuming:
+                iter(fetcher)
+            epoch_loop.on_run_start(fetcher)
+
+        vars(epoch_loop)["on_run_start"] = on_run_start
+
+
+@functools.cache
+def _fix_buckets() -> None:
+    Wrappers(fix=True, search=False)
+
+
+def _plain(value: Any) -> Any:
+    """With no NumPy array in it, a checkpoint still loads with `weights_only`."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return value.tolist() if isinstance(value, np.ndarray) else value

@@ -1,0 +1,150 @@
+"""`resumer.transformers.attach(trainer)`. One turn is one optimizer step, with all its accumulated batches.
+
+The private names of the Trainer that resumer needs are in this file.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+from unittest import mock
+
+from transformers import TrainerCallback
+from transformers.trainer_callback import ExportableState
+
+from resumer.errors import InputError
+from resumer.integrations.driver import Driver, StateOf, Wrapped
+from resumer.training import run as runs
+from resumer.training.data.base import END, Context, Source
+from resumer.training.data.choose import source_for
+from resumer.training.run import Run
+
+_PROGRESS = (
+    *("epoch", "global_step", "total_flos", "num_input_tokens_seen", "log_history"),
+    *("best_metric", "best_global_step", "best_model_checkpoint"),
+)
+_RUNNING_SUMS = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "current_flos")
+_TIMINGS = ("_runtime", "_per_second", "_preparation_time")
+
+
+def attach(trainer: Any, **start_options: Any) -> Run:
+    """Call it before `trainer.train()`. Keyword arguments go to `resumer.start`."""
+    if not all(hasattr(trainer, name) for name in ("_run_epoch", "_init_training_state")):
+        raise InputError("attach needs a Trainer of transformers 5.20 or a later 5.x. Upgrade transformers.")
+    if trainer.is_deepspeed_enabled or trainer.args.auto_find_batch_size:
+        raise InputError(
+            "resumer cannot follow a Trainer that uses DeepSpeed or auto_find_batch_size. Turn that off."
+        )
+    run = runs.current() or runs.start(**{"seed": trainer.args.seed, **start_options})
+    if trainer.args.world_size != run.world_size:
+        raise InputError(
+            f"the job has {run.world_size} ranks, but the Trainer uses {trainer.args.world_size}.\n"
+            'On CPUs, give TrainingArguments use_cpu=True and ddp_backend="gloo".'
+        )
+    trainer.add_callback(_Follower(trainer, run))
+    return run
+
+
+class _Grouped(Wrapped):
+    def __init__(self, inner: Source, size: int) -> None:
+        super().__init__(inner)
+        self.size, self.length = size, None if inner.length is None else -(-inner.length // size)
+        batch_size = inner.signature.get("batch_size")
+        self.signature = {**inner.signature, "batch_size": batch_size and batch_size * size}
+
+    def begin(self, context: Context, turn: int, saved: Mapping[str, Any] | None) -> None:
+        inner = saved and {**saved, "signature": saved["inner_signature"]}
+        self.inner.begin(context, turn * (saved["size"] if saved else self.size), inner)
+
+    def position(self) -> dict[str, Any]:
+        return {**self.inner.position(), "inner_signature": self.inner.signature, "size": self.size}
+
+    def fetch(self) -> Any:
+        batches: list[Any] = []
+        while len(batches) < self.size and (batch := self.inner.fetch()) is not END:
+            batches.append(batch)
+        return batches or END
+
+
+class _Follower(TrainerCallback):  # type: ignore[misc]
+    def __init__(self, trainer: Any, run: Run) -> None:
+        self.trainer, self.run, self.driver = trainer, run, Driver(run)
+        self._theirs = {name: getattr(trainer, name) for name in ("_init_training_state", "_run_epoch")}
+        trainer._init_training_state, trainer._run_epoch = self._where_to_start, self._run_epoch
+        trainer.get_batch_samples = self._batches
+        # The Trainer is told that it resumes, so that it counts from the right place. The rest is done here.
+        trainer.get_resumed_dataloader = lambda loader, *_: loader
+        trainer._load_rng_state = lambda *_: None
+
+    def _where_to_start(
+        self, max_steps: int, per_epoch: int, epochs: int, checkpoint: Any, trial: Any
+    ) -> tuple[int, int]:
+        if checkpoint:
+            raise InputError("resumer resumes the run by itself. Remove resume_from_checkpoint.")
+        self._theirs["_init_training_state"](max_steps, per_epoch, epochs, None, trial)
+        loop = self.driver.loop
+        if (saved := loop.saved) is None:
+            return 0, 0
+        if saved.turn is not None and saved.loop == loop.place.loop + 1:
+            return saved.epoch or 0, saved.turn * self.trainer.args.gradient_accumulation_steps
+        over = saved.finished or saved.loop > loop.place.loop + 1 or self.run.step >= max_steps
+        return epochs if over else min(saved.epoch or 0, self.run.step // per_epoch), 0
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        trainer = self.trainer
+        ours = StateOf(self._get, self._put)
+        self.run.track(
+            model=trainer.model, optimizer=trainer.optimizer, scheduler=trainer.lr_scheduler, _trainer=ours
+        )
+        self.driver.begin(state.max_steps)
+
+    def _run_epoch(self, *, epoch: int, train_dataloader: Any, **arguments: Any) -> None:
+        args = self.trainer.args
+        self.driver.begin_epoch(
+            epoch, _Grouped(source_for(train_dataloader), args.gradient_accumulation_steps)
+        )
+        args.ignore_data_skip = False
+        # Releases with no `get_resumed_dataloader` call this function instead.
+        with mock.patch("transformers.trainer.skip_first_batches", lambda loader, *_: loader, create=True):
+            self._theirs["_run_epoch"](
+                **arguments | {"epoch": epoch, "train_dataloader": (), "resume_from_checkpoint": ""}
+            )
+        self.driver.end_epoch()
+
+    def _batches(self, _iterator: Any, _count: int, device: Any) -> tuple[list[Any], Any]:
+        batches = [] if (fetched := self.driver.fetch()) is END else fetched
+        return batches, self.trainer._get_num_items_in_batch(batches, device)
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Mapping[str, Any], **_: Any) -> None:
+        if "train_runtime" not in logs:
+            self.driver.log({name: value for name, value in logs.items() if not name.endswith(_TIMINGS)})
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.driver.finish(for_good=state.global_step < state.max_steps)
+
+    def _callbacks(self) -> dict[str, Any]:
+        return {
+            type(c).__name__: c
+            for c in self.trainer.callback_handler.callbacks
+            if isinstance(c, ExportableState)
+        }
+
+    def _get(self) -> dict[str, Any]:
+        trainer, scaler = self.trainer, self.trainer.accelerator.scaler
+        return {
+            "state": {name: getattr(trainer.state, name) for name in _PROGRESS},
+            "sums": {name: getattr(trainer, name) for name in _RUNNING_SUMS},
+            "callbacks": {
+                name: callback.state()["attributes"] for name, callback in self._callbacks().items()
+            },
+            "scaler": scaler.state_dict() if scaler else None,
+        }
+
+    def _put(self, saved: Mapping[str, Any]) -> None:
+        trainer = self.trainer
+        vars(trainer.state).update(saved["state"])
+        vars(trainer).update(saved["sums"])
+        for name, callback in self._callbacks().items():
+            vars(callback).update(saved["callbacks"].get(name, {}))
+        if saved["scaler"] and trainer.accelerator.scaler:
+            trainer.accelerator.scaler.load_state_dict(saved["scaler"])

@@ -1,0 +1,1 @@
+"""How the processes of one attempt talk: signals, status pages and messages."""

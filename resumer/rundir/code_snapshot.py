@@ -1,0 +1,172 @@
+"""Copy a job's code into its run directory, so that later edits do not reach a job that waits.
+
+Source and small configuration files are copied. Data and ignored files become links to the originals, so
+`Path(__file__).parent / "data"` still works. Run directories, environments and secrets are left out.
+"""
+
+from __future__ import annotations
+
+import filecmp
+import os
+import shutil
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pathspec
+
+from resumer.errors import InputError
+from resumer.job import values
+from resumer.job.spec import Job
+from resumer.rundir.layout import RunDir, token
+
+MAX_FILES = 20_000
+MAX_CONFIG_BYTES = 1024**2
+DATA_FOLDER_ENTRIES = 1000
+
+_SOURCE = {".py", ".pyi", ".pyx", ".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".sh"}
+_CONFIG = {".yaml", ".yml", ".json", ".toml", ".cfg", ".ini", ".gin", ".jinja", ".j2"}
+_NEVER = {".git", ".hg", "__pycache__", "node_modules", ".netrc"}
+
+_Rules = list[tuple[Path, pathspec.GitIgnoreSpec]]
+
+
+@dataclass
+class _Plan:
+    copies: dict[Path, int] = field(default_factory=dict)
+    links: list[Path] = field(default_factory=list)
+
+
+def root_of(job: Job) -> Path:
+    if job.code.root:
+        return job.code.root
+    return Path(os.path.commonpath([job.workdir, job.script.parent])) if job.script else job.workdir
+
+
+def take(job: Job, run: RunDir, secrets: Collection[str]) -> Path | None:
+    """Replace the run's snapshot. An earlier one is kept as the record of what ran: returns where."""
+    root, plan = root_of(job), _plan(job)
+    fresh = run.path / f".code-{token()}"
+    try:
+        fresh.mkdir()
+        for path in [*plan.copies, *plan.links]:
+            target = fresh / path.relative_to(root)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if path in plan.copies and not _holds_secret(path, secrets):
+                shutil.copy2(path, target)
+            else:
+                target.symlink_to(path)
+    except BaseException:
+        shutil.rmtree(fresh, ignore_errors=True)
+        raise
+    aside = run.path / f"code-until-attempt-{max(run.attempt_numbers(), default=0):03}-{token()}"
+    earlier = run.code.rename(aside) if run.code.exists() else None
+    fresh.rename(run.code)
+    return earlier
+
+
+def edited(job: Job, run: RunDir) -> list[str]:
+    """The Python files in the snapshot whose originals have changed since."""
+    root, found = root_of(job), []
+    for folder, _, names in os.walk(run.code):
+        for copy in (Path(folder, name) for name in names if name.endswith(".py")):
+            relative = copy.relative_to(run.code)
+            if not os.path.isfile(root / relative) or not filecmp.cmp(copy, root / relative):
+                found.append(str(relative))
+    return sorted(found)
+
+
+def _holds_secret(path: Path, secrets: Collection[str]) -> bool:
+    """A job file with a key in its `env` must not be copied. Source is copied whatever it holds."""
+    if not secrets or path.suffix not in _CONFIG:
+        return False
+    content = path.read_bytes().replace(b"\0", b"")
+    return any(os.fsencode(secret) in content for secret in secrets)
+
+
+def _plan(job: Job) -> _Plan:
+    root, plan = root_of(job), _Plan()
+    if job.script and not job.script.is_relative_to(root):
+        raise InputError(f"the script {job.script} is outside code.root, {root}. Widen code.root.")
+    rules: _Rules = [(root, pathspec.GitIgnoreSpec.from_lines(job.code.exclude))]
+    repository = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), root)
+    for folder in reversed([parent for parent in root.parents if parent.is_relative_to(repository)]):
+        # If the repository ignores the whole root, the root is not part of it.
+        rules += [rule for rule in _rules_in(folder) if not _ignored(root, True, [rule])]
+    _walk(root, rules, job, plan)
+    if job.script and job.script not in plan.copies:
+        plan.links = [link for link in plan.links if not job.script.is_relative_to(link)]
+        _walk(job.script.parent, [], job, plan)
+        plan.copies[job.script] = job.script.stat().st_size
+        plan.links = [link for link in dict.fromkeys(plan.links) if link not in plan.copies]
+    if sum(plan.copies.values()) > job.code.max_size:
+        raise _too_large(job, plan)
+    return plan
+
+
+def _rules_in(folder: Path) -> _Rules:
+    file = folder / ".gitignore"
+    if not os.path.isfile(file):
+        return []
+    return [(folder, pathspec.GitIgnoreSpec.from_lines(file.read_text(errors="replace").splitlines()))]
+
+
+def _ignored(path: Path, is_folder: bool, rules: _Rules) -> bool:
+    slash = "/" if is_folder else ""
+    verdicts = (spec.check_file(f"{path.relative_to(base)}{slash}").include for base, spec in reversed(rules))
+    return next((verdict for verdict in verdicts if verdict is not None), False)
+
+
+def _walk(folder: Path, rules: _Rules, job: Job, plan: _Plan) -> None:
+    rules = rules + _rules_in(folder)
+    for path in sorted(folder.iterdir()):
+        if path.name in _NEVER or path.name.startswith(".env") or path == job.run_dir:
+            continue
+        if not os.path.isdir(path):
+            size = path.stat().st_size if os.path.isfile(path) else None
+            small = size is not None and size <= MAX_CONFIG_BYTES
+            wanted = path.suffix in _SOURCE or (path.suffix in _CONFIG and small)
+            if size is not None and wanted and not _ignored(path, False, rules):
+                plan.copies[path] = size
+            elif not path.name.startswith("."):
+                plan.links.append(path)
+        elif not _is_not_code(path):
+            _walk_or_link(path, rules, job, plan)
+        if len(plan.copies) > MAX_FILES:
+            raise _too_large(job, plan)
+
+
+def _walk_or_link(folder: Path, rules: _Rules, job: Job, plan: _Plan) -> None:
+    copies, links = len(plan.copies), len(plan.links)
+    if not (folder.is_symlink() or _ignored(folder, True, rules) or _looks_like_data(folder)):
+        _walk(folder, rules, job, plan)
+    if len(plan.copies) == copies:
+        plan.links[links:] = [] if job.run_dir.is_relative_to(folder) else [folder]
+
+
+def _is_not_code(folder: Path) -> bool:
+    marks = ("run.json", "pyvenv.cfg", "conda-meta")
+    return folder.name.startswith(".") or any(os.path.exists(folder / mark) for mark in marks)
+
+
+def _looks_like_data(folder: Path) -> bool:
+    try:
+        with os.scandir(folder) as entries:
+            names = [entry.name for entry, _ in zip(entries, range(DATA_FOLDER_ENTRIES), strict=False)]
+    except PermissionError:
+        return True
+    return len(names) == DATA_FOLDER_ENTRIES and not any(name.endswith(".py") for name in names)
+
+
+def _too_large(job: Job, plan: _Plan) -> InputError:
+    root = root_of(job)
+    sizes: dict[str, int] = {}
+    for path, size in plan.copies.items():
+        top = path.relative_to(root).parts[0]
+        sizes[top] = sizes.get(top, 0) + size
+    largest = ", ".join(sorted(sizes, key=lambda name: -sizes[name])[:3])
+    return InputError(
+        f"the code in {root} is more than {values.show_size(job.code.max_size)} or {MAX_FILES} files. "
+        f"The largest parts are: {largest}.\n"
+        "List what is not code in code.exclude, raise code.max_size, or set `code.snapshot: false`."
+    )

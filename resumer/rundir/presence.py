@@ -1,0 +1,39 @@
+"""Whether the process that carries a run outside Slurm is still there."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+
+from resumer.ipc.processes import birth
+from resumer.rundir.layout import RunDir
+from resumer.rundir.records import Process
+
+TOUCH_SECONDS = 30
+STALE_SECONDS = 300
+
+
+def of(pid: int) -> Process:
+    return Process(os.uname().nodename, pid, birth(pid) or "")
+
+
+def alive(run: RunDir, process: Process | None) -> bool:
+    if process is None:
+        return False
+    if process.host == os.uname().nodename:
+        return birth(process.pid) == process.born
+    return time.time() - (run.path / "submission.json").stat().st_mtime < STALE_SECONDS
+
+
+def keep_showing(run: RunDir) -> None:
+    """Other hosts cannot see this process, so they go by the age of the submission's file."""
+
+    def touch() -> None:
+        while True:
+            time.sleep(TOUCH_SECONDS)
+            with contextlib.suppress(OSError):
+                os.utime(run.path / "submission.json")
+
+    threading.Thread(target=touch, name="resumer-presence", daemon=True).start()

@@ -1,1 +1,0 @@
-"""The run directory: paths, lock, records, and the state derived from them."""

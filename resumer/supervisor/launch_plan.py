@@ -1,0 +1,55 @@
+"""Translate a job into what its nodes and ranks are told."""
+
+from __future__ import annotations
+
+import os
+
+from resumer.job import secrets
+from resumer.job.spec import Job
+from resumer.rundir import code_snapshot
+from resumer.rundir.layout import RunDir, token
+from resumer.rundir.records import Attempt, Launch, Settings
+from resumer.schedulers.base import Allocation
+
+
+def plan(job: Job, run: RunDir, record: Attempt, allocation: Allocation) -> Launch:
+    root = code_snapshot.root_of(job) if job.code.snapshot else None
+    entry = job.script or job.workdir
+    if root:
+        entry = run.code / entry.relative_to(root) if entry.is_relative_to(root) else run.code
+    # The thread count changes results, so it must not depend on the node that an attempt lands on.
+    env = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(job.cpus_per_proc))}
+    if job.network_interface and allocation.job_id:
+        env |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), job.network_interface)
+    # Secrets are not recorded. They reach the ranks in the environment that the job was started with.
+    env |= {name: value for name, value in job.env.items() if value != secrets.HIDDEN}
+    grace, advice = allocation.grace()
+    gpu_options = any(name.startswith(("gres", "gpus")) for name in job.slurm)
+    return Launch(
+        nonce=token(),
+        nodes=allocation.nodes,
+        procs_per_node=job.procs_per_node,
+        workdir=str(job.workdir),
+        target=["module", job.module, *job.args] if job.module else ["script", str(entry), *job.args],
+        import_from=str(entry.parent if job.script else entry),
+        code_root=str(root) if root else None,
+        env=env,
+        container=list(job.container),
+        signal=job.preemption.signal,
+        settings=Settings(
+            every_seconds=job.checkpoint.every.seconds,
+            every_steps=job.checkpoint.every.steps,
+            keep=job.checkpoint.keep,
+            keep_every=job.checkpoint.keep_every,
+            keep_best=job.checkpoint.keep_best,
+            background=job.checkpoint.background,
+            allow_changes=list(job.allow_changes),
+            logical_ranks=job.logical_ranks,
+            resize=job.resize,
+            grace=grace,
+            grace_advice=advice,
+            earlier_seconds=record.earlier_seconds,
+            earlier_losses=record.earlier_losses,
+            gpus=None if gpu_options else bool(job.gpus_per_node),
+        ),
+    )

@@ -1,0 +1,195 @@
+"""One node's torchrun agent and its ranks, as processes: start, look at, signal and kill them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+from resumer.ipc import processes
+from resumer.ipc.messages import RankReport
+from resumer.ipc.status_page import ENV_ATTEMPT, ENV_FOLDER, Outcome, RankStatus, Slot
+from resumer.rundir import files
+from resumer.rundir.layout import AttemptDir
+from resumer.rundir.records import Launch
+from resumer.supervisor.rank import STACK_SIGNAL, TICK_SECONDS
+
+# Only the agent, their parent, learns how ranks ended. These are the lines in which it says so.
+_FIRST_FAILURE = re.compile(r"failed \(exitcode: (-?\d+)\) local_rank: (\d+)")
+_GIVING_UP = re.compile(r"failed \(exitcode:|closing signal")
+
+
+def _prepare_agent() -> None:
+    # USR1 and USR2 would kill the agent, and on TERM it kills ranks that take over 30 s to save. Blocked,
+    # they never reach it, in any version of torch. Each rank inherits the mask and lifts it.
+    for number in processes.STOP_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_BLOCK, processes.STOP_SIGNALS)
+    processes.signal_on_parent_death(signal.SIGKILL)
+
+
+class Launcher:
+    def __init__(self, attempt: AttemptDir, launch: Launch, node: int, name: str, folder: str) -> None:
+        self.attempt, self.launch, self.node, self.name, self.folder = attempt, launch, node, name, folder
+        self.pages = [RankStatus(folder, local) for local in range(launch.procs_per_node)]
+        self.agent: subprocess.Popen[bytes] | None = None
+        self.problem: str | None = None
+        self._told: set[int] = set()
+        self._stacks: dict[int, tuple[bool, str]] = {}
+        self._oom_kills = _oom_kills()
+
+    def start(self, host: str, port: int) -> None:
+        launch = self.launch
+        command = [
+            *launch.container,
+            *("python3" if launch.container else sys.executable, "-m", "torch.distributed.run"),
+            *(f"--nnodes={launch.nodes}", f"--nproc-per-node={launch.procs_per_node}"),
+            *(f"--node-rank={self.node}", f"--master-addr={host}", f"--master-port={port}"),
+            *("--max-restarts=0", f"--log-dir={self.folder}/torchrun", "--module", "resumer.supervisor.rank"),
+        ]
+        env = {**os.environ, **launch.env, ENV_ATTEMPT: str(self.attempt.path), ENV_FOLDER: self.folder}
+        try:
+            with self.attempt.node_log(self.node).open("ab") as log:
+                self.agent = subprocess.Popen(
+                    command,
+                    cwd=launch.workdir,
+                    env=env,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                    preexec_fn=_prepare_agent,
+                )
+        except OSError as error:
+            self.problem = f"torchrun could not be started on {self.name}: {error}"
+
+    def living(self) -> list[RankStatus]:
+        return [b for b in self.pages if b[Slot.PID] and processes.birth(b[Slot.PID]) is not None]
+
+    def started(self) -> bool:
+        return any(page[Slot.PID] for page in self.pages)
+
+    def failed(self) -> bool:
+        if self.problem or any(page[Slot.OUTCOME] >= Outcome.RAISED for page in self.pages):
+            return True
+        silent = [page for page in self.pages if page[Slot.OUTCOME] == Outcome.NONE]
+        if not silent or not self.agent:
+            return False
+        if self.agent.poll():
+            return True
+        vanished = any(page[Slot.PID] and processes.birth(page[Slot.PID]) is None for page in silent)
+        return vanished and bool(_GIVING_UP.search(self._log()))  # `os._exit(0)` is no failure.
+
+    def over(self) -> bool:
+        if self.living():
+            return False
+        gone = self.agent.poll() is not None if self.agent else bool(self.problem)
+        return gone or all(page[Slot.OUTCOME] for page in self.pages)
+
+    def stop(self, number: int) -> None:
+        """Call until the attempt ends: ranks may still be starting."""
+        for page in self.pages:
+            page[Slot.STOP] = 1
+            pid = page[Slot.PID]
+            if pid and not page[Slot.ARMED] and not page[Slot.OUTCOME] and pid not in self._told:
+                self._told.add(pid)
+                _send(pid, number)
+
+    def record_stacks(self) -> None:
+        living = self.living()
+        ticks = [page[Slot.TICKS] for page in living]
+        time.sleep(3 * TICK_SECONDS)
+        frozen = [page[Slot.TICKS] == before for page, before in zip(living, ticks, strict=True)]
+        for page in living:
+            _send(page[Slot.PID], STACK_SIGNAL)
+        for page in living:
+            _send(page[Slot.PID], signal.SIGCONT)  # A stopped process writes its stack as it wakes.
+        deadline = time.monotonic() + 2
+        while time.monotonic() < deadline and not all(os.path.getsize(b.stack_file) for b in living):
+            time.sleep(0.01)
+        time.sleep(0.05)
+        for page, still in zip(living, frozen, strict=True):
+            self._stacks[page[Slot.PID]] = (still, files.tail(Path(page.stack_file), 16_000))
+
+    def kill_ranks(self, explain: bool) -> None:
+        """With `explain`, wait for the agent to say how the first rank failed."""
+        self._kill_groups(page[Slot.PID] for page in self.pages)
+        deadline = time.monotonic() + 3
+        while explain and self.agent and self.agent.poll() is None and time.monotonic() < deadline:
+            if _FIRST_FAILURE.search(self._log()):
+                break
+            time.sleep(0.02)
+
+    def close(self) -> None:
+        """Each rank leads a process group, which takes its loader workers along."""
+        if self.agent and self.agent.poll() is None:
+            self._kill_groups([self.agent.pid])
+            self.agent.wait()
+        self._kill_groups(page[Slot.PID] for page in self.pages)
+        deadline = time.monotonic() + 10
+        while self.living() and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+    def reports(self, failed: bool) -> tuple[list[RankReport], str | None]:
+        """Each rank's report, and what went wrong with the agent itself, if anything."""
+        log = self._log()
+        first = _FIRST_FAILURE.search(log) if failed else None
+        statuses = {int(first[2]): int(first[1])} if first else {}
+        code = self.agent.poll() if self.agent else None
+        problem = self.problem
+        if failed and code and code < 0 and not first:
+            problem = f"torchrun on {self.name} was killed by {processes.signal_name(-code)}."
+        elif failed and code and not first:
+            problem = f"torchrun on {self.name} ended with status {code}:\n{log[-3000:]}"
+        if code == 0:
+            statuses = dict.fromkeys(range(len(self.pages)), 0)
+        return [self._report(local, statuses.get(local)) for local in range(len(self.pages))], problem
+
+    def _report(self, local: int, status: int | None) -> RankReport:
+        page = self.pages[local]
+        error = files.tail(Path(page.error_file), 80_000) or None
+        frozen, stack = self._stacks.get(page[Slot.PID], (False, None))
+        return RankReport(
+            rank=self.node * len(self.pages) + local,
+            node=self.name,
+            outcome=page[Slot.OUTCOME],
+            status=status,
+            armed=bool(page[Slot.ARMED]),
+            looping=bool(page[Slot.LOOPING]),
+            told_to_stop=page[Slot.PID] in self._told,
+            step=page[Slot.STEP],
+            error=error,
+            failed_at=os.path.getmtime(page.error_file) if error else None,
+            out_of_memory=status == -signal.SIGKILL and _oom_kills() > self._oom_kills,
+            frozen=frozen,
+            stack=stack,
+        )
+
+    def _log(self) -> str:
+        return files.tail(self.attempt.node_log(self.node), 65536)
+
+    @staticmethod
+    def _kill_groups(pids: Iterable[int]) -> None:
+        for pid in filter(None, pids):
+            with contextlib.suppress(OSError):
+                os.killpg(pid, signal.SIGKILL)
+
+
+def _send(pid: int, number: int) -> None:
+    with contextlib.suppress(OSError):
+        os.kill(pid, number)
+
+
+def _oom_kills() -> int:
+    """The kernel counts its out-of-memory kills, those for a cgroup's limit included."""
+    try:
+        found = re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE)
+    except OSError:
+        return 0
+    return int(found[1]) if found else 0

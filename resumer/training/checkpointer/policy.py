@@ -1,0 +1,58 @@
+"""When a periodic save is due, and whether a stop would fit in the time that the scheduler gives."""
+
+from __future__ import annotations
+
+import math
+
+from resumer.job.values import show_duration
+from resumer.rundir.records import Settings
+
+AUTO_LEAST, AUTO_MOST = 60.0, 3600.0
+ASSUMED_SECONDS_BETWEEN_LOSSES = 6 * 3600.0
+"""Stands in for the history that a new run does not have."""
+
+ASSUMED_BYTES_PER_SECOND = 200e6
+
+
+def auto_interval(blocked: float, duration: float, run_seconds: float, losses: int) -> float:
+    """Young's rule, which balances the cost of saving against the work that an unannounced end loses."""
+    cost = max(blocked, duration / 10)  # Writing in the background is not free either.
+    between = (run_seconds + ASSUMED_SECONDS_BETWEEN_LOSSES) / (losses + 1)
+    return max(min(math.sqrt(2 * cost * between), AUTO_MOST), AUTO_LEAST, 2 * duration)
+
+
+class SavePolicy:
+    def __init__(self, settings: Settings, step: int, now: float) -> None:
+        self.settings, self.step, self.began, self.since = settings, step, now, now
+        self.interval = math.inf if settings.every_steps else settings.every_seconds or AUTO_LEAST
+
+    def due_by_step(self, step: int) -> bool:
+        """All ranks find this at once."""
+        counts = (self.settings.every_steps, self.settings.keep_every)
+        return any(count and step // count > self.step // count for count in counts)
+
+    def must_hit(self, step: int) -> bool:
+        return bool(self.settings.keep_every and step > self.step and step % self.settings.keep_every == 0)
+
+    def due_by_clock(self, now: float) -> bool:
+        """Only one rank may ask, since clocks differ."""
+        return now - self.since >= self.interval
+
+    def saving(self, step: int, now: float) -> None:
+        self.step, self.since = step, now
+
+    def measured(self, blocked: float, duration: float, now: float) -> None:
+        settings = self.settings
+        if not settings.every_steps and settings.every_seconds is None:
+            elapsed = settings.earlier_seconds + now - self.began
+            self.interval = auto_interval(blocked, duration, elapsed, settings.earlier_losses)
+
+
+def grace_warning(settings: Settings, step_seconds: float, save_seconds: float, measured: bool) -> str | None:
+    if settings.grace is None or step_seconds + save_seconds <= settings.grace:
+        return None
+    return (
+        f"a step takes {step_seconds:.1f} s and a save {'takes' if measured else 'may take'} {save_seconds:.1f} s, "
+        f"but the job may get only {show_duration(settings.grace)} to stop. It would then lose the work since "
+        f"its last periodic checkpoint. {settings.grace_advice}"
+    )

@@ -1,0 +1,248 @@
+"""One save, from captured state to commit. The writing and the commit run on a thread of their own."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+import threading
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from resumer.checkpoint.commit import AttemptWorkspace, Superseded
+from resumer.checkpoint.format import tensors
+from resumer.checkpoint.format.encode import State
+from resumer.checkpoint.format.manifest import FileEntry, Manifest
+from resumer.checkpoint.retention import Pruner
+from resumer.checkpoint.staging import Staging
+from resumer.checkpoint.writer import Changed, Part, Previous
+from resumer.errors import ResumerError
+from resumer.ipc.status_page import RankStatus, Slot
+from resumer.rundir.records import Saved, Settings
+from resumer.training.checkpointer import replicas
+from resumer.training.coordination.barrier import Barrier
+from resumer.training.coordination.group import Group
+from resumer.training.reporter import Reporter
+
+WRITE_SECONDS = 3600.0
+
+
+@dataclass(frozen=True)
+class Capture:
+    step: int
+    common: State
+    """Expected to be the same on all ranks. What is not gets stored for each."""
+    own: Mapping[int, State]
+    """By the rank, or logical rank, that it belongs to."""
+
+
+@dataclass(frozen=True)
+class Result:
+    step: int
+    folder: Path | None = None
+    error: str | None = None
+    changed: bool = False
+    superseded: bool = False
+    seconds: float = 0.0
+
+
+class Saver:
+    def __init__(
+        self,
+        group: Group,
+        workspace: AttemptWorkspace,
+        settings: Settings,
+        reporter: Reporter,
+        page: RankStatus,
+        template: Manifest,
+    ) -> None:
+        self.group, self.workspace, self.reporter, self.page, self.template = (
+            group,
+            workspace,
+            reporter,
+            page,
+            template,
+        )
+        self.previous: Previous | None = None
+        self.late_copies = True
+        self.result: Result | None = None
+        """Of the save that was begun last, once it is known. Only rank 0 knows before `settle`."""
+        self.differing: list[str] = []
+        self._pruner, self._staging, self._barrier = (
+            Pruner(workspace, settings),
+            Staging(),
+            Barrier(group, "written"),
+        )
+        self._frozen: dict[str, list[int]] = {}
+        self._alike: set[str] = set()
+        self._assumed_replicated: set[str] = set()
+        self._entries: list[FileEntry] = []
+        self._serial = 0
+        self._thread: threading.Thread | None = None
+        self._copied, self._done = threading.Event(), threading.Event()
+        self._copied.set()
+        self._changing_folders = threading.Lock()  # A commit waits for the pruning after the last.
+        register_optimizer_step_pre_hook(self._before_step)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _before_step(self, *_: object) -> None:
+        if not self._copied.is_set():
+            began = time.monotonic()
+            self._copied.wait()
+            self.reporter.progress.blocked_seconds += time.monotonic() - began
+
+    @property
+    def busy(self) -> bool:
+        return self._thread is not None and not self._done.is_set()
+
+    def note_frozen(self, state: State, fingerprints: Mapping[str, list[int]] | None = None) -> None:
+        """A weight with no gradient counts as frozen until it is seen to change, as an average's do."""
+        frozen = {name: tensor for name, tensor in state.tensors.items() if name in state.frozen}
+        self._frozen = (
+            tensors.fingerprint_all(frozen)
+            if fingerprints is None
+            else {name: fingerprints[name] for name in frozen}
+        )
+
+    def begin(self, snapshot: Capture, *, background: bool) -> None:
+        """Collective. Call `settle` before the next one."""
+        assert self._thread is None
+        began = time.monotonic()
+        self.page[Slot.SAVING] = 1
+        assumed_replicated = self._assumed_replicated = (
+            self._alike if background and self.late_copies else set()
+        )
+        fingerprints = tensors.fingerprint_all(
+            {n: t for n, t in snapshot.common.tensors.items() if n not in assumed_replicated}
+        )
+        shared, differing = replicas.separate(snapshot.common, fingerprints, self.group)
+        self.differing = [*differing.trees, *differing.tensors]
+        self._frozen = {name: old for name, old in self._frozen.items() if fingerprints.get(name) == old}
+        shared.frozen = shared.frozen & self._frozen.keys()
+        self._alike = replicas.assumable(shared, self._frozen)
+        own = {
+            rank: State(
+                differing.trees | s.trees,
+                differing.tensors | s.tensors,
+                differing.optimizer_owned | s.optimizer_owned,
+            )
+            for rank, s in snapshot.own.items()
+        }
+        part = Part(shared, fingerprints, own, self.template.world_size)
+        if background:
+            self._staging.begin([file for file in part.files if not file.frozen], late=self.late_copies)
+            self._copied.clear()
+        elif self.group.device.type == "cuda":
+            torch.cuda.synchronize()
+        manifest = replace(
+            self.template,
+            step=snapshot.step,
+            values=dict(self.reporter.metrics.latest),
+            inexact=list(self.reporter.progress.inexact),
+        )
+        self._serial += 1
+        self.result = None
+        self._done.clear()
+        self._thread = threading.Thread(
+            target=self._run, args=(part, manifest, background, began), name="resumer-save"
+        )
+        self._thread.start()
+
+    def settle(self) -> Result | None:
+        """Collective. Wait for the save in flight, if there is one, and give every rank its result."""
+        if self._thread is None:
+            return None
+        self.page[Slot.SAVING] = 1
+        self._done.wait()
+        result = self.result = self.group.broadcast(self.result)
+        assert result is not None
+        self._thread = None  # It may still be pruning. The interpreter waits for it at exit.
+        self.page[Slot.SAVING] = 0
+        if result.superseded:
+            raise Superseded
+        if result.folder:
+            self.previous = Previous(result.folder, {entry.name: entry for entry in self._entries})
+        self.late_copies &= not result.changed
+        return result
+
+    def _run(self, part: Part, manifest: Manifest, background: bool, began: float) -> None:
+        # Outside the lock: the optimizer's step waits for the copy, and must not wait for pruning too.
+        receipt = self._write(part, manifest.step, background)
+        with self._changing_folders:
+            try:
+                self._barrier.arrive(self._serial, receipt)
+                result = self._commit(manifest, began) if self.group.rank == 0 else None
+            except Exception as error:
+                result = Result(manifest.step, error=str(error), superseded=isinstance(error, Superseded))
+            try:
+                if self.group.rank == 0 and result and not result.folder:
+                    shutil.rmtree(self.workspace.draft(self._serial, manifest.step), ignore_errors=True)
+                    self._report_failure(result)
+            finally:
+                self.result = result
+                self.page[Slot.SAVING] = 0 if background else 1
+                self._done.set()
+            if result and result.folder:
+                try:
+                    self._pruner.prune(manifest.step)
+                except (OSError, ResumerError) as error:
+                    self.reporter.warn(f"old checkpoints could not be removed: {error}")
+
+    def _write(self, part: Part, step: int, background: bool) -> dict[str, Any]:
+        try:
+            try:
+                if background:
+                    self._staging.finish()
+                digest = (
+                    replicas.late_digest(part, self._assumed_replicated) if self._assumed_replicated else None
+                )
+            finally:
+                self._copied.set()
+            self.page[Slot.WRITING] = 1
+            draft = self.workspace.open_draft(self._serial, step)
+            self._entries = part.write(draft, step, self.previous, background, self.page.beat)
+        except Changed as tensor:
+            return {"error": f"{tensor} was changed before the optimizer's next step", "changed": True}
+        except Exception as error:
+            return {"error": f"rank {self.group.rank} on {self.group.host}: {error}"}
+        finally:
+            self.page[Slot.WRITING] = 0
+        return {"files": self._entries, "presumed": digest}
+
+    def _commit(self, manifest: Manifest, began: float) -> Result:
+        self._barrier.wait(self._serial, WRITE_SECONDS, "finish writing")
+        receipts = self._barrier.receipts(self._serial)
+        if failed := [receipt for receipt in receipts if "error" in receipt]:
+            self.workspace.require_current()
+            return Result(
+                manifest.step, error=failed[0]["error"], changed=all("changed" in each for each in failed)
+            )
+        if len({receipt["presumed"] for receipt in receipts}) > 1:
+            error = "weights differ between ranks, or were changed before the optimizer's next step"
+            return Result(manifest.step, error=error, changed=True)
+        entries = [FileEntry(**entry) for receipt in receipts for entry in receipt["files"]]
+        manifest = replace(manifest, files=entries, created=time.time())
+        self.reporter.metrics.sync()
+        folder = self.workspace.commit(self.workspace.draft(self._serial, manifest.step), manifest)
+        seconds = time.monotonic() - began
+        with contextlib.suppress(OSError):
+            self.workspace.run.write_saved(
+                Saved(manifest.step, time.time(), self.workspace.attempt, seconds, manifest.size)
+            )
+        text = f"saved step {manifest.step} ({manifest.size / 1e6:.1f} MB in {seconds:.2f} s)"
+        self.reporter.tell(text, "saved", step=manifest.step, seconds=seconds, bytes=manifest.size)
+        return Result(manifest.step, folder, seconds=seconds)
+
+    def _report_failure(self, result: Result) -> None:
+        if result.changed:
+            self.reporter.tell(
+                f"step {result.step} was not saved: {result.error}. From now on it is copied at once."
+            )
+        elif not result.superseded:
+            self.reporter.warn(f"step {result.step} was not saved: {result.error}")
+            self.reporter.event("save_failed", step=result.step)

@@ -1,0 +1,143 @@
+"""Choose the checkpoint to go on from: the newest whose manifest, rank coverage and checksums hold."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from resumer.checkpoint import check, plan
+from resumer.checkpoint.check import Candidate
+from resumer.checkpoint.format.manifest import Manifest, require_world_size
+from resumer.errors import Damaged, Refused
+from resumer.job import secrets
+from resumer.rundir.layout import RunDir
+from resumer.rundir.records import Settings
+from resumer.training.checkpointer import garbage
+from resumer.training.coordination.group import Group
+
+# What may change results without being the user's choice: worth a warning, never a refusal.
+_CIRCUMSTANCES = {
+    "torch": "the version of torch",
+    "device": "the kind of device",
+    "threads": "the number of threads",
+    "deterministic": "the use of deterministic kernels",
+    "exact_reduction": "exact_reduction",
+}
+
+
+@dataclass(frozen=True)
+class Selection:
+    seen: list[Candidate]
+    damaged: list[tuple[Candidate, str]]
+    candidate: Candidate | None = None
+    manifest: Manifest | None = None
+
+
+def started_with(group: Group, settings: Settings, seed: int, exact_reduction: bool) -> dict[str, Any]:
+    cuda = group.device.type == "cuda"
+    return {
+        "seed": seed,
+        "args": [secrets.hide(argument, os.environ) for argument in sys.argv[1:]],
+        "logical_ranks": settings.logical_ranks,
+        "torch": str(torch.__version__),
+        "device": torch.cuda.get_device_name()
+        if cuda
+        else f"cpu ({torch.backends.cpu.get_cpu_capability()})",
+        "threads": torch.get_num_threads(),
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "exact_reduction": exact_reduction,
+    }
+
+
+@garbage.paused()
+def choose(
+    run: RunDir, group: Group, settings: Settings, now: dict[str, Any], beat: Callable[[], None]
+) -> Selection:
+    """Changes nothing on disk. Every byte is read once, by the process that hosts its rank."""
+    seen = group.on_first(lambda: check.candidates(run.checkpoints))
+    damaged: list[tuple[Candidate, str]] = []
+    for candidate in seen:
+        try:
+            manifest = group.on_first(candidate.manifest)
+        except Damaged as problem:
+            damaged.append((candidate, str(problem)))
+            continue
+        require_world_size(
+            manifest, run.path, nodes=group.nodes, processes=group.size, logical=settings.logical_ranks,
+            resize=settings.resize,
+        )  # fmt: skip
+        _require_same_start(manifest, now, settings, run)
+        if problems := group.gather_any(_check_mine(candidate, manifest, group, beat)):
+            damaged.append((candidate, "; ".join(problems[:4])))
+        else:
+            return Selection(seen, damaged, candidate, manifest)
+    group.on_first(lambda: _require_nothing_lost(run, damaged))
+    return Selection(seen, damaged)
+
+
+def _check_mine(
+    candidate: Candidate, manifest: Manifest, group: Group, beat: Callable[[], None]
+) -> str | None:
+    mine = plan.hosted(group.rank, group.size, manifest.world_size)
+    try:
+        check.check_bytes(candidate.path, [entry for entry in manifest.files if entry.rank in mine], beat)
+    except Damaged as problem:
+        return str(problem)
+    return None
+
+
+def _require_nothing_lost(run: RunDir, damaged: list[tuple[Candidate, str]]) -> None:
+    saved = run.saved()
+    # A folder with no manifest, in a run that never committed, was never a checkpoint.
+    if not saved and not any(os.path.lexists(candidate.path / "manifest.json") for candidate, _ in damaged):
+        return
+    found = "".join(f"\n  {candidate.path.name}: {problem}" for candidate, problem in damaged)
+    what = f"no checkpoint of {run.path} is whole:{found}" if damaged else (
+        f"{run.path} had a checkpoint of step {saved and saved.step}, but {run.checkpoints} has none now."
+    )  # fmt: skip
+    raise Refused(
+        f"{what}\nNothing was changed. Put a checkpoint back from a copy, or pass --fresh to start anew."
+    )
+
+
+def changed(what: str, old: object, new: object) -> str:
+    return f"{what.replace('_', ' ')} changed from {old} to {new}"
+
+
+def refuse_change(what: str, old: object, new: object, run: RunDir) -> Refused:
+    return Refused(
+        f"{run.path} cannot go on as the same run: its {changed(what, old, new)}.\n"
+        f"Change it back, accept it with `allow_changes: [{what}]`, or pass --fresh to start a new run."
+    )
+
+
+def _require_same_start(manifest: Manifest, now: dict[str, Any], settings: Settings, run: RunDir) -> None:
+    for what in ("seed", "args"):
+        old = manifest.started_with.get(what, now[what])
+        if old != now[what] and what not in settings.allow_changes:
+            raise refuse_change(what, old, now[what], run)
+
+
+def differences(manifest: Manifest, now: dict[str, Any], group: Group) -> list[str]:
+    """Warnings about what has changed since the checkpoint."""
+    then = {**now, **manifest.started_with}
+    notes = [
+        f"{changed(what, then[what], now[what])}, as allowed."
+        for what in ("seed", "args")
+        if then[what] != now[what]
+    ]
+    moved = [
+        changed(label, then[key], now[key]) for key, label in _CIRCUMSTANCES.items() if then[key] != now[key]
+    ]
+    if group.device.type == "cuda" and manifest.nodes != group.nodes and not manifest.elastic:
+        moved.append(
+            changed("the number of nodes", manifest.nodes, group.nodes) + ", and NCCL's order with it"
+        )
+    return notes + [
+        f"{each}. From here on, results may differ from an uninterrupted run's." for each in moved
+    ]

@@ -1,0 +1,63 @@
+"""How the core learns about other packages' objects without knowing their classes.
+
+A module in `resumer.integrations` registers functions here. It is imported when the script first hands
+resumer an object of its package.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+_INTEGRATIONS = {
+    "accelerate": "accelerate",
+    "datasets": "datasets",
+    "lightning": "lightning",
+    "pytorch_lightning": "lightning",
+    "torchdata": "torchdata",
+}
+
+
+class Extension(Generic[T]):
+    """One question about an object. Each registered function answers it, or returns None to pass."""
+
+    def __init__(self) -> None:
+        self._functions: list[Callable[..., T | None]] = []
+
+    def register(self, function: Callable[..., T | None]) -> Callable[..., T | None]:
+        self._functions.append(function)
+        return function
+
+    def ask(self, value: object, *arguments: Any) -> T | None:
+        for package in {base.__module__.partition(".")[0] for base in type(value).__mro__}:
+            if package in _INTEGRATIONS:
+                importlib.import_module(f"resumer.integrations.{_INTEGRATIONS[package]}")
+        answers = (function(value, *arguments) for function in self._functions)
+        return next((answer for answer in answers if answer is not None), None)
+
+
+def is_a(value: object, class_name: str) -> bool:
+    """`isinstance` by name, for a class whose module is slow to import or may not be installed."""
+    return any(base.__name__ == class_name for base in type(value).__mro__)
+
+
+adapter: Extension[Any] = Extension()
+"""Given an object and its tracked name: the adapter that saves and restores it."""
+
+inner_optimizer: Extension[Any] = Extension()
+"""Given a wrapper of an optimizer: what it wraps."""
+
+needs_tracking: Extension[bool] = Extension()
+"""Given an object: whether it holds state that training depends on."""
+
+source: Extension[Any] = Extension()
+"""Given a loader: the source that resumes a pass over it."""
+
+indexed: Extension[bool] = Extension()
+"""Given a loader with an `__iter__` of its own: whether that behaves as DataLoader's does."""
+
+exact_state: Extension[bool] = Extension()
+"""Given a library's dataset: whether its `state_dict` holds all of its position."""

@@ -1,0 +1,1 @@
+"""Gradient sums whose order does not depend on the number of processes."""

@@ -1,0 +1,188 @@
+"""Logical ranks: a process plays several in turn, each with its own random streams, buffers and state."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from resumer.checkpoint import plan
+from resumer.checkpoint.format import sharded
+from resumer.checkpoint.format.encode import State
+from resumer.errors import InputError, Refused
+from resumer.training.checkpointer.restore import Restorer
+from resumer.training.data.logical import LogicalRankSource
+from resumer.training.extensions import is_a
+from resumer.training.observer import Observer
+from resumer.training.reduction import tree_sum
+from resumer.training.session import Session
+from resumer.training.state import adapters, modules, randomness
+
+LOGICAL = ".logical"
+
+
+class Shares(tuple[Any, ...]):
+    """One turn's batches. Going through them to the end leaves the averaged gradients on the parameters."""
+
+    _ranks: LogicalRanks
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._ranks.play(self[:])
+
+    @property
+    def rank(self) -> int | None:
+        """The logical rank whose share is under way."""
+        return self._ranks.current
+
+
+class LogicalRanks:
+    def __init__(self, count: int, session: Session, observer: Observer) -> None:
+        self.count, self.session, self.tracked, self.observer = count, session, session.tracked, observer
+        self.hosted = plan.hosted(session.group.rank, session.group.size, count)
+        self.current: int | None = None
+        self._states: dict[int, dict[str, Any]] = {}
+        self._exchanges: dict[tuple[int, ...], tree_sum.Exchange] = {}
+        self._models: dict[str, nn.Module] = {}
+
+    def source_for(self, loader: Any) -> LogicalRankSource:
+        self._survey()
+        for name, model in self._models.items():
+            if any(isinstance(each, nn.SyncBatchNorm) for each in model.modules()):
+                raise InputError(
+                    f"{name} has SyncBatchNorm, which mixes ranks that may not run at once. Use BatchNorm."
+                )
+        optimizers = self.tracked.targets(adapters.Optimizer).values()
+        if any(map(sharded.is_dtensor, self._parameters)) or any(
+            is_a(o, "ZeroRedundancyOptimizer") for o in optimizers
+        ):
+            raise InputError(
+                "sharded state cannot move between logical ranks. Remove logical_ranks, and use `resize: inexact`."
+            )
+        return LogicalRankSource(loader, self.count, self.hosted, self._shares)
+
+    def _shares(self, batches: list[Any]) -> Shares:
+        shares = Shares(batches)
+        shares._ranks = self
+        return shares
+
+    def _survey(self) -> None:
+        self._models = self.tracked.targets(adapters.Model)
+        self._parameters = list(self.tracked.parameters().values())
+        self._buffers = {}
+        for name, model in self._models.items():
+            names = modules.Names(model)
+            for path, module in model.named_modules():
+                for key, _ in module.named_buffers(recurse=False):
+                    self._buffers[f"{name}/{names.bare(f'{path}.{key}'.lstrip('.'))}"] = (module, key)
+
+    # Outside the shares, buffers and per-rank objects are those of the first hosted rank.
+
+    def _take(self) -> dict[str, Any]:
+        return {
+            "buffers": {name: getattr(module, key).clone() for name, (module, key) in self._buffers.items()},
+            "objects": {name: copy.deepcopy(each.get()) for name, each in self.tracked.per_rank.items()},
+        }
+
+    def _give(self, state: dict[str, Any]) -> None:
+        with torch.no_grad():
+            for name, (module, key) in self._buffers.items():
+                if name in state["buffers"]:
+                    getattr(module, key).copy_(state["buffers"][name])
+        for name, each in self.tracked.per_rank.items():
+            if name in state["objects"]:
+                each.set(copy.deepcopy(state["objects"][name]))
+
+    def _refresh(self) -> None:
+        generators, live = self.tracked.process_generators, self._take()
+        if not self._states:
+            with randomness.preserved(generators):
+                seed = torch.initial_seed()
+                for rank in self.hosted:
+                    randomness.seed_each(generators, randomness.derive(seed, rank))
+                    self._states[rank] = {**live, "random": randomness.states(generators)}
+        self._states[self.hosted[0]].update(live)
+
+    def play(self, batches: Iterable[Any]) -> Iterator[Any]:
+        parameters = [parameter for parameter in self._parameters if parameter.requires_grad]
+        generators, wrappers = self.tracked.process_generators, list(self.session.wrappers)
+        earlier, tree = _take_gradients(parameters), tree_sum.Tree(tree_sum.add_gradients)
+        self._refresh()
+        with randomness.preserved(generators):
+            for rank, batch in zip(self.hosted, batches, strict=True):
+                for ddp in wrappers:  # DDP neither reduces gradients nor broadcasts buffers.
+                    ddp.require_backward_grad_sync = ddp.require_forward_param_sync = False
+                if rank != self.hosted[0]:
+                    self._give(self._states[rank])
+                randomness.set_states(generators, self._states[rank]["random"])
+                self.current = rank
+                self.observer.share_begins(rank, batch)
+                yield batch
+                self._states[rank] = {**self._take(), "random": randomness.states(generators)}
+                tree.push(rank, 1, _take_gradients(parameters))
+        self.current = None
+        self._give(self._states[self.hosted[0]])
+        averaged = self._average(parameters, [value for _, _, value in tree.nodes])
+        for parameter, gradient in zip(parameters, tree_sum.add_gradients(earlier, averaged), strict=True):
+            parameter.grad = gradient
+
+    def _average(
+        self, parameters: list[nn.Parameter], partial_sums: list[tree_sum.Gradients]
+    ) -> tree_sum.Gradients:
+        groups: dict[object, list[int]] = {}
+        for number, parameter in enumerate(parameters):
+            groups.setdefault((parameter.dtype, parameter.device), []).append(number)
+        averaged: tree_sum.Gradients = [None] * len(parameters)
+        group, exchanges = self.session.group, {}
+        for numbers in groups.values():
+            members = [parameters[number] for number in numbers]
+            key = tuple(map(id, members))
+            exchanges[key] = self._exchanges.get(key) or tree_sum.Exchange(
+                members, self.count, group.rank, group.size
+            )
+            results = exchanges[key].average([[each[number] for number in numbers] for each in partial_sums])
+            for number, result in zip(numbers, results, strict=True):
+                averaged[number] = result
+        self._exchanges = exchanges
+        return averaged
+
+    def require_played(self) -> None:
+        if self.current is not None:
+            raise InputError("the loop over the shares was left early, so their gradients were never summed.")
+
+    def capture(self) -> dict[int, State]:
+        self._survey()
+        self._refresh()
+        own = {rank: State() for rank in self.hosted}
+        for rank, state in own.items():
+            state.add(LOGICAL, self._states[rank])
+        return own
+
+    def restore(self, restorer: Restorer) -> None:
+        self._survey()
+        if LOGICAL in restorer.index.trees:
+            self._states = {rank: restorer.small(LOGICAL, rank) for rank in self.hosted}
+            saved, now = self._states[self.hosted[0]]["objects"].keys(), self.tracked.per_rank.keys()
+            if saved != now and "tracked" not in self.session.settings.allow_changes:
+                raise Refused(
+                    f"the checkpoint holds {sorted(saved)} per rank, but the script tracks {sorted(now)}."
+                )
+            self._give(self._states[self.hosted[0]])
+
+    def check_replicated(self, differing: Iterable[str]) -> None:
+        if odd := [name for name in differing if name not in self._buffers and not name.startswith(".")]:
+            self.session.reporter.warn(
+                f"{odd[0]} differs between processes, so it will depend on their number. "
+                "Use run.track_per_rank for it, and change it inside the shares."
+            )
+
+
+def _take_gradients(parameters: list[nn.Parameter]) -> tree_sum.Gradients:
+    gradients = [parameter.grad for parameter in parameters]
+    if any(gradient is not None and gradient.is_sparse for gradient in gradients):
+        raise InputError("sparse gradients cannot be summed over logical ranks. Set sparse=False.")
+    for parameter in parameters:
+        parameter.grad = None
+    return gradients

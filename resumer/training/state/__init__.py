@@ -1,0 +1,1 @@
+"""The state that a checkpoint holds: tracked objects, random generators and gradients."""

@@ -1,0 +1,99 @@
+"""A model's state under the names that it has when bare, whatever it is wrapped in."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from resumer.checkpoint.format import sharded
+from resumer.errors import Refused
+
+_WRAPPER_NAMES = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+_LISTED = 8
+
+
+class Names:
+    def __init__(self, module: nn.Module) -> None:
+        # "module" is dropped only below a real wrapper: an AveragedModel has a child of that name too.
+        kinds = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+        paths = (
+            path for path, child in module.named_modules(remove_duplicate=False) if isinstance(child, kinds)
+        )
+        self._prefixes = sorted(
+            (_plain(f"{path}.module.".lstrip(".")) for path in paths), key=len, reverse=True
+        )
+
+    def bare(self, key: str) -> str:
+        key = _plain(key)
+        for prefix in self._prefixes:
+            if key.startswith(prefix):
+                key = prefix.removesuffix("module.") + key[len(prefix) :]
+        return key
+
+
+def _plain(key: str) -> str:
+    if "_orig_mod" not in key and "_wrapped_module" not in key:
+        return key
+    return ".".join(part for part in key.split(".") if part not in _WRAPPER_NAMES)
+
+
+def parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    names = Names(module)
+    return {names.bare(key): parameter for key, parameter in module.named_parameters()}
+
+
+def bare_state(module: nn.Module) -> dict[str, Any]:
+    names = Names(module)
+    return {names.bare(key): value for key, value in module.state_dict().items()}
+
+
+def load_bare_state(module: nn.Module, saved: Mapping[str, Any], name: str) -> None:
+    names, state = Names(module), module.state_dict()
+    live = {names.bare(key): value for key, value in state.items()}
+    if problems := _mismatch(saved, live):
+        raise Refused(f"the checkpoint's {name} does not fit the script's.\n{problems}")
+    for key in state:
+        value = saved[names.bare(key)]
+        if sharded.is_dtensor(state[key]) and not sharded.is_dtensor(value):  # as after an import
+            value = sharded.cut_like(state[key], value)
+        state[key] = value
+    module.load_state_dict(state)
+
+
+def _form(value: object) -> str | None:
+    return f"{list(value.shape)} {str(value.dtype)[6:]}" if isinstance(value, torch.Tensor) else None
+
+
+def _mismatch(saved: Mapping[str, Any], live: Mapping[str, Any]) -> str:
+    missing = [key for key in live if key not in saved]
+    unexpected = [key for key in saved if key not in live]
+    reshaped = [
+        f"{key} (saved {_form(saved[key])}, now {_form(value)})"
+        for key, value in live.items()
+        if key in saved and not key.endswith("_extra_state") and _form(value) != _form(saved[key])
+    ]
+    groups = {"Missing from the checkpoint": missing, "Unexpected in it": unexpected, "Reshaped": reshaped}
+    lines = [f"{title}: {_some(keys)}" for title, keys in groups.items() if keys]
+    if not lines:
+        return ""
+    cause = _likely_cause(missing, unexpected)
+    return "\n".join([*lines, f"Likely cause: {cause}. Undo that, or pass --fresh to start a new run."])
+
+
+def _likely_cause(missing: list[str], unexpected: list[str]) -> str:
+    for longer, shorter, side in ((missing, unexpected, "script's"), (unexpected, missing, "checkpoint's")):
+        if longer and shorter and longer[0].endswith("." + shorter[0]):
+            return f"the {side} keys have the prefix {longer[0].removesuffix(shorter[0])!r}, from another wrapper"
+    if missing and unexpected:
+        return "layers were renamed, or this is another model"
+    if missing or unexpected:
+        return f"layers were {'added to' if missing else 'removed from'} the model"
+    return "a width, the size of the vocabulary or the dtype has changed"
+
+
+def _some(keys: Iterable[str]) -> str:
+    keys = list(keys)
+    return ", ".join(keys[:_LISTED]) + (f" and {len(keys) - _LISTED} more" if len(keys) > _LISTED else "")

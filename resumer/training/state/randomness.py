@@ -1,0 +1,120 @@
+"""Random generators: seed them, save them, and lend them to the data side without moving them."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from resumer.checkpoint.format.encode import GENERATORS, generator_state, set_generator_state
+
+Generators = Mapping[str, Any]
+
+# The objects behind `random.random` and `np.random.rand`.
+GLOBAL: Generators = {
+    "python": random.random.__self__,  # type: ignore[attr-defined]
+    "numpy": np.random.rand.__self__,  # type: ignore[attr-defined]
+    "torch": torch.default_generator,
+}
+
+_SEARCH_DEPTH = 5
+_SEARCH_WIDTH = 64
+
+
+def derive(*parts: object) -> int:
+    return xxhash.xxh3_64_intdigest(repr(parts).encode()) >> 1
+
+
+def seed_one(generator: Any, seed: int) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    else:
+        generator.seed(seed % 2**32 if isinstance(generator, np.random.RandomState) else seed)
+
+
+def seed_each(generators: Generators, seed: int) -> None:
+    """Python, NumPy and torch share an algorithm, so one seed for all would give them the same numbers."""
+    for name, generator in generators.items():
+        seed_one(generator, derive(seed, name))
+
+
+def seed_process(seed: int) -> None:
+    """As a script would with `torch.manual_seed` and its like."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+
+
+def of_process(device: torch.device) -> Generators:
+    if device.type != "cuda":
+        return GLOBAL
+    torch.cuda.init()
+    return {**GLOBAL, "cuda": torch.cuda.default_generators[device.index]}
+
+
+def states(generators: Generators) -> dict[str, Any]:
+    return {name: generator_state(generator) for name, generator in generators.items()}
+
+
+def set_states(generators: Generators, saved: Mapping[str, Any]) -> None:
+    for name, generator in generators.items():
+        if name in saved:
+            set_generator_state(generator, saved[name])
+
+
+@contextlib.contextmanager
+def preserved(generators: Generators) -> Iterator[None]:
+    before = states(generators)
+    try:
+        yield
+    finally:
+        set_states(generators, before)
+
+
+def draw(generator: Any) -> int:
+    if isinstance(generator, torch.Generator):
+        return int(torch.randint(2**62, (), generator=generator, device=generator.device))
+    return int(generator.random() * 2**53)
+
+
+def find(root: object, path: str, depth: int = _SEARCH_DEPTH) -> dict[str, Any]:
+    """The generators that an object keeps in its attributes, such as a sampler's or a transform's."""
+    if isinstance(root, GENERATORS):
+        foreign = isinstance(root, random.SystemRandom) or any(root is each for each in GLOBAL.values())
+        return {} if foreign else {path: root}
+    if not depth or isinstance(root, (type, types.ModuleType, types.FunctionType, torch.Tensor)):
+        return {}
+    children = root if type(root) in (dict, list, tuple) else getattr(root, "__dict__", {})
+    if len(children) > _SEARCH_WIDTH:  # type: ignore[arg-type]
+        return {}
+    found = {}
+    for name, child in children.items() if isinstance(children, dict) else enumerate(children):  # type: ignore[arg-type]
+        found.update(find(child, f"{path}.{name}", depth - 1))
+    return found
+
+
+class PrivateStream:
+    """A private state for some generators. Inside `with`, they have it. Outside, they have not moved."""
+
+    def __init__(self, generators: Generators, seeds: Mapping[str, int]) -> None:
+        self.generators = generators
+        with preserved(generators):
+            for name, generator in generators.items():
+                seed_one(generator, seeds.get(name, derive(name)))
+            self.inner = states(generators)
+
+    def __enter__(self) -> None:
+        self._outer = states(self.generators)
+        set_states(self.generators, self.inner)
+
+    def __exit__(self, *_: object) -> None:
+        self.inner = states(self.generators)
+        set_states(self.generators, self._outer)
