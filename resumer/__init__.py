@@ -8,7 +8,8 @@ TYPE_CHECKING = False  # Importing `typing` would slow down every command and su
 if TYPE_CHECKING:
     from resumer.checkpoint.interop.load import load
     from resumer.errors import ResumerError
-    from resumer.training.run import Run, start
+    from resumer.training.run import Run
+    from resumer.training.start import start
 
 __all__ = ["ResumerError", "Run", "load", "start"]
 
@@ -16,7 +17,7 @@ _HOMES = {
     "ResumerError": "resumer.errors",
     "Run": "resumer.training.run",
     "load": "resumer.checkpoint.interop.load",
-    "start": "resumer.training.run",
+    "start": "resumer.training.start",
 }
 
 

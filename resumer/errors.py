@@ -2,7 +2,14 @@
 
 
 class ResumerError(Exception):
-    """The run, or a check of it, failed."""
+    """The run, or a check of it, failed. The message names the cause and what to do.
+
+    Example:
+        try:
+            state = resumer.load("runs/gpt")
+        except resumer.ResumerError as error:
+            sys.exit(f"no weights: {error}")
+    """
 
     exit_status = 1
 
@@ -19,3 +26,13 @@ class Refused(ResumerError):
 
 class Damaged(ResumerError):
     """A stored file is not what was written. An I/O error is never reported as this."""
+
+
+def explained(error: BaseException) -> BaseException:
+    """The error itself, or one of resumer's if it is a known way for a script to clash with `resumer.start`."""
+    if "initialize the default process group twice" in str(error):
+        return InputError(
+            "the script called init_process_group, but the process group exists already: resumer.start makes "
+            "one if there is none.\nCall resumer.start after init_process_group, or remove that call."
+        )
+    return error

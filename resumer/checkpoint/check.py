@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,6 +15,7 @@ from resumer.checkpoint.format import manifest as manifests
 from resumer.checkpoint.format.manifest import FileEntry, Manifest
 from resumer.checkpoint.format.rankfile import BLOCK, Block, RankFile, adjacent, over
 from resumer.errors import Damaged
+from resumer.rundir import files
 
 READ_THREADS = 4
 BATCH_BYTES = 32 * 1024**2
@@ -28,6 +30,8 @@ def folder_name(step: int) -> str:
 
 @dataclass(frozen=True, order=True)
 class Candidate:
+    """A checkpoint's folder, not yet checked."""
+
     step: int
     path: Path
 
@@ -46,10 +50,32 @@ def candidates(checkpoints: Path) -> list[Candidate]:
         names = os.listdir(checkpoints)
     except FileNotFoundError:
         return []
-    matches = (re.fullmatch(rf"step-([0-9]{{1,18}})({re.escape(REPLACEMENT)})?", name) for name in names)
-    return sorted(
-        (Candidate(int(match[1]), checkpoints / match[0]) for match in matches if match), reverse=True
-    )
+    matches = (re.fullmatch(rf"step-([0-9]{{9,18}})({re.escape(REPLACEMENT)})?", name) for name in names)
+    found = (Candidate(int(match[1]), checkpoints / match[0]) for match in matches if match)
+    return sorted((candidate for candidate in found if is_ours(candidate.path)), reverse=True)
+
+
+def is_ours(folder: Path) -> bool:
+    """Whether resumer wrote this folder, whole or damaged. A script may keep folders of its own beside ours."""
+    if os.path.lexists(folder / manifests.file_name(0)):
+        return True
+    try:
+        if any(manifests.is_our_file(name) for name in os.listdir(folder) if name != manifests.NAME):
+            return True
+        return '"run_id"' in files.tail(folder / manifests.NAME, files.MAX_RECORD_BYTES)
+    except (FileNotFoundError, NotADirectoryError, Damaged):
+        return False
+
+
+def other_files(folder: Path) -> list[str]:
+    """What a script has put into a checkpoint's folder."""
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        return sorted(name for name in os.listdir(folder) if not manifests.is_our_file(name))
+    return []
+
+
+def loop_end_name(loop: int) -> str:
+    return f"end-of-loop-{loop + 1}"
 
 
 def newest_manifest(checkpoints: Path) -> Manifest | None:

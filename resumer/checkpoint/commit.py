@@ -1,12 +1,12 @@
 """The commit rule.
 
-Each attempt works at a desk of its own, `checkpoints/.attempt-N`. The ranks write and sync their files
+Each attempt has a workspace of its own, `checkpoints/.attempt-N`. The ranks write and sync their files
 in a folder there. One rank then checks that it sees every file, renames the manifest into that folder,
 syncs it, and renames the folder to `checkpoints/step-N`. So a folder of that name is whole from the
-moment that it appears. Removal is the same in reverse: a rename onto the desk, then the deletion.
+moment that it appears. Removal is the same in reverse: a rename into the workspace, then the deletion.
 
-A new attempt takes away the desks of all earlier ones. Every change to `checkpoints/` is a rename from
-or to a desk, so a superseded attempt can neither commit nor prune, and no lock is needed for that.
+A new attempt takes away the workspaces of all earlier ones. Every change to `checkpoints/` is a rename from
+or to a workspace, so a superseded attempt can neither commit nor prune, and no lock is needed for that.
 """
 
 from __future__ import annotations
@@ -35,6 +35,8 @@ class Superseded(Refused):
 
 
 class AttemptWorkspace:
+    """The folder through which one attempt makes every change to `checkpoints/`."""
+
     def __init__(self, run: RunDir, attempt: int) -> None:
         self.run, self.attempt = run, attempt
         self.path = run.checkpoints / f".attempt-{attempt:03}"
@@ -44,7 +46,7 @@ class AttemptWorkspace:
         self.run.checkpoints.mkdir(exist_ok=True)
         files.sync_directory(self.run.path)
         self.path.mkdir(exist_ok=True)
-        # In this order: a later attempt either shows here, or has yet to look for this desk.
+        # In this order: a later attempt either shows here, or has yet to look for this workspace.
         if max(self.run.attempt_numbers(), default=0) > self.attempt:
             self.path.rmdir()
             raise Superseded
@@ -78,6 +80,7 @@ class AttemptWorkspace:
     def commit(self, draft: Path, manifest: Manifest) -> Path:
         """Called by one rank, once all have synced their files."""
         final = self.run.checkpoints / check.folder_name(manifest.step)
+        _require_ours(final)
         try:
             self._await_files(draft, manifest)
             manifests.write(draft, manifest)
@@ -91,6 +94,18 @@ class AttemptWorkspace:
         if target != final:
             self._promote(target)
         return final
+
+    def keep(self, checkpoint: Path, name: str) -> None:
+        """Called by one rank. Give a committed checkpoint a second name, by links where that is possible."""
+        final, draft = self.run.checkpoints / name, self.path / f"kept-{token()}"
+        _require_ours(final)
+        draft.mkdir()
+        for file in filter(manifests.is_our_file, os.listdir(checkpoint)):
+            files.link_or_copy(checkpoint / file, draft / file)
+        files.sync_directory(draft)
+        self.remove(final)
+        os.rename(draft, final)
+        files.sync_directory(self.run.checkpoints)
 
     def require_current(self) -> None:
         if max(self.run.attempt_numbers(), default=0) > self.attempt:
@@ -113,7 +128,9 @@ class AttemptWorkspace:
         return aside
 
     def _promote(self, replacement: Path) -> None:
-        self.remove(final := replacement.with_suffix(""))
+        for name in check.other_files(final := replacement.with_suffix("")):
+            os.rename(final / name, replacement / name)
+        self.remove(final)
         os.rename(replacement, final)
         files.sync_directory(self.run.checkpoints)
 
@@ -124,10 +141,15 @@ class AttemptWorkspace:
                 check.check_sizes(draft, waiting[-1:])
                 waiting.pop()
             except Damaged as problem:
-                os.listdir(draft)  # It makes an NFS client look again, and fails if the desk has gone.
+                os.listdir(draft)  # It makes an NFS client look again, and fails if the workspace has gone.
                 if time.monotonic() > deadline:
                     raise ResumerError(
                         f"rank {waiting[-1].rank} wrote its file, but as rank 0 sees it, {problem}. "
                         f"Every node must share {self.run.checkpoints}."
                     ) from None
                 time.sleep(0.1)
+
+
+def _require_ours(folder: Path) -> None:
+    if os.path.lexists(folder) and not check.is_ours(folder):
+        raise ResumerError(f"{folder} exists, and resumer did not write it. Give that folder another name.")

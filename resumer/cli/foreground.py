@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from resumer.control import submit
 from resumer.job.spec import Job
 from resumer.reports import text
+from resumer.rundir.enums import Wanted
 from resumer.rundir.layout import RunDir
 from resumer.rundir.logs import LogReader
 from resumer.rundir.records import Request
@@ -38,7 +39,7 @@ def run(job: Job) -> bool:
                     lead.send_signal(number)
                     continue
                 interrupted += 1
-                folder.ask(Request(submission.series, "pause"))
+                folder.ask(Request(submission.series, Wanted.PAUSE))
                 if interrupted == 1:
                     show("Saving, then pausing. Press Ctrl-C again to stop at once, without a save.\n")
                 elif number == signal.SIGINT:

@@ -8,13 +8,15 @@ from argparse import Namespace
 from resumer.cli.output import aside, print_json, say, write_output
 from resumer.control.find import find_runs
 from resumer.control.status import statuses
-from resumer.reports import page, text, timeline
+from resumer.reports import text, timeline
 
 
 def main(arguments: Namespace) -> None:
     found = statuses(list(dict.fromkeys(run for each in arguments.runs for run in find_runs(each))))
     accounts = [timeline.account(status, time.time()) for status in found]
     if arguments.output:
+        from resumer.reports import page  # Jinja is slow to import.
+
         write_output(
             arguments.output, page.page(list(zip(accounts, map(timeline.curves, found), strict=True)))
         )

@@ -14,6 +14,7 @@ from resumer.job import values
 from resumer.job.load import JobFile, load, require_code
 from resumer.job.render import render
 from resumer.job.spec import Job
+from resumer.rundir.enums import RunState
 from resumer.rundir.layout import RunDir
 
 if TYPE_CHECKING:
@@ -86,10 +87,10 @@ def follow_up(results: Sequence[Submitted], runs: Sequence[RunDir], wait: bool) 
         at = f" at step {status.step}" if status.progress else ""
         hint = (
             f" Go on with: resumer resume {shlex.quote(str(status.run.path))}"
-            if status.state == "paused"
+            if status.state == RunState.PAUSED
             else ""
         )
         say(f"{status.identity.name}: {status.state}{at}.{hint}")
         if status.error:
             aside(f"error: {status.error}")
-    return int(any(status.state in ("failed", "cancelled") for status in ended))
+    return int(any(status.state in (RunState.FAILED, RunState.CANCELLED) for status in ended))

@@ -14,6 +14,7 @@ from resumer.control.status import Status, attempts_of
 from resumer.job.load import load, load_recorded
 from resumer.job.values import show_duration
 from resumer.rundir import files
+from resumer.rundir.enums import Reason, RunState
 from resumer.rundir.layout import RunDir
 from resumer.schedulers.slurm import commands
 from resumer.schedulers.slurm.cluster import Cluster, Partition, Qos
@@ -107,7 +108,9 @@ def probe(cluster: Cluster, overrides: Sequence[str], tell: Callable[[str], None
         trial.start(file, file.job, local=False)
         tell("Submitted a probe. It has to get through the queue twice.")
         run = RunDir(file.job.run_dir)
-        (status,) = requests.wait([run], lambda s: not s.active or (s.state == "running" and s.step > 0))
+        (status,) = requests.wait(
+            [run], lambda s: not s.active or (s.state == RunState.RUNNING and s.step > 0)
+        )
         if status.active and status.submission and status.submission.job_id:
             commands.run(["scancel", f"--signal={file.job.preemption.signal}", status.submission.job_id])
         return _findings(requests.wait([run])[0])
@@ -116,9 +119,9 @@ def probe(cluster: Cluster, overrides: Sequence[str], tell: Callable[[str], None
 def _findings(status: Status) -> list[Finding]:
     attempts, report = attempts_of(status.run), files.read_json(status.run.path / "probe.json")
     nodes = attempts[0][0].nodes if attempts else []
-    shared = bool(nodes) and attempts[0][0].reason != "refused"
+    shared = bool(nodes) and attempts[0][0].reason != Reason.REFUSED
     started = bool(attempts and attempts[0][1])
-    stopped = bool(attempts) and attempts[0][0].reason == "preempted" and status.saved is not None
+    stopped = bool(attempts) and attempts[0][0].reason == Reason.PREEMPTED and status.saved is not None
     saved = status.saved
     speed = (
         f"{saved.bytes / 1e6 / saved.seconds:.0f} MB/s, synced, for {saved.bytes / 1e6:.0f} MB."
@@ -130,7 +133,11 @@ def _findings(status: Status) -> list[Finding]:
         Finding("Python and rendezvous", started, f"The ranks met. They run {report}."),
         Finding("signal and save", stopped, "A real signal led to a checkpoint."),
         Finding("write speed", bool(saved), speed),
-        Finding("requeue and resume", status.state == "completed", "The job came back, and went on from it."),
+        Finding(
+            "requeue and resume",
+            status.state == RunState.COMPLETED,
+            "The job came back, and went on from it.",
+        ),
     ]
     failed = next((number for number, step in enumerate(steps) if not step.ok), None)
     if failed is None:

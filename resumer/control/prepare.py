@@ -6,18 +6,20 @@ import contextlib
 import os
 import shutil
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from resumer.checkpoint import check
 from resumer.checkpoint.format.manifest import require_world_size
-from resumer.control.status import Status
+from resumer.control.status import Status, status_of
 from resumer.errors import InputError, Refused
 from resumer.job import secrets
 from resumer.job.load import JobFile, load_recorded, require_code
 from resumer.job.render import render
 from resumer.job.spec import Job
 from resumer.rundir import code_snapshot, files
+from resumer.rundir.enums import RunState
 from resumer.rundir.layout import RunDir
 
 
@@ -47,12 +49,18 @@ def prepare(
     before = load_recorded(run.job_file) if run.job_file.exists() else None
     unchanged = before is not None and (before.args, before.env) == (_hidden(job).args, _hidden(job).env)
     edited = code_snapshot.edited(job, run) if job.code.snapshot else []
-    if status.state == "completed" and unchanged and not options.refresh_code:
+    if status.state == RunState.COMPLETED and unchanged and not options.refresh_code:
         extend = "Pass --refresh-code to go on with the edited code, or" if edited else "Pass"
         return False, [f"{job.name} is complete, at step {status.step}. {extend} --fresh to start a new run."]
     require_fit(job, run)
+    if before and before.run_dir != run.path:
+        code_snapshot.relink(run, code_snapshot.root_of(before), code_snapshot.root_of(job))
     # With no checkpoint there is no run to keep the same, and the edit is most likely the fix.
-    refresh = options.refresh_code or not run.code.exists() or (status.state == "failed" and not status.saved)
+    refresh = (
+        options.refresh_code
+        or not run.code.exists()
+        or (status.state == RunState.FAILED and not status.saved)
+    )
     if refresh or not job.code.snapshot:
         require_code(file)
     if refresh and job.code.snapshot:
@@ -71,6 +79,44 @@ def prepare(
     return True, notes
 
 
+def make_room_for_sweep(file: JobFile, options: Options, undo: contextlib.ExitStack) -> list[str]:
+    """A sweep's members lie in the job's run_dir, which therefore must not be a run itself."""
+    if not file.is_sweep or not (run := RunDir(file.job.run_dir)).exists():
+        return []
+    if not options.fresh or status_of(run).active:
+        raise InputError(
+            f"{run.path} is a single run, so it cannot hold the members of a sweep.\n"
+            "Give the sweep another name or run_dir. Or, once that run has stopped, pass --fresh to set it aside."
+        )
+    return [f"The old run is now {_set_aside(run, undo)}."]
+
+
+def relocated(job: Job, run: RunDir, undo: contextlib.ExitStack) -> tuple[Job, Callable[[Path], Path]]:
+    """A recorded job whose run directory was copied or moved, and where each path of its project is now."""
+    if job.run_dir == run.path:
+        return job, lambda path: path
+    old = Path(os.path.commonpath([job.run_dir, code_snapshot.root_of(job)]))
+    depth = len(job.run_dir.relative_to(old).parts)
+    new = run.path.parents[depth - 1] if 0 < depth <= len(run.path.parents) else old
+
+    def there(path: Path) -> Path:
+        return new / path.relative_to(old) if path.is_relative_to(old) else path
+
+    if new != old and os.path.exists(there(job.script or job.workdir)):  # The whole project came along.
+        root = code_snapshot.root_of(job)
+        code_snapshot.relink(run, root, there(root))
+        code = replace(job.code, root=job.code.root and there(job.code.root))
+        job = replace(job, script=job.script and there(job.script), workdir=there(job.workdir), code=code)
+    elif run.is_copy_of(job.run_dir):
+        raise InputError(
+            f"{run.path} is a copy of {job.run_dir}, and would write into its project, {job.workdir}.\n"
+            f"Submit a job file instead: resumer submit JOB --set run_dir={run.path}"
+        )
+    job = replace(job, run_dir=run.path)
+    replace_until_undone(run.job_file, render(job), undo)
+    return job, there
+
+
 def require_fit(job: Job, run: RunDir) -> None:
     """The restart checks that can be made before the job waits in a queue."""
     if (manifest := check.newest_manifest(run.checkpoints)) is None:
@@ -87,10 +133,15 @@ def require_fit(job: Job, run: RunDir) -> None:
     except Refused as refusal:
         raise InputError(str(refusal)) from None
     before = load_recorded(run.job_file) if run.job_file.exists() else None
-    args = list(_hidden(job).args)
-    saved = manifest.started_with.get("args", args)
+    args = secrets.hide_arguments(job.args, {})
+    saved = secrets.hide_arguments(manifest.started_with.get("args", args), os.environ)
     # A script may rewrite sys.argv. Its own check, at start, is then the only one that can judge.
-    if saved != args and before and list(before.args) != args and "args" not in job.allow_changes:
+    if (
+        saved != args
+        and before
+        and secrets.hide_arguments(before.args, os.environ) != args
+        and "args" not in job.allow_changes
+    ):
         raise InputError(
             f"{run.path} cannot go on as the same run: its args changed from {saved} to {args}.\n"
             "Change them back, accept them with --set allow_changes=args, or pass --fresh to start a new run."
@@ -118,9 +169,9 @@ def _hidden(job: Job) -> Job:
 
 def _recorded(job: Job) -> str:
     for name, value in secrets.among({**os.environ, **job.env}).items():
-        if any(value in text for text in (*job.args, *job.setup, *job.notify)) and len(value) >= 12:
+        if any(value in text for text in (*job.setup, *job.notify, *job.slurm.values())) and len(value) >= 12:
             raise InputError(
-                f"the value of {name} stands in args, setup or notify, which the run directory records.\n"
+                f"the value of {name} stands in setup, notify or slurm, which the run directory records.\n"
                 f"Read it from the environment instead, as ${name}."
             )
     return render(job)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from resumer.control.status import Status, scheduler_of, statuses
 from resumer.errors import ResumerError
+from resumer.rundir.enums import RunState, Wanted
 from resumer.rundir.layout import RunDir, token
 from resumer.rundir.records import Request, Submission
 
@@ -32,9 +33,9 @@ def wait(
 def pause(runs: Sequence[RunDir]) -> list[Status]:
     for status in statuses(runs):
         if status.active and status.submission:
-            if status.run.requested(status.submission.series) != "cancel":
-                status.run.ask(Request(status.submission.series, "pause"))
-            if status.state == "pending":
+            if status.run.requested(status.submission.series) != Wanted.CANCEL:
+                status.run.ask(Request(status.submission.series, Wanted.PAUSE))
+            if status.state == RunState.PENDING:
                 scheduler_of(status.submission).withdraw(status.run, status.submission)
     return wait(runs)
 
@@ -43,12 +44,12 @@ def cancel(runs: Sequence[RunDir]) -> list[Status]:
     for status in statuses(runs):
         submission = status.submission
         if status.active and submission:
-            status.run.ask(Request(submission.series, "cancel"))
+            status.run.ask(Request(submission.series, Wanted.CANCEL))
             scheduler_of(submission).withdraw(status.run, submission)
-        elif status.state in ("paused", "failed"):
+        elif status.state in (RunState.PAUSED, RunState.FAILED):
             # A series with nothing in it but the request.
             series, scheduler = token(), submission.scheduler if submission else "local"
-            status.run.ask(Request(series, "cancel"))
+            status.run.ask(Request(series, Wanted.CANCEL))
             job_file = submission.job_file if submission else None
             status.run.write_submission(
                 Submission(series, token(), scheduler, time.time(), job_file=job_file)
@@ -60,8 +61,8 @@ def preempt(runs: Sequence[RunDir]) -> list[Status]:
     found = statuses(runs)
     attempts = {}
     for status in found:
-        if status.state == "running" and status.last and not status.run.requested(status.last.series):
-            status.run.ask(Request(status.last.series, "preempt", status.last.number))
+        if status.state == RunState.RUNNING and status.last and not status.run.requested(status.last.series):
+            status.run.ask(Request(status.last.series, Wanted.PREEMPT, status.last.number))
             attempts[status.run] = status.last.number
     if not attempts:
         raise ResumerError(f"{found[0].identity.name} is {found[0].state}, so there is nothing to preempt.")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from resumer.errors import ResumerError
 from resumer.rundir import states
+from resumer.rundir.enums import QueueState, RunState
 from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Attempt, Identity, Progress, Saved, Submission
 from resumer.rundir.states import Answer
@@ -20,11 +21,13 @@ _LOOK_BACK = 25
 
 @dataclass(frozen=True)
 class Status:
+    """A run's records, and the state that follows from them."""
+
     run: RunDir
     identity: Identity
     submission: Submission | None
     last: Attempt | None
-    state: str
+    state: RunState
     error: str | None
     waiting_for: str | None
     progress: Progress | None
@@ -42,8 +45,13 @@ class Status:
 
     @property
     def exact(self) -> bool | None:
-        """None for a script that does not use resumer."""
-        return not self.progress.inexact if self.progress else None
+        """None if that is not known, as for a script that does not use resumer."""
+        return self.progress.exact if self.progress else None
+
+    @property
+    def warnings(self) -> list[str]:
+        advice = self.last.history.advice if self.last else None
+        return [*(self.progress.warnings if self.progress else []), *filter(None, [advice])]
 
 
 def scheduler_of(submission: Submission) -> Scheduler:
@@ -89,14 +97,16 @@ def _status(
 ) -> Status:
     if (
         answer
-        and answer.kind in ("ended", "cancelled")
+        and answer.kind in (QueueState.ENDED, QueueState.CANCELLED)
         and (run.submission(), run.last_record()) != (submission, last)
     ):
         return status_of(run)  # It moved on between the reading and the asking.
     request = run.requested(submission.series) if submission and answer else None
-    name, error = states.derive(submission, last, request, answer or Answer("ended"))
+    name, error = states.derive(submission, last, request, answer or Answer(QueueState.ENDED))
     waiting = (
-        answer.detail if answer and answer.kind in ("queued", "unknown") and name in states.ACTIVE else None
+        answer.detail
+        if answer and answer.kind in (QueueState.QUEUED, QueueState.UNKNOWN) and name in states.ACTIVE
+        else None
     )
     numbers = range(last.number, max(0, last.number - _LOOK_BACK), -1) if last else ()
     progress = next(filter(None, (run.attempt(number).progress() for number in numbers)), None)

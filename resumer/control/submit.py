@@ -17,6 +17,7 @@ from resumer.job import secrets
 from resumer.job.load import JobFile, load, load_recorded
 from resumer.job.spec import Job
 from resumer.rundir import lock, presence, registry
+from resumer.rundir.enums import RunState
 from resumer.rundir.layout import RunDir, token
 from resumer.rundir.records import Submission
 from resumer.schedulers.local import Local
@@ -39,7 +40,8 @@ def runs_here(local: bool) -> bool:
 def submit(file: JobFile, *, local: bool, options: Options) -> Submitted:
     result = Submitted(runs_here(local))
     runs = [RunDir(member.run_dir) for member in file.members]
-    with _starting(runs) as undo:
+    with _starting(runs, file.job.run_dir) as undo:
+        result.notes += prepare.make_room_for_sweep(file, options, undo)
         known = {status.run: status for status in statuses([run for run in runs if run.exists()])}
         for member, run in zip(file.members, runs, strict=True):
             start, notes = prepare.prepare(file, member, known.get(run), options, undo)
@@ -53,17 +55,19 @@ def resume(run: RunDir, *, local: bool) -> Submitted:
     """With the job as the run recorded it, on the scheduler that it was on."""
     with _starting([run]) as undo:
         status = status_of(run)
-        name, submission = status.identity.name, status.submission
-        if status.active or status.state == "completed":
+        name, submission = status.identity.name, run.recorded_submission()
+        if status.active or status.state == RunState.COMPLETED:
             return Submitted(local, notes=[f"{name} is already {status.state}."])
         if not run.job_file.exists():
             raise InputError(f"{name} was started without a job file. Start its script again to go on.")
         job_file = submission.job_file if submission else None
-        if status.state == "cancelled":
+        if status.state == RunState.CANCELLED:
             raise InputError(
                 f"{name} was cancelled. To go on all the same: resumer submit {job_file or 'JOB'}"
             )
-        job = _with_secrets(replace(load_recorded(run.job_file), run_dir=run.path), job_file)
+        job, there = prepare.relocated(load_recorded(run.job_file), run, undo)
+        job_file = job_file and str(there(Path(job_file)))
+        job = _with_secrets(job, job_file)
         prepare.require_fit(job, run)
         result = Submitted(
             runs_here(local or (submission is not None and submission.scheduler != "slurm")), [job]
@@ -77,6 +81,7 @@ def new_runs(file: JobFile) -> Iterator[list[RunDir]]:
     """Make the job's run directories, and start nothing. If the block fails, they are removed again."""
     runs = [RunDir(member.run_dir) for member in file.members]
     with _starting(runs) as undo:
+        prepare.make_room_for_sweep(file, Options(), undo)
         for member, run in zip(file.members, runs, strict=True):
             if run.exists():
                 raise InputError(f"{run.path} is a run already. Give the job another name or run_dir.")
@@ -94,19 +99,20 @@ def start_here(job: Job) -> Local:
 
 
 @contextlib.contextmanager
-def _starting(runs: Sequence[RunDir]) -> Iterator[contextlib.ExitStack]:
+def _starting(runs: Sequence[RunDir], folder: Path | None = None) -> Iterator[contextlib.ExitStack]:
     """Hold the runs' locks. If anything fails, the steps on the yielded stack are taken back."""
     made = [folder for folder in runs[0].path.parents if not folder.exists()]
     try:
         with contextlib.ExitStack() as locks, contextlib.ExitStack() as undo:
-            for run in runs:
-                locks.enter_context(lock.starting(run.path))
+            # A single run in a sweep's folder may be set aside, and would take the members' locks along.
+            for path in [folder] if folder and RunDir(folder).exists() else [run.path for run in runs]:
+                locks.enter_context(lock.starting(path))
             yield undo
             undo.pop_all()
     finally:
-        for folder in made:
+        for parent in made:
             with contextlib.suppress(OSError):
-                folder.rmdir()  # It fails unless it is still empty.
+                parent.rmdir()  # It fails unless it is still empty.
 
 
 def _hand_over(

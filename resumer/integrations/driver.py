@@ -8,33 +8,43 @@ from typing import Any
 import torch
 
 from resumer.training.data.base import END, Context, Source
+from resumer.training.exits import Exit
+from resumer.training.position import LoopPosition, Site
 from resumer.training.run import Run
 
 
 class Driver:
     """The framework calls `begin`, then `begin_epoch`, `fetch` and `end_epoch` as it goes, then `finish`."""
 
-    def __init__(self, run: Run) -> None:
-        self.run, self.loop = run, run._loop
-        self._turns: Generator[Any, None, None] | None = None
+    def __init__(self, run: Run, name: str) -> None:
+        self.run, self.loop, self._name = run, run._loop, name
+        self._batches: Generator[Any, None, None] | None = None
         self._source: _Endable | None = None
         self._open = False
 
     def begin(self, total_steps: int | None) -> bool:
         """Restores the tracked state. False if an earlier attempt has been through this training."""
-        self._open = self.loop.open()
+        self.run._loops.close_left()
+        self._open = self.loop.open(Site.here(self._name))
         self.loop.reporter.progress.total_steps = total_steps
         return self._open
+
+    def resumes_at(self) -> tuple[LoopPosition | None, bool]:
+        """Before `begin`: the checkpoint's position if it is yet to be reached, and whether it is in this loop."""
+        position, saved = self.loop.position, self.loop.saved
+        return saved, saved is not None and position.history.find(Site.here(self._name), position.loop)[
+            0
+        ] == saved.loop
 
     def begin_epoch(self, epoch: int, source: Source) -> None:
         self.loop.begin_epoch(epoch)
         self._source = _Endable(source)
-        self._turns = self.loop.turns(self._source)
+        self._batches = self.loop.iterate(Site(self._name), self._source, lambda: Exit.ERROR)
 
     def fetch(self) -> Any:
         """The next batch, or END. This is the boundary at which the run saves, stops and is restored."""
-        assert self._turns is not None
-        return next(self._turns, END)
+        assert self._batches is not None
+        return next(self._batches, END)
 
     def end_epoch(self) -> None:
         """Frameworks count batches themselves, and do not ask for one after the last."""
@@ -45,8 +55,8 @@ class Driver:
 
     def finish(self, *, for_good: bool) -> None:
         if self._open:
-            self.loop.place.finished, self._open = for_good, False
-            self.loop.close()
+            self._open = False
+            self.loop.close(for_good=for_good)
 
     def log(self, values: Mapping[str, Any]) -> None:
         def is_number(value: object) -> bool:
@@ -56,12 +66,14 @@ class Driver:
 
 
 class Wrapped(Source):
+    """A source that passes its calls on to another."""
+
     def __init__(self, inner: Source) -> None:
         super().__init__(inner.length)
         self.inner, self.signature = inner, inner.signature
 
-    def begin(self, context: Context, turn: int, saved: Mapping[str, Any] | None) -> None:
-        self.inner.begin(context, turn, saved)
+    def begin(self, context: Context, index: int, saved: Mapping[str, Any] | None) -> None:
+        self.inner.begin(context, index, saved)
 
     def position(self) -> dict[str, Any]:
         return self.inner.position()

@@ -1,22 +1,24 @@
-"""`resumer.transformers.attach(trainer)`. One turn is one optimizer step, with all its accumulated batches.
+"""`resumer.transformers.attach(trainer)`. One iteration is one optimizer step, with all its accumulated batches.
 
 The private names of the Trainer that resumer needs are in this file.
 """
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
-from unittest import mock
 
+import transformers.trainer
 from transformers import TrainerCallback
 from transformers.trainer_callback import ExportableState
 
 from resumer.errors import InputError
 from resumer.integrations.driver import Driver, StateOf, Wrapped
-from resumer.training import run as runs
+from resumer.training import start as runs
 from resumer.training.data.base import END, Context, Source
 from resumer.training.data.choose import source_for
+from resumer.training.patches import base
 from resumer.training.run import Run
 
 _PROGRESS = (
@@ -28,7 +30,19 @@ _TIMINGS = ("_runtime", "_per_second", "_preparation_time")
 
 
 def attach(trainer: Any, **start_options: Any) -> Run:
-    """Call it before `trainer.train()`. Keyword arguments go to `resumer.start`."""
+    """Make a Trainer save, stop and resume exactly. Call it on every rank, before `trainer.train()`.
+
+    Args:
+        trainer: A `transformers.Trainer`.
+        start_options: Passed on to `resumer.start`, unless the script has called that by itself.
+
+    Returns:
+        The run. One of its steps is one optimizer step.
+
+    Example:
+        resumer.transformers.attach(trainer)
+        trainer.train()
+    """
     if not all(hasattr(trainer, name) for name in ("_run_epoch", "_init_training_state")):
         raise InputError("attach needs a Trainer of transformers 5.20 or a later 5.x. Upgrade transformers.")
     if trainer.is_deepspeed_enabled or trainer.args.auto_find_batch_size:
@@ -52,9 +66,9 @@ class _Grouped(Wrapped):
         batch_size = inner.signature.get("batch_size")
         self.signature = {**inner.signature, "batch_size": batch_size and batch_size * size}
 
-    def begin(self, context: Context, turn: int, saved: Mapping[str, Any] | None) -> None:
+    def begin(self, context: Context, index: int, saved: Mapping[str, Any] | None) -> None:
         inner = saved and {**saved, "signature": saved["inner_signature"]}
-        self.inner.begin(context, turn * (saved["size"] if saved else self.size), inner)
+        self.inner.begin(context, index * (saved["size"] if saved else self.size), inner)
 
     def position(self) -> dict[str, Any]:
         return {**self.inner.position(), "inner_signature": self.inner.signature, "size": self.size}
@@ -68,7 +82,7 @@ class _Grouped(Wrapped):
 
 class _Follower(TrainerCallback):  # type: ignore[misc]
     def __init__(self, trainer: Any, run: Run) -> None:
-        self.trainer, self.run, self.driver = trainer, run, Driver(run)
+        self.trainer, self.run, self.driver = trainer, run, Driver(run, "Trainer")
         self._theirs = {name: getattr(trainer, name) for name in ("_init_training_state", "_run_epoch")}
         trainer._init_training_state, trainer._run_epoch = self._where_to_start, self._run_epoch
         trainer.get_batch_samples = self._batches
@@ -82,12 +96,12 @@ class _Follower(TrainerCallback):  # type: ignore[misc]
         if checkpoint:
             raise InputError("resumer resumes the run by itself. Remove resume_from_checkpoint.")
         self._theirs["_init_training_state"](max_steps, per_epoch, epochs, None, trial)
-        loop = self.driver.loop
-        if (saved := loop.saved) is None:
+        saved, in_this_loop = self.driver.resumes_at()
+        if saved is None:
             return 0, 0
-        if saved.turn is not None and saved.loop == loop.place.loop + 1:
-            return saved.epoch or 0, saved.turn * self.trainer.args.gradient_accumulation_steps
-        over = saved.finished or saved.loop > loop.place.loop + 1 or self.run.step >= max_steps
+        if saved.iteration is not None and in_this_loop:
+            return saved.epoch or 0, saved.iteration * self.trainer.args.gradient_accumulation_steps
+        over = saved.finished or not in_this_loop or self.run.step >= max_steps
         return epochs if over else min(saved.epoch or 0, self.run.step // per_epoch), 0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -105,7 +119,11 @@ class _Follower(TrainerCallback):  # type: ignore[misc]
         )
         args.ignore_data_skip = False
         # Releases with no `get_resumed_dataloader` call this function instead.
-        with mock.patch("transformers.trainer.skip_first_batches", lambda loader, *_: loader, create=True):
+        with contextlib.ExitStack() as patches:
+            if hasattr(transformers.trainer, "skip_first_batches"):
+                patches.callback(
+                    base.replace(transformers.trainer, "skip_first_batches", lambda loader, *_: loader)
+                )
             self._theirs["_run_epoch"](
                 **arguments | {"epoch": epoch, "train_dataloader": (), "resume_from_checkpoint": ""}
             )

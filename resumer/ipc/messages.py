@@ -9,25 +9,26 @@ from __future__ import annotations
 import json
 import os
 import re
-from dataclasses import dataclass
 from typing import Any
+
+import msgspec
+
+from resumer.ipc.status_page import Outcome
 
 _PART = 800
 _LINE = re.compile(rb"@resumer ([0-9]+) ([+.]) (.*)")
 
-Message = dict[str, Any]
 
-
-@dataclass(frozen=True)
-class RankReport:
+class RankReport(msgspec.Struct, frozen=True):
     """What a supervisor knows of one rank when the attempt ends."""
 
     rank: int
     node: str
-    outcome: int = 0
+    outcome: Outcome = Outcome.NONE
     status: int | None = None
-    """torchrun's word on how the process ended, if it was the first on its node to fail."""
+    """The exit status as torchrun reports it, if the rank was the first on its node to fail."""
     armed: bool = False
+    """It had called `resumer.start`."""
     looping: bool = False
     told_to_stop: bool = False
     """It was sent a real signal, having not yet called `resumer.start`."""
@@ -39,9 +40,82 @@ class RankReport:
     stack: str | None = None
 
 
+class _Message(msgspec.Struct, frozen=True, tag_field="kind", tag=str.lower):
+    """A lead that is running starts the supervisors of a newer release, so names and fields must stay."""
+
+
+class Hello(_Message, frozen=True):
+    """A node is up, and says whether it sees the run directory and where torchrun could listen."""
+
+    name: str
+    shared: bool
+    host: str = ""
+    port: int = 0
+
+
+class Pulse(_Message, frozen=True):
+    """A node's heartbeat. The flags hold for any of its ranks, and the counts are their sums."""
+
+    failed: bool = False
+    armed: bool = False
+    looping: bool = False
+    saving: bool = False
+    beats: int = 0
+    moves: int = 0
+
+
+class Signal(_Message, frozen=True):
+    """A node or one of its ranks received a stop signal."""
+
+    signal: int
+
+
+class Ended(_Message, frozen=True):
+    """A node's ranks are gone. `problem` is a fault of the whole node."""
+
+    ranks: list[RankReport]
+    problem: str | None
+
+
+class Go(_Message, frozen=True):
+    """Start torchrun, with this address for the rendezvous."""
+
+    host: str
+    port: int
+
+
+class Stop(_Message, frozen=True):
+    """Ask the ranks to save and exit."""
+
+    signal: int
+
+
+class Kill(_Message, frozen=True):
+    stacks: bool
+    """Whether to record the ranks' stacks first."""
+
+
+class Dismiss(_Message, frozen=True):
+    """The attempt is over."""
+
+
+Report = Hello | Pulse | Signal | Ended
+"""From a node to the lead."""
+
+Order = Go | Stop | Kill | Dismiss
+"""From the lead to every node."""
+
+Message = Report | Order
+
+
+def _fields(message: msgspec.Struct) -> dict[str, Any]:
+    tag = message.__struct_config__.tag
+    return {**({"kind": tag} if tag else {}), **msgspec.structs.asdict(message)}
+
+
 def send(descriptor: int, sender: int, message: Message) -> bool:
     """False if the other end has gone."""
-    text = json.dumps(message, default=vars)
+    text = json.dumps(message, default=_fields)
     try:
         for start in range(0, len(text), _PART):
             more = "+" if start + _PART < len(text) else "."
@@ -52,6 +126,8 @@ def send(descriptor: int, sender: int, message: Message) -> bool:
 
 
 class Reader:
+    """Puts the messages on one pipe together again."""
+
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
         self.closed = False
@@ -74,5 +150,5 @@ class Reader:
             sender = int(match[1])
             self._parts[sender] = self._parts.get(sender, b"") + match[3]
             if match[2] == b".":
-                messages.append((sender, json.loads(self._parts.pop(sender))))
+                messages.append((sender, msgspec.convert(json.loads(self._parts.pop(sender)), Message)))
         return messages

@@ -6,6 +6,7 @@ the rank one store, and keeps that traffic off the shared file system.
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import mmap
 import os
@@ -13,11 +14,15 @@ import os
 ENV_FOLDER = "RESUMER_BOARD"
 ENV_ATTEMPT = "RESUMER_ATTEMPT"
 
+MAX_ERROR_CHARS = 20_000
+
 STOPPED_STATUS = 75
 """The exit status of a process that saved and stopped: EX_TEMPFAIL, "try again later"."""
 
 
 class Slot(enum.IntEnum):
+    """The numbers on the page."""
+
     PID = 0
     ARMED = 1
     """The script has called `resumer.start`, so it reads STOP."""
@@ -27,7 +32,7 @@ class Slot(enum.IntEnum):
     """A stop signal that the rank itself received."""
     STEP = 4
     BEATS = 5
-    """Counts turns, replayed batches and blocks of checkpoint I/O."""
+    """Counts iterations, replayed batches and blocks of checkpoint I/O."""
     MOVES = 6
     """Counts the times that the main thread was seen in a new place."""
     TICKS = 7
@@ -38,9 +43,13 @@ class Slot(enum.IntEnum):
     OUTCOME = 10
     WRITING = 11
     """The part of SAVING in which the rank waits for storage, and not for other ranks."""
+    RESTORING = 12
+    """A checkpoint was selected, and the script has not yet reached the point where it was saved."""
 
 
 class Outcome(enum.IntEnum):
+    """How a rank's script ended."""
+
     NONE = 0
     FINISHED = 1
     STOPPED = 2
@@ -49,11 +58,14 @@ class Outcome(enum.IntEnum):
 
 
 class RankStatus:
+    """One rank's page, indexed by `Slot`. Any thread may read or write it."""
+
     SIZE = 8 * len(Slot)
 
     def __init__(self, folder: str | None = None, local_rank: int = 0) -> None:
-        """With no folder, a private board that nobody reads."""
+        """With no folder, a private page that nobody reads."""
         self.path = os.path.join(folder, str(local_rank)) if folder else None
+        self.error: str | None = None
         if self.path:
             descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600)
             try:
@@ -76,6 +88,14 @@ class RankStatus:
 
     def beat(self) -> None:
         self._slots[Slot.BEATS] += 1
+
+    def fail(self, outcome: Outcome, error: str) -> None:
+        """End the attempt as a failure, with this text."""
+        self.error = error
+        if self.path:
+            with contextlib.suppress(OSError), open(self.error_file, "w", errors="replace") as file:
+                file.write(error[-MAX_ERROR_CHARS:])
+        self[Slot.OUTCOME] = outcome
 
     @property
     def error_file(self) -> str:

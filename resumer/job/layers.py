@@ -5,14 +5,12 @@ from __future__ import annotations
 import difflib
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import fields
 from pathlib import Path
-from typing import Any
 
 from resumer.errors import InputError
 from resumer.job import document
 from resumer.job.document import Node
-from resumer.job.spec import Job, Key
+from resumer.job.spec import KEYS
 
 SITE_FILE = "/etc/resumer/config.yaml"
 
@@ -34,18 +32,6 @@ _ONLY_IN_JOBS = ("name", "script", "module", "args", "run_dir", "workdir", "swee
 
 Flat = dict[str, Node]
 """Values by dotted key."""
-
-
-def keys_of(section: Any = Job, prefix: str = "") -> dict[str, Key]:
-    found = {}
-    for item in fields(section):
-        found[prefix + item.name] = key = item.metadata["key"]
-        if key.shape == "section":
-            found.update(keys_of(item.default_factory, f"{prefix}{item.name}."))
-    return found
-
-
-KEYS = {**keys_of(), "sweep": Key("Several runs from one file.", shape="sweep")}
 
 
 def stack(path: Path, overrides: Sequence[str]) -> Flat:

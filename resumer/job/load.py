@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from resumer.errors import InputError
-from resumer.job import document, layers, sweep, values
+from resumer.job import document, layers, secrets, sweep, values
 from resumer.job.document import Node
 from resumer.job.layers import Flat
 from resumer.job.spec import Job, Key
@@ -65,8 +65,17 @@ def load(path: Path, overrides: Sequence[str] = ()) -> JobFile:
         )
     _check(job, flat, path)
     members, parallel = sweep.expand(job, flat["sweep"]) if "sweep" in flat else ((job,), None)
+    job, members = _concealed(job), tuple(map(_concealed, members))
     origins = {key: node.where for key, node in flat.items()}
     return JobFile(Path(os.path.abspath(path)), job, members, parallel, origins, tuple(notes))
+
+
+def _concealed(job: Job) -> Job:
+    """Secrets in the commands travel as variables, like those in `env`."""
+    env = {**os.environ, **job.env}
+    args, in_args = secrets.conceal(job.args, env, "ARGS")
+    container, in_container = secrets.conceal(job.container, env, "CONTAINER")
+    return replace(job, args=tuple(args), container=tuple(container), env=job.env | in_args | in_container)
 
 
 def load_recorded(path: Path) -> Job:

@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 HIDDEN = "<hidden>"
 
-_NAME = re.compile(r"(^|_)(TOKEN|SECRETS?|PASSWORD|PASSWD|PASS|KEY|APIKEY|CREDENTIALS?|AUTH|WEBHOOK)(_|$)")
-_PASSWORD_IN_URL = re.compile(r"://[^/\s:@]*:[^/\s@]+@")
+_NAME = re.compile(
+    r"(^|_)(SECRETS?|PASS|KEY|CREDENTIALS?|AUTH|WEBHOOK|PAT|TOKEN)(_|$)|(PASSWORD|PASSWD|PASSPHRASE|APIKEY|_PWD)(_|$)"
+)
+_PASSWORD_IN_URL = re.compile(r"://[^/\s:@]*:([^/\s@]+)@")
+# Narrower than for variables: `--sort-key` and `--pad_token` are no secrets.
+_OPTION = re.compile(
+    r"(?i)--?([\w.-]*(password|passwd|secret|(api|access|auth|hf|hub|wandb)[-_]?(key|token))|token)"
+)
+_ASSIGNMENT = re.compile(r"(?:^|[=,\s])([A-Z][A-Z0-9_]*)=([^,\s]+)")
+_PLACEHOLDER = re.compile(r"<hidden:(\w+)>")
 _SHORTEST = 6  # Hiding "1" or "true" would garble all other text, and protect nothing.
 
 
@@ -26,3 +34,42 @@ def hide(text: str, env: Mapping[str, str]) -> str:
     for value in sorted(set(among(env).values()) - {HIDDEN}, key=len, reverse=True):
         text = text.replace(value, HIDDEN)
     return text
+
+
+def hide_arguments(words: Sequence[str], env: Mapping[str, str]) -> list[str]:
+    return [_PLACEHOLDER.sub(HIDDEN, word) for word in conceal(words, env, "ARGS")[0]]
+
+
+def conceal(words: Sequence[str], env: Mapping[str, str], label: str) -> tuple[list[str], dict[str, str]]:
+    """A command with a placeholder for each secret in it, and the variables from which `reveal` fills those in."""
+    known = {value: name for name, value in among(env).items() if not name.startswith("RESUMER_")}
+    for number, value in enumerate(_spelled_out(words), 1):
+        if len(value) >= _SHORTEST and not value.startswith("<hidden"):
+            known.setdefault(value, f"RESUMER_{label}_SECRET_{number}")
+    known.pop(HIDDEN, None)
+    if not known:
+        return list(words), {}
+    used: dict[str, str] = {}
+
+    def placeholder(match: re.Match[str]) -> str:
+        used[known[match[0]]] = match[0]
+        return f"<hidden:{known[match[0]]}>"
+
+    pattern = re.compile("|".join(map(re.escape, sorted(known, key=len, reverse=True))))
+    return [pattern.sub(placeholder, word) for word in words], used
+
+
+def reveal(words: Sequence[str], env: Mapping[str, str]) -> list[str]:
+    return [_PLACEHOLDER.sub(lambda match: env.get(match[1], match[0]), word) for word in words]
+
+
+def _spelled_out(words: Sequence[str]) -> Iterator[str]:
+    """The values that a command itself marks as secret."""
+    for before, word in zip(["", *words], words, strict=False):
+        option, _, value = word.partition("=")
+        if _OPTION.fullmatch(before) and not word.startswith("-"):
+            yield word
+        elif _OPTION.fullmatch(option):
+            yield value
+        yield from (value for name, value in _ASSIGNMENT.findall(word) if is_secret(name, value))
+        yield from _PASSWORD_IN_URL.findall(word)

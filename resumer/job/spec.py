@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,6 +17,8 @@ Shape = Literal["scalar", "words", "lines", "table", "section", "sweep"]
 
 @dataclass(frozen=True)
 class Key:
+    """How one key of a job file is documented, read and shown."""
+
     help: str
     parse: Callable[..., Any] = values.word
     show: Callable[[Any], Any] = lambda value: value
@@ -107,3 +109,16 @@ class Job:
     def world_size(self) -> int:
         """The number of processes when every node that the job may use is free."""
         return self.nodes.most * self.procs_per_node
+
+
+def _keys_of(section: Any = Job, prefix: str = "") -> dict[str, Key]:
+    found = {}
+    for item in fields(section):
+        found[prefix + item.name] = key = item.metadata["key"]
+        if key.shape == "section":
+            found.update(_keys_of(item.default_factory, f"{prefix}{item.name}."))
+    return found
+
+
+KEYS = {**_keys_of(), "sweep": Key("Several runs from one file.", shape="sweep")}
+"""Every key of a job file, by its dotted name."""

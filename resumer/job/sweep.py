@@ -51,6 +51,8 @@ def _member(job: Job, point: dict[str, Node]) -> Job:
         if not isinstance(node.value, str):
             raise node.error(f"sweep.{key}", "expected one value.")
         if key.startswith("-"):
+            if secrets.conceal([key, node.value], {}, "ARGS")[1]:
+                raise node.error(f"sweep.{key}", "looks like a secret, and would become a folder's name.")
             args += [key, node.value]
         elif re.fullmatch(r"env\.[A-Za-z_][A-Za-z0-9_]*", key):
             if secrets.is_secret(key[4:], node.value):

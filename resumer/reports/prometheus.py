@@ -7,13 +7,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from resumer.control.status import Status
-
-STATES = ("pending", "running", "paused", "completed", "failed", "cancelled")
+from resumer.rundir.enums import RunState
 
 _METRICS = {
     "run_state": ("gauge", "1 for the state that the run is in, 0 for the others."),
     "step": ("gauge", "Finished steps."),
-    "exact": ("gauge", "0 if the run is known to have left the path of an uninterrupted one."),
+    "exact": ("gauge", "1 if the run is exact, 0 if it is not. Absent while that is not known."),
     "goodput_ratio": ("gauge", "The share of the time on nodes that went into training that lasted."),
     "last_progress_timestamp_seconds": ("gauge", "When the last step ended, or the attempt started."),
     "attempt_start_timestamp_seconds": ("gauge", "When the newest attempt started."),
@@ -35,10 +34,11 @@ def samples(status: Status, account: dict[str, Any]) -> list[Sample]:
 
 
 def _values(status: Status, account: dict[str, Any]) -> Iterator[Sample]:
-    yield from (("run_state", {"state": state}, float(state == status.state)) for state in STATES)
+    yield from (("run_state", {"state": state.value}, float(state == status.state)) for state in RunState)
     yield "step", {}, status.step
+    if status.exact is not None:
+        yield "exact", {}, float(status.exact)
     if status.progress and status.last:
-        yield "exact", {}, float(bool(status.exact))
         yield "last_progress_timestamp_seconds", {}, max(status.progress.updated, status.last.started)
         yield "attempt_start_timestamp_seconds", {}, status.last.started
     if account["goodput"] is not None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from resumer.control.status import Status, attempts_of
 from resumer.reports import text
+from resumer.rundir.enums import Reason, RunState
 
 SHOWN_ATTEMPTS = 10
 SHOWN_VALUES = 3
@@ -34,7 +35,8 @@ def as_json(status: Status) -> dict[str, Any]:
         "error": status.error,
         "exact": status.exact,
         "inexact_because": progress.inexact if progress else [],
-        "warnings": progress.warnings if progress else [],
+        "unrestored": progress.unrestored if progress else [],
+        "warnings": status.warnings,
         "scheduler": submission.scheduler if submission else None,
         "job_id": submission.job_id if submission else None,
         "waiting_for": status.waiting_for,
@@ -64,7 +66,7 @@ def _unrecorded_reason(status: Status, is_last: bool) -> str | None:
     """For an attempt whose lead was killed, until the next lead records it."""
     if is_last and status.active:
         return None
-    return status.state if is_last and status.state in ("paused", "cancelled") else "crashed"
+    return status.state if is_last and status.state in (RunState.PAUSED, RunState.CANCELLED) else "crashed"
 
 
 def world_size(status: Status) -> int | None:
@@ -82,13 +84,13 @@ def _steps(status: Status) -> str:
     if not status.progress and status.last:
         return ""
     total = status.progress and status.progress.total_steps
-    return f"{status.step}/{total}" if total and status.state != "completed" else str(status.step)
+    return f"{status.step}/{total}" if total and status.state != RunState.COMPLETED else str(status.step)
 
 
 def _pace(status: Status) -> tuple[str, str]:
     """The rate, and the time to finish."""
     progress = status.progress
-    if status.state != "running" or not progress or not (seconds := progress.step_seconds):
+    if status.state != RunState.RUNNING or not progress or not (seconds := progress.step_seconds):
         return "", ""
     rate = f"{1 / seconds:.3g}/s" if seconds < 1 else f"{seconds:.3g} s/step"
     return rate, text.span((progress.total_steps - progress.step) * seconds) if progress.total_steps else ""
@@ -100,7 +102,9 @@ def _note(status: Status) -> str:
     if status.error:
         lines = [line for line in status.error.splitlines() if not line.startswith(("The run failed", " "))]
         return lines[-1][:60] if lines and "Traceback" in status.error else status.error.splitlines()[0][:60]
-    return "not exact" if status.exact is False else ""
+    if status.progress and not status.exact:
+        return "not exact" if status.exact is False else "not known to be exact"
+    return ""
 
 
 def as_table(statuses: Sequence[Status]) -> str:
@@ -158,23 +162,22 @@ def as_text(status: Status) -> str:
     ]
     if rows:
         lines += ["", text.table(["ATTEMPT", "STARTED", "TOOK", "STEPS", "NODES", "ENDED"], rows)]
-    lines += [f"\nwarning: {text.printable(warning)}" for warning in (progress.warnings if progress else [])]
+    lines += [f"\nunrestored: {text.printable(each)}" for each in (progress.unrestored if progress else [])]
+    lines += [f"\nwarning: {text.printable(warning)}" for warning in status.warnings]
     if status.error:
         lines.append(f"\nerror: {text.printable(status.error, lines=True)}")
     return "\n".join(lines)
 
 
 def _exactness(status: Status) -> str | None:
+    if status.progress and status.progress.inexact:
+        return "no: " + " ".join(status.progress.inexact)
     if status.progress:
-        return (
-            "no: " + " ".join(status.progress.inexact)
-            if status.progress.inexact
-            else "yes, as far as resumer can see"
-        )
+        return "yes, as far as resumer can see" if status.exact else "not known; see below"
     if (
         status.last is None
-        or status.last.reason == "refused"
+        or status.last.reason == Reason.REFUSED
         or (status.active and status.last.number == 1 and time.time() - status.last.started < 60)
     ):
         return None
-    return OWN_AFFAIR if status.state != "failed" else None
+    return OWN_AFFAIR if status.state != RunState.FAILED else None

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from resumer.control.status import Status, attempts_of
+from resumer.rundir.enums import Action, Reason, RunState
 from resumer.rundir.layout import AttemptDir, read_lines
 from resumer.rundir.records import Attempt, Progress
 
@@ -48,6 +49,7 @@ def account(status: Status, now: float) -> dict[str, Any]:
         "step": status.step,
         "exact": status.exact,
         "inexact_because": status.progress.inexact if status.progress else [],
+        "unrestored": status.progress.unrestored if status.progress else [],
         "wall_seconds": segments[-1].end - segments[0].start if segments else 0.0,
         "seconds": seconds,
         "goodput": seconds["training"] / held if held else None,
@@ -57,7 +59,7 @@ def account(status: Status, now: float) -> dict[str, Any]:
         "interruptions": [
             {"attempt": record.number, "step": record.end_step, "reason": record.reason}
             for record in records.values()
-            if record.reason not in (None, "completed")
+            if record.reason not in (None, Reason.COMPLETED)
         ],
         "segments": [vars(segment) for segment in segments],
     }
@@ -82,7 +84,11 @@ def _segments(
         found = [("paused", record.queued), ("queued", record.started)]
         found += _inside(status.run.attempt(record.number), record, progress, end, resumed_from[index])
         marks += [(kind, min(until, end), record.number) for kind, until in found]
-    if status.state == "pending" and status.submission and not (attempts and attempts[-1][0].ended is None):
+    if (
+        status.state == RunState.PENDING
+        and status.submission
+        and not (attempts and attempts[-1][0].ended is None)
+    ):
         marks += [("paused", status.submission.time, len(attempts) + 1), ("queued", now, len(attempts) + 1)]
     for kind, until, number in marks:
         if until > at:  # Nodes' clocks differ a little. Time never runs backwards here.
@@ -93,9 +99,9 @@ def _segments(
 def _resumed_from(status: Status, attempts: list[tuple[Attempt, Progress | None]]) -> list[float]:
     """For each attempt, the step beyond which its work did not last."""
     going_on = (
-        status.state in ("running", "completed")
+        status.state in (RunState.RUNNING, RunState.COMPLETED)
         and bool(attempts)
-        and attempts[-1][0].action in (None, "complete")
+        and attempts[-1][0].action in (None, Action.COMPLETE)
     )
     floor, floors = math.inf if going_on else float(status.saved.step if status.saved else 0), []
     for _, progress in reversed(attempts):
@@ -110,7 +116,7 @@ def _inside(
     """What the attempt was doing, each with the time until which it did."""
     if (
         progress is None
-        and record.reason in (None, "completed", "preempted", "time_limit")
+        and record.reason in (None, Reason.COMPLETED, Reason.PREEMPTED, Reason.TIME_LIMIT)
         and not record.uses_resumer
     ):
         return [("training" if record.uses_resumer is False or record.reason else "starting", end)]
@@ -121,15 +127,17 @@ def _inside(
         (event["step"], event["time"] - event["seconds"], event["time"])
         for event in folder.events()
         if event.get("event") == "blocked"
-        and all(type(event.get(k)) in (int, float) for k in ("step", "time", "seconds"))
+        and all(
+            type(event.get(k)) in (int, float) and abs(event[k]) < 1e15 for k in ("step", "time", "seconds")
+        )
     ]
     for step, began, ended in pauses:
         marks += [("training", began), ("saving", ended)] if step <= kept_step else []
     last_step = progress.step if record.end_step is None else record.end_step
-    if last_step > kept_step or record.reason in ("crashed", "hung", "node_failure"):
+    if last_step > kept_step or record.reason in (Reason.CRASHED, Reason.HUNG, Reason.NODE_FAILURE):
         return [*marks, ("redone", end)]
     # What a script does after its loop is its work too. After a stop there is only the way out.
-    return [*marks, ("training" if record.reason in (None, "completed") else "stopping", end)]
+    return [*marks, ("training" if record.reason in (None, Reason.COMPLETED) else "stopping", end)]
 
 
 def curves(status: Status) -> dict[str, list[tuple[int, float]]]:
@@ -139,7 +147,7 @@ def curves(status: Status) -> dict[str, list[tuple[int, float]]]:
     counts: Counter[str] = Counter()
     for record in read_lines(status.run.metrics):
         step = record.pop("step", None)
-        for name, value in record.items() if type(step) is int else ():
+        for name, value in record.items() if type(step) is int and abs(step) < 1e15 else ():
             if (
                 type(value) in (int, float)
                 and abs(value) < 1e300

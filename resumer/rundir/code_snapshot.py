@@ -65,6 +65,15 @@ def take(job: Job, run: RunDir, secrets: Collection[str]) -> Path | None:
     return earlier
 
 
+def relink(run: RunDir, old_root: Path, new_root: Path) -> None:
+    """After a project was copied or moved, the snapshot's links must lead into the new one."""
+    for folder, folders, names in os.walk(run.code):
+        for link in (Path(folder, name) for name in (*folders, *names)):
+            if link.is_symlink() and link.readlink() == old_root / link.relative_to(run.code):
+                link.unlink()
+                link.symlink_to(new_root / link.relative_to(run.code))
+
+
 def edited(job: Job, run: RunDir) -> list[str]:
     """The Python files in the snapshot whose originals have changed since."""
     root, found = root_of(job), []

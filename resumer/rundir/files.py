@@ -6,6 +6,7 @@ import contextlib
 import errno
 import json
 import os
+import shutil
 import stat
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -72,6 +73,17 @@ def replace(path: Path, text: str, *, sync: bool = True) -> None:
         raise
     if sync:
         sync_directory(path.parent)
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    """Not every file system has hard links. A copy is synced."""
+    try:
+        os.link(source, target)
+    except OSError:
+        with open_plain(source) as original, target.open("xb") as copy:
+            shutil.copyfileobj(original, copy, 8 * 1024**2)
+            copy.flush()
+            os.fsync(copy.fileno())
 
 
 def sync_directory(path: Path) -> None:

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import json
 import os
+import re
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from resumer.errors import Damaged, InputError, Refused
+from resumer.errors import Damaged, InputError, Refused, ResumerError
 from resumer.rundir import files, typed
+from resumer.rundir.enums import Action, Reason, Wanted
 from resumer.rundir.records import FORMAT, Attempt, Identity, Launch, Progress, Request, Saved, Submission
 
 MAX_LINE_BYTES = 1024**2
+
+RECORD_NAMES = ("attempts", "metrics.jsonl", "request.json", "saved.json", "submission.json")
+"""What every run writes or replaces, beside run.json and its own checkpoints."""
 
 
 def token() -> str:
@@ -27,7 +34,23 @@ class AttemptDir:
     number: int
 
     def record(self) -> Attempt | None:
-        return typed.read(self.path / "attempt.json", Attempt)
+        record = typed.read(self.path / "attempt.json", Attempt)
+        if record and record.action == Action.COMPLETE and (status := self._worst_exit_status()):
+            error = f"the script ended with status {status}. Its output may say why."
+            return replace(record, reason=Reason.CRASHED, action=Action.FAIL, error=error)
+        return record
+
+    @property
+    def exit_statuses(self) -> Path:
+        """With no supervisor: one byte from each rank, written after Python has ended."""
+        return self.path / "exit-statuses"
+
+    def _worst_exit_status(self) -> int:
+        try:
+            with files.open_plain(self.exit_statuses) as file:
+                return max(file.read(MAX_LINE_BYTES), default=0)
+        except FileNotFoundError:
+            return 0
 
     def write_record(self, record: Attempt) -> None:
         typed.write(self.path / "attempt.json", record)
@@ -107,10 +130,34 @@ class RunDir:
         return identity
 
     def submission(self) -> Submission | None:
+        """None for a copy of a run: the job that its record names belongs to the original."""
+        submission = self.recorded_submission()
+        return (
+            None
+            if submission and self.is_copy_of(submission.run_dir or self._recorded_path())
+            else submission
+        )
+
+    def recorded_submission(self) -> Submission | None:
         return typed.read(self.path / "submission.json", Submission)
 
+    def is_copy_of(self, path: str | Path | None) -> bool:
+        """Whether `path` is another directory that holds this same run."""
+        if path is None or str(path) == str(self.path):
+            return False
+        with contextlib.suppress(ResumerError, OSError, ValueError):
+            return RunDir(Path(path)).identity().id == self.identity().id and not self.path.samefile(path)
+        return False
+
+    def _recorded_path(self) -> str | None:
+        """The first release recorded it only in job.yaml. Ranks and `status` do not import a YAML parser."""
+        line = re.search(r"^run_dir: (.*)", files.tail(self.job_file, MAX_LINE_BYTES), re.MULTILINE)
+        with contextlib.suppress(ValueError, SyntaxError):
+            return line and (str(ast.literal_eval(line[1])) if line[1].startswith('"') else line[1])
+        return None
+
     def write_submission(self, submission: Submission) -> None:
-        typed.write(self.path / "submission.json", submission)
+        typed.write(self.path / "submission.json", replace(submission, run_dir=str(self.path)))
 
     def saved(self) -> Saved | None:
         return typed.read(self.path / "saved.json", Saved)
@@ -121,12 +168,12 @@ class RunDir:
     def ask(self, request: Request) -> None:
         typed.write(self.path / "request.json", request)
 
-    def requested(self, series: str, attempt: int = 0) -> str | None:
-        """The user's wish for this series and attempt."""
+    def requested(self, series: str, attempt: int = 0) -> Wanted | None:
+        """What the user asked of this series and attempt."""
         request = typed.read(self.path / "request.json", Request)
         if not request or request.series != series:
             return None
-        return request.action if request.action != "preempt" or request.attempt == attempt else None
+        return request.action if request.action != Wanted.PREEMPT or request.attempt == attempt else None
 
     def attempt(self, number: int) -> AttemptDir:
         return AttemptDir(self.path / "attempts" / f"{number:03}", number)
@@ -147,6 +194,10 @@ class RunDir:
                     raise Damaged(f"{attempt.path} is not a folder") from None
             else:
                 return attempt
+
+    def last_launch(self) -> Launch | None:
+        launches = (self.attempt(number).launch() for number in reversed(self.attempt_numbers()))
+        return next((launch for launch in launches if launch), None)
 
     def last_record(self) -> Attempt | None:
         records = (self.attempt(number).record() for number in reversed(self.attempt_numbers()))

@@ -3,11 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from resumer.job.spec import Job
+from resumer.rundir.enums import Action, JobStatus, Reason, Wanted
 
 FORMAT = 1
 
-FINAL_STATES = {"complete": "completed", "fail": "failed", "pause": "paused", "cancel": "cancelled"}
-"""The state in which each final action leaves a run."""
+# Bounds keep a damaged or forged record from overflowing whatever is computed from it.
+Count = Annotated[int, Meta(ge=0, le=2**53)]
+Seconds = Annotated[float, Meta(ge=-1e11, le=1e11)]
+
+_DEFAULTS = Job()
 
 
 @dataclass(frozen=True)
@@ -17,7 +26,7 @@ class Identity:
     format: int
     id: str
     name: str
-    created: float
+    created: Seconds
     seed: int
     """Used when the script gives none."""
 
@@ -40,7 +49,7 @@ class Submission:
     """Names one scheduler job. A job that holds another ticket has been superseded."""
     scheduler: str
     """slurm, local, or bare for a script started without `resumer submit`."""
-    time: float
+    time: Seconds
     process: Process | None = None
     handed_over: bool = False
     """Until the scheduler has the run, `process` is the command that is submitting it."""
@@ -49,6 +58,8 @@ class Submission:
     job_file: str | None = None
     excluded: list[str] = field(default_factory=list)
     """The nodes that this scheduler job was told to avoid."""
+    run_dir: str | None = None
+    """Where the run was when it was submitted. This tells a copy of the directory from the original."""
 
 
 @dataclass(frozen=True)
@@ -56,49 +67,52 @@ class Request:
     """request.json: what the user asked for."""
 
     series: str
-    action: str
-    """pause or cancel, which hold for the series; or preempt, which holds for one attempt."""
-    attempt: int = 0
+    action: Wanted
+    attempt: Count = 0
 
 
 @dataclass(frozen=True)
 class History:
     """What later decisions need of earlier attempts. Each attempt carries it forward."""
 
-    failures: int = 0
-    """Crashes and hangs in a row with no new checkpoint."""
-    stalls: int = 0
-    """Interruptions in a row with no new checkpoint."""
+    failures: Count = 0
+    """Crashes and hangs in a row with no checkpoint of a higher step."""
+    stalls: Count = 0
+    """Interruptions in a row with no checkpoint of a higher step."""
     blame: dict[str, int] = field(default_factory=dict)
     excluded: list[str] = field(default_factory=list)
+    step: Count = 0
+    """The highest step that had been committed when the attempt began."""
+    advice: str | None = None
+    """Which setting to change, while attempts end before they can save."""
 
 
 @dataclass(frozen=True)
 class Attempt:
     """attempts/N/attempt.json: written when the attempt starts and when it ends."""
 
-    number: int
+    number: Count
     series: str
-    queued: float
-    started: float
-    processes: int
+    queued: Seconds
+    started: Seconds
+    processes: Count
     job_id: str | None = None
     nodes: list[str] = field(default_factory=list)
-    gpus: int = 0
-    cpus: int = 0
-    ended: float | None = None
-    end_step: int | None = None
-    reason: str | None = None
-    action: str | None = None
+    gpus: Count = 0
+    cpus: Count = 0
+    ended: Seconds | None = None
+    end_step: Count | None = None
+    reason: Reason | None = None
+    action: Action | None = None
     error: str | None = None
     failed_node: str | None = None
-    failed_rank: int | None = None
-    scheduler_word: str | None = None
-    """Noted as soon as it is known, in case the job is killed before it can decide."""
+    failed_rank: Count | None = None
+    scheduler_word: JobStatus | None = None
+    """The job's status. Noted as soon as it is known, in case the job is killed before it can decide."""
     uses_resumer: bool | None = None
     history: History = field(default_factory=History)
-    earlier_seconds: float = 0.0
-    earlier_losses: int = 0
+    earlier_seconds: Seconds = 0.0
+    earlier_losses: Count = 0
     """Earlier attempts that ended with no chance to save."""
 
 
@@ -106,51 +120,75 @@ class Attempt:
 class Progress:
     """attempts/N/progress.json: rank 0's view, at most a second old while steps go on."""
 
-    start_step: int = 0
-    step: int = 0
-    world_size: int = 0
-    updated: float = 0.0
-    loop_entered: float | None = None
-    total_steps: int | None = None
-    step_seconds: float | None = None
-    blocked_seconds: float = 0.0
+    start_step: Count = 0
+    step: Count = 0
+    world_size: Count = 0
+    updated: Seconds = 0.0
+    loop_entered: Seconds | None = None
+    total_steps: Count | None = None
+    step_seconds: Seconds | None = None
+    blocked_seconds: Seconds = 0.0
     values: dict[str, float] = field(default_factory=dict)
     trend: list[float] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     inexact: list[str] = field(default_factory=list)
+    """Evidence that the run differs from an uninterrupted one."""
+    unrestored: list[str] = field(default_factory=list)
+    """What a resume did not bring back, or could not check."""
+
+    @property
+    def exact(self) -> bool | None:
+        """None if that is not known."""
+        return False if self.inexact else None if self.unrestored else True
 
 
 @dataclass(frozen=True)
 class Saved:
     """saved.json: the last commit. It also proves that a run with no checkpoints has lost them."""
 
-    step: int
-    time: float
-    attempt: int
-    seconds: float
-    bytes: int
+    step: Count
+    time: Seconds
+    attempt: Count
+    seconds: Seconds
+    bytes: Count
 
 
 @dataclass(frozen=True)
 class Settings:
-    """What the ranks need of the job file."""
+    """What the ranks need of the job. `resumer.job.spec` defines each setting, its parser and its default."""
 
-    every_seconds: float | None = 600.0
+    every_seconds: float | None = _DEFAULTS.checkpoint.every.seconds
     every_steps: int | None = None
-    keep: int = 3
+    keep: int = _DEFAULTS.checkpoint.keep
     keep_every: int | None = None
     keep_best: str | None = None
-    background: bool = True
+    background: bool = _DEFAULTS.checkpoint.background
     allow_changes: list[str] = field(default_factory=list)
     logical_ranks: int | None = None
-    resize: str = "refuse"
+    resize: str = _DEFAULTS.resize
     grace: float | None = None
     """The least time that the scheduler gives to stop, and which setting governs it."""
     grace_advice: str = ""
-    earlier_seconds: float = 0.0
-    earlier_losses: int = 0
+    earlier_seconds: Seconds = 0.0
+    earlier_losses: Count = 0
     gpus: bool | None = None
     """Whether the job asked for GPUs. None: use them if there are any."""
+
+    @classmethod
+    def of(cls, job: Job, **circumstances: Any) -> Settings:
+        saving = job.checkpoint
+        return cls(
+            every_seconds=saving.every.seconds,
+            every_steps=saving.every.steps,
+            keep=saving.keep,
+            keep_every=saving.keep_every,
+            keep_best=saving.keep_best,
+            background=saving.background,
+            allow_changes=list(job.allow_changes),
+            logical_ranks=job.logical_ranks,
+            resize=job.resize,
+            **circumstances,
+        )
 
 
 @dataclass(frozen=True)
@@ -158,8 +196,8 @@ class Launch:
     """attempts/N/launch.json: how each node starts torchrun."""
 
     nonce: str
-    nodes: int
-    procs_per_node: int
+    nodes: Count
+    procs_per_node: Count
     workdir: str
     target: list[str]
     """`script` or `module`, its path or name, then its arguments."""

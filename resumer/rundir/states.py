@@ -4,39 +4,44 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from resumer.rundir.records import FINAL_STATES, Attempt, Submission
+from resumer.rundir.enums import FINAL_STATES, Action, JobStatus, QueueState, RunState, Wanted
+from resumer.rundir.records import Attempt, Submission
 
-ACTIVE = ("pending", "running")
+ACTIVE = (RunState.PENDING, RunState.RUNNING)
 
 
 @dataclass(frozen=True)
 class Answer:
     """What a scheduler says of a submission."""
 
-    kind: str
-    """queued, running, cancelled, ended, or unknown when the scheduler could not be asked."""
+    kind: QueueState
     detail: str | None = None
 
 
-def settled(submission: Submission | None, last: Attempt | None) -> tuple[str, str | None] | None:
+def settled(submission: Submission | None, last: Attempt | None) -> tuple[RunState, str | None] | None:
     """The state and error, where the records alone decide them and no scheduler need be asked."""
     if last and last.action in FINAL_STATES and (not submission or last.series == submission.series):
-        return FINAL_STATES[last.action], last.error if last.action == "fail" else None
-    return None if submission else ("paused", None)
+        return FINAL_STATES[last.action], last.error if last.action == Action.FAIL else None
+    return None if submission else (RunState.PAUSED, None)
 
 
 def derive(
-    submission: Submission | None, last: Attempt | None, request: str | None, answer: Answer
-) -> tuple[str, str | None]:
+    submission: Submission | None, last: Attempt | None, request: Wanted | None, answer: Answer
+) -> tuple[RunState, str | None]:
+    """The state and error of any run."""
     if known := settled(submission, last):
         return known
-    under_way = bool(last and submission and last.series == submission.series and last.ended is None)
-    if answer.kind in ("running", "unknown"):
-        return "running" if under_way else "pending", None
-    if request in ("pause", "cancel"):  # Even if the job starts once more, it ends at once.
-        return FINAL_STATES[request], None
-    if answer.kind == "queued":
-        return "pending", None
-    if answer.kind == "cancelled" or (last and under_way and last.scheduler_word == "cancelled"):
-        return "cancelled", None
-    return "failed", answer.detail
+    ours = last if last and submission and last.series == submission.series else None
+    under_way = ours is not None and ours.ended is None
+    if answer.kind in (QueueState.RUNNING, QueueState.UNKNOWN):
+        return RunState.RUNNING if under_way else RunState.PENDING, None
+    if request in (Wanted.PAUSE, Wanted.CANCEL):  # Even if the job starts once more, it ends at once.
+        return RunState.PAUSED if request == Wanted.PAUSE else RunState.CANCELLED, None
+    if answer.kind == QueueState.QUEUED:
+        return RunState.PENDING, None
+    if answer.kind == QueueState.CANCELLED or (
+        ours and under_way and ours.scheduler_word == JobStatus.CANCELLED
+    ):
+        return RunState.CANCELLED, None
+    # If no restart could follow a failure, as on a full disk, that failure is the cause.
+    return RunState.FAILED, "\n".join(filter(None, [ours.error if ours else None, answer.detail])) or None

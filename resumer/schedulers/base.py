@@ -8,17 +8,13 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, Protocol
 
 from resumer.job.spec import Job
+from resumer.rundir.enums import JobStatus
 from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Submission
 from resumer.rundir.states import Answer
 
 if TYPE_CHECKING:
     import subprocess
-
-JobStatus = Literal[
-    "running", "near_limit", "preempted", "time_limit", "requeued", "node_failure", "cancelled", "unknown"
-]
-"""What the scheduler says is happening to this job. `near_limit`: within the warning of its time limit."""
 
 ENV_NODE = "RESUMER_NODE"
 

@@ -16,10 +16,11 @@ from resumer.ipc import processes
 from resumer.job import secrets
 from resumer.job.spec import Job
 from resumer.rundir import files, presence
+from resumer.rundir.enums import JobStatus, QueueState
 from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Submission
 from resumer.rundir.states import Answer
-from resumer.schedulers.base import ENV_NODE, JobStatus, clean_environment, lead_command
+from resumer.schedulers.base import ENV_NODE, clean_environment, lead_command
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
@@ -62,9 +63,13 @@ class Local:
     @staticmethod
     def _answer(run: RunDir, submission: Submission) -> Answer:
         if presence.alive(run, submission.process):
-            return Answer("running") if submission.handed_over else Answer("queued", "its turn")
+            return (
+                Answer(QueueState.RUNNING)
+                if submission.handed_over
+                else Answer(QueueState.QUEUED, "its turn")
+            )
         last_words = files.tail(run.lead_log, 1000).strip()
-        return Answer("ended", f"the process that carried the run was killed.\n{last_words}".strip())
+        return Answer(QueueState.ENDED, f"the process that carried the run was killed.\n{last_words}".strip())
 
     def withdraw(self, run: RunDir, submission: Submission) -> None:
         """Nothing waits in a queue here, and the lead reads the request by itself."""
@@ -103,7 +108,7 @@ class LocalAllocation:
         return env
 
     def status(self) -> JobStatus:
-        return "near_limit" if self.due() else "running"
+        return JobStatus.NEAR_LIMIT if self.due() else JobStatus.RUNNING
 
     def due(self) -> bool:
         return time.monotonic() - self.started >= (self.job.time or math.inf) - self.job.preemption.warning

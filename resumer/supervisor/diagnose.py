@@ -5,49 +5,40 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import replace
 
+from resumer.attempts.ending import Ending, Kind
 from resumer.ipc.messages import RankReport
 from resumer.ipc.processes import STOP_SIGNALS, signal_name
 from resumer.ipc.status_page import Outcome
-
-Kind = Literal["finished", "stopped", "crashed", "hung", "refused", "lost"]
 
 # What a rank raises when another has gone.
 _ECHO = re.compile(
     r"Connection (closed|reset|refused)|Broken pipe|DistNetworkError|DistStoreError|ncclRemoteError|"
     r"gloo/transport|Failed to recv|Socket closed|remote process exited"
 )
+_FULL_DISK = re.compile("No space left on device|Disk quota exceeded")
 _WAITING = re.compile(
     r"/torch/(distributed|autograd|nn/parallel)/|/resumer/training/(coordination/|checkpointer/save)"
 )
 
 
-@dataclass(frozen=True)
-class Ending:
-    kind: Kind
-    error: str | None = None
-    rank: int | None = None
-    node: str | None = None
-    """The node to suspect. None when the same fault showed on others too."""
-
-
 def ending(reports: Sequence[RankReport], problems: dict[str, str], *, stopping: bool) -> Ending:
     """`problems` are faults of whole nodes. `stopping`: a stop was asked for before anything failed."""
     if refusal := next((r for r in reports if r.outcome == Outcome.REFUSED), None):
-        return Ending("refused", refusal.error)
+        return Ending(Kind.REFUSED, refusal.error)
     outcomes = {Outcome.FINISHED if r.status == 0 and not r.outcome else r.outcome for r in reports}
     if not problems and outcomes <= {Outcome.FINISHED, Outcome.STOPPED}:
         # A script's own handler may leave with status 0 long before the training is done.
         cut_short = stopping and any(r.looping or (r.told_to_stop and not r.armed) for r in reports)
-        return Ending("stopped" if Outcome.STOPPED in outcomes or cut_short else "finished")
+        return Ending(Kind.STOPPED if Outcome.STOPPED in outcomes or cut_short else Kind.FINISHED)
     # Before `resumer.start` a stop signal just ends a rank, and there is nothing to save.
     if any(not r.armed and (stopping or -(r.status or 0) in STOP_SIGNALS) for r in reports):
-        return Ending("stopped")
+        return Ending(Kind.STOPPED)
     if stopping and not reports:
-        return Ending("stopped")
-    return _crash(reports, problems)
+        return Ending(Kind.STOPPED)
+    crash = _crash(reports, problems)
+    return replace(crash, node=None) if _FULL_DISK.search(crash.error or "") else crash
 
 
 def _crash(reports: Sequence[RankReport], problems: dict[str, str]) -> Ending:
@@ -56,15 +47,19 @@ def _crash(reports: Sequence[RankReport], problems: dict[str, str]) -> Ending:
     killed = [r for r in reports if r.status and not r.outcome]
     if killed and not own:
         first = killed[0]
-        return Ending("crashed", f"rank {first.rank} on {first.node} {_death(first)}", first.rank, first.node)
+        return Ending(
+            Kind.CRASHED, f"rank {first.rank} on {first.node} {_death(first)}", first.rank, first.node
+        )
     if problems and not own:
         node, problem = next(iter(problems.items()))
-        return Ending("crashed", problem, node=node if len(problems) == 1 else None)
+        return Ending(Kind.CRASHED, problem, node=node if len(problems) == 1 else None)
     if not raised:
-        return Ending("crashed", "the ranks ended without a word. Their logs may say why.")
+        return Ending(Kind.CRASHED, "the ranks ended with no message. Their logs may say why.")
     first = (own or raised)[0]
     suspect = first.node if own and all(r.node == first.node for r in own) else None
-    return Ending("crashed", f"rank {first.rank} on {first.node} failed:\n{first.error}", first.rank, suspect)
+    return Ending(
+        Kind.CRASHED, f"rank {first.rank} on {first.node} failed:\n{first.error}", first.rank, suspect
+    )
 
 
 def _death(report: RankReport) -> str:
@@ -83,17 +78,17 @@ def hang(reports: Sequence[RankReport], why: str) -> Ending:
         suspects = [r for r in stuck if (r.step, main_stack(r)) == rarest]
     if left := [r for r in reports if r.stack is None and r.outcome == Outcome.FINISHED]:
         return Ending(
-            "hung", f"{why}. Rank {left[0].rank} ended, and others still wait for it.", left[0].rank
+            Kind.HUNG, f"{why}. Rank {left[0].rank} ended, and others still wait for it.", left[0].rank
         )
     if not suspects:
         where = f" All ranks are at:\n{main_stack(stuck[0])}" if stuck else ""
-        return Ending("hung", f"{why}.{where}")
+        return Ending(Kind.HUNG, f"{why}.{where}")
     first = suspects[0]
     state = "was frozen at" if first.frozen else "is at"
     error = (
         f"{why}. The others wait for rank {first.rank} on {first.node}, which {state}:\n{main_stack(first)}"
     )
-    return Ending("hung", error, first.rank, first.node)
+    return Ending(Kind.HUNG, error, first.rank, first.node)
 
 
 def main_stack(report: RankReport) -> str:
@@ -104,3 +99,7 @@ def main_stack(report: RankReport) -> str:
 
 def _place(report: RankReport) -> str:
     return next((line for line in main_stack(report).splitlines() if "/threading.py" not in line), "")
+
+
+def all_stacks(reports: Sequence[RankReport]) -> str:
+    return "".join(f"=== rank {r.rank} on {r.node}, step {r.step}\n{r.stack}\n" for r in reports if r.stack)

@@ -36,16 +36,8 @@ def plan(job: Job, run: RunDir, record: Attempt, allocation: Allocation) -> Laun
         env=env,
         container=list(job.container),
         signal=job.preemption.signal,
-        settings=Settings(
-            every_seconds=job.checkpoint.every.seconds,
-            every_steps=job.checkpoint.every.steps,
-            keep=job.checkpoint.keep,
-            keep_every=job.checkpoint.keep_every,
-            keep_best=job.checkpoint.keep_best,
-            background=job.checkpoint.background,
-            allow_changes=list(job.allow_changes),
-            logical_ranks=job.logical_ranks,
-            resize=job.resize,
+        settings=Settings.of(
+            job,
             grace=grace,
             grace_advice=advice,
             earlier_seconds=record.earlier_seconds,

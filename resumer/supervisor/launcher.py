@@ -12,9 +12,11 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
+from resumer.attempts.ending import NEVER_RESTORED
 from resumer.ipc import processes
 from resumer.ipc.messages import RankReport
 from resumer.ipc.status_page import ENV_ATTEMPT, ENV_FOLDER, Outcome, RankStatus, Slot
+from resumer.job import secrets
 from resumer.rundir import files
 from resumer.rundir.layout import AttemptDir
 from resumer.rundir.records import Launch
@@ -35,6 +37,8 @@ def _prepare_agent() -> None:
 
 
 class Launcher:
+    """The torchrun agent of one node, and the status pages of its ranks."""
+
     def __init__(self, attempt: AttemptDir, launch: Launch, node: int, name: str, folder: str) -> None:
         self.attempt, self.launch, self.node, self.name, self.folder = attempt, launch, node, name, folder
         self.pages = [RankStatus(folder, local) for local in range(launch.procs_per_node)]
@@ -47,7 +51,7 @@ class Launcher:
     def start(self, host: str, port: int) -> None:
         launch = self.launch
         command = [
-            *launch.container,
+            *secrets.reveal(launch.container, os.environ),
             *("python3" if launch.container else sys.executable, "-m", "torch.distributed.run"),
             *(f"--nnodes={launch.nodes}", f"--nproc-per-node={launch.procs_per_node}"),
             *(f"--node-rank={self.node}", f"--master-addr={host}", f"--master-port={port}"),
@@ -155,17 +159,22 @@ class Launcher:
         page = self.pages[local]
         error = files.tail(Path(page.error_file), 80_000) or None
         frozen, stack = self._stacks.get(page[Slot.PID], (False, None))
+        outcome, failed_at = Outcome(page[Slot.OUTCOME]), os.path.getmtime(page.error_file) if error else None
+        ended_well = outcome == Outcome.FINISHED or (status == 0 and not outcome)
+        if ended_well and page[Slot.RESTORING]:
+            stopping = page[Slot.STOP] or page[Slot.SIGNAL]
+            outcome, error = (Outcome.STOPPED, None) if stopping else (Outcome.REFUSED, NEVER_RESTORED)
         return RankReport(
             rank=self.node * len(self.pages) + local,
             node=self.name,
-            outcome=page[Slot.OUTCOME],
+            outcome=outcome,
             status=status,
             armed=bool(page[Slot.ARMED]),
             looping=bool(page[Slot.LOOPING]),
             told_to_stop=page[Slot.PID] in self._told,
             step=page[Slot.STEP],
             error=error,
-            failed_at=os.path.getmtime(page.error_file) if error else None,
+            failed_at=failed_at,
             out_of_memory=status == -signal.SIGKILL and _oom_kills() > self._oom_kills,
             frozen=frozen,
             stack=stack,

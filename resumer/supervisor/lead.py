@@ -9,49 +9,46 @@ import contextlib
 import os
 import signal
 import time
-from dataclasses import replace
-from typing import cast
 
+from resumer.attempts.ending import NEVER_RESTORED, Ending, Kind
+from resumer.attempts.log import AttemptLog, Rules
 from resumer.errors import ResumerError
 from resumer.ipc.processes import STOP_SIGNALS
 from resumer.ipc.signals import SignalQueue
-from resumer.job import secrets
 from resumer.job.load import load_recorded
 from resumer.job.spec import Job
-from resumer.rundir import presence, records
-from resumer.rundir.layout import RunDir
-from resumer.rundir.records import FINAL_STATES, History, Request, Submission
-from resumer.schedulers.base import Allocation, JobStatus
+from resumer.log import log, show_times
+from resumer.rundir import files, presence
+from resumer.rundir.enums import FINAL_STATES, Action, JobStatus, Reason, Wanted
+from resumer.rundir.layout import AttemptDir, RunDir
+from resumer.rundir.records import Attempt, Launch, Request, Submission
+from resumer.schedulers.base import Allocation
 from resumer.schedulers.local import LocalAllocation
 from resumer.schedulers.slurm.allocation import SlurmAllocation
 from resumer.schedulers.slurm.queue import LEAD_STARTS
-from resumer.supervisor import launch_plan
-from resumer.supervisor.attempt import Attempt
-from resumer.supervisor.decide import Facts, decide
-from resumer.supervisor.diagnose import Ending
+from resumer.supervisor import diagnose, launch_plan, stalls
+from resumer.supervisor.connection import Connection
+from resumer.supervisor.monitor import Monitor
 from resumer.supervisor.notify import notify
 
 REQUEST_POLL_SECONDS = 0.25
 
 
-def say(text: str) -> None:
-    with contextlib.suppress(OSError):
-        print(f"resumer: {time.strftime('%F %T')} {text}", flush=True)
-
-
 def main(ticket: str, run: RunDir) -> int:
     signal_queue = SignalQueue([*STOP_SIGNALS, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT])
-    print(LEAD_STARTS, flush=True)
+    show_times()
+    with contextlib.suppress(OSError):
+        os.write(1, f"{LEAD_STARTS}\n".encode())
     submission = _confirmed(run, ticket)
     if submission is None:
-        say("the run has been submitted again since, so this job ends")
+        log.info("the run has been submitted again since, so this job ends")
         return 0
     job = load_recorded(run.job_file)
     allocation: Allocation
     if submission.scheduler == "slurm":
         allocation = SlurmAllocation(job, run)
         if submission.job_id not in (None, allocation.job_id):
-            say(f"the run belongs to job {submission.job_id}, so this job ends")
+            log.info(f"the run belongs to job {submission.job_id}, so this job ends")
             return 0
     else:
         allocation = LocalAllocation(job)
@@ -70,201 +67,149 @@ def _confirmed(run: RunDir, ticket: str) -> Submission | None:
 
 
 class Lead:
+    """Runs attempts until the run ends, or the job has to go back to the queue."""
+
     def __init__(
-        self, job: Job, run: RunDir, submission: Submission, allocation: Allocation, signal_queue: SignalQueue
+        self, job: Job, run: RunDir, submission: Submission, allocation: Allocation, signals: SignalQueue
     ) -> None:
-        self.job, self.dir, self.submission, self.allocation, self.signal_queue = (
-            job,
-            run,
-            submission,
-            allocation,
-            signal_queue,
-        )
-        self.status: JobStatus = "running"
+        self.job, self.dir, self.submission = job, run, submission
+        self.allocation, self.signals = allocation, signals
+        rules = Rules(job.retries, allocation.can_spare, stalls.time_advice(job, bool(allocation.job_id)))
+        self.attempts = AttemptLog(run, submission, rules)
+        self.status = JobStatus.RUNNING
         self.next_request_poll = 0.0
 
     def run(self) -> int:
-        last = self.dir.last_record()
-        if last and last.ended is None:
-            last = self.close_abandoned(last)
-        ours = last if last and last.series == self.submission.series else None
+        """Returns the job's exit status."""
+        attempts = self.attempts
+        if attempts.last and attempts.last.ended is None:
+            self.announce(attempts.close_abandoned())
+        ours = attempts.last_of_series
         if (ours and ours.action in FINAL_STATES) or self.dir.requested(self.submission.series):
-            say("the run is complete, paused or cancelled, so this job ends")
+            log.info("the run is complete, paused or cancelled, so this job ends")
             return 0
         while True:
-            last = self.attempt(last)
-            notify(self.job, self.dir, last)
-            if last.action in FINAL_STATES:
-                return int(last.action == "fail")
+            self.announce(record := self.attempt())
+            if record.action in FINAL_STATES:
+                return int(record.action == Action.FAIL)
             if not self.current():
                 return 0
-            if last.action == "requeue" and not self.requeue(last):
+            if record.action == Action.REQUEUE and not self.requeue():
                 return 0
 
     def current(self) -> bool:
         submission = self.dir.submission()
         return submission is not None and submission.ticket == self.submission.ticket
 
-    def attempt(self, last: records.Attempt | None) -> records.Attempt:
-        job, folder = self.job, self.dir.new_attempt()
-        ours = last if last and last.series == self.submission.series else None
-        self.status = "running"
-        self.allocation.status()  # It learns the job's partition and end.
-        processes = self.allocation.nodes * job.procs_per_node
-        self.record = records.Attempt(
-            number=folder.number,
-            series=self.submission.series,
-            queued=ours.ended if ours and ours.ended else self.submission.time,
-            started=time.time(),
+    def attempt(self) -> Attempt:
+        job, allocation, attempts = self.job, self.allocation, self.attempts
+        self.status = JobStatus.RUNNING
+        allocation.status()  # It learns the job's partition and end.
+        processes = allocation.nodes * job.procs_per_node
+        folder = attempts.begin(
             processes=processes,
-            job_id=self.allocation.job_id,
-            gpus=self.allocation.nodes * (job.gpus_per_node or 0),
+            job_id=allocation.job_id,
+            gpus=allocation.nodes * (job.gpus_per_node or 0),
             cpus=processes * job.cpus_per_proc,
-            uses_resumer=last.uses_resumer if last else None,
-            history=ours.history if ours else History(),
-            earlier_seconds=last.earlier_seconds + (last.ended or last.started) - last.started
-            if last
-            else 0.0,
-            earlier_losses=last.earlier_losses + self.lost_work(last) if last else 0,
         )
-        folder.write_record(self.record)
-        plan = launch_plan.plan(job, self.dir, self.record, self.allocation)
-        folder.write_launch(plan)
-        say(f"attempt {folder.number} starts {processes} ranks on {self.allocation.nodes} nodes")
+        plan = launch_plan.plan(job, self.dir, attempts.record, allocation)
+        monitor = Monitor(
+            allocation.nodes,
+            str(self.dir.path),
+            signal.Signals[f"SIG{job.preemption.signal}"],
+            job.hang_timeout,
+        )
+        try:
+            folder.write_launch(plan)
+            log.info(f"attempt {folder.number} starts {processes} ranks on {allocation.nodes} nodes")
+            connection = Connection(monitor, self.dir, folder, allocation, plan.nonce)
+            connection.serve(self.signals.fileno(), lambda: self.attend(monitor, connection))
+        except OSError as error:
+            return attempts.close(Ending(Kind.CRASHED, f"the lead failed: {error}"), self.status)
+        return self.close(monitor, folder, plan)
 
-        attempt = Attempt(job, self.dir, folder, self.allocation, plan.nonce)
-        ending = attempt.watch(self.signal_queue.fileno(), lambda: self.attend(attempt))
-        if ending.kind != "finished":
+    def close(self, monitor: Monitor, folder: AttemptDir, plan: Launch) -> Attempt:
+        attempts, ending, reports = self.attempts, monitor.ending(), monitor.reports
+        if ending.kind == Kind.HUNG:
+            with contextlib.suppress(OSError):
+                files.replace(folder.path / "stacks.txt", diagnose.all_stacks(reports))
+        steps = [report.step for report in reports if report.armed]
+        armed = bool(steps) or monitor.pulse.armed
+        if ending.kind != Kind.FINISHED:
             self.ask_scheduler()
-        armed = [report.step for report in attempt.reports if report.armed]
+        elif not armed and self.dir.saved():
+            ending = Ending(Kind.REFUSED, NEVER_RESTORED)
         # A script that was left to run, and never called `resumer.start`, keeps its own checkpoints.
-        uses = True if armed or attempt.any_rank("armed") else self.record.uses_resumer
-        if uses is None and ending.kind == "finished":
-            uses = False
-        record = replace(self.record, uses_resumer=uses, end_step=min(armed, default=None))
-        return self.close(record, ending, self.status, time.time())
+        if armed or (attempts.record.uses_resumer is None and ending.kind == Kind.FINISHED):
+            attempts.note(uses_resumer=armed)
+        starting = not armed and stalls.still_starting(plan, reports, time.time() - attempts.record.started)
+        return attempts.close(ending, self.status, end_step=min(steps, default=None), still_starting=starting)
 
-    def attend(self, attempt: Attempt) -> None:
+    def announce(self, record: Attempt) -> None:
+        at = "" if record.end_step is None else f" at step {record.end_step}"
+        log.info(f"attempt {record.number} ended{at}: {record.reason}; next: {record.action}")
+        if record.error:
+            log.info(record.error)
+        elif record.history.advice:
+            log.warning(record.history.advice)
+        if record.series == self.submission.series:
+            notify(self.job, self.dir, record)
+
+    def attend(self, monitor: Monitor, connection: Connection) -> None:
         """Everything that can reach an attempt from outside: signals, requests and the clock."""
-        was_stopping = attempt.stopping and self.record.scheduler_word is not None
-        numbers = self.signal_queue.take()
+        attempts, numbers = self.attempts, self.signals.take()
         for number in numbers:
             if number not in STOP_SIGNALS and not self.dir.requested(self.submission.series):
-                self.dir.ask(Request(self.submission.series, "pause"))  # The terminal has gone.
-            attempt.stop(number if number in STOP_SIGNALS else None)
+                self.dir.ask(Request(self.submission.series, Wanted.PAUSE))  # The terminal has gone.
+            monitor.stop(number if number in STOP_SIGNALS else None)
             if number == signal.SIGQUIT:
-                attempt.cancel(after=0)
+                monitor.cancel(after=0)
         if time.monotonic() >= self.next_request_poll:
             self.next_request_poll = time.monotonic() + REQUEST_POLL_SECONDS
             with contextlib.suppress(OSError):
-                if request := self.dir.requested(self.submission.series, self.record.number):
-                    attempt.cancel() if request == "cancel" else attempt.stop()
-        if not attempt.stopping and self.allocation.due():
-            attempt.stop()
-        if attempt.names and not self.record.nodes:
-            self.note(nodes=attempt.names)
-        if attempt.any_rank("armed") and not self.record.uses_resumer:
-            self.note(uses_resumer=True)
-        if signal.SIGTERM in numbers or (attempt.stopping and not was_stopping):
+                if request := self.dir.requested(self.submission.series, attempts.record.number):
+                    monitor.cancel() if request == Wanted.CANCEL else monitor.stop()
+        if not monitor.stopping and self.allocation.due():
+            monitor.stop()
+        connection.send_orders()  # The ranks must not wait for Slurm's answer below.
+        if monitor.names and not attempts.record.nodes:
+            attempts.note(nodes=monitor.names)
+        if monitor.pulse.armed and not attempts.record.uses_resumer:
+            attempts.note(uses_resumer=True)
+        if signal.SIGTERM in numbers or (monitor.stopping and attempts.record.scheduler_word is None):
             self.ask_scheduler()
-            self.note(scheduler_word=self.status)
-            if self.status == "cancelled":
-                attempt.cancel()
-            if signal.SIGTERM in numbers and self.status not in ("running", "near_limit"):
-                attempt.job_is_ending = True
+            attempts.note(scheduler_word=self.status)
+            if self.status == JobStatus.CANCELLED:
+                monitor.cancel()
+            if signal.SIGTERM in numbers and self.status not in (JobStatus.RUNNING, JobStatus.NEAR_LIMIT):
+                monitor.job_is_ending = True
                 self.requeue_before_kill()
 
     def requeue_before_kill(self) -> None:
         """Slurm is ending the job, and its KILL may come before the ranks have saved."""
-        if self.status in ("time_limit", "preempted", "node_failure") and not self.dir.requested(
-            self.submission.series
-        ):
+        taken_away = self.status in (JobStatus.TIME_LIMIT, JobStatus.PREEMPTED, JobStatus.NODE_FAILURE)
+        if taken_away and not self.dir.requested(self.submission.series):
             with contextlib.suppress(ResumerError):
-                self.allocation.requeue(self.record.history.excluded)
+                self.allocation.requeue(self.attempts.record.history.excluded)
 
     def ask_scheduler(self) -> None:
         """The first cause stands, though a requeue hides it. Only a cancel overrules it."""
         status = self.allocation.status()
-        if status == "cancelled" or self.status in ("running", "unknown"):
+        if status == JobStatus.CANCELLED or self.status in (JobStatus.RUNNING, JobStatus.UNKNOWN):
             self.status = status
-        elif self.status == "near_limit" and status != "unknown":
-            self.status = "time_limit" if status == "requeued" else status
+        elif self.status == JobStatus.NEAR_LIMIT and status != JobStatus.UNKNOWN:
+            self.status = JobStatus.TIME_LIMIT if status == JobStatus.REQUEUED else status
 
-    def note(self, **changes: object) -> None:
-        self.record = replace(self.record, **changes)  # type: ignore[arg-type]
-        with contextlib.suppress(OSError):
-            self.dir.attempt(self.record.number).write_record(self.record)
-
-    def close(
-        self, record: records.Attempt, ending: Ending, status: JobStatus, ended: float
-    ) -> records.Attempt:
-        folder, saved = self.dir.attempt(record.number), self.dir.saved()
-        progress = folder.progress()
-        spare = ending.node and self.allocation.can_spare([*record.history.excluded, ending.node])
-        facts = Facts(
-            ranks=ending.kind,
-            status=status,
-            request=self.dir.requested(record.series, record.number),
-            progressed=bool(saved and saved.attempt == record.number) if record.uses_resumer else None,
-            suspect=ending.node if spare else None,
-        )
-        decision = decide(facts, record.history, self.job.retries)
-        failed = decision.reason in ("crashed", "hung", "refused", "node_failure")
-        error = "\n".join(filter(None, [ending.error if failed else None, decision.why]))
-        record = replace(
-            record,
-            ended=ended,
-            end_step=progress.step if record.end_step is None and progress else record.end_step,
-            reason=decision.reason,
-            action=decision.action,
-            error=secrets.hide(error, os.environ) or None,
-            failed_node=ending.node if failed else None,
-            failed_rank=ending.rank if failed else None,
-            scheduler_word=status,
-            history=decision.history,
-        )
-        try:
-            folder.write_record(record)
-        except OSError as problem:  # A full disk must not keep the job from its requeue.
-            say(f"attempt {record.number} could not be recorded: {problem}")
-        at = "" if record.end_step is None else f" at step {record.end_step}"
-        say(f"attempt {record.number} ended{at}: {record.reason}; next: {record.action}")
-        if record.error:
-            say(record.error)
-        return record
-
-    def close_abandoned(self, record: records.Attempt) -> records.Attempt:
-        """Its lead was killed: by Slurm after a stop that took too long, or along with its node."""
-        status = cast(JobStatus, record.scheduler_word or "unknown")
-        progress = self.dir.attempt(record.number).progress()
-        if record.scheduler_word:
-            ending = Ending("stopped")
-        else:
-            first = record.nodes[0] if record.nodes and record.job_id else None
-            ending = Ending("lost", f"the lead on {first or 'its node'} was lost.", node=first)
-        record = self.close(record, ending, status, max(record.started, progress.updated if progress else 0))
-        if record.series == self.submission.series:
-            notify(self.job, self.dir, record)
-        return record
-
-    def lost_work(self, record: records.Attempt) -> bool:
-        saved = self.dir.saved()
-        return (record.end_step or 0) > (saved.step if saved else 0)
-
-    def requeue(self, record: records.Attempt) -> bool:
+    def requeue(self) -> bool:
         """Whether the next attempt is this lead's to start."""
-        folder = self.dir.attempt(record.number)
         try:
-            result = self.allocation.requeue(record.history.excluded)
+            result = self.allocation.requeue(self.attempts.record.history.excluded)
         except ResumerError as error:
-            record = replace(record, action="fail", error=str(error))
-            folder.write_record(record)
-            notify(self.job, self.dir, record)
+            self.attempts.note(action=Action.FAIL, error=str(error))
+            notify(self.job, self.dir, self.attempts.record)
             return False
         if result == "cancelled":
-            folder.write_record(replace(record, action="cancel", reason="cancelled"))
-        for number in set(self.signal_queue.take()) - set(
-            STOP_SIGNALS
-        ):  # Stops were meant for the last attempt.
+            self.attempts.note(action=Action.CANCEL, reason=Reason.CANCELLED)
+        for number in set(self.signals.take()) - set(STOP_SIGNALS):  # Stops were meant for the last attempt.
             signal.raise_signal(number)
         return result == "here"

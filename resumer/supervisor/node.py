@@ -32,6 +32,8 @@ ORPHAN_SECONDS = 60.0
 
 
 class Supervisor:
+    """The main loop of a node."""
+
     def __init__(self, signal_queue: SignalQueue, index: int, ranks: Launcher) -> None:
         self.signal_queue, self.index, self.ranks = signal_queue, index, ranks
         self.orders = messages.Reader(0)
@@ -41,8 +43,8 @@ class Supervisor:
         self.idle_since: float | None = None
         self.last_pulse: tuple[float, object] = (0.0, None)
 
-    def tell(self, kind: str, **details: object) -> None:
-        messages.send(1, self.index, {"kind": kind, **details})
+    def tell(self, report: messages.Report) -> None:
+        messages.send(1, self.index, report)
 
     def run(self) -> None:
         while not self.dismissed and not (self.ended and self.orders.closed):
@@ -55,16 +57,17 @@ class Supervisor:
             self.watch()
 
     def obey(self, order: Message) -> None:
-        if order["kind"] == "go" and not self.ended:
-            self.ranks.start(order["host"], order["port"])
-        elif order["kind"] == "stop":
-            self.stop_signal = self.stop_signal or order["signal"]
-        elif order["kind"] == "kill" and not self.ended:
-            if order["stacks"]:
-                self.ranks.record_stacks()
-            self.end()
-        elif order["kind"] == "dismiss":
-            self.dismissed = True
+        match order:
+            case messages.Go(host, port) if not self.ended:
+                self.ranks.start(host, port)
+            case messages.Stop(number):
+                self.stop_signal = self.stop_signal or number
+            case messages.Kill(stacks) if not self.ended:
+                if stacks:
+                    self.ranks.record_stacks()
+                self.end()
+            case messages.Dismiss():
+                self.dismissed = True
 
     def watch(self) -> None:
         signals = [*self.signal_queue.take(), *filter(None, (page[Slot.SIGNAL] for page in self.ranks.pages))]
@@ -73,7 +76,7 @@ class Supervisor:
             self.pulse()
         if signals and not self.stop_signal and not self.failed:
             self.stop_signal = signals[0]
-            self.tell("signal", signal=signals[0])
+            self.tell(messages.Signal(signals[0]))
         if self.orders.closed and self.orphaned_at is None:
             self.orphaned_at = time.monotonic()
             self.stop_signal = self.stop_signal or signal.Signals[f"SIG{self.ranks.launch.signal}"]
@@ -104,16 +107,17 @@ class Supervisor:
         }
         if flags != self.last_pulse[1] or now - self.last_pulse[0] >= PULSE_SECONDS:
             self.last_pulse = (now, flags)
-            counts = {slot.name.lower(): sum(b[slot] for b in pages) for slot in (Slot.BEATS, Slot.MOVES)}
-            self.tell("pulse", **flags, **counts, saving=any(page[Slot.SAVING] for page in pages))
+            beats, moves, saving = (
+                sum(page[slot] for page in pages) for slot in (Slot.BEATS, Slot.MOVES, Slot.SAVING)
+            )
+            self.tell(messages.Pulse(**flags, saving=bool(saving), beats=beats, moves=moves))
 
     def end(self) -> None:
         self.ended = True
         self.failed = self.failed or self.ranks.failed()
         self.ranks.kill_ranks(explain=self.failed)
         self.pulse()
-        reports, problem = self.ranks.reports(self.failed)
-        self.tell("ended", ranks=reports, problem=problem)
+        self.tell(messages.Ended(*self.ranks.reports(self.failed)))
 
 
 def _read_launch(attempt: AttemptDir, nonce: str) -> Launch | None:
@@ -146,16 +150,15 @@ def main(attempt_path: str, nonce: str) -> None:
     name = f"local-{index}" if local else os.environ.get("SLURMD_NODENAME", socket.gethostname())
     attempt = AttemptDir(Path(attempt_path), int(Path(attempt_path).name))
     launch = _read_launch(attempt, nonce)
-    hello = {"kind": "hello", "name": name, "shared": launch is not None}
     if launch is None:
-        messages.send(1, index, hello)
+        messages.send(1, index, messages.Hello(name, shared=False))
         return
     with (
         tempfile.TemporaryDirectory(prefix="resumer-") as folder,
         _reserve_port("127.0.0.1" if local else "") as port,
     ):
         host = "127.0.0.1" if local else socket.gethostname()
-        messages.send(1, index, {**hello, "host": host, "port": port.getsockname()[1]})
+        messages.send(1, index, messages.Hello(name, True, host, port.getsockname()[1]))
         ranks = Launcher(attempt, launch, index, name, folder)
         try:
             Supervisor(signal_queue, index, ranks).run()

@@ -10,22 +10,30 @@ import subprocess
 import tempfile
 
 from resumer.job.spec import Job
+from resumer.log import log
+from resumer.rundir.enums import FINAL_STATES, Action, Reason, RunState
 from resumer.rundir.layout import RunDir
-from resumer.rundir.records import FINAL_STATES, Attempt
+from resumer.rundir.records import Attempt
+
+_EVENTS = {Action.COMPLETE: "completed", Action.FAIL: "failed", Action.REQUEUE: "preempted"}
 
 WAIT_SECONDS = {"final": 20.0, "requeue": 3.0}
 """A requeue ends the job, and the command with it, so it is put off for that long at most."""
 
 
 def notify(job: Job, run: RunDir, record: Attempt) -> None:
-    event = {"complete": "completed", "fail": "failed", "requeue": "preempted"}.get(record.action or "")
-    if not job.notify or not event or (event == "preempted" and record.reason in ("crashed", "hung")):
+    event = _EVENTS.get(record.action) if record.action else None
+    if (
+        not job.notify
+        or not event
+        or (event == "preempted" and record.reason in (Reason.CRASHED, Reason.HUNG))
+    ):
         return
     message = {
         "event": event,
         "name": job.name,
         "run_dir": str(run.path),
-        "state": FINAL_STATES.get(record.action or "", "pending"),
+        "state": FINAL_STATES.get(record.action or Action.REQUEUE, RunState.PENDING),
         "attempt": record.number,
         "reason": record.reason,
         "step": record.end_step,
@@ -43,11 +51,11 @@ def notify(job: Job, run: RunDir, record: Attempt) -> None:
                 job.notify, stdin=given, cwd=job.workdir, env=env, start_new_session=True
             )
         if status := command.wait(seconds):
-            print(f"resumer: the notify command ended with status {status}", flush=True)
+            log.warning(f"the notify command ended with status {status}")
     except subprocess.TimeoutExpired:
         with contextlib.suppress(OSError):
             os.killpg(command.pid, signal.SIGKILL)
         command.wait()
-        print(f"resumer: the notify command was ended after {seconds:.0f} s", flush=True)
+        log.warning(f"the notify command was ended after {seconds:.0f} s")
     except OSError as error:
-        print(f"resumer: the notify command could not be started: {error}", flush=True)
+        log.warning(f"the notify command could not be started: {error}")

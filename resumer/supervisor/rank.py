@@ -13,7 +13,7 @@ import time
 import traceback
 from pathlib import Path
 
-from resumer.errors import InputError, Refused
+from resumer.errors import InputError, Refused, explained
 from resumer.ipc import processes
 from resumer.ipc.status_page import ENV_ATTEMPT, STOPPED_STATUS, Outcome, RankStatus, Slot
 from resumer.job import secrets
@@ -24,8 +24,6 @@ STACK_SIGNAL = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else signal.SI
 TICK_SECONDS = 0.5
 LONGEST_WRITE_SECONDS = 3600.0
 """Up to this, a rank that waits for its disk is not hung, however short the hang_timeout is."""
-
-MAX_ERROR_CHARS = 20_000
 
 
 def main() -> int:
@@ -56,10 +54,10 @@ def main() -> int:
     if error:
         error = secrets.hide(error, os.environ)
         with contextlib.suppress(OSError):
-            Path(page.error_file).write_text(error[-MAX_ERROR_CHARS:], errors="replace")
-        with contextlib.suppress(OSError):
             print(f"error: {error}" if outcome == Outcome.REFUSED else error, file=sys.stderr, flush=True)
-    page[Slot.OUTCOME] = outcome
+        page.fail(outcome, error)
+    else:
+        page[Slot.OUTCOME] = outcome
     return int(error is not None)
 
 
@@ -71,9 +69,9 @@ def _outcome_of(launch: Launch, attempt: AttemptDir, page: RankStatus) -> tuple[
             return Outcome.STOPPED, None
         if leaving.code not in (0, None):
             return Outcome.RAISED, f"the script called sys.exit({leaving.code!r}). Its log may say why."
-    except (Refused, InputError) as error:
-        return Outcome.REFUSED, str(error)
     except BaseException as error:
+        if isinstance(known := explained(error), (Refused, InputError)):
+            return Outcome.REFUSED, str(known)
         frames = error.__traceback__
         while frames and frames.tb_frame.f_globals.get("__file__") in (__file__, runpy.__file__):
             frames = frames.tb_next
@@ -89,7 +87,7 @@ def _run_script(launch: Launch, snapshot: Path) -> None:
         sys.path[:] = [_in_snapshot(entry, launch.code_root, snapshot) for entry in sys.path]
         sys.path.append(str(snapshot))  # ahead of the import hook of an editable install
     sys.path.insert(0, launch.import_from)
-    sys.argv = [name, *args]
+    sys.argv = [name, *secrets.reveal(args, os.environ)]
     if kind == "module":
         runpy.run_module(name, run_name="__main__", alter_sys=True)
     else:

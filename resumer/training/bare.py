@@ -2,27 +2,40 @@
 
 from __future__ import annotations
 
-import atexit
 import os
 import sys
 import time
 import traceback
 from dataclasses import replace
-from types import TracebackType
 
-from resumer.errors import Refused, ResumerError
+from resumer.attempts.ending import NEVER_RESTORED, Ending, Kind
+from resumer.attempts.log import AttemptLog, Rules
+from resumer.errors import InputError, Refused, ResumerError, explained
 from resumer.ipc.status_page import RankStatus, Slot
-from resumer.job import secrets
+from resumer.log import log
 from resumer.rundir import lock, presence, registry, states
-from resumer.rundir.layout import RunDir, token
-from resumer.rundir.records import Attempt, Submission
+from resumer.rundir.enums import JobStatus
+from resumer.rundir.layout import RECORD_NAMES, RunDir, token
+from resumer.rundir.records import Settings, Submission
 
 
-def prepare(run: RunDir) -> None:
+def prepare(run: RunDir, settings: Settings) -> Settings:
+    """Make the run if need be. Returns the settings, with the retention that its job file gave it, if any."""
     with lock.starting(run.path):
         if not run.exists():
+            if taken := [name for name in RECORD_NAMES if os.path.lexists(run.path / name)]:
+                raise InputError(
+                    f"{run.path} is not a run directory, and holds a {taken[0]} that resumer would overwrite.\n"
+                    "Nothing was changed. Give resumer.start a run_dir of its own."
+                )
             run.create(run.path.name)
         _require_idle(run)
+    if (launch := run.last_launch()) is None:
+        return settings
+    job = launch.settings
+    return replace(
+        settings, keep=max(settings.keep, job.keep), keep_every=job.keep_every, keep_best=job.keep_best
+    )
 
 
 def _require_idle(run: RunDir) -> None:
@@ -40,55 +53,43 @@ def _require_idle(run: RunDir) -> None:
         )
 
 
-def explain_errors() -> None:
-    previous = sys.excepthook
-
-    def hook(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
-        if isinstance(error, ResumerError):
-            print(f"error: {error}", file=sys.stderr)
-        else:
-            previous(kind, error, frames)
-
-    sys.excepthook = hook
-
-
 class BareAttempt:
+    """The attempt that rank 0 records for itself."""
+
     def __init__(self, run: RunDir, processes: int, page: RankStatus) -> None:
-        self.run, self.page, self.pid = run, page, os.getpid()
-        self.stopped = False
+        self.run, self.page = run, page
         with lock.starting(run.path):
             _require_idle(run)
-            now, self.series = time.time(), token()
-            run.write_submission(Submission(self.series, token(), "bare", now, presence.of(self.pid), True))
-            self.folder = run.new_attempt()
-        self.record = Attempt(
-            self.folder.number, self.series, now, now, processes, cpus=processes, uses_resumer=True
-        )
-        self.folder.write_record(self.record)
+            submission = Submission(token(), token(), "bare", time.time(), presence.of(os.getpid()), True)
+            run.write_submission(submission)
+            self.attempts = AttemptLog(run, submission, Rules())
+            self.folder = self.attempts.begin(processes=processes, cpus=processes, uses_resumer=True)
         registry.add(run)
         presence.keep_showing(run)
-        atexit.register(self._close)
 
-    def requested(self) -> str | None:
-        return self.run.requested(self.series, self.folder.number)
-
-    def _close(self) -> None:
-        if os.getpid() != self.pid or not self.folder.path.exists():
+    def poll(self) -> None:
+        """Stop if the user has asked for that."""
+        try:
+            if self.run.requested(self.attempts.record.series, self.folder.number):
+                self.page[Slot.STOP] = 1
+        except OSError:
             return
-        error, text = getattr(sys, "last_value", None), None
-        if self.stopped:
-            asked = self.requested()
-            reason = {"pause": "paused", "cancel": "cancelled"}.get(asked or "", "preempted")
-            action = "cancel" if asked == "cancel" else "pause"
-        elif error:
-            reason, action = "refused" if isinstance(error, Refused) else "crashed", "fail"
+
+    def close(self, *, stopped: bool) -> None:
+        """At exit. A status other than 0 shows only later, in the attempt's `exit_statuses`."""
+        if self.folder.path.exists():
+            self.attempts.close(self._ending(stopped), JobStatus.RUNNING, end_step=self.page[Slot.STEP])
+
+    def _ending(self, stopped: bool) -> Ending:
+        if stopped:
+            return Ending(Kind.STOPPED)
+        if (raised := getattr(sys, "last_value", None)) is not None:
+            error = explained(raised)
             text = (
                 str(error) if isinstance(error, ResumerError) else "".join(traceback.format_exception(error))
             )
-            text = secrets.hide(text, os.environ)
-        else:
-            reason, action = "completed", "complete"
-        step = self.page[Slot.STEP]
-        self.folder.write_record(
-            replace(self.record, ended=time.time(), end_step=step, reason=reason, action=action, error=text)
-        )
+            return Ending(Kind.REFUSED if isinstance(error, Refused) else Kind.CRASHED, text)
+        if self.page[Slot.RESTORING]:
+            log.error(NEVER_RESTORED)
+            return Ending(Kind.REFUSED, NEVER_RESTORED)
+        return Ending(Kind.CRASHED, self.page.error) if self.page.error else Ending(Kind.FINISHED)

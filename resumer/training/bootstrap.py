@@ -1,10 +1,13 @@
-"""From `resumer.start` to a session: join the ranks, find the run, and choose where to go on from."""
+"""From `resumer.start` to a run: join the ranks, find the run directory, select a checkpoint, build the parts."""
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import os
+import sys
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -15,90 +18,205 @@ from resumer.checkpoint.commit import AttemptWorkspace
 from resumer.checkpoint.format.manifest import FORMAT, Manifest
 from resumer.checkpoint.reader import Checkpoint
 from resumer.checkpoint.writer import Previous
-from resumer.errors import Damaged, InputError, Refused
-from resumer.ipc.status_page import ENV_ATTEMPT, RankStatus
+from resumer.errors import Damaged, InputError, Refused, ResumerError
+from resumer.ipc.status_page import ENV_ATTEMPT, Outcome, RankStatus, Slot
+from resumer.log import log
 from resumer.rundir.layout import AttemptDir, RunDir
 from resumer.rundir.records import Identity, Progress, Settings
-from resumer.training import bare
+from resumer.training import bare, tracer
+from resumer.training.bare import BareAttempt
 from resumer.training.checkpointer import select
-from resumer.training.checkpointer.restore import Restorer
-from resumer.training.checkpointer.save import Saver
+from resumer.training.checkpointer.capture import TrainingState
+from resumer.training.checkpointer.distributed import DistributedCheckpointer
+from resumer.training.checkpointer.loader import Loader
+from resumer.training.checkpointer.restore import Restore
+from resumer.training.checkpointer.saver import Saver
+from resumer.training.checkpointer.saves import Saves
 from resumer.training.checkpointer.select import Selection
 from resumer.training.coordination.group import Group
-from resumer.training.patches import loader_workers
-from resumer.training.patches.ddp import Wrappers
+from resumer.training.iterators import OpenLoops
+from resumer.training.loop import Loop, Phase
+from resumer.training.patches import (
+    ddp,
+    determinism,
+    exit_status,
+    loader_workers,
+    optimizer_steps,
+    plain_errors,
+    worker_seeds,
+)
+from resumer.training.patches.stop_signals import StopFlag
+from resumer.training.reduction.logical_ranks import LogicalRanks
 from resumer.training.reporter import Reporter
-from resumer.training.session import Parts, Session
+from resumer.training.run import Run
 from resumer.training.state import randomness
+from resumer.training.state.gradients import Gradients
+from resumer.training.state.registry import Registry
 
 SHARE_SECONDS = 15.0
 
 
-def open_session(
-    run_dir: Path, seed: int | None, own: Settings, exact_reduction: bool
-) -> tuple[Session, Identity]:
-    """`run_dir` and `own` are the script's. Under `resumer submit` the job's take their place."""
-    page, grouped = RankStatus.of_this_rank(), dist.is_initialized()
-    attempt: AttemptDir | None = None
-    settings, run = own, RunDir(run_dir)
-    if supervised := os.environ.get(ENV_ATTEMPT):
-        attempt = AttemptDir(Path(supervised), int(Path(supervised).name))
-        launch = attempt.launch()
-        assert launch is not None, "the supervisor has read it on this node"
-        settings = replace(
-            launch.settings, allow_changes=[*launch.settings.allow_changes, *own.allow_changes]
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `resumer.start`. Under `resumer submit`, the job's replace `run_dir` and `settings`."""
+
+    run_dir: Path
+    settings: Settings
+    seed: int | None
+    deterministic: bool
+    exact_reduction: bool
+
+
+def build(options: Options) -> Run:
+    """Collective. If it fails, the patches that it has installed are undone."""
+    attempt, run, settings = _locate(options)
+    if attempt is None:
+        plain_errors.install()  # It stays, to print the error with which this function may fail.
+    with contextlib.ExitStack() as patches:
+        if options.deterministic:
+            patches.callback(determinism.install())
+        page, grouped = RankStatus.of_this_rank(), dist.is_initialized()
+        group = Group(settings.gpus, supervised=attempt is not None)
+        if settings.logical_ranks and settings.logical_ranks < group.size:
+            raise InputError(
+                f"logical_ranks is {settings.logical_ranks}, but there are {group.size} processes. Use fewer."
+            )
+        if attempt is None:
+            settings = group.on_first(lambda: bare.prepare(run, options.settings))
+        identity = group.on_first(run.identity)
+        if attempt is None:
+            _require_shared(run, identity, group)
+        seed = identity.seed if options.seed is None else options.seed
+        now = group.broadcast(select.started_with(group, settings, seed, options.exact_reduction))
+        choice, own_records = _choose(run, group, settings, now, page), None
+        if attempt is None:
+            attempt, own_records = _begin_bare_attempt(run, group, page)
+            patches.callback(exit_status.install(attempt.exit_statuses))
+        workspace = AttemptWorkspace(run, attempt.number)
+        unfinished = group.on_first(workspace.take_over)
+        if group.on_first(lambda: check.candidates(run.checkpoints)) != choice.seen:
+            choice = _choose(run, group, settings, now, page)  # An earlier attempt was still at work.
+
+        ranks = settings.logical_ranks or group.size
+        reporter = Reporter(run, attempt, group, page, _first_progress(choice.manifest, ranks))
+        group.on_first(lambda: _announce(choice, unfinished, workspace, reporter, now, group))
+        template = Manifest(
+            FORMAT, identity.id, 0, ranks, 0.0, [], attempt.number, group.nodes, group.size, now
         )
-        run = RunDir(attempt.path.parent.parent)
-    else:
-        bare.explain_errors()
-    group = Group(settings.gpus, supervised=attempt is not None)
-    if settings.logical_ranks and settings.logical_ranks < group.size:
-        raise InputError(
-            f"logical_ranks is {settings.logical_ranks}, but there are {group.size} processes. Use fewer."
+        saver = Saver(group, workspace, settings, reporter, template)
+        randomness.seed_process(seed)
+        state = _training_state(options, settings, group, reporter, patches, search=grouped)
+        patches.callback(optimizer_steps.install(saver.wait_for_copy, before=True))
+        stop = StopFlag(page, reporter.warn)
+        checkpointer = DistributedCheckpointer(
+            state,
+            Saves(saver, state, settings, reporter.progress.step),
+            stop,
+            _restore(choice, state, saver, settings),
+            own_records.poll if own_records else lambda: None,
         )
-    if attempt is None:
-        group.on_first(lambda: bare.prepare(run))
-    identity = group.on_first(run.identity)
-    if attempt is None:
-        _require_shared(run, identity, group)
+        loops = OpenLoops(Loop(checkpointer, reporter, tracer.observer(checkpointer, patches)))
+        if state.logical:
+            state.logical.observer = loops.loop.observer
+        patches.callback(stop.install())
+        atexit.register(_at_exit, loops, checkpointer, own_records)
+        return Run(
+            identity.id,
+            run.path,
+            state,
+            loops,
+            resumed=choice.manifest is not None,
+            patches=patches.pop_all(),
+        )
 
-    seed = identity.seed if seed is None else seed
-    now = group.broadcast(select.started_with(group, settings, seed, exact_reduction))
-    choice = _choose(run, group, settings, now, page)
-    records = None
-    if attempt is None:
 
-        def begin_attempt() -> int:
-            nonlocal records
-            records = bare.BareAttempt(run, group.size, page)
-            return records.folder.number
+def _locate(options: Options) -> tuple[AttemptDir | None, RunDir, Settings]:
+    """The attempt that a supervisor has begun, if there is one, and the run and settings that hold."""
+    if not (supervised := os.environ.get(ENV_ATTEMPT)):
+        return None, RunDir(options.run_dir), options.settings
+    attempt = AttemptDir(Path(supervised), int(Path(supervised).name))
+    launch = attempt.launch()
+    assert launch is not None, "the supervisor has read it on this node"
+    allowed = [*launch.settings.allow_changes, *options.settings.allow_changes]
+    return attempt, RunDir(attempt.path.parent.parent), replace(launch.settings, allow_changes=allowed)
 
-        attempt = run.attempt(group.on_first(begin_attempt))
-    workspace = AttemptWorkspace(run, attempt.number)
-    unfinished = group.on_first(workspace.take_over)
-    if group.on_first(lambda: check.candidates(run.checkpoints)) != choice.seen:
-        choice = _choose(run, group, settings, now, page)  # An earlier attempt was still at work.
 
-    manifest, ranks = choice.manifest, settings.logical_ranks or group.size
-    step = manifest.step if manifest else 0
-    progress = Progress(step, step, ranks, inexact=list(manifest.inexact) if manifest else [])
-    reporter = Reporter(run, attempt, group.rank, progress)
-    template = Manifest(FORMAT, identity.id, 0, ranks, 0.0, [], attempt.number, group.nodes, group.size, now)
-    saver = Saver(group, workspace, settings, reporter, page, template)
-    restorer = None
-    if choice.candidate and manifest:
-        restorer = Restorer(Checkpoint(choice.candidate.path, manifest, page.beat), group)
-        saver.previous = Previous(choice.candidate.path, {e.name: e for e in manifest.files if e.content})
-    group.on_first(lambda: _announce(choice, unfinished, workspace, reporter, now, group))
+def _begin_bare_attempt(run: RunDir, group: Group, page: RankStatus) -> tuple[AttemptDir, BareAttempt | None]:
+    made: list[BareAttempt] = []
 
-    randomness.seed_process(seed)
-    loader_workers.protect()
-    wrappers = Wrappers(fix=exact_reduction and not settings.logical_ranks, search=grouped)
-    if not exact_reduction and group.size > 2 and group.rank == 0:
+    def begin() -> int:
+        made.append(BareAttempt(run, group.size, page))
+        return made[0].folder.number
+
+    return run.attempt(group.on_first(begin)), made[0] if made else None
+
+
+def _first_progress(manifest: Manifest | None, ranks: int) -> Progress:
+    if manifest is None:
+        return Progress(world_size=ranks)
+    return Progress(
+        manifest.step, manifest.step, ranks, inexact=manifest.inexact, unrestored=manifest.unrestored
+    )
+
+
+def _training_state(
+    options: Options,
+    settings: Settings,
+    group: Group,
+    reporter: Reporter,
+    patches: contextlib.ExitStack,
+    *,
+    search: bool,
+) -> TrainingState:
+    wrappers, tracked, count = ddp.Wrappers(), Registry(group.device), settings.logical_ranks
+    gradients = Gradients(tracked, wrappers)
+    patches.callback(loader_workers.install())
+    patches.callback(worker_seeds.install())
+    patches.callback(ddp.install(wrappers, fix=options.exact_reduction and not count, search=search))
+    patches.callback(optimizer_steps.install(gradients.after_step))
+    if not options.exact_reduction and group.size > 2 and group.rank == 0:
         reporter.warn("exact_reduction is off, so a resumed run will drift from an uninterrupted one.")
     if group.device.type == "cuda" and not torch.are_deterministic_algorithms_enabled() and group.rank == 0:
         reporter.warn("some GPU kernels are not deterministic. For exact resumes, pass deterministic=True.")
-    return Session(Parts(run, group, settings, page, reporter, saver, wrappers, records), restorer), identity
+    logical = LogicalRanks(count, group, tracked, wrappers, reporter) if count else None
+    return TrainingState(group, reporter, tracked, gradients, logical)
+
+
+def _restore(choice: Selection, state: TrainingState, saver: Saver, settings: Settings) -> Restore | None:
+    if not choice.candidate or not (manifest := choice.manifest):
+        return None
+    folder = choice.candidate.path
+    saver.previous = Previous(folder, {entry.name: entry for entry in manifest.files if entry.content})
+    loader = Loader(Checkpoint(folder, manifest, state.reporter.page.beat), state.group)
+    return Restore(loader, state, saver.workspace.run, settings.allow_changes)
+
+
+def _at_exit(
+    loops: OpenLoops, checkpointer: DistributedCheckpointer, own_records: BareAttempt | None
+) -> None:
+    """Make a final save that is still owed, and write the last records."""
+    loop, reporter, workspace = loops.loop, checkpointer.reporter, checkpointer.saves.saver.workspace
+    if os.getpid() != loops.pid or not workspace.run.path.exists():
+        return
+    ended_well = not hasattr(sys, "last_value") and reporter.page[Slot.OUTCOME] <= Outcome.FINISHED
+    loops.close_all()
+    try:
+        if ended_well:
+            loop.finish_if_left()
+    except (ResumerError, RuntimeError) as error:
+        log.error(text := f"the final state could not be saved: {error}")
+        reporter.page.fail(Outcome.RAISED, text)
+    if loop.phase in (Phase.LEFT, Phase.DROPPED):
+        checkpointer.abandon()
+    if ended_well and checkpointer.unsaved and loop.phase not in (Phase.OUTSIDE, Phase.STOPPED):
+        reporter.tell(
+            f"step {loop.position.step} is not saved, since the loop neither ended nor was left by `break`."
+        )
+    reporter.flush(wait=True)
+    if reporter.first:
+        workspace.leave()
+    if own_records:
+        own_records.close(stopped=loop.phase is Phase.STOPPED)
 
 
 def _choose(
@@ -144,4 +262,4 @@ def _announce(
             )
     else:
         reporter.tell("starting from step 0", "started")
-    reporter.flush(reporter.progress.step)
+    reporter.flush()

@@ -1,335 +1,310 @@
-"""The script's loops: where the run is in them, and the boundary between two turns.
+"""The script's loops: where the run is in them, and what happens between two iterations.
 
 A save happens just before a batch is handed out, once it is known that there is one. So a resumed epoch
-always has a batch left, and a stop in an epoch's last turn waits until the code at the epoch's end has run.
+always has a batch left, and a stop in an epoch's last iteration waits until the code at the epoch's end has run.
 """
 
 from __future__ import annotations
 
-import atexit
-import itertools
-import sys
-import time
-from collections.abc import Generator, Iterator, Mapping
-from dataclasses import asdict, dataclass
+import enum
+from collections.abc import Callable, Generator
 from typing import Any
 
-from resumer.checkpoint.format.encode import State
 from resumer.errors import InputError, Refused
-from resumer.ipc.status_page import Outcome, Slot
-from resumer.training.checkpointer import select
-from resumer.training.coordination.barrier import Barrier
-from resumer.training.coordination.vote import SaveRequest
-from resumer.training.data.base import END, Context, Source
-from resumer.training.data.choose import fingerprint
+from resumer.ipc.status_page import STOPPED_STATUS
+from resumer.training.checkpointer.base import Checkpointer, Verdict
+from resumer.training.data.base import END, Source
+from resumer.training.exits import Exit
 from resumer.training.observer import Observer
-from resumer.training.session import DATA, LOOP, Session
-from resumer.training.state import untracked
-
-ARRIVE_SECONDS = 120.0
-NEXT_BATCH = ".next_batch"
+from resumer.training.position import LoopPosition, Site
+from resumer.training.reporter import Reporter
 
 
-@dataclass
-class Place:
-    loop: int = -1
-    """Which of the script's outermost loops, in the order that it enters them."""
-    epoch: int | None = None
-    part: int = 0
-    """Which pass of the epoch."""
-    turn: int | None = None
-    """Of the pass. None between two passes."""
-    passes: int = 0
-    finished: bool = False
-    """The loop is over for good. One that has merely reached its count can be given a higher one."""
+class Phase(enum.Enum):
+    """What the script is doing, as the loop sees it."""
+
+    OUTSIDE = enum.auto()
+    """Before the first loop, or after one whose end is saved."""
+    EPOCH = enum.auto()
+    """In an outermost loop, between two passes."""
+    ITERATION = enum.auto()
+    """In the body of the innermost loop."""
+    LEFT = enum.auto()
+    """The outermost loop was left on purpose, and its final save is still to come."""
+    DROPPED = enum.auto()
+    """The script let go of the outermost loop, and it is not known why. Only `run.save()` finishes it."""
+    FAILED = enum.auto()
+    """An exception left the outermost loop. The state may hold half a step, so it is never saved."""
+    STOPPED = enum.auto()
+    """The run was told to stop. Nothing may follow in this attempt."""
 
 
 class Loop:
-    def __init__(self, session: Session) -> None:
-        self.session, self.reporter = session, session.reporter
-        self.place = Place()
-        self.observer = Observer()
-        self.in_turn = False
-        self.skipped = 0
-        """How many batches of the current pass an earlier attempt took."""
-        self._open = self._passing = self._owes_vote = self._left_early = self._exiting = False
-        self._epochs: int | None = None
-        self._arrivals, self._serial = Barrier(session.group, "arrived"), 0
-        self.saved: Place | None = None
+    """One rank's position in the script's loops. Only the training thread calls it."""
+
+    def __init__(self, checkpointer: Checkpointer, reporter: Reporter, observer: Observer) -> None:
+        self.checkpointer, self.reporter, self.observer = checkpointer, reporter, observer
+        self.phase = Phase.OUTSIDE
+        self.position = LoopPosition(checkpointer.first_step)
+        self.saved = checkpointer.saved_position
         """Where the checkpoint was made, until the script has got there again."""
-        if restorer := session.restorer:
-            self.saved = Place(**restorer.small(LOOP)) if LOOP in restorer.index.trees else None
-        atexit.register(self._at_exit)
+        if self.saved:
+            self.position.history = self.saved.history
+        self._epochs: int | None = None
+        self._half_done = False
+        """An exception left an iteration, and no iteration has begun since."""
 
     # The outermost loop
 
-    def open(self) -> bool:
-        """False for a loop that an earlier attempt has been through."""
-        if self._open:
+    def open(self, site: Site) -> bool:
+        """Enter an outermost loop. False for one that an earlier attempt has been through."""
+        self._require_running()
+        if self.phase in (Phase.EPOCH, Phase.ITERATION):
             raise InputError(
                 "this loop is inside another of resumer's. Only run.epochs can hold other loops."
             )
-        session, place, saved = self.session, self.place, self.saved
-        place.loop, place.epoch, place.part, place.turn, place.finished = place.loop + 1, None, 0, None, False
-        if saved and place.loop < saved.loop:
+        if self.phase in (Phase.LEFT, Phase.DROPPED):
+            self._save_end(patient=True)
+        earlier, saved = self.position, self.saved
+        number = self._find(site) if saved else self._add(site)
+        self.position = LoopPosition(earlier.step, number, passes=earlier.passes, history=earlier.history)
+        self.phase = Phase.OUTSIDE
+        if saved and number < saved.loop:
+            self._skip(site)
             return False
-        if self.reporter.progress.loop_entered is None:
-            self._enter_first_loop()
-        if saved and saved.turn is None:
-            self.place, self.saved = saved, None
-        self._open = not self.place.finished
-        session.page[Slot.LOOPING] = int(self._open)
-        return self._open
-
-    def _enter_first_loop(self) -> None:
-        session, saved = self.session, self.saved
-        for name, kind in untracked.stateful(session.tracked).items():
-            self.reporter.warn(
-                f"{name} ({kind}) is not tracked, so a resume would reset it. Add run.track({name}={name})."
-            )
-        if not session.tracked.all:
-            self.reporter.warn(
-                "nothing is tracked, so a resume would lose the model. Call run.track before the loop."
-            )
-        if session.restorer:
-            # Only an epoch has code that runs between here and the saved turn, and may read the state.
-            if not saved or saved.turn is None or saved.epoch is not None:
-                session.restore(last=not saved or saved.turn is None)
-        else:
-            session.saver.note_frozen(session.tracked.capture(session.tracked.common.values()))
-            session.give_own_stream()
+        if saved:
+            self.position.step = saved.step
+        self.checkpointer.enter(self.position, saved)
+        if saved and saved.iteration is None:
+            self.position, self.saved = saved, None
         self.observer.loop_entered()
-        self.reporter.progress.loop_entered = time.time()
-        session.cadence.saving(session.step, time.monotonic())
-        self.reporter.flush(session.step)
+        if not self.position.finished:
+            self.phase = Phase.EPOCH
+        self.reporter.looping(self.phase is Phase.EPOCH, self.position.step)
+        return self.phase is Phase.EPOCH
 
-    def close(self) -> None:
-        """The loop has run to its end: save."""
-        session = self.session
-        self._align()
+    def close(self, *, for_good: bool = False) -> None:
+        """The outermost loop has run to its end: save."""
         self._require_resumed()
-        if session.unsaved or session.asked:
-            session.save_for_sure(session.capture(asdict(self.place), None))
-        session.settle()
-        session.asked = SaveRequest.NONE
-        session.agreement.pending &= SaveRequest.STOP
-        self._open = self._left_early = False
-        session.page[Slot.LOOPING] = 0
-        self.reporter.flush(session.step, wait=True)
+        self.position.finished |= for_good
+        self.phase = Phase.LEFT
+        self._save_end(patient=True)
 
-    def _leave(self) -> None:
-        """By `break` or by an exception, which look the same from here. So nothing collective may happen."""
-        self._open, self._left_early, self.place.finished, self.place.turn = False, True, True, None
-        if not self.session.stop.raised:
-            self.session.page[Slot.LOOPING] = 0
+    def save(self, *, wait: bool, handling_error: bool) -> None:
+        """`run.save()`: inside a loop a request, and after it a save that all ranks make together."""
+        if self.saved or self.phase is Phase.STOPPED:
+            return
+        if self.phase in (Phase.EPOCH, Phase.ITERATION) or self.position.loop < 0:
+            self.checkpointer.request(wait=wait)
+        elif self.phase is Phase.FAILED or (self.phase is Phase.DROPPED and handling_error):
+            self.reporter.warn(
+                "run.save() saved nothing: an exception left the loop, perhaps in the middle of a step. "
+                "The last checkpoint stands. To end training early, use `break`."
+            )
+        else:
+            self._save_end(patient=False, explicit=True)
 
-    def save_now(self) -> None:
-        """`run.save()` after the loop. There is no next boundary, so the ranks have to meet here."""
-        self._serial += 1
-        self._arrivals.arrive(self._serial)
-        self._arrivals.wait(
-            self._serial, ARRIVE_SECONDS, "call run.save(), which after the loop all ranks must,"
-        )
-        self.session.unsaved = True
-        self.close()
+    def finish_if_left(self) -> None:
+        """Make the final save of a loop that was left on purpose, if the other ranks have left it too."""
+        if self.phase is Phase.LEFT:
+            self._save_end(patient=False)
 
-    @property
-    def is_over(self) -> bool:
-        return not self._open and self.place.loop >= 0 and not self.session.restorer
+    def _save_end(self, *, patient: bool, explicit: bool = False) -> None:
+        verdict = self.checkpointer.finish(self.position, patient=patient, explicit=explicit)
+        if verdict is not Verdict.LATE:
+            self.phase = Phase.OUTSIDE if verdict is Verdict.MET else Phase.FAILED
+        self.reporter.looping(False, self.position.step)
 
-    def epochs(self, count: int | None) -> Iterator[int]:
-        if not self.open():
+    def _leave(self, how: Exit) -> None:
+        """The outermost loop is left before its end. Nothing here may wait: other ranks may be anywhere."""
+        if self.phase is Phase.STOPPED:
+            return
+        if self.checkpointer.script_saw_stop:  # Its own handler has most likely ended the loop.
+            self.phase = Phase.STOPPED
+        elif how is Exit.ERROR or self._half_done or self.saved:
+            self.phase = Phase.FAILED
+        else:
+            self.phase = Phase.DROPPED if how is Exit.UNKNOWN else Phase.LEFT
+            self.position.finished, self.position.iteration = True, None
+        if self.phase in (Phase.STOPPED, Phase.FAILED):
+            self.checkpointer.abandon()
+        if self.phase is not Phase.STOPPED:
+            self.reporter.looping(False, self.position.step)
+
+    # Several outermost loops
+
+    def _add(self, site: Site) -> int:
+        position = self.position
+        repeated = position.history.add(site, position.loop + 1)
+        if repeated and site.kind in ("batches", "steps"):
+            self.reporter.warn(
+                f"{site} is started again and again, as in `for epoch in range(n)`. A resume would run the code "
+                "around it once more for every earlier epoch, with the wrong weights, and rewrite that epoch's "
+                "files. Write `for epoch in run.epochs(n)`."
+            )
+        elif position.loop >= 0 and self.phase is Phase.OUTSIDE:
+            self.checkpointer.keep_loop_end(position.loop)
+        return position.loop + 1
+
+    def _find(self, site: Site) -> int:
+        number, sure = self.position.history.find(site, self.position.loop)
+        if not sure:
+            self.reporter.unrestored(
+                f"{site} is none of those that the run has been through, but took the place of one."
+            )
+        return number
+
+    def _skip(self, site: Site) -> None:
+        if ended := self.checkpointer.restore_loop_end(self.position.loop):
+            self.position.step = ended.step
+        else:
+            self.reporter.unrestored(
+                f"the state that {site} ended with was not kept, so the code after it ran with another. "
+                "If that loop is one epoch of several, write `for epoch in run.epochs(n)` around it."
+            )
+
+    # Epochs
+
+    def epochs(
+        self, site: Site, count: int, how_left: Callable[[], Exit], end_pass: Callable[[], None]
+    ) -> Generator[int, None, None]:
+        """`end_pass` closes a pass that the script has left but still holds."""
+        if not self.open(site):
             return
         saved, self._epochs = self.saved, count
-        first = (saved or self.place).epoch or 0
+        first = (saved or self.position).epoch or 0
         try:
-            if saved and count is not None and first >= count:
+            if saved and first >= count:
                 raise Refused(f"the run is in epoch {first} already, but the script asks for {count} epochs.")
-            for epoch in itertools.count(first) if count is None else range(first, count):
+            for epoch in range(first, count):
                 self.begin_epoch(epoch)
                 yield epoch
-                if not self.end_epoch():
-                    self._between_plain_epochs(last=epoch + 1 == count)
-        except BaseException:
-            if not self._exiting:
-                self._leave()
+                end_pass()
+                if not self.end_epoch():  # With no inner loop of ours, an epoch is one iteration.
+                    self._count_iteration()
+                    if epoch + 1 < count:
+                        self._boundary(Source(None))
+        except BaseException as error:
+            end_pass()
+            self._leave(how_left() if isinstance(error, GeneratorExit) else Exit.ERROR)
             raise
+        finally:
+            self._epochs = None
         self.close()
 
     def begin_epoch(self, epoch: int) -> None:
-        self.place.epoch, self.place.part, self.place.turn = epoch, 0, None
+        self.position.epoch, self.position.pass_in_epoch, self.position.iteration = epoch, 0, None
+        self.checkpointer.begin_epoch()
 
     def end_epoch(self) -> int:
         """Returns how many passes it had."""
+        self._require_running()
         self._require_resumed()
-        self.session.unsaved = True
-        self.place.epoch, parts, self.place.part = (self.place.epoch or 0) + 1, self.place.part, 0
-        return parts
-
-    def _between_plain_epochs(self, last: bool) -> None:
-        """With no inner loop of ours, an epoch is one turn."""
-        self._finish_turn()
-        if not last:
-            self._boundary(Source(None))
+        self.checkpointer.state_changed()
+        position, passes = self.position, self.position.pass_in_epoch
+        position.epoch, position.pass_in_epoch, position.iteration = (position.epoch or 0) + 1, 0, None
+        return passes
 
     # One pass
 
-    def turns(self, source: Source) -> Generator[Any, None, None]:
-        outermost = not self._open or self.place.epoch is None or self._passing
-        if outermost and not self.open():
+    def iterate(
+        self, site: Site, source: Source, how_left: Callable[[], Exit], counters: list[int] | None = None
+    ) -> Generator[Any, None, None]:
+        """One pass over the source: an outermost loop, or part of an epoch."""
+        self._require_running()
+        outermost = self.phase is not Phase.EPOCH
+        if outermost and not self.open(site):
             return
-        place, saved = self.place, self.saved
-        if saved and place.part < saved.part:
-            place.part += 1
+        position = self.position
+        if self.saved and position.pass_in_epoch < self.saved.pass_in_epoch:
+            position.pass_in_epoch += 1
             return
-        self._passing = True
         try:
-            batch = self._begin(source, outermost)
+            batch = self._begin_pass(source, outermost, counters)
             while batch is not END:
-                self.in_turn = self.session.unsaved = True
-                self.session.gradients.stepped = False
-                self.observer.turn_begins(batch)
+                self.phase, self._half_done = Phase.ITERATION, False
+                self.checkpointer.begin_iteration()
+                self.observer.iteration_begins(batch)
                 yield batch
                 del batch
-                if self.session.logical:
-                    self.session.logical.require_played()
-                self._finish_turn()
+                self._count_iteration()
                 batch = self._boundary(source)
-        except BaseException:
-            if self._exiting:  # The script kept the iterator, and the interpreter is being taken down.
-                raise
-            if self.in_turn:
-                self._owes_vote = True
-                # A turn that is left by `break` counts if it got as far as an optimizer's step.
-                if self.session.gradients.stepped:
-                    self._finish_turn()
-                self.in_turn = False
+        except BaseException as error:
+            how = how_left() if isinstance(error, GeneratorExit) else Exit.ERROR
+            self._leave_pass(how)
             if outermost:
-                self._leave()
+                self._leave(how)
             raise
         finally:
-            self._passing = False
-            place.part += 1
+            position.pass_in_epoch += not outermost
+            position.counters = None
             source.close()
         self.observer.pass_ends()
+        if not outermost or type(source) is not Source:  # `run.steps` can go on to a higher count.
+            position.iteration = None
         if outermost:
-            place.part = 0
-            if type(source) is not Source:
-                place.turn, place.finished = None, True
-            self.close()
-        else:
-            place.turn = None
+            self.close(for_good=position.iteration is None)
 
-    def _begin(self, source: Source, outermost: bool) -> Any:
-        session, place, saved, restorer = self.session, self.place, self.saved, self.session.restorer
-        self._align()
-        place.turn = self.skipped = (saved.turn or 0) if saved else 0
-        place.passes = saved.passes if saved else place.passes + 1
-        data = restorer.small(DATA) if saved and restorer else None
-        if data:
-            session.group.together(lambda: self._require_same_data(data["signature"], source.signature))
-        context = Context(
-            rank=session.group.rank,
-            world_size=session.group.size,
-            epoch=place.passes - 1 if place.epoch is None else place.epoch,
-            number=place.passes,
-            tracked_generators=session.tracked.generators(),
-            reporter=self.reporter,
-            beat=session.page.beat,
-        )
-        source.begin(context, place.turn, data)
-        State().add("the loader's state", source.position())  # What cannot be stored is refused now.
-        if source.length is not None and (outermost or self._epochs is not None):
-            epochs_left = 0 if outermost else (self._epochs or 0) - context.epoch - 1
-            self.reporter.progress.total_steps = session.step + source.length * (1 + epochs_left) - place.turn
-        if not saved or not restorer:
-            batch = self._boundary(source)
-            session.unsaved = True
-            return batch
+    def _begin_pass(self, source: Source, outermost: bool, counters: list[int] | None) -> Any:
+        position, saved = self.position, self.saved
+        position.iteration = (saved.iteration or 0) if saved else 0
+        position.passes = saved.passes if saved else position.passes + 1
+        position.counters = _counters(counters or [], saved)
+        self.checkpointer.begin_pass(position, source)
         self.saved = None
-        session.restore(last=True)
-        comparable = (
-            data
-            and data["signature"] == source.signature
-            and restorer.checkpoint.manifest.processes == session.group.size
-        )
-        expected = restorer.small(NEXT_BATCH) if comparable and NEXT_BATCH in restorer.index.trees else None
-        return self._boundary(source, check=[expected])
-
-    def _boundary(self, source: Source, check: list[int | None] | None = None) -> Any:
-        """Fetch the next batch. If the ranks agree to, save as things stood before the fetch, and stop."""
-        session = self.session
-        wish, ready = session.wishes()
-        bad_moment = ready and session.bad_moment(wish)
-        snapshot = None
-        if ready and (not bad_moment or (wish | session.agreement.pending) & SaveRequest.NOW):
-            snapshot = session.capture(
-                asdict(self.place), {"signature": source.signature, **source.position()}
+        if source.length is not None and (outermost or self._epochs is not None):
+            epochs_left = 0 if outermost else (self._epochs or 0) - (position.epoch or 0) - 1
+            self.reporter.progress.total_steps = (
+                position.step + source.length * (1 + epochs_left) - position.iteration
             )
-        batch = END if self.observer.cuts(self.place.epoch, self.place.turn) else source.fetch()
-        if check:
-            self._check_batch(batch, check[0])
-        agreed = session.agreement.vote(
-            wish, ready=snapshot is not None, bad_moment=bad_moment, ended=batch is END
-        )
-        if agreed and snapshot:
-            next(iter(snapshot.own.values())).add(NEXT_BATCH, fingerprint(batch))
-            session.act(agreed, snapshot)
+        batch = self._boundary(source)
+        if not saved:
+            self.checkpointer.state_changed()
         return batch
 
-    def _finish_turn(self) -> None:
-        session = self.session
-        self.in_turn = False
-        session.step = session.page[Slot.STEP] = session.step + 1
-        session.page.beat()
-        if self.place.turn is not None:
-            self.place.turn += 1
-        self.observer.turn_ends()
+    def _leave_pass(self, how: Exit) -> None:
+        if self.phase is not Phase.ITERATION:
+            return
+        self.phase, self._half_done = Phase.EPOCH, how is Exit.ERROR
+        if self.checkpointer.leave_iteration():  # It counts if it got as far as an optimizer's step.
+            self._count_iteration()
+        if self.checkpointer.script_saw_stop:
+            self.phase = Phase.STOPPED
+            self.checkpointer.abandon()
 
-    def _align(self) -> None:
-        """Between two passes: close the last vote, and agree on the step if the ranks' data was uneven."""
-        session, agreement = self.session, self.session.agreement
-        if self._owes_vote:
-            agreement.vote(SaveRequest.NONE, ready=False, ended=True)
-        agreement.collect()
-        if agreement.uneven:
-            session.step = session.page[Slot.STEP] = session.group.maximum([session.step])[0]
-            self.reporter.warn(
-                "the ranks' data ends at different steps. Saves and stops wait while some have none left."
-            )
-        self._owes_vote = agreement.uneven = False
+    def _boundary(self, source: Source) -> Any:
+        """Fetch the next batch. If the ranks agree to, save as things stood before the fetch, and stop."""
+        position = self.position
+        if self.checkpointer.before_fetch(position, source):
+            batch = END if self.observer.cuts(position) else source.fetch()
+            if self.checkpointer.after_fetch(position, batch):
+                return batch
+        self.phase = Phase.STOPPED
+        raise SystemExit(STOPPED_STATUS)
 
-    # Checks on a resume
+    def _count_iteration(self) -> None:
+        self.phase = Phase.EPOCH
+        self.position.step += 1
+        if self.position.iteration is not None:
+            self.position.iteration += 1
+        self.reporter.stepped(self.position.step)
+        self.observer.iteration_ends()
+
+    def _require_running(self) -> None:
+        if self.phase is Phase.STOPPED:  # The script has caught the SystemExit, or left the loop by itself.
+            raise SystemExit(STOPPED_STATUS)
 
     def _require_resumed(self) -> None:
         if self.saved:
             raise Refused(
-                f"the checkpoint was saved inside pass {self.saved.part + 1} of epoch {self.saved.epoch}, but the "
-                "script has not come to that pass. Put its loops back as they were, or pass --fresh."
+                f"the checkpoint was saved inside pass {self.saved.pass_in_epoch + 1} of epoch {self.saved.epoch}, "
+                "but the script has not come to that pass. Put its loops back as they were, or pass --fresh."
             )
 
-    def _require_same_data(self, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-        for what in sorted(then.keys() & now.keys()):
-            if then[what] != now[what]:
-                if what not in self.session.settings.allow_changes:
-                    raise select.refuse_change(what, then[what], now[what], self.session.run)
-                self.reporter.inexact(
-                    f"its {select.changed(what, then[what], now[what])} at step {self.session.step}."
-                )
 
-    def _check_batch(self, batch: Any, expected: int | None) -> None:
-        group = self.session.group
-        differs = expected is not None and (batch is END or fingerprint(batch) != expected)
-        if ranks := group.gather_any(group.rank if differs else None):
-            self.reporter.inexact(
-                f"after step {self.session.step}, rank {ranks[0]} got another batch than it had before the stop. "
-                "Its data depends on something that is not restored. `resumer verify` shows more."
-            )
-
-    def _at_exit(self) -> None:
-        session, self._exiting = self.session, True
-        failed = hasattr(sys, "last_value") or session.page[Slot.OUTCOME] > Outcome.FINISHED
-        if self._left_early and session.unsaved and not failed and not session.stop.raised:
-            self.reporter.tell(
-                f"the loop was left early, and step {session.step} is not saved. Call run.save() after it."
-            )
+def _counters(starts: list[int], saved: LoopPosition | None) -> list[int]:
+    """What each `enumerate` around the pass began with in the attempt that began the pass."""
+    if saved and saved.counters is not None and len(saved.counters) == len(starts):
+        return saved.counters
+    # Format 1 has no record of that. There, a start above 1 is one that the script has moved by itself.
+    return [start - (saved.iteration or 0) if saved and start > 1 else start for start in starts]

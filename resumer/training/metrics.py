@@ -35,8 +35,13 @@ def scalar(name: str, value: Any) -> Any:
     return value
 
 
+def _finite(value: Any) -> Any:
+    """JSON has neither NaN nor infinity."""
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
 class Metrics:
-    """The newest record stays in memory, since code between two turns may still add to it."""
+    """The newest record stays in memory, since code between two iterations may still add to it."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -72,7 +77,7 @@ class Metrics:
             self.latest.update(
                 {k: float(v) for k, v in record.items() if k != "step" and isinstance(v, (int, float))}
             )
-            lines.append(json.dumps(record).encode() + b"\n")
+            lines.append(json.dumps({k: _finite(v) for k, v in record.items()}).encode() + b"\n")
             if not self.trend:
                 self._plot(record["step"])
         if lines:

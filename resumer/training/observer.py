@@ -1,20 +1,24 @@
-"""The points at which `resumer verify` looks into the loop. In an ordinary run they do nothing."""
+"""The points at which checks look into the loop. They watch, and only `resumer verify` ever steps in."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
 
+from resumer.training.position import LoopPosition
+
 
 class Observer:
+    """Does nothing. Called on the training thread of every rank."""
+
     def loop_entered(self) -> None:
         pass
 
-    def cuts(self, epoch: int | None, turn: int | None) -> bool:
-        """Whether to end the epoch here, ahead of its data."""
+    def cuts(self, position: LoopPosition) -> bool:
+        """Whether to end the pass here, ahead of its data."""
         return False
 
-    def turn_begins(self, batch: Any) -> None:
+    def iteration_begins(self, batch: Any) -> None:
         pass
 
     def share_begins(self, rank: int, batch: Any) -> None:
@@ -23,7 +27,7 @@ class Observer:
     def logged(self, values: Mapping[str, Any]) -> None:
         pass
 
-    def turn_ends(self) -> None:
+    def iteration_ends(self) -> None:
         pass
 
     def pass_ends(self) -> None:

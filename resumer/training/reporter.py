@@ -1,37 +1,44 @@
-"""What a rank tells the outside: notes in its log and, from rank 0, progress, events and metrics."""
+"""What a rank tells the outside: its log, its status page and, from rank 0, progress, events and metrics."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import sys
 import time
 
+from resumer.ipc.status_page import RankStatus, Slot
 from resumer.job import secrets
+from resumer.log import log
 from resumer.rundir.layout import AttemptDir, RunDir
 from resumer.rundir.records import Progress
+from resumer.training.coordination.group import Group
+from resumer.training.coordination.mailbox import Mailbox
 from resumer.training.metrics import Metrics
 
 FLUSH_SECONDS = 1.0
 MAX_NOTES = 20
 
-
-def say(text: str) -> None:
-    with contextlib.suppress(OSError, ValueError):  # A full disk is no reason to stop training.
-        print(f"resumer: {text}", file=sys.stderr, flush=True)
+_PREFIXES = {"inexact": "this run is no longer exact: ", "unrestored": "this run may not be exact: "}
 
 
 class Reporter:
-    def __init__(self, run: RunDir, attempt: AttemptDir, rank: int, progress: Progress) -> None:
-        self.attempt, self.first, self.progress = attempt, rank == 0, progress
+    """Every rank has one. What another rank finds about exactness is passed on to rank 0, which records it."""
+
+    def __init__(
+        self, run: RunDir, attempt: AttemptDir, group: Group, page: RankStatus, progress: Progress
+    ) -> None:
+        self.attempt, self.first, self.page, self.progress = attempt, group.rank == 0, page, progress
         self.metrics = Metrics(run.metrics)
         self.live = False
         """False until a restore is complete. Before that the metrics on disk must not be touched."""
+        self._mailbox = Mailbox(group)
         self._flushed = (0.0, progress.step)
+        self._step = page[Slot.STEP] = progress.step
 
     def tell(self, text: str, event: str | None = None, **details: object) -> None:
+        """Only rank 0's call has any effect."""
         if self.first:
-            say(text)
+            log.info(text)
             if event:
                 self.event(event, **details)
 
@@ -43,25 +50,52 @@ class Reporter:
     def warn(self, text: str) -> None:
         text = secrets.hide(text, os.environ)
         if text not in self.progress.warnings:
-            say(f"warning: {text}")
+            log.warning(text)
             self.progress.warnings = [*self.progress.warnings, text][-MAX_NOTES:]
             self.event("warning", text=text)
 
     def inexact(self, text: str) -> None:
-        """The run has left the path of an uninterrupted one. Checkpoints carry this on."""
-        text = secrets.hide(text, os.environ)
-        if text not in self.progress.inexact:
-            say(f"warning: this run is no longer exact: {text}")
-            self.progress.inexact = [*self.progress.inexact, text][:MAX_NOTES]
-            self.event("inexact", text=text)
+        """There is evidence that the run differs from an uninterrupted one. Checkpoints carry this on."""
+        self._note("inexact", text)
+
+    def unrestored(self, text: str) -> None:
+        """The run may differ from an uninterrupted one. Checkpoints carry this on."""
+        self._note("unrestored", text)
+
+    def _note(self, kind: str, text: str) -> None:
+        text, known = secrets.hide(text, os.environ), getattr(self.progress, kind)
+        if text not in known and len(known) < MAX_NOTES:
+            log.warning(_PREFIXES[kind] + text)
+            setattr(self.progress, kind, [*known, text])
+            self.event(kind, text=text)
+            if not self.first:
+                self._mailbox.send(kind, text)
+
+    def collect(self) -> None:
+        """On rank 0, from any thread: take in the other ranks' notes."""
+        for kind, text in self._mailbox.take():
+            self._note(kind, text)
+
+    def looping(self, looping: bool, step: int) -> None:
+        """An outermost loop begins or ends."""
+        self.page[Slot.LOOPING] = int(looping)
+        self.progress.loop_entered = self.progress.loop_entered or time.time()
+        self.stepped(step)
+        self.flush(wait=not looping)
+
+    def stepped(self, step: int) -> None:
+        self._step = self.page[Slot.STEP] = step
+        self.page.beat()
 
     def due(self) -> bool:
         return self.first and time.monotonic() - self._flushed[0] >= FLUSH_SECONDS
 
-    def flush(self, step: int, *, wait: bool = False) -> None:
+    def flush(self, *, wait: bool = False) -> None:
+        """Write progress and metrics. With `wait`, also values that are still on the device."""
         if not self.first:
             return
-        progress, now = self.progress, time.monotonic()
+        self.collect()
+        progress, step, now = self.progress, self._step, time.monotonic()
         if self._flushed[0] and step > self._flushed[1]:
             pace = (now - self._flushed[0]) / (step - self._flushed[1])
             progress.step_seconds = 0.7 * (progress.step_seconds or pace) + 0.3 * pace

@@ -1,137 +1,82 @@
-"""`resumer.start` and the `run` object: all that a training script sees."""
+"""The `run` object: all that a training script sees."""
 
 from __future__ import annotations
 
 import contextlib
 import operator
-import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from resumer.errors import InputError
-from resumer.job import values
-from resumer.job.spec import CHANGES
-from resumer.rundir.records import Identity, Settings
-from resumer.training import metrics, tracer
-from resumer.training.bootstrap import open_session
-from resumer.training.coordination.vote import SaveRequest
-from resumer.training.counting import Turns
+from resumer.training import metrics
+from resumer.training.checkpointer.capture import TrainingState
 from resumer.training.data.base import Source
 from resumer.training.data.choose import source_for
-from resumer.training.loop import Loop
-from resumer.training.reduction.logical_ranks import LogicalRanks
-from resumer.training.session import Session
+from resumer.training.iterators import LoopIterator, OpenLoops
+from resumer.training.loop import Phase
 from resumer.training.state import gradients
-
-T = TypeVar("T")
-
-_current: Run | None = None
-
-
-def current() -> Run | None:
-    """For the adapters, which join a run that the script has started by itself."""
-    return _current
-
-
-def start(
-    seed: int | None = None,
-    *,
-    run_dir: str | os.PathLike[str] | None = None,
-    deterministic: bool = False,
-    exact_reduction: bool = True,
-    allow_changes: Sequence[str] = (),
-    every: str = "10m",
-    keep: int = 3,
-    logical_ranks: int | None = None,
-    resize: str = "refuse",
-) -> Run:
-    """Join the process group if need be, seed, check the newest checkpoint, and arm the stop signals.
-
-    Call it once, on every rank, before building the model. `run_dir`, `every`, `keep`, `logical_ranks` and
-    `resize` serve a script under bare `python` or `torchrun`. Under `resumer submit` the job file sets them.
-    """
-    global _current
-    if _current:
-        raise InputError(
-            "resumer.start was called twice in this process. Pass the first `run` around instead."
-        )
-    cadence = _parsed("every", values.every, every)
-    allowed = [allow_changes] if isinstance(allow_changes, str) else allow_changes
-    settings = Settings(
-        every_seconds=cadence.seconds,
-        every_steps=cadence.steps,
-        keep=_parsed("keep", values.positive, keep),
-        allow_changes=[
-            _parsed("allow_changes", lambda t: values.choice(t, *CHANGES), each) for each in allowed
-        ],
-        logical_ranks=None
-        if logical_ranks is None
-        else _parsed("logical_ranks", values.positive, logical_ranks),
-        resize=_parsed("resize", lambda t: values.choice(t, "refuse", "inexact"), resize),
-    )
-    if seed is not None and not (hasattr(seed, "__index__") and 0 <= (seed := operator.index(seed)) < 2**64):
-        raise InputError(f"seed is {seed!r}, but must be a whole number from 0 to 2**64 - 1.")
-    if deterministic:
-        _use_deterministic_kernels()
-    script = Path(os.path.abspath(sys.argv[0] if sys.argv and os.path.isfile(sys.argv[0]) else "run"))
-    folder = Path(os.path.abspath(run_dir)) if run_dir else script.parent / "runs" / script.stem
-    _current = Run(*open_session(folder, seed, settings, exact_reduction))
-    return _current
-
-
-def _parsed(name: str, parse: Callable[[str], T], given: object) -> T:
-    try:
-        return parse(str(given))
-    except ValueError as error:
-        raise InputError(f"resumer.start got {name}={given!r}, but {error}.") from None
-
-
-def _use_deterministic_kernels() -> None:
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(True)
-    torch.backends.cudnn.benchmark = False
-    torch.backends.cudnn.deterministic = True
 
 
 class Run:
-    """Made by `resumer.start`."""
+    """A training run as one rank sees it: its loops, its tracked state and its checkpoints.
 
-    def __init__(self, session: Session, identity: Identity) -> None:
-        self._session, self._loop = session, Loop(session)
-        self._id, self._resumed = identity.id, session.restorer is not None
-        self._loop.observer = tracer.observer(session)
-        if count := session.settings.logical_ranks:
-            session.logical = LogicalRanks(count, session, self._loop.observer)
+    `resumer.start` makes it. Every rank calls its methods, from the thread that trains.
+
+    Example:
+        run = resumer.start(seed=0)
+        run.track(model=model, optimizer=optimizer)
+        for epoch in run.epochs(10):
+            for x, y in run.batches(loader):
+                loss = train_step(x, y)
+                run.log(loss=loss)
+    """
+
+    def __init__(
+        self,
+        run_id: str,
+        folder: Path,
+        state: TrainingState,
+        loops: OpenLoops,
+        *,
+        resumed: bool,
+        patches: contextlib.ExitStack,
+    ) -> None:
+        self._id, self._folder, self._resumed = run_id, folder, resumed
+        self._state, self._loops, self._loop, self._patches = state, loops, loops.loop, patches
 
     @property
     def step(self) -> int:
-        """Finished turns of the inner loop, over all attempts."""
-        return self._session.step
+        """The number of finished iterations of the innermost loop, over all loops and attempts."""
+        return self._loop.position.step
 
     @property
     def batch(self) -> int:
-        """The number of the current batch in its pass, from 0."""
-        return self._loop.place.turn or 0
+        """The number of the current batch in its pass over the loader, from 0."""
+        return self._loop.position.iteration or 0
 
     @property
     def rank(self) -> int:
-        return self._session.group.rank
+        """This process's rank."""
+        return self._state.group.rank
 
     @property
     def world_size(self) -> int:
-        return self._session.group.size
+        """The number of processes."""
+        return self._state.group.size
 
     @property
     def device(self) -> torch.device:
-        return self._session.group.device
+        """This rank's GPU, or the CPU."""
+        return self._state.group.device
 
     @property
     def dir(self) -> Path:
-        return self._session.run.path
+        """The run directory. The script may keep files of its own in it."""
+        return self._folder
 
     @property
     def id(self) -> str:
@@ -144,79 +89,135 @@ class Run:
         return self._resumed
 
     def track(self, /, **objects: object) -> None:
-        """Save and restore these. Whatever turns out to differ by rank is stored for each rank."""
+        """Save these objects in every checkpoint, and restore them in place when the loop is entered.
+
+        Whatever turns out to differ by rank is stored for each rank.
+
+        Args:
+            objects: By the name to store each under: anything with `state_dict` and `load_state_dict`, a random
+                generator, a tensor, an array, or a container of such things and of plain values.
+
+        Raises:
+            ResumerError: Something in them cannot be stored, or the call is inside the innermost loop.
+
+        Example:
+            run.track(model=model, optimizer=optimizer, stats={"best": math.inf})
+        """
         self._track(objects, per_rank=False)
 
     def track_per_rank(self, /, **objects: object) -> None:
-        """As `track`, for state that belongs to one rank, or to one logical rank."""
+        """As `track`, for state that belongs to one rank. With logical ranks, each has a copy of its own.
+
+        Example:
+            run.track_per_rank(replay_buffer=buffer)
+        """
         self._track(objects, per_rank=True)
 
     def _track(self, objects: dict[str, object], per_rank: bool) -> None:
-        if self._loop.in_turn:
+        self._loops.close_left()
+        if self._loop.phase is Phase.ITERATION:
             raise InputError(
                 f"{', '.join(objects)} is tracked inside the inner loop, where a resume could not restore it in "
                 "time. Track it before the loop, or at the start of every epoch."
             )
-        self._session.tracked.add(objects, per_rank=per_rank)
+        self._state.tracked.add(objects, per_rank=per_rank)
 
-    def epochs(self, count: int) -> Iterator[int]:
-        """`range(count)`, from the epoch that the run is in."""
-        return self._loop.epochs(_count("epochs", count))
+    def epochs(self, count: int) -> LoopIterator[int]:
+        """`range(count)`, from the epoch that the run is in. It may hold `batches` and `steps` loops.
 
-    def steps(self, count: int) -> Turns[int]:
-        """`range(count)`, from where this loop had got to. For scripts with no loader."""
+        Example:
+            for epoch in run.epochs(10):
+                ...
+        """
+        return self._loops.epochs(_count("epochs", count))
+
+    def steps(self, count: int) -> LoopIterator[int]:
+        """`range(count)`, from where this loop had got to. For scripts with no loader.
+
+        The run saves and stops between two iterations. A stop leaves the loop by `SystemExit`.
+
+        Example:
+            for step in run.steps(100_000):
+                train_step(*sample_batch())
+        """
         self._require_elastic(False)
-        return self._turns(Source(_count("steps", count)))
+        return self._loops.one_pass("steps", Source(_count("steps", count)))
 
-    def batches(self, loader: Iterable[T], *, elastic: bool = False) -> Turns[Any]:
-        """One pass over the loader, from where this pass had got to.
+    def batches(self, loader: Iterable[Any], *, elastic: bool = False) -> LoopIterator[Any]:
+        """One pass over the training data, from where this pass had got to.
 
-        With `elastic`, each item holds the batches of this process's logical ranks, to be gone through in turn.
+        The run saves and stops between two batches. A stop leaves the loop by `SystemExit`.
+
+        Args:
+            loader: A DataLoader, or any other iterable.
+            elastic: For a job with logical ranks. Each item then holds the batches of this process's logical
+                ranks, to be gone through one after another.
+
+        Example:
+            for x, y in run.batches(loader):
+                train_step(x, y)
         """
         self._require_elastic(elastic)
-        logical = self._session.logical
-        return self._turns(logical.source_for(loader) if logical else source_for(loader))
+        logical = self._state.logical
+        return self._loops.one_pass("batches", logical.source_for(loader) if logical else source_for(loader))
 
     def _require_elastic(self, elastic: bool) -> None:
-        if elastic and not self._session.logical:
+        if elastic and not self._state.logical:
             raise InputError("elastic=True needs a logical world size. Set logical_ranks in the job file.")
-        if self._session.logical and not elastic:
+        if self._state.logical and not elastic:
             raise InputError(
                 "the job has logical_ranks, so its loop must be run.batches(loader, elastic=True)."
             )
 
-    def _turns(self, source: Source) -> Turns[Any]:
-        loop = self._loop
-        return Turns(loop.turns(source), source.length, lambda: loop.skipped, self._session.reporter.inexact)
-
     def log(self, /, **values: object) -> None:
-        """Record rank 0's values for the step that this turn completes. Never waits for the device."""
-        session, checked = (
-            self._session,
-            {name: metrics.scalar(name, value) for name, value in values.items()},
-        )
-        if session.logical and session.logical.current:
-            return  # Of the shares, logical rank 0 speaks.
-        if self._loop.in_turn:
+        """Record rank 0's values for the step that this iteration completes. Never waits for the device.
+
+        Args:
+            values: Numbers, tensors of one element, or text.
+
+        Example:
+            run.log(loss=loss, lr=scheduler.get_last_lr()[0])
+        """
+        checked = {name: metrics.scalar(name, value) for name, value in values.items()}
+        logical, reporter = self._state.logical, self._state.reporter
+        if logical and logical.current:
+            return  # With logical ranks, only logical rank 0's values are logged.
+        if in_iteration := self._loop.phase is Phase.ITERATION:
             self._loop.observer.logged(values)
         # Until the restore is complete, the code that runs has run before, and its values are recorded.
-        if self.rank == 0 and session.reporter.live:
-            session.reporter.metrics.add(session.step + self._loop.in_turn, checked)
+        if reporter.first and reporter.live:
+            reporter.metrics.add(self.step + in_iteration, checked)
 
     def save(self, *, wait: bool = False) -> None:
-        """Ask for a checkpoint at the end of this turn. With `wait`, the next turn starts after its commit."""
-        if self._loop.is_over:
-            self._loop.save_now()
-        elif not self._session.restorer:
-            self._session.asked |= (
-                SaveRequest.SAVE | SaveRequest.NOW | (SaveRequest.WAIT if wait else SaveRequest.NONE)
-            )
+        """Ask for a checkpoint at the end of this iteration. Any one rank may.
+
+        After the loop it saves at once, and all ranks must call it. It saves nothing once a stop or an exception
+        has left the loop, since the state may then hold half a step.
+
+        Args:
+            wait: Begin the next iteration only after the commit.
+
+        Example:
+            if run.step == warm_up_steps:
+                run.save()
+        """
+        self._loops.close_left()
+        self._loop.save(wait=wait, handling_error=sys.exc_info()[1] is not None)
 
     @contextlib.contextmanager
     def local_gradients(self) -> Iterator[dict[str, torch.Tensor]]:
-        """Around `backward`: fills the dict with copies of this rank's gradients, before DDP reduces them."""
+        """Collect copies of this rank's gradients, before DDP reduces them.
+
+        Yields:
+            A dict that the backward pass fills, by tracked name and parameter name.
+
+        Example:
+            with run.local_gradients() as gradients:
+                loss.backward()
+            gradients["model.head.weight"]
+        """
         found: dict[str, torch.Tensor] = {}
-        parameters = self._session.tracked.parameters()
+        parameters = self._state.tracked.parameters()
         with gradients.recording(parameters, lambda name, grad: found.update({name: grad.detach().clone()})):
             yield found
 

@@ -1,4 +1,4 @@
-"""A rank under `resumer verify`: record each stage of each turn, and interrupt itself as it is told."""
+"""A rank under `resumer verify`: record each stage of each iteration, and interrupt itself as it is told."""
 
 from __future__ import annotations
 
@@ -11,26 +11,33 @@ from typing import Any
 
 import torch
 import xxhash
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from resumer.checkpoint.format import sharded, tensors
 from resumer.exactness import trace
 from resumer.exactness.trace import TracedStep, TracePlan, Value
 from resumer.ipc.status_page import Slot
 from resumer.rundir import typed
+from resumer.rundir.enums import Wanted
 from resumer.rundir.records import Request
+from resumer.training.checkpointer.distributed import DistributedCheckpointer
 from resumer.training.coordination.vote import SaveRequest
 from resumer.training.data.choose import fingerprint, leaves
 from resumer.training.observer import Observer
-from resumer.training.session import Session
+from resumer.training.patches import optimizer_steps
+from resumer.training.position import LoopPosition
 from resumer.training.state import adapters, gradients, randomness, untracked
 
 SAMPLES = 256
 
 
-def observer(session: Session) -> Observer:
-    text = os.environ.get(trace.ENV_PROBE)
-    return Tracer(session, typed.build(TracePlan, json.loads(text), trace.ENV_PROBE)) if text else Observer()
+def observer(checkpointer: DistributedCheckpointer, patches: contextlib.ExitStack) -> Observer:
+    if not (text := os.environ.get(trace.ENV_PROBE)):
+        return Observer()
+    tracer = Tracer(checkpointer, typed.build(TracePlan, json.loads(text), trace.ENV_PROBE))
+    patches.callback(
+        optimizer_steps.install(tracer.reduced)
+    )  # After the step: a closure has the backward pass in it.
+    return tracer
 
 
 def summary(leaf: Any) -> Value:
@@ -46,48 +53,48 @@ def summary(leaf: Any) -> Value:
 
 
 class Tracer(Observer):
-    def __init__(self, session: Session, script: TracePlan) -> None:
-        self.session, self.script, self.rank = session, script, session.group.rank
-        self.file = session.reporter.attempt.path / f"trace-{self.rank:05}.jsonl"
-        self.turns: dict[int, dict[str, dict[str, Value]]] = {}
+    """Writes this rank's trace file, and carries out the plan's interruptions."""
+
+    def __init__(self, checkpointer: DistributedCheckpointer, plan: TracePlan) -> None:
+        self.checkpointer, self.plan, self.state = checkpointer, plan, checkpointer.state
+        self.rank, self.run = self.state.group.rank, checkpointer.saves.saver.workspace.run
+        self.file = self.state.reporter.attempt.path / f"trace-{self.rank:05}.jsonl"
+        self.traced: dict[int, dict[str, dict[str, Value]]] = {}
         self.hooks = contextlib.ExitStack()
         self.untracked: dict[str, str] = {}
         self.suspects: dict[str, Any] = {}
-        # After the step, since with a closure the backward pass is inside it.
-        register_optimizer_step_post_hook(lambda optimizer, *_: self._reduced(optimizer))
 
     def note(self, stage: str, name: str, value: Any) -> None:
         """With logical ranks, what lies outside the shares is the same everywhere, and process 0 records it."""
-        logical = self.session.logical
+        logical = self.state.logical
         rank = self.rank if not logical or logical.current is None else logical.current
         if not logical or logical.current is not None or self.rank == 0:
-            found = self.turns.setdefault(rank, {}).setdefault(stage, {})
+            found = self.traced.setdefault(rank, {}).setdefault(stage, {})
             found.update((path, summary(leaf)) for path, leaf in leaves(value, name))
 
     def loop_entered(self) -> None:
-        self.untracked = untracked.stateful(self.session.tracked)
-        self.suspects = untracked.generators(self.session.tracked)
+        self.untracked = untracked.stateful(self.state.tracked)
+        self.suspects = untracked.generators(self.state.tracked)
 
-    def cuts(self, epoch: int | None, turn: int | None) -> bool:
-        if self.session.step >= self.script.steps:
-            self.session.settle()
-            self.session.page[Slot.LOOPING] = 0
+    def cuts(self, position: LoopPosition) -> bool:
+        if position.step >= self.plan.steps:
+            self.checkpointer.saves.settle()
             raise SystemExit(0)
-        return epoch is not None and (turn or 0) >= self.script.epoch_batches
+        return position.epoch is not None and (position.iteration or 0) >= self.plan.epoch_batches
 
-    def turn_begins(self, batch: Any) -> None:
-        self.turns = {}
+    def iteration_begins(self, batch: Any) -> None:
+        self.traced = {}
         self.hooks.close()
-        parameters = self.session.tracked.parameters()
+        parameters = self.state.tracked.parameters()
         self.hooks.enter_context(
             gradients.recording(parameters, lambda n, g: self.note("local gradient", n, g))
         )
-        if not self.session.logical:
+        if not self.state.logical:
             self.share_begins(self.rank, batch)
 
     def share_begins(self, rank: int, batch: Any) -> None:
         self.note("batch", "batch", batch)
-        tracked = self.session.tracked
+        tracked = self.state.tracked
         for stage, generators in (
             ("random generator", {**tracked.process_generators, **tracked.generators()}),
             (trace.SUSPECTS, self.suspects),
@@ -95,9 +102,9 @@ class Tracer(Observer):
             for name, state in randomness.states(generators).items():
                 self.note(stage, name, str(fingerprint(state)))
 
-    def _reduced(self, optimizer: torch.optim.Optimizer) -> None:
+    def reduced(self, optimizer: torch.optim.Optimizer) -> None:
         stepping = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-        for name, parameter in self.session.tracked.parameters().items():
+        for name, parameter in self.state.tracked.parameters().items():
             if id(parameter) in stepping:
                 self.note("reduced gradient", name, parameter.grad)
 
@@ -105,44 +112,38 @@ class Tracer(Observer):
         # Plain numbers are left out: they are often timings.
         self.note("logged value", "", {name: v for name, v in values.items() if isinstance(v, torch.Tensor)})
 
-    def turn_ends(self) -> None:
-        session, script = self.session, self.script
-        for name, adapter in session.tracked.all.items():
+    def iteration_ends(self) -> None:
+        step, plan = self.state.reporter.page[Slot.STEP], self.plan
+        for name, adapter in self.state.tracked.all.items():
             if not name.startswith("_"):  # An adapter's own book-keeping has timers in it.
                 kinds = {adapters.Model: "weights", adapters.Optimizer: "optimizer state"}
                 self.note(kinds.get(type(adapter), "tracked state"), name, adapter.get())
         with self.file.open("a") as file:
-            for rank, stages in self.turns.items():
-                file.write(
-                    json.dumps(TracedStep(session.step, rank, stages, self.untracked), default=vars) + "\n"
-                )
-        self.turns = {}
-        if session.step == script.pause_at and self._first_time("pause"):
-            submission = session.run.submission()
+            for rank, stages in self.traced.items():
+                file.write(json.dumps(TracedStep(step, rank, stages, self.untracked), default=vars) + "\n")
+        self.traced = {}
+        if step == plan.pause_at and self._first_time("pause"):
+            submission = self.run.submission()
             if submission and self.rank == 0:
-                session.run.ask(Request(submission.series, "pause"))
+                self.run.ask(Request(submission.series, Wanted.PAUSE))
             self._stop()
-        if session.step == script.stop_at and self._first_time("stop"):
+        if step == plan.stop_at and self._first_time("stop"):
             self._stop()
-        if session.step == script.save_at:
-            session.asked |= SaveRequest.SAVE | SaveRequest.NOW | SaveRequest.WAIT
-        if (
-            session.step == script.kill_at
-            and self.rank == session.group.size - 1
-            and self._first_time("kill")
-        ):
+        if step == plan.save_at:
+            self.checkpointer.asked |= SaveRequest.SAVE | SaveRequest.NOW | SaveRequest.WAIT
+        if step == plan.kill_at and self.rank == self.state.group.size - 1 and self._first_time("kill"):
             os.kill(os.getpid(), signal.SIGKILL)
 
     def pass_ends(self) -> None:
-        if self.script.stop_after_epoch and self._first_time("epoch"):
+        if self.plan.stop_after_epoch and self._first_time("epoch"):
             self._stop()
 
     def _stop(self) -> None:
-        self.session.asked |= SaveRequest.NOW
+        self.checkpointer.asked |= SaveRequest.NOW
         signal.raise_signal(signal.SIGUSR2)
 
     def _first_time(self, what: str) -> bool:
-        mark = self.session.run.path / f"probe-{what}-{self.rank}"
+        mark = self.run.path / f"probe-{what}-{self.rank}"
         first = not mark.exists()
         mark.touch()
         return first

@@ -19,11 +19,14 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 import resumer
 from resumer.checkpoint.reader import Checkpoint
 from resumer.training.checkpointer import select
-from resumer.training.checkpointer.restore import Restorer
+from resumer.training.checkpointer.loader import Loader
+from resumer.training.checkpointer.restore import Restore
 
 folder, workload, repeats = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])
 run = resumer.start(0, run_dir=folder / "run", every="never", keep=1)
-session, cuda = run._session, run.device.type == "cuda"
+checkpointer, cuda = run._loop.checkpointer, run.device.type == "cuda"
+
+saver = checkpointer.saves.saver
 
 
 def shapes():
@@ -78,7 +81,7 @@ def memory(field):
 
 def calm():
     slowest(0)
-    with session.saver._changing_folders:
+    with saver._changing_folders:
         gc.collect()
         os.sync()
     Path("/proc/self/clear_refs").write_text("5")  # The peak of memory starts anew.
@@ -110,7 +113,7 @@ def beside_training(name, begin):
     for _ in range(2):
         step()
         slowest(0)
-    usual, waited = (now() - began) / 2, session.reporter.progress
+    usual, waited = (now() - began) / 2, checkpointer.reporter.progress
     peak, began = memory("VmHWM"), now()
     over = begin()
     blocked, gate, count = now() - began, waited.blocked_seconds, 0
@@ -125,7 +128,7 @@ def beside_training(name, begin):
 def ours(wait):
     run.save(wait=wait)
     next(turns)
-    return lambda: not session.saver.busy and not session.saver._changing_folders.locked()
+    return lambda: not saver.busy and not saver._changing_folders.locked()
 
 
 def async_save():
@@ -175,11 +178,13 @@ def torch_load():
 
 def restore():
     """All that a restart does with the checkpoint: the checks, the reading, and the loading."""
+    directory, group = saver.workspace.run, checkpointer.group
     choice = select.choose(
-        session.run, session.world, session.settings, session.saver.template.started_with, lambda: None
+        directory, group, checkpointer.saves.settings, saver.template.started_with, lambda: None
     )
-    session.restorer = Restorer(Checkpoint(choice.candidate.path, choice.manifest), session.world)
-    session.restore(last=True)
+    loader = Loader(Checkpoint(choice.candidate.path, choice.manifest), group)
+    restoring = Restore(loader, checkpointer.state, directory, [])
+    restoring.load_ours(restoring.load_tracked(last=True)[0])
 
 
 for round_ in range(1 + repeats):
@@ -197,7 +202,7 @@ for round_ in range(1 + repeats):
         optimizer.state.clear()  # as in a new process
         cold(name, action)
     clear()
-    kept = session.saver._staging._buffer.nbytes  # from the round before
+    kept = saver._staging._buffer.nbytes  # from the round before
     figures["memory: background"].append(slowest(kept + beside_training("resumer", lambda: ours(wait=False))))
     beside_training("async_save", lambda: async_save().done)
     clear()

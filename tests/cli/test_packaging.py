@@ -76,9 +76,7 @@ def test_each_half_loads_only_its_own_dependencies(code, absent):
 def test_completion_offers_commands_and_options():
     script = subprocess.check_output([sys.executable, "-m", "resumer", "completion", "bash"], text=True)
     for words, offer in (("resumer sub", "submit"), ("resumer submit --dr", "--dry-run")):
-        asked = (
-            f"{script}\nCOMP_WORDS=({words}); COMP_CWORD={words.count(' ')}; _resumer; echo ${{COMPREPLY[@]}}"
-        )
+        asked = f"{script}\nCOMP_WORDS=({words}); COMP_CWORD={words.count(' ')}; _shtab_resumer; echo ${{COMPREPLY[@]}}"
         assert subprocess.check_output(["bash", "-c", asked], text=True).strip() == offer
 
 

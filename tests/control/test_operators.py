@@ -19,7 +19,7 @@ import os, sys, time, resumer
 run = resumer.start(0)
 for step in run.steps(3):
     run.log(score=float(sys.argv[2]) * (step + 1))
-    while step == 1 and sys.argv[2] == "2" and os.environ["HOLD"] and not run._session.stop.raised:
+    while step == 1 and sys.argv[2] == "2" and os.environ["HOLD"] and not run._loop.checkpointer.stop.raised:
         (run.dir / "holding").touch()
         time.sleep(0.05)
 assert os.environ.get("BOXED") == "yes" and (sys.argv[2] != "3" or os.path.exists("mended"))
@@ -185,7 +185,7 @@ def test_a_slow_notification_is_ended_and_a_missing_one_is_no_error(tmp_path, mo
     monkeypatch.setitem(notify.WAIT_SECONDS, "final", 0.2)
     for command in (("sleep", "600"), ("no-such-command",)):
         notify.notify(Job(notify=command), RunDir(tmp_path), Attempt(1, "s", 0, 0, 1, action="complete"))
-    said = capfd.readouterr().out
+    said = capfd.readouterr().err
     assert "was ended after" in said and "could not be started" in said
 
 

@@ -132,7 +132,16 @@ def test_a_preemption_is_no_cancel_while_a_slow_node_has_yet_to_take_its_signal(
 
 
 def test_the_time_limit_warning_gives_another_slice(lab):
-    lab.job({"hold": [6]}, time="2m", preemption={"warning": "85s"}, retries=0).submit()
+    lab.job({"hold": [6]}, time="30m", preemption={"warning": "5m"}, retries=0).submit()
+    lab.holding(6)  # However long the start took, the warning becomes due only now.
+    lab.call("scontrol", "update", f"JobId={job_id(lab)}", "EndTime=now+240")
+    lab.wait_for(lambda: lab.run.attempt(1).record().ended and "RUNNING" not in queue(lab), "the requeue")
+    wait_for(
+        lambda: (
+            not lab.call("scontrol", "update", f"JobId={job_id(lab)}", "TimeLimit=30", status=None).returncode
+        ),
+        "the old limit",
+    )
     finish(lab)
     assert lab.reasons()[0] == "time_limit" and set(lab.reasons()[1:-1]) <= {"time_limit"}
     lab.assert_identical()

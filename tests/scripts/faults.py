@@ -1,11 +1,13 @@
-"""What a test script does to itself. A fault happens once per run, in the turn that completes its step."""
+"""What a test script does to itself. A fault happens once per run, in the iteration that completes its step."""
 
 import atexit
 import json
 import os
+import re
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import psutil
 import torch
@@ -13,6 +15,9 @@ import torch
 
 class Faults:
     def __init__(self, case):
+        source = "".join(path.read_text() for path in Path(__file__).parent.glob("*.py"))
+        mistyped = case.keys() - set(re.findall(r'(?:option|get|due)\(\s*"(\w+)"', source))
+        assert not mistyped, f"no script has the switches {mistyped}"
         self.option = case.get
         self.turn_off(case.get("off"))
         if case.get("threads"):
@@ -27,27 +32,28 @@ class Faults:
 
     def turn_off(self, mechanism):
         """To show that the tests can fail."""
-        from resumer.training import counting, session
+        from resumer.training import wrapping
+        from resumer.training.checkpointer import replicas, restore
         from resumer.training.data import indexed
-        from resumer.training.patches import loader_workers
+        from resumer.training.patches import loader_workers, worker_seeds
         from resumer.training.state import gradients
 
         if mechanism == "random_state":
-            restore = session.Session._restore_ours
+            load = restore.Restore.load_ours
 
-            def restore_and_reseed(self, *args):
-                restore(self, *args)
-                self.give_own_stream()
+            def load_and_reseed(self, live):
+                load(self, live)
+                self.state.give_own_stream(self.manifest.step)
 
-            session.Session._restore_ours = restore_and_reseed
+            restore.Restore.load_ours = load_and_reseed
         elif mechanism == "worker_seeds":
             indexed._worker_generators = dict
         elif mechanism == "gradients":
             gradients.Gradients.set = lambda *_: None
         elif mechanism == "enumerate":
-            counting.Turns._wind_on = lambda *_: None
+            wrapping.set_count = lambda *_: True
         elif mechanism == "worker_protection":
-            loader_workers.protect = lambda: None
+            loader_workers.install = worker_seeds.install = lambda *_: lambda: None
         elif mechanism == "tree":  # each process adds up its own shares, left to right
             from resumer.training.reduction import tree_sum
 
@@ -56,7 +62,7 @@ class Faults:
                 (first, count, self.add(self.nodes.pop()[2], value) if self.nodes else value)
             )
         elif mechanism == "second_restore":
-            session.replicas.digests = lambda *_: {}
+            replicas.digests = lambda *_: {}
 
     def started(self, run):
         self.run = run
@@ -109,11 +115,11 @@ class Faults:
             raise ValueError(f"the planted fault {os.environ.get('MY_TOKEN', '')}")
 
     def hold(self, step):
-        """Wait in this turn until a stop reaches this rank, or the test lets it go on."""
+        """Wait in this iteration until a stop reaches this rank, or the test lets it go on."""
         folder = self.run.dir
         (draft := folder / f".holding-{self.run.rank}").write_text(json.dumps(os.getpid()))
         draft.rename(folder / f"holding-{step}-{self.run.rank}")
-        while not self.run._session.stop.raised and not (folder / f"release-{step}").exists():
+        while not self.run._loop.checkpointer.stop.raised and not (folder / f"release-{step}").exists():
             time.sleep(0.02)
 
     def disturb_writing(self, how):

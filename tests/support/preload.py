@@ -6,6 +6,6 @@ import os
 
 os.environ["OMP_NUM_THREADS"] = "1"
 
-for name in ("torch._dynamo", "resumer.training.run", "resumer.lightning", "transformers.trainer"):
+for name in ("torch._dynamo", "resumer.training.start", "resumer.lightning", "transformers.trainer"):
     with contextlib.suppress(ImportError):  # The core's tests need no framework.
         importlib.import_module(name)

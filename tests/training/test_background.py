@@ -23,12 +23,12 @@ TRAINING = """
     for step in run.steps(7):
         if run.rank == 0: torch.save(net.weight.data, f"{HERE}/truth-{step}.pt")
         if "CLAMP" in os.environ: net.weight.data.mul_(0.9)
-        if run._session.saver.busy: turn_begun.release()
+        if run._loop.checkpointer.saves.saver.busy: turn_begun.release()
         optimizer.zero_grad()
         model(torch.randn(2, 900)).pow(2).mean().backward()
         optimizer.step()
         average.update_parameters(net)
-        if run._session.saver.busy: run._session.saver._done.wait()
+        if run._loop.checkpointer.saves.saver.busy: run._loop.checkpointer.saves.saver._done.wait()
 """
 
 
@@ -60,7 +60,7 @@ DIVERGING = """
     run.track(model=model, optimizer=optimizer)
     for step in run.steps(7):
         optimizer.step()
-        run._session.saver.busy and run._session.saver._done.wait()
+        run._loop.checkpointer.saves.saver.busy and run._loop.checkpointer.saves.saver._done.wait()
         if step == 2 and run.rank == 2: model[0].weight.data[0, 0] = 7  # in the share of rank 0
 """
 

@@ -10,11 +10,14 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
+import functools
 import mmap
 import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
+
+from resumer.checkpoint import threads
 
 PAGE = 4096
 BUFFER_BYTES = 8 * 1024**2
@@ -23,6 +26,8 @@ _LARGE = 256 * 1024
 
 
 class DirectWriter:
+    """One new file, written in order."""
+
     def __init__(self, path: Path, start: int, beat: Callable[[], None]) -> None:
         """Writing begins at `start`, a multiple of PAGE. `finish` fills in what lies before it."""
         self.beat = beat
@@ -50,8 +55,9 @@ class DirectWriter:
             self._put(memoryview(data)[:room])
             data = memoryview(data)[room:]
             self._wait()
-            self._writer = threading.Thread(target=self._write_out, args=(self._buffer, self._offset))
-            self._writer.start()
+            self._writer = threads.start(
+                functools.partial(self._write_out, self._buffer, self._offset), "resumer-write"
+            )
             self._buffer, self._other = self._other, self._buffer
             self._filled, self._offset = 0, self._offset + BUFFER_BYTES
             self.beat()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,13 @@ import xxhash
 from resumer.errors import Damaged, Refused
 from resumer.rundir import files, typed
 
-FORMAT = 1
+FORMAT = 2
 NAME = "manifest.json"
+
+
+def is_our_file(name: str) -> bool:
+    """Whether a file in a checkpoint's folder is one that resumer writes."""
+    return name == NAME or bool(re.fullmatch(r"(rank|frozen)-[0-9]{5,}\.safetensors", name))
 
 
 def file_name(rank: int, frozen: bool = False) -> str:
@@ -22,6 +28,8 @@ def file_name(rank: int, frozen: bool = False) -> str:
 
 @dataclass(frozen=True)
 class FileEntry:
+    """One file of a checkpoint."""
+
     name: str
     rank: int
     size: int
@@ -33,6 +41,8 @@ class FileEntry:
 
 @dataclass(frozen=True)
 class Manifest:
+    """What a checkpoint consists of, and what is known of the run at that step."""
+
     format: int
     run_id: str
     step: int
@@ -47,6 +57,7 @@ class Manifest:
     values: dict[str, float] = field(default_factory=dict)
     """The last logged values."""
     inexact: list[str] = field(default_factory=list)
+    unrestored: list[str] = field(default_factory=list)
 
     @property
     def size(self) -> int:
@@ -118,5 +129,5 @@ def require_world_size(
             f"but this job has {processes} {shape(processes, nodes)}.\n"
             f"Nothing was changed. Set nodes: {manifest.nodes} and procs_per_node: "
             f"{manifest.world_size // max(manifest.nodes, 1)} to continue it, set `resize: inexact` to go on "
-            "along another path, or pass --fresh to start a new run."
+            "inexactly, or pass --fresh to start a new run."
         )

@@ -21,10 +21,21 @@ LAYOUT = ".layout"
 
 
 def load(path: str | os.PathLike[str], *, step: int | None = None, rank: int = 0) -> dict[str, Any]:
-    """The tracked state in a checkpoint, by the names it was tracked under, on the CPU.
+    """Read the tracked state in a checkpoint onto the CPU. Needs no process group, and checks every byte.
 
-    `path` is a checkpoint's folder, or a run directory for its newest checkpoint or that of `step`.
-    State that differs by rank is that of `rank`. Every byte is checked as it is read.
+    Args:
+        path: A run directory, or one checkpoint's folder.
+        step: Which of a run's checkpoints. By default the newest.
+        rank: Whose value to give for state that differs by rank. Sharded tensors are joined.
+
+    Returns:
+        Each object's state, by the name that it was tracked under.
+
+    Raises:
+        ResumerError: There is no such checkpoint, or it is damaged.
+
+    Example:
+        model.load_state_dict(resumer.load("runs/gpt")["model"])
     """
     checkpoint = find(Path(path), step)
     return read(checkpoint, rank)

@@ -1,11 +1,11 @@
 """`Trainer(callbacks=[resumer.lightning.Resumer()])`.
 
-The private names of Lightning that resumer needs are in the three `lightning_*` modules.
+The private names of Lightning that resumer needs are in this package.
 """
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import math
 import os
 from typing import Any
@@ -19,10 +19,9 @@ from resumer.integrations.driver import Driver
 from resumer.integrations.lightning.data import Fetcher
 from resumer.integrations.lightning.state import FitState
 from resumer.ipc.status_page import ENV_ATTEMPT
-from resumer.training import run as runs
-from resumer.training.patches import stuck_forks
-from resumer.training.patches.ddp import Wrappers
-from resumer.training.reporter import say
+from resumer.log import log
+from resumer.training import start as runs
+from resumer.training.patches import ddp, loader_workers
 from resumer.training.run import Run
 from resumer.training.state import randomness
 
@@ -30,10 +29,16 @@ _KEY = "resumer_random_states"
 
 
 class Resumer(Callback):
-    """Under `resumer submit`, or with a `run_dir`, the fit gets the whole promise.
+    """A callback that makes a fit save, stop and resume exactly, under `resumer submit` or with a `run_dir`.
 
-    Otherwise it only makes Lightning's own `.ckpt` files better: it adds every rank's random state to them,
-    and fixes DDP's order of reduction. Keyword arguments go to `resumer.start`.
+    With neither, it keeps no run. It then adds every rank's random state to Lightning's own `.ckpt` files, and
+    fixes DDP's order of reduction.
+
+    Args:
+        start_options: Passed on to `resumer.start`, unless the script has called that by itself.
+
+    Example:
+        Trainer(strategy="ddp", callbacks=[resumer.lightning.Resumer()]).fit(model, loader)
     """
 
     def __init__(self, **start_options: Any) -> None:
@@ -42,17 +47,18 @@ class Resumer(Callback):
         self._options = start_options
         self._driver: Driver | None = None
         self._loaded: list[Any] | None = None
+        self._patches: contextlib.ExitStack = contextlib.ExitStack()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
             return
         if not (runs.current() or ENV_ATTEMPT in os.environ or self._options.get("run_dir")):
-            _fix_buckets()
-            stuck_forks.guard()
+            self._patches.callback(ddp.install(ddp.Wrappers(), fix=True, search=False))
+            self._patches.callback(loader_workers.install(shield=False))
             return
         if not runs.current() and "PL_GLOBAL_SEED" not in os.environ and trainer.is_global_zero:
-            say(
-                "warning: seed_everything was not called, so a random split of the data would change on a restart."
+            log.warning(
+                "seed_everything was not called, so a random split of the data would change on a restart."
             )
         seed = int(os.environ["PL_GLOBAL_SEED"]) if "PL_GLOBAL_SEED" in os.environ else None
         self.run = runs.current() or runs.start(**{"seed": seed, **self._options})
@@ -61,9 +67,12 @@ class Resumer(Callback):
                 f"the job has {self.run.world_size} ranks, but the Trainer uses {trainer.world_size}.\n"
                 'Give it strategy="ddp", and devices and num_nodes as in the job file.'
             )
-        self._driver = Driver(self.run)
+        self._driver = Driver(self.run, "fit")
         # Its handlers would end the fit on TERM with no save, or requeue the job behind the lead's back.
         vars(trainer._signal_connector)["register_signal_handlers"] = lambda: None
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._patches.close()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.run is None or self._driver is None:
@@ -128,8 +137,8 @@ class Resumer(Callback):
         if states is None:
             return
         if len(states) != trainer.world_size:
-            say(
-                f"warning: the checkpoint has the random state of {len(states)} ranks, not {trainer.world_size}."
+            log.warning(
+                f"the checkpoint has the random state of {len(states)} ranks, not {trainer.world_size}."
             )
             return
         randomness.set_states(
@@ -145,11 +154,6 @@ class Resumer(Callback):
             epoch_loop.on_run_start(fetcher)
 
         vars(epoch_loop)["on_run_start"] = on_run_start
-
-
-@functools.cache
-def _fix_buckets() -> None:
-    Wrappers(fix=True, search=False)
 
 
 def _plain(value: Any) -> Any:

@@ -20,8 +20,8 @@ class _LooksAhead(Wrapped):
 
     upcoming: Any = END
 
-    def begin(self, context: Context, turn: int, saved: Mapping[str, Any] | None) -> None:
-        super().begin(context, turn, saved)
+    def begin(self, context: Context, index: int, saved: Mapping[str, Any] | None) -> None:
+        super().begin(context, index, saved)
         self.fetch()
 
     def position(self) -> dict[str, Any]:

@@ -13,9 +13,10 @@ from typing import Literal
 from resumer.errors import ResumerError
 from resumer.job import secrets
 from resumer.job.spec import Job
+from resumer.log import log
 from resumer.rundir import presence
+from resumer.rundir.enums import JobStatus
 from resumer.rundir.layout import RunDir, token
-from resumer.schedulers.base import JobStatus
 from resumer.schedulers.slurm import cluster, commands, queue
 
 SIGNAL_SLACK = 65
@@ -49,20 +50,24 @@ def interpret(
 ) -> JobStatus:
     """`grace_ends` is the deadline of a preemption that was seen earlier, while the job still ran."""
     if seen.restarts > restarts or seen.state == "PENDING" or seen.state.startswith("REQUEUE"):
-        return "requeued"
+        return JobStatus.REQUEUED
     if seen.state == "TIMEOUT" or seen.reason == "TimeLimit":
-        return "time_limit"
+        return JobStatus.TIME_LIMIT
     if seen.state == "NODE_FAIL" or seen.reason == "NodeDown":
-        return "node_failure"
+        return JobStatus.NODE_FAILURE
     preempted = seen.preempted if (seen.preempted or 0) >= (seen.started or 0) else None
     if not seen.ending:
         if preempted:
-            return "preempted"
-        return "near_limit" if seen.ends and seen.ends - now <= warning + SIGNAL_SLACK else "running"
+            return JobStatus.PREEMPTED
+        return (
+            JobStatus.NEAR_LIMIT
+            if seen.ends and seen.ends - now <= warning + SIGNAL_SLACK
+            else JobStatus.RUNNING
+        )
     # A preemption stamps the job again when it ends it. A cancel during the grace time does not.
     if preempted and seen.ends and seen.state != "CANCELLED" and seen.ends >= (grace_ends or 0):
-        return "preempted" if seen.ends - preempted <= 1 or grace_ends else "cancelled"
-    return "preempted" if seen.state == "PREEMPTED" else "cancelled"
+        return JobStatus.PREEMPTED if seen.ends - preempted <= 1 or grace_ends else JobStatus.CANCELLED
+    return JobStatus.PREEMPTED if seen.state == "PREEMPTED" else JobStatus.CANCELLED
 
 
 class SlurmAllocation:
@@ -107,14 +112,14 @@ class SlurmAllocation:
             started, ends, preempted = (float(each) if each.isdigit() else None for each in times)
             seen = JobInfo(state, reason, int(restarts), started, ends, preempted, requeue != "0", partition)
         except (commands.SlurmError, ValueError) as error:
-            print(f"resumer: Slurm did not say what became of the job: {error}", flush=True)
-            return "unknown"
+            log.info(f"Slurm did not say what became of the job: {error}")
+            return JobStatus.UNKNOWN
         self._seen = seen
         warning = self.job.preemption.warning
         status = interpret(
             seen, restarts=self._restarts, grace_ends=self._grace_ends, warning=warning, now=time.time()
         )
-        if status == "preempted" and not seen.ending and seen.ends and seen.preempted:
+        if status == JobStatus.PREEMPTED and not seen.ending and seen.ends and seen.preempted:
             self._grace_ends = seen.ends if seen.ends - seen.preempted < 86400 else None
         return status
 
@@ -159,12 +164,12 @@ class SlurmAllocation:
         refusals, problem = 0, "Slurm's controller did not answer"
         for _ in commands.backoff(PATIENCE_SECONDS):
             # Asked anew before each try: `scontrol requeue` would bring a cancelled job back to life.
-            status = "requeued" if self._handed_on else self.status()
-            if status == "cancelled":
+            status = JobStatus.REQUEUED if self._handed_on else self.status()
+            if status == JobStatus.CANCELLED:
                 return "cancelled"
-            if status == "requeued":
+            if status == JobStatus.REQUEUED:
                 return "queued"
-            if status == "unknown" or self._seen is None:
+            if status == JobStatus.UNKNOWN or self._seen is None:
                 continue
             # A requeue cannot change the nodes to avoid, so that takes a new job too.
             afresh = set(exclude) - set(self._excluded_now()) or not self._seen.may_requeue
@@ -178,7 +183,7 @@ class SlurmAllocation:
             except ResumerError as error:
                 refusals += not isinstance(error, commands.Unreachable)
                 problem = str(error)
-                print(f"resumer: the job is not requeued yet: {error}", flush=True)
+                log.info(f"the job is not requeued yet: {error}")
                 if refusals >= 2 * REQUEUE_TRIES:
                     break
         raise ResumerError(f"the job could not be requeued: {problem}\n`resumer resume` goes on from here.")
@@ -204,4 +209,4 @@ class SlurmAllocation:
             self.run.write_submission(current)
             raise
         self.run.write_submission(replace(successor, job_id=job_id))
-        print(f"resumer: the run goes on as job {job_id}", flush=True)
+        log.info(f"the run goes on as job {job_id}")

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from resumer.job.spec import Job
 from resumer.rundir import files, presence
+from resumer.rundir.enums import QueueState
 from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Submission
 from resumer.rundir.states import Answer
@@ -61,12 +62,15 @@ class Slurm:
         try:
             rows = _queue(ids)
         except commands.SlurmError as error:
-            return [Answer("unknown", f"Slurm could not be asked: {error}")] * len(submissions)
+            return [Answer(QueueState.UNKNOWN, f"Slurm could not be asked: {error}")] * len(submissions)
         rows.update(_accounts(ids - rows.keys()))
         return [_answer(run, s, rows.get(s.job_id or "")) for run, s in submissions]
 
     def withdraw(self, run: RunDir, submission: Submission) -> None:
-        if self.ask([(run, submission)])[0].kind in ("queued", "running") and submission.job_id:
+        if (
+            self.ask([(run, submission)])[0].kind in (QueueState.QUEUED, QueueState.RUNNING)
+            and submission.job_id
+        ):
             commands.run(["scancel", "--quiet", submission.job_id], patience=60)
 
 
@@ -104,17 +108,19 @@ def _accounts(ids: set[str]) -> dict[str, _Row]:
 def _answer(run: RunDir, submission: Submission, row: _Row | None) -> Answer:
     if submission.job_id is None:
         if presence.alive(run, submission.process):
-            return Answer("queued", "being submitted")
-        return Answer("ended", "the submit was interrupted before Slurm took the job. Submit it again.")
+            return Answer(QueueState.QUEUED, "being submitted")
+        return Answer(
+            QueueState.ENDED, "the submit was interrupted before Slurm took the job. Submit it again."
+        )
     if row and row.name != submission.job_name and row.state not in ENDED:
         # Renamed, or the id has gone to another job. Only the second can happen after a long time.
         row = row if _touched_lately(run) else None
     if row and row.state in _RUNNING:
-        return Answer("running")
+        return Answer(QueueState.RUNNING)
     if row and row.state == "CANCELLED":
-        return Answer("cancelled")
+        return Answer(QueueState.CANCELLED)
     if row and row.state not in ENDED:
-        return Answer("queued", None if row.reason == "None" else row.reason)
+        return Answer(QueueState.QUEUED, None if row.reason == "None" else row.reason)
     return _after_the_end(run, submission, row)
 
 
@@ -127,15 +133,19 @@ def _after_the_end(run: RunDir, submission: Submission, row: _Row | None) -> Ans
     job = f"Slurm job {submission.job_id}" + (f" ({row.state})" if row else "")
     _, started, output = files.tail(run.lead_log, 65536).rpartition(f"{SCRIPT_STARTS} {submission.ticket}\n")
     if started and LEAD_STARTS not in output:
-        return Answer("ended", f"{job} ended in its setup lines, or Python did not start:\n{output[-2000:]}")
+        return Answer(
+            QueueState.ENDED, f"{job} ended in its setup lines, or Python did not start:\n{output[-2000:]}"
+        )
     last = run.last_record()
     ours = last is not None and last.series == submission.series
     if row and not started and not ours:
         return Answer(
-            "ended",
+            QueueState.ENDED,
             f"{job} started on {row.nodes}, but wrote nothing to {run.path}. Those nodes do not share that "
             "directory with this host. Set run_dir to a folder on a shared file system.",
         )
     if row or (last and ours and last.ended is None):
-        return Answer("ended", f"{job} was ended before it could requeue itself. `resumer resume` goes on.")
-    return Answer("cancelled")  # It left the queue without starting.
+        return Answer(
+            QueueState.ENDED, f"{job} was ended before it could requeue itself. `resumer resume` goes on."
+        )
+    return Answer(QueueState.CANCELLED)  # It left the queue without starting.

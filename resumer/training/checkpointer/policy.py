@@ -6,6 +6,10 @@ import math
 
 from resumer.job.values import show_duration
 from resumer.rundir.records import Settings
+from resumer.training.coordination.vote import SaveRequest
+
+STOP_PATIENCE, SAVE_PATIENCE = 5.0, 120.0
+"""How long to wait for the end of a gradient accumulation. After that the gradients are stored too."""
 
 AUTO_LEAST, AUTO_MOST = 60.0, 3600.0
 ASSUMED_SECONDS_BETWEEN_LOSSES = 6 * 3600.0
@@ -22,24 +26,32 @@ def auto_interval(blocked: float, duration: float, run_seconds: float, losses: i
 
 
 class SavePolicy:
+    """When the next periodic save is due. The clock is passed in."""
+
     def __init__(self, settings: Settings, step: int, now: float) -> None:
         self.settings, self.step, self.began, self.since = settings, step, now, now
         self.interval = math.inf if settings.every_steps else settings.every_seconds or AUTO_LEAST
+        self._wanted_since: float | None = None
 
-    def due_by_step(self, step: int) -> bool:
+    def due_by_step(self, step: int) -> SaveRequest:
         """All ranks find this at once."""
-        counts = (self.settings.every_steps, self.settings.keep_every)
-        return any(count and step // count > self.step // count for count in counts)
-
-    def must_hit(self, step: int) -> bool:
-        return bool(self.settings.keep_every and step > self.step and step % self.settings.keep_every == 0)
+        every, keep_every = self.settings.every_steps, self.settings.keep_every
+        if keep_every and step > self.step and step % keep_every == 0:
+            return SaveRequest.SAVE | SaveRequest.NOW
+        due = any(count and step // count > self.step // count for count in (every, keep_every))
+        return SaveRequest.SAVE if due else SaveRequest.NONE
 
     def due_by_clock(self, now: float) -> bool:
         """Only one rank may ask, since clocks differ."""
         return now - self.since >= self.interval
 
+    def can_wait(self, request: SaveRequest, now: float) -> bool:
+        """Whether there is still time to wait for the end of a gradient accumulation."""
+        self._wanted_since = self._wanted_since or now
+        return now - self._wanted_since < (STOP_PATIENCE if request & SaveRequest.STOP else SAVE_PATIENCE)
+
     def saving(self, step: int, now: float) -> None:
-        self.step, self.since = step, now
+        self.step, self.since, self._wanted_since = step, now, None
 
     def measured(self, blocked: float, duration: float, now: float) -> None:
         settings = self.settings

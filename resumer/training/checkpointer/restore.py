@@ -1,125 +1,144 @@
-"""Bring a checkpoint's tensors into this process, in place where possible, and decode its state."""
+"""Put a checkpoint's state back into the script's objects, and check that it fits them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Mapping
 from typing import Any
 
-import torch
-import torch.distributed as dist
-import xxhash
-
-from resumer.checkpoint import check, plan
-from resumer.checkpoint.format import sharded, tensors
-from resumer.checkpoint.format.decode import Decoder
+from resumer.checkpoint.format import tensors
 from resumer.checkpoint.format.encode import State
-from resumer.checkpoint.format.rankfile import BLOCK, Block, adjacent
-from resumer.checkpoint.interop.load import Joiner
-from resumer.checkpoint.reader import Checkpoint, Index, Target
 from resumer.errors import Refused
-from resumer.training.checkpointer import garbage
-from resumer.training.coordination.group import Group
+from resumer.rundir.layout import RunDir
+from resumer.training.checkpointer import garbage, replicas, select
+from resumer.training.checkpointer.capture import (
+    DATA,
+    GRADIENTS,
+    LOOP,
+    LOOPS,
+    METRICS,
+    NEXT_BATCH,
+    RANDOM,
+    TrainingState,
+)
+from resumer.training.checkpointer.loader import Loader
+from resumer.training.extensions import is_a
+from resumer.training.position import LoopPosition
+from resumer.training.state import adapters, randomness
+from resumer.training.state.registry import Registry
 
 
-class Restorer:
+class Restore:
+    """The restore of one checkpoint on one rank. Its methods are collective.
+
+    `load_tracked` is called on entering the loop, and again at the saved iteration. In between, the code at the
+    start of the epoch runs for a second time. The second call undoes whatever that did to tracked state, and
+    reads only the objects that it changed.
+    """
+
+    def __init__(self, loader: Loader, state: TrainingState, run: RunDir, allow_changes: list[str]) -> None:
+        self.loader, self.state, self.manifest = loader, state, loader.checkpoint.manifest
+        self._run, self._allow_changes = run, allow_changes
+        self._group, self._reporter, self._tracked = state.group, state.reporter, state.tracked
+        self._loaded: dict[str, int] | None = None
+        self._imported = bool(self.manifest.started_with.get("imported"))
+
+    def position(self) -> LoopPosition | None:
+        """None for an import, which was saved in no loop."""
+        first = self.own(LOOP)
+        return LoopPosition.from_trees(self.manifest.step, first, self.own(LOOPS)) if first else None
+
+    def own(self, name: str) -> Any:
+        """One of resumer's own records, or None."""
+        return self.loader.small(name) if name in self.loader.index.trees else None
+
     @garbage.paused()
-    def __init__(self, checkpoint: Checkpoint, group: Group) -> None:
-        self.checkpoint, self.group = checkpoint, group
-        manifest = checkpoint.manifest
-        self.resized = not manifest.elastic and manifest.world_size != group.size
-        hosted = plan.hosted(group.rank, group.size, manifest.world_size)
-        self.home = hosted[0] if manifest.elastic else group.rank % manifest.world_size
-        # On one machine the page cache already reads each byte once.
-        self.over_network = not group.same(xxhash.xxh3_64_intdigest(group.host.encode()))
-        shared = group.on_first(checkpoint.shared) if self.over_network else checkpoint.shared()
-        self.index = shared.under(checkpoint.own(self.home))
-        self._shared = shared
+    def load_tracked(self, *, last: bool) -> tuple[State, replicas.Fingerprints | None]:
+        """Returns the live state, and its fingerprints if they are known."""
+        tracked, group, chosen = self._tracked, self._group, self._chosen()
+        live = tracked.capture(chosen.values())
+        fingerprints, names = None, set(chosen)
+        if self._loaded is not None:
+            now = replicas.digests(live, fingerprints := tensors.fingerprint_all(live.tensors))
+            keys = {key for key, _ in now.items() ^ self._loaded.items()}
+            changed = {key.removeprefix("tree ").partition("/")[0] for key in keys}
+            names = set().union(*group.gather_any(changed or None))
+        if group.maximum([bool(names)])[0]:
+            again = self._loaded is not None
+            values = group.together(lambda: self.loader.load(live, names.__contains__, only=again))
+            group.together(lambda: self._set(values, chosen))
+            live = tracked.capture(chosen.values())
+            fingerprints = None if last else tensors.fingerprint_all(live.tensors)
+        self._loaded = None if last else replicas.digests(live, fingerprints or {})
+        return live, fingerprints
 
-    def small(self, name: str, rank: int | None = None) -> Any:
-        """One object, read by this process alone."""
-        index = self.index if rank is None else self.checkpoint.own(rank)
-        return Decoder(self.checkpoint.on_demand(index), _no_dtensor)(index.trees[name], name)
+    @garbage.paused()
+    def load_ours(self, live: State) -> None:
+        """Gradients, random generators and logical ranks. Call after the last `load_tracked`."""
+        loader, state = self.loader, self.state
+        if GRADIENTS in loader.index.trees:
+            state.gradients.set(loader.load(live, GRADIENTS.__eq__, only=True)[GRADIENTS])
+        if RANDOM not in loader.index.trees or (loader.resized and self._group.rank != loader.home):
+            state.give_own_stream(self.manifest.step)
+        else:
+            randomness.set_states(self._tracked.process_generators, loader.small(RANDOM))
+        if state.logical:
+            state.logical.restore(loader, strict="tracked" not in self._allow_changes)
 
-    def load(self, live: State, wanted: Callable[[str], bool], only: bool = False) -> dict[str, Any]:
-        """Collective. All objects whose name is `wanted`.
+    def load_metrics(self) -> None:
+        if self._group.rank == 0 and (metrics := self.own(METRICS)):
+            self._reporter.metrics.set(metrics)
+        self._reporter.live = True
 
-        One tracked object may refer to another's tensors, so all of those are read. With `only`, the other
-        objects are known to be restored already, and their live tensors serve.
-        """
-        index = self.index
-        sharded_anew = _paths_of_shards(index) if self.resized else set()
-        targets = {}
-        for name, stored in index.tensors.items():
-            needed = wanted(name.partition("/")[0]) or not (only or name.startswith("."))
-            if needed and name not in sharded_anew:
-                device = torch.device("cpu") if stored.on_cpu else self.group.device
-                tensor = live.tensors.get(name) if name in live.writable else None
-                if tensor is None or (tensor.dtype, tensor.shape) != (stored.dtype, stored.shape):
-                    tensor = tensors.allocate(stored.shape, stored.dtype, device)
-                targets[name] = (stored, tensor)
-        passed_on = [name for name in self._shared.tensors if name in targets] if self.over_network else []
-        self._share([targets[name] for name in passed_on])
-        self.checkpoint.fill([targets[name] for name in targets.keys() - set(passed_on)])
-        filled = {name: tensor for name, (_, tensor) in targets.items()}
-        decode = Decoder(live.tensors | filled if only else filled, self._dtensor_maker(live))
-        return {name: decode(tree, name) for name, tree in index.trees.items() if wanted(name)}
+    def _chosen(self) -> dict[str, adapters.Adapter]:
+        tracked: Registry = self._tracked
+        return tracked.common if self.state.logical else tracked.all
 
-    def _share(self, targets: list[Target]) -> None:
-        """Each process reads its own files, which it has just checked, and sends them to the others."""
-        group, ranks = self.group, self.checkpoint.manifest.world_size
-        spans: dict[tuple[int, bool], list[tuple[Target, int, int, int]]] = {}
-        for target in targets:
-            offset = 0
-            for rank, length in target[0].parts:
-                for number, start in enumerate(range(0, length, BLOCK)):
-                    span = (target, offset + start, min(BLOCK, length - start), length if number == 0 else 0)
-                    spans.setdefault((rank, target[0].frozen), []).append(span)
-                offset += length
-        buffer = torch.empty(check.BATCH_BYTES + BLOCK if spans else 0, dtype=torch.uint8, device="cpu")
-        for (rank, frozen), all_spans in sorted(spans.items(), key=lambda item: item[0]):
-            source = plan.host_of(rank, group.size, ranks)
-            blocks = self._blocks(rank, all_spans)
-            for batch in check.batched(all_spans, lambda span: span[2]):
-                views, end = [], 0
-                for _, _, size, _ in batch:
-                    views.append(tensors.memory(buffer)[end : (end := end + size)])
-                if source == group.rank:
-                    pairs = [(next(blocks), view) for view in views]
-                    self.checkpoint.file(rank, frozen).read(adjacent(pairs, lambda pair: pair[0]))
-                dist.broadcast(buffer[:end], src=source, group=group.gloo)
-                for ((_, tensor), offset, _, _), view in zip(batch, views, strict=True):
-                    tensors.put(tensor, offset, view)
-                self.checkpoint.beat()
+    def _set(self, values: Mapping[str, Any], chosen: Mapping[str, adapters.Adapter]) -> None:
+        first = (adapters.Model, adapters.Optimizer)
+        for name in sorted(
+            values.keys() & chosen.keys(), key=lambda n: (not isinstance(chosen[n], first), n)
+        ):
+            adapter, value = chosen[name], values[name]
+            if self._imported and isinstance(adapter, adapters.Optimizer):
+                value = adapters.by_number(name, value, self._tracked.layout()["optimizers"][name])
+            if self.loader.resized and is_a(adapter.target, "ZeroRedundancyOptimizer"):
+                raise Refused(
+                    f"{name} is split by rank, and cannot be resized. Go back to the old world size."
+                )
+            adapter.set(value)
 
-    def _blocks(self, rank: int, spans: list[tuple[Target, int, int, int]]) -> Iterator[Block]:
-        for (stored, _), _, _, length in spans:
-            if length:
-                yield from self.checkpoint.blocks(stored, rank, length)[1]
+    # Checks
 
-    def _dtensor_maker(self, live: State) -> Callable[..., Any]:
-        by_layout = {sharded.layout(each): each for each in live.distributed.values()}
-        joiner = Joiner(self.checkpoint)
-        twins: dict[tuple[Any, ...], Any] = {}
-
-        def make(path: str, description: dict[str, Any], shard: Callable[[], torch.Tensor]) -> Any:
-            if not self.resized and description["layout"] in by_layout:
-                return sharded.like(by_layout[description["layout"]], shard(), description)
-            # An optimizer's state is laid out as the parameter is that had the same shape and layout.
-            form = (description["layout"], *description["shape"])
-            if self.resized and (model := live.distributed.get(path, twins.get(form))) is not None:
-                twins[form] = model
-                return sharded.cut_like(model, joiner.join(path))
+    def require_same_names(self) -> None:
+        saved, now = (
+            {name for name in self.loader.index.trees if not name.startswith(".")},
+            set(self._chosen()),
+        )
+        if saved == now:
+            return
+        # An import brings what it can, but one that matches nothing would be a silent start from zero.
+        models = self._tracked.targets(adapters.Model).keys()
+        if "tracked" not in self._allow_changes and not (self._imported and saved & models):
             raise Refused(
-                f"{path} was saved sharded as {description['layout']}, and nothing tracked is sharded that way now.\n"
-                "Shard the model as before, or pass --fresh to start a new run."
+                f"the checkpoint holds {', '.join(sorted(saved))}, but the script tracks "
+                f"{', '.join(sorted(now)) or 'nothing'}.\n"
+                "Track the same names before the loop, accept it with `allow_changes: [tracked]`, or pass --fresh."
             )
+        unused, fresh = (", ".join(sorted(names)) or "nothing" for names in (saved - now, now - saved))
+        self._reporter.warn(f"tracked, but not in the checkpoint: {fresh}. In it, but not tracked: {unused}.")
 
-        return make
+    def require_same_data(self, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+        for what in sorted(then.keys() & now.keys()):
+            if then[what] != now[what]:
+                if what not in self._allow_changes:
+                    raise select.refuse_change(what, then[what], now[what], self._run)
+                self._reporter.inexact(
+                    f"its {select.changed(what, then[what], now[what])} at step {self.manifest.step}."
+                )
 
-
-def _no_dtensor(path: str, *_: object) -> None:
-    raise Refused(f"{path} is sharded, and cannot belong to one rank.")
-
-
-def _paths_of_shards(index: Index) -> set[str]:
-    return {node[0] for node in sharded.nodes(list(index.trees.values()))}
+    def next_batch(self, signature: Mapping[str, Any]) -> int | None:
+        """The fingerprint of the batch that was in hand at the save, if this rank must get that batch again."""
+        data = self.own(DATA)
+        comparable = data and data["signature"] == signature and self.manifest.processes == self._group.size
+        expected: int | None = self.own(NEXT_BATCH) if comparable else None
+        return expected

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 from collections.abc import Callable
@@ -32,6 +33,8 @@ _CIRCUMSTANCES = {
 
 @dataclass(frozen=True)
 class Selection:
+    """The checkpoint to go on from, if any, and the newer ones that are damaged."""
+
     seen: list[Candidate]
     damaged: list[tuple[Candidate, str]]
     candidate: Candidate | None = None
@@ -42,7 +45,7 @@ def started_with(group: Group, settings: Settings, seed: int, exact_reduction: b
     cuda = group.device.type == "cuda"
     return {
         "seed": seed,
-        "args": [secrets.hide(argument, os.environ) for argument in sys.argv[1:]],
+        "args": secrets.hide_arguments(sys.argv[1:], os.environ),
         "logical_ranks": settings.logical_ranks,
         "torch": str(torch.__version__),
         "device": torch.cuda.get_device_name()
@@ -67,12 +70,13 @@ def choose(
         except Damaged as problem:
             damaged.append((candidate, str(problem)))
             continue
+        group.on_first(functools.partial(_require_own, candidate, manifest, run))
         require_world_size(
             manifest, run.path, nodes=group.nodes, processes=group.size, logical=settings.logical_ranks,
             resize=settings.resize,
         )  # fmt: skip
         _require_same_start(manifest, now, settings, run)
-        if problems := group.gather_any(_check_mine(candidate, manifest, group, beat)):
+        if problems := group.gather_any(check_mine(candidate, manifest, group, beat)):
             damaged.append((candidate, "; ".join(problems[:4])))
         else:
             return Selection(seen, damaged, candidate, manifest)
@@ -80,7 +84,7 @@ def choose(
     return Selection(seen, damaged)
 
 
-def _check_mine(
+def check_mine(
     candidate: Candidate, manifest: Manifest, group: Group, beat: Callable[[], None]
 ) -> str | None:
     mine = plan.hosted(group.rank, group.size, manifest.world_size)
@@ -89,6 +93,15 @@ def _check_mine(
     except Damaged as problem:
         return str(problem)
     return None
+
+
+def _require_own(candidate: Candidate, manifest: Manifest, run: RunDir) -> None:
+    if manifest.run_id != run.identity().id:
+        raise Refused(
+            f"{candidate.path} was saved by another run: its id is {manifest.run_id}, and this run's is "
+            f"{run.identity().id}.\nNothing was changed. Move it out of {run.checkpoints}. To start from its "
+            "weights, use `resumer export` and `resumer import`."
+        )
 
 
 def _require_nothing_lost(run: RunDir, damaged: list[tuple[Candidate, str]]) -> None:
@@ -116,16 +129,22 @@ def refuse_change(what: str, old: object, new: object, run: RunDir) -> Refused:
     )
 
 
+def _then(manifest: Manifest, now: dict[str, Any]) -> dict[str, Any]:
+    """An earlier release knew fewer secrets, so its arguments are hidden anew."""
+    then = {**now, **manifest.started_with}
+    return {**then, "args": secrets.hide_arguments(then["args"], os.environ)}
+
+
 def _require_same_start(manifest: Manifest, now: dict[str, Any], settings: Settings, run: RunDir) -> None:
     for what in ("seed", "args"):
-        old = manifest.started_with.get(what, now[what])
+        old = _then(manifest, now)[what]
         if old != now[what] and what not in settings.allow_changes:
             raise refuse_change(what, old, now[what], run)
 
 
 def differences(manifest: Manifest, now: dict[str, Any], group: Group) -> list[str]:
     """Warnings about what has changed since the checkpoint."""
-    then = {**now, **manifest.started_with}
+    then = _then(manifest, now)
     notes = [
         f"{changed(what, then[what], now[what])}, as allowed."
         for what in ("seed", "args")

@@ -3,8 +3,11 @@ training, and when one times out it can say which ranks are absent."""
 
 from __future__ import annotations
 
+import contextlib
+import enum
 import json
 import time
+from datetime import timedelta
 from typing import Any
 
 from resumer.errors import ResumerError
@@ -13,28 +16,53 @@ from resumer.training.coordination.group import Group
 _KEYS_AT_ONCE = 1024
 
 
+class Verdict(enum.Enum):
+    """How a meeting of the ranks turned out."""
+
+    MET = "met"
+    LATE = "late"
+    """A rank gave up waiting."""
+    ABANDONED = "abandoned"
+    """A rank said that it will not come."""
+
+
 class Barrier:
     """Each use has a serial number, the same on all ranks. The keys are used again, so the store stays small."""
 
     def __init__(self, group: Group, name: str) -> None:
         self.group, self.name = group, name
 
-    def arrive(self, serial: int, receipt: object = None) -> None:
+    def arrive(self, serial: int, receipt: object = None) -> int:
+        """Returns how many ranks have arrived."""
         self.group.store.set(f"{self.name}/{self.group.rank}", json.dumps([serial, receipt], default=vars))
-        self.group.store.add(f"{self.name}/count/{serial}", 1)
+        return int(self.group.store.add(f"{self.name}/count/{serial}", 1))
 
     def wait(self, serial: int, timeout: float, doing: str) -> None:
         deadline, pause = time.monotonic() + timeout, 0.0005
         while self.group.store.add(f"{self.name}/count/{serial}", 0) < self.group.size:
             if time.monotonic() > deadline:
-                absent = [rank for rank in range(self.group.size) if not self._arrived(rank, serial)]
-                if absent:
-                    more = f" and {len(absent) - 16} more" if len(absent) > 16 else ""
-                    listed = ", ".join(map(str, absent[:16])) + more
-                    raise ResumerError(
-                        f"rank{'s' * (len(absent) > 1)} {listed} did not {doing} within {timeout:.0f} s."
-                    )
+                self.require_all(serial, f"{doing} within {timeout:.0f} s")
             time.sleep(pause := min(1.5 * pause, 0.01))
+
+    def require_all(self, serial: int, doing: str) -> None:
+        if absent := [rank for rank in range(self.group.size) if not self._arrived(rank, serial)]:
+            more = f" and {len(absent) - 16} more" if len(absent) > 16 else ""
+            listed = ", ".join(map(str, absent[:16])) + more
+            raise ResumerError(f"rank{'s' * (len(absent) > 1)} {listed} did not {doing}.")
+
+    def meet(self, serial: int, timeout: float) -> Verdict:
+        """Arrive, and wait for the others. All ranks get the same verdict, however late they come."""
+        if self.arrive(serial) == self.group.size:
+            return self.decide(serial, Verdict.MET)
+        with contextlib.suppress(RuntimeError):  # the timeout
+            self.group.store.wait([f"{self.name}/verdict/{serial}"], timedelta(seconds=timeout))
+        return self.decide(serial, Verdict.LATE)
+
+    def decide(self, serial: int, verdict: Verdict) -> Verdict:
+        """The first verdict stands."""
+        return Verdict(
+            self.group.store.compare_set(f"{self.name}/verdict/{serial}", "", verdict.value).decode()
+        )
 
     def receipts(self, serial: int) -> list[Any]:
         """For one rank only, after `wait`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pickle
 import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -15,36 +16,65 @@ from resumer.errors import InputError, Refused, ResumerError
 
 T = TypeVar("T")
 
-_stores: Any = dist  # Its type stubs leave these public classes out.
+_c10d: Any = dist  # Its type stubs leave some public classes out.
 
 
 class Group:
+    """This rank's place among the others. Its methods are collective, and for the training thread.
+
+    The gloo group is unknown to `torch.distributed`, so it outlasts the script's `destroy_process_group`.
+    """
+
     def __init__(self, gpus: bool | None, supervised: bool) -> None:
         self.device = _device(gpus)
         if not dist.is_initialized():
             _join(self.device)
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.nodes = max(1, self.size // int(os.environ.get("LOCAL_WORLD_SIZE", self.size)))
         # Under a supervisor the watchdog judges hangs, and one rank may be busy alone for hours.
-        patience = timedelta(days=7) if supervised else timedelta(hours=2)
-        self.gloo: Any = dist.new_group(backend="gloo", timeout=patience) if self.size > 1 else None
-        # Private, but the only way to the store that the ranks already share.
-        self.store = _stores.PrefixStore("resumer", dist.distributed_c10d._get_default_store())
+        patience = 7 * 86400.0 if supervised else 7200.0
+        self.connect(_c10d.group.WORLD.get_group_store(), dist.get_rank(), dist.get_world_size(), patience)
+        self.nodes = max(1, self.size // int(os.environ.get("LOCAL_WORLD_SIZE", self.size)))
         self.host = os.uname().nodename
+
+    def connect(self, store: Any, rank: int, size: int, patience: float) -> None:
+        """`patience`: how many seconds to wait for another rank."""
+        self.rank, self.size, self.patience = rank, size, patience
+        self.store = _c10d.PrefixStore("resumer", store)
+        self._gloo: Any = None
+        if size > 1:
+            self._gloo = _c10d.ProcessGroupGloo(
+                _c10d.PrefixStore("gloo", self.store), rank, size, timedelta(seconds=patience)
+            )
+        self._largest = _c10d.AllreduceOptions()
+        self._largest.reduceOp = dist.ReduceOp.MAX
+
+    def start_maximum(self, tensor: torch.Tensor) -> Callable[[], object]:
+        """Begin to reduce the tensor in place. Returns a function that waits for the result."""
+        return self._gloo.allreduce([tensor], self._largest).wait if self._gloo else lambda: None
+
+    def broadcast_tensor(self, tensor: torch.Tensor, source: int) -> None:
+        options = _c10d.BroadcastOptions()
+        options.rootRank = source
+        self._gloo.broadcast([tensor], options).wait()
 
     def broadcast(self, value: T) -> T:
         """Rank 0's value."""
-        box = [value]
-        if self.gloo:
-            dist.broadcast_object_list(box, src=0, group=self.gloo)
-        return box[0]
+        if not self._gloo:
+            return value
+        buffer = self._padded(value if self.rank == 0 else None)
+        self.broadcast_tensor(buffer, 0)
+        return value if self.rank == 0 else pickle.loads(buffer.numpy().data)
 
     def maximum(self, numbers: Sequence[int]) -> list[int]:
-        if not self.gloo or not numbers:
+        if not self._gloo or not numbers:
             return [int(number) for number in numbers]
         tensor = torch.tensor(numbers, dtype=torch.int64, device="cpu")
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.gloo)
+        self.start_maximum(tensor)()
         return tensor.tolist()
+
+    def _padded(self, value: object) -> torch.Tensor:
+        """The value as bytes, at the same length on all ranks."""
+        data = bytearray(pickle.dumps(value))
+        return torch.frombuffer(data.ljust(self.maximum([len(data)])[0]), dtype=torch.uint8)
 
     def same(self, digest: int) -> bool:
         highest, lowest = self.maximum([digest >> 1, -(digest >> 1)])
@@ -54,9 +84,12 @@ class Group:
         """All values that are not None. It costs one small reduction when there are none."""
         if not self.maximum([value is not None])[0]:
             return []
-        values = [value] * self.size
-        if self.gloo:
-            dist.all_gather_object(values, value, group=self.gloo)
+        values = [value]
+        if self._gloo:
+            mine = self._padded(value)
+            buffers = [torch.empty_like(mine) for _ in range(self.size)]
+            self._gloo.allgather([buffers], [mine]).wait()
+            values = [pickle.loads(buffer.numpy().data) for buffer in buffers]
         return [each for each in values if each is not None]
 
     def on_first(self, work: Callable[[], T]) -> T:
@@ -109,4 +142,4 @@ def _join(device: torch.device) -> None:
         dist.init_process_group(backend)
     else:  # A group of one, so that a script written for DDP also runs under bare `python`.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-        dist.init_process_group(backend, store=_stores.HashStore(), rank=0, world_size=1)
+        dist.init_process_group(backend, store=_c10d.HashStore(), rank=0, world_size=1)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,8 @@ END = object()
 
 @dataclass(frozen=True)
 class Context:
+    """What a source is told when its pass begins."""
+
     rank: int
     world_size: int
     epoch: int
@@ -33,7 +35,6 @@ class Context:
     """How many passes the run began before this one."""
     tracked_generators: Mapping[str, Any]
     reporter: Reporter
-    beat: Callable[[], None]
 
 
 class Source:
@@ -46,7 +47,7 @@ class Source:
         self._turn = 0
 
     def begin(self, context: Context, index: int, saved: Mapping[str, Any] | None) -> None:
-        """Get ready to fetch batch number `turn`. `saved` is what `position` gave at that point."""
+        """Get ready to fetch batch number `index`. `saved` is what `position` gave at that point."""
         self._turn = index
 
     def position(self) -> dict[str, Any]:

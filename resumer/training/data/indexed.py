@@ -112,7 +112,7 @@ class Indexed(Source):
         with self.pass_start.stream:
             remaining = iter(sampler)
             for _ in itertools.islice(remaining, skip):
-                self.context.beat()
+                self.context.reporter.page.beat()
         while True:
             with self.pass_start.stream:
                 ahead = list(itertools.islice(remaining, self._ahead))

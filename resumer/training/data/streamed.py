@@ -78,7 +78,7 @@ class Replayed(Source):
                     f"rank {context.rank} had taken {index} batches of this pass, but its data now ends after {done}.\n"
                     "Put the data back as it was, or pass --fresh to start a new run."
                 )
-            context.beat()
+            context.reporter.page.beat()
             if time.monotonic() - told > PROGRESS_SECONDS:
                 told = time.monotonic()
                 context.reporter.tell(f"replayed {done + 1} of {index} batches")

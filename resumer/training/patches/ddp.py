@@ -2,7 +2,7 @@
 
 DDP reduces its first step in one bucket, then regroups the buckets by the order in which that step's
 gradients became ready. An all-reduce adds the ranks' values in an order that depends on their place in
-the bucket. So the first step after a restart rounds otherwise than the same step of a continuous run.
+the bucket. So the first step after a restart rounds differently from the same step of a continuous run.
 
 Here the regrouping is done at once, in reverse order of the parameters. That is close to the order of the
 backward pass, so reduction still overlaps it, and the backend's own all-reduce and any hook stay in use.
@@ -17,22 +17,34 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch.nn.parallel import DistributedDataParallel
+
+from resumer.training.patches import base
+
+_DDP_NAMES = (
+    "_build_params_for_reducer",
+    "_remove_autograd_hooks",
+    "_ddp_init_helper",
+    "_build_debug_param_to_name_mapping",
+)
+_REDUCER_NAMES = (
+    "_set_static_graph",
+    "_set_mixed_precision_param_dtype",
+    "_push_all_rebuilt_params",
+    "_rebuild_buckets",
+)
 
 
 def _regroups(ddp: Any) -> bool:
     return bool(ddp.static_graph or not ddp.find_unused_parameters)
 
 
-def fix_buckets(ddp: Any) -> None:
-    if _regroups(ddp):
-        rebuild(ddp)
-
-
 def rebuild(ddp: Any) -> None:
     """Collective. With `gradient_as_bucket_view`, the gradients that exist become views of the new buckets."""
     if not hasattr(ddp, "reducer"):
         return
+    base.require(ddp, "_comm_hooks", "_has_rebuilt_buckets", "logger", "mixed_precision")
     parameters, sparse = (each[:: -1 if _regroups(ddp) else 1] for each in ddp._build_params_for_reducer())
     # A reducer regroups in the order of the list that it was built with, so it has to be built anew.
     ddp._remove_autograd_hooks()
@@ -55,28 +67,34 @@ def rebuild(ddp: Any) -> None:
 class Wrappers:
     """Every DDP wrapper in this process. Scripts often track the bare model, which does not lead to it."""
 
-    def __init__(self, *, fix: bool, search: bool) -> None:
-        self._found: list[weakref.ref[DistributedDataParallel]] = []
-        self._fix = fix
-        for each in gc.get_objects() if search else ():
-            if issubclass(type(each), DistributedDataParallel):
-                self._adopt(each)
-        construct = DistributedDataParallel.__init__
-
-        @functools.wraps(construct)
-        def construct_and_adopt(ddp: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
-            construct(ddp, *args, **kwargs)
-            self._adopt(ddp)
-
-        DistributedDataParallel.__init__ = construct_and_adopt  # type: ignore[assignment,method-assign]
-
-    def _adopt(self, ddp: DistributedDataParallel) -> None:
-        self._found.append(weakref.ref(ddp))
-        if self._fix:
-            fix_buckets(ddp)
+    def __init__(self) -> None:
+        self.found: list[weakref.ref[DistributedDataParallel]] = []
 
     def __iter__(self) -> Iterator[DistributedDataParallel]:
-        return (ddp for reference in self._found if (ddp := reference()) is not None)
+        return (ddp for reference in self.found if (ddp := reference()) is not None)
+
+
+def install(wrappers: Wrappers, *, fix: bool, search: bool) -> base.Undo:
+    """Collect each new wrapper, and with `search` those that exist. With `fix`, fix their buckets."""
+    if fix:
+        base.require(DistributedDataParallel, *_DDP_NAMES)
+        base.require(torch.distributed.Reducer, *_REDUCER_NAMES)  # type: ignore[attr-defined]
+    construct = DistributedDataParallel.__init__
+
+    def adopt(ddp: DistributedDataParallel) -> None:
+        wrappers.found.append(weakref.ref(ddp))
+        if fix and _regroups(ddp):
+            rebuild(ddp)
+
+    @functools.wraps(construct)
+    def construct_and_adopt(ddp: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
+        construct(ddp, *args, **kwargs)
+        adopt(ddp)
+
+    for each in gc.get_objects() if search else ():
+        if issubclass(type(each), DistributedDataParallel):
+            adopt(each)
+    return base.replace(DistributedDataParallel, "__init__", construct_and_adopt)
 
 
 def hook_states(ddp: Any) -> list[Any]:

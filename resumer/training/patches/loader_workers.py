@@ -1,55 +1,54 @@
-"""Loader workers, of any loader in the script: they outlive stop signals and leave the random stream alone.
-
-Private names of torch's loader and of multiprocessing are used only here and in forks.py.
-"""
+"""The workers of every loader in the script outlive stop signals, and are started again if stuck in `fork`."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import multiprocessing.process
 import multiprocessing.resource_tracker
 import os
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-from torch.utils.data import dataloader
+from torch.utils.data._utils import worker
 
 from resumer.ipc.processes import STOP_SIGNALS
-from resumer.training.patches import stuck_forks
+from resumer.training.patches import base, stuck_forks
 
 
-@functools.cache
-def protect() -> None:
-    _shield_from_signals()
-    stuck_forks.guard()
-    _keep_persistent_workers_off_the_stream()
-
-
-def _shield_from_signals() -> None:
-    """Slurm signals every process of a job, and a rank whose worker dies raises before it can save."""
+def install(*, shield: bool = True) -> base.Undo:
+    """Guard every worker against a stuck fork and, with `shield`, against stop signals."""
+    base.require(worker, "_worker_loop")
+    base.require(multiprocessing.Process(), "_target", "_start_method")
     start = multiprocessing.process.BaseProcess.start
 
     @functools.wraps(start)
-    def start_shielded(process: Any) -> None:
-        if not stuck_forks.is_worker(process):
+    def start_protected(process: Any) -> None:
+        if getattr(process._target, "__name__", "") != "_worker_loop":
             return start(process)
-        if hasattr(signal, "sigwaitinfo"):
-            process._target = functools.partial(_work, os.getpid(), process._target)
-        # The worker inherits the mask, so there is no moment in which a signal could kill it.
-        blocked = STOP_SIGNALS if hasattr(signal, "sigwaitinfo") else STOP_SIGNALS[:2]
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
-        try:
-            if not stuck_forks.is_forked(process):
-                multiprocessing.resource_tracker.ensure_running()  # Its first start lifts the mask.
-                signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
-            start(process)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        with _shielded(process) if shield else contextlib.nullcontext():
+            stuck_forks.start_guarded(start, process) if stuck_forks.is_forked(process) else start(process)
 
-    multiprocessing.process.BaseProcess.start = start_shielded  # type: ignore[assignment,method-assign]
+    return base.replace(multiprocessing.process.BaseProcess, "start", start_protected)
+
+
+@contextlib.contextmanager
+def _shielded(process: Any) -> Iterator[None]:
+    """Slurm signals every process of a job, and a rank whose worker dies raises before it can save."""
+    if hasattr(signal, "sigwaitinfo"):
+        process._target = functools.partial(_work, os.getpid(), process._target)
+    # The worker inherits the mask, so there is no moment in which a signal could kill it.
+    blocked = STOP_SIGNALS if hasattr(signal, "sigwaitinfo") else STOP_SIGNALS[:2]
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
+    try:
+        if not stuck_forks.is_forked(process):
+            multiprocessing.resource_tracker.ensure_running()  # Its first start lifts the mask.
+            signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _work(rank_pid: int, loop: Callable[..., None], *args: Any) -> None:
@@ -63,18 +62,3 @@ def _work(rank_pid: int, loop: Callable[..., None], *args: Any) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     threading.Thread(target=obey_only_the_rank, daemon=True).start()
     loop(*args)
-
-
-def _keep_persistent_workers_off_the_stream() -> None:
-    """Persistent workers draw their seed once per process, so a restarted run would draw once more."""
-    construct = dataloader._BaseDataLoaderIter.__init__
-
-    @functools.wraps(construct)
-    def construct_aside(iterator: Any, loader: Any) -> None:
-        generator = loader.generator or torch.default_generator
-        before = generator.get_state() if loader.persistent_workers else None
-        construct(iterator, loader)
-        if before is not None:
-            generator.set_state(before)
-
-    dataloader._BaseDataLoaderIter.__init__ = construct_aside  # type: ignore[assignment,method-assign]

@@ -1,7 +1,8 @@
-"""Stop signals in a rank. The handler only sets a flag."""
+"""Stop signals in a rank. The handler only sets a flag, and children that the script forks do not keep it."""
 
 from __future__ import annotations
 
+import os
 import signal
 import threading
 from collections.abc import Callable
@@ -10,43 +11,77 @@ from typing import Any
 
 from resumer.ipc.processes import STOP_SIGNALS
 from resumer.ipc.status_page import RankStatus, Slot
+from resumer.training.patches import base
 
 
 class StopFlag:
+    """Whether this rank was told to stop, by a signal or by its supervisor."""
+
     def __init__(self, page: RankStatus, warn: Callable[[str], None]) -> None:
         self.page, self.warn = page, warn
-        self._theirs: dict[int, Any] = {}
+        self.seen_by_script = False
+        """A handler of the script's own has been called for it."""
+        self._replaced: dict[signal.Signals, Any] = {}
         self._handler = self._handle
         self._calling = False
-        if threading.current_thread() is not threading.main_thread():
-            warn("resumer.start was not called on the main thread, so a signal ends this rank with no save.")
-        self.rearm(first=True)
-        page[Slot.ARMED] = 1
+        self._forking = threading.local()
 
     @property
     def raised(self) -> bool:
         return bool(self.page[Slot.SIGNAL] or self.page[Slot.STOP])
 
-    def rearm(self, first: bool = False) -> None:
+    def install(self) -> base.Undo:
+        if threading.current_thread() is not threading.main_thread():
+            self.warn(
+                "resumer.start was not called on the main thread, so a signal ends this rank with no save."
+            )
+        self.rearm()
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        # Blocked across the fork, a signal that is sent to the child at once waits for the child's own handler.
+        os.register_at_fork(before=self._block, after_in_parent=self._unblock, after_in_child=self._in_child)
+        self.page[Slot.ARMED] = 1
+        return self._undo
+
+    def rearm(self) -> None:
         """Take the signals back from a handler that the script installed. It is still called, after ours."""
         for number in STOP_SIGNALS:
             current = signal.getsignal(number)
             if current is not self._handler and threading.current_thread() is threading.main_thread():
                 if callable(current):
-                    self._theirs[number] = current
                     self.warn(
                         f"the script has its own handler for {number.name}. It is called, and then the run saves "
-                        "and stops. If it exits, the work since the last checkpoint is done again."
+                        "and stops. If it exits or leaves the loop, the work since the last checkpoint is done again."
                     )
+                self._replaced[number] = signal.SIG_DFL if current is None else current
                 signal.signal(number, self._handler)
-        if first:
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        self.page[Slot.SIGNAL] = number
-        if number in self._theirs and not self._calling:  # Theirs may call ours in turn.
-            self._calling = True
+        theirs = self._replaced.get(signal.Signals(number))
+        if (
+            self._replaced
+        ):  # Otherwise this is a forked child, and a handler of the script's has passed it on.
+            self.page[Slot.SIGNAL] = number
+        if callable(theirs) and not self._calling:  # Theirs may call ours in turn.
+            self._calling = self.seen_by_script = True
             try:
-                self._theirs[number](number, frame)
+                theirs(number, frame)
             finally:
                 self._calling = False
+
+    def _undo(self, *, in_child: bool = False) -> None:
+        replaced, self._replaced = self._replaced, {}
+        for number, theirs in replaced.items():
+            if signal.getsignal(number) is self._handler:
+                # Slurm sends the time-limit warning, which resumer asked for, to the script's children too.
+                warning = in_child and number != signal.SIGTERM and theirs == signal.SIG_DFL
+                signal.signal(number, (lambda *_: None) if warning else theirs)
+
+    def _block(self) -> None:
+        self._forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS if self._replaced else ())
+
+    def _unblock(self) -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._forking.mask)
+
+    def _in_child(self) -> None:
+        self._undo(in_child=True)
+        self._unblock()

@@ -8,7 +8,7 @@ rank for the child. Workers are forked right after collectives, at the start of 
 from __future__ import annotations
 
 import functools
-import multiprocessing.process
+import multiprocessing
 import socket
 from collections.abc import Callable
 from typing import Any
@@ -16,30 +16,18 @@ from typing import Any
 PATIENCE_SECONDS = 3.0
 
 
-def is_worker(process: Any) -> bool:
-    return getattr(process._target, "__name__", "") == "_worker_loop"
-
-
 def is_forked(process: Any) -> bool:
     return (process._start_method or multiprocessing.get_start_method()) == "fork"
 
 
-@functools.cache
-def guard() -> None:
-    start = multiprocessing.process.BaseProcess.start
-
-    @functools.wraps(start)
-    def start_guarded(process: Any) -> None:
-        if not (is_worker(process) and is_forked(process)):
-            return start(process)
-        before, patience = dict(vars(process)), PATIENCE_SECONDS
-        while not _comes_alive(start, process, patience):
-            process.kill()
-            process.join()
-            vars(process).update(before)
-            patience *= 2
-
-    multiprocessing.process.BaseProcess.start = start_guarded  # type: ignore[assignment,method-assign]
+def start_guarded(start: Callable[[Any], None], process: Any) -> None:
+    """`start` is multiprocessing's own."""
+    before, patience = dict(vars(process)), PATIENCE_SECONDS
+    while not _comes_alive(start, process, patience):
+        process.kill()
+        process.join()
+        vars(process).update(before)
+        patience *= 2
 
 
 def _comes_alive(start: Callable[[Any], None], process: Any, patience: float) -> bool:

@@ -13,19 +13,22 @@ from resumer.checkpoint import plan
 from resumer.checkpoint.format import sharded
 from resumer.checkpoint.format.encode import State
 from resumer.errors import InputError, Refused
-from resumer.training.checkpointer.restore import Restorer
+from resumer.training.checkpointer.loader import Loader
+from resumer.training.coordination.group import Group
 from resumer.training.data.logical import LogicalRankSource
 from resumer.training.extensions import is_a
 from resumer.training.observer import Observer
+from resumer.training.patches.ddp import Wrappers
 from resumer.training.reduction import tree_sum
-from resumer.training.session import Session
+from resumer.training.reporter import Reporter
 from resumer.training.state import adapters, modules, randomness
+from resumer.training.state.registry import Registry
 
 LOGICAL = ".logical"
 
 
 class Shares(tuple[Any, ...]):
-    """One turn's batches. Going through them to the end leaves the averaged gradients on the parameters."""
+    """One iteration's batches. Going through them to the end leaves the averaged gradients on the parameters."""
 
     _ranks: LogicalRanks
 
@@ -39,9 +42,14 @@ class Shares(tuple[Any, ...]):
 
 
 class LogicalRanks:
-    def __init__(self, count: int, session: Session, observer: Observer) -> None:
-        self.count, self.session, self.tracked, self.observer = count, session, session.tracked, observer
-        self.hosted = plan.hosted(session.group.rank, session.group.size, count)
+    """The logical ranks that this process hosts."""
+
+    def __init__(
+        self, count: int, group: Group, tracked: Registry, wrappers: Wrappers, reporter: Reporter
+    ) -> None:
+        self.count, self.group, self.tracked = count, group, tracked
+        self.wrappers, self.reporter, self.observer = wrappers, reporter, Observer()
+        self.hosted = plan.hosted(group.rank, group.size, count)
         self.current: int | None = None
         self._states: dict[int, dict[str, Any]] = {}
         self._exchanges: dict[tuple[int, ...], tree_sum.Exchange] = {}
@@ -107,7 +115,7 @@ class LogicalRanks:
 
     def play(self, batches: Iterable[Any]) -> Iterator[Any]:
         parameters = [parameter for parameter in self._parameters if parameter.requires_grad]
-        generators, wrappers = self.tracked.process_generators, list(self.session.wrappers)
+        generators, wrappers = self.tracked.process_generators, list(self.wrappers)
         earlier, tree = _take_gradients(parameters), tree_sum.Tree(tree_sum.add_gradients)
         self._refresh()
         with randomness.preserved(generators):
@@ -135,7 +143,7 @@ class LogicalRanks:
         for number, parameter in enumerate(parameters):
             groups.setdefault((parameter.dtype, parameter.device), []).append(number)
         averaged: tree_sum.Gradients = [None] * len(parameters)
-        group, exchanges = self.session.group, {}
+        group, exchanges = self.group, {}
         for numbers in groups.values():
             members = [parameters[number] for number in numbers]
             key = tuple(map(id, members))
@@ -160,12 +168,12 @@ class LogicalRanks:
             state.add(LOGICAL, self._states[rank])
         return own
 
-    def restore(self, restorer: Restorer) -> None:
+    def restore(self, loader: Loader, *, strict: bool) -> None:
         self._survey()
-        if LOGICAL in restorer.index.trees:
-            self._states = {rank: restorer.small(LOGICAL, rank) for rank in self.hosted}
+        if LOGICAL in loader.index.trees:
+            self._states = {rank: loader.small(LOGICAL, rank) for rank in self.hosted}
             saved, now = self._states[self.hosted[0]]["objects"].keys(), self.tracked.per_rank.keys()
-            if saved != now and "tracked" not in self.session.settings.allow_changes:
+            if saved != now and strict:
                 raise Refused(
                     f"the checkpoint holds {sorted(saved)} per rank, but the script tracks {sorted(now)}."
                 )
@@ -173,7 +181,7 @@ class LogicalRanks:
 
     def check_replicated(self, differing: Iterable[str]) -> None:
         if odd := [name for name in differing if name not in self._buffers and not name.startswith(".")]:
-            self.session.reporter.warn(
+            self.reporter.warn(
                 f"{odd[0]} differs between processes, so it will depend on their number. "
                 "Use run.track_per_rank for it, and change it inside the shares."
             )

@@ -192,6 +192,8 @@ def _merge(live: Any, saved: Any) -> Any:
     if isinstance(live, GENERATORS) and type(live) is type(saved):
         set_generator_state(live, generator_state(saved))
         return live
+    if sharded.is_dtensor(live):
+        return _copy_into(live, saved) if sharded.is_dtensor(saved) else saved
     # A restore reads into a live tensor or array when it can. Then the two share their memory.
     if (
         isinstance(live, torch.Tensor)
@@ -213,5 +215,8 @@ def _copy_into(live: Any, saved: Any) -> Any:
     if getattr(saved, "shape", None) != live.shape or saved.dtype != live.dtype:
         return saved
     with torch.no_grad():
-        live[...] = saved
+        if sharded.is_dtensor(live):
+            sharded.local(live).copy_(sharded.local(saved))
+        else:
+            live[...] = saved
     return live

@@ -1,4 +1,4 @@
-"""Gradients that are still needed at a turn's end, as in the middle of an accumulation."""
+"""Gradients that are still needed at an iteration's end, as in the middle of an accumulation."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from resumer.checkpoint.format import sharded, tensors
 from resumer.training.extensions import is_a
@@ -19,15 +18,15 @@ from resumer.training.state.registry import Registry
 
 
 class Gradients:
+    """Tells gradients that an optimizer has used from those that are still pending, and saves the latter."""
+
     def __init__(self, tracked: Registry, wrappers: Iterable[Any]) -> None:
         self.tracked, self.wrappers = tracked, wrappers
         self.stepped = False
-        """Whether an optimizer has stepped in this turn."""
+        """Whether an optimizer has stepped in this iteration."""
         self._used: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}
-        register_optimizer_step_post_hook(self._after_step)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+    def after_step(self, optimizer: torch.optim.Optimizer) -> None:
         self.stepped = True
         for group in optimizer.param_groups:
             for parameter in group["params"]:

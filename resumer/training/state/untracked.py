@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -64,3 +65,10 @@ def generators(tracked: Registry) -> dict[str, Any]:
     """Most of these serve only the set-up, so they are suspects only once a difference has shown."""
     known = _reachable(tracked) | set(map(id, randomness.GLOBAL.values()))
     return {name: v for name, v in _variables().items() if type(v) in GENERATORS and id(v) not in known}
+
+
+def warn(tracked: Registry, say: Callable[[str], None]) -> None:
+    for name, kind in stateful(tracked).items():
+        say(f"{name} ({kind}) is not tracked, so a resume would reset it. Add run.track({name}={name}).")
+    if not tracked.all:
+        say("nothing is tracked, so a resume would lose the model. Call run.track before the loop.")

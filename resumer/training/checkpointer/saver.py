@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from resumer.checkpoint import threads
 from resumer.checkpoint.commit import AttemptWorkspace, Superseded
 from resumer.checkpoint.format import tensors
 from resumer.checkpoint.format.encode import State
@@ -22,7 +22,7 @@ from resumer.checkpoint.retention import Pruner
 from resumer.checkpoint.staging import Staging
 from resumer.checkpoint.writer import Changed, Part, Previous
 from resumer.errors import ResumerError
-from resumer.ipc.status_page import RankStatus, Slot
+from resumer.ipc.status_page import Slot
 from resumer.rundir.records import Saved, Settings
 from resumer.training.checkpointer import replicas
 from resumer.training.coordination.barrier import Barrier
@@ -34,6 +34,8 @@ WRITE_SECONDS = 3600.0
 
 @dataclass(frozen=True)
 class Capture:
+    """The state at one boundary. Its tensors are views of live memory."""
+
     step: int
     common: State
     """Expected to be the same on all ranks. What is not gets stored for each."""
@@ -43,6 +45,8 @@ class Capture:
 
 @dataclass(frozen=True)
 class Result:
+    """How a save ended: with the checkpoint's folder, or with an error."""
+
     step: int
     folder: Path | None = None
     error: str | None = None
@@ -52,45 +56,37 @@ class Result:
 
 
 class Saver:
+    """Writes this rank's part of one checkpoint at a time. Rank 0 also commits and prunes."""
+
     def __init__(
         self,
         group: Group,
         workspace: AttemptWorkspace,
         settings: Settings,
         reporter: Reporter,
-        page: RankStatus,
         template: Manifest,
     ) -> None:
-        self.group, self.workspace, self.reporter, self.page, self.template = (
-            group,
-            workspace,
-            reporter,
-            page,
-            template,
-        )
+        self.group, self.workspace, self.reporter = group, workspace, reporter
+        self.page, self.template = reporter.page, template
         self.previous: Previous | None = None
         self.late_copies = True
         self.result: Result | None = None
         """Of the save that was begun last, once it is known. Only rank 0 knows before `settle`."""
         self.differing: list[str] = []
-        self._pruner, self._staging, self._barrier = (
-            Pruner(workspace, settings),
-            Staging(),
-            Barrier(group, "written"),
-        )
+        self._pruner, self._staging = Pruner(workspace, settings, reporter.warn), Staging()
+        self._barrier = Barrier(group, "written")
         self._frozen: dict[str, list[int]] = {}
         self._alike: set[str] = set()
         self._assumed_replicated: set[str] = set()
         self._entries: list[FileEntry] = []
         self._serial = 0
-        self._thread: threading.Thread | None = None
+        self._unsettled = False
         self._copied, self._done = threading.Event(), threading.Event()
         self._copied.set()
         self._changing_folders = threading.Lock()  # A commit waits for the pruning after the last.
-        register_optimizer_step_pre_hook(self._before_step)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _before_step(self, *_: object) -> None:
+    def wait_for_copy(self, *_: object) -> None:
+        """Before an optimizer's step, which would change what a background save is still copying."""
         if not self._copied.is_set():
             began = time.monotonic()
             self._copied.wait()
@@ -98,7 +94,7 @@ class Saver:
 
     @property
     def busy(self) -> bool:
-        return self._thread is not None and not self._done.is_set()
+        return self._unsettled and not self._done.is_set()
 
     def note_frozen(self, state: State, fingerprints: Mapping[str, list[int]] | None = None) -> None:
         """A weight with no gradient counts as frozen until it is seen to change, as an average's do."""
@@ -109,18 +105,18 @@ class Saver:
             else {name: fingerprints[name] for name in frozen}
         )
 
-    def begin(self, snapshot: Capture, *, background: bool) -> None:
+    def begin(self, capture: Capture, *, background: bool) -> None:
         """Collective. Call `settle` before the next one."""
-        assert self._thread is None
+        assert not self._unsettled
         began = time.monotonic()
         self.page[Slot.SAVING] = 1
         assumed_replicated = self._assumed_replicated = (
             self._alike if background and self.late_copies else set()
         )
         fingerprints = tensors.fingerprint_all(
-            {n: t for n, t in snapshot.common.tensors.items() if n not in assumed_replicated}
+            {n: t for n, t in capture.common.tensors.items() if n not in assumed_replicated}
         )
-        shared, differing = replicas.separate(snapshot.common, fingerprints, self.group)
+        shared, differing = replicas.separate(capture.common, fingerprints, self.group)
         self.differing = [*differing.trees, *differing.tensors]
         self._frozen = {name: old for name, old in self._frozen.items() if fingerprints.get(name) == old}
         shared.frozen = shared.frozen & self._frozen.keys()
@@ -131,7 +127,7 @@ class Saver:
                 differing.tensors | s.tensors,
                 differing.optimizer_owned | s.optimizer_owned,
             )
-            for rank, s in snapshot.own.items()
+            for rank, s in capture.own.items()
         }
         part = Part(shared, fingerprints, own, self.template.world_size)
         if background:
@@ -139,29 +135,33 @@ class Saver:
             self._copied.clear()
         elif self.group.device.type == "cuda":
             torch.cuda.synchronize()
-        manifest = replace(
-            self.template,
-            step=snapshot.step,
-            values=dict(self.reporter.metrics.latest),
-            inexact=list(self.reporter.progress.inexact),
-        )
+        manifest = replace(self.template, step=capture.step, values=dict(self.reporter.metrics.latest))
         self._serial += 1
         self.result = None
         self._done.clear()
-        self._thread = threading.Thread(
-            target=self._run, args=(part, manifest, background, began), name="resumer-save"
-        )
-        self._thread.start()
+        self._unsettled = True
+        threads.start(lambda: self._run(part, manifest, background, began), "resumer-save")
+
+    def wait(self) -> None:
+        """Until this rank's part of the save in flight is done."""
+        if self._unsettled:
+            self._done.wait()
+
+    def keep(self, name: str) -> None:
+        """On rank 0: keep the last commit under this name too, out of the reach of pruning."""
+        if self.previous:
+            with self._changing_folders:
+                self.workspace.keep(self.previous.folder, name)
 
     def settle(self) -> Result | None:
         """Collective. Wait for the save in flight, if there is one, and give every rank its result."""
-        if self._thread is None:
+        if not self._unsettled:
             return None
         self.page[Slot.SAVING] = 1
         self._done.wait()
         result = self.result = self.group.broadcast(self.result)
         assert result is not None
-        self._thread = None  # It may still be pruning. The interpreter waits for it at exit.
+        self._unsettled = False  # It may still be pruning. The interpreter waits for it at exit.
         self.page[Slot.SAVING] = 0
         if result.superseded:
             raise Superseded
@@ -212,7 +212,7 @@ class Saver:
             return {"error": f"rank {self.group.rank} on {self.group.host}: {error}"}
         finally:
             self.page[Slot.WRITING] = 0
-        return {"files": self._entries, "presumed": digest}
+        return {"files": self._entries, "late_digest": digest}
 
     def _commit(self, manifest: Manifest, began: float) -> Result:
         self._barrier.wait(self._serial, WRITE_SECONDS, "finish writing")
@@ -222,11 +222,19 @@ class Saver:
             return Result(
                 manifest.step, error=failed[0]["error"], changed=all("changed" in each for each in failed)
             )
-        if len({receipt["presumed"] for receipt in receipts}) > 1:
+        if len({receipt["late_digest"] for receipt in receipts}) > 1:
             error = "weights differ between ranks, or were changed before the optimizer's next step"
             return Result(manifest.step, error=error, changed=True)
         entries = [FileEntry(**entry) for receipt in receipts for entry in receipt["files"]]
-        manifest = replace(manifest, files=entries, created=time.time())
+        self.reporter.collect()  # Each rank sent its notes before its receipt.
+        progress = self.reporter.progress
+        manifest = replace(
+            manifest,
+            files=entries,
+            created=time.time(),
+            inexact=progress.inexact,
+            unrestored=progress.unrestored,
+        )
         self.reporter.metrics.sync()
         folder = self.workspace.commit(self.workspace.draft(self._serial, manifest.step), manifest)
         seconds = time.monotonic() - began

@@ -222,9 +222,9 @@ def test_a_header_that_claims_to_be_huge_is_not_read(small, tmp_path):
 def test_device_fingerprints_notice_what_a_plain_sum_would_not():
     weights = torch.randn(64, 1025)
     others = [-weights, weights.flip(0), weights.flip(1), weights.nextafter(weights + 1)]
-    marks = tensors.device_marks(weights)
-    assert torch.equal(marks, tensors.device_marks(weights.clone()))
-    assert not any(torch.equal(marks, tensors.device_marks(other)) for other in others)
+    marks = tensors.device_sums(weights)
+    assert torch.equal(marks, tensors.device_sums(weights.clone()))
+    assert not any(torch.equal(marks, tensors.device_sums(other)) for other in others)
 
 
 @pytest.mark.parametrize("code", [errno.EINVAL, errno.ENOSPC])

@@ -1,26 +1,25 @@
 """The pure parts of the supervisor."""
 
-import typing
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from resumer.attempts.decide import MAX_STALLS, Facts, decide
+from resumer.attempts.ending import Kind
 from resumer.ipc.messages import RankReport
 from resumer.ipc.status_page import Outcome
+from resumer.rundir.enums import JobStatus
 from resumer.rundir.records import History, Settings
-from resumer.schedulers.base import JobStatus
 from resumer.schedulers.slurm import commands
 from resumer.schedulers.slurm.allocation import JobInfo, interpret
 from resumer.supervisor import diagnose
-from resumer.supervisor.decide import MAX_STALLS, Facts, decide
 from resumer.supervisor.watchdog import Watchdog
 from resumer.training.checkpointer.policy import auto_interval, grace_warning
 
 FACTS = st.builds(
     Facts,
-    ranks=st.sampled_from(typing.get_args(diagnose.Kind)),
-    status=st.sampled_from(typing.get_args(JobStatus)),
+    ranks=st.sampled_from(Kind),
+    status=st.sampled_from(JobStatus),
     request=st.sampled_from([None, None, None, "preempt", "pause", "cancel"]),
     progressed=st.sampled_from([True, False, None]),
     suspect=st.sampled_from([None, "n1", "n2"]),

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -13,7 +14,7 @@ from resumer.errors import InputError
 from resumer.job.load import load
 from resumer.rundir import code_snapshot, lock
 from resumer.rundir.layout import RunDir
-from resumer.rundir.records import Attempt, Progress, Submission
+from resumer.rundir.records import Attempt, Progress, Saved, Submission
 
 
 def take(folder, files, *overrides):
@@ -74,7 +75,7 @@ def test_the_lock_needs_no_flock_and_outlives_no_holder(tmp_path, monkeypatch):
     monkeypatch.delattr(fcntl, "flock")
     monkeypatch.setattr(lock, "WAIT_SECONDS", 0.2)
     code = (
-        "import os, pathlib\nfrom resumer.runs import lock\nwith "
+        "import os, pathlib\nfrom resumer.rundir import lock\nwith "
         f"lock.starting(pathlib.Path({str(tmp_path)!r}, 'r')): os._exit(0)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
@@ -129,3 +130,17 @@ def test_a_newer_format_is_refused(run, capsys):
     )
     assert main(["status", str(run.path)]) == 1
     assert "Upgrade" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("number", ["1e308", "-1e308", "NaN", "Infinity", "1" + "0" * 400, "1e-320", "0"])
+def test_absurd_numbers_in_one_run_never_abort_the_commands(run, capsys, number):
+    run.write_saved(Saved(5, 9.0, 1, 1.0, 10))
+    run.attempt(1).add_event("blocked", step=5, seconds=1.0)
+    for path in [*run.path.rglob("*.json"), *run.path.rglob("*.jsonl")]:
+        original = path.read_text()
+        for match in re.finditer(r'(?<=": )[0-9.]+', original):
+            path.write_text(original[: match.start()] + number + original[match.end() :])
+            assert main(["metrics", str(run.path.parent)]) == 0
+            assert main(["status", str(run.path)]) in (0, 1)
+            assert "resumer_unreadable_runs" in capsys.readouterr().out
+        path.write_text(original)

@@ -1,0 +1,101 @@
+"""What follows an attempt: one pure function of what happened."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from resumer.attempts.ending import Kind
+from resumer.rundir.enums import Action, JobStatus, Reason, Wanted
+from resumer.rundir.records import History
+
+MAX_STALLS = 20
+"""Interruptions in a row with no progress, after which the run is going nowhere."""
+
+FAILURES_TO_EXCLUDE = 2
+
+_TAKEN_AWAY = {
+    JobStatus.PREEMPTED: Reason.PREEMPTED,
+    JobStatus.REQUEUED: Reason.PREEMPTED,
+    JobStatus.TIME_LIMIT: Reason.TIME_LIMIT,
+    JobStatus.NODE_FAILURE: Reason.NODE_FAILURE,
+}
+
+
+@dataclass(frozen=True)
+class Facts:
+    """All that a decision depends on, apart from the history."""
+
+    ranks: Kind
+    status: JobStatus
+    request: Wanted | None
+    progressed: bool | None
+    """Whether a checkpoint of a higher step was committed. None for a script that keeps its own."""
+    suspect: str | None = None
+    """A node that the failure points at, and that the job could do without."""
+    time_advice: str | None = None
+    """What to change, if the time limit left no time to make progress."""
+
+
+@dataclass(frozen=True)
+class Decision:
+    action: Action
+    reason: Reason
+    history: History
+    why: str | None = None
+
+
+def decide(facts: Facts, history: History, retries: int | None) -> Decision:
+    """`retries` is None for a script with no supervisor, which nothing can start again."""
+    if facts.progressed:
+        history = replace(history, failures=0, stalls=0, advice=None)
+    if facts.ranks == Kind.FINISHED:
+        return Decision(Action.COMPLETE, Reason.COMPLETED, replace(history, advice=None))
+    if facts.request == Wanted.CANCEL or (
+        facts.status == JobStatus.CANCELLED and facts.request != Wanted.PAUSE
+    ):
+        return Decision(Action.CANCEL, Reason.CANCELLED, history)
+    if facts.ranks == Kind.REFUSED:
+        return Decision(Action.FAIL, Reason.REFUSED, history)
+    if facts.request == Wanted.PAUSE:
+        return Decision(Action.PAUSE, Reason.PAUSED, history)
+    if retries is None and facts.ranks == Kind.STOPPED:
+        return Decision(Action.PAUSE, Reason.PREEMPTED, history)
+    if retries is None:
+        return Decision(Action.FAIL, Reason.CRASHED, history)
+    if facts.ranks == Kind.LOST:
+        return _interrupted(facts, _blamed(history, facts.suspect), Reason.NODE_FAILURE)
+    if facts.status in _TAKEN_AWAY:
+        return _interrupted(facts, history, _TAKEN_AWAY[facts.status])
+    if facts.ranks == Kind.STOPPED:
+        timed = facts.status == JobStatus.NEAR_LIMIT and facts.request != Wanted.PREEMPT
+        return _interrupted(facts, history, Reason.TIME_LIMIT if timed else Reason.PREEMPTED)
+    return _failed(facts, history, retries)
+
+
+def _failed(facts: Facts, history: History, retries: int) -> Decision:
+    reason = Reason.HUNG if facts.ranks == Kind.HUNG else Reason.CRASHED
+    after = _blamed(replace(history, failures=history.failures + 1), facts.suspect)
+    if after.failures > retries:
+        tries = "once" if after.failures == 1 else f"{after.failures} times in a row"
+        return Decision(Action.FAIL, reason, after, f"The run failed {tries}, and retries is {retries}.")
+    elsewhere = after.excluded != history.excluded or facts.status == JobStatus.NEAR_LIMIT
+    return Decision(Action.REQUEUE if elsewhere else Action.RESTART, reason, after)
+
+
+def _interrupted(facts: Facts, history: History, reason: Reason) -> Decision:
+    if facts.progressed is False:
+        advice = facts.time_advice if reason == Reason.TIME_LIMIT else history.advice
+        history = replace(history, stalls=history.stalls + 1, advice=advice)
+    if history.stalls < MAX_STALLS:
+        return Decision(Action.REQUEUE, reason, history)
+    advice = history.advice or "Raise time, lower checkpoint.every, or use a partition with a grace time."
+    why = f"The run was interrupted {history.stalls} times in a row before it could save. {advice}"
+    return Decision(Action.FAIL, reason, history, why)
+
+
+def _blamed(history: History, node: str | None) -> History:
+    if node is None or node in history.excluded:
+        return history
+    blame = {**history.blame, node: history.blame.get(node, 0) + 1}
+    excluded = [*history.excluded, node] if blame[node] >= FAILURES_TO_EXCLUDE else history.excluded
+    return replace(history, blame=blame, excluded=excluded)

@@ -1,0 +1,31 @@
+"""How the ranks of an attempt ended."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from resumer.rundir.enums import Text
+
+NEVER_RESTORED = (
+    "the script ended without reaching the loop in which its checkpoint was saved, so nothing was restored "
+    "and the run is not complete.\nLet a resumed script reach that loop, or pass --fresh to start a new run."
+)
+
+
+class Kind(Text):
+    FINISHED = "finished"
+    STOPPED = "stopped"
+    CRASHED = "crashed"
+    HUNG = "hung"
+    REFUSED = "refused"
+    LOST = "lost"
+    """A node stopped answering."""
+
+
+@dataclass(frozen=True)
+class Ending:
+    kind: Kind
+    error: str | None = None
+    rank: int | None = None
+    node: str | None = None
+    """The node to suspect. None when the same fault showed on others too."""

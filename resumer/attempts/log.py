@@ -1,0 +1,148 @@
+"""The one writer of attempt records: the lead, or rank 0 of a script that has no supervisor."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from resumer.attempts.decide import Facts, decide
+from resumer.attempts.ending import Ending, Kind
+from resumer.job import secrets
+from resumer.log import log
+from resumer.rundir import files, typed
+from resumer.rundir.enums import JobStatus, Reason
+from resumer.rundir.layout import AttemptDir, RunDir
+from resumer.rundir.records import Attempt, History, Submission
+
+_FAILURES = (Reason.CRASHED, Reason.HUNG, Reason.REFUSED, Reason.NODE_FAILURE)
+_RESERVE, _RESERVE_BYTES = ".reserve", 64 * 1024
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What a job adds to the decision after each attempt."""
+
+    retries: int | None = None
+    can_spare: Callable[[Sequence[str]], bool] = lambda nodes: False
+    time_advice: str | None = None
+
+
+class AttemptLog:
+    """Begins, updates and closes the attempts of one submission."""
+
+    def __init__(self, run: RunDir, submission: Submission, rules: Rules) -> None:
+        self.run, self.submission, self.rules = run, submission, rules
+        self.last = run.last_record()
+
+    @property
+    def record(self) -> Attempt:
+        assert self.last is not None
+        return self.last
+
+    @property
+    def last_of_series(self) -> Attempt | None:
+        return self.last if self.last and self.last.series == self.submission.series else None
+
+    def begin(self, **facts: Any) -> AttemptDir:
+        """`facts` are fields of the record."""
+        last, ours, folder = self.last, self.last_of_series, self.run.new_attempt()
+        history, saved_step = ours.history if ours else History(), self._saved_step()
+        if last:
+            facts = {
+                "uses_resumer": last.uses_resumer,
+                "earlier_seconds": last.earlier_seconds + (last.ended or last.started) - last.started,
+                "earlier_losses": last.earlier_losses + ((last.end_step or 0) > saved_step),
+                **facts,
+            }
+        self.last = Attempt(
+            number=folder.number,
+            series=self.submission.series,
+            queued=ours.ended if ours and ours.ended else self.submission.time,
+            started=time.time(),
+            history=replace(history, step=max(history.step, saved_step)),
+            **facts,
+        )
+        # First the room for the record of its end. Without that, a full disk would look like a lost node.
+        files.replace(folder.path / _RESERVE, " " * _RESERVE_BYTES, sync=False)
+        folder.write_record(self.last)
+        return folder
+
+    def note(self, **changes: Any) -> None:
+        """Update the record. A full disk must not keep the job from its requeue, so this never raises."""
+        self.last = record = replace(self.record, **changes)
+        folder = self.run.attempt(record.number)
+        try:
+            folder.write_record(record)
+        except OSError as problem:
+            if record.ended is not None and not self._write_into_reserve(folder):
+                log.warning(f"attempt {record.number} could not be recorded: {problem}")
+        if record.ended is not None:
+            with contextlib.suppress(OSError):
+                (folder.path / _RESERVE).unlink()
+
+    def close(
+        self,
+        ending: Ending,
+        status: JobStatus,
+        *,
+        end_step: int | None = None,
+        ended: float | None = None,
+        still_starting: bool = False,
+    ) -> Attempt:
+        """Decide what follows, and record both. `still_starting`: the script had no chance to save."""
+        record = self.record
+        progress = self.run.attempt(record.number).progress()
+        spare = ending.node and self.rules.can_spare([*record.history.excluded, ending.node])
+        ours_to_judge = record.uses_resumer or still_starting
+        facts = Facts(
+            ranks=ending.kind,
+            status=status,
+            request=self.run.requested(record.series, record.number),
+            progressed=self._saved_step() > record.history.step if ours_to_judge else None,
+            suspect=ending.node if spare else None,
+            time_advice=self.rules.time_advice,
+        )
+        decision = decide(facts, record.history, self.rules.retries)
+        failed = decision.reason in _FAILURES
+        error = "\n".join(filter(None, [ending.error if failed else None, decision.why]))
+        self.note(
+            ended=ended or time.time(),
+            end_step=progress.step if end_step is None and progress else end_step,
+            reason=decision.reason,
+            action=decision.action,
+            error=secrets.hide(error, os.environ) or None,
+            failed_node=ending.node if failed else None,
+            failed_rank=ending.rank if failed else None,
+            scheduler_word=status,
+            history=decision.history,
+        )
+        return self.record
+
+    def close_abandoned(self) -> Attempt:
+        """Its lead was killed: by Slurm after a stop that took too long, or along with its node."""
+        record = self.record
+        progress = self.run.attempt(record.number).progress()
+        if record.scheduler_word:
+            ending = Ending(Kind.STOPPED)
+        else:
+            first = record.nodes[0] if record.nodes and record.job_id else None
+            ending = Ending(Kind.LOST, f"the lead on {first or 'its node'} was lost.", node=first)
+        ended = max(record.started, progress.updated if progress else 0)
+        return self.close(ending, record.scheduler_word or JobStatus.UNKNOWN, ended=ended)
+
+    def _saved_step(self) -> int:
+        saved = self.run.saved()
+        return saved.step if saved else 0
+
+    def _write_into_reserve(self, folder: AttemptDir) -> bool:
+        try:
+            with (folder.path / _RESERVE).open("r+") as file:
+                file.write(typed.dumps(self.record))
+            (folder.path / _RESERVE).rename(folder.path / "attempt.json")
+        except OSError:
+            return False
+        return True

@@ -1,0 +1,17 @@
+"""Threads for saving, which may also happen in an exit hook."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+
+
+def start(work: Callable[[], None], name: str) -> threading.Thread | None:
+    """Python 3.12 starts no thread once the script has ended. The work is then done here, and None returned."""
+    thread = threading.Thread(target=work, name=name)
+    try:
+        thread.start()
+    except RuntimeError:
+        work()
+        return None
+    return thread

@@ -1,0 +1,61 @@
+"""Which code is the user's script, and which of its frames are on the stack."""
+
+from __future__ import annotations
+
+import functools
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Iterator
+from types import FrameType
+
+_OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_LIBRARIES = tuple(
+    os.path.join(folder, "")
+    for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+)
+
+
+def is_ours(file: str) -> bool:
+    return file.startswith(_OURS)
+
+
+@functools.cache
+def is_library_file(file: str) -> bool:
+    installed = "/site-packages/" in file or "/dist-packages/" in file
+    return installed or file.startswith((_OURS, "<frozen", *_LIBRARIES))
+
+
+def is_script_module(name: object, file: object) -> bool:
+    """The script is all code that is not installed, and the package that was run as `python -m`."""
+    if isinstance(file, str) and is_ours(file):
+        return False
+    if name == "__main__" or (isinstance(file, str) and not is_library_file(file)):
+        return True
+    main_package = getattr(sys.modules.get("__main__"), "__package__", None) or ""
+    return isinstance(name, str) and name.partition(".")[0] == main_package.partition(".")[0] != "resumer"
+
+
+def stack() -> Iterator[FrameType]:
+    """The frames outside resumer, innermost first, as far as the main module."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if not is_ours(frame.f_code.co_filename):
+            yield frame
+            if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__":
+                return
+        frame = frame.f_back
+
+
+def is_script(frame: FrameType) -> bool:
+    return is_script_module(frame.f_globals.get("__name__"), frame.f_code.co_filename)
+
+
+def script_frames() -> list[FrameType]:
+    """Innermost first."""
+    return [frame for frame in stack() if is_script(frame)]
+
+
+def where(file: str, line: int | None) -> str:
+    return f"{os.path.basename(file)}:{line}"

@@ -1,0 +1,95 @@
+"""The lead's pipes to the supervisors of one attempt. It carries messages for the monitor, and decides nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import select
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+
+from resumer.ipc import messages
+from resumer.rundir import files
+from resumer.rundir.layout import AttemptDir, RunDir
+from resumer.schedulers.base import Allocation
+from resumer.supervisor.monitor import Monitor
+
+POLL_SECONDS = 0.2
+
+
+class Connection:
+    """Starts a supervisor on each node. One child carries all nodes under Slurm, and one node locally."""
+
+    def __init__(
+        self, monitor: Monitor, run: RunDir, folder: AttemptDir, allocation: Allocation, nonce: str
+    ) -> None:
+        self._monitor, self._log = monitor, run.lead_log
+        self._log_start = self._log_size()
+        self._children = allocation.launch(
+            [sys.executable, "-m", "resumer.supervisor.node", str(folder.path), nonce]
+        )
+        self._readers = [messages.Reader(child.stdout.fileno()) for child in self._children if child.stdout]
+        self._exited: set[int] = set()
+
+    def serve(self, wake: int, attend: Callable[[], None]) -> None:
+        """Until the attempt is over. `attend` is called several times a second, and when `wake` is readable."""
+        try:
+            while not self._monitor.over:
+                before = time.monotonic()
+                self._listen(wake)
+                # Time in which the job was suspended, or the lead was kept waiting, is nobody's silence.
+                waited = min(time.monotonic() - before, 2 * POLL_SECONDS)
+                self.send_orders()
+                attend()
+                self._notice_exits()
+                self._monitor.tick(waited)
+                self.send_orders()
+        finally:
+            self._dismiss()
+
+    def send_orders(self) -> None:
+        while self._monitor.orders:
+            order = self._monitor.orders.pop(0)
+            for child in self._children:
+                if child.stdin:
+                    messages.send(child.stdin.fileno(), 0, order)
+
+    def _listen(self, wake: int) -> None:
+        open_ = [reader for reader in self._readers if not reader.closed]
+        ready = select.select([wake, *(reader.descriptor for reader in open_)], [], [], POLL_SECONDS)[0]
+        for reader in open_:
+            for index, message in reader.read() if reader.descriptor in ready else []:
+                self._monitor.hear(index, message)
+
+    def _notice_exits(self) -> None:
+        for index, (child, reader) in enumerate(zip(self._children, self._readers, strict=True)):
+            if index not in self._exited and reader.closed and (status := child.poll()) is not None:
+                self._exited.add(index)
+                carried = range(len(self._monitor.nodes)) if len(self._children) == 1 else [index]
+                new_bytes = min(self._log_size() - self._log_start, 2000)
+                output = files.tail(self._log, new_bytes).strip() if new_bytes > 0 else ""
+                self._monitor.supervisors_exited(carried, status, output)
+
+    def _log_size(self) -> int:
+        return self._log.stat().st_size if self._log.exists() else 0
+
+    def _dismiss(self) -> None:
+        self._monitor.orders.append(messages.Dismiss())
+        self.send_orders()
+        for child in self._children:
+            with contextlib.suppress(OSError):
+                assert child.stdin and child.stdout
+                child.stdin.close()
+        deadline = time.monotonic() + (1 if self._monitor.lost_a_node else 15)
+        for child in self._children:
+            # TERM makes srun kill its tasks, which KILL would leave behind.
+            for end in (child.terminate, child.kill, None):
+                try:
+                    child.wait(max(0.5, deadline - time.monotonic()))
+                    break
+                except subprocess.TimeoutExpired:
+                    if end:
+                        end()
+            if child.stdout:
+                child.stdout.close()

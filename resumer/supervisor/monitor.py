@@ -1,0 +1,176 @@
+"""What the lead makes of its nodes' messages during one attempt.
+
+The monitor has no clock, process or file. Reports and the time go in, and orders come out.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from resumer.attempts.ending import Ending, Kind
+from resumer.ipc import messages
+from resumer.ipc.messages import Hello, Order, Pulse, RankReport
+from resumer.ipc.processes import STOP_SIGNALS, signal_name
+from resumer.supervisor import diagnose
+from resumer.supervisor.watchdog import Watchdog
+
+AFTER_FAILURE_SECONDS = 2.0
+"""How long the other ranks get to report a fault of their own."""
+
+AFTER_CANCEL_SECONDS = 10.0
+SILENT_SECONDS = 60.0
+"""A supervisor speaks every second. One that is silent this long has lost its node."""
+
+SILENT_SECONDS_AT_THE_END = 10.0
+LAUNCH_SECONDS = 1800.0
+
+
+@dataclass
+class _Node:
+    name: str
+    hello: Hello | None = None
+    pulse: Pulse = field(default_factory=Pulse)
+    heard: float = 0.0
+    reports: list[RankReport] | None = None
+    problem: str | None = None
+
+
+class Monitor:
+    """The state of one attempt as the lead sees it. `orders` holds what is yet to be sent to the nodes."""
+
+    def __init__(self, nodes: int, run_dir: str, stop_signal: int, hang_timeout: float | None) -> None:
+        self.nodes = [_Node(f"node {index}") for index in range(nodes)]
+        self.orders: list[Order] = []
+        self.stopping = False
+        self.job_is_ending = False
+        self.hang: str | None = None
+        self._run_dir, self._stop_signal = run_dir, stop_signal
+        self._watchdog = Watchdog(hang_timeout)
+        self._clock = 0.0
+        self._launched = self._killed = self._stop_came_first = False
+        self._kill_at: float | None = None
+        self._verdict: Ending | None = None
+
+    @property
+    def over(self) -> bool:
+        return self._verdict is not None or all(node.reports is not None for node in self.nodes)
+
+    @property
+    def lost_a_node(self) -> bool:
+        return self._verdict is not None and self._verdict.kind == Kind.LOST
+
+    @property
+    def reports(self) -> list[RankReport]:
+        return [report for node in self.nodes for report in node.reports or []]
+
+    @property
+    def names(self) -> list[str]:
+        """The nodes' names, once all have reported in."""
+        return [node.name for node in self.nodes] if all(node.hello for node in self.nodes) else []
+
+    @property
+    def pulse(self) -> Pulse:
+        """Of all nodes together."""
+        pulses = [node.pulse for node in self.nodes]
+        return Pulse(
+            failed=any(each.failed for each in pulses),
+            armed=any(each.armed for each in pulses),
+            looping=any(each.looping for each in pulses),
+            saving=any(each.saving for each in pulses),
+            beats=sum(each.beats for each in pulses),
+            moves=sum(each.moves for each in pulses),
+        )
+
+    def stop(self, number: int | None = None) -> None:
+        """Ask the ranks to save and exit. Idempotent."""
+        if not self.stopping:
+            self.stopping, self._stop_came_first = True, not self.pulse.failed and not self._killed
+            self.orders.append(messages.Stop(number or self._stop_signal))
+
+    def cancel(self, after: float = AFTER_CANCEL_SECONDS) -> None:
+        """Stop, and kill the ranks if they are neither gone nor saving by then."""
+        self.stop()
+        self._kill_within(after)
+
+    def hear(self, index: int, report: messages.Message) -> None:
+        node = self.nodes[index]
+        node.heard = self._clock
+        match report:
+            case Hello():
+                node.hello, node.name = report, report.name
+            case Pulse():
+                node.pulse = report
+            case messages.Signal(number):
+                self.stop(number)
+            case messages.Ended(ranks, problem):
+                node.reports, node.problem = ranks, problem
+
+    def supervisors_exited(self, indexes: Sequence[int], status: int, output: str) -> None:
+        """The process that carried these nodes has ended. `output` is the last that it printed."""
+        carried = [self.nodes[index] for index in indexes]
+        missing = [node for node in carried if node.reports is None and (not node.hello or node.hello.shared)]
+        number = -status if status < 0 else status - 128
+        if number in STOP_SIGNALS and not all(node.hello for node in missing):
+            self.stop(number)  # It came before the supervisor had its handlers.
+        how = f"was killed by {signal_name(number)}" if number > 0 else f"ended with status {status}"
+        for node in missing:
+            who = f"the supervisor on {node.name}" if len(missing) == 1 else "a supervisor"
+            what = f"{who} {how}." if node.hello else f"the setup lines or {who} {how}."
+            node.reports, node.problem = [], f"{what}\n{output}".strip()
+            self._kill_within(0)
+
+    def tick(self, seconds: float) -> None:
+        """Let time pass, and act on all that has been heard."""
+        self._clock += seconds
+        if not self._launched and self.names:
+            self._launch()
+        self._notice_silence()
+        pulse = self.pulse
+        # An unchanged script stops as it likes: one rank may die at once while another saves.
+        lenient = self._stop_came_first and not pulse.armed
+        never_started = any(not r.armed and not r.told_to_stop and not r.outcome for r in self.reports)
+        if (pulse.failed and not lenient) or (self.stopping and never_started):
+            self._kill_within(0 if never_started and self.stopping else AFTER_FAILURE_SECONDS)
+        if self._launched and not self._killed:
+            self.hang = self._watchdog.check(
+                self._clock, beats=pulse.beats, moves=pulse.moves, looping=pulse.looping
+            )
+        due = self._kill_at is not None and self._clock >= self._kill_at
+        spared = pulse.saving and not pulse.failed and not self.hang and not self._problems()
+        if not self._killed and (self.hang or due) and not spared:
+            self._killed = True
+            self.orders.append(messages.Kill(stacks=bool(self.hang)))
+
+    def ending(self) -> Ending:
+        """Call once the attempt is `over`."""
+        if self._verdict:
+            return self._verdict
+        ending = diagnose.ending(self.reports, self._problems(), stopping=self._stop_came_first)
+        if not self.hang or ending.kind in (Kind.FINISHED, Kind.REFUSED):
+            return ending
+        return diagnose.hang(self.reports, self.hang)
+
+    def _launch(self) -> None:
+        self._launched = True
+        if apart := [node.name for node in self.nodes if node.hello and not node.hello.shared]:
+            error = (
+                f"{', '.join(apart)} cannot see the run directory {self._run_dir} as {self.nodes[0].name} "
+                "does. Every node must share it: set run_dir to a folder on a shared file system."
+            )
+            self._verdict = Ending(Kind.REFUSED, error)
+        elif not self.stopping and (first := self.nodes[0].hello):
+            self.orders.append(messages.Go(first.host, first.port))
+
+    def _kill_within(self, seconds: float) -> None:
+        when = self._clock + seconds
+        self._kill_at = when if self._kill_at is None else min(self._kill_at, when)
+
+    def _notice_silence(self) -> None:
+        limit = SILENT_SECONDS_AT_THE_END if self.job_is_ending else SILENT_SECONDS
+        for node in self.nodes:
+            if node.reports is None and self._clock - node.heard > (limit if node.hello else LAUNCH_SECONDS):
+                self._verdict = Ending(Kind.LOST, f"{node.name} stopped answering.", node=node.name)
+
+    def _problems(self) -> dict[str, str]:
+        return {node.name: node.problem for node in self.nodes if node.problem}

@@ -1,0 +1,245 @@
+"""The checkpointer of a real run: it votes with the other ranks, and saves and restores with them."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from resumer.checkpoint import check
+from resumer.checkpoint.format import manifest as manifests
+from resumer.checkpoint.format.encode import State
+from resumer.checkpoint.reader import Checkpoint
+from resumer.errors import Damaged, ResumerError
+from resumer.ipc.status_page import Slot
+from resumer.training.checkpointer import select
+from resumer.training.checkpointer.capture import DATA, NEXT_BATCH, TrainingState
+from resumer.training.checkpointer.loader import Loader
+from resumer.training.checkpointer.restore import Restore
+from resumer.training.checkpointer.saver import Capture
+from resumer.training.checkpointer.saves import Saves
+from resumer.training.coordination.barrier import Barrier, Verdict
+from resumer.training.coordination.vote import SaveRequest, Vote
+from resumer.training.data.base import END, Context, Source
+from resumer.training.data.choose import fingerprint
+from resumer.training.patches.stop_signals import StopFlag
+from resumer.training.position import LoopPosition
+from resumer.training.state import untracked
+
+ARRIVE_SECONDS = 120.0
+"""How long a rank that has left the loop by itself waits for the others."""
+
+
+class DistributedCheckpointer:
+    """Implements `base.Checkpointer`, which describes each method."""
+
+    def __init__(
+        self,
+        state: TrainingState,
+        saves: Saves,
+        stop: StopFlag,
+        restore: Restore | None,
+        poll: Callable[[], None],
+    ) -> None:
+        """`poll` is called on rank 0 about once a second."""
+        self.state, self.saves, self.stop, self.restore = state, saves, stop, restore
+        self.group, self.reporter = state.group, state.reporter
+        self.first_step = restore.manifest.step if restore else 0
+        self.saved_position = restore.position() if restore else None
+        self.asked = SaveRequest.NONE
+        self.unsaved = False
+        """Whether anything has happened since the last save or the restore."""
+        self._poll, self._vote = poll, Vote(self.group)
+        self._ends, self._meetings = Barrier(self.group, "ended"), 0
+        self._ballot: tuple[SaveRequest, bool, Capture | None] = (SaveRequest.NONE, False, None)
+        self._owes_vote = self._entered = False
+        self._expected_batch: list[int | None] = []
+        self.reporter.live = restore is None
+        self.reporter.page[Slot.RESTORING] = int(restore is not None)
+
+    @property
+    def script_saw_stop(self) -> bool:
+        return self.stop.seen_by_script
+
+    # Restoring
+
+    def enter(self, position: LoopPosition, saved: LoopPosition | None) -> None:
+        tracked, first = self.state.tracked, not self._entered
+        self._entered, self.unsaved = True, saved is None
+        if first:
+            untracked.warn(tracked, self.reporter.warn)
+        if self.restore and (not saved or saved.iteration is None):
+            self._complete_restore()
+        elif self.restore and saved and saved.epoch is not None:
+            self.restore.load_tracked(last=False)  # The code at the start of the epoch may read the state.
+        elif first and not self.restore:
+            self.saves.saver.note_frozen(tracked.capture(tracked.common.values()))
+            self.state.give_own_stream(position.step)
+        if first:
+            self.saves.policy.saving(position.step, time.monotonic())
+
+    def begin_epoch(self) -> None:
+        pass
+
+    def begin_pass(self, position: LoopPosition, source: Source) -> None:
+        self._align(position)
+        restore = self.restore
+        data = restore.own(DATA) if restore else None
+        if restore and data:
+            self.group.together(lambda: restore.require_same_data(data["signature"], source.signature))
+        epoch = position.passes - 1 if position.epoch is None else position.epoch
+        generators = self.state.tracked.generators()
+        context = Context(self.group.rank, self.group.size, epoch, position.passes, generators, self.reporter)
+        source.begin(context, position.iteration or 0, data)
+        State().add("the loader's state", source.position())  # What cannot be stored is refused now.
+        if restore:
+            self._expected_batch = [restore.next_batch(source.signature)]
+            self._complete_restore()
+
+    def _complete_restore(self) -> None:
+        restore, self.restore = self.restore, None
+        assert restore is not None
+        live, fingerprints = restore.load_tracked(last=True)
+        self.group.together(restore.require_same_names)
+        self.saves.saver.note_frozen(live, fingerprints)
+        restore.load_ours(live)
+        restore.load_metrics()
+        self.reporter.page[Slot.RESTORING] = 0
+
+    def keep_loop_end(self, loop: int) -> None:
+        try:
+            if self.group.rank == 0:
+                self.saves.saver.keep(check.loop_end_name(loop))
+        except (OSError, ResumerError) as error:
+            self.reporter.warn(f"the state at the end of loop {loop + 1} could not be kept: {error}")
+
+    def restore_loop_end(self, loop: int) -> LoopPosition | None:
+        assert self.restore is not None
+        group, beat, run = self.group, self.reporter.page.beat, self.saves.saver.workspace.run
+        folder = run.checkpoints / check.loop_end_name(loop)
+        try:
+            manifest = group.on_first(lambda: manifests.read(folder))
+        except Damaged:
+            return None
+        candidate = check.Candidate(manifest.step, folder)
+        ours = manifest.run_id == self.restore.manifest.run_id
+        if not ours or group.gather_any(select.check_mine(candidate, manifest, group, beat)):
+            return None
+        loader = Loader(Checkpoint(folder, manifest, beat), group)
+        restore = Restore(loader, self.state, run, ["tracked"])
+        restore.load_ours(restore.load_tracked(last=True)[0])
+        return restore.position()
+
+    # Boundaries
+
+    def begin_iteration(self) -> None:
+        self.unsaved, self.state.gradients.stepped = True, False
+
+    def leave_iteration(self) -> bool:
+        self._owes_vote = True
+        return self.state.gradients.stepped
+
+    def state_changed(self) -> None:
+        self.unsaved = True
+
+    def request(self, *, wait: bool) -> None:
+        if not self.restore:
+            self.asked |= (
+                SaveRequest.SAVE | SaveRequest.NOW | (SaveRequest.WAIT if wait else SaveRequest.NONE)
+            )
+
+    def before_fetch(self, position: LoopPosition, source: Source) -> bool:
+        if self.state.logical:
+            self.state.logical.require_played()
+        vote, policy = self._vote, self.saves.policy
+        self.stop.rearm()
+        vote.collect()
+        request = self.asked | policy.due_by_step(position.step)
+        request |= SaveRequest.STOP if self.stop.raised else SaveRequest.NONE
+        wanted = SaveRequest.NONE if vote.uneven else request | vote.pending
+        if self.reporter.due():
+            self.reporter.flush()
+            self._poll()
+            self.saves.review(position.step)
+        mid_accumulation = (
+            bool(wanted) and policy.can_wait(wanted, time.monotonic()) and self.state.gradients.accumulating()
+        )
+        capture = None
+        if wanted and (not mid_accumulation or wanted & SaveRequest.NOW):
+            capture = self.state.capture(position, {"signature": source.signature, **source.position()})
+        self._ballot = (request | self.saves.due_by_clock(), mid_accumulation, capture)
+        return True
+
+    def after_fetch(self, position: LoopPosition, batch: Any) -> bool:
+        (request, mid_accumulation, capture), self._ballot = self._ballot, (SaveRequest.NONE, False, None)
+        if self._expected_batch:
+            self._check_batch(batch, self._expected_batch.pop(), position.step)
+        agreed = self._vote.cast(
+            request, ready=capture is not None, mid_accumulation=mid_accumulation, ended=batch is END
+        )
+        if not agreed or not capture:
+            return True
+        next(iter(capture.own.values())).add(NEXT_BATCH, fingerprint(batch))
+        unsaved, self.unsaved, self.asked = self.unsaved, False, SaveRequest.NONE
+        if agreed & SaveRequest.STOP:
+            if unsaved or agreed & SaveRequest.NOW:
+                self.saves.save(capture, background=False)  # If it fails, the checkpoint before it serves.
+            self.reporter.tell(f"stopped at step {position.step}", "stopped", step=position.step)
+            return False
+        (self.saves.save_or_raise if agreed & SaveRequest.WAIT else self.saves.save_periodic)(capture)
+        return True
+
+    def _check_batch(self, batch: Any, expected: int | None, step: int) -> None:
+        differs = expected is not None and (batch is END or fingerprint(batch) != expected)
+        if ranks := self.group.gather_any(self.group.rank if differs else None):
+            self.reporter.inexact(
+                f"after step {step}, rank {ranks[0]} got another batch than it had before the stop. "
+                "Its data depends on something that is not restored. `resumer verify` shows more."
+            )
+
+    # The end of a loop
+
+    def finish(self, position: LoopPosition, *, patient: bool, explicit: bool) -> Verdict:
+        self._cast_last_vote()
+        self.saves.saver.wait()  # Its thread needs the store, which a meeting holds.
+        verdict, deadline = Verdict.LATE, time.monotonic() + self.group.patience
+        while verdict is Verdict.LATE:
+            self._meetings += 1
+            verdict = self._ends.meet(self._meetings, self.group.patience if patient else ARRIVE_SECONDS)
+            if verdict is Verdict.LATE and (explicit or time.monotonic() > deadline):
+                doing = "call run.save(), which after the loop all ranks must" if explicit else "end the loop"
+                self._ends.require_all(self._meetings, doing)
+            elif not patient:
+                break
+        if verdict is Verdict.MET:
+            self._align(position)
+            if self.group.maximum([self.unsaved or explicit or bool(self.asked)])[0]:
+                self.saves.save_or_raise(self.state.capture(position, None))
+            self.saves.settle()
+            self.unsaved, self.asked = False, SaveRequest.NONE
+            self._vote.pending &= SaveRequest.STOP
+        return verdict
+
+    def abandon(self) -> None:
+        self._meetings += 1
+        try:
+            self._ends.decide(self._meetings, Verdict.ABANDONED)
+        except RuntimeError:  # The store has gone, and with it whoever could wait.
+            return
+
+    def _cast_last_vote(self) -> None:
+        if self._owes_vote:
+            self._owes_vote = False
+            self._vote.cast(SaveRequest.NONE, ready=False, ended=True)
+
+    def _align(self, position: LoopPosition) -> None:
+        """Between two passes: close the last vote, and agree on the step if the ranks' data was uneven."""
+        self._cast_last_vote()
+        self._vote.collect()
+        if self._vote.uneven:
+            self._vote.uneven = False
+            position.step = self.group.maximum([position.step])[0]
+            self.reporter.stepped(position.step)
+            self.reporter.warn(
+                "the ranks' data ends at different steps. Saves and stops wait while some have none left."
+            )

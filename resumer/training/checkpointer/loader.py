@@ -1,0 +1,126 @@
+"""Bring a checkpoint's tensors into this process, in place where possible, and decode its state."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import xxhash
+
+from resumer.checkpoint import check, plan
+from resumer.checkpoint.format import sharded, tensors
+from resumer.checkpoint.format.decode import Decoder
+from resumer.checkpoint.format.encode import State
+from resumer.checkpoint.format.rankfile import BLOCK, Block, adjacent
+from resumer.checkpoint.interop.load import Joiner
+from resumer.checkpoint.reader import Checkpoint, Index, Target
+from resumer.errors import Refused
+from resumer.training.checkpointer import garbage
+from resumer.training.coordination.group import Group
+
+
+class Loader:
+    """Reads one checkpoint on one rank. Creating it is collective."""
+
+    @garbage.paused()
+    def __init__(self, checkpoint: Checkpoint, group: Group) -> None:
+        self.checkpoint, self.group = checkpoint, group
+        manifest = checkpoint.manifest
+        self.resized = not manifest.elastic and manifest.world_size != group.size
+        hosted = plan.hosted(group.rank, group.size, manifest.world_size)
+        self.home = hosted[0] if manifest.elastic else group.rank % manifest.world_size
+        # On one machine the page cache already reads each byte once.
+        self.over_network = not group.same(xxhash.xxh3_64_intdigest(group.host.encode()))
+        shared = group.on_first(checkpoint.shared) if self.over_network else checkpoint.shared()
+        self.index = shared.under(checkpoint.own(self.home))
+        self._shared = shared
+
+    def small(self, name: str, rank: int | None = None) -> Any:
+        """One object, read by this process alone."""
+        index = self.index if rank is None else self.checkpoint.own(rank)
+        return Decoder(self.checkpoint.on_demand(index), _no_dtensor)(index.trees[name], name)
+
+    def load(self, live: State, wanted: Callable[[str], bool], only: bool = False) -> dict[str, Any]:
+        """Collective. All objects whose name is `wanted`.
+
+        One tracked object may refer to another's tensors, so all of those are read. With `only`, the other
+        objects are known to be restored already, and their live tensors serve.
+        """
+        index = self.index
+        sharded_anew = _paths_of_shards(index) if self.resized else set()
+        targets = {}
+        for name, stored in index.tensors.items():
+            needed = wanted(name.partition("/")[0]) or not (only or name.startswith("."))
+            if needed and name not in sharded_anew:
+                device = torch.device("cpu") if stored.on_cpu else self.group.device
+                tensor = live.tensors.get(name) if name in live.writable else None
+                if tensor is None or (tensor.dtype, tensor.shape) != (stored.dtype, stored.shape):
+                    tensor = tensors.allocate(stored.shape, stored.dtype, device)
+                targets[name] = (stored, tensor)
+        passed_on = [name for name in self._shared.tensors if name in targets] if self.over_network else []
+        self._share([targets[name] for name in passed_on])
+        self.checkpoint.fill([targets[name] for name in targets.keys() - set(passed_on)])
+        filled = {name: tensor for name, (_, tensor) in targets.items()}
+        decode = Decoder(live.tensors | filled if only else filled, self._dtensor_maker(live))
+        return {name: decode(tree, name) for name, tree in index.trees.items() if wanted(name)}
+
+    def _share(self, targets: list[Target]) -> None:
+        """Each process reads its own files, which it has just checked, and sends them to the others."""
+        group, ranks = self.group, self.checkpoint.manifest.world_size
+        spans: dict[tuple[int, bool], list[tuple[Target, int, int, int]]] = {}
+        for target in targets:
+            offset = 0
+            for rank, length in target[0].parts:
+                for number, start in enumerate(range(0, length, BLOCK)):
+                    span = (target, offset + start, min(BLOCK, length - start), length if number == 0 else 0)
+                    spans.setdefault((rank, target[0].frozen), []).append(span)
+                offset += length
+        buffer = torch.empty(check.BATCH_BYTES + BLOCK if spans else 0, dtype=torch.uint8, device="cpu")
+        for (rank, frozen), all_spans in sorted(spans.items(), key=lambda item: item[0]):
+            source = plan.host_of(rank, group.size, ranks)
+            blocks = self._blocks(rank, all_spans)
+            for batch in check.batched(all_spans, lambda span: span[2]):
+                views, end = [], 0
+                for _, _, size, _ in batch:
+                    views.append(tensors.memory(buffer)[end : (end := end + size)])
+                if source == group.rank:
+                    pairs = [(next(blocks), view) for view in views]
+                    self.checkpoint.file(rank, frozen).read(adjacent(pairs, lambda pair: pair[0]))
+                group.broadcast_tensor(buffer[:end], source)
+                for ((_, tensor), offset, _, _), view in zip(batch, views, strict=True):
+                    tensors.put(tensor, offset, view)
+                self.checkpoint.beat()
+
+    def _blocks(self, rank: int, spans: list[tuple[Target, int, int, int]]) -> Iterator[Block]:
+        for (stored, _), _, _, length in spans:
+            if length:
+                yield from self.checkpoint.blocks(stored, rank, length)[1]
+
+    def _dtensor_maker(self, live: State) -> Callable[..., Any]:
+        by_layout = {sharded.layout(each): each for each in live.distributed.values()}
+        joiner = Joiner(self.checkpoint)
+        twins: dict[tuple[Any, ...], Any] = {}
+
+        def make(path: str, description: dict[str, Any], shard: Callable[[], torch.Tensor]) -> Any:
+            if not self.resized and description["layout"] in by_layout:
+                return sharded.like(by_layout[description["layout"]], shard(), description)
+            # An optimizer's state is laid out as the parameter is that had the same shape and layout.
+            form = (description["layout"], *description["shape"])
+            if self.resized and (model := live.distributed.get(path, twins.get(form))) is not None:
+                twins[form] = model
+                return sharded.cut_like(model, joiner.join(path))
+            raise Refused(
+                f"{path} was saved sharded as {description['layout']}, and nothing tracked is sharded that way now.\n"
+                "Shard the model as before, or pass --fresh to start a new run."
+            )
+
+        return make
+
+
+def _no_dtensor(path: str, *_: object) -> None:
+    raise Refused(f"{path} is sharded, and cannot belong to one rank.")
+
+
+def _paths_of_shards(index: Index) -> set[str]:
+    return {node[0] for node in sharded.nodes(list(index.trees.values()))}

@@ -1,0 +1,93 @@
+"""The saves of one attempt, one after another: their timing, their failures and their cost."""
+
+from __future__ import annotations
+
+import time
+
+from resumer.errors import ResumerError
+from resumer.rundir.records import Settings
+from resumer.training.checkpointer import garbage, policy
+from resumer.training.checkpointer.capture import TrainingState
+from resumer.training.checkpointer.policy import SavePolicy
+from resumer.training.checkpointer.saver import Capture, Result, Saver
+from resumer.training.coordination.vote import SaveRequest
+from resumer.training.state import adapters
+
+MAX_FAILED_SAVES = 5
+
+
+class Saves:
+    """Called on the training thread. `save`, `save_or_raise` and `settle` are collective."""
+
+    def __init__(self, saver: Saver, state: TrainingState, settings: Settings, step: int) -> None:
+        self.saver, self.state, self.settings, self.reporter = saver, state, settings, state.reporter
+        self.policy = SavePolicy(settings, step, time.monotonic())
+        self._failures = 0
+        self._blocked = 0.0
+        self._measured: Result | None = None
+        self._grace_checked = self._grace_warned = False
+
+    def due_by_clock(self) -> SaveRequest:
+        """Only rank 0 goes by the clock, and only it knows at once that a save has to be made again."""
+        if self.state.group.rank or self.saver.busy:
+            return SaveRequest.NONE
+        dropped = self.saver.result is not None and self.saver.result.changed
+        return SaveRequest.SAVE if dropped or self.policy.due_by_clock(time.monotonic()) else SaveRequest.NONE
+
+    @garbage.paused()
+    def save(self, capture: Capture, *, background: bool) -> Result | None:
+        """The result, unless the save goes on in the background."""
+        began, saver = time.monotonic(), self.saver
+        self.settle()
+        saver.late_copies &= bool(self.state.tracked.targets(adapters.Optimizer))
+        saver.begin(capture, background=background)
+        if self.state.logical:
+            self.state.logical.check_replicated(saver.differing)
+        result = None if background else saver.settle()
+        now = time.monotonic()
+        self._blocked = now - began
+        self.reporter.progress.blocked_seconds += self._blocked
+        self.reporter.event("blocked", step=capture.step, seconds=self._blocked)
+        self.policy.saving(capture.step, now)
+        return result
+
+    def save_periodic(self, capture: Capture) -> None:
+        self._count(self.save(capture, background=self.settings.background))
+
+    def save_or_raise(self, capture: Capture) -> None:
+        result = self.save(capture, background=False)
+        if result and not result.folder:
+            raise ResumerError(f"step {result.step} could not be saved: {result.error}")
+        self._failures = 0
+
+    def settle(self) -> None:
+        self._count(self.saver.settle())
+
+    def _count(self, result: Result | None) -> None:
+        if result and not result.changed:
+            self._failures = 0 if result.folder else self._failures + 1
+            if self._failures >= MAX_FAILED_SAVES:
+                raise ResumerError(
+                    f"{self._failures} saves in a row have failed, the last with: {result.error}"
+                )
+
+    def review(self, step: int) -> None:
+        """On rank 0, about once a second: learn from the last save, and warn if a stop would not fit."""
+        result, progress = self.saver.result, self.reporter.progress
+        fresh = result is not None and result.folder is not None and result is not self._measured
+        if result and fresh:
+            self._measured = result
+            self.policy.measured(self._blocked, result.seconds, time.monotonic())
+        pace = progress.step_seconds if step - progress.start_step >= 3 else None
+        if pace and self.settings.grace and not self._grace_warned and (fresh or not self._grace_checked):
+            self._grace_checked = True
+            seconds = self._measured.seconds if self._measured else self._guess_seconds()
+            if warning := policy.grace_warning(self.settings, pace, seconds, self._measured is not None):
+                self._grace_warned = True
+                self.reporter.warn(warning)
+
+    def _guess_seconds(self) -> float:
+        if saved := self.saver.workspace.run.saved():
+            return saved.seconds
+        weights = sum(parameter.nbytes for parameter in self.state.tracked.parameters().values())
+        return 3 * weights / self.state.group.nodes / policy.ASSUMED_BYTES_PER_SECOND  # with two moments

@@ -1,0 +1,71 @@
+"""Tell how a `for` statement let go of its iterator: by `break`, or because an exception passed through.
+
+Python does not tell the iterator. But it releases the iterator while the frame is still at the instruction
+that caused it, and only `break` and `return` pop an iterator off the stack with an instruction of its own.
+"""
+
+from __future__ import annotations
+
+import dis
+import enum
+import inspect
+from types import FrameType
+
+from resumer.exactness import frames
+
+_CALLING = ("CALL", "CALL_FUNCTION", "CALL_METHOD", "PRECALL", "PUSH_NULL", "RAISE_VARARGS")
+
+
+class Exit(enum.Enum):
+    """How a loop was left before its end."""
+
+    BREAK = enum.auto()
+    """Or `return`, or a plain `sys.exit(0)`."""
+    CUT_SHORT = enum.auto()
+    """A wrapper such as `islice` has ended."""
+    ERROR = enum.auto()
+    UNKNOWN = enum.auto()
+    """The script drives the iterator by `next`, or keeps it after the loop."""
+
+
+def consumer() -> FrameType | None:
+    """The innermost frame outside resumer that is not a generator, as a progress bar's is."""
+    return next((each for each in frames.stack() if not each.f_code.co_flags & inspect.CO_GENERATOR), None)
+
+
+def is_at_for(frame: FrameType) -> bool:
+    return _operation(frame) == "FOR_ITER"
+
+
+def how_left(frame: FrameType) -> Exit:
+    """Call while the iterator of one of this frame's `for` statements is being released."""
+    operation = _operation(frame)
+    if operation in ("POP_TOP", "POP_ITER") or (operation in _CALLING and _exits_well(frame)):
+        return Exit.BREAK
+    if operation == "FOR_ITER":
+        return Exit.CUT_SHORT
+    return Exit.UNKNOWN if operation.startswith(("STORE_FAST", "STORE_NAME", "DELETE_")) else Exit.ERROR
+
+
+def _operation(frame: FrameType) -> str:
+    code, offset = frame.f_code.co_code, frame.f_lasti
+    while offset > 0 and dis.opname[code[offset]] == "CACHE":
+        offset -= 2
+    while dis.opname[code[offset]] == "EXTENDED_ARG":
+        offset += 2
+    return dis.opname[code[offset]]
+
+
+def _exits_well(frame: FrameType) -> bool:
+    before = [
+        each
+        for each in dis.get_instructions(frame.f_code)
+        if each.offset <= frame.f_lasti and each.opname not in (*_CALLING, "EXTENDED_ARG")
+    ]
+    if before and before[-1].opname in ("LOAD_CONST", "LOAD_SMALL_INT") and before[-1].argval in (0, None):
+        before.pop()
+    return (
+        bool(before)
+        and before[-1].argval in ("exit", "quit", "SystemExit")
+        and before[-1].opname != "LOAD_CONST"
+    )

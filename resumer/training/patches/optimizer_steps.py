@@ -1,0 +1,15 @@
+"""Call functions before and after every optimizer's step, outside any compiled graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from resumer.training.patches import base
+
+
+def install(function: Callable[[torch.optim.Optimizer], None], *, before: bool = False) -> base.Undo:
+    register = register_optimizer_step_pre_hook if before else register_optimizer_step_post_hook
+    return register(torch.compiler.disable(lambda optimizer, *_: function(optimizer))).remove

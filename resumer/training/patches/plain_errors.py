@@ -1,0 +1,21 @@
+"""With no supervisor: print resumer's own errors as a message, without a traceback."""
+
+from __future__ import annotations
+
+import sys
+from types import TracebackType
+
+from resumer.errors import ResumerError, explained
+from resumer.training.patches import base
+
+
+def install() -> base.Undo:
+    previous = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
+        if isinstance(known := explained(error), ResumerError):
+            print(f"error: {known}", file=sys.stderr)
+        else:
+            previous(kind, error, frames)
+
+    return base.replace(sys, "excepthook", hook)

@@ -1,0 +1,96 @@
+"""`resumer.start`: check the script's arguments, and build its run."""
+
+from __future__ import annotations
+
+import operator
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from resumer.errors import InputError
+from resumer.job.spec import KEYS, Checkpointing, Job
+from resumer.rundir.records import Settings
+from resumer.training import bootstrap
+from resumer.training.run import Run
+
+_current: Run | None = None
+_DEFAULTS = Job()
+
+
+def current() -> Run | None:
+    """For the framework adapters, which join a run that the script has started by itself."""
+    return _current
+
+
+def start(
+    seed: int | None = None,
+    *,
+    run_dir: str | os.PathLike[str] | None = None,
+    deterministic: bool = False,
+    exact_reduction: bool = True,
+    allow_changes: Sequence[str] = (),
+    every: str = str(_DEFAULTS.checkpoint.every),
+    keep: int = _DEFAULTS.checkpoint.keep,
+    logical_ranks: int | None = None,
+    resize: str = _DEFAULTS.resize,
+) -> Run:
+    """Begin or resume this script's run.
+
+    Call it once, on every rank, before building the model. It joins the process group if there is none, checks
+    the newest checkpoint, seeds Python, NumPy and torch, and takes over the stop signals.
+
+    Args:
+        seed: Shared by all ranks during set-up. In the loop each rank gets a stream of its own. By default one
+            is drawn when the run is created.
+        run_dir: The run directory. By default `runs/STEM` beside the script.
+        deterministic: Turn on torch's deterministic kernels. Exact resumes on a GPU need them.
+        exact_reduction: Fix the order in which DDP adds gradients. Without it a resumed run drifts.
+        allow_changes: What may differ from the checkpoint, in addition to what the job file allows.
+        every: How often to save: a duration such as "10m", "500 steps", "auto" or "never".
+        keep: How many of the newest checkpoints to keep.
+        logical_ranks: A world size that holds on any number of processes.
+        resize: What to do about another world size: "refuse" or "inexact".
+
+    `run_dir` and the arguments from `every` on serve a script under plain `python` or `torchrun`. Under
+    `resumer submit` the job file sets them.
+
+    Returns:
+        The run, as this rank sees it.
+
+    Raises:
+        ResumerError: An argument is wrong, or going on would change or lose the run.
+
+    Example:
+        run = resumer.start(seed=0)
+        model = DistributedDataParallel(Net().to(run.device))
+    """
+    global _current
+    if _current:
+        raise InputError(
+            "resumer.start was called twice in this process. Pass the first `run` around instead."
+        )
+    allowed = [allow_changes] if isinstance(allow_changes, str) else allow_changes
+    job = Job(
+        checkpoint=Checkpointing(_parsed("checkpoint.every", every), _parsed("checkpoint.keep", keep)),
+        allow_changes=tuple(_parsed("allow_changes", each) for each in allowed),
+        logical_ranks=None if logical_ranks is None else _parsed("logical_ranks", logical_ranks),
+        resize=_parsed("resize", resize),
+    )
+    if seed is not None and not (hasattr(seed, "__index__") and 0 <= (seed := operator.index(seed)) < 2**64):
+        raise InputError(f"seed is {seed!r}, but must be a whole number from 0 to 2**64 - 1.")
+    script = Path(os.path.abspath(sys.argv[0] if sys.argv and os.path.isfile(sys.argv[0]) else "run"))
+    folder = Path(os.path.abspath(run_dir)) if run_dir else script.parent / "runs" / script.stem
+    _current = bootstrap.build(
+        bootstrap.Options(folder, Settings.of(job), seed, deterministic, exact_reduction)
+    )
+    return _current
+
+
+def _parsed(key: str, given: object) -> Any:
+    """An argument is read as the job file's key of the same meaning is."""
+    try:
+        return KEYS[key].parse(str(given))
+    except ValueError as error:
+        raise InputError(f"resumer.start got {key.rpartition('.')[2]}={given!r}, but {error}.") from None

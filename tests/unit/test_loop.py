@@ -1,0 +1,221 @@
+"""The loop, against a checkpointer that keeps its checkpoints in a list."""
+
+import contextlib
+import copy
+import itertools
+import sys
+import types
+from unittest import mock
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from resumer.errors import InputError, Refused
+from resumer.training.checkpointer.base import Verdict
+from resumer.training.data.base import END, Source
+from resumer.training.iterators import OpenLoops
+from resumer.training.loop import Loop, Phase
+from resumer.training.observer import Observer
+
+
+class InMemory:
+    """The tracked state is `trace`, a list of all that the script has done."""
+
+    script_saw_stop = False
+
+    def __init__(self, disk, stop_after):
+        self.disk, self.stop_after, self.trace = disk, stop_after, []
+        self.saved_position, self.pending = copy.deepcopy(disk.newest or (None, None))
+        self.first_step = self.saved_position.step if self.saved_position else 0
+        self.stepped = False
+
+    def save(self, position):
+        self.disk.newest = copy.deepcopy((position, self.trace))
+
+    def restore(self):
+        if self.pending is not None:
+            self.trace[:], self.pending = self.pending, None
+
+    def enter(self, position, saved):
+        if saved and saved.iteration is None:
+            self.restore()
+
+    def begin_pass(self, position, source):
+        source.begin(None, position.iteration, None)
+        self.restore()
+
+    def keep_loop_end(self, loop):
+        self.disk.ends[loop] = self.disk.newest
+
+    def restore_loop_end(self, loop):
+        position, self.trace[:] = copy.deepcopy(self.disk.ends.get(loop, (None, self.trace)))
+        return position
+
+    def before_fetch(self, position, source):
+        return True
+
+    def after_fetch(self, position, batch):
+        if batch is END or position.step < self.stop_after:
+            return True
+        self.save(position)
+        return False
+
+    def begin_iteration(self):
+        self.stepped = False
+
+    def leave_iteration(self):
+        return self.stepped
+
+    def finish(self, position, *, patient, explicit):
+        self.save(position)
+        return Verdict.MET
+
+    def begin_epoch(self): ...
+    def state_changed(self): ...
+    def request(self, *, wait): ...
+    def abandon(self): ...
+
+
+class Letters(Source):
+    """A loader, whose pass cannot be extended as a count can."""
+
+
+def attempt(disk, stop_after=float("inf")):
+    checkpointer = InMemory(disk, stop_after)
+    return OpenLoops(Loop(checkpointer, mock.Mock(), Observer())), checkpointer
+
+
+@pytest.fixture
+def disk():
+    return new_disk()
+
+
+def new_disk():
+    return types.SimpleNamespace(newest=None, ends={})
+
+
+def source_of(program):
+    """Real `for` statements, each on a line of its own."""
+    lines = []
+
+    def one_pass(kind, length, break_at, indent):
+        source = f"{'Source' if kind == 'steps' else 'Letters'}({length})"
+        lines.append(f"{indent}for number, item in enumerate(loops.one_pass({kind!r}, {source})):")
+        lines.append(f"{indent}    step({len(lines)}, number, item)")
+        lines.append(f"{indent}    if item == {break_at}: break")
+
+    for kind, length, break_at, passes in program:
+        if kind == "epochs":
+            lines.append(f"for epoch in loops.epochs({length}):")
+            lines.append("    trace.append(('epoch', epoch))")
+            for inner in passes:
+                one_pass(*inner, "    ")
+            lines.append(f"    if epoch == {break_at}: break")
+        else:
+            one_pass(kind, length, break_at, "")
+        lines.append("between.append((len(trace), loops.loop.position.step))")
+    body = "".join(f"    {line}\n" for line in lines)
+    return (
+        f"try:\n{body}finally:\n    if sys.exc_info()[1]: loops.loop.save(wait=False, handling_error=True)\n"
+    )
+
+
+def run_to_the_end(program, stops=(), errors=()):
+    disk, stops, errors = new_disk(), sorted(stops), set(errors)
+    for _ in range(len(stops) + len(errors) + 1):
+        loops, checkpointer = attempt(disk, stops[0] if stops else float("inf"))
+
+        def step(*what, loops=loops, checkpointer=checkpointer):
+            checkpointer.trace.append("half a step")
+            if loops.loop.position.step in errors:
+                errors.remove(loops.loop.position.step)
+                raise ValueError
+            checkpointer.trace[-1], checkpointer.stepped = (loops.loop.position.step, *what), True
+
+        names = {"loops": loops, "step": step, "trace": checkpointer.trace, "between": [], "Source": Source}
+        names |= {"Letters": Letters, "__name__": "__main__", "sys": sys}
+        try:
+            exec(compile(source_of(program), "script.py", "exec"), names)
+            assert loops.loop.phase is Phase.OUTSIDE and loops.loop.saved is None
+            return checkpointer.trace, names["between"], disk.newest[0].step
+        except SystemExit:
+            assert loops.loop.phase is Phase.STOPPED
+            stops.pop(0)
+        except ValueError:
+            assert loops.loop.phase is Phase.FAILED
+        assert not disk.newest or "half a step" not in disk.newest[1]
+    raise AssertionError("it never ended")
+
+
+BREAKS = st.sampled_from([None, None, 0, 1, 2])
+PASSES = st.tuples(st.sampled_from(["steps", "batches"]), st.integers(0, 3), BREAKS)
+LOOPS = st.one_of(
+    PASSES.map(lambda each: (*each, [])),
+    st.tuples(st.just("epochs"), st.integers(0, 3), BREAKS, st.lists(PASSES, max_size=3)),
+)
+STEPS = st.sets(st.integers(0, 12), max_size=4)
+
+
+@settings(max_examples=250)
+@given(st.lists(LOOPS, min_size=1, max_size=3), STEPS, STEPS)
+def test_any_nesting_of_loops_and_breaks_ends_the_same_after_any_stops_and_errors(program, stops, errors):
+    assert run_to_the_end(program, stops, errors) == run_to_the_end(program)
+
+
+def test_a_break_saves_and_an_exception_does_not(disk):
+    loops, _ = attempt(disk)
+    with contextlib.suppress(KeyError):
+        for _ in loops.one_pass("steps", Source(9)):
+            raise KeyError
+    assert (loops.loop.phase, disk.newest) == (Phase.FAILED, None)
+    for _ in loops.one_pass("steps", Source(9)):
+        break
+    assert loops.loop.phase is Phase.OUTSIDE and disk.newest[0].finished
+
+
+def test_a_break_after_an_exception_in_the_pass_is_no_clean_end(disk):
+    loops, _ = attempt(disk)
+    for _ in loops.epochs(3):
+        try:
+            for _ in loops.one_pass("steps", Source(9)):
+                raise KeyError
+        except KeyError:
+            break
+    assert (loops.loop.phase, disk.newest) == (Phase.FAILED, None)
+
+
+def test_a_loop_that_the_script_holds_can_be_taken_up_again(disk):
+    loops, _ = attempt(disk)
+    steps = loops.one_pass("steps", Source(5))
+    for _ in steps:
+        break
+    assert (list(itertools.islice(steps, 2)), next(steps), list(steps)) == ([1, 2], 3, [4])
+    assert disk.newest[0].step == 5
+
+
+def test_nothing_follows_a_stop(disk):
+    loops, _ = attempt(disk, stop_after=1)
+    for _ in range(2):
+        with pytest.raises(SystemExit):
+            list(loops.one_pass("steps", Source(5)))
+    assert (disk.newest[0].loop, disk.newest[0].step) == (0, 1)
+
+
+def test_a_loop_inside_an_iteration_is_refused(disk):
+    loops, _ = attempt(disk)
+    with pytest.raises(InputError, match="inside another"):
+        for _ in loops.one_pass("steps", Source(1)):
+            list(loops.epochs(1))
+
+
+def test_a_script_that_lost_the_saved_pass_is_refused(disk):
+    def train(loops, passes):
+        for _ in loops.epochs(2):
+            for _ in range(passes):
+                list(loops.one_pass("steps", Source(2)))
+
+    with pytest.raises(SystemExit):
+        train(attempt(disk, stop_after=3)[0], 2)
+    with pytest.raises(Refused, match="inside pass 2 of epoch 0"):
+        train(attempt(disk)[0], 1)

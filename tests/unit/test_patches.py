@@ -1,0 +1,70 @@
+"""Every process-wide patch can be undone, and checks the private names that it needs."""
+
+import multiprocessing.process
+import signal
+import sys
+import threading
+
+import pytest
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import dataloader
+
+from resumer.errors import Refused
+from resumer.ipc.status_page import RankStatus
+from resumer.training.patches import (
+    ddp,
+    determinism,
+    loader_workers,
+    optimizer_steps,
+    plain_errors,
+    worker_seeds,
+)
+from resumer.training.patches.stop_signals import StopFlag
+
+PATCHES = {
+    "ddp": (
+        lambda: ddp.install(ddp.Wrappers(), fix=True, search=False),
+        lambda: DistributedDataParallel.__init__,
+    ),
+    "determinism": (determinism.install, torch.are_deterministic_algorithms_enabled),
+    "loader_workers": (loader_workers.install, lambda: multiprocessing.process.BaseProcess.start),
+    "optimizer_steps": (
+        lambda: optimizer_steps.install(print),
+        lambda: len(sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks),
+    ),
+    "plain_errors": (plain_errors.install, lambda: sys.excepthook),
+    "worker_seeds": (worker_seeds.install, lambda: dataloader._BaseDataLoaderIter.__init__),
+}
+
+
+@pytest.mark.parametrize(("install", "look"), PATCHES.values(), ids=PATCHES)
+def test_a_patch_is_undone(install, look):
+    before, undo = look(), install()
+    patched = look()
+    undo()
+    assert patched != before == look()
+
+
+def test_the_stop_handler_is_undone(monkeypatch):
+    monkeypatch.setattr("threading.main_thread", threading.current_thread)
+    handlers = {}
+    monkeypatch.setattr(signal, "signal", handlers.__setitem__)
+    monkeypatch.setattr(signal, "getsignal", lambda number: handlers.get(number, signal.SIG_IGN))
+    undo = (flag := StopFlag(RankStatus(), pytest.fail)).install()
+    handlers[signal.SIGTERM](signal.SIGTERM, None)
+    undo()
+    assert flag.raised and set(handlers.values()) == {signal.SIG_IGN}
+
+
+@pytest.mark.parametrize(
+    ("patch", "owner", "name"),
+    [
+        ("ddp", DistributedDataParallel, "_ddp_init_helper"),
+        ("worker_seeds", dataloader, "_BaseDataLoaderIter"),
+    ],
+)
+def test_a_torch_that_has_moved_a_private_name_is_refused(monkeypatch, patch, owner, name):
+    monkeypatch.delattr(owner, name)
+    with pytest.raises(Refused, match=f"{name}, which is missing with torch"):
+        PATCHES[patch][0]()
