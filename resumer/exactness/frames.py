@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import inspect
 import os
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator
-from types import FrameType
+from collections.abc import Iterator, Mapping
+from types import CodeType, FrameType
+from typing import Any
 
 _OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _LIBRARIES = tuple(
@@ -59,3 +62,33 @@ def script_frames() -> list[FrameType]:
 
 def where(file: str, line: int | None) -> str:
     return f"{os.path.basename(file)}:{line}"
+
+
+def variables(frame: FrameType) -> dict[str, Any]:
+    """A frame's own variables. For a module's frame those are its globals."""
+    found = frame.f_locals
+    copy = dict(found)
+    if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        for name in own_names(frame.f_code):  # That dict is a snapshot, and would keep old tensors alive.
+            found.pop(name, None)
+    return copy
+
+
+def own_names(code: CodeType) -> set[str]:
+    """A function's variables. All other names in its code are global."""
+    return (
+        {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+        if code.co_flags & inspect.CO_OPTIMIZED
+        else set()
+    )
+
+
+def assign(frame: FrameType, values: Mapping[str, Any]) -> None:
+    """Rebind variables of a frame that is running."""
+    own = own_names(frame.f_code)
+    frame.f_globals.update({name: value for name, value in values.items() if name not in own})
+    if local := {name: value for name, value in values.items() if name in own}:
+        frame.f_locals.update(local)
+        if sys.version_info < (3, 13):
+            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+            variables(frame)

@@ -28,7 +28,7 @@ class Prepared(Indexed):
         if self.shard.rng_types is not None and not saved:
             synchronize_rng_states(self.shard.rng_types, self.shard.synchronized_generator)
         self.shard.begin()
-        self._open, self._turn = True, index
+        self._open, self._index = True, index
         super().begin(context, index, saved)
 
     def fetch(self) -> Any:
@@ -36,8 +36,8 @@ class Prepared(Indexed):
 
         if (batch := super().fetch()) is END:
             return END
-        self._turn += 1
-        self.shard.end_of_dataloader = self._turn == self.length  # `accumulate` steps on the last batch.
+        self._index += 1
+        self.shard.end_of_dataloader = self._index == self.length  # `accumulate` steps on the last batch.
         return batch if self.shard.device is None else send_to_device(batch, self.shard.device)
 
     def close(self) -> None:
@@ -81,4 +81,4 @@ def _needs_tracking(value: Any) -> bool | None:
 def _source(loader: Any) -> Source | None:
     if is_a(loader, "DataLoaderShard") and is_indexed(loader.base_dataloader):
         return Prepared(loader)
-    return Replayed(loader, rebuild=False) if is_a(loader, "DataLoaderAdapter") else None
+    return Replayed(loader) if is_a(loader, "DataLoaderAdapter") else None

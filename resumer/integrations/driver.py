@@ -21,6 +21,7 @@ class Driver:
         self._batches: Generator[Any, None, None] | None = None
         self._source: _Endable | None = None
         self._open = False
+        self.reseed, self.source_for, self.group = run._state.reseed, run._state.source_for, run._state.group
 
     def begin(self, total_steps: int | None) -> bool:
         """Restores the tracked state. False if an earlier attempt has been through this training."""
@@ -58,6 +59,11 @@ class Driver:
             self._open = False
             self.loop.close(for_good=for_good)
 
+    def audit(self, objects: Mapping[str, object], restored: Callable[[], list[Any]], advice: str) -> None:
+        """Have the audit cover the framework's objects. `restored` lists those that the adapter restores."""
+        auditor = self.run._auditor
+        auditor.more, auditor.restored_too, auditor.advice = dict(objects), restored, advice
+
     def log(self, values: Mapping[str, Any]) -> None:
         def is_number(value: object) -> bool:
             return isinstance(value, (int, float)) or (isinstance(value, torch.Tensor) and value.numel() == 1)
@@ -70,7 +76,7 @@ class Wrapped(Source):
 
     def __init__(self, inner: Source) -> None:
         super().__init__(inner.length)
-        self.inner, self.signature = inner, inner.signature
+        self.inner, self.signature, self.loader = inner, inner.signature, inner.loader
 
     def begin(self, context: Context, index: int, saved: Mapping[str, Any] | None) -> None:
         self.inner.begin(context, index, saved)

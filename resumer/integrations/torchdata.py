@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,20 +14,19 @@ from resumer.training.data.streamed import Replayed, Stateful, state_is_exact
 from resumer.training.extensions import is_a
 from resumer.training.state import randomness
 
-_LOADERS: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-
 
 class _StatefulLoader(Stateful):
     def loader_to_iterate(self, context: Context) -> Any:
-        loader = self.loader
-        if loader not in _LOADERS:
+        loader, kept = self.loader, context.workers.loaders
+        if loader not in kept:
             dataset = _WithRandomState(self.dataset) if loader.num_workers else self.dataset
             names = ("batch_size", "drop_last", "snapshot_every_n_steps")
-            _LOADERS[loader] = base.rebuilt(
+            kept[loader] = base.rebuilt(
                 loader, type(loader), dataset=dataset, **{name: getattr(loader, name) for name in names}
             )
-        _LOADERS[loader].generator.manual_seed(randomness.derive(self.pass_start.seed, context.rank))
-        return _LOADERS[loader]
+        kept[loader].collate_fn = loader.collate_fn
+        kept[loader].generator.manual_seed(randomness.derive(self.pass_start.seed, context.rank))
+        return kept[loader]
 
 
 class _WithRandomState(IterableDataset[Any]):
@@ -58,7 +56,11 @@ class _WithRandomState(IterableDataset[Any]):
 
 @extensions.indexed.register
 def _indexed(loader: Any) -> bool | None:
-    return is_a(loader, "StatefulDataLoader") or None
+    return (
+        type(loader).__iter__.__module__.startswith("torchdata.")
+        if is_a(loader, "StatefulDataLoader")
+        else None
+    )
 
 
 @extensions.source.register
@@ -67,4 +69,6 @@ def _source(loader: Any) -> Source | None:
         return None
     if not isinstance(loader.dataset, IterableDataset):
         return None
-    return _StatefulLoader(loader) if state_is_exact(loader.dataset) else Replayed(loader)
+    return (
+        _StatefulLoader(loader) if _indexed(loader) and state_is_exact(loader.dataset) else Replayed(loader)
+    )

@@ -6,7 +6,7 @@ The private names of the Trainer that resumer needs are in this file.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import transformers.trainer
@@ -15,10 +15,11 @@ from transformers.trainer_callback import ExportableState
 
 from resumer.errors import InputError
 from resumer.integrations.driver import Driver, StateOf, Wrapped
+from resumer.patches import base
+from resumer.rundir.layout import RunDir
 from resumer.training import start as runs
 from resumer.training.data.base import END, Context, Source
-from resumer.training.data.choose import source_for
-from resumer.training.patches import base
+from resumer.training.data.native import Native
 from resumer.training.run import Run
 
 _PROGRESS = (
@@ -49,7 +50,8 @@ def attach(trainer: Any, **start_options: Any) -> Run:
         raise InputError(
             "resumer cannot follow a Trainer that uses DeepSpeed or auto_find_batch_size. Turn that off."
         )
-    run = runs.current() or runs.start(**{"seed": trainer.args.seed, **start_options})
+    seed = trainer.args.seed if start_options.get("reseed", True) else None
+    run = runs.current() or runs.start(**{"seed": seed, **start_options})
     if trainer.args.world_size != run.world_size:
         raise InputError(
             f"the job has {run.world_size} ranks, but the Trainer uses {trainer.args.world_size}.\n"
@@ -83,18 +85,34 @@ class _Grouped(Wrapped):
 class _Follower(TrainerCallback):  # type: ignore[misc]
     def __init__(self, trainer: Any, run: Run) -> None:
         self.trainer, self.run, self.driver = trainer, run, Driver(run, "Trainer")
-        self._theirs = {name: getattr(trainer, name) for name in ("_init_training_state", "_run_epoch")}
+        self._theirs = {
+            name: getattr(trainer, name) for name in ("train", "_init_training_state", "_run_epoch")
+        }
         trainer._init_training_state, trainer._run_epoch = self._where_to_start, self._run_epoch
-        trainer.get_batch_samples = self._batches
+        trainer.train, trainer.get_batch_samples = self._train, self._batches
         # The Trainer is told that it resumes, so that it counts from the right place. The rest is done here.
         trainer.get_resumed_dataloader = lambda loader, *_: loader
         trainer._load_rng_state = lambda *_: None
 
+    def _train(self, resume_from_checkpoint: Any = None, *more: Any, **options: Any) -> Any:
+        """Scripts look for the Trainer's own checkpoints by themselves, and find those of an earlier attempt."""
+        if resume_from_checkpoint:
+            run = RunDir(self.run.dir)
+            earlier = (run.attempt(number).progress() for number in run.attempt_numbers())
+            if not self.run.resumed and not any(each and each.loop_entered for each in earlier):
+                raise InputError(
+                    f"the script asks the Trainer to resume from {resume_from_checkpoint}, which is not of this run.\n"
+                    "Remove resume_from_checkpoint, or empty output_dir. "
+                    "`resumer import` starts a run from its weights."
+                )
+            self.driver.loop.reporter.warn(
+                "resume_from_checkpoint is ignored: resumer resumes the run by itself."
+            )
+        return self._theirs["train"](None, *more, **options)
+
     def _where_to_start(
         self, max_steps: int, per_epoch: int, epochs: int, checkpoint: Any, trial: Any
     ) -> tuple[int, int]:
-        if checkpoint:
-            raise InputError("resumer resumes the run by itself. Remove resume_from_checkpoint.")
         self._theirs["_init_training_state"](max_steps, per_epoch, epochs, None, trial)
         saved, in_this_loop = self.driver.resumes_at()
         if saved is None:
@@ -110,12 +128,19 @@ class _Follower(TrainerCallback):  # type: ignore[misc]
         self.run.track(
             model=trainer.model, optimizer=trainer.optimizer, scheduler=trainer.lr_scheduler, _trainer=ours
         )
+        callbacks = {type(each).__name__: each for each in trainer.callback_handler.callbacks}
+        advice = "Keep it in a dict, and pass that to run.track, where `run` is what attach returns"
+        self.driver.audit(
+            {"trainer": trainer, "model": trainer.model, **callbacks},
+            lambda: list(self._callbacks().values()),
+            advice,
+        )
         self.driver.begin(state.max_steps)
 
     def _run_epoch(self, *, epoch: int, train_dataloader: Any, **arguments: Any) -> None:
         args = self.trainer.args
         self.driver.begin_epoch(
-            epoch, _Grouped(source_for(train_dataloader), args.gradient_accumulation_steps)
+            epoch, _Grouped(self._source(train_dataloader), args.gradient_accumulation_steps)
         )
         args.ignore_data_skip = False
         # Releases with no `get_resumed_dataloader` call this function instead.
@@ -128,6 +153,18 @@ class _Follower(TrainerCallback):  # type: ignore[misc]
                 **arguments | {"epoch": epoch, "train_dataloader": (), "resume_from_checkpoint": ""}
             )
         self.driver.end_epoch()
+
+    def _source(self, loader: Any) -> Source:
+        if self.driver.reseed:
+            return self.driver.source_for(loader)
+
+        def iterate(epoch: int) -> Iterator[Any]:
+            if hasattr(loader, "set_epoch"):  # as the Trainer does
+                loader.set_epoch(epoch)
+            batches: Iterator[Any] = iter(loader)
+            return batches
+
+        return Native(loader, iterate)
 
     def _batches(self, _iterator: Any, _count: int, device: Any) -> tuple[list[Any], Any]:
         batches = [] if (fetched := self.driver.fetch()) is END else fetched

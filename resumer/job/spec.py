@@ -95,6 +95,9 @@ class Job:
         lambda t: values.choice(t, *CHANGES),
         shape="words",
     )
+    prove: bool = _key(
+        False, "On a stop, train one step more, for the resume to compare with.", values.switch
+    )
     logical_ranks: int | None = _key(None, "A world size that holds on any number of nodes.", values.positive)
     resize: str = _key(
         "refuse",

@@ -36,6 +36,7 @@ def as_json(status: Status) -> dict[str, Any]:
         "exact": status.exact,
         "inexact_because": progress.inexact if progress else [],
         "unrestored": progress.unrestored if progress else [],
+        "changes": progress.changes if progress else [],
         "warnings": status.warnings,
         "scheduler": submission.scheduler if submission else None,
         "job_id": submission.job_id if submission else None,
@@ -56,6 +57,7 @@ def as_json(status: Status) -> dict[str, Any]:
                 "nodes": record.nodes,
                 "processes": record.processes,
                 "error": record.error,
+                "proof": seen.proof if seen else None,
             }
             for record, seen in attempts_of(status.run)
         ],
@@ -157,12 +159,14 @@ def as_text(status: Status) -> str:
             seen and f"{seen.start_step} to {seen.step if record.end_step is None else record.end_step}",
             ",".join(record.nodes[:4]) + ("..." if len(record.nodes) > 4 else ""),
             record.reason,
+            seen and seen.proof,
         ]
         for record, seen in attempts_of(status.run, SHOWN_ATTEMPTS)
     ]
     if rows:
-        lines += ["", text.table(["ATTEMPT", "STARTED", "TOOK", "STEPS", "NODES", "ENDED"], rows)]
+        lines += ["", text.table(["ATTEMPT", "STARTED", "TOOK", "STEPS", "NODES", "ENDED", "PROOF"], rows)]
     lines += [f"\nunrestored: {text.printable(each)}" for each in (progress.unrestored if progress else [])]
+    lines += [f"\nchanged: {text.printable(each)}" for each in (progress.changes if progress else [])]
     lines += [f"\nwarning: {text.printable(warning)}" for warning in status.warnings]
     if status.error:
         lines.append(f"\nerror: {text.printable(status.error, lines=True)}")

@@ -53,6 +53,13 @@ class Wanted(Text):
     PREEMPT = "preempt"
 
 
+class Proof(Text):
+    """Whether a step that an attempt made again gave the same bits as before."""
+
+    MATCHED = "matched"
+    DIFFERED = "differed"
+
+
 class JobStatus(Text):
     """What the scheduler says is happening to the job that asks."""
 

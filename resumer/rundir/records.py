@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from resumer.job.spec import Job
-from resumer.rundir.enums import Action, JobStatus, Reason, Wanted
+from resumer.rundir.enums import Action, JobStatus, Proof, Reason, Wanted
 
 FORMAT = 1
 
@@ -135,11 +135,14 @@ class Progress:
     """Evidence that the run differs from an uninterrupted one."""
     unrestored: list[str] = field(default_factory=list)
     """What a resume did not bring back, or could not check."""
+    changes: list[str] = field(default_factory=list)
+    """How the run's code, files, arguments and variables have changed between attempts."""
+    proof: Proof | None = None
 
     @property
     def exact(self) -> bool | None:
         """None if that is not known."""
-        return False if self.inexact else None if self.unrestored else True
+        return False if self.inexact else None if self.unrestored or self.changes else True
 
 
 @dataclass(frozen=True)
@@ -173,6 +176,9 @@ class Settings:
     earlier_losses: Count = 0
     gpus: bool | None = None
     """Whether the job asked for GPUs. None: use them if there are any."""
+    prove: bool = _DEFAULTS.prove
+    env: dict[str, str] | None = None
+    """The job's own variables, less the secret ones."""
 
     @classmethod
     def of(cls, job: Job, **circumstances: Any) -> Settings:
@@ -187,6 +193,7 @@ class Settings:
             allow_changes=list(job.allow_changes),
             logical_ranks=job.logical_ranks,
             resize=job.resize,
+            prove=job.prove,
             **circumstances,
         )
 

@@ -19,6 +19,8 @@ def plan(job: Job, run: RunDir, record: Attempt, allocation: Allocation) -> Laun
         entry = run.code / entry.relative_to(root) if entry.is_relative_to(root) else run.code
     # The thread count changes results, so it must not depend on the node that an attempt lands on.
     env = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(job.cpus_per_proc))}
+    # Otherwise the order of a set of strings, and so of a vocabulary built from one, differs in each attempt.
+    env["PYTHONHASHSEED"] = os.environ.get("PYTHONHASHSEED") or "0"
     if job.network_interface and allocation.job_id:
         env |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), job.network_interface)
     # Secrets are not recorded. They reach the ranks in the environment that the job was started with.
@@ -38,6 +40,7 @@ def plan(job: Job, run: RunDir, record: Attempt, allocation: Allocation) -> Laun
         signal=job.preemption.signal,
         settings=Settings.of(
             job,
+            env={name: value for name, value in job.env.items() if value != secrets.HIDDEN},
             grace=grace,
             grace_advice=advice,
             earlier_seconds=record.earlier_seconds,

@@ -17,6 +17,7 @@ from resumer.errors import InputError, Refused, explained
 from resumer.ipc import processes
 from resumer.ipc.status_page import ENV_ATTEMPT, STOPPED_STATUS, Outcome, RankStatus, Slot
 from resumer.job import secrets
+from resumer.patches import opened_files
 from resumer.rundir.layout import AttemptDir
 from resumer.rundir.records import Launch
 
@@ -48,6 +49,7 @@ def main() -> int:
     page[Slot.PID] = os.getpid()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, processes.STOP_SIGNALS)
 
+    opened_files.install()
     outcome, error = _outcome_of(launch, attempt, page)
     if page[Slot.PID] != os.getpid():  # a child that the script forked
         return int(error is not None)

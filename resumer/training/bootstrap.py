@@ -19,11 +19,24 @@ from resumer.checkpoint.format.manifest import FORMAT, Manifest
 from resumer.checkpoint.reader import Checkpoint
 from resumer.checkpoint.writer import Previous
 from resumer.errors import Damaged, InputError, Refused, ResumerError
+from resumer.exactness.inputs import Inputs
 from resumer.ipc.status_page import ENV_ATTEMPT, Outcome, RankStatus, Slot
 from resumer.log import log
+from resumer.patches import (
+    ddp,
+    determinism,
+    exit_status,
+    loader_workers,
+    opened_files,
+    optimizer_steps,
+    plain_errors,
+    worker_seeds,
+)
+from resumer.patches.stop_signals import StopFlag
 from resumer.rundir.layout import AttemptDir, RunDir
 from resumer.rundir.records import Identity, Progress, Settings
 from resumer.training import bare, tracer
+from resumer.training.auditor import Auditor
 from resumer.training.bare import BareAttempt
 from resumer.training.checkpointer import select
 from resumer.training.checkpointer.capture import TrainingState
@@ -36,16 +49,7 @@ from resumer.training.checkpointer.select import Selection
 from resumer.training.coordination.group import Group
 from resumer.training.iterators import OpenLoops
 from resumer.training.loop import Loop, Phase
-from resumer.training.patches import (
-    ddp,
-    determinism,
-    exit_status,
-    loader_workers,
-    optimizer_steps,
-    plain_errors,
-    worker_seeds,
-)
-from resumer.training.patches.stop_signals import StopFlag
+from resumer.training.prover import Prover
 from resumer.training.reduction.logical_ranks import LogicalRanks
 from resumer.training.reporter import Reporter
 from resumer.training.run import Run
@@ -65,6 +69,7 @@ class Options:
     seed: int | None
     deterministic: bool
     exact_reduction: bool
+    reseed: bool
 
 
 def build(options: Options) -> Run:
@@ -81,12 +86,14 @@ def build(options: Options) -> Run:
             raise InputError(
                 f"logical_ranks is {settings.logical_ranks}, but there are {group.size} processes. Use fewer."
             )
+        if settings.logical_ranks and not options.reseed:
+            raise InputError("logical ranks each need a random stream of their own. Remove reseed=False.")
         if attempt is None:
             settings = group.on_first(lambda: bare.prepare(run, options.settings))
         identity = group.on_first(run.identity)
         if attempt is None:
             _require_shared(run, identity, group)
-        seed = identity.seed if options.seed is None else options.seed
+        seed = (identity.seed if options.seed is None else options.seed) if options.reseed else None
         now = group.broadcast(select.started_with(group, settings, seed, options.exact_reduction))
         choice, own_records = _choose(run, group, settings, now, page), None
         if attempt is None:
@@ -100,34 +107,57 @@ def build(options: Options) -> Run:
         ranks = settings.logical_ranks or group.size
         reporter = Reporter(run, attempt, group, page, _first_progress(choice.manifest, ranks))
         group.on_first(lambda: _announce(choice, unfinished, workspace, reporter, now, group))
+        now = select.carried_on(choice.manifest, now)
         template = Manifest(
             FORMAT, identity.id, 0, ranks, 0.0, [], attempt.number, group.nodes, group.size, now
         )
         saver = Saver(group, workspace, settings, reporter, template)
-        randomness.seed_process(seed)
-        state = _training_state(options, settings, group, reporter, patches, search=grouped)
-        patches.callback(optimizer_steps.install(saver.wait_for_copy, before=True))
+        if seed is not None:
+            randomness.seed_process(seed)
+        state = _training_state(
+            options, settings, group, reporter, patches, search=grouped, keep_streaming=now["keep_streaming"]
+        )
+        auditor = Auditor(state, Inputs(run, settings.env), identity.id, str(run.path))
         stop = StopFlag(page, reporter.warn)
         checkpointer = DistributedCheckpointer(
-            state,
             Saves(saver, state, settings, reporter.progress.step),
             stop,
             _restore(choice, state, saver, settings),
+            auditor,
+            Prover(state, run, choice.manifest),
             own_records.poll if own_records else lambda: None,
         )
-        loops = OpenLoops(Loop(checkpointer, reporter, tracer.observer(checkpointer, patches)))
+        loops = OpenLoops(loop := Loop(checkpointer, reporter, tracer.observer(checkpointer, patches)))
         if state.logical:
-            state.logical.observer = loops.loop.observer
+            state.logical.observer = loop.observer
+        patches.callback(optimizer_steps.install(saver.wait_for_copy, before=True))
+        patches.callback(
+            optimizer_steps.install(
+                lambda each: None if loop.phase is Phase.ITERATION else auditor.stray_step(each)
+            )
+        )
         patches.callback(stop.install())
+        patches.callback(opened_files.install())
+        _note_files_in_arguments()
         atexit.register(_at_exit, loops, checkpointer, own_records)
         return Run(
             identity.id,
             run.path,
-            state,
+            auditor,
             loops,
             resumed=choice.manifest is not None,
             patches=patches.pop_all(),
         )
+
+
+def _note_files_in_arguments() -> None:
+    """With no supervisor, what the script read before `resumer.start` was not seen."""
+    for path in (
+        os.path.abspath(word.rpartition("=")[2])
+        for word in sys.argv[1:]
+        if word.endswith(opened_files.SUFFIXES)
+    ):
+        opened_files.read.setdefault(path, opened_files.digest(path))
 
 
 def _locate(options: Options) -> tuple[AttemptDir | None, RunDir, Settings]:
@@ -155,7 +185,12 @@ def _first_progress(manifest: Manifest | None, ranks: int) -> Progress:
     if manifest is None:
         return Progress(world_size=ranks)
     return Progress(
-        manifest.step, manifest.step, ranks, inexact=manifest.inexact, unrestored=manifest.unrestored
+        manifest.step,
+        manifest.step,
+        ranks,
+        inexact=manifest.inexact,
+        unrestored=manifest.unrestored,
+        changes=manifest.changes,
     )
 
 
@@ -167,19 +202,27 @@ def _training_state(
     patches: contextlib.ExitStack,
     *,
     search: bool,
+    keep_streaming: bool,
 ) -> TrainingState:
     wrappers, tracked, count = ddp.Wrappers(), Registry(group.device), settings.logical_ranks
     gradients = Gradients(tracked, wrappers)
     patches.callback(loader_workers.install())
-    patches.callback(worker_seeds.install())
     patches.callback(ddp.install(wrappers, fix=options.exact_reduction and not count, search=search))
     patches.callback(optimizer_steps.install(gradients.after_step))
+    if not options.reseed and options.seed is not None:
+        reporter.warn(
+            "with reseed=False resumer seeds nothing, so the seed that resumer.start got is not used."
+        )
     if not options.exact_reduction and group.size > 2 and group.rank == 0:
         reporter.warn("exact_reduction is off, so a resumed run will drift from an uninterrupted one.")
     if group.device.type == "cuda" and not torch.are_deterministic_algorithms_enabled() and group.rank == 0:
         reporter.warn("some GPU kernels are not deterministic. For exact resumes, pass deterministic=True.")
     logical = LogicalRanks(count, group, tracked, wrappers, reporter) if count else None
-    return TrainingState(group, reporter, tracked, gradients, logical)
+    state = TrainingState(
+        group, reporter, gradients, logical, reseed=options.reseed, keep_streaming=keep_streaming
+    )
+    patches.callback(worker_seeds.install(state.worker_draws))
+    return state
 
 
 def _restore(choice: Selection, state: TrainingState, saver: Saver, settings: Settings) -> Restore | None:
@@ -254,6 +297,8 @@ def _announce(
         reporter.warn(f"{candidate.path.name} is damaged: {problem}. It was set aside as {aside.name}.")
     if manifest := choice.manifest:
         reporter.tell(f"resuming from step {manifest.step}", "resumed", step=manifest.step)
+        for change in select.allowed_changes(manifest, now):
+            reporter.changed(change)
         for note in select.differences(manifest, now, group):
             reporter.warn(note)
         if not manifest.elastic and manifest.world_size != group.size:

@@ -11,6 +11,9 @@ from resumer.training.position import LoopPosition
 class Observer:
     """Does nothing. Called on the training thread of every rank."""
 
+    epoch_batches: int | None = None
+    """The length to which it cuts each epoch, for a framework that has to know beforehand."""
+
     def loop_entered(self) -> None:
         pass
 

@@ -9,6 +9,7 @@ import time
 from resumer.ipc.status_page import RankStatus, Slot
 from resumer.job import secrets
 from resumer.log import log
+from resumer.rundir.enums import Proof
 from resumer.rundir.layout import AttemptDir, RunDir
 from resumer.rundir.records import Progress
 from resumer.training.coordination.group import Group
@@ -18,7 +19,11 @@ from resumer.training.metrics import Metrics
 FLUSH_SECONDS = 1.0
 MAX_NOTES = 20
 
-_PREFIXES = {"inexact": "this run is no longer exact: ", "unrestored": "this run may not be exact: "}
+_PREFIXES = {
+    "inexact": "this run is no longer exact: ",
+    "unrestored": "this run may not be exact: ",
+    "changes": "this run may not be exact: ",
+}
 
 
 class Reporter:
@@ -31,6 +36,8 @@ class Reporter:
         self.metrics = Metrics(run.metrics)
         self.live = False
         """False until a restore is complete. Before that the metrics on disk must not be touched."""
+        self.proofs_needed = group.size
+        """How many ranks have yet to match before the proof has."""
         self._mailbox = Mailbox(group)
         self._flushed = (0.0, progress.step)
         self._step = page[Slot.STEP] = progress.step
@@ -62,6 +69,28 @@ class Reporter:
         """The run may differ from an uninterrupted one. Checkpoints carry this on."""
         self._note("unrestored", text)
 
+    def changed(self, text: str) -> None:
+        """The run's code, files or arguments are not those of the attempt before. Checkpoints carry this on."""
+        self._note("changes", text)
+
+    def proved(self, step: int, *, matched: bool) -> None:
+        """This rank has made a step again that an earlier attempt had made."""
+        if not matched:
+            self.inexact(
+                f"step {step} gave other weights or random state than before the interruption. "
+                "`resumer verify` shows more."
+            )
+        result = Proof.MATCHED if matched else Proof.DIFFERED
+        self._count_proof(result) if self.first else self._mailbox.send("proof", result)
+
+    def _count_proof(self, result: str) -> None:
+        self.proofs_needed -= result == Proof.MATCHED
+        if result == Proof.DIFFERED:
+            self.progress.proof = Proof.DIFFERED
+        elif self.proofs_needed == 0 and self.progress.proof is None:
+            self.progress.proof = Proof.MATCHED
+            self.tell("a step that was made before the interruption gave the same bits again")
+
     def _note(self, kind: str, text: str) -> None:
         text, known = secrets.hide(text, os.environ), getattr(self.progress, kind)
         if text not in known and len(known) < MAX_NOTES:
@@ -74,7 +103,7 @@ class Reporter:
     def collect(self) -> None:
         """On rank 0, from any thread: take in the other ranks' notes."""
         for kind, text in self._mailbox.take():
-            self._note(kind, text)
+            self._count_proof(text) if kind == "proof" else self._note(kind, text)
 
     def looping(self, looping: bool, step: int) -> None:
         """An outermost loop begins or ends."""

@@ -7,18 +7,19 @@ import operator
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from resumer.errors import InputError
 from resumer.training import metrics
-from resumer.training.checkpointer.capture import TrainingState
+from resumer.training.auditor import Auditor
 from resumer.training.data.base import Source
-from resumer.training.data.choose import source_for
 from resumer.training.iterators import LoopIterator, OpenLoops
 from resumer.training.loop import Phase
 from resumer.training.state import gradients
+
+T = TypeVar("T")
 
 
 class Run:
@@ -39,14 +40,15 @@ class Run:
         self,
         run_id: str,
         folder: Path,
-        state: TrainingState,
+        auditor: Auditor,
         loops: OpenLoops,
         *,
         resumed: bool,
         patches: contextlib.ExitStack,
     ) -> None:
         self._id, self._folder, self._resumed = run_id, folder, resumed
-        self._state, self._loops, self._loop, self._patches = state, loops, loops.loop, patches
+        self._auditor, self._state, self._patches = auditor, auditor.state, patches
+        self._loops, self._loop = loops, loops.loop
 
     @property
     def step(self) -> int:
@@ -95,7 +97,7 @@ class Run:
 
         Args:
             objects: By the name to store each under: anything with `state_dict` and `load_state_dict`, a random
-                generator, a tensor, an array, or a container of such things and of plain values.
+                generator, a tensor, an array, or a container or dataclass of such things and of plain values.
 
         Raises:
             ResumerError: Something in them cannot be stored, or the call is inside the innermost loop.
@@ -113,14 +115,46 @@ class Run:
         """
         self._track(objects, per_rank=True)
 
+    def track_variables(self, *names: str) -> None:
+        """Save plain variables of the calling function or module in every checkpoint. A restore rebinds them.
+
+        Args:
+            names: Of variables, or of attributes such as "self.tokens". With none: every variable that the
+                loop assigns or changes in place, and reads again later.
+
+        Example:
+            best_loss, batch = math.inf, get_batch()
+            run.track_variables()
+            for step in run.steps(1000):
+                ...
+        """
+        self._require_outside_iteration(", ".join(map(str, names)) or "every variable")
+        self._state.tracked.add_variables(sys._getframe(1), names)
+
+    def ignore(self, *names: str) -> None:
+        """Declare that training does not depend on these, so that a resume need not bring them back.
+
+        Args:
+            names: As a warning or `resumer status` gives them. A name covers all that is inside it.
+
+        Example:
+            run.ignore("running_loss", "model.cache")
+        """
+        if not all(isinstance(name, str) and name for name in names):
+            raise InputError('run.ignore takes names as text, as in run.ignore("running_loss").')
+        self._auditor.ignore(names)
+
     def _track(self, objects: dict[str, object], per_rank: bool) -> None:
+        self._require_outside_iteration(", ".join(objects))
+        self._state.tracked.add(objects, per_rank=per_rank)
+
+    def _require_outside_iteration(self, what: str) -> None:
         self._loops.close_left()
         if self._loop.phase is Phase.ITERATION:
             raise InputError(
-                f"{', '.join(objects)} is tracked inside the inner loop, where a resume could not restore it in "
-                "time. Track it before the loop, or at the start of every epoch."
+                f"{what} is tracked inside the inner loop, where a resume could not restore it in time. "
+                "Track it before the loop, or at the start of every epoch."
             )
-        self._state.tracked.add(objects, per_rank=per_rank)
 
     def epochs(self, count: int) -> LoopIterator[int]:
         """`range(count)`, from the epoch that the run is in. It may hold `batches` and `steps` loops.
@@ -158,8 +192,25 @@ class Run:
                 train_step(x, y)
         """
         self._require_elastic(elastic)
-        logical = self._state.logical
-        return self._loops.one_pass("batches", logical.source_for(loader) if logical else source_for(loader))
+        return self._loops.one_pass("batches", self._state.source_for(loader))
+
+    def stream(self, loader: Iterable[T]) -> Iterator[T]:
+        """An endless iterator over the loader's passes, whose position is saved and restored.
+
+        Call `next` on it anywhere in an iteration, as often as you like. Make it before the loop. A script may
+        have several, beside `batches`.
+
+        Args:
+            loader: A DataLoader, or anything else that can be iterated again and again.
+
+        Example:
+            batches = run.stream(loader)
+            for step in run.steps(100_000):
+                x, y = next(batches)
+        """
+        if self._state.logical:
+            raise InputError("run.stream has one position per process, so it cannot serve logical ranks.")
+        return self._state.streams.add(loader)
 
     def _require_elastic(self, elastic: bool) -> None:
         if elastic and not self._state.logical:

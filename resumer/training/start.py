@@ -30,11 +30,13 @@ def start(
     run_dir: str | os.PathLike[str] | None = None,
     deterministic: bool = False,
     exact_reduction: bool = True,
+    reseed: bool = True,
     allow_changes: Sequence[str] = (),
     every: str = str(_DEFAULTS.checkpoint.every),
     keep: int = _DEFAULTS.checkpoint.keep,
     logical_ranks: int | None = None,
     resize: str = _DEFAULTS.resize,
+    prove: bool = _DEFAULTS.prove,
 ) -> Run:
     """Begin or resume this script's run.
 
@@ -47,11 +49,14 @@ def start(
         run_dir: The run directory. By default `runs/STEM` beside the script.
         deterministic: Turn on torch's deterministic kernels. Exact resumes on a GPU need them.
         exact_reduction: Fix the order in which DDP adds gradients. Without it a resumed run drifts.
+        reseed: With False, seed nothing and leave the script's random streams and data order as they are. The
+            script then gives the numbers that it gives without resumer, and a resume replays the current pass.
         allow_changes: What may differ from the checkpoint, in addition to what the job file allows.
         every: How often to save: a duration such as "10m", "500 steps", "auto" or "never".
         keep: How many of the newest checkpoints to keep.
         logical_ranks: A world size that holds on any number of processes.
         resize: What to do about another world size: "refuse" or "inexact".
+        prove: On a stop, train one step more, for the resume to compare with.
 
     `run_dir` and the arguments from `every` on serve a script under plain `python` or `torchrun`. Under
     `resumer submit` the job file sets them.
@@ -77,13 +82,14 @@ def start(
         allow_changes=tuple(_parsed("allow_changes", each) for each in allowed),
         logical_ranks=None if logical_ranks is None else _parsed("logical_ranks", logical_ranks),
         resize=_parsed("resize", resize),
+        prove=_parsed("prove", prove),
     )
     if seed is not None and not (hasattr(seed, "__index__") and 0 <= (seed := operator.index(seed)) < 2**64):
         raise InputError(f"seed is {seed!r}, but must be a whole number from 0 to 2**64 - 1.")
     script = Path(os.path.abspath(sys.argv[0] if sys.argv and os.path.isfile(sys.argv[0]) else "run"))
     folder = Path(os.path.abspath(run_dir)) if run_dir else script.parent / "runs" / script.stem
     _current = bootstrap.build(
-        bootstrap.Options(folder, Settings.of(job), seed, deterministic, exact_reduction)
+        bootstrap.Options(folder, Settings.of(job), seed, deterministic, exact_reduction, bool(reseed))
     )
     return _current
 

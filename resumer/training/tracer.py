@@ -16,6 +16,7 @@ from resumer.checkpoint.format import sharded, tensors
 from resumer.exactness import trace
 from resumer.exactness.trace import TracedStep, TracePlan, Value
 from resumer.ipc.status_page import Slot
+from resumer.patches import optimizer_steps
 from resumer.rundir import typed
 from resumer.rundir.enums import Wanted
 from resumer.rundir.records import Request
@@ -23,7 +24,6 @@ from resumer.training.checkpointer.distributed import DistributedCheckpointer
 from resumer.training.coordination.vote import SaveRequest
 from resumer.training.data.choose import fingerprint, leaves
 from resumer.training.observer import Observer
-from resumer.training.patches import optimizer_steps
 from resumer.training.position import LoopPosition
 from resumer.training.state import adapters, gradients, randomness, untracked
 
@@ -60,7 +60,7 @@ class Tracer(Observer):
         self.rank, self.run = self.state.group.rank, checkpointer.saves.saver.workspace.run
         self.file = self.state.reporter.attempt.path / f"trace-{self.rank:05}.jsonl"
         self.traced: dict[int, dict[str, dict[str, Value]]] = {}
-        self.hooks = contextlib.ExitStack()
+        self.hooks, self.epoch_batches = contextlib.ExitStack(), plan.epoch_batches
         self.untracked: dict[str, str] = {}
         self.suspects: dict[str, Any] = {}
 

@@ -184,7 +184,7 @@ def restore():
     )
     loader = Loader(Checkpoint(choice.candidate.path, choice.manifest), group)
     restoring = Restore(loader, checkpointer.state, directory, [])
-    restoring.load_ours(restoring.load_tracked(last=True)[0])
+    restoring.load_ours(restoring.load_tracked("pass", last=True)[0])
 
 
 for round_ in range(1 + repeats):

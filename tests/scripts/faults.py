@@ -32,10 +32,10 @@ class Faults:
 
     def turn_off(self, mechanism):
         """To show that the tests can fail."""
+        from resumer.patches import loader_workers, worker_seeds
         from resumer.training import wrapping
         from resumer.training.checkpointer import replicas, restore
         from resumer.training.data import indexed
-        from resumer.training.patches import loader_workers, worker_seeds
         from resumer.training.state import gradients
 
         if mechanism == "random_state":

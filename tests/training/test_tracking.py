@@ -62,7 +62,7 @@ def test_values_come_back_with_their_types_and_in_place(tmp_path):
 )
 def test_misuse_is_refused_at_once_and_by_name(tmp_path, line, message):
     text = (
-        "import dataclasses\nConfig = dataclasses.make_dataclass('Config', ['a'])\n"
+        "Config = type('Config', (), {'__init__': lambda *_: None})\n"
         f"Config.__module__ = '__main__'\nrun = resumer.start(0)\n{line}"
     )
     result = snippets.run(tmp_path, text, expect=1)

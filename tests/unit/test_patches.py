@@ -12,7 +12,7 @@ from torch.utils.data import dataloader
 
 from resumer.errors import Refused
 from resumer.ipc.status_page import RankStatus
-from resumer.training.patches import (
+from resumer.patches import (
     ddp,
     determinism,
     loader_workers,
@@ -20,7 +20,7 @@ from resumer.training.patches import (
     plain_errors,
     worker_seeds,
 )
-from resumer.training.patches.stop_signals import StopFlag
+from resumer.patches.stop_signals import StopFlag
 
 PATCHES = {
     "ddp": (
@@ -34,7 +34,10 @@ PATCHES = {
         lambda: len(sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks),
     ),
     "plain_errors": (plain_errors.install, lambda: sys.excepthook),
-    "worker_seeds": (worker_seeds.install, lambda: dataloader._BaseDataLoaderIter.__init__),
+    "worker_seeds": (
+        lambda: worker_seeds.install(worker_seeds.Draws(always=True)),
+        lambda: dataloader._BaseDataLoaderIter.__init__,
+    ),
 }
 
 

@@ -58,6 +58,9 @@ class Manifest:
     """The last logged values."""
     inexact: list[str] = field(default_factory=list)
     unrestored: list[str] = field(default_factory=list)
+    changes: list[str] = field(default_factory=list)
+    audit: dict[str, Any] = field(default_factory=dict)
+    """Digests of the script's variables and inputs. They differ from run to run, which the rank files do not."""
 
     @property
     def size(self) -> int:

@@ -6,6 +6,8 @@ The private names of Lightning that resumer needs are in this package.
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 import math
 import os
 from typing import Any
@@ -16,16 +18,19 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from resumer.errors import InputError
 from resumer.integrations.driver import Driver
+from resumer.integrations.lightning import loggers
 from resumer.integrations.lightning.data import Fetcher
 from resumer.integrations.lightning.state import FitState
 from resumer.ipc.status_page import ENV_ATTEMPT
 from resumer.log import log
+from resumer.patches import ddp, lightning_setup, loader_workers
 from resumer.training import start as runs
-from resumer.training.patches import ddp, loader_workers
 from resumer.training.run import Run
 from resumer.training.state import randomness
 
 _KEY = "resumer_random_states"
+_ADVICE = "Save it in the module's on_save_checkpoint and on_load_checkpoint, or in a callback's state_dict"
+_FITS = itertools.count()
 
 
 class Resumer(Callback):
@@ -48,19 +53,20 @@ class Resumer(Callback):
         self._driver: Driver | None = None
         self._loaded: list[Any] | None = None
         self._patches: contextlib.ExitStack = contextlib.ExitStack()
+        _watch_for_fits()
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage != "fit":
-            return
+    def prepare_fit(self, trainer: Trainer) -> None:
+        """Ahead of every `setup` hook, and of the loggers' making their folders."""
         if not (runs.current() or ENV_ATTEMPT in os.environ or self._options.get("run_dir")):
             self._patches.callback(ddp.install(ddp.Wrappers(), fix=True, search=False))
             self._patches.callback(loader_workers.install(shield=False))
             return
-        if not runs.current() and "PL_GLOBAL_SEED" not in os.environ and trainer.is_global_zero:
+        seeded = "PL_GLOBAL_SEED" in os.environ
+        if not runs.current() and not seeded and trainer.is_global_zero:
             log.warning(
                 "seed_everything was not called, so a random split of the data would change on a restart."
             )
-        seed = int(os.environ["PL_GLOBAL_SEED"]) if "PL_GLOBAL_SEED" in os.environ else None
+        seed = int(os.environ["PL_GLOBAL_SEED"]) if seeded and self._options.get("reseed", True) else None
         self.run = runs.current() or runs.start(**{"seed": seed, **self._options})
         if trainer.world_size != self.run.world_size:
             raise InputError(
@@ -68,6 +74,7 @@ class Resumer(Callback):
                 'Give it strategy="ddp", and devices and num_nodes as in the job file.'
             )
         self._driver = Driver(self.run, "fit")
+        loggers.keep_folders(trainer, self._driver, next(_FITS))
         # Its handlers would end the fit on TERM with no save, or requeue the job behind the lead's back.
         vars(trainer._signal_connector)["register_signal_handlers"] = lambda: None
 
@@ -78,11 +85,15 @@ class Resumer(Callback):
         if self.run is None or self._driver is None:
             self._restore_random_state(trainer)
             return
-        fit_loop, driver, state = trainer.fit_loop, self._driver, FitState(trainer, self)
+        fit_loop, driver = trainer.fit_loop, self._driver
+        state = FitState(trainer, self, loggers.CsvRows(trainer, driver))
         optimizers = {
             f"optimizer_{n}" if n else "optimizer": each for n, each in enumerate(trainer.optimizers)
         }
         self.run.track(model=pl_module, _lightning=state, **optimizers)
+        owners = (*trainer.callbacks, trainer.datamodule)  # type: ignore[attr-defined]
+        others = {type(each).__name__: each for each in owners if each is not None}
+        driver.audit({"model": pl_module, **others}, state.restored, _ADVICE)
         if self.run.resumed:  # The run's own checkpoint takes the place of any ckpt_path.
             for loop in (fit_loop, fit_loop.epoch_loop, fit_loop.epoch_loop.val_loop):
                 loop._restarting = False
@@ -154,6 +165,16 @@ class Resumer(Callback):
             epoch_loop.on_run_start(fetcher)
 
         vars(epoch_loop)["on_run_start"] = on_run_start
+
+
+@functools.cache
+def _watch_for_fits() -> None:
+    def prepare(trainer: Any) -> None:
+        for callback in trainer.callbacks if trainer.state.fn == "fit" else ():
+            if isinstance(callback, Resumer):
+                callback.prepare_fit(trainer)
+
+    lightning_setup.install(prepare)
 
 
 def _plain(value: Any) -> Any:

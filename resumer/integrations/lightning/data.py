@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_unflatten
 
 from resumer.errors import InputError
 from resumer.integrations.driver import Driver, Wrapped
-from resumer.training.data.base import END, Context
-from resumer.training.data.choose import source_for
+from resumer.training.data.base import END, Context, Source
+from resumer.training.data.native import Native
 
 
 class _LooksAhead(Wrapped):
@@ -46,24 +46,51 @@ class _Several:
         return (batch for batch, _, _ in self.combined)
 
 
+class _Theirs:
+    """Under `reseed=False` the batches come from Lightning's own fetcher, as they would without resumer."""
+
+    def __init__(self, fetcher: Any) -> None:
+        self.fetcher, self._begun = (
+            fetcher,
+            True,
+        )  # Lightning begins the first epoch's pass as it sets up the data.
+
+    def iterate(self, epoch: int) -> Iterator[Any]:
+        if epoch or not self._begun:
+            iter(self.fetcher)
+        self._begun = False
+        return (batch for batch, _, _ in iter(self.fetcher.__next__, None))
+
+
 class Fetcher(_DataFetcher):
+    """Takes the place of Lightning's for one epoch."""
+
     def __init__(self, fit_loop: Any, driver: Driver) -> None:
         super().__init__()
-        if isinstance(fit_loop._data_fetcher, _DataLoaderIterDataFetcher):
+        previous, combined = fit_loop._data_fetcher, fit_loop._combined_loader
+        if isinstance(previous, _DataLoaderIterDataFetcher):
             raise InputError(
                 "a training_step that takes dataloader_iter fetches by itself, so resumer cannot follow it."
             )
-        if not isinstance(fit_loop._data_fetcher, Fetcher):
-            fit_loop._data_fetcher.teardown()
-        self.driver, self.progress, self.limit = (
-            driver,
-            fit_loop.epoch_loop.batch_progress,
-            fit_loop.max_batches,
-        )
-        self.setup(combined := fit_loop._combined_loader)
+        self.driver, self.progress = driver, fit_loop.epoch_loop.batch_progress
+        self.limit = min(fit_loop.max_batches, driver.loop.observer.epoch_batches or math.inf)
+        if self.limit < fit_loop.max_batches and fit_loop.trainer.val_check_batch:
+            # `resumer verify` cuts epochs short. Callbacks such as EarlyStopping still need their validation.
+            fit_loop.trainer.val_check_batch = min(fit_loop.trainer.val_check_batch, self.limit)
+        self.setup(combined)
         self.shape = combined._spec if len(combined.flattened) == 1 else None
-        self.source = source_for(_Several(combined) if self.shape is None else combined.flattened[0])
-        if math.isinf(self.limit) or (self.source.length is None and self.shape is not None):
+        loader = _Several(combined) if self.shape is None else combined.flattened[0]
+        self.theirs: _Theirs | None = None
+        if not driver.reseed:
+            self.theirs = previous.theirs if isinstance(previous, Fetcher) else _Theirs(previous)
+            assert self.theirs is not None
+            self.source: Source = Native(loader, self.theirs.iterate)
+            self.shape = None
+            return
+        if not isinstance(previous, Fetcher):
+            previous.teardown()
+        self.source = driver.source_for(loader)
+        if math.isinf(fit_loop.max_batches) or (self.source.length is None and self.shape is not None):
             self.source = _LooksAhead(self.source)
 
     def __iter__(self) -> Fetcher:
@@ -77,5 +104,6 @@ class Fetcher(_DataFetcher):
             self.done = True
             raise StopIteration
         self.fetched = self.progress.current.ready + 1
-        self.done = self.fetched >= self.limit or getattr(self.source, "upcoming", None) is END
+        last = self.theirs.fetcher.done if self.theirs else getattr(self.source, "upcoming", None) is END
+        self.done = self.fetched >= self.limit or last
         return batch if self.shape is None else tree_unflatten([batch], self.shape), self.fetched - 1, 0

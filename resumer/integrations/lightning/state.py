@@ -14,6 +14,8 @@ from lightning.pytorch.loops.loop import _Loop
 from lightning.pytorch.loops.progress import _BaseProgress
 from torchmetrics import Metric
 
+from resumer.integrations.lightning.loggers import CsvRows
+
 _METRIC_DICTS = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
 
 
@@ -38,7 +40,10 @@ def _set_metric_state(metric: Any, state: dict[str, Any]) -> None:
 
 
 class FitState:
-    def __init__(self, trainer: Any, ours: Callback) -> None:
+    """Tracked as `_lightning`."""
+
+    def __init__(self, trainer: Any, ours: Callback, rows: CsvRows) -> None:
+        self.rows = rows
         self.trainer, self.module, self.ours = trainer, trainer.lightning_module, ours
         self.epoch_loop = trainer.fit_loop.epoch_loop
         self.results = results = self.epoch_loop._results
@@ -57,7 +62,7 @@ class FitState:
         trainer = self.trainer
         found = {f"callback {each.state_key}": each for each in trainer.callbacks}
         found |= {f"scheduler {n}": config.scheduler for n, config in enumerate(trainer.lr_scheduler_configs)}
-        found |= dict(_trackers(trainer.fit_loop)) | {"precision": trainer.precision_plugin}
+        found |= dict(_trackers(trainer.fit_loop)) | {"precision": trainer.precision_plugin, "csv": self.rows}
         return found | ({"datamodule": trainer.datamodule} if trainer.datamodule is not None else {})
 
     def _with_hooks(self) -> list[Any]:
@@ -66,6 +71,31 @@ class FitState:
         return [
             each for each in callbacks if type(each).on_save_checkpoint is not Callback.on_save_checkpoint
         ]
+
+    def restored(self) -> list[Any]:
+        """The script's objects whose attributes may be restored by means of their own."""
+        found = [
+            each for each in self._stateful().values() if each is not self.rows and each.state_dict()
+        ] + self._with_hooks()
+        found += [each for each in self.module.modules() if isinstance(each, Metric)]
+        return found + [self.module] * (
+            type(self.module).on_save_checkpoint is not LightningModule.on_save_checkpoint
+        )
+
+    def _reloading(self) -> list[tuple[Any, str]]:
+        return [
+            (self.trainer.fit_loop, "_last_train_dl_reload_epoch"),
+            (self.epoch_loop.val_loop, "_last_val_dl_reload_epoch"),
+        ]
+
+    def _reload(self, loop: Any, name: str, epoch: float) -> None:
+        """Ask for the loaders as in the epoch in which they were last loaded."""
+        if self.trainer.reload_dataloaders_every_n_epochs and 0 <= epoch != getattr(loop, name):
+            progress = self.trainer.fit_loop.epoch_progress.current
+            now, progress.processed, loop._combined_loader = progress.processed, epoch, None
+            loop.setup_data()
+            progress.processed = now
+        setattr(loop, name, epoch)
 
     def state_dict(self) -> dict[str, Any]:
         trainer, means = self.trainer, self.results.items()
@@ -80,6 +110,7 @@ class FitState:
                 name: _metric_state(m) for name, m in self.module.named_modules() if isinstance(m, Metric)
             },
             "hooks": self._from_hooks(),
+            "reloaded": [getattr(loop, name) for loop, name in self._reloading()],
         }
 
     def _from_hooks(self) -> dict[str, Any] | None:
@@ -101,6 +132,8 @@ class FitState:
         self.epoch_loop._batches_that_stepped, trainer.should_stop = state["stepped"], state["should_stop"]
         for name, values in state["seen"].items():
             setattr(trainer._logger_connector, name, values)
+        for (loop, name), epoch in zip(self._reloading(), state.get("reloaded", ()), strict=False):
+            self._reload(loop, name, epoch)
         self.waiting = state["means"]
         for key in self.waiting.keys() & self.results.keys():
             _set_metric_state(self.results[key], self.waiting.pop(key))

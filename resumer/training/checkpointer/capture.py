@@ -3,23 +3,32 @@
 from __future__ import annotations
 
 import time
+from typing import Any
 
 import torch
 
+from resumer.checkpoint.format.encode import State
 from resumer.checkpoint.interop.load import LAYOUT
+from resumer.patches.worker_seeds import Draws
 from resumer.training.checkpointer import garbage
 from resumer.training.checkpointer.saver import Capture
 from resumer.training.coordination.group import Group
+from resumer.training.data.base import Context, Source, Workers
+from resumer.training.data.choose import source_for
+from resumer.training.data.stream import Streams
 from resumer.training.position import LoopPosition
 from resumer.training.reduction.logical_ranks import LogicalRanks
 from resumer.training.reporter import Reporter
 from resumer.training.state import randomness
 from resumer.training.state.gradients import Gradients
-from resumer.training.state.registry import Registry
+from resumer.training.state.lineage import Lineage
 
 # resumer's own state in a checkpoint. No tracked name starts with a dot.
 LOOP, LOOPS, DATA, NEXT_BATCH = ".loop", ".loops", ".data", ".next_batch"
 RANDOM, GRADIENTS, METRICS = ".random", ".gradients", ".metrics"
+LINEAGE, STREAMS, WORKERS = ".lineage", ".streams", ".workers"
+
+MAX_COPIED_BYTES = 128 * 1024**2
 
 
 class TrainingState:
@@ -29,27 +38,45 @@ class TrainingState:
         self,
         group: Group,
         reporter: Reporter,
-        tracked: Registry,
         gradients: Gradients,
         logical: LogicalRanks | None,
+        *,
+        reseed: bool,
+        keep_streaming: bool,
     ) -> None:
-        self.group, self.reporter = group, reporter
-        self.tracked, self.gradients, self.logical = tracked, gradients, logical
+        self.group, self.reporter, self.reseed = group, reporter, reseed
+        self.tracked, self.gradients, self.logical = gradients.tracked, gradients, logical
+        self.lineage, self.streams = Lineage(self.tracked), Streams(self.source_for, self.context)
+        self.workers, self.worker_draws = Workers(keep_streaming), Draws(always=reseed)
+
+    def source_for(self, loader: Any) -> Source:
+        return self.logical.source_for(loader) if self.logical else source_for(loader, reseed=self.reseed)
+
+    def context(self, epoch: int, number: int, workers: Workers) -> Context:
+        return Context(
+            self.group.rank, self.group.size, epoch, number, self.tracked.generators(), self.reporter, workers
+        )
 
     @garbage.paused()
-    def capture(self, position: LoopPosition, data: object) -> Capture:
+    def capture(self, position: LoopPosition, source: Source | None) -> Capture:
+        """`source` is None at the end of a loop. Otherwise its next batch is fetched before this is saved."""
         began, tracked, rank = time.monotonic(), self.tracked, self.group.rank
         self.reporter.flush(wait=True)
         common = tracked.capture(tracked.common.values())
+        own = self.logical.capture() if self.logical else {rank: tracked.capture(tracked.per_rank.values())}
+        if source and source.loader is not None:
+            _copy_what_a_fetch_may_change([common, *own.values()])
         common.forget_ties()
         for name, tree in zip((LOOP, LOOPS), position.to_trees(), strict=True):
             common.add(name, tree)
         common.add(LAYOUT, tracked.layout())
         common.add(GRADIENTS, self.gradients.get())
-        own = self.logical.capture() if self.logical else {rank: tracked.capture(tracked.per_rank.values())}
+        common.add(LINEAGE, self.lineage.get(in_pass=source is not None and position.iteration is not None))
+        common.add(WORKERS, {"history": sorted(self.workers.with_history), "drawn": self.worker_draws.get()})
         everyones = common if self.logical else own[rank]
         everyones.add(RANDOM, randomness.states(tracked.process_generators))
-        everyones.add(DATA, data)
+        everyones.add(DATA, source and {"signature": source.signature, **source.position()})
+        everyones.add(STREAMS, [stream.position() for stream in self.streams.living()])
         if 0 in own:
             own[0].add(METRICS, self.reporter.metrics.get())
         self.reporter.progress.blocked_seconds += time.monotonic() - began
@@ -57,5 +84,15 @@ class TrainingState:
 
     def give_own_stream(self, step: int) -> None:
         """Seed this rank apart from the others. With logical ranks, every process gets the same stream."""
-        seed = randomness.derive(torch.initial_seed(), None if self.logical else self.group.rank, step)
-        randomness.seed_each(self.tracked.process_generators, seed)
+        if self.reseed:
+            seed = randomness.derive(torch.initial_seed(), None if self.logical else self.group.rank, step)
+            randomness.seed_each(self.tracked.process_generators, seed)
+
+
+def _copy_what_a_fetch_may_change(states: list[State]) -> None:
+    """A dataset may count its samples in a tracked tensor. If one is too large to copy, the audit would name it."""
+    room = MAX_COPIED_BYTES
+    for state in states:
+        for name, tensor in state.tensors.items():
+            if name not in state.optimizer_owned and tensor.nbytes <= room:
+                state.tensors[name], room = tensor.clone(), room - tensor.nbytes

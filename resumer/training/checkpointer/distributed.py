@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from resumer.checkpoint import check
@@ -11,23 +12,36 @@ from resumer.checkpoint.format import manifest as manifests
 from resumer.checkpoint.format.encode import State
 from resumer.checkpoint.reader import Checkpoint
 from resumer.errors import Damaged, ResumerError
+from resumer.exactness.describe import Description
 from resumer.ipc.status_page import Slot
+from resumer.patches.stop_signals import StopFlag
+from resumer.training.auditor import Auditor
 from resumer.training.checkpointer import select
-from resumer.training.checkpointer.capture import DATA, NEXT_BATCH, TrainingState
+from resumer.training.checkpointer.capture import DATA, NEXT_BATCH
+from resumer.training.checkpointer.last_step import LastStep
 from resumer.training.checkpointer.loader import Loader
 from resumer.training.checkpointer.restore import Restore
 from resumer.training.checkpointer.saver import Capture
 from resumer.training.checkpointer.saves import Saves
 from resumer.training.coordination.barrier import Barrier, Verdict
 from resumer.training.coordination.vote import SaveRequest, Vote
-from resumer.training.data.base import END, Context, Source
+from resumer.training.data.base import END, Source
 from resumer.training.data.choose import fingerprint
-from resumer.training.patches.stop_signals import StopFlag
 from resumer.training.position import LoopPosition
-from resumer.training.state import untracked
+from resumer.training.prover import Prover
 
 ARRIVE_SECONDS = 120.0
 """How long a rank that has left the loop by itself waits for the others."""
+
+
+@dataclass
+class _Ballot:
+    """What a rank has prepared before the fetch, for the vote after it."""
+
+    request: SaveRequest = SaveRequest.NONE
+    mid_accumulation: bool = False
+    capture: Capture | None = None
+    description: Description | None = None
 
 
 class DistributedCheckpointer:
@@ -35,15 +49,21 @@ class DistributedCheckpointer:
 
     def __init__(
         self,
-        state: TrainingState,
         saves: Saves,
         stop: StopFlag,
         restore: Restore | None,
+        auditor: Auditor,
+        prover: Prover,
         poll: Callable[[], None],
     ) -> None:
         """`poll` is called on rank 0 about once a second."""
-        self.state, self.saves, self.stop, self.restore = state, saves, stop, restore
-        self.group, self.reporter = state.group, state.reporter
+        self.state, self.saves, self.stop, self.restore = saves.state, saves, stop, restore
+        self.group, self.reporter, self.auditor, self.prover = (
+            self.state.group,
+            self.state.reporter,
+            auditor,
+            prover,
+        )
         self.first_step = restore.manifest.step if restore else 0
         self.saved_position = restore.position() if restore else None
         self.asked = SaveRequest.NONE
@@ -51,7 +71,8 @@ class DistributedCheckpointer:
         """Whether anything has happened since the last save or the restore."""
         self._poll, self._vote = poll, Vote(self.group)
         self._ends, self._meetings = Barrier(self.group, "ended"), 0
-        self._ballot: tuple[SaveRequest, bool, Capture | None] = (SaveRequest.NONE, False, None)
+        self._ballot = _Ballot()
+        self._last_step = LastStep(saves.settings, self.reporter, self._vote)
         self._owes_vote = self._entered = False
         self._expected_batch: list[int | None] = []
         self.reporter.live = restore is None
@@ -66,12 +87,15 @@ class DistributedCheckpointer:
     def enter(self, position: LoopPosition, saved: LoopPosition | None) -> None:
         tracked, first = self.state.tracked, not self._entered
         self._entered, self.unsaved = True, saved is None
+        self.state.lineage.note("loop")
         if first:
-            untracked.warn(tracked, self.reporter.warn)
+            self.auditor.loop_entered()
         if self.restore and (not saved or saved.iteration is None):
-            self._complete_restore()
+            self._complete_restore("loop", None)
         elif self.restore and saved and saved.epoch is not None:
-            self.restore.load_tracked(last=False)  # The code at the start of the epoch may read the state.
+            self.restore.load_tracked(
+                "loop", last=False
+            )  # The code at the start of the epoch may read the state.
         elif first and not self.restore:
             self.saves.saver.note_frozen(tracked.capture(tracked.common.values()))
             self.state.give_own_stream(position.step)
@@ -79,31 +103,35 @@ class DistributedCheckpointer:
             self.saves.policy.saving(position.step, time.monotonic())
 
     def begin_epoch(self) -> None:
-        pass
+        self.state.lineage.note_epoch()
 
     def begin_pass(self, position: LoopPosition, source: Source) -> None:
         self._align(position)
-        restore = self.restore
+        state, restore = self.state, self.restore
+        state.lineage.note("pass")
         data = restore.own(DATA) if restore else None
         if restore and data:
             self.group.together(lambda: restore.require_same_data(data["signature"], source.signature))
+        if restore and (source.loader is not None or state.streams.living()):
+            restore.load_tracked("pass", last=False)  # Samplers and workers may read the state.
         epoch = position.passes - 1 if position.epoch is None else position.epoch
-        generators = self.state.tracked.generators()
-        context = Context(self.group.rank, self.group.size, epoch, position.passes, generators, self.reporter)
-        source.begin(context, position.iteration or 0, data)
+        source.begin(state.context(epoch, position.passes, state.workers), position.iteration or 0, data)
         State().add("the loader's state", source.position())  # What cannot be stored is refused now.
         if restore:
             self._expected_batch = [restore.next_batch(source.signature)]
-            self._complete_restore()
+            self._complete_restore("pass", source.loader)
 
-    def _complete_restore(self) -> None:
+    def _complete_restore(self, moment: str, loader: object) -> None:
         restore, self.restore = self.restore, None
         assert restore is not None
-        live, fingerprints = restore.load_tracked(last=True)
+        self.group.together(restore.load_streams)
+        live, fingerprints = restore.load_tracked(moment, last=True)
         self.group.together(restore.require_same_names)
         self.saves.saver.note_frozen(live, fingerprints)
         restore.load_ours(live)
         restore.load_metrics()
+        self.auditor.compare_inputs(restore.manifest)
+        self.auditor.compare(restore.manifest, loader, at_end=restore.own(DATA) is None)
         self.reporter.page[Slot.RESTORING] = 0
 
     def keep_loop_end(self, loop: int) -> None:
@@ -127,7 +155,10 @@ class DistributedCheckpointer:
             return None
         loader = Loader(Checkpoint(folder, manifest, beat), group)
         restore = Restore(loader, self.state, run, ["tracked"])
-        restore.load_ours(restore.load_tracked(last=True)[0])
+        self.state.lineage.note("loop")
+        restore.load_streams()
+        restore.load_ours(restore.load_tracked("loop", last=True)[0])
+        self.auditor.compare(manifest, None, at_end=True)
         return restore.position()
 
     # Boundaries
@@ -151,43 +182,61 @@ class DistributedCheckpointer:
     def before_fetch(self, position: LoopPosition, source: Source) -> bool:
         if self.state.logical:
             self.state.logical.require_played()
+        self.prover.at_boundary(position)
+        if self._last_step.under_way:
+            self._ballot = _Ballot(SaveRequest.STOP)
+            done = not self.prover.waiting or position.iteration == source.length
+            return not self._last_step.ends(position, done=done) or self._stopped(position)
+        self.auditor.at_boundary(position, source.loader)
         vote, policy = self._vote, self.saves.policy
         self.stop.rearm()
         vote.collect()
         request = self.asked | policy.due_by_step(position.step)
         request |= SaveRequest.STOP if self.stop.raised else SaveRequest.NONE
         wanted = SaveRequest.NONE if vote.uneven else request | vote.pending
+        self._last_step.at_boundary(stopping=bool(wanted & SaveRequest.STOP))
         if self.reporter.due():
             self.reporter.flush()
             self._poll()
             self.saves.review(position.step)
-        mid_accumulation = (
-            bool(wanted) and policy.can_wait(wanted, time.monotonic()) and self.state.gradients.accumulating()
-        )
-        capture = None
-        if wanted and (not mid_accumulation or wanted & SaveRequest.NOW):
-            capture = self.state.capture(position, {"signature": source.signature, **source.position()})
-        self._ballot = (request | self.saves.due_by_clock(), mid_accumulation, capture)
+        self._ballot = ballot = _Ballot(request | self.saves.due_by_clock())
+        if wanted and not (gradients := self.state.gradients).out_of_sight():
+            ballot.mid_accumulation = policy.can_wait(wanted, time.monotonic()) and gradients.accumulating()
+            if not ballot.mid_accumulation or wanted & SaveRequest.NOW:
+                ballot.capture = self.state.capture(position, source)
+                ballot.description = self.auditor.describe(source.loader, at_end=False)
         return True
 
     def after_fetch(self, position: LoopPosition, batch: Any) -> bool:
-        (request, mid_accumulation, capture), self._ballot = self._ballot, (SaveRequest.NONE, False, None)
+        ballot, self._ballot = self._ballot, _Ballot()
         if self._expected_batch:
             self._check_batch(batch, self._expected_batch.pop(), position.step)
+        ready = ballot.capture is not None
         agreed = self._vote.cast(
-            request, ready=capture is not None, mid_accumulation=mid_accumulation, ended=batch is END
+            ballot.request, ready=ready, mid_accumulation=ballot.mid_accumulation, ended=batch is END
         )
-        if not agreed or not capture:
+        if not agreed or not ballot.capture:
             return True
-        next(iter(capture.own.values())).add(NEXT_BATCH, fingerprint(batch))
+        next(iter(ballot.capture.own.values())).add(NEXT_BATCH, fingerprint(batch))
         unsaved, self.unsaved, self.asked = self.unsaved, False, SaveRequest.NONE
-        if agreed & SaveRequest.STOP:
-            if unsaved or agreed & SaveRequest.NOW:
-                self.saves.save(capture, background=False)  # If it fails, the checkpoint before it serves.
-            self.reporter.tell(f"stopped at step {position.step}", "stopped", step=position.step)
-            return False
-        (self.saves.save_or_raise if agreed & SaveRequest.WAIT else self.saves.save_periodic)(capture)
-        return True
+        if agreed & SaveRequest.STOP and not (unsaved or agreed & SaveRequest.NOW):
+            return self._stopped(position)
+        capture = self._audited(ballot.capture, ballot.description)
+        if not agreed & SaveRequest.STOP:
+            (self.saves.save_or_raise if agreed & SaveRequest.WAIT else self.saves.save_periodic)(capture)
+            return True
+        result = self.saves.save(capture, background=False)  # If it fails, the checkpoint before it serves.
+        return (bool(result and result.folder) and self._last_step.begins(position)) or self._stopped(
+            position
+        )
+
+    def _audited(self, capture: Capture, description: Description | None) -> Capture:
+        self.prover.saved(capture.step)
+        return replace(capture, audit=self.auditor.record(description))
+
+    def _stopped(self, position: LoopPosition) -> bool:
+        self.reporter.tell(f"stopped at step {position.step}", "stopped", step=position.step)
+        return False
 
     def _check_batch(self, batch: Any, expected: int | None, step: int) -> None:
         differs = expected is not None and (batch is END or fingerprint(batch) != expected)
@@ -214,10 +263,12 @@ class DistributedCheckpointer:
         if verdict is Verdict.MET:
             self._align(position)
             if self.group.maximum([self.unsaved or explicit or bool(self.asked)])[0]:
-                self.saves.save_or_raise(self.state.capture(position, None))
+                description = self.auditor.describe(None, at_end=True)
+                self.saves.save_or_raise(self._audited(self.state.capture(position, None), description))
             self.saves.settle()
             self.unsaved, self.asked = False, SaveRequest.NONE
             self._vote.pending &= SaveRequest.STOP
+            self._last_step.cancel()
         return verdict
 
     def abandon(self) -> None:

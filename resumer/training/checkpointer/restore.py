@@ -13,26 +13,29 @@ from resumer.training.checkpointer import garbage, replicas, select
 from resumer.training.checkpointer.capture import (
     DATA,
     GRADIENTS,
+    LINEAGE,
     LOOP,
     LOOPS,
     METRICS,
     NEXT_BATCH,
     RANDOM,
+    STREAMS,
+    WORKERS,
     TrainingState,
 )
 from resumer.training.checkpointer.loader import Loader
 from resumer.training.extensions import is_a
 from resumer.training.position import LoopPosition
 from resumer.training.state import adapters, randomness
-from resumer.training.state.registry import Registry
+from resumer.training.state.base import Guide
 
 
 class Restore:
     """The restore of one checkpoint on one rank. Its methods are collective.
 
-    `load_tracked` is called on entering the loop, and again at the saved iteration. In between, the code at the
-    start of the epoch runs for a second time. The second call undoes whatever that did to tracked state, and
-    reads only the objects that it changed.
+    `load_tracked` is called on entering the loop, and again before and after the data is brought to the saved
+    iteration. In between, the code at the start of the epoch runs for a second time, and so may a sampler's. The
+    later calls undo whatever that did to tracked state, and read only the objects that it changed.
     """
 
     def __init__(self, loader: Loader, state: TrainingState, run: RunDir, allow_changes: list[str]) -> None:
@@ -40,6 +43,7 @@ class Restore:
         self._run, self._allow_changes = run, allow_changes
         self._group, self._reporter, self._tracked = state.group, state.reporter, state.tracked
         self._loaded: dict[str, int] | None = None
+        self._incomplete: set[str] = set()
         self._imported = bool(self.manifest.started_with.get("imported"))
 
     def position(self) -> LoopPosition | None:
@@ -52,24 +56,40 @@ class Restore:
         return self.loader.small(name) if name in self.loader.index.trees else None
 
     @garbage.paused()
-    def load_tracked(self, *, last: bool) -> tuple[State, replicas.Fingerprints | None]:
-        """Returns the live state, and its fingerprints if they are known."""
+    def load_tracked(self, moment: str, *, last: bool) -> tuple[State, replicas.Fingerprints | None]:
+        """`moment` is "loop" or "pass". Returns the live state, and its fingerprints if they are known."""
         tracked, group, chosen = self._tracked, self._group, self._chosen()
+        guide = self.state.lineage.guide(self.own(LINEAGE), moment, last=last)
+        for part in tracked.parts() if guide.changed is not None else ():
+            part.restructure(guide)
         live = tracked.capture(chosen.values())
         fingerprints, names = None, set(chosen)
         if self._loaded is not None:
             now = replicas.digests(live, fingerprints := tensors.fingerprint_all(live.tensors))
-            keys = {key for key, _ in now.items() ^ self._loaded.items()}
+            keys = {key for key, _ in now.items() ^ self._loaded.items()} | self._incomplete
             changed = {key.removeprefix("tree ").partition("/")[0] for key in keys}
             names = set().union(*group.gather_any(changed or None))
         if group.maximum([bool(names)])[0]:
             again = self._loaded is not None
+            held = (path for each in chosen.values() for path, _ in each.holdings())
+            live.writable -= {path for path in held if guide.was_replaced(path)}
             values = group.together(lambda: self.loader.load(live, names.__contains__, only=again))
-            group.together(lambda: self._set(values, chosen))
+            group.together(lambda: self._set(values, chosen, guide))
             live = tracked.capture(chosen.values())
             fingerprints = None if last else tensors.fingerprint_all(live.tensors)
         self._loaded = None if last else replicas.digests(live, fingerprints or {})
+        self._incomplete = guide.incomplete
         return live, fingerprints
+
+    def load_streams(self) -> None:
+        saved, streams = self.own(STREAMS) or [], self.state.streams.living()
+        if len(saved) != len(streams):
+            self._reporter.unrestored(
+                f"the script had {len(saved)} streams at step {self.manifest.step}, and has {len(streams)} now. "
+                "Make every run.stream before the loop."
+            )
+        for stream, position in zip(streams, saved, strict=False):
+            stream.restore(position, self.require_same_data)
 
     @garbage.paused()
     def load_ours(self, live: State) -> None:
@@ -81,6 +101,10 @@ class Restore:
             state.give_own_stream(self.manifest.step)
         else:
             randomness.set_states(self._tracked.process_generators, loader.small(RANDOM))
+        if workers := self.own(WORKERS):
+            state.workers.lost = set(workers["history"]) - state.workers.with_history
+            state.workers.with_history.update(workers["history"])
+            state.worker_draws.set(workers["drawn"])
         if state.logical:
             state.logical.restore(loader, strict="tracked" not in self._allow_changes)
 
@@ -90,10 +114,9 @@ class Restore:
         self._reporter.live = True
 
     def _chosen(self) -> dict[str, adapters.Adapter]:
-        tracked: Registry = self._tracked
-        return tracked.common if self.state.logical else tracked.all
+        return self._tracked.common if self.state.logical else self._tracked.all
 
-    def _set(self, values: Mapping[str, Any], chosen: Mapping[str, adapters.Adapter]) -> None:
+    def _set(self, values: Mapping[str, Any], chosen: Mapping[str, adapters.Adapter], guide: Guide) -> None:
         first = (adapters.Model, adapters.Optimizer)
         for name in sorted(
             values.keys() & chosen.keys(), key=lambda n: (not isinstance(chosen[n], first), n)
@@ -105,7 +128,7 @@ class Restore:
                 raise Refused(
                     f"{name} is split by rank, and cannot be resized. Go back to the old world size."
                 )
-            adapter.set(value)
+            adapter.restore(value, guide)
 
     # Checks
 

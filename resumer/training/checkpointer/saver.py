@@ -7,7 +7,7 @@ import shutil
 import threading
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,8 @@ class Capture:
     """Expected to be the same on all ranks. What is not gets stored for each."""
     own: Mapping[int, State]
     """By the rank, or logical rank, that it belongs to."""
+    audit: Mapping[str, Any] = field(default_factory=dict)
+    """This rank's part of the manifest's."""
 
 
 @dataclass(frozen=True)
@@ -140,7 +142,7 @@ class Saver:
         self.result = None
         self._done.clear()
         self._unsettled = True
-        threads.start(lambda: self._run(part, manifest, background, began), "resumer-save")
+        threads.start(lambda: self._run(part, manifest, capture.audit, background, began), "resumer-save")
 
     def wait(self) -> None:
         """Until this rank's part of the save in flight is done."""
@@ -170,9 +172,11 @@ class Saver:
         self.late_copies &= not result.changed
         return result
 
-    def _run(self, part: Part, manifest: Manifest, background: bool, began: float) -> None:
+    def _run(
+        self, part: Part, manifest: Manifest, audit: Mapping[str, Any], background: bool, began: float
+    ) -> None:
         # Outside the lock: the optimizer's step waits for the copy, and must not wait for pruning too.
-        receipt = self._write(part, manifest.step, background)
+        receipt = self._write(part, manifest.step, background) | {"audit": audit}
         with self._changing_folders:
             try:
                 self._barrier.arrive(self._serial, receipt)
@@ -234,6 +238,8 @@ class Saver:
             created=time.time(),
             inexact=progress.inexact,
             unrestored=progress.unrestored,
+            changes=progress.changes,
+            audit={key: value for receipt in receipts for key, value in receipt["audit"].items()},
         )
         self.reporter.metrics.sync()
         folder = self.workspace.commit(self.workspace.draft(self._serial, manifest.step), manifest)

@@ -21,6 +21,9 @@ from resumer.rundir.records import Settings
 from resumer.training.checkpointer import garbage
 from resumer.training.coordination.group import Group
 
+_FORMAT_1 = {"reseed": True, "keep_streaming": False}
+"""What its runs were started with. These decide the bits, so a run keeps them."""
+
 # What may change results without being the user's choice: worth a warning, never a refusal.
 _CIRCUMSTANCES = {
     "torch": "the version of torch",
@@ -41,7 +44,7 @@ class Selection:
     manifest: Manifest | None = None
 
 
-def started_with(group: Group, settings: Settings, seed: int, exact_reduction: bool) -> dict[str, Any]:
+def started_with(group: Group, settings: Settings, seed: int | None, exact_reduction: bool) -> dict[str, Any]:
     cuda = group.device.type == "cuda"
     return {
         "seed": seed,
@@ -54,6 +57,8 @@ def started_with(group: Group, settings: Settings, seed: int, exact_reduction: b
         "threads": torch.get_num_threads(),
         "deterministic": torch.are_deterministic_algorithms_enabled(),
         "exact_reduction": exact_reduction,
+        "reseed": seed is not None,
+        "keep_streaming": True,
     }
 
 
@@ -131,25 +136,37 @@ def refuse_change(what: str, old: object, new: object, run: RunDir) -> Refused:
 
 def _then(manifest: Manifest, now: dict[str, Any]) -> dict[str, Any]:
     """An earlier release knew fewer secrets, so its arguments are hidden anew."""
-    then = {**now, **manifest.started_with}
+    defaults = {} if manifest.started_with.get("imported") else _FORMAT_1
+    then = {**now, **defaults, **manifest.started_with}
     return {**then, "args": secrets.hide_arguments(then["args"], os.environ)}
 
 
 def _require_same_start(manifest: Manifest, now: dict[str, Any], settings: Settings, run: RunDir) -> None:
+    if (reseed := _then(manifest, now)["reseed"]) != now["reseed"]:
+        raise Refused(
+            f"{run.path} was started with reseed={reseed}, which decides all its random numbers.\n"
+            "Change it back, or pass --fresh to start a new run."
+        )
     for what in ("seed", "args"):
         old = _then(manifest, now)[what]
         if old != now[what] and what not in settings.allow_changes:
             raise refuse_change(what, old, now[what], run)
 
 
+def carried_on(manifest: Manifest | None, now: dict[str, Any]) -> dict[str, Any]:
+    """What this attempt is started with: an older run keeps its own ways."""
+    return {**now, "keep_streaming": _then(manifest, now)["keep_streaming"]} if manifest else now
+
+
+def allowed_changes(manifest: Manifest, now: dict[str, Any]) -> list[str]:
+    then = _then(manifest, now)
+    changes = (changed(what, then[what], now[what]) for what in ("seed", "args") if then[what] != now[what])
+    return [f"{each} at step {manifest.step}, as allowed." for each in changes]
+
+
 def differences(manifest: Manifest, now: dict[str, Any], group: Group) -> list[str]:
     """Warnings about what has changed since the checkpoint."""
     then = _then(manifest, now)
-    notes = [
-        f"{changed(what, then[what], now[what])}, as allowed."
-        for what in ("seed", "args")
-        if then[what] != now[what]
-    ]
     moved = [
         changed(label, then[key], now[key]) for key, label in _CIRCUMSTANCES.items() if then[key] != now[key]
     ]
@@ -157,6 +174,4 @@ def differences(manifest: Manifest, now: dict[str, Any], group: Group) -> list[s
         moved.append(
             changed("the number of nodes", manifest.nodes, group.nodes) + ", and NCCL's order with it"
         )
-    return notes + [
-        f"{each}. From here on, results may differ from an uninterrupted run's." for each in moved
-    ]
+    return [f"{each}. From here on, results may differ from an uninterrupted run's." for each in moved]

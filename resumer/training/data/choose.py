@@ -15,7 +15,9 @@ from resumer.errors import InputError
 from resumer.training import extensions
 from resumer.training.data.base import Source
 from resumer.training.data.indexed import Indexed
-from resumer.training.data.streamed import Replayed, Stateful, has_state, state_is_exact
+from resumer.training.data.native import Native
+from resumer.training.data.streamed import Replayed, Stateful, state_is_exact
+from resumer.training.state.base import has_state
 
 
 def is_indexed(loader: Any) -> bool:
@@ -25,11 +27,11 @@ def is_indexed(loader: Any) -> bool:
     return bool(ordinary) and not isinstance(loader.dataset, IterableDataset)
 
 
-def source_for(loader: Any) -> Source:
+def source_for(loader: Any, *, reseed: bool = True) -> Source:
     if not isinstance(loader, Iterable):
-        raise InputError(
-            f"run.batches needs a loader or another iterable, but got a {type(loader).__name__}."
-        )
+        raise InputError(f"resumer needs a loader or another iterable, but got a {type(loader).__name__}.")
+    if not reseed:
+        return Native(loader)
     if isinstance(known := extensions.source.ask(loader), Source):
         return known
     if is_indexed(loader):

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +15,8 @@ from typing import Any
 from torch.utils.data import BatchSampler, DistributedSampler, get_worker_info
 
 from resumer.training.data import base
-from resumer.training.data.base import END, Context, PassStart, Source
+from resumer.training.data.base import END, Context, Source
+from resumer.training.data.pass_start import PassStart, is_torchs
 from resumer.training.state import randomness
 
 _AHEAD = 256
@@ -53,10 +53,9 @@ class _Feed:
         return self.items
 
 
-_LOADERS: weakref.WeakKeyDictionary[Any, tuple[Any, _Feed]] = weakref.WeakKeyDictionary()
-
-
 class Indexed(Source):
+    """A DataLoader over a map-style dataset."""
+
     def __init__(self, loader: Any) -> None:
         super().__init__(base.length_of(loader))
         self.loader = loader
@@ -83,16 +82,18 @@ class Indexed(Source):
         self.pass_start = PassStart(
             context, own, samplers, saved if alike or not saved else {**saved, "attributes": []}
         )
-        self._ahead = _AHEAD if all(map(base.is_torchs, samplers)) else 1
+        self._ahead = _AHEAD if all(map(is_torchs, samplers)) else 1
         self._in_process = (
             {} if loader.num_workers else {**randomness.GLOBAL, **randomness.find(loader.dataset, "dataset")}
         )
         self._redealt = self._redeal(index, saved, alike)
-        if loader not in _LOADERS:
-            feed = _Feed()
-            how = {"batch_sampler": feed} if self.batched else {"sampler": feed, "batch_size": None}
-            _LOADERS[loader] = base.rebuilt(loader, **how), feed
-        ours, feed = _LOADERS[loader]
+        feed = _Feed()
+        how = {"batch_sampler": feed} if self.batched else {"sampler": feed, "batch_size": None}
+        ours = base.rebuilt(
+            loader, **how
+        )  # Anew for each pass: the script may have changed its `collate_fn`.
+        if loader.persistent_workers:
+            ours, feed = context.workers.loaders.setdefault(loader, (ours, feed))
         ours.generator.manual_seed(randomness.derive(self.pass_start.seed, context.rank))
         feed.items = self._seeded(self.plan(index))
         self._batches = iter(ours)
@@ -101,18 +102,25 @@ class Indexed(Source):
         return bool(saved["world_size"] == self.context.world_size)
 
     def plan(self, index: int) -> Iterator[tuple[int, Any]]:
-        """The seed and the indices of each batch from `turn` on."""
+        """The seed and the indices of each batch from `index` on."""
         sampler, skip = self.sampler, index
         if self._redealt:
             sampler, skip = self._rest_of_epoch(self._redealt[0]), index - self._redealt[1]
-        for number, indices in enumerate(self.sample(sampler, skip), index):
-            yield randomness.derive(self.pass_start.seed, self.context.rank, number), indices
+        numbered = enumerate(self.sample(sampler, skip), index)
+        return (
+            (randomness.derive(self.pass_start.seed, self.context.rank, n), indices)
+            for n, indices in numbered
+        )
 
     def sample(self, sampler: Iterable[Any], skip: int) -> Iterator[Any]:
+        """What is skipped is run through at once, so that the restore can then undo what that did."""
+        remaining = itertools.chain.from_iterable([sampler])  # It calls `iter` only when it is first asked.
         with self.pass_start.stream:
-            remaining = iter(sampler)
             for _ in itertools.islice(remaining, skip):
                 self.context.reporter.page.beat()
+        return self._read_ahead(remaining)
+
+    def _read_ahead(self, remaining: Iterator[Any]) -> Iterator[Any]:
         while True:
             with self.pass_start.stream:
                 ahead = list(itertools.islice(remaining, self._ahead))
@@ -126,7 +134,7 @@ class Indexed(Source):
             yield indices if self._in_process else _Ticket(seed, indices)
 
     def _redeal(self, index: int, saved: Mapping[str, Any] | None, alike: bool) -> tuple[int, int] | None:
-        """After a change of size in this epoch: how many samples were used up by then, and at which turn."""
+        """After a change of size in this epoch: how many samples were used up by then, and at which batch."""
         if saved is None or alike:
             return saved["redealt"] if saved else None
         if not self.distributed:

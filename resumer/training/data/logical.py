@@ -17,6 +17,8 @@ from resumer.training.state import randomness
 
 
 class LogicalRankSource(Indexed):
+    """Each item holds one batch for each logical rank that this process hosts."""
+
     def __init__(self, loader: Any, count: int, hosted: range, wrap: Callable[[list[Any]], Any]) -> None:
         if not is_indexed(loader):
             raise InputError(
@@ -49,7 +51,7 @@ class LogicalRankSource(Indexed):
         return BatchSampler(ours, self.sampler.batch_size, self.sampler.drop_last)
 
     def _rounds(self) -> Iterator[Any]:
-        """For each turn, the indices of the hosted ranks."""
+        """For each iteration, the indices of the hosted ranks."""
         if self.distributed:
             yield from zip(*map(self._sampler_of, self.hosted), strict=True)
             return
@@ -62,9 +64,11 @@ class LogicalRankSource(Indexed):
             yield dealt[self.hosted.start : self.hosted.stop]
 
     def plan(self, index: int) -> Iterator[tuple[int, Any]]:
-        for number, dealt in enumerate(self.sample(self._rounds(), index), index):
-            for rank, indices in zip(self.hosted, dealt, strict=True):
-                yield randomness.derive(self.pass_start.seed, rank, number), indices
+        return (
+            (randomness.derive(self.pass_start.seed, rank, number), indices)
+            for number, dealt in enumerate(self.sample(self._rounds(), index), index)
+            for rank, indices in zip(self.hosted, dealt, strict=True)
+        )
 
     def position(self) -> dict[str, Any]:
         return {**super().position(), "world_size": self.count}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -11,14 +12,15 @@ from torch.utils.data import DataLoader, IterableDataset
 from resumer.errors import Refused
 from resumer.training import extensions
 from resumer.training.data import base
-from resumer.training.data.base import END, Context, PassStart, Source
+from resumer.training.data.base import END, Context, Source
+from resumer.training.data.pass_start import PassStart
+from resumer.training.data.persistent import Reseeding
 from resumer.training.state import randomness
+from resumer.training.state.base import has_state
 
 PROGRESS_SECONDS = 5.0
-
-
-def has_state(value: object) -> bool:
-    return callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None))
+MAX_EARLIER_BATCHES = 2000
+"""Persistent workers go through up to this many batches of earlier passes again. Beyond it, each is only begun."""
 
 
 def state_is_exact(dataset: Any) -> bool:
@@ -26,12 +28,15 @@ def state_is_exact(dataset: Any) -> bool:
     return has_state(dataset) if known is None else known
 
 
-class Replayed(Source):
-    """Any iterable. A resume goes through the batches that were already taken, and drops them."""
+class Replaying(Source):
+    """A resume begins the pass again, and drops the batches that were already taken.
 
-    def __init__(self, loader: Any, *, rebuild: bool = True) -> None:
+    Persistent workers remember earlier passes, as a dataset that counts its epochs does. So a resume first takes
+    the new workers through those.
+    """
+
+    def __init__(self, loader: Any) -> None:
         super().__init__(base.length_of(loader))
-        self._rebuild = rebuild
         self.loader, self.dataset = loader, getattr(loader, "dataset", loader)
         size = getattr(loader, "batch_size", None)
         self.signature = {
@@ -39,59 +44,137 @@ class Replayed(Source):
             "dataset_length": base.length_of(self.dataset),
         }
         self._batches: Iterator[Any] = iter(())
+        self._earlier: list[dict[str, Any]] = []
+        self._this: dict[str, Any] = {"fetches": 0}
+
+    def open(self, context: Context, saved: Mapping[str, Any] | None) -> None:
+        """Begin the pass at its first batch: as it began before, if `saved` is given."""
+        raise NotImplementedError
+
+    def start(self) -> dict[str, Any]:
+        """What `open` needs for that."""
+        raise NotImplementedError
+
+    def next_batch(self) -> Any:
+        raise NotImplementedError
+
+    def keeps_workers(self, context: Context) -> bool:
+        return bool(getattr(self.loader, "persistent_workers", False))
+
+    def repeats_all(self, batches: int) -> bool:
+        """Whether to go through all of these batches of earlier passes."""
+        return True
 
     def begin(self, context: Context, index: int, saved: Mapping[str, Any] | None) -> None:
+        self.world_size = context.world_size
+        if saved and (saved["signature"], saved["world_size"]) != (self.signature, context.world_size):
+            saved = {**saved, "attributes": [], "earlier": []}  # They hold the old batch size and rank.
+        passes = self._earlier_passes(context, saved) if self.keeps_workers(context) else []
+        self.open(context, saved)
+        self._earlier, self._this = list(passes), {**self.start(), "epoch": context.epoch, "fetches": 0}
+        passes.append(self._this)
+        if index:
+            context.reporter.tell(f"replaying {index} batches, since this data cannot seek")
+        if (done := self._drop(context, index)) < index:
+            raise Refused(
+                f"rank {context.rank} had taken {index} batches of this pass, but its data now ends after {done}.\n"
+                "Put the data back as it was, or pass --fresh to start a new run."
+            )
+
+    def _earlier_passes(self, context: Context, saved: Mapping[str, Any] | None) -> list[dict[str, Any]]:
+        workers, name = context.workers, type(self.dataset).__name__
+        if self.loader not in workers.loaders:
+            passes = saved.get("earlier", []) if saved else []
+            workers.loaders[self.loader] = {"passes": passes}
+            if name in workers.lost and not saved:
+                context.reporter.unrestored(
+                    f"the persistent workers of {name} were started anew, and have forgotten their earlier passes. "
+                    "Set persistent_workers=False."
+                )
+            workers.lost.discard(name)
+            whole = self.repeats_all(sum(each["fetches"] for each in passes))
+            for each in passes:
+                self.open(replace(context, epoch=each["epoch"]), each)
+                self._drop(
+                    context, each["fetches"] if whole else min(each["fetches"], self.loader.num_workers)
+                )
+        workers.with_history.add(name)
+        return workers.loaders[self.loader]["passes"]  # type: ignore[no-any-return]
+
+    def _drop(self, context: Context, count: int) -> int:
+        told = time.monotonic()
+        for done in range(count):
+            if self.fetch() is END:
+                return done
+            context.reporter.page.beat()
+            if time.monotonic() - told > PROGRESS_SECONDS:
+                told = time.monotonic()
+                context.reporter.tell(f"replayed {done + 1} of {count} batches")
+        return count
+
+    def position(self) -> dict[str, Any]:
+        return {**self.start(), "world_size": self.world_size, "earlier": self._earlier}
+
+    def fetch(self) -> Any:
+        self._this["fetches"] += 1
+        return self.next_batch()
+
+    def close(self) -> None:
+        self._batches = iter(())
+
+
+class Replayed(Replaying):
+    """Any iterable, with a random stream of its own."""
+
+    def _is_plain(self) -> bool:
+        """Whether resumer can make a loader that does the same, with seeds of its choice."""
+        plain = type(self.loader).__iter__ is DataLoader.__iter__ or extensions.indexed.ask(self.loader)
+        return bool(plain) and isinstance(self.dataset, IterableDataset)
+
+    def keeps_workers(self, context: Context) -> bool:
+        wanted = super().keeps_workers(context)
+        if wanted and not context.workers.keep_streaming:
+            context.reporter.warn(
+                "this run began with a release that starts a stream's persistent workers anew for each pass, and "
+                "keeps to that. A dataset that counts its epochs in the workers gives the same order in each."
+            )
+        return wanted and context.workers.keep_streaming
+
+    def repeats_all(self, batches: int) -> bool:
+        return batches <= MAX_EARLIER_BATCHES or not self._is_plain()
+
+    def open(self, context: Context, saved: Mapping[str, Any] | None) -> None:
         self.prepare(context, saved)
         loader = self.loader
-        if isinstance(loader, DataLoader) and isinstance(self.dataset, IterableDataset) and self._rebuild:
-            # Workers that lived through earlier passes would hold state that no replay can rebuild.
-            loader = base.rebuilt(
-                loader, batch_size=loader.batch_size, drop_last=loader.drop_last, persistent_workers=False
+        if self._is_plain():
+            kept = context.workers.loaders[loader] if self.keeps_workers(context) else None
+            how = (
+                {"worker_init_fn": Reseeding(loader.worker_init_fn)}
+                if kept
+                else {"persistent_workers": False}
             )
+            loader = base.rebuilt(loader, batch_size=loader.batch_size, drop_last=loader.drop_last, **how)
+            loader = kept.setdefault("loader", loader) if kept else loader
             loader.generator.manual_seed(randomness.derive(self.pass_start.seed, context.rank))
         with self.pass_start.stream:
             self._batches = iter(loader)
-            self._replay(context, index)
 
-    def prepare(self, context: Context, saved: Mapping[str, Any] | None) -> None:
+    def prepare(
+        self, context: Context, saved: Mapping[str, Any] | None, *, with_holders: bool = True
+    ) -> None:
         base.set_epoch(self.loader, context.epoch)
         holders = [self.dataset, *base.samplers_of(self.loader)]
         # The state of a library's stream is its own affair.
         holders = [each for each in holders if extensions.exact_state.ask(each) is None]
         own = randomness.find([getattr(self.loader, "generator", None), *holders], "data")
-        alike = saved is None or (saved["signature"], saved["world_size"]) == (
-            self.signature,
-            context.world_size,
-        )
-        self.pass_start = PassStart(
-            context, own, holders, saved if alike or not saved else {**saved, "attributes": []}
-        )
-        self.world_size = context.world_size
+        self.pass_start = PassStart(context, own, holders if with_holders else [], saved)
 
-    def _replay(self, context: Context, index: int) -> None:
-        told = time.monotonic()
-        if index:
-            context.reporter.tell(f"replaying {index} batches, since this data cannot seek")
-        for done in range(index):
-            if next(self._batches, END) is END:
-                raise Refused(
-                    f"rank {context.rank} had taken {index} batches of this pass, but its data now ends after {done}.\n"
-                    "Put the data back as it was, or pass --fresh to start a new run."
-                )
-            context.reporter.page.beat()
-            if time.monotonic() - told > PROGRESS_SECONDS:
-                told = time.monotonic()
-                context.reporter.tell(f"replayed {done + 1} of {index} batches")
+    def start(self) -> dict[str, Any]:
+        return self.pass_start.position()
 
-    def position(self) -> dict[str, Any]:
-        return {**self.pass_start.position(), "world_size": self.world_size}
-
-    def fetch(self) -> Any:
+    def next_batch(self) -> Any:
         with self.pass_start.stream:
             return next(self._batches, END)
-
-    def close(self) -> None:
-        self._batches = iter(())
 
 
 class Stateful(Replayed):
@@ -101,7 +184,8 @@ class Stateful(Replayed):
         return self.loader
 
     def begin(self, context: Context, index: int, saved: Mapping[str, Any] | None) -> None:
-        self.prepare(context, saved and {**saved, "attributes": []})
+        self.world_size = context.world_size
+        self.prepare(context, saved, with_holders=False)
         self._ours = self.loader_to_iterate(context)
         with self.pass_start.stream:
             if saved:
@@ -113,9 +197,4 @@ class Stateful(Replayed):
     def position(self) -> dict[str, Any]:
         with randomness.preserved(self.pass_start.stream.generators):
             state = self._ours.state_dict()
-        return {
-            **super().position(),
-            "attributes": [],
-            "loader": state,
-            "stream": self.pass_start.stream.inner,
-        }
+        return {**super().position(), "loader": state, "stream": self.pass_start.stream.inner}

@@ -13,12 +13,12 @@ from resumer.checkpoint import plan
 from resumer.checkpoint.format import sharded
 from resumer.checkpoint.format.encode import State
 from resumer.errors import InputError, Refused
+from resumer.patches.ddp import Wrappers
 from resumer.training.checkpointer.loader import Loader
 from resumer.training.coordination.group import Group
 from resumer.training.data.logical import LogicalRankSource
 from resumer.training.extensions import is_a
 from resumer.training.observer import Observer
-from resumer.training.patches.ddp import Wrappers
 from resumer.training.reduction import tree_sum
 from resumer.training.reporter import Reporter
 from resumer.training.state import adapters, modules, randomness

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from resumer.checkpoint.format import sharded, tensors
+from resumer.patches.ddp import hook_states, rebuild
 from resumer.training.extensions import is_a
-from resumer.training.patches.ddp import hook_states, rebuild
-from resumer.training.state import adapters
+from resumer.training.state import adapters, fsdp
 from resumer.training.state.registry import Registry
 
 
@@ -24,10 +24,12 @@ class Gradients:
         self.tracked, self.wrappers = tracked, wrappers
         self.stepped = False
         """Whether an optimizer has stepped in this iteration."""
+        self.steps = 0
+        """How many times any optimizer has stepped in this attempt."""
         self._used: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}
 
     def after_step(self, optimizer: torch.optim.Optimizer) -> None:
-        self.stepped = True
+        self.stepped, self.steps = True, self.steps + 1
         for group in optimizer.param_groups:
             for parameter in group["params"]:
                 if (grad := parameter.grad) is not None:
@@ -46,6 +48,10 @@ class Gradients:
         if self.stepped or not self.tracked.targets(adapters.Optimizer):
             return False
         return any(self._unused(parameter) for parameter in self.tracked.parameters().values())
+
+    def out_of_sight(self) -> bool:
+        """Whether FSDP2 holds gradients that it has not yet reduced. Those cannot be stored, so a save has to wait."""
+        return any(map(fsdp.holds_gradients, self.tracked.targets(adapters.Model).values()))
 
     def get(self) -> dict[str, Any]:
         # To an optimizer a zero gradient is not an absent one, so a spent gradient is noted, but not stored.

@@ -1,21 +1,84 @@
-"""A model's state under the names that it has when bare, whatever it is wrapped in."""
+"""A model as a tracked object. Its state has the names that it has when bare, whatever it is wrapped in."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
 from resumer.checkpoint.format import sharded
+from resumer.checkpoint.format.encode import State
 from resumer.errors import Refused
+from resumer.training.state.base import Adapter, Guide, Structure
 
 _WRAPPER_NAMES = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _LISTED = 8
 
 
+class Model(Adapter):
+    """Beside its `state_dict`: which parameters are frozen, each module's mode, and the shapes of its buffers."""
+
+    def get(self) -> Any:
+        return bare_state(self.target)
+
+    def set(self, value: Any) -> None:
+        load_bare_state(self.target, value, self.name)
+
+    def classify(self, state: State, added: Iterable[str]) -> None:
+        state.writable.update(added)
+        for key, parameter in parameters(self.target).items():
+            state.optimizer_owned.add(name := f"{self.name}/{key}")
+            if not parameter.requires_grad:
+                state.frozen.add(name)
+
+    def holdings(self) -> Iterator[tuple[str, Any]]:
+        return ((f"{self.name}/{key}", module._buffers[name]) for key, module, name in self._buffers())
+
+    def structure(self) -> Structure:
+        found: Structure = {
+            f"requires_grad {key}": each.requires_grad for key, each in parameters(self.target).items()
+        }
+        found |= {f"training {key}": module.training for key, module in self._modules()}
+        return found | {f"shape {key}": _form(module._buffers[name]) for key, module, name in self._buffers()}
+
+    def restructure(self, guide: Guide) -> None:
+        wanted = {**guide.original.get(self.name, {}), **guide.changes(self.name)}
+        for key, parameter in parameters(self.target).items():
+            parameter.requires_grad_(wanted.get(f"requires_grad {key}", parameter.requires_grad))
+        for key, module in self._modules():
+            module.training = wanted.get(f"training {key}", module.training)
+
+    def restore(self, value: Any, guide: Guide) -> None:
+        for key, module, name in self._buffers():
+            live, saved = module._buffers[name], value.get(key)
+            grown = f"shape {key}" in guide.changes(self.name) and _form(saved) != _form(live)
+            replaced = guide.was_replaced(f"{self.name}/{key}") and _form(saved) == _form(live)
+            if (grown or replaced) and not sharded.is_dtensor(live):
+                module._buffers[name] = saved if live is None or saved is None else saved.to(live.device)
+        self.set(value)
+
+    def _modules(self) -> Iterator[tuple[str, nn.Module]]:
+        """A wrapper and what it wraps have one name."""
+        names = Names(self.target)
+        return (
+            (names.bare(f"{path}.x".lstrip("."))[:-2], module) for path, module in self.target.named_modules()
+        )
+
+    def _buffers(self) -> list[tuple[str, nn.Module, str]]:
+        """Each persistent buffer's key, module and name in that module."""
+        return [
+            (f"{path}.{name}".lstrip("."), module, name)
+            for path, module in self._modules()
+            for name in module._buffers
+            if name not in module._non_persistent_buffers_set
+        ]
+
+
 class Names:
+    """Turns a key of a wrapped model into that of the bare one."""
+
     def __init__(self, module: nn.Module) -> None:
         # "module" is dropped only below a real wrapper: an AveragedModel has a child of that name too.
         kinds = (nn.parallel.DistributedDataParallel, nn.DataParallel)

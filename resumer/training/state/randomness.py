@@ -64,6 +64,13 @@ def states(generators: Generators) -> dict[str, Any]:
     return {name: generator_state(generator) for name, generator in generators.items()}
 
 
+def same(one: Any, other: Any) -> bool:
+    """Whether two states of a generator are."""
+    if isinstance(one, dict):
+        return all(same(one[key], other[key]) for key in one)
+    return bool((one == other).all() if isinstance(one, (np.ndarray, torch.Tensor)) else one == other)
+
+
 def set_states(generators: Generators, saved: Mapping[str, Any]) -> None:
     for name, generator in generators.items():
         if name in saved:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
@@ -10,14 +11,17 @@ from torch import nn
 
 from resumer.checkpoint.format.encode import State
 from resumer.errors import InputError
-from resumer.training.state import adapters, modules, randomness
+from resumer.training.state import adapters, modules, randomness, variables
 from resumer.training.state.adapters import Adapter
 
 
 class Registry:
+    """The tracked objects of one rank, by name."""
+
     def __init__(self, device: torch.device) -> None:
         self.common: dict[str, Adapter] = {}
         self.per_rank: dict[str, Adapter] = {}
+        self.variables = variables.Variables()
         self.process_generators = randomness.of_process(device)
 
     def add(self, objects: Mapping[str, object], *, per_rank: bool) -> None:
@@ -31,6 +35,15 @@ class Registry:
             (self.common if per_rank else self.per_rank).pop(name, None)
         (self.per_rank if per_rank else self.common).update(made)
 
+    def add_variables(self, frame: FrameType, names: Sequence[str]) -> None:
+        self.variables.add(frame, names)
+        self.capture([self.variables])
+        self.common[variables.NAME] = self.variables
+
+    def parts(self) -> list[Adapter]:
+        """All adapters, those inside tracked containers too."""
+        return [part for _, adapter in sorted(self.all.items()) for part in adapter.parts()]
+
     @property
     def all(self) -> dict[str, Adapter]:
         return {**self.common, **self.per_rank}
@@ -40,15 +53,18 @@ class Registry:
         # Models first: a tensor that is also in some dict then goes by the model's name for it.
         with randomness.preserved(self.process_generators):  # Saving never changes the run.
             for adapter in sorted(chosen, key=lambda each: (not isinstance(each, adapters.Model), each.name)):
-                adapter.classify(state, state.add(adapter.name, adapter.get()))
+                try:
+                    adapter.classify(state, state.add(adapter.name, adapter.get()))
+                except RecursionError:
+                    raise InputError(f"{adapter.name} holds itself, so it cannot be stored.") from None
         return state
 
     def targets(self, kind: type[Adapter]) -> dict[str, Any]:
-        return {name: each.target for name, each in sorted(self.all.items()) if isinstance(each, kind)}
+        return {each.name: each.target for each in self.parts() if isinstance(each, kind)}
 
     def generators(self) -> dict[str, Any]:
         found = self.targets(adapters.Generator)
-        for name, container in self.targets(adapters.InPlace).items():
+        for name, container in self.targets(adapters.Container).items():
             found.update(randomness.find(container, name))
         return found
 
@@ -75,4 +91,4 @@ class Registry:
             ]
             for name, optimizer in self.targets(adapters.Optimizer).items()
         }
-        return {"models": list(models), "optimizers": optimizers}
+        return {"models": [name for name in models if "/" not in name], "optimizers": optimizers}

@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from resumer.training.patches import base
+from resumer.patches import base
 
 _DDP_NAMES = (
     "_build_params_for_reducer",

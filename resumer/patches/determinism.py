@@ -6,7 +6,7 @@ import os
 
 import torch
 
-from resumer.training.patches import base
+from resumer.patches import base
 
 
 def install() -> base.Undo:

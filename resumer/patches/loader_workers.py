@@ -15,7 +15,7 @@ from typing import Any
 from torch.utils.data._utils import worker
 
 from resumer.ipc.processes import STOP_SIGNALS
-from resumer.training.patches import base, stuck_forks
+from resumer.patches import base, stuck_forks
 
 
 def install(*, shield: bool = True) -> base.Undo:

@@ -11,7 +11,7 @@ from typing import Any
 
 from resumer.ipc.processes import STOP_SIGNALS
 from resumer.ipc.status_page import RankStatus, Slot
-from resumer.training.patches import base
+from resumer.patches import base
 
 
 class StopFlag:

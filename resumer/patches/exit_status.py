@@ -10,7 +10,7 @@ import ctypes
 import os
 from pathlib import Path
 
-from resumer.training.patches import base
+from resumer.patches import base
 
 
 def install(path: Path) -> base.Undo:

@@ -7,9 +7,13 @@ from collections.abc import Callable
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from resumer.training.patches import base
+from resumer.patches import base
 
 
-def install(function: Callable[[torch.optim.Optimizer], None], *, before: bool = False) -> base.Undo:
+def install(function: Callable[[torch.optim.Optimizer], object], *, before: bool = False) -> base.Undo:
     register = register_optimizer_step_pre_hook if before else register_optimizer_step_post_hook
-    return register(torch.compiler.disable(lambda optimizer, *_: function(optimizer))).remove
+
+    def hook(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        function(optimizer)
+
+    return register(torch.compiler.disable(hook)).remove

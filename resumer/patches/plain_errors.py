@@ -6,7 +6,7 @@ import sys
 from types import TracebackType
 
 from resumer.errors import ResumerError, explained
-from resumer.training.patches import base
+from resumer.patches import base
 
 
 def install() -> base.Undo:

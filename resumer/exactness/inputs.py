@@ -1,0 +1,98 @@
+"""What a run is given from outside: its code, its configuration files, its arguments and the job's variables.
+
+A checkpoint has a digest of each. One that differs on a resume leaves a mark in `status`.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+import xxhash
+
+from resumer.exactness import frames, trace
+from resumer.job import secrets
+from resumer.patches import opened_files
+from resumer.rundir import files
+from resumer.rundir.layout import RunDir
+
+_FILE, _ENV, _REFRESHES = "file ", "env ", "refreshes"
+
+
+class Inputs:
+    """Used on rank 0. `env` is the job's own, or None for a script that has no job."""
+
+    def __init__(self, run: RunDir, env: Mapping[str, str] | None) -> None:
+        self._run, self._env = run, env
+        self._folders = {"<code>": str(run.code), "<workdir>": os.getcwd()}
+        self._code: dict[str, str | None] = {}
+        self._modules_seen = 0
+        self._refreshes = sum(name.startswith("code-until-attempt-") for name in files.folders(run.path))
+        self._note_modules()
+
+    def get(self) -> dict[str, str]:
+        self._note_modules()
+        read = {path: digest for path, digest in opened_files.read.items() if self._is_configuration(path)}
+        found = {_FILE + self._label(path): digest for path, digest in (self._code | read).items() if digest}
+        return found | self._variables() | {_REFRESHES: str(self._refreshes)}
+
+    def changes(self, then: Mapping[str, str]) -> list[str]:
+        """A file that is gone is passed over: the script either misses it, or had made it for one attempt."""
+        found = []
+        if then.get(_REFRESHES, str(self._refreshes)) != str(self._refreshes):
+            found.append("the code was renewed by --refresh-code")
+        for key, digest in then.items():
+            if key.startswith(_FILE):
+                folder, slash, rest = key.removeprefix(_FILE).partition("/")
+                path = self._folders.get(folder, folder) + slash + rest
+                if (opened_files.read.get(path) or opened_files.digest(path) or digest) != digest:
+                    found.append(f"{rest if folder else path} changed")
+        now = self._variables()
+        if _ENV in then and _ENV in now:
+            names = {
+                key
+                for key in then.keys() | now.keys()
+                if key.startswith(_ENV) and then.get(key) != now.get(key)
+            }
+            found += [f"env.{name.removeprefix(_ENV)} changed" for name in sorted(names)]
+        return found
+
+    def _variables(self) -> dict[str, str]:
+        if self._env is None:
+            return {}
+        env = {k: v for k, v in self._env.items() if v != secrets.HIDDEN and k != trace.ENV_PROBE}
+        return {_ENV: "", **{_ENV + k: xxhash.xxh3_64_hexdigest(os.fsencode(v)) for k, v in env.items()}}
+
+    def _note_modules(self) -> None:
+        if len(sys.modules) != self._modules_seen:
+            self._modules_seen = len(sys.modules)
+            names = (
+                vars(each).get("__file__") for each in list(sys.modules.values()) if type(each) is type(sys)
+            )
+            for name in (*names, *(frame.f_code.co_filename for frame in frames.script_frames())):
+                if (
+                    isinstance(name, str)
+                    and not frames.is_library_file(name)
+                    and len(self._code) < opened_files.MAX_FILES
+                ):
+                    path = os.path.abspath(name)
+                    self._code[path] = self._code.get(path) or opened_files.digest(path)
+
+    def _is_configuration(self, path: str) -> bool:
+        if (
+            path in opened_files.written
+            or frames.is_library_file(path)
+            or path.startswith(("/proc/", "/sys/", "/etc/"))
+        ):
+            return False
+        inside_run = Path(path).is_relative_to(self._run.path) and not Path(path).is_relative_to(
+            self._run.code
+        )
+        return not inside_run and "/.cache/" not in path
+
+    def _label(self, path: str) -> str:
+        """The run and its project may be moved."""
+        inside = ((label, folder) for label, folder in self._folders.items() if path.startswith(f"{folder}/"))
+        return next((label + path.removeprefix(folder) for label, folder in inside), path)

@@ -1,0 +1,101 @@
+"""Lightning's loggers over several attempts: one folder, and each row of a CSV file once."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from lightning.fabric.loggers.csv_logs import _ExperimentWriter
+from lightning.pytorch.loggers import CSVLogger
+
+from resumer.integrations.driver import Driver
+from resumer.patches import base
+from resumer.rundir import files
+
+VERSIONS = "lightning-loggers.json"
+"""In the run directory: the version that each logger of each fit chose in the first attempt."""
+
+
+def keep_folders(trainer: Any, driver: Driver, fit: int) -> None:
+    """Collective. Call before the loggers have made their folders. ModelCheckpoint keeps its best by that folder."""
+    loggers = {
+        f"{fit} {number}": each for number, each in enumerate(trainer.loggers) if hasattr(each, "_version")
+    }
+    path = driver.run.dir / VERSIONS
+
+    def choose() -> tuple[dict[str, Any], bool]:
+        known = files.read_json(path) or {}
+        versions = {key: logger.version for key, logger in loggers.items() if key not in known}
+        versions |= {key: known[key] for key in loggers if key in known}
+        if not versions.keys() <= known.keys():
+            files.replace(path, json.dumps(known | versions))
+        return versions, bool(versions.keys() & known.keys()) or driver.run.resumed
+
+    versions, again = driver.group.on_first(choose)
+    for key, logger in loggers.items():
+        if logger._version != versions[key]:
+            logger._version, logger._experiment = versions[key], None
+        if isinstance(logger, CSVLogger) and driver.run.resumed and trainer.is_global_zero:
+            _open_without_deleting(logger)
+    for callback in trainer.callbacks if again else ():
+        if hasattr(
+            callback, "config_filename"
+        ):  # LightningCLI refuses to find the file that it wrote before.
+            callback.overwrite = True
+
+
+def _open_without_deleting(logger: Any) -> None:
+    undo = base.replace(_ExperimentWriter, "_check_log_dir_exists", lambda _: None)
+    try:
+        writer = logger.experiment
+    finally:
+        undo()
+    writer.metrics_keys = _read(writer)[0]
+
+
+def _read(writer: Any) -> tuple[list[str], list[dict[str, str]]]:
+    if not os.path.isfile(writer.metrics_file_path):
+        return [], []
+    with open(writer.metrics_file_path, newline="") as file:
+        reader = csv.DictReader(file)
+        return list(reader.fieldnames or []), list(reader)
+
+
+class CsvRows:
+    """How far each CSV file has got. Only rank 0 has any."""
+
+    def __init__(self, trainer: Any, driver: Driver) -> None:
+        self._driver = driver
+        self._writers = [
+            each.experiment
+            for each in trainer.loggers
+            if isinstance(each, CSVLogger) and trainer.is_global_zero
+        ]
+
+    def state_dict(self) -> dict[int, Any]:
+        state = {}
+        for number, writer in enumerate(self._writers):
+            writer.save()
+            if os.path.isfile(writer.metrics_file_path):
+                with open(writer.metrics_file_path, newline="") as file:
+                    state[number] = (list(writer.metrics_keys), sum(1 for _ in csv.reader(file)) - 1)
+        return state
+
+    def load_state_dict(self, state: dict[int, Any]) -> None:
+        loop = self._driver.loop
+        if loop.saved and loop.position.loop < loop.saved.loop:
+            return  # This is the end of an earlier fit, and a later one may have added to the file.
+        for number, writer in enumerate(self._writers):
+            keys, count = state.get(number, ([], 0))
+            rows, writer.metrics, writer.metrics_keys = _read(writer)[1][:count], [], list(keys)
+            if not rows:
+                Path(writer.metrics_file_path).unlink(missing_ok=True)
+                continue
+            table = csv.DictWriter(text := io.StringIO(), keys, extrasaction="ignore")
+            table.writeheader()
+            table.writerows(rows)
+            files.replace(Path(writer.metrics_file_path), text.getvalue())
