@@ -1,2 +1,3 @@
 script: with_accelerate.py
 procs_per_node: 3
+prove: true

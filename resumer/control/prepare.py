@@ -27,6 +27,8 @@ from resumer.rundir.layout import RunDir
 class Options:
     fresh: bool = False
     refresh_code: bool = False
+    listed: bool = True
+    """Whether commands will know the run by its name."""
 
 
 def prepare(

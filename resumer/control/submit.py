@@ -48,6 +48,8 @@ def submit(file: JobFile, *, local: bool, options: Options) -> Submitted:
             result.jobs += [member] * start
             result.notes += notes
         _hand_over(file.job, result, str(file.path), file.parallel, undo)
+    if options.listed:
+        registry.add(*(RunDir(each.run_dir) for each in result.jobs))
     return result
 
 
@@ -73,6 +75,7 @@ def resume(run: RunDir, *, local: bool) -> Submitted:
             runs_here(local or (submission is not None and submission.scheduler != "slurm")), [job]
         )
         _hand_over(job, result, job_file, None, undo)
+    registry.add(run)
     return result
 
 
@@ -131,7 +134,6 @@ def _hand_over(
         undo.pop_all()  # The job exists now, whatever else goes wrong.
         for run, each in zip(runs, taken, strict=True):
             run.write_submission(each)
-    registry.add(*runs)
 
 
 def _with_secrets(job: Job, job_file: str | None) -> Job:

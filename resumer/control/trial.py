@@ -35,7 +35,7 @@ def scratch(beside: Path, purpose: str) -> Iterator[Path]:
 
 
 def start(file: JobFile, job: Job, *, local: bool) -> submit.Submitted:
-    return submit.submit(replace(file, job=job, members=(job,)), local=local, options=Options())
+    return submit.submit(replace(file, job=job, members=(job,)), local=local, options=Options(listed=False))
 
 
 def to_the_end(file: JobFile, job: Job, *, local: bool) -> Status:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from resumer.control import trial
-from resumer.control.status import Status, attempts_of
+from resumer.control import submit, trial
+from resumer.control.status import Status, attempts_of, status_of
 from resumer.errors import InputError, ResumerError
 from resumer.exactness import compare
 from resumer.exactness.compare import Difference
@@ -17,33 +18,40 @@ from resumer.exactness.trace import ENV_PROBE, TracedStep, TracePlan
 from resumer.job.load import JobFile
 from resumer.job.spec import Checkpointing, Job
 from resumer.job.values import Every, Nodes
+from resumer.patches.sandbox import landlock
 from resumer.rundir import files
 from resumer.rundir.layout import RunDir
 
 LEAST_STEPS = 4
+_DENIED = (
+    "A trial may not change your files, and this write could not be sent to its scratch copy. Write that file "
+    "under run.dir, or open a file that is only read with a read-only mode.\n"
+)
 
 
 @dataclass(frozen=True)
 class Verdict:
     result: str
-    """identical, resume_differs or not_deterministic."""
+    """identical, resume_differs, not_deterministic, or not_restored if only the audit found something."""
     steps: int
     world_size: int
     interruptions: list[dict[str, object]]
     difference: Difference | None
     notes: list[str]
+    unrestored: list[str]
 
 
 def verify(file: JobFile, steps: int, *, local: bool, tell: Callable[[str], None]) -> Verdict:
     if steps < LEAST_STEPS:
         raise InputError(f"--steps must be {LEAST_STEPS} or more, to leave room for the interruptions.")
     job = file.members[0]
+    tell(_safety(job, submit.runs_here(local)))
     with trial.scratch(job.run_dir, "verify") as folder:
         trials = _Trials(file, job, folder, local)
         tell(f"Running {steps} steps without interruption.")
         plain = TracePlan(steps, epoch_batches=steps // 2)
         reference = trials.run("reference", plain)
-        reached = max(turn.step for turn in reference)
+        reached = max(line.step for line in reference)
         tell("Running them again, with a clean stop, a stop at an epoch's end and a hard kill.")
         first_stop = max(1, reached // 4)
         script = replace(
@@ -60,6 +68,10 @@ def verify(file: JobFile, steps: int, *, local: bool, tell: Callable[[str], None
             for (record, _), (after, _) in itertools.pairwise(attempts)
         ]
         result, difference = "identical", compare.first_difference(reference, resumed, resumed=True)
+        progress = status_of(RunDir(folder / "interrupted")).progress
+        unrestored = progress.unrestored if progress else []
+        if not difference and progress and (unrestored := unrestored + progress.inexact):
+            result = "not_restored"
         if difference:
             tell(
                 "They differ. Running without interruption once more, to see whether the resume is the cause."
@@ -75,6 +87,19 @@ def verify(file: JobFile, steps: int, *, local: bool, tell: Callable[[str], None
         interruptions,
         difference,
         _notes(job, reference),
+        unrestored,
+    )
+
+
+def _safety(job: Job, local: bool) -> str:
+    """What the trials may still change, to be said before they start."""
+    gaps = ["download and compiler caches", "services such as an experiment tracker"]
+    gaps += ["the job's setup lines"] * bool(job.setup)
+    if not local or not landlock.available():
+        where = "since this kernel has no" if local else "on nodes whose kernel has no"
+        gaps.append(f"files that child programs and compiled libraries write, {where} Landlock (Linux 5.19)")
+    return (
+        f"What the trials write goes to a scratch copy. That cannot be made sure of for: {'; '.join(gaps)}."
     )
 
 
@@ -82,7 +107,7 @@ def _notes(job: Job, reference: list[TracedStep]) -> list[str]:
     notes = []
     if job.world_size < 3 and not job.logical_ranks:
         notes.append("With fewer than three ranks, a fault in the order of reduction cannot show.")
-    if not any("reduced gradient" in turn.stages for turn in reference):
+    if not any("reduced gradient" in line.stages for line in reference):
         notes.append("No optimizer stepped in this stretch. If gradients are accumulated, raise --steps.")
     return notes
 
@@ -106,15 +131,16 @@ class _Trials:
             checkpoint=Checkpointing(Every(seconds=float("inf")), background=self.job.checkpoint.background),
             retries=1 if script.kill_at else 0,
             notify=(),
+            prove=False,
         )
         self._share_seed(RunDir(job.run_dir), job.name)
         status = trial.to_the_end(self.file, _resized(job) if resized else job, local=self.local)
         self._require(status, ends)
-        if not (turns := compare.read(status.run)):
+        if not (traced := compare.read(status.run)):
             raise ResumerError(
                 "the script made no step in a loop of resumer's, so there is nothing to verify."
             )
-        return turns
+        return traced
 
     def _share_seed(self, run: RunDir, name: str) -> None:
         """A script that gives no seed takes the run's, so all trials need the same."""
@@ -125,8 +151,9 @@ class _Trials:
 
     def _require(self, status: Status, state: str) -> None:
         if status.state != state:
+            hint = _DENIED if re.search("Permission denied|unable to open", status.error or "") else ""
             raise ResumerError(
-                f"the job could not be verified, since it ended as {status.state}: {status.error}\n"
+                f"the job could not be verified, since it ended as {status.state}: {status.error}\n{hint}"
                 f"Its logs are kept: resumer logs {status.run.path}"
             )
 

@@ -21,11 +21,11 @@ _AFTER_RESUME = {
         "move one-time random draws, such as a lazy initialisation, before the loop",
     ),
     "local gradient": (
-        "with the same batch, weights and random state, the loss differs: it uses a value that is not restored",
-        "keep such counters and running values in a dict, and pass it to run.track or run.track_per_rank",
+        "the loss uses something that is not restored, such as a counter or a batch that was fetched ahead",
+        "name it in run.track_variables, or pass the object that holds it to run.track or run.track_per_rank",
     ),
     "reduced gradient": (
-        "the ranks' gradients are the same, but were combined otherwise: DDP's own reduction order is on, "
+        "the ranks' gradients are the same, but were combined differently: DDP's own reduction order is on, "
         "or a communication hook, scaler or clipping rule has state",
         "leave exact_reduction on in resumer.start, and track any such state",
     ),
@@ -43,21 +43,22 @@ _AFTER_RESUME = {
     ),
     "logged value": (
         "the value is computed from state that is not restored",
-        "keep that state in a tracked dict",
+        "name that state in run.track_variables",
     ),
 }
 _WITHOUT_RESUME = {
     "batch": (
-        "the data depends on the clock, the order of files, a hash or an unseeded generator",
-        "derive it from the index and the global random generators, sort file lists, and set PYTHONHASHSEED",
+        "the data depends on the clock, the order of files or an unseeded generator",
+        "derive it from the index and the global random generators, and sort file lists",
     ),
     "random generator": (
         "it is seeded anew in each run, or drawn from at varying times",
         "give it a fixed seed",
     ),
     "local gradient": (
-        "a kernel is not deterministic, or the model or loss uses the clock or an unseeded generator",
-        "pass deterministic=True to resumer.start, and build the model after that call",
+        "the model, the loss or data from outside run.batches depends on the clock or an unseeded generator, or a "
+        "GPU kernel is not deterministic",
+        "build the model and data after resumer.start, and on GPUs pass it deterministic=True",
     ),
     "reduced gradient": (
         "the backend adds in a varying order",
@@ -84,32 +85,32 @@ class Difference:
 
 def read(run: RunDir) -> list[TracedStep]:
     """A step that was done twice, around a kill, is there twice."""
-    turns = []
+    traced = []
     for number in run.attempt_numbers():
         for path in sorted(run.attempt(number).path.glob("trace-*.jsonl")):
             with open_plain(path) as file:
-                turns += [
+                traced += [
                     typed.build(TracedStep, parse_json(line, path), path)
                     for line in file
                     if line.endswith(b"\n")
                 ]
-    return turns
+    return traced
 
 
 def first_difference(
     reference: Iterable[TracedStep], other: Iterable[TracedStep], *, resumed: bool
 ) -> Difference | None:
-    expected = {(turn.step, turn.rank): turn for turn in reference}
-    turns = sorted(other, key=lambda turn: (turn.step, turn.rank))
+    expected = {(line.step, line.rank): line for line in reference}
+    traced = sorted(other, key=lambda line: (line.step, line.rank))
     found, suspects = [], []
-    for turn in turns:
-        twin = expected.get((turn.step, turn.rank), TracedStep(0, 0, {}))
+    for line in traced:
+        twin = expected.get((line.step, line.rank), TracedStep(0, 0, {}))
         for order, stage in enumerate(STAGES):
-            if hit := _differs(twin.stages.get(stage, {}), turn.stages.get(stage, {})):
-                found.append((turn.step, order, turn.rank, *hit, turn.untracked))
-        if hit := _differs(twin.stages.get(SUSPECTS, {}), turn.stages.get(SUSPECTS, {})):
-            suspects.append((turn.step, turn.rank, hit[0]))
-    absent = expected.keys() - {(turn.step, turn.rank) for turn in turns}
+            if hit := _differs(twin.stages.get(stage, {}), line.stages.get(stage, {})):
+                found.append((line.step, order, line.rank, *hit, line.untracked))
+        if hit := _differs(twin.stages.get(SUSPECTS, {}), line.stages.get(SUSPECTS, {})):
+            suspects.append((line.step, line.rank, hit[0]))
+    absent = expected.keys() - {(line.step, line.rank) for line in traced}
     found += [(step, 0, rank, "batch", None, {}) for step, rank in absent]
     if not found:
         return None

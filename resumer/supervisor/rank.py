@@ -14,10 +14,11 @@ import traceback
 from pathlib import Path
 
 from resumer.errors import InputError, Refused, explained
+from resumer.exactness.trace import ENV_PROBE
 from resumer.ipc import processes
-from resumer.ipc.status_page import ENV_ATTEMPT, STOPPED_STATUS, Outcome, RankStatus, Slot
+from resumer.ipc.status_page import ENV_ATTEMPT, ENV_FOLDER, STOPPED_STATUS, Outcome, RankStatus, Slot
 from resumer.job import secrets
-from resumer.patches import opened_files
+from resumer.patches import opened_files, sandbox
 from resumer.rundir.layout import AttemptDir
 from resumer.rundir.records import Launch
 
@@ -43,6 +44,8 @@ def main() -> int:
     os.close(log)
 
     page = RankStatus.of_this_rank()
+    if os.environ.get(ENV_PROBE):
+        sandbox.install(path.parent.parent, os.environ[ENV_FOLDER])
     faulthandler.enable()
     faulthandler.register(STACK_SIGNAL, os.open(page.stack_file, os.O_WRONLY | os.O_CREAT, 0o600))
     threading.Thread(target=_show_life, args=[page], name="resumer-life", daemon=True).start()

@@ -5,9 +5,10 @@ import json
 import pytest
 
 from resumer.exactness import compare
+from resumer.patches.sandbox import landlock
 from resumer.rundir.layout import RunDir
 from tests.support import ranks
-from tests.support.project import copy_examples
+from tests.support.project import contents, copy_examples
 
 
 def verify(project, status, *args):
@@ -48,8 +49,12 @@ def test_on_slurm_with_a_resize(lab):
     )
 
 
-def test_lightning(project):
+def test_lightning_with_early_stopping(project):
     copy_examples(project.folder, "lightning.yaml")
+    script = project.folder / "with_lightning.py"
+    stopping = "callbacks=[__import__('lightning').pytorch.callbacks.EarlyStopping('val_loss', patience=99), "
+    assert "callbacks=[" in script.read_text()
+    script.write_text(script.read_text().replace("callbacks=[", stopping))
     verdict = verify(project, 0, "--local", "--set", "procs_per_node=1")
     assert verdict["identical"] and len(verdict["interruptions"]) == 3
 
@@ -85,3 +90,45 @@ def test_the_right_stage_is_named(tmp_path, case, rank, stage, name, fix):
     assert name in found.name and fix in found.fix
     assert stage == "random generator" or found.size > 0
     assert stage != "reduced gradient" or found.size < 1e-6
+
+
+WRITER = """
+import json, os, pathlib, shutil, subprocess, torch, safetensors.torch, resumer
+run = resumer.start(0)
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+run.track(model=model, optimizer=optimizer)
+completed_steps = 0
+os.makedirs("out/logs", exist_ok=True)
+for step in run.steps(100):
+    model(torch.randn(2)).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    completed_steps += 1
+    if completed_steps == 50:
+        break
+    torch.save(model.state_dict(), "out/ckpt.pt")
+    safetensors.torch.save_file(model.state_dict(), "out/model.safetensors")
+    assert torch.load("out/ckpt.pt", mmap=True)["bias"] == model.bias
+    assert safetensors.torch.load_file("out/model.safetensors")["bias"] == model.bias
+    pathlib.Path(f"out/logs/{step}.txt").write_text("new")
+    shutil.rmtree("out/old", ignore_errors=True)
+    subprocess.run("echo child > out/notes.txt", shell=True)
+"""
+
+
+def test_trials_change_no_file_and_the_audit_names_a_counter_that_they_never_reach(project, own_home):
+    project.job(script="writer.py", procs_per_node=1)
+    (project.folder / "writer.py").write_text(WRITER)
+    (project.folder / "out/old").mkdir(parents=True)
+    for name in ("ckpt.pt", "model.safetensors", "notes.txt", "old/kept"):
+        (project.folder / "out" / name).write_text("weeks of work")
+    if not landlock.available():
+        (project.folder / "out/notes.txt").write_text("child\n")
+    before = contents(project.folder)
+    done = project.resumer("verify", "job.yaml", "--local", "--json", "--steps", "6", status=1)
+    assert contents(project.folder) == before and not list(own_home.rglob("runs.jsonl"))
+    assert "cannot be made sure of" in done.stderr.splitlines()[0]
+    verdict = json.loads(done.stdout)
+    assert (verdict["result"], verdict["identical"], verdict["difference"]) == ("not_restored", False, None)
+    assert [text.split()[0] for text in verdict["unrestored"]] == ["completed_steps"]

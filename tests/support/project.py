@@ -35,6 +35,13 @@ def copy_examples(folder, job=None):
         (folder / job).rename(folder / "job.yaml")
 
 
+def contents(folder):
+    return {
+        str(path.relative_to(folder)): (path.lstat().st_mode, path.is_file() and path.read_bytes())
+        for path in Path(folder).rglob("*")
+    }
+
+
 class Project:
     def __init__(self, folder, on_lab=False):
         self.folder, self.on_lab = Path(folder), on_lab
