@@ -185,7 +185,7 @@ class Launcher:
 
     @staticmethod
     def _kill_groups(pids: Iterable[int]) -> None:
-        for pid in filter(None, pids):
+        for pid in (each for each in pids if each > 1):  # Group 1 would mean every process.
             with contextlib.suppress(OSError):
                 os.killpg(pid, signal.SIGKILL)
 

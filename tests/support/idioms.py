@@ -108,3 +108,18 @@ def assert_differs_without(mechanism, folder, text, count=3, stops=STOPS):
     """`mechanism` is code that turns it off."""
     calm, stopped = both(folder, text, count, stops, SABOTAGE=mechanism)
     assert stopped.results != calm.results
+
+
+def assert_named(folder, text, *words, count=3, stops=STOPS, **more):
+    """It ends differently from the undisturbed run, is not called exact, and the words say why."""
+    calm, stopped = both(folder, text, count, stops, **more)
+    assert stopped.results != calm.results
+    assert stopped.status.exact is not True
+    for word in words:
+        assert word in stopped.unrestored
+    return calm, stopped
+
+
+def script(*parts):
+    """Each part may be indented by itself."""
+    return "\n".join(map(textwrap.dedent, parts))

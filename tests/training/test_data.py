@@ -1,0 +1,171 @@
+"""Ways in which scripts iterate their data, on three real ranks. Each is exact, or is named."""
+
+import pytest
+
+from tests.support import idioms
+
+SET_UP = """
+from tqdm import tqdm
+run, model, optimizer, loader = start()
+run.track(model=model, optimizer=optimizer)
+def step(x, y): return train(run, model, optimizer, x, y)
+"""
+
+COUNTING = """
+    for epoch in run.epochs(3):
+        for i, (x, y) in enumerate(run.batches(loader), start=epoch * len(loader)):
+            step(x, y / (1 + i))
+"""
+STREAMS = """
+    one, other = run.stream(loader), run.stream(batches(12, num_workers=1))
+    for _ in run.steps(12):
+        (x, y), (more, _), (most, _) = next(one), next(one), next(other)
+        step(x + more + most, y)
+"""
+PERSISTENT = """
+    class Reshuffling(IterableDataset):
+        epoch = -1
+        def __iter__(self):
+            self.epoch += 1
+            return ((4 * self.epoch + i, torch.randn(4)) for i in range(4))
+
+    loader = DataLoader(Reshuffling(), num_workers=1, persistent_workers=True)
+    for epoch in run.epochs(3):
+        for number, x in run.batches(loader):
+            assert number == run.step or "SABOTAGE" in os.environ
+            step(x, number / 10)
+"""
+EXACT = {
+    "enumerate with a start": COUNTING,
+    "enumerate around a progress bar": """
+        for epoch in run.epochs(3):
+            bar = tqdm(run.batches(loader))
+            for i, (x, y) in enumerate(bar, 1):
+                step(x, y / i)
+    """,
+    "streams": STREAMS,
+    "a stream zipped with the loop": """
+        other = run.stream(batches(12))
+        for epoch in run.epochs(3):
+            for (x, y), (more, _) in zip(run.batches(loader), other):
+                step(x + more, y)
+    """,
+    "a tracked sampler": """
+        class Curriculum(torch.utils.data.Sampler):
+            def __init__(self): self.random, self.reach = np.random.default_rng(run.rank), 4
+            def __len__(self): return 16
+            def __iter__(self):
+                self.reach = min(16, self.reach + 3)
+                return (int(self.random.integers(self.reach)) for _ in range(16))
+            def state_dict(self): return {"random": self.random.bit_generator.state, "reach": self.reach}
+            def load_state_dict(self, state):
+                self.random.bit_generator.state, self.reach = state["random"], state["reach"]
+
+        loader = DataLoader(loader.dataset, 4, sampler=Curriculum())
+        run.track(sampler=loader.sampler)
+        for epoch in run.epochs(3):
+            for x, y in run.batches(loader):
+                step(x, y)
+    """,
+    "a dataset that counts in tracked state": """
+        seen, rows = torch.zeros(16), loader.dataset
+        class Counted(Dataset):
+            def __len__(self): return 16
+            def __getitem__(self, i):
+                seen[i] += 1
+                return rows[i]
+
+        run.track(seen=seen)
+        for epoch in run.epochs(3):
+            for x, y in run.batches(DataLoader(Counted(), 4)):
+                step(x, y)
+        assert seen.eq(3).all()
+    """,
+    "a loader's own __iter__ and a changed collate_fn": """
+        class Scaled(DataLoader):
+            def __iter__(self): return (100 * batch for batch in super().__iter__())
+
+        plain, scaled = DataLoader(range(2)), Scaled(range(2))
+        for epoch in run.epochs(3):
+            plain.collate_fn = scaled.collate_fn = lambda items, epoch=epoch: items[0] + 2 * epoch
+            for batch in run.batches(plain):
+                assert batch == run.batch + 2 * epoch
+                step(*loader.dataset[:4])
+            for batch in run.batches(scaled):
+                assert batch == 100 * (run.batch + 2 * epoch)
+                step(*loader.dataset[:4])
+    """,
+    "persistent workers that count epochs": PERSISTENT,
+}
+NAMED = {
+    "an endless generator": (
+        """
+        def forever():
+            while True:
+                yield from loader
+        endless = forever()
+        for _ in run.steps(12):
+            step(*next(endless))
+        """,
+        "endless = run.stream(loader)",
+    ),
+    "islice": (
+        """
+        for epoch in run.epochs(4):
+            for x, y in itertools.islice(run.batches(loader), 3):
+                step(x, y)
+        """,
+        "islice around the loop at train.py",
+    ),
+    "zip": (
+        """
+        other = batches()
+        for epoch in run.epochs(3):
+            for (x, y), (more, _) in zip(run.batches(loader), other):
+                step(x + more, y)
+        """,
+        "run.stream",
+    ),
+}
+
+
+def whole(text):
+    return idioms.script(SET_UP, text, "result(model, run.step)")
+
+
+@pytest.mark.parametrize("text", EXACT.values(), ids=EXACT)
+def test_exact(tmp_path, text):
+    idioms.assert_exact(tmp_path, whole(text), stops=[2, 7, 8])
+
+
+@pytest.mark.parametrize(("text", "advice"), NAMED.values(), ids=NAMED)
+def test_named_in_the_first_attempt_and_after_a_resume(tmp_path, text, advice):
+    calm, _ = idioms.assert_named(tmp_path, whole(text), advice, stops=[5])
+    assert advice in calm.logs[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "off"),
+    [
+        (COUNTING, "from resumer.training import wrapping; wrapping.set_count = lambda *_: True"),
+        (STREAMS, "from resumer.training.data import stream; stream.Stream.restore = lambda *_: None"),
+        (
+            PERSISTENT,
+            "from resumer.training.data import streamed; streamed.Replaying.keeps_workers = "
+            "lambda self, context: not os.path.exists('STOPS-7-0')",
+        ),
+    ],
+    ids=["enumerate", "streams", "persistent workers"],
+)
+def test_the_run_differs_when_a_mechanism_is_off(tmp_path, text, off):
+    idioms.assert_differs_without(off, tmp_path, whole(text), stops=[7])
+
+
+def test_training_outside_resumers_loops_is_warned_of(tmp_path):
+    text = """
+        for epoch in run.epochs(2):
+            pass
+        for x, y in loader:
+            step(x, y)
+    """
+    assert "in a loop that is not resumer's" in idioms.run(tmp_path, whole(text), 1).logs[0]

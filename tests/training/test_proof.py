@@ -1,0 +1,72 @@
+"""A step that two attempts both make must give the same bits in each."""
+
+import pytest
+
+from resumer.training.checkpointer import last_step
+from tests.support import idioms, toy
+
+TEXT = """
+    run, model, optimizer, loader = start(every="4 steps", prove={prove})
+    run.track(model=model, optimizer=optimizer)
+    for epoch in run.epochs(3):
+        for x, y in run.batches(loader):
+            run.log(loss=train(run, model, optimizer, x, y * {scale}))
+            {more}
+    result(model)
+"""
+HIDDEN = "(1 + os.path.exists('STOPS-6-0') * len(os.listdir('run/attempts')) * (run.rank == 2))"
+
+
+def text(prove=True, scale=1, more=""):
+    return TEXT.format(prove=prove, scale=scale, more=more)
+
+
+def proofs(outcome):
+    return [attempt.proof for attempt in outcome.status.attempts]
+
+
+def test_a_stop_trains_one_step_more_and_the_resume_matches_it(tmp_path):
+    stopped = idioms.assert_exact(tmp_path, text(), stops=[2, 6])
+    assert proofs(stopped) == [None, "matched", "matched"]
+    assert (tmp_path / "stopped/run/metrics.jsonl").read_text() == (
+        tmp_path / "calm/run/metrics.jsonl"
+    ).read_text()
+
+
+def test_a_difference_that_no_variable_shows_is_found(tmp_path):
+    stopped = idioms.run(tmp_path, text(scale=HIDDEN), stops=[6])
+    assert (proofs(stopped), stopped.status.exact) == ([None, "differed"], False)
+    assert "step 7 gave other weights" in stopped.status.progress.inexact[0]
+
+
+def test_without_the_proof_it_is_not(tmp_path):
+    stopped = idioms.run(tmp_path, text(prove=False, scale=HIDDEN), stops=[6])
+    assert (proofs(stopped), stopped.status.exact) == ([None, None], True)
+
+
+def test_the_steps_that_are_redone_after_a_kill_prove_it_unasked(tmp_path):
+    waiting = "if run.step == 3: run.save(wait=True)"
+    stopped = idioms.assert_exact(tmp_path, text(prove=False, more=waiting), stops=[], kills=[7])
+    assert proofs(stopped) == [None, "matched"]
+
+
+def test_a_kill_in_the_extra_step_loses_nothing(tmp_path):
+    stopped = idioms.run(tmp_path, text(), stops=[6], kills=[7])
+    assert "resuming from step 6" in stopped.logs[1]
+    assert (proofs(stopped), stopped.status.exact) == ([None, None], True)
+    assert 6 in toy.steps_saved(tmp_path / "run")
+
+
+def test_with_too_little_time_it_is_left_out(tmp_path):
+    hurried = "from resumer.training.checkpointer import last_step; last_step.LONGEST_SECONDS = 0"
+    stopped = idioms.run(tmp_path, text(), stops=[6], SABOTAGE=hurried)
+    assert "too little time" in stopped.logs[0]
+    assert (proofs(stopped), stopped.status.exact) == ([None, None], True)
+
+
+@pytest.mark.parametrize(
+    ("elapsed", "iteration", "grace", "fits"),
+    [(5, 2, 30, True), (19, 2, 30, False), (5, 10, 30, False), (5, 10, None, True), (5, 100, 3600, False)],
+)
+def test_the_extra_step_must_fit_well_within_the_grace_time(elapsed, iteration, grace, fits):
+    assert last_step.fits(elapsed, iteration, grace) is fits
