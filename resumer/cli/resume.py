@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 from argparse import Namespace
-from typing import TYPE_CHECKING
 
 from resumer.cli.submit import follow_up
-
-if TYPE_CHECKING:
-    pass
 
 
 def main(arguments: Namespace) -> int:

@@ -33,7 +33,7 @@ def install(run: Path, node_folder: str) -> base.Undo:
     os.makedirs(temporary := os.path.join(node_folder, "tmp"), exist_ok=True)
     os.environ["TMPDIR"], tempfile.tempdir = temporary, None
     sys.dont_write_bytecode = True
-    writable = [os.path.realpath(each) for each in (run, node_folder, *_caches())]
+    writable = [os.path.realpath(each) for each in (str(run), node_folder, *_caches())]
     overlay = Overlay(os.path.join(writable[0], "overlay"), writable)
     if landlock.available():
         landlock.allow_writes_only_in([*writable, "/dev", "/proc"])

@@ -66,8 +66,9 @@ def install(overlay: Overlay) -> base.Undo:
 
     undo.callback(base.replace(io, "open", open_file))
     undo.callback(base.replace(builtins, "open", open_file))
+    everything: dict[str, Any] = {**functions, "open": open_file}
     if accessor := getattr(pathlib, "_normal_accessor", None):  # Python 3.10 holds on to the originals.
-        for name, function in {**functions, "open": open_file}.items():
+        for name, function in everything.items():
             if hasattr(accessor, name):
                 undo.callback(base.replace(accessor, name, function))
     sys.meta_path.insert(0, finder := _AfterImport(paths, undo))
