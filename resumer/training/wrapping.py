@@ -67,12 +67,8 @@ def find(iterator: object, caller: object) -> Wrapping:
             known[id(frame.f_locals.get(frame.f_code.co_varnames[0]))] = one_to_one
         if package not in _PROGRESS_BARS and not frames.is_script(frame):
             wrapping.stateful.append(f"{package}'s {frame.f_code.co_name}")
-    # Wrappers are made after what they wrap, so the young objects are enough, and take a hundredth of the time.
-    objects = gc.get_objects(0) + gc.get_objects(1)
-    if not one_to_one or not any(each is iterator for each in objects):
-        objects = gc.get_objects()
     candidates = []
-    for each in objects:
+    for each in _made_after(iterator) if one_to_one else gc.get_objects():
         if type(each) is types.GeneratorType:
             if layers and each.gi_running and id(each.gi_frame) in layers:
                 known[id(each)] = layers[id(each.gi_frame)]
@@ -90,6 +86,16 @@ def find(iterator: object, caller: object) -> Wrapping:
             elif not _is_stateless(wrapper, inputs, known):
                 wrapping.stateful.append(type(wrapper).__name__)
     return wrapping
+
+
+def _made_after(iterator: object) -> list[Any]:
+    """Wrappers are made after what they wrap, so a few young objects are enough. All take a tenth of a second."""
+    youngest = gc.get_objects(0)  # In the order in which they were made
+    for count, each in enumerate(reversed(youngest)):
+        if each is iterator:
+            return youngest[len(youngest) - count :]
+    young = gc.get_objects(1)
+    return youngest + young if any(each is iterator for each in young) else gc.get_objects()
 
 
 def _is_wrapper(frame: types.FrameType) -> bool:

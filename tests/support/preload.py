@@ -1,6 +1,7 @@
 """Imported once by the fork server that test ranks come from."""
 
 import contextlib
+import gc
 import importlib
 import os
 
@@ -9,3 +10,5 @@ os.environ["OMP_NUM_THREADS"] = "1"
 for name in ("torch._dynamo", "resumer.training.start", "resumer.lightning", "transformers.trainer"):
     with contextlib.suppress(ImportError):  # The core's tests need no framework.
         importlib.import_module(name)
+
+gc.freeze()  # Or each rank would copy every page that a look at its objects touches.
