@@ -15,6 +15,9 @@ from resumer.exactness.describe import FLAGS, MAYBE_CLOCK, WALL_CLOCK, Descripti
 
 Digests = dict[int, int]
 
+VERSION = 1
+"""Raise it when a value's digest changes. Descriptions of two versions are not compared."""
+
 
 @dataclass(frozen=True)
 class Finding:

@@ -73,6 +73,8 @@ class Known:
     """The ids of tracked modules. Their weights and buffers are checked as they are read."""
     variables: Container[tuple[types.CodeType | None, str]]
     """The tracked variables, by their function's code, or None for a global."""
+    attributes: Container[tuple[int, str]]
+    """The tracked attributes, by the id of the object that has them."""
     more: Mapping[str, object]
     """Objects to describe even if no variable leads to them."""
 
@@ -104,9 +106,12 @@ class _Walk:
         self.followed: set[object] = set()
         self.scopes: list[Scope] = []
         self.scalars_left = MAX_SCALARS
+        self.assigned: frozenset[str] = frozenset()
+        """The attributes that the script assigns, on whatever object."""
 
     def run(self, scopes: list[Scope], at_end: bool) -> Description:
         self.scopes = scopes
+        self.assigned = frozenset().union(*(_assigned_in(each.code.co_filename) for each in scopes))
         for each in scopes:
             surely = each.live(at_end=at_end, loops_run=True)
             for name in sorted(each.live(at_end=at_end)):
@@ -200,8 +205,8 @@ class _Walk:
         if value is UNBOUND:
             self.record(item, 0, "unbound")
             return
-        tracked_attribute = (item.root.code, item.name) in self.known.variables
-        if tracked_attribute or (id(value) in self.known.covered and cls not in SCALARS):
+        tracked_variable = (item.root.code, item.name) in self.known.variables
+        if tracked_variable or (id(value) in self.known.covered and cls not in SCALARS):
             item = item._replace(covered=True)
         if (digest := self.digests.of(value)) is not None:
             self.record(item, digest)
@@ -307,15 +312,22 @@ class _Walk:
                 if name in kind.assigned - {"state", "param_groups"}
             }
         folded = not file and len(self.found.entries) > DETAILED_NAMES
-        for name, each in parts.attributes(found, kind, is_module):
+        assigned, names = self.assigned | _assigned_in(file) if file else self.assigned, []
+        for name, each in parts.attributes(found, kind, is_module, assigned):
             if (name == "training" and item.in_model) or (file and scope.is_clock(f".{name}", each, file)):
                 continue
             if file or name[:1] != "_":
-                summary.append(name)
+                names.append(name)
             if folded and type(each) in SCALARS:
                 summary.append(each)
             else:
-                self.child(item, f"{item.name}.{name}", each, (file, name) if file else None)
+                owner = item._replace(covered=True) if (id(value), name) in self.known.attributes else item
+                self.child(owner, f"{item.name}.{name}", each, (file, name) if file else None)
+        summary += sorted(names)
+        if self.only is not None:  # An attribute that training had added is missing after the restore.
+            for name in sorted((assigned | kind.assigned).difference(found, *_children_of(found, is_module))):
+                if self.key(item.root, f"{item.name}.{name}") in self.only:
+                    self.child(item, f"{item.name}.{name}", UNBOUND, (file, name) if file else None)
 
     def module(self, item: _Item, found: dict[str, Any]) -> None:
         unsaved = found.get("_non_persistent_buffers_set", ())
@@ -323,6 +335,15 @@ class _Walk:
             for name, each in found.get(group, {}).items():
                 if group == "_modules" or not item.in_model or name in unsaved:
                     self.child(item, f"{item.name}.{name}", each)
+
+
+@functools.cache
+def _assigned_in(file: str) -> frozenset[str]:
+    return frozenset(name[1:] for name in source.read(file).assigned)
+
+
+def _children_of(found: dict[str, Any], is_module: bool) -> list[Iterable[str]]:
+    return [found.get(group, ()) for group in ("_modules", "_parameters", "_buffers") if is_module]
 
 
 def where_defined(entry: Entry) -> str:

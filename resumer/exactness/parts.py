@@ -10,7 +10,7 @@ import itertools
 import operator
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -128,14 +128,19 @@ def fields(value: object, kind: Kind) -> dict[str, Any]:
     return found
 
 
-def attributes(found: dict[str, Any], kind: Kind, is_module: bool) -> Iterator[tuple[str, Any]]:
-    """A library's private attributes are its book-keeping, unless they are modules or generators."""
+def attributes(
+    found: dict[str, Any], kind: Kind, is_module: bool, assigned: Container[str]
+) -> Iterator[tuple[str, Any]]:
+    """A library's private attributes are its book-keeping, unless they are modules or generators.
+
+    `assigned` has the names of the attributes that the script assigns outside the class.
+    """
     for name, value in found.items():
         if type(name) is not str or (is_module and name in _MODULE_FIELDS):
             continue
         if is_module and not {f"{name}_orig", f"{name}_g"}.isdisjoint(found.get("_parameters", ())):
             continue  # Weight normalization and pruning compute it anew for each forward pass.
-        if name in kind.assigned:
+        if name in kind.assigned or name in assigned:
             yield name, value
         elif kind.harmless:
             continue

@@ -82,7 +82,8 @@ class Auditor:
             differing = {key: digest for key, digest in mine.items() if first.get(key) != digest}
             return {str(group.rank): audit.pack(differing)} if differing else {}
         moved = {key: 0 for key, digest in mine.items() if (self._first or {}).get(key) != digest}
-        return {"0": audit.pack(mine), "moved": audit.pack(moved), "inputs": self.inputs.get()}
+        packed = {"0": audit.pack(mine), "moved": audit.pack(moved)}
+        return {**packed, "version": audit.VERSION, "inputs": self.inputs.get()}
 
     def compare(self, manifest: Manifest, loader: object, *, at_end: bool) -> None:
         """After a restore, at the boundary of the save. A checkpoint of format 1 has nothing to compare with."""
@@ -92,7 +93,7 @@ class Auditor:
                 f"the script's variables could not be looked at when step {step} was saved."
             )
         resized = manifest.processes != group.size
-        if "0" not in record or (resized and group.rank):
+        if record.get("version") != audit.VERSION or (resized and group.rank):
             return
         with self._looking(resuming=True):
             then = audit.unpack(record["0"]) | audit.unpack(record.get(str(group.rank), ""))
@@ -261,7 +262,8 @@ class Auditor:
             for each in (one, getattr(one, "dataset", None), *base.samplers_of(one))
         ]
         covered = untracked.reachable([*whole, *self.restored_too()]) | set(map(id, [*weights, *data]))
-        return Known(covered, set(map(id, modules)), set(tracked.variables.tracked()), loaders | self.more)
+        variables, attributes = set(tracked.variables.tracked()), set(tracked.variables.attributes())
+        return Known(covered, set(map(id, modules)), variables, attributes, loaders | self.more)
 
     @contextlib.contextmanager
     def _looking(self, *, resuming: bool = False) -> Iterator[None]:

@@ -69,7 +69,7 @@ class Outcome:
 
 
 def write(folder, text):
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     (script := folder / "train.py").write_text(PREAMBLE + textwrap.dedent(text))
     return script
 

@@ -27,6 +27,7 @@ HIDING_PLACES = {
         "model.module.temperature = 1.0",
         "model.module.temperature *= 0.9; " + STEP.format("model.module.temperature"),
     ),
+    "model.heat": ("", "model.heat = getattr(model, 'heat', 1) / 2; " + STEP.format("model.heat")),
     "model.module[2].p": ("", "model.module[2].p += 0.05; " + STEP.format(1)),
     "history": ("history = {'losses': [1]}", f"history['losses'].append({STEP.format('len(history[k])')})"),
     "Meter.total": ("class Meter:\n    total = 0", "Meter.total += 1; " + STEP.format("Meter.total")),

@@ -2,6 +2,7 @@
 
 import pytest
 
+from resumer.reports.status import as_json
 from resumer.training.checkpointer import last_step
 from tests.support import idioms, toy
 
@@ -22,7 +23,7 @@ def text(prove=True, scale=1, more=""):
 
 
 def proofs(outcome):
-    return [attempt.proof for attempt in outcome.status.attempts]
+    return [attempt["proof"] for attempt in as_json(outcome.status)["attempts"]]
 
 
 def test_a_stop_trains_one_step_more_and_the_resume_matches_it(tmp_path):

@@ -94,7 +94,7 @@ MORE = {
         more, extra = {"state": {"recent": recent, "seen": seen}}, lambda: [len(seen)]
         def step(x, y):
             lr.fill_(0.1 / (run.step + 1))
-            recent.append(train(run, model, optimizer, x, y * (1 + sum(recent))))
+            recent.append(train(run, model, optimizer, x, y + sum(recent) / 9))
             seen.add(run.step)
         """,
     ),

@@ -98,6 +98,12 @@ class Variables(Container):
             own = frames.own_names(code := caller.frame.f_code)
             yield from ((code if name.partition(".")[0] in own else None, name) for name in caller.values())
 
+    def attributes(self) -> Iterator[tuple[int, str]]:
+        """Each attribute's name, with the id of the object that has it."""
+        for caller in self._callers.values():
+            for owner, _, attribute in (name.rpartition(".") for name in caller.names if "." in name):
+                yield id(caller.value(owner, Scope(caller.frame))), attribute
+
     def restore(self, value: Any, guide: Guide) -> None:
         for key, caller in self._callers.items():
             scope, saved = Scope(caller.frame), value.get(key, {})
