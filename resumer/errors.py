@@ -24,6 +24,10 @@ class Refused(ResumerError):
     """Going on would silently change or lose the run. A retry cannot help."""
 
 
+class BadNode(ResumerError):
+    """This node cannot do its part, though another may."""
+
+
 class Damaged(ResumerError):
     """A stored file is not what was written. An I/O error is never reported as this."""
 

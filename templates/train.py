@@ -15,7 +15,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=3)
     args = parser.parse_args()
 
-    run = resumer.start(seed=0)
+    run = resumer.start(seed=0, deterministic=True)
 
     points = torch.randn(4096, 2)
     data = TensorDataset(points, (points.norm(dim=1) < 1.2).long())  # inside or outside a circle?

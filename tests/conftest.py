@@ -22,14 +22,6 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group("lab"))
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import torch
-
-        if not torch.cuda.is_available():
-            pytest.skip("there is no CUDA device")
-
-
 @pytest.fixture(autouse=True)
 def own_home(tmp_path_factory, monkeypatch):
     home = tmp_path_factory.mktemp("home")

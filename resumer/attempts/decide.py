@@ -73,8 +73,11 @@ def decide(facts: Facts, history: History, retries: int | None) -> Decision:
 
 
 def _failed(facts: Facts, history: History, retries: int) -> Decision:
-    reason = Reason.HUNG if facts.ranks == Kind.HUNG else Reason.CRASHED
-    after = _blamed(replace(history, failures=history.failures + 1), facts.suspect)
+    reason = {Kind.HUNG: Reason.HUNG, Kind.BAD_NODE: Reason.NODE_FAILURE}.get(facts.ranks, Reason.CRASHED)
+    after = replace(history, failures=history.failures + 1)
+    if facts.ranks == Kind.BAD_NODE and facts.suspect is None:
+        return Decision(Action.FAIL, reason, after, "The job has no other node to go to.")
+    after = _blamed(after, facts.suspect, FAILURES_TO_EXCLUDE if facts.ranks == Kind.BAD_NODE else 1)
     if after.failures > retries:
         tries = "once" if after.failures == 1 else f"{after.failures} times in a row"
         return Decision(Action.FAIL, reason, after, f"The run failed {tries}, and retries is {retries}.")
@@ -93,9 +96,9 @@ def _interrupted(facts: Facts, history: History, reason: Reason) -> Decision:
     return Decision(Action.FAIL, reason, history, why)
 
 
-def _blamed(history: History, node: str | None) -> History:
+def _blamed(history: History, node: str | None, weight: int = 1) -> History:
     if node is None or node in history.excluded:
         return history
-    blame = {**history.blame, node: history.blame.get(node, 0) + 1}
+    blame = {**history.blame, node: history.blame.get(node, 0) + weight}
     excluded = [*history.excluded, node] if blame[node] >= FAILURES_TO_EXCLUDE else history.excluded
     return replace(history, blame=blame, excluded=excluded)

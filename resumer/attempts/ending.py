@@ -20,6 +20,8 @@ class Kind(Text):
     REFUSED = "refused"
     LOST = "lost"
     """A node stopped answering."""
+    BAD_NODE = "bad_node"
+    """A node cannot start its ranks, as when a GPU is missing."""
 
 
 @dataclass(frozen=True)

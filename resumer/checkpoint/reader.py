@@ -15,8 +15,9 @@ from resumer.checkpoint import check
 from resumer.checkpoint.format import tensors
 from resumer.checkpoint.format.decode import dtype_named
 from resumer.checkpoint.format.manifest import Manifest, file_name
-from resumer.checkpoint.format.rankfile import INDEX, Block, RankFile, adjacent
+from resumer.checkpoint.format.rankfile import BLOCK, INDEX, Block, RankFile, adjacent, over
 from resumer.checkpoint.writer import MAX_INFLATION, OWN
+from resumer.device.base import HOST
 from resumer.errors import Damaged
 from resumer.rundir import files
 
@@ -131,13 +132,14 @@ class Checkpoint:
         check.in_parallel(self._read, batches)
 
     def _read(self, work: tuple[RankFile, list[_Read]]) -> None:
+        spare = memoryview(bytearray(0 if all(tensor.is_cpu for _, tensor, _ in work[1]) else BLOCK))
+
         def groups() -> Iterator[list[tuple[Block, memoryview]]]:
             for reads in adjacent(work[1], lambda read: read[0]):
+                places = over(spare, [block for block, _, _ in reads])
                 group = [
-                    (block, tensors.memory(tensor)[offset : offset + block.size])
-                    if tensor.is_cpu
-                    else (block, memoryview(bytearray(block.size)))
-                    for block, tensor, offset in reads
+                    (block, tensors.memory(tensor)[offset : offset + block.size]) if tensor.is_cpu else place
+                    for (block, tensor, offset), place in zip(reads, places, strict=True)
                 ]
                 yield group
                 for (_, tensor, offset), (_, view) in zip(reads, group, strict=True):
@@ -147,14 +149,16 @@ class Checkpoint:
         work[0].read(groups())
         self.beat()
 
-    def on_demand(self, index: Index) -> Mapping[str, torch.Tensor]:
-        """The index's tensors on the CPU, each read when it is first asked for."""
+    def on_demand(self, index: Index, device: torch.device = HOST) -> Mapping[str, torch.Tensor]:
+        """The index's tensors, each read when it is first asked for. Those that were on a device go to this one."""
         checkpoint = self
 
         class Tensors(dict[str, torch.Tensor]):
             def __missing__(self, name: str) -> torch.Tensor:
                 stored = index.tensors[name]
-                self[name] = tensor = tensors.allocate(stored.shape, stored.dtype, torch.device("cpu"))
+                self[name] = tensor = tensors.allocate(
+                    stored.shape, stored.dtype, HOST if stored.on_cpu else device
+                )
                 checkpoint.fill([(stored, tensor)])
                 return tensor
 

@@ -8,30 +8,36 @@ fingerprint taken at the checkpoint's step, so a script that changes them sooner
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
+from resumer import device as devices
 from resumer.checkpoint.format import tensors
 from resumer.checkpoint.format.direct_io import PAGE
 from resumer.checkpoint.format.rankfile import BLOCK, blocks_of, checksum
 from resumer.checkpoint.writer import Changed, FilePlan, Piece
+from resumer.device.base import Device
 
 LEAST_LATE_BYTES = 64 * 1024
 
 
 class Staging:
+    """One buffer in host memory, which every background save of an attempt uses."""
+
     def __init__(self) -> None:
-        self._buffer = torch.empty(0, dtype=torch.uint8)
+        self._buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self._unpin: Callable[[], object] = lambda: None
         self._late: list[tuple[Piece, int]] = []
         self._placed: list[tuple[Piece, int]] = []
-        self._stream: torch.cuda.Stream | None = None
 
     def begin(self, files: Sequence[FilePlan], *, late: bool) -> None:
         """On the training thread: copy all that cannot wait, and take the checksums of the rest."""
         pieces = [piece for file in files for piece in file.pieces]
-        device = next((piece.tensor.device for piece in pieces if piece.tensor.is_cuda), None)
-        self._reserve(sum(piece.stop - piece.start for piece in pieces) + PAGE * len(files), bool(device))
+        used = [
+            devices.of(each) for each in {piece.tensor.device for piece in pieces if not piece.tensor.is_cpu}
+        ]
+        self._reserve(sum(piece.stop - piece.start for piece in pieces) + PAGE * len(files), used)
         view, offset = tensors.memory(self._buffer), 0
         self._late, self._placed = [], []
         for file in files:
@@ -47,20 +53,18 @@ class Staging:
                 self._placed.append((piece, offset))
                 offset += length
             file.copy = view[start:offset]
-        if device:
-            torch.cuda.current_stream(device).synchronize()
-            self._stream = self._stream or torch.cuda.Stream(device)
+        for device in used:
+            device.synchronize()
 
     def finish(self) -> None:
         """On the saving thread: copy the rest, and give every piece its checksums. Raises Changed."""
-        on_device = [(piece, offset) for piece, offset in self._late if not piece.tensor.is_cpu]
-        if on_device and self._stream:
-            with torch.cuda.stream(self._stream):
-                for piece, offset in on_device:
+        for device in {piece.tensor.device for piece, _ in self._late if not piece.tensor.is_cpu}:
+            there = [(piece, offset) for piece, offset in self._late if piece.tensor.device == device]
+            with devices.of(device).side_stream():
+                for piece, offset in there:
                     self._from_device(piece, offset)
-                now = tensors.fingerprint_all({piece.entry: piece.tensor for piece, _ in on_device})
-            self._stream.synchronize()
-            for piece, _ in on_device:
+                now = tensors.fingerprint_all({piece.entry: piece.tensor for piece, _ in there})
+            for piece, _ in there:
                 if now[piece.entry] != piece.fingerprint:
                     raise Changed(piece.entry)
         for piece, offset in self._late:
@@ -73,15 +77,13 @@ class Staging:
     def _copy_of(self, piece: Piece, offset: int) -> memoryview:
         return tensors.memory(self._buffer)[offset : offset + piece.stop - piece.start]
 
-    def _reserve(self, size: int, pinned: bool) -> None:
+    def _reserve(self, size: int, used: Sequence[Device]) -> None:
         if len(self._buffer) < size:
-            self._buffer = torch.empty(0, dtype=torch.uint8)
-            size += 64 * 1024  # so that a slowly growing list does not cost a new buffer every time
-            self._buffer = (
-                torch.empty(size, dtype=torch.uint8, pin_memory=True)
-                if pinned
-                else tensors.allocate([size], torch.uint8, torch.device("cpu"))
-            )
+            self._unpin()
+            self._buffer = self._buffer.new_empty(0)
+            # A little more, so that a slowly growing list does not cost a new buffer every time.
+            self._buffer = tensors.host_buffer(size + 64 * 1024)
+            self._unpin = used[0].pin(self._buffer) if used else lambda: None
 
     def _put_off(self, piece: Piece, offset: int) -> None:
         if piece.sums is None and piece.tensor.is_cpu:
@@ -90,7 +92,7 @@ class Staging:
 
     def _from_device(self, piece: Piece, offset: int) -> None:
         source = tensors.as_bytes(piece.tensor)[piece.start : piece.stop]
-        self._buffer[offset : offset + len(source)].copy_(source, non_blocking=piece.tensor.is_cuda)
+        devices.of(source.device).copy_to_host(source, self._buffer[offset : offset + len(source)])
 
     def _from_memory(self, piece: Piece, offset: int) -> None:
         assert piece.sums is not None
@@ -104,4 +106,4 @@ class Staging:
 
 
 def _can_be_checked(piece: Piece) -> bool:
-    return piece.tensor.is_cpu or (piece.tensor.is_cuda and piece.fingerprint is not None)
+    return piece.tensor.is_cpu or piece.fingerprint is not None

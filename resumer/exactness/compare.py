@@ -62,7 +62,7 @@ _WITHOUT_RESUME = {
     ),
     "reduced gradient": (
         "the backend adds in a varying order",
-        "with NCCL, set NCCL_ALGO and NCCL_PROTO in env",
+        "set `reduction: ordered` in the job file",
     ),
 }
 _OTHERWISE = (

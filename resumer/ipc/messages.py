@@ -40,6 +40,14 @@ class RankReport(msgspec.Struct, frozen=True):
     stack: str | None = None
 
 
+class Waiting(msgspec.Struct, frozen=True):
+    """How far one rank had got with its collectives."""
+
+    collectives: int = 0
+    timed_out: bool = False
+    """The backend gave up waiting for another rank."""
+
+
 class _Message(msgspec.Struct, frozen=True, tag_field="kind", tag=str.lower):
     """A lead that is running starts the supervisors of a newer release, so names and fields must stay."""
 
@@ -62,6 +70,7 @@ class Pulse(_Message, frozen=True):
     saving: bool = False
     beats: int = 0
     moves: int = 0
+    timed_out: bool = False
 
 
 class Signal(_Message, frozen=True):
@@ -75,6 +84,8 @@ class Ended(_Message, frozen=True):
 
     ranks: list[RankReport]
     problem: str | None
+    waiting: list[Waiting] = []
+    """For each of `ranks`. A lead of the first release refuses a report with more fields."""
 
 
 class Go(_Message, frozen=True):

@@ -45,6 +45,8 @@ class Slot(enum.IntEnum):
     """The part of SAVING in which the rank waits for storage, and not for other ranks."""
     RESTORING = 12
     """A checkpoint was selected, and the script has not yet reached the point where it was saved."""
+    COLLECTIVES = 13
+    """How many the rank has entered. Updated while it makes no step."""
 
 
 class Outcome(enum.IntEnum):
@@ -55,6 +57,7 @@ class Outcome(enum.IntEnum):
     STOPPED = 2
     RAISED = 3
     REFUSED = 4
+    BAD_NODE = 5
 
 
 class RankStatus:

@@ -98,6 +98,11 @@ class Job:
     prove: bool = _key(
         False, "On a stop, train one step more, for the resume to compare with.", values.switch
     )
+    reduction: str = _key(
+        "backend",
+        "Who orders the sum of gradients: backend, or ordered for the same bits on any nodes.",
+        lambda t: values.choice(t, "backend", "ordered"),
+    )
     logical_ranks: int | None = _key(None, "A world size that holds on any number of nodes.", values.positive)
     resize: str = _key(
         "refuse",

@@ -14,7 +14,7 @@ from __future__ import annotations
 import functools
 import gc
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -59,7 +59,7 @@ def rebuild(ddp: Any) -> None:
         ddp.reducer._set_mixed_precision_param_dtype(ddp.mixed_precision.param_dtype)
     hooks, ddp._comm_hooks = ddp._comm_hooks, []
     for hook, state in hooks:
-        ddp.register_comm_hook(state, hook)
+        DistributedDataParallel.register_comm_hook(ddp, state, hook)
     ddp.reducer._push_all_rebuilt_params()
     ddp._has_rebuilt_buckets = ddp.reducer._rebuild_buckets()
 
@@ -74,8 +74,13 @@ class Wrappers:
         return (ddp for reference in self.found if (ddp := reference()) is not None)
 
 
-def install(wrappers: Wrappers, *, fix: bool, search: bool) -> base.Undo:
-    """Collect each new wrapper, and with `search` those that exist. With `fix`, fix their buckets."""
+def install(
+    wrappers: Wrappers, *, fix: bool, search: bool, then: Callable[[Any], None] = lambda _: None
+) -> base.Undo:
+    """Collect each new wrapper, and with `search` those that exist. With `fix`, fix their buckets.
+
+    `then` is called with each.
+    """
     if fix:
         base.require(DistributedDataParallel, *_DDP_NAMES)
         base.require(torch.distributed.Reducer, *_REDUCER_NAMES)  # type: ignore[attr-defined]
@@ -85,6 +90,7 @@ def install(wrappers: Wrappers, *, fix: bool, search: bool) -> base.Undo:
         wrappers.found.append(weakref.ref(ddp))
         if fix and _regroups(ddp):
             rebuild(ddp)
+        then(ddp)
 
     @functools.wraps(construct)
     def construct_and_adopt(ddp: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
@@ -95,6 +101,15 @@ def install(wrappers: Wrappers, *, fix: bool, search: bool) -> base.Undo:
         if issubclass(type(each), DistributedDataParallel):
             adopt(each)
     return base.replace(DistributedDataParallel, "__init__", construct_and_adopt)
+
+
+def register_only_hook(ddp: Any, hook: Callable[..., Any], refuse: Callable[..., None]) -> None:
+    """`refuse` is called if the wrapper has a communication hook, now or later."""
+    base.require(ddp, "_comm_hooks", "_register_builtin_comm_hook")
+    if ddp._comm_hooks:
+        refuse()
+    ddp.register_comm_hook(None, hook)
+    vars(ddp).update(register_comm_hook=refuse, _register_builtin_comm_hook=refuse)
 
 
 def hook_states(ddp: Any) -> list[Any]:

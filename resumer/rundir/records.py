@@ -177,6 +177,7 @@ class Settings:
     gpus: bool | None = None
     """Whether the job asked for GPUs. None: use them if there are any."""
     prove: bool = _DEFAULTS.prove
+    reduction: str = _DEFAULTS.reduction
     env: dict[str, str] | None = None
     """The job's own variables, less the secret ones."""
 
@@ -194,6 +195,7 @@ class Settings:
             logical_ranks=job.logical_ranks,
             resize=job.resize,
             prove=job.prove,
+            reduction=job.reduction,
             **circumstances,
         )
 

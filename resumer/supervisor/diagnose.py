@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from resumer.attempts.ending import Ending, Kind
-from resumer.ipc.messages import RankReport
+from resumer.ipc.messages import RankReport, Waiting
 from resumer.ipc.processes import STOP_SIGNALS, signal_name
 from resumer.ipc.status_page import Outcome
 
@@ -18,15 +17,14 @@ _ECHO = re.compile(
     r"gloo/transport|Failed to recv|Socket closed|remote process exited"
 )
 _FULL_DISK = re.compile("No space left on device|Disk quota exceeded")
-_WAITING = re.compile(
-    r"/torch/(distributed|autograd|nn/parallel)/|/resumer/training/(coordination/|checkpointer/save)"
-)
 
 
 def ending(reports: Sequence[RankReport], problems: dict[str, str], *, stopping: bool) -> Ending:
     """`problems` are faults of whole nodes. `stopping`: a stop was asked for before anything failed."""
     if refusal := next((r for r in reports if r.outcome == Outcome.REFUSED), None):
         return Ending(Kind.REFUSED, refusal.error)
+    if unfit := next((r for r in reports if r.outcome == Outcome.BAD_NODE), None):
+        return Ending(Kind.BAD_NODE, unfit.error, unfit.rank, unfit.node)
     outcomes = {Outcome.FINISHED if r.status == 0 and not r.outcome else r.outcome for r in reports}
     if not problems and outcomes <= {Outcome.FINISHED, Outcome.STOPPED}:
         # A script's own handler may leave with status 0 long before the training is done.
@@ -69,36 +67,34 @@ def _death(report: RankReport) -> str:
     return f"was killed by {signal_name(-status)}." if status < 0 else f"ended with status {status}."
 
 
-def hang(reports: Sequence[RankReport], why: str) -> Ending:
-    stuck = [r for r in reports if r.stack is not None]
-    suspects = [r for r in stuck if r.frozen] or [r for r in stuck if not _WAITING.search(_place(r))]
-    if not suspects or len(suspects) == len(stuck):
-        places = Counter((r.step, main_stack(r)) for r in stuck)
-        rarest = min(places, key=lambda place: (places[place], place[0])) if len(places) > 1 else None
-        suspects = [r for r in stuck if (r.step, main_stack(r)) == rarest]
+def hang(reports: Sequence[RankReport], waiting: Mapping[int, Waiting], why: str) -> Ending:
+    """The rank that is behind is to blame, and never one that merely gave up waiting for it."""
     if left := [r for r in reports if r.stack is None and r.outcome == Outcome.FINISHED]:
         return Ending(
             Kind.HUNG, f"{why}. Rank {left[0].rank} ended, and others still wait for it.", left[0].rank
         )
+    places = {r.rank: (r.step, waiting.get(r.rank, Waiting()).collectives) for r in reports}
+    last = min(places.values(), default=None)
+    behind = [r for r in reports if places[r.rank] == last and not waiting.get(r.rank, Waiting()).timed_out]
+    frozen = [r for r in reports if r.frozen and not waiting.get(r.rank, Waiting()).timed_out]
+    suspects = frozen if 0 < len(frozen) < len(reports) else behind if len(set(places.values())) > 1 else []
     if not suspects:
-        where = f" All ranks are at:\n{main_stack(stuck[0])}" if stuck else ""
-        return Ending(Kind.HUNG, f"{why}.{where}")
+        stuck = next((r for r in reports if r.stack), None)
+        where = f" Rank {stuck.rank} is at:\n{main_stack(stuck)}" if stuck else ""
+        return Ending(Kind.HUNG, f"{why}. No rank is behind the others.{where}")
     first = suspects[0]
-    state = "was frozen at" if first.frozen else "is at"
-    error = (
-        f"{why}. The others wait for rank {first.rank} on {first.node}, which {state}:\n{main_stack(first)}"
+    more = f" and {len(suspects) - 1} more" if len(suspects) > 1 else ""
+    where = (
+        f", which {'was frozen' if first.frozen else 'is'} at:\n{main_stack(first)}" if first.stack else "."
     )
-    return Ending(Kind.HUNG, error, first.rank, first.node)
+    error = f"{why}. The others wait for rank {first.rank} on {first.node}{more}{where}"
+    return Ending(Kind.HUNG, error, first.rank, first.node if len({r.node for r in suspects}) == 1 else None)
 
 
 def main_stack(report: RankReport) -> str:
     """faulthandler lists the main thread last, and the innermost frame first."""
     lines = (report.stack or "").strip().rpartition("\n\n")[2].splitlines()[1:]
     return "\n".join(line for line in lines if not re.search(r"runpy|supervisor/rank\.py", line))
-
-
-def _place(report: RankReport) -> str:
-    return next((line for line in main_stack(report).splitlines() if "/threading.py" not in line), "")
 
 
 def all_stacks(reports: Sequence[RankReport]) -> str:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from resumer.attempts.ending import NEVER_RESTORED
 from resumer.ipc import processes
-from resumer.ipc.messages import RankReport
+from resumer.ipc.messages import RankReport, Waiting
 from resumer.ipc.status_page import ENV_ATTEMPT, ENV_FOLDER, Outcome, RankStatus, Slot
 from resumer.job import secrets
 from resumer.rundir import files
@@ -25,6 +25,9 @@ from resumer.supervisor.rank import STACK_SIGNAL, TICK_SECONDS
 # Only the agent, their parent, learns how ranks ended. These are the lines in which it says so.
 _FIRST_FAILURE = re.compile(r"failed \(exitcode: (-?\d+)\) local_rank: (\d+)")
 _GIVING_UP = re.compile(r"failed \(exitcode:|closing signal")
+_TIMEOUT = re.compile(
+    r"Watchdog caught collective operation timeout|Timed out waiting \d+ms for|dump signal due to a collective timeout"
+)
 
 
 def _prepare_agent() -> None:
@@ -57,7 +60,9 @@ class Launcher:
             *(f"--node-rank={self.node}", f"--master-addr={host}", f"--master-port={port}"),
             *("--max-restarts=0", f"--log-dir={self.folder}/torchrun", "--module", "resumer.supervisor.rank"),
         ]
-        env = {**os.environ, **launch.env, ENV_ATTEMPT: str(self.attempt.path), ENV_FOLDER: self.folder}
+        # On a timeout NCCL's flight recorder writes a file per rank, by default on the node's own disk.
+        env = {"TORCH_NCCL_DEBUG_INFO_TEMP_FILE": str(self.attempt.path / "nccl-trace-")}
+        env |= {**os.environ, **launch.env, ENV_ATTEMPT: str(self.attempt.path), ENV_FOLDER: self.folder}
         try:
             with self.attempt.node_log(self.node).open("ab") as log:
                 self.agent = subprocess.Popen(
@@ -89,6 +94,18 @@ class Launcher:
             return True
         vanished = any(page[Slot.PID] and processes.birth(page[Slot.PID]) is None for page in silent)
         return vanished and bool(_GIVING_UP.search(self._log()))  # `os._exit(0)` is no failure.
+
+    def waiting(self) -> list[Waiting]:
+        """NCCL aborts the process on a timeout, so only the rank's log tells that from a crash."""
+        first = self.node * len(self.pages)
+        texts = (
+            files.tail(self.attempt.rank_log(first + local), 32768) + files.tail(Path(page.error_file))
+            for local, page in enumerate(self.pages)
+        )
+        return [
+            Waiting(page[Slot.COLLECTIVES], bool(_TIMEOUT.search(text)))
+            for page, text in zip(self.pages, texts, strict=True)
+        ]
 
     def over(self) -> bool:
         if self.living():

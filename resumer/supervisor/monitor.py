@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from resumer.attempts.ending import Ending, Kind
 from resumer.ipc import messages
-from resumer.ipc.messages import Hello, Order, Pulse, RankReport
+from resumer.ipc.messages import Hello, Order, Pulse, RankReport, Waiting
 from resumer.ipc.processes import STOP_SIGNALS, signal_name
 from resumer.supervisor import diagnose
 from resumer.supervisor.watchdog import Watchdog
@@ -25,6 +25,8 @@ SILENT_SECONDS = 60.0
 SILENT_SECONDS_AT_THE_END = 10.0
 LAUNCH_SECONDS = 1800.0
 
+_TIMED_OUT = "a collective timed out"
+
 
 @dataclass
 class _Node:
@@ -34,6 +36,7 @@ class _Node:
     heard: float = 0.0
     reports: list[RankReport] | None = None
     problem: str | None = None
+    waiting: list[Waiting] = field(default_factory=list)
 
 
 class Monitor:
@@ -80,6 +83,7 @@ class Monitor:
             saving=any(each.saving for each in pulses),
             beats=sum(each.beats for each in pulses),
             moves=sum(each.moves for each in pulses),
+            timed_out=any(each.timed_out for each in pulses),
         )
 
     def stop(self, number: int | None = None) -> None:
@@ -103,8 +107,8 @@ class Monitor:
                 node.pulse = report
             case messages.Signal(number):
                 self.stop(number)
-            case messages.Ended(ranks, problem):
-                node.reports, node.problem = ranks, problem
+            case messages.Ended(ranks, problem, waiting):
+                node.reports, node.problem, node.waiting = ranks, problem, waiting
 
     def supervisors_exited(self, indexes: Sequence[int], status: int, output: str) -> None:
         """The process that carried these nodes has ended. `output` is the last that it printed."""
@@ -135,7 +139,7 @@ class Monitor:
         if self._launched and not self._killed:
             self.hang = self._watchdog.check(
                 self._clock, beats=pulse.beats, moves=pulse.moves, looping=pulse.looping
-            )
+            ) or (_TIMED_OUT if pulse.timed_out else None)
         due = self._kill_at is not None and self._clock >= self._kill_at
         spared = pulse.saving and not pulse.failed and not self.hang and not self._problems()
         if not self._killed and (self.hang or due) and not spared:
@@ -147,9 +151,15 @@ class Monitor:
         if self._verdict:
             return self._verdict
         ending = diagnose.ending(self.reports, self._problems(), stopping=self._stop_came_first)
-        if not self.hang or ending.kind in (Kind.FINISHED, Kind.REFUSED):
+        waiting = {
+            report.rank: each
+            for node in self.nodes
+            for report, each in zip(node.reports or [], node.waiting, strict=False)
+        }
+        timed_out = ending.kind == Kind.CRASHED and any(each.timed_out for each in waiting.values())
+        if not (self.hang or timed_out) or ending.kind in (Kind.FINISHED, Kind.REFUSED):
             return ending
-        return diagnose.hang(self.reports, self.hang)
+        return diagnose.hang(self.reports, waiting, self.hang or _TIMED_OUT)
 
     def _launch(self) -> None:
         self._launched = True

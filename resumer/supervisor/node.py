@@ -38,7 +38,7 @@ class Supervisor:
         self.signal_queue, self.index, self.ranks = signal_queue, index, ranks
         self.orders = messages.Reader(0)
         self.stop_signal: int | None = None
-        self.failed = self.ended = self.dismissed = False
+        self.failed = self.timed_out = self.ended = self.dismissed = False
         self.orphaned_at: float | None = None
         self.idle_since: float | None = None
         self.last_pulse: tuple[float, object] = (0.0, None)
@@ -72,7 +72,7 @@ class Supervisor:
     def watch(self) -> None:
         signals = [*self.signal_queue.take(), *filter(None, (page[Slot.SIGNAL] for page in self.ranks.pages))]
         if not self.ended and not self.failed and self.ranks.failed():
-            self.failed = True
+            self.failed, self.timed_out = True, any(each.timed_out for each in self.ranks.waiting())
             self.pulse()
         if signals and not self.stop_signal and not self.failed:
             self.stop_signal = signals[0]
@@ -102,6 +102,7 @@ class Supervisor:
         pages, now = self.ranks.pages, time.monotonic()
         flags = {
             "failed": self.failed,
+            "timed_out": self.timed_out,
             "armed": any(page[Slot.ARMED] for page in pages),
             "looping": any(page[Slot.LOOPING] for page in pages),
         }
@@ -117,7 +118,7 @@ class Supervisor:
         self.failed = self.failed or self.ranks.failed()
         self.ranks.kill_ranks(explain=self.failed)
         self.pulse()
-        self.tell(messages.Ended(*self.ranks.reports(self.failed)))
+        self.tell(messages.Ended(*self.ranks.reports(self.failed), self.ranks.waiting()))
 
 
 def _read_launch(attempt: AttemptDir, nonce: str) -> Launch | None:

@@ -13,12 +13,12 @@ import time
 import traceback
 from pathlib import Path
 
-from resumer.errors import InputError, Refused, explained
+from resumer.errors import BadNode, InputError, Refused, explained
 from resumer.exactness.trace import ENV_PROBE
 from resumer.ipc import processes
 from resumer.ipc.status_page import ENV_ATTEMPT, ENV_FOLDER, STOPPED_STATUS, Outcome, RankStatus, Slot
 from resumer.job import secrets
-from resumer.patches import opened_files, sandbox
+from resumer.patches import collectives, opened_files, sandbox
 from resumer.rundir.layout import AttemptDir
 from resumer.rundir.records import Launch
 
@@ -57,9 +57,10 @@ def main() -> int:
     if page[Slot.PID] != os.getpid():  # a child that the script forked
         return int(error is not None)
     if error:
+        page[Slot.COLLECTIVES] = max(page[Slot.COLLECTIVES], collectives.entered())
         error = secrets.hide(error, os.environ)
         with contextlib.suppress(OSError):
-            print(f"error: {error}" if outcome == Outcome.REFUSED else error, file=sys.stderr, flush=True)
+            print(f"error: {error}" if outcome > Outcome.RAISED else error, file=sys.stderr, flush=True)
         page.fail(outcome, error)
     else:
         page[Slot.OUTCOME] = outcome
@@ -77,6 +78,8 @@ def _outcome_of(launch: Launch, attempt: AttemptDir, page: RankStatus) -> tuple[
     except BaseException as error:
         if isinstance(known := explained(error), (Refused, InputError)):
             return Outcome.REFUSED, str(known)
+        if isinstance(error, BadNode):
+            return Outcome.BAD_NODE, str(error)
         frames = error.__traceback__
         while frames and frames.tb_frame.f_globals.get("__file__") in (__file__, runpy.__file__):
             frames = frames.tb_next
@@ -108,7 +111,10 @@ def _in_snapshot(entry: str, root: str, snapshot: Path) -> str:
 def _show_life(page: RankStatus) -> None:
     """A main thread that keeps turning up in new places is working, even if no step ends."""
     main_thread, last, writing = threading.main_thread().ident or 0, None, 0.0
+    beats = -1
     while True:
+        if beats == (beats := page[Slot.BEATS]):
+            page[Slot.COLLECTIVES] = max(page[Slot.COLLECTIVES], collectives.entered())
         frame = sys._current_frames().get(main_thread)
         place = frame and (id(frame.f_code), frame.f_lasti)
         del frame

@@ -8,7 +8,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import torch
+
 from resumer.checkpoint.format.manifest import Manifest
+from resumer.device import cuda
 from resumer.exactness import audit, describe, frames
 from resumer.exactness.audit import Finding
 from resumer.exactness.describe import Description, Known
@@ -122,6 +125,10 @@ class Auditor:
         if not self.state.tracked.all:
             self.reporter.warn(
                 "nothing is tracked, so a resume would lose the model. Call run.track before the loop."
+            )
+        if cuda.in_use() and not torch.are_deterministic_algorithms_enabled() and self.reporter.first:
+            self.reporter.warn(
+                "some GPU kernels are not deterministic. For exact resumes, pass deterministic=True."
             )
         with self._looking():
             for name, kind in untracked.stateful(self.state.tracked).items():

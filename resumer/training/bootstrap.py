@@ -7,10 +7,11 @@ import contextlib
 import os
 import sys
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from resumer.checkpoint import check
@@ -51,6 +52,7 @@ from resumer.training.iterators import OpenLoops
 from resumer.training.loop import Loop, Phase
 from resumer.training.prover import Prover
 from resumer.training.reduction.logical_ranks import LogicalRanks
+from resumer.training.reduction.ordered import Ordered
 from resumer.training.reporter import Reporter
 from resumer.training.run import Run
 from resumer.training.state import randomness
@@ -114,9 +116,7 @@ def build(options: Options) -> Run:
         saver = Saver(group, workspace, settings, reporter, template)
         if seed is not None:
             randomness.seed_process(seed)
-        state = _training_state(
-            options, settings, group, reporter, patches, search=grouped, keep_streaming=now["keep_streaming"]
-        )
+        state = _training_state(options, settings, group, reporter, patches, now, search=grouped)
         auditor = Auditor(state, Inputs(run, settings.env), identity.id, str(run.path))
         stop = StopFlag(page, reporter.warn)
         checkpointer = DistributedCheckpointer(
@@ -168,7 +168,9 @@ def _locate(options: Options) -> tuple[AttemptDir | None, RunDir, Settings]:
     launch = attempt.launch()
     assert launch is not None, "the supervisor has read it on this node"
     allowed = [*launch.settings.allow_changes, *options.settings.allow_changes]
-    return attempt, RunDir(attempt.path.parent.parent), replace(launch.settings, allow_changes=allowed)
+    ordered = "ordered" in (launch.settings.reduction, options.settings.reduction)
+    settings = replace(launch.settings, allow_changes=allowed, reduction="ordered" if ordered else "backend")
+    return attempt, RunDir(attempt.path.parent.parent), settings
 
 
 def _begin_bare_attempt(run: RunDir, group: Group, page: RankStatus) -> tuple[AttemptDir, BareAttempt | None]:
@@ -200,26 +202,32 @@ def _training_state(
     group: Group,
     reporter: Reporter,
     patches: contextlib.ExitStack,
+    started_with: Mapping[str, Any],
     *,
     search: bool,
-    keep_streaming: bool,
 ) -> TrainingState:
     wrappers, tracked, count = ddp.Wrappers(), Registry(group.device), settings.logical_ranks
     gradients = Gradients(tracked, wrappers)
     patches.callback(loader_workers.install())
-    patches.callback(ddp.install(wrappers, fix=options.exact_reduction and not count, search=search))
+    ordered = Ordered(group, reporter, wanted=started_with["reduction"] == "ordered" and not count)
+    fix = options.exact_reduction and not count and not ordered.wanted
+    patches.callback(ddp.install(wrappers, fix=fix, search=search, then=ordered.attach))
     patches.callback(optimizer_steps.install(gradients.after_step))
     if not options.reseed and options.seed is not None:
         reporter.warn(
             "with reseed=False resumer seeds nothing, so the seed that resumer.start got is not used."
         )
-    if not options.exact_reduction and group.size > 2 and group.rank == 0:
+    if not (options.exact_reduction or ordered.wanted) and group.size > 2 and group.rank == 0:
         reporter.warn("exact_reduction is off, so a resumed run will drift from an uninterrupted one.")
-    if group.device.type == "cuda" and not torch.are_deterministic_algorithms_enabled() and group.rank == 0:
-        reporter.warn("some GPU kernels are not deterministic. For exact resumes, pass deterministic=True.")
     logical = LogicalRanks(count, group, tracked, wrappers, reporter) if count else None
     state = TrainingState(
-        group, reporter, gradients, logical, reseed=options.reseed, keep_streaming=keep_streaming
+        group,
+        reporter,
+        gradients,
+        logical,
+        ordered,
+        reseed=options.reseed,
+        keep_streaming=started_with["keep_streaming"],
     )
     patches.callback(worker_seeds.install(state.worker_draws))
     return state
@@ -299,8 +307,13 @@ def _announce(
         reporter.tell(f"resuming from step {manifest.step}", "resumed", step=manifest.step)
         for change in select.allowed_changes(manifest, now):
             reporter.changed(change)
-        for note in select.differences(manifest, now, group):
+        for note in select.differences(manifest, now):
             reporter.warn(note)
+            reporter.changed(note)
+        if (kept := select.carried_on(manifest, now)["reduction"]) != now["reduction"]:
+            reporter.warn(
+                f"this run began with `reduction: {kept}`, and keeps to that. Pass --fresh to change it."
+            )
         if not manifest.elastic and manifest.world_size != group.size:
             reporter.inexact(
                 f"it went from {manifest.world_size} to {group.size} ranks at step {manifest.step}."

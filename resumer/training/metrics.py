@@ -13,9 +13,23 @@ from typing import Any
 import numpy as np
 import torch
 
+from resumer import device as devices
 from resumer.errors import InputError
 
 TREND_POINTS = 40
+
+
+class _OnItsWay:
+    """A number on a device. It is copied to the host without making training wait."""
+
+    def __init__(self, value: torch.Tensor) -> None:
+        self.copy = value.to("cpu", non_blocking=value.is_cuda, copy=True)
+        self.event = devices.of(value.device).event()
+
+    def has_arrived(self, *, wait: bool) -> bool:
+        if self.event and wait:
+            self.event.synchronize()
+        return self.event is None or self.event.query()
 
 
 def scalar(name: str, value: Any) -> Any:
@@ -23,8 +37,7 @@ def scalar(name: str, value: Any) -> Any:
     if name == "step":
         raise InputError("run.log adds the step by itself. Give that value another name.")
     if isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_complex():
-        value = value.detach()
-        return value.item() if value.is_cpu else value.to("cpu", non_blocking=value.is_cuda, copy=True)
+        return value.item() if value.is_cpu else _OnItsWay(value.detach())
     if isinstance(value, (np.generic, np.ndarray)) and value.size == 1:
         value = value.item()
     if not isinstance(value, (int, float, str)) and value is not None:
@@ -48,32 +61,24 @@ class Metrics:
         self.latest: dict[str, float] = {}
         self.trend: deque[float] = deque(maxlen=TREND_POINTS)
         self._plotted: int | None = None
-        self._records: deque[tuple[dict[str, Any], torch.cuda.Event | None]] = deque()
+        self._records: deque[dict[str, Any]] = deque()
         self._offset = 0
         """Where the first record in memory belongs in the file."""
         self._rewound = False
 
     def add(self, step: int, values: Mapping[str, Any]) -> None:
         """The values have been through `scalar`."""
-        event = None
-        if any(isinstance(value, torch.Tensor) for value in values.values()) and torch.cuda.is_available():
-            (event := torch.cuda.Event()).record()
-        record, earlier = (
-            self._records.pop()
-            if self._records and self._records[-1][0]["step"] == step
-            else ({"step": step}, None)
-        )
-        self._records.append(({**record, **values}, event or earlier))
+        same_step = self._records and self._records[-1]["step"] == step
+        self._records.append({**(self._records.pop() if same_step else {"step": step}), **values})
 
     def flush(self, *, wait: bool = False) -> None:
         """Without `wait`, only what the device has already delivered."""
         lines = []
-        for record, event in self._records:
-            if event and wait:
-                event.synchronize()
-            elif event and not event.query():
+        for record in self._records:
+            coming = {name: value for name, value in record.items() if isinstance(value, _OnItsWay)}
+            if not all(each.has_arrived(wait=wait) for each in coming.values()):
                 break
-            record.update({k: v.item() for k, v in record.items() if isinstance(v, torch.Tensor)})
+            record.update({name: each.copy.item() for name, each in coming.items()})
             self.latest.update(
                 {k: float(v) for k, v in record.items() if k != "step" and isinstance(v, (int, float))}
             )
@@ -81,7 +86,7 @@ class Metrics:
             if not self.trend:
                 self._plot(record["step"])
         if lines:
-            self._plot(self._records[len(lines) - 1][0]["step"])
+            self._plot(self._records[len(lines) - 1]["step"])
         elif self._rewound:
             return
         # At a fixed offset: were a superseded attempt to wake up, it would write the same bytes there.
@@ -115,10 +120,10 @@ class Metrics:
         """Call after `flush(wait=True)`. Records that could not be written travel in the checkpoint."""
         return {
             "offset": self._offset,
-            "records": [record for record, _ in self._records],
+            "records": list(self._records),
             "latest": dict(self.latest),
         }
 
     def set(self, saved: Mapping[str, Any]) -> None:
         self._offset, self.latest, self._rewound = saved["offset"], saved["latest"], False
-        self._records = deque((record, None) for record in saved["records"])
+        self._records = deque(saved["records"])

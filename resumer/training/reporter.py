@@ -94,7 +94,8 @@ class Reporter:
     def _note(self, kind: str, text: str) -> None:
         text, known = secrets.hide(text, os.environ), getattr(self.progress, kind)
         if text not in known and len(known) < MAX_NOTES:
-            log.warning(_PREFIXES[kind] + text)
+            if text not in self.progress.warnings:
+                log.warning(_PREFIXES[kind] + text)
             setattr(self.progress, kind, [*known, text])
             self.event(kind, text=text)
             if not self.first:

@@ -30,6 +30,7 @@ def start(
     run_dir: str | os.PathLike[str] | None = None,
     deterministic: bool = False,
     exact_reduction: bool = True,
+    reduction: str = _DEFAULTS.reduction,
     reseed: bool = True,
     allow_changes: Sequence[str] = (),
     every: str = str(_DEFAULTS.checkpoint.every),
@@ -49,6 +50,7 @@ def start(
         run_dir: The run directory. By default `runs/STEM` beside the script.
         deterministic: Turn on torch's deterministic kernels. Exact resumes on a GPU need them.
         exact_reduction: Fix the order in which DDP adds gradients. Without it a resumed run drifts.
+        reduction: With "ordered", sum DDP's gradients in a fixed tree, which gives the same bits on any nodes.
         reseed: With False, seed nothing and leave the script's random streams and data order as they are. The
             script then gives the numbers that it gives without resumer, and a resume replays the current pass.
         allow_changes: What may differ from the checkpoint, in addition to what the job file allows.
@@ -83,6 +85,7 @@ def start(
         logical_ranks=None if logical_ranks is None else _parsed("logical_ranks", logical_ranks),
         resize=_parsed("resize", resize),
         prove=_parsed("prove", prove),
+        reduction=_parsed("reduction", reduction),
     )
     if seed is not None and not (hasattr(seed, "__index__") and 0 <= (seed := operator.index(seed)) < 2**64):
         raise InputError(f"seed is {seed!r}, but must be a whole number from 0 to 2**64 - 1.")

@@ -49,7 +49,7 @@ def train(run, model, optimizer, x, y):
 
 def result(model, *more):
     weights = (each.full_tensor() if hasattr(each, "full_tensor") else each for each in model.parameters())
-    digest = hashlib.sha256(b"".join(each.detach().numpy().tobytes() for each in weights))
+    digest = hashlib.sha256(b"".join(each.detach().cpu().numpy().tobytes() for each in weights))
     with open(f"result-{os.environ['RANK']}", "w") as file:
         file.write(f"{digest.hexdigest()[:12]} {more}")
 

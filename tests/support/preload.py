@@ -6,6 +6,9 @@ import importlib
 import os
 
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # A process that has started CUDA cannot be forked.
+if os.environ.get("MOCK_CUDA"):
+    importlib.import_module("mock_cuda").install()
 
 for name in ("torch._dynamo", "resumer.training.start", "resumer.lightning", "transformers.trainer"):
     with contextlib.suppress(ImportError):  # The core's tests need no framework.

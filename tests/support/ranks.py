@@ -47,6 +47,10 @@ def _rank(script, args, env, log):
     sys.argv = [script, *args]
     sys.path.insert(0, os.path.dirname(script))
     os.chdir(os.path.dirname(log))
+    if "COVERAGE_FILE" in env:
+        import coverage
+
+        coverage.Coverage(data_suffix=True, auto_data=True, include="*/resumer/device/*").start()
     code = 0
     try:
         runpy.run_path(script, run_name="__main__")

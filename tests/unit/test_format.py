@@ -22,6 +22,7 @@ from resumer.checkpoint import check, plan
 from resumer.checkpoint.format import manifest, rankfile, tensors
 from resumer.checkpoint.format.rankfile import BLOCK
 from resumer.checkpoint.interop.adopt import adopt
+from resumer.device import fingerprint
 from resumer.errors import Damaged, Refused
 from resumer.rundir.layout import RunDir
 
@@ -219,12 +220,18 @@ def test_a_header_that_claims_to_be_huge_is_not_read(small, tmp_path):
         rankfile.RankFile(tmp_path, entry)
 
 
-def test_device_fingerprints_notice_what_a_plain_sum_would_not():
-    weights = torch.randn(64, 1025)
-    others = [-weights, weights.flip(0), weights.flip(1), weights.nextafter(weights + 1)]
-    marks = tensors.device_sums(weights)
-    assert torch.equal(marks, tensors.device_sums(weights.clone()))
-    assert not any(torch.equal(marks, tensors.device_sums(other)) for other in others)
+def test_device_fingerprints_notice_what_sums_of_rows_and_columns_would_not():
+    weights = torch.randn(64, 2050)
+    rectangle = weights.clone().view(torch.int32).view(-1)
+    rectangle[[0, 2, 2048, 2050]] += torch.tensor([1, -1, -1, 1], dtype=torch.int32)
+    signs = weights.clone()
+    signs[0, [1, 3]] *= -1
+    others = [-weights, weights.flip(0), weights.flip(1), weights.nextafter(weights + 1), rectangle, signs]
+    unaligned = torch.cat([torch.zeros(1), weights.view(-1)])[1:]
+    found = fingerprint.of_each(
+        {n: tensors.as_bytes(each) for n, each in enumerate([weights, unaligned, *others])}
+    )
+    assert found[0] == found[1] and len(set(found.values())) == 1 + len(others)
 
 
 @pytest.mark.parametrize("code", [errno.EINVAL, errno.ENOSPC])

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from resumer.checkpoint.format.encode import FACTORIES, GENERATORS, set_generator_state
+from resumer.device import cuda
 from resumer.errors import Damaged
 
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
@@ -111,7 +112,7 @@ class Decoder:
 def _generator(kind: type, device: str | None, state: Any) -> Any:
     generator: Any
     if kind is torch.Generator:
-        if device != "cpu" and not torch.cuda.is_available():
+        if device != "cpu" and not cuda.count():
             return state  # Read on a machine with no such device, the bare state is all there can be.
         generator = torch.Generator(device)
     elif kind is random.Random:

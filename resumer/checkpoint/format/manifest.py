@@ -61,6 +61,8 @@ class Manifest:
     changes: list[str] = field(default_factory=list)
     audit: dict[str, Any] = field(default_factory=dict)
     """Digests of the script's variables and inputs. They differ from run to run, which the rank files do not."""
+    platform: dict[str, list[tuple[str, int]]] = field(default_factory=dict)
+    """What the ranks computed on. For each fact: its values in the order of ranks, each with how many had it."""
 
     @property
     def size(self) -> int:

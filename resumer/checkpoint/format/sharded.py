@@ -46,15 +46,18 @@ def _offset(shape: torch.Size, mesh: Any, placements: Any) -> list[int]:
 def like(model: Any, shard: torch.Tensor, description: dict[str, Any]) -> Any:
     """A DTensor around the shard, laid out as `model` is."""
     shape, stride = torch.Size(description["shape"]), tuple(description["stride"])
-    kind = sys.modules["torch.distributed.tensor"].DTensor
-    return kind.from_local(shard, model.device_mesh, model.placements, shape=shape, stride=stride)
+    # The public `from_local` would move a shard that is offloaded to the CPU to the mesh's device.
+    meta = model._spec.tensor_meta._replace(shape=shape, stride=stride, dtype=shard.dtype)
+    spec = type(model._spec)(model.device_mesh, model.placements, meta)
+    return type(model)(shard, spec, requires_grad=False)
 
 
 def cut_like(model: Any, whole: torch.Tensor) -> Any:
     """This rank's shard of a tensor that every rank holds whole."""
     from torch.distributed.tensor import distribute_tensor
 
-    return distribute_tensor(whole, model.device_mesh, model.placements, src_data_rank=None)
+    cut = distribute_tensor(whole, model.device_mesh, model.placements, src_data_rank=None)
+    return like(cut, local(cut).to(local(model).device), describe(cut))
 
 
 def nodes(tree: Any) -> Iterator[list[Any]]:

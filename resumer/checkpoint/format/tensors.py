@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import mmap
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 
 from resumer.checkpoint.format.rankfile import BLOCK, blocks_of, checksum
+from resumer.device import fingerprint
 
 SAFETENSORS_DTYPES = {
     torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16",
@@ -18,8 +20,6 @@ SAFETENSORS_DTYPES = {
 
 _ANY_LENGTH = ctypes.c_ubyte * 2**46
 _LARGE = 2 * 1024**2
-_ROW = 1024
-_DEVICE_CHUNK = 64 * 1024**2
 
 
 def memory(tensor: torch.Tensor) -> memoryview:
@@ -59,6 +59,14 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
     return tensor
 
 
+def host_buffer(size: int) -> torch.Tensor:
+    """Bytes in pages of their own, which a device's driver may lock, and which go back to the system when freed."""
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=torch.uint8)
+
+
 def zeros_like(tensor: torch.Tensor) -> torch.Tensor:
     """In host memory, a large one takes neither time nor memory until it is used."""
     plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
@@ -70,24 +78,12 @@ def zeros_like(tensor: torch.Tensor) -> torch.Tensor:
 
 def fingerprint_all(tensors: dict[str, torch.Tensor]) -> dict[str, list[int]]:
     """Numbers that change when a tensor does. On the CPU they are its blocks' checksums."""
-    fingerprints = {name: device_sums(tensor) for name, tensor in tensors.items() if not tensor.is_cpu}
+    on_device = fingerprint.of_each(
+        {name: as_bytes(each) for name, each in tensors.items() if not each.is_cpu}
+    )
     return {
-        name: [checksum(fingerprints[name].cpu().numpy().data)]
-        if name in fingerprints
+        name: [on_device[name]]
+        if name in on_device
         else [checksum(block) for block in blocks_of(memory(tensor))]
         for name, tensor in tensors.items()
     }
-
-
-def device_sums(tensor: torch.Tensor) -> torch.Tensor:
-    """Row and column sums of the raw words: exact, made on the device, and a 250th of the size."""
-    raw = as_bytes(tensor)
-    fingerprints = [raw[:0].long()]
-    for chunk in raw.split(_DEVICE_CHUNK):
-        whole = len(chunk) - len(chunk) % (4 * _ROW)
-        if whole:
-            aligned = chunk[:whole].clone() if chunk.storage_offset() % 4 else chunk[:whole]
-            grid = aligned.view(torch.int32).view(-1, _ROW)
-            fingerprints += [grid.sum(0, dtype=torch.int64), grid.sum(1, dtype=torch.int64)]
-        fingerprints.append(chunk[whole:].long())
-    return torch.cat(fingerprints)

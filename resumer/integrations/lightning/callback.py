@@ -133,7 +133,9 @@ class Resumer(Callback):
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        states = [_plain(randomness.states(randomness.of_process(pl_module.device)))] * trainer.world_size
+        states = [
+            _plain(randomness.states(randomness.OfProcess(pl_module.device).get()))
+        ] * trainer.world_size
         if trainer.world_size > 1:
             dist.all_gather_object(states, states[0])
         checkpoint[_KEY] = states
@@ -152,9 +154,7 @@ class Resumer(Callback):
                 f"the checkpoint has the random state of {len(states)} ranks, not {trainer.world_size}."
             )
             return
-        randomness.set_states(
-            randomness.of_process(trainer.lightning_module.device), states[trainer.global_rank]
-        )
+        randomness.OfProcess(trainer.lightning_module.device).set(states[trainer.global_rank])
         epoch_loop: Any = trainer.fit_loop.epoch_loop
 
         def on_run_start(fetcher: Any) -> None:

@@ -18,10 +18,12 @@ from resumer.training.data.choose import source_for
 from resumer.training.data.stream import Streams
 from resumer.training.position import LoopPosition
 from resumer.training.reduction.logical_ranks import LogicalRanks
+from resumer.training.reduction.ordered import Ordered
 from resumer.training.reporter import Reporter
 from resumer.training.state import randomness
 from resumer.training.state.gradients import Gradients
 from resumer.training.state.lineage import Lineage
+from resumer.training.state.rnn_dropout import RnnDropout
 
 # resumer's own state in a checkpoint. No tracked name starts with a dot.
 LOOP, LOOPS, DATA, NEXT_BATCH = ".loop", ".loops", ".data", ".next_batch"
@@ -40,14 +42,17 @@ class TrainingState:
         reporter: Reporter,
         gradients: Gradients,
         logical: LogicalRanks | None,
+        ordered: Ordered,
         *,
         reseed: bool,
         keep_streaming: bool,
     ) -> None:
         self.group, self.reporter, self.reseed = group, reporter, reseed
+        self.ordered = ordered
         self.tracked, self.gradients, self.logical = gradients.tracked, gradients, logical
         self.lineage, self.streams = Lineage(self.tracked), Streams(self.source_for, self.context)
         self.workers, self.worker_draws = Workers(keep_streaming), Draws(always=reseed)
+        self.rnn_dropout = RnnDropout(self.tracked, reporter, reseed=reseed)
 
     def source_for(self, loader: Any) -> Source:
         return self.logical.source_for(loader) if self.logical else source_for(loader, reseed=self.reseed)

@@ -16,7 +16,7 @@ from resumer.exactness.describe import Description
 from resumer.ipc.status_page import Slot
 from resumer.patches.stop_signals import StopFlag
 from resumer.training.auditor import Auditor
-from resumer.training.checkpointer import select
+from resumer.training.checkpointer import platform, select
 from resumer.training.checkpointer.capture import DATA, NEXT_BATCH
 from resumer.training.checkpointer.last_step import LastStep
 from resumer.training.checkpointer.loader import Loader
@@ -90,6 +90,8 @@ class DistributedCheckpointer:
         self.state.lineage.note("loop")
         if first:
             self.auditor.loop_entered()
+            self._record_platform()
+        self.state.rnn_dropout.loop_entered(resuming=self.restore is not None)
         if self.restore and (not saved or saved.iteration is None):
             self._complete_restore("loop", None)
         elif self.restore and saved and saved.epoch is not None:
@@ -101,6 +103,15 @@ class DistributedCheckpointer:
             self.state.give_own_stream(position.step)
         if first:
             self.saves.policy.saving(position.step, time.monotonic())
+
+    def _record_platform(self) -> None:
+        """Now that the script has set its precision switches."""
+        saver, state = self.saves.saver, self.state
+        ordered = bool(state.logical) or state.ordered.is_in_charge(state.tracked)
+        now = platform.measure(self.group, with_all_reduce=not ordered)
+        saver.template = replace(saver.template, platform=now)
+        for text in platform.differences(self.restore.manifest.platform, now) if self.restore else ():
+            self.reporter.inexact(f"at step {self.first_step}, {text}")
 
     def begin_epoch(self) -> None:
         self.state.lineage.note_epoch()
@@ -165,6 +176,7 @@ class DistributedCheckpointer:
 
     def begin_iteration(self) -> None:
         self.unsaved, self.state.gradients.stepped = True, False
+        self.state.rnn_dropout.begin_iteration()
 
     def leave_iteration(self) -> bool:
         self._owes_vote = True

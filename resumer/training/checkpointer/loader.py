@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,9 +16,14 @@ from resumer.checkpoint.format.encode import State
 from resumer.checkpoint.format.rankfile import BLOCK, Block, adjacent
 from resumer.checkpoint.interop.load import Joiner
 from resumer.checkpoint.reader import Checkpoint, Index, Target
+from resumer.device import cuda
+from resumer.device.base import HOST
 from resumer.errors import Refused
 from resumer.training.checkpointer import garbage
 from resumer.training.coordination.group import Group
+from resumer.training.coordination.spread import Spread
+
+_SERIAL = itertools.count()
 
 
 class Loader:
@@ -35,11 +41,21 @@ class Loader:
         shared = group.on_first(checkpoint.shared) if self.over_network else checkpoint.shared()
         self.index = shared.under(checkpoint.own(self.home))
         self._shared = shared
+        self._spread = (
+            Spread(group, f"restore/{checkpoint.folder.name}/{next(_SERIAL)}") if self.over_network else None
+        )
+
+    def _device(self) -> torch.device:
+        """Where tensors go that were on a device. The script may use a GPU of which the job says nothing."""
+        used = cuda.in_use()
+        if len(used) == 1:
+            return torch.device("cuda", *used)
+        return cuda.current() if used else self.group.device
 
     def small(self, name: str, rank: int | None = None) -> Any:
         """One object, read by this process alone."""
         index = self.index if rank is None else self.checkpoint.own(rank)
-        return Decoder(self.checkpoint.on_demand(index), _no_dtensor)(index.trees[name], name)
+        return Decoder(self.checkpoint.on_demand(index, self._device()), _no_dtensor)(index.trees[name], name)
 
     def load(self, live: State, wanted: Callable[[str], bool], only: bool = False) -> dict[str, Any]:
         """Collective. All objects whose name is `wanted`.
@@ -49,23 +65,25 @@ class Loader:
         """
         index = self.index
         sharded_anew = _paths_of_shards(index) if self.resized else set()
-        targets = {}
+        targets, usual = {}, self._device()
         for name, stored in index.tensors.items():
             needed = wanted(name.partition("/")[0]) or not (only or name.startswith("."))
             if needed and name not in sharded_anew:
-                device = torch.device("cpu") if stored.on_cpu else self.group.device
+                twin = live.tensors.get(name)
+                device = HOST if stored.on_cpu else usual if twin is None or twin.is_cpu else twin.device
                 tensor = live.tensors.get(name) if name in live.writable else None
                 if tensor is None or (tensor.dtype, tensor.shape) != (stored.dtype, stored.shape):
                     tensor = tensors.allocate(stored.shape, stored.dtype, device)
                 targets[name] = (stored, tensor)
         passed_on = [name for name in self._shared.tensors if name in targets] if self.over_network else []
-        self._share([targets[name] for name in passed_on])
+        if self._spread:
+            self._share([targets[name] for name in passed_on], self._spread)
         self.checkpoint.fill([targets[name] for name in targets.keys() - set(passed_on)])
         filled = {name: tensor for name, (_, tensor) in targets.items()}
         decode = Decoder(live.tensors | filled if only else filled, self._dtensor_maker(live))
         return {name: decode(tree, name) for name, tree in index.trees.items() if wanted(name)}
 
-    def _share(self, targets: list[Target]) -> None:
+    def _share(self, targets: list[Target], spread: Spread) -> None:
         """Each process reads its own files, which it has just checked, and sends them to the others."""
         group, ranks = self.group, self.checkpoint.manifest.world_size
         spans: dict[tuple[int, bool], list[tuple[Target, int, int, int]]] = {}
@@ -87,9 +105,9 @@ class Loader:
                 if source == group.rank:
                     pairs = [(next(blocks), view) for view in views]
                     self.checkpoint.file(rank, frozen).read(adjacent(pairs, lambda pair: pair[0]))
-                group.broadcast_tensor(buffer[:end], source)
-                for ((_, tensor), offset, _, _), view in zip(batch, views, strict=True):
-                    tensors.put(tensor, offset, view)
+                parts = spread.send(buffer[:end], source).split([size for _, _, size, _ in batch])
+                for ((_, tensor), offset, size, _), part in zip(batch, parts, strict=True):
+                    tensors.as_bytes(tensor.detach())[offset : offset + size].copy_(part)
                 self.checkpoint.beat()
 
     def _blocks(self, rank: int, spans: list[tuple[Target, int, int, int]]) -> Iterator[Block]:

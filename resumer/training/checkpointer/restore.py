@@ -26,7 +26,7 @@ from resumer.training.checkpointer.capture import (
 from resumer.training.checkpointer.loader import Loader
 from resumer.training.extensions import is_a
 from resumer.training.position import LoopPosition
-from resumer.training.state import adapters, randomness
+from resumer.training.state import adapters
 from resumer.training.state.base import Guide
 
 
@@ -100,7 +100,11 @@ class Restore:
         if RANDOM not in loader.index.trees or (loader.resized and self._group.rank != loader.home):
             state.give_own_stream(self.manifest.step)
         else:
-            randomness.set_states(self._tracked.process_generators, loader.small(RANDOM))
+            for name in self._tracked.of_process.set(loader.small(RANDOM)):
+                self._reporter.unrestored(
+                    f"the checkpoint of step {self.manifest.step} lacks the random generator of {name}, which the "
+                    "script uses. Set gpus_per_node in the job, and use run.device."
+                )
         if workers := self.own(WORKERS):
             state.workers.lost = set(workers["history"]) - state.workers.with_history
             state.workers.with_history.update(workers["history"])

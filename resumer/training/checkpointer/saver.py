@@ -11,8 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from resumer import device as devices
 from resumer.checkpoint import threads
 from resumer.checkpoint.commit import AttemptWorkspace, Superseded
 from resumer.checkpoint.format import tensors
@@ -135,8 +134,9 @@ class Saver:
         if background:
             self._staging.begin([file for file in part.files if not file.frozen], late=self.late_copies)
             self._copied.clear()
-        elif self.group.device.type == "cuda":
-            torch.cuda.synchronize()
+        else:
+            for device in {piece.tensor.device for file in part.files for piece in file.pieces}:
+                devices.of(device).synchronize()
         manifest = replace(self.template, step=capture.step, values=dict(self.reporter.metrics.latest))
         self._serial += 1
         self.result = None
@@ -200,6 +200,7 @@ class Saver:
     def _write(self, part: Part, step: int, background: bool) -> dict[str, Any]:
         try:
             try:
+                devices.of(self.group.device).bind_thread()
                 if background:
                     self._staging.finish()
                 digest = (

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from resumer import device as devices
 from resumer.checkpoint import check, plan
 from resumer.checkpoint.check import Candidate
 from resumer.checkpoint.format.manifest import Manifest, require_world_size
@@ -21,10 +22,10 @@ from resumer.rundir.records import Settings
 from resumer.training.checkpointer import garbage
 from resumer.training.coordination.group import Group
 
-_FORMAT_1 = {"reseed": True, "keep_streaming": False}
+_FORMAT_1 = {"reduction": "backend", "reseed": True, "keep_streaming": False}
 """What its runs were started with. These decide the bits, so a run keeps them."""
 
-# What may change results without being the user's choice: worth a warning, never a refusal.
+# What may change results without being the user's choice: worth a mark in `status`, never a refusal.
 _CIRCUMSTANCES = {
     "torch": "the version of torch",
     "device": "the kind of device",
@@ -45,18 +46,16 @@ class Selection:
 
 
 def started_with(group: Group, settings: Settings, seed: int | None, exact_reduction: bool) -> dict[str, Any]:
-    cuda = group.device.type == "cuda"
     return {
         "seed": seed,
         "args": secrets.hide_arguments(sys.argv[1:], os.environ),
         "logical_ranks": settings.logical_ranks,
         "torch": str(torch.__version__),
-        "device": torch.cuda.get_device_name()
-        if cuda
-        else f"cpu ({torch.backends.cpu.get_cpu_capability()})",
+        "device": devices.of(group.device).name,
         "threads": torch.get_num_threads(),
         "deterministic": torch.are_deterministic_algorithms_enabled(),
         "exact_reduction": exact_reduction,
+        "reduction": settings.reduction,
         "reseed": seed is not None,
         "keep_streaming": True,
     }
@@ -155,7 +154,9 @@ def _require_same_start(manifest: Manifest, now: dict[str, Any], settings: Setti
 
 def carried_on(manifest: Manifest | None, now: dict[str, Any]) -> dict[str, Any]:
     """What this attempt is started with: an older run keeps its own ways."""
-    return {**now, "keep_streaming": _then(manifest, now)["keep_streaming"]} if manifest else now
+    return (
+        now | {key: _then(manifest, now)[key] for key in ("keep_streaming", "reduction")} if manifest else now
+    )
 
 
 def allowed_changes(manifest: Manifest, now: dict[str, Any]) -> list[str]:
@@ -164,14 +165,10 @@ def allowed_changes(manifest: Manifest, now: dict[str, Any]) -> list[str]:
     return [f"{each} at step {manifest.step}, as allowed." for each in changes]
 
 
-def differences(manifest: Manifest, now: dict[str, Any], group: Group) -> list[str]:
+def differences(manifest: Manifest, now: dict[str, Any]) -> list[str]:
     """Warnings about what has changed since the checkpoint."""
     then = _then(manifest, now)
-    moved = [
+    moved = (
         changed(label, then[key], now[key]) for key, label in _CIRCUMSTANCES.items() if then[key] != now[key]
-    ]
-    if group.device.type == "cuda" and manifest.nodes != group.nodes and not manifest.elastic:
-        moved.append(
-            changed("the number of nodes", manifest.nodes, group.nodes) + ", and NCCL's order with it"
-        )
+    )
     return [f"{each}. From here on, results may differ from an uninterrupted run's." for each in moved]

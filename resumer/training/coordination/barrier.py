@@ -11,6 +11,7 @@ from datetime import timedelta
 from typing import Any
 
 from resumer.errors import ResumerError
+from resumer.patches import collectives
 from resumer.training.coordination.group import Group
 
 _KEYS_AT_ONCE = 1024
@@ -34,6 +35,7 @@ class Barrier:
 
     def arrive(self, serial: int, receipt: object = None) -> int:
         """Returns how many ranks have arrived."""
+        collectives.count_own()
         self.group.store.set(f"{self.name}/{self.group.rank}", json.dumps([serial, receipt], default=vars))
         return int(self.group.store.add(f"{self.name}/count/{serial}", 1))
 

@@ -13,6 +13,8 @@ import torch
 import torch.distributed as dist
 
 from resumer.errors import InputError, Refused, ResumerError
+from resumer.patches import collectives
+from resumer.training.coordination.placement import Placement
 
 T = TypeVar("T")
 
@@ -26,42 +28,45 @@ class Group:
     """
 
     def __init__(self, gpus: bool | None, supervised: bool) -> None:
-        self.device = _device(gpus)
+        """`gpus`: whether the job has asked for any. None: use them if there are any."""
+        placement = Placement(gpus)
         if not dist.is_initialized():
-            _join(self.device)
+            _join(placement.wanted)
         # Under a supervisor the watchdog judges hangs, and one rank may be busy alone for hours.
         patience = 7 * 86400.0 if supervised else 7200.0
         self.connect(_c10d.group.WORLD.get_group_store(), dist.get_rank(), dist.get_world_size(), patience)
         self.nodes = max(1, self.size // int(os.environ.get("LOCAL_WORLD_SIZE", self.size)))
         self.host = os.uname().nodename
+        self.device = placement.choose(self.gather_any(placement.report()))
 
     def connect(self, store: Any, rank: int, size: int, patience: float) -> None:
         """`patience`: how many seconds to wait for another rank."""
         self.rank, self.size, self.patience = rank, size, patience
         self.store = _c10d.PrefixStore("resumer", store)
-        self._gloo: Any = None
-        if size > 1:
-            self._gloo = _c10d.ProcessGroupGloo(
-                _c10d.PrefixStore("gloo", self.store), rank, size, timedelta(seconds=patience)
-            )
+        self._gloo = self.subgroup("gloo", range(size))
         self._largest = _c10d.AllreduceOptions()
         self._largest.reduceOp = dist.ReduceOp.MAX
 
+    def subgroup(self, name: str, ranks: Sequence[int]) -> Any:
+        """A new gloo group of these ranks, which alone call this. None for a single rank."""
+        if len(ranks) == 1:
+            return None
+        store = _c10d.PrefixStore(name, self.store)
+        return _c10d.ProcessGroupGloo(
+            store, ranks.index(self.rank), len(ranks), timedelta(seconds=self.patience)
+        )
+
     def start_maximum(self, tensor: torch.Tensor) -> Callable[[], object]:
         """Begin to reduce the tensor in place. Returns a function that waits for the result."""
+        collectives.count_own()
         return self._gloo.allreduce([tensor], self._largest).wait if self._gloo else lambda: None
-
-    def broadcast_tensor(self, tensor: torch.Tensor, source: int) -> None:
-        options = _c10d.BroadcastOptions()
-        options.rootRank = source
-        self._gloo.broadcast([tensor], options).wait()
 
     def broadcast(self, value: T) -> T:
         """Rank 0's value."""
         if not self._gloo:
             return value
         buffer = self._padded(value if self.rank == 0 else None)
-        self.broadcast_tensor(buffer, 0)
+        self._gloo.broadcast(buffer, 0).wait()
         return value if self.rank == 0 else pickle.loads(buffer.numpy().data)
 
     def maximum(self, numbers: Sequence[int]) -> list[int]:
@@ -121,23 +126,8 @@ def _portable(error: Exception) -> Exception:
     return Refused(str(error)) if isinstance(error, Refused) else error
 
 
-def _device(gpus: bool | None) -> torch.device:
-    if gpus is False or (gpus is None and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
-    if index >= count:
-        if gpus is None and dist.is_initialized() and "nccl" not in dist.get_backend():
-            return torch.device("cpu")
-        raise InputError(
-            f"local rank {index} needs a GPU, but torch {torch.__version__} sees {count} on {os.uname().nodename}.\n"
-            "Check gpus_per_node and procs_per_node, and that this torch was built for CUDA."
-        )
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
-
-
-def _join(device: torch.device) -> None:
-    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+def _join(gpus: bool) -> None:
+    backend = "cpu:gloo,cuda:nccl" if gpus else "gloo"
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         dist.init_process_group(backend)
     else:  # A group of one, so that a script written for DDP also runs under bare `python`.

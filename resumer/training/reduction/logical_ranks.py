@@ -62,6 +62,10 @@ class LogicalRanks:
                 raise InputError(
                     f"{name} has SyncBatchNorm, which mixes ranks that may not run at once. Use BatchNorm."
                 )
+        if self.group.device.type != "cuda" and any(each.is_cuda for each in self._parameters):
+            raise InputError(
+                "logical ranks need to know each process's GPU. Set gpus_per_node, and use run.device."
+            )
         optimizers = self.tracked.targets(adapters.Optimizer).values()
         if any(map(sharded.is_dtensor, self._parameters)) or any(
             is_a(o, "ZeroRedundancyOptimizer") for o in optimizers
@@ -77,7 +81,7 @@ class LogicalRanks:
         return shares
 
     def _survey(self) -> None:
-        self._models = self.tracked.targets(adapters.Model)
+        self._models, self._generators = self.tracked.targets(adapters.Model), self.tracked.process_generators
         self._parameters = list(self.tracked.parameters().values())
         self._buffers = {}
         for name, model in self._models.items():
@@ -104,7 +108,7 @@ class LogicalRanks:
                 each.set(copy.deepcopy(state["objects"][name]))
 
     def _refresh(self) -> None:
-        generators, live = self.tracked.process_generators, self._take()
+        generators, live = self._generators, self._take()
         if not self._states:
             with randomness.preserved(generators):
                 seed = torch.initial_seed()
@@ -115,7 +119,7 @@ class LogicalRanks:
 
     def play(self, batches: Iterable[Any]) -> Iterator[Any]:
         parameters = [parameter for parameter in self._parameters if parameter.requires_grad]
-        generators, wrappers = self.tracked.process_generators, list(self.wrappers)
+        generators, wrappers = self._generators, list(self.wrappers)
         earlier, tree = _take_gradients(parameters), tree_sum.Tree(tree_sum.add_gradients)
         self._refresh()
         with randomness.preserved(generators):
@@ -144,6 +148,11 @@ class LogicalRanks:
             groups.setdefault((parameter.dtype, parameter.device), []).append(number)
         averaged: tree_sum.Gradients = [None] * len(parameters)
         group, exchanges = self.group, {}
+        # Which parameters got a gradient at all is agreed on the host, so no step waits for the device.
+        present = [
+            any(each[number] is not None for each in partial_sums) for number in range(len(parameters))
+        ]
+        wait = group.start_maximum(used := torch.tensor(present, dtype=torch.uint8, device="cpu"))
         for numbers in groups.values():
             members = [parameters[number] for number in numbers]
             key = tuple(map(id, members))
@@ -154,7 +163,8 @@ class LogicalRanks:
             for number, result in zip(numbers, results, strict=True):
                 averaged[number] = result
         self._exchanges = exchanges
-        return averaged
+        wait()
+        return [each if flag else None for each, flag in zip(averaged, used.tolist(), strict=True)]
 
     def require_played(self) -> None:
         if self.current is not None:

@@ -59,8 +59,7 @@ class Exchange:
         self.parameters, self.logical, self.processes = parameters, logical, processes
         self.spans = [spans(plan.hosted(each, processes, logical)) for each in range(processes)]
         self.size = sum(parameter.numel() for parameter in parameters)
-        # One more element per parameter counts the shares that gave it a gradient at all.
-        self.slice = -(-(self.size + len(parameters)) // processes)
+        self.slice = -(-self.size // processes)
         model, self.mine = parameters[0], len(self.spans[process])
         self.outgoing = model.new_zeros(self.mine, processes * self.slice)
         self.incoming = model.new_empty(sum(map(len, self.spans)) if processes > 1 else 0, self.slice)
@@ -75,12 +74,10 @@ class Exchange:
         return views
 
     def average(self, partial_sums: Sequence[Gradients]) -> Gradients:
-        marks = slice(self.size, self.size + len(self.parameters))
-        for row, slots, gradients in zip(self.outgoing, self.slots, partial_sums, strict=True):
+        for slots, gradients in zip(self.slots, partial_sums, strict=True):
             for slot, gradient in zip(slots, gradients, strict=True):
                 # Adding -0.0 changes no number. Adding 0.0 would change -0.0.
                 slot.fill_(-0.0) if gradient is None else slot.copy_(gradient)
-            row[marks] = row.new_tensor([gradient is not None for gradient in gradients])
         tree: Tree[torch.Tensor] = Tree(torch.Tensor.add_)
         received = self._trade() if self.processes > 1 else self.outgoing
         for (first, count), value in zip(
@@ -92,9 +89,8 @@ class Exchange:
             dist.all_gather(list(total.view(self.processes, -1)), tree.total())
         else:
             total.copy_(tree.total())
-        used = total[marks].tolist()
         total[: self.size].div_(self.logical)
-        return [view if count else None for view, count in zip(self._views(total), used, strict=True)]
+        return list(self._views(total))
 
     def _trade(self) -> torch.Tensor:
         by_receiver = self.outgoing.view(self.mine, self.processes, self.slice).transpose(0, 1).contiguous()

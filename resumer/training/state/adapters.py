@@ -12,6 +12,7 @@ from resumer.checkpoint.format.encode import GENERATORS, generator_state, set_ge
 from resumer.errors import InputError
 from resumer.training import extensions
 from resumer.training.extensions import is_a
+from resumer.training.state import fsdp
 from resumer.training.state.base import Adapter, has_state
 from resumer.training.state.containers import Container, can_hold
 from resumer.training.state.modules import Model
@@ -47,6 +48,7 @@ class Attributes(Adapter):
 
 def adapt(name: str, target: Any) -> Adapter:
     if isinstance(target, nn.Module):
+        fsdp.refuse_first_version(name, target)
         return Model(name, target)
     if isinstance(target, torch.optim.Optimizer):
         return Optimizer(name, target)

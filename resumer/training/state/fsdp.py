@@ -7,7 +7,18 @@ from typing import Any
 
 from torch import nn
 
+from resumer.errors import InputError
 from resumer.patches import base
+
+
+def refuse_first_version(name: str, model: nn.Module) -> None:
+    """FSDP1's `state_dict` is a collective, which ranks would enter at different times."""
+    package = sys.modules.get("torch.distributed.fsdp")
+    if package and any(isinstance(module, package.FullyShardedDataParallel) for module in model.modules()):
+        raise InputError(
+            f"{name} is wrapped in FullyShardedDataParallel, which resumer cannot save.\n"
+            "Shard it with torch.distributed.fsdp.fully_shard instead."
+        )
 
 
 def holds_gradients(model: nn.Module) -> bool:

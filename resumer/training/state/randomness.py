@@ -13,6 +13,8 @@ import torch
 import xxhash
 
 from resumer.checkpoint.format.encode import GENERATORS, generator_state, set_generator_state
+from resumer.device import cuda
+from resumer.device.base import HOST
 
 Generators = Mapping[str, Any]
 
@@ -53,11 +55,27 @@ def seed_process(seed: int) -> None:
     torch.manual_seed(seed)
 
 
-def of_process(device: torch.device) -> Generators:
-    if device.type != "cuda":
-        return GLOBAL
-    torch.cuda.init()
-    return {**GLOBAL, "cuda": torch.cuda.default_generators[device.index]}
+class OfProcess:
+    """The global generators, and those of the GPUs that the script uses. The rank's own GPU's is named "cuda"."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._own = device.index if device.type == "cuda" else None
+        self._gpus = {self._own} - {None}
+
+    def get(self) -> Generators:
+        self._gpus |= cuda.in_use()
+        gpus = sorted(index for index in self._gpus if index is not None)
+        return {**GLOBAL, **{"cuda" if i == self._own else f"cuda:{i}": cuda.generator(i) for i in gpus}}
+
+    def set(self, saved: Mapping[str, Any]) -> list[str]:
+        """Returns the names of those in use that `saved` lacks. The script may come to a saved one only later."""
+        self._gpus |= {
+            index
+            for index in range(cuda.count() if len(saved) > len(GLOBAL) else 0)
+            if f"cuda:{index}" in saved
+        }
+        set_states(generators := self.get(), saved)
+        return [name for name in generators if name not in saved]
 
 
 def states(generators: Generators) -> dict[str, Any]:
@@ -82,8 +100,10 @@ def preserved(generators: Generators) -> Iterator[None]:
     before = states(generators)
     try:
         yield
-    finally:
-        set_states(generators, before)
+    finally:  # Setting a GPU's generator has an effect even if the state is the same: see `has_hidden_dropout`.
+        on_gpu = (name for name, each in generators.items() if getattr(each, "device", HOST) != HOST)
+        unmoved = {name for name in on_gpu if same(before[name], generator_state(generators[name]))}
+        set_states(generators, {name: state for name, state in before.items() if name not in unmoved})
 
 
 def draw(generator: Any) -> int:

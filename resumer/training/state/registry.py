@@ -22,7 +22,11 @@ class Registry:
         self.common: dict[str, Adapter] = {}
         self.per_rank: dict[str, Adapter] = {}
         self.variables = variables.Variables()
-        self.process_generators = randomness.of_process(device)
+        self.of_process = randomness.OfProcess(device)
+
+    @property
+    def process_generators(self) -> randomness.Generators:
+        return self.of_process.get()
 
     def add(self, objects: Mapping[str, object], *, per_rank: bool) -> None:
         made = {}

@@ -2,6 +2,12 @@
 
 import atexit
 import gc
+import os
 
 gc.set_threshold(1_000_000)
 atexit.register(gc.freeze)
+
+if os.environ.get("MOCK_CUDA") and "LOCAL_RANK" in os.environ:
+    import mock_cuda
+
+    mock_cuda.install()

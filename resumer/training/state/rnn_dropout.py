@@ -1,0 +1,39 @@
+"""The dropout state of cuDNN's RNNs, which no checkpoint can hold.
+
+cuDNN seeds it from the GPU's generator whenever that is set. Under deterministic kernels resumer sets the generator
+before every iteration, so the state follows from what is saved. That costs time, so otherwise it only says so.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from resumer.device import cuda
+from resumer.training.reporter import Reporter
+from resumer.training.state import adapters, randomness
+from resumer.training.state.registry import Registry
+
+_FIX = "Pass deterministic=True and leave reseed on, or put nn.Dropout between RNNs of one layer."
+
+
+class RnnDropout:
+    """For one rank, on the training thread."""
+
+    def __init__(self, tracked: Registry, reporter: Reporter, *, reseed: bool) -> None:
+        self._tracked, self._reporter, self._reseed = tracked, reporter, reseed
+        self._generators: randomness.Generators = {}
+
+    def loop_entered(self, *, resuming: bool) -> None:
+        models = self._tracked.targets(adapters.Model)
+        found = [name for name, model in models.items() if any(map(cuda.has_hidden_dropout, model.modules()))]
+        if found and self._reseed and torch.are_deterministic_algorithms_enabled():
+            self._generators = {
+                k: v for k, v in self._tracked.process_generators.items() if k not in randomness.GLOBAL
+            }
+        elif found and resuming:
+            self._reporter.inexact(f"cuDNN's dropout state for the RNN in {found[0]} started anew. {_FIX}")
+        elif found:
+            self._reporter.warn(f"cuDNN's dropout state for the RNN in {found[0]} cannot be saved. {_FIX}")
+
+    def begin_iteration(self) -> None:
+        randomness.set_states(self._generators, randomness.states(self._generators))

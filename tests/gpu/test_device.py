@@ -1,0 +1,242 @@
+"""What a rank does to its GPU: contexts, memory, waits and failures."""
+
+import pytest
+
+from tests.gpu.machine import SET_UP
+from tests.support import idioms, ranks
+
+mock = pytest.mark.mock
+
+
+def attempt(folder, text, count=1, **env):
+    return ranks.launch(idioms.write(folder, idioms.script(SET_UP, text)), count, env=env)
+
+
+def passes(folder, text, count=1, **env):
+    result = attempt(folder, text, count, **env)
+    assert not any(result.codes), result
+    return result
+
+
+@mock
+def test_no_rank_makes_a_context_on_another_gpu_and_only_what_is_needed_is_pinned(tmp_path):
+    text = """
+        from mock_cuda import runtime
+        run, model, optimizer, loader = start(width=600)
+        loop(run, model, optimizer, loader)
+        assert runtime.contexts == {run.rank}, runtime.contexts
+        (size,), share = runtime.pinned.values(), sum(each.nbytes for each in model.parameters())
+        assert size < 3 * share + 200_000, (size, share)
+    """
+    passes(tmp_path, text, 3)
+
+
+def test_the_pinned_buffer_is_replaced_when_the_state_grows(tmp_path):
+    text = """
+        run = resumer.start(0, run_dir="run", every="1 steps", keep=9)
+        run.track(rows=(rows := []))
+        for step in run.steps(4):
+            rows.append(torch.full([50_000], step, device=run.device))
+        assert run._loop.checkpointer.saves.saver._staging._buffer.nbytes < 3 * 400_000 + 100_000
+        assert [row.unique().item() for row in resumer.load("run", step=3)["rows"]] == [0, 1, 2]
+    """
+    passes(tmp_path, text)
+
+
+@mock
+def test_memory_that_cannot_be_pinned_only_slows_the_save(tmp_path):
+    assert "could not be pinned" in passes(tmp_path, "loop(*start())", MOCK_CUDA_CANNOT_PIN="1").log
+
+
+@mock
+def test_fingerprints_make_no_large_temporary_and_wait_once(tmp_path):
+    text = """
+        from mock_cuda import runtime
+        from resumer.checkpoint.format import tensors
+        state = {str(n): torch.zeros(2**24 if n == 0 else 9, device="cuda") for n in range(100)}
+        tensors.fingerprint_all(state)
+        runtime.counts.update({"largest allocation": 0, "waits": 0})
+        tensors.fingerprint_all(state)
+        assert runtime.counts == {"largest allocation": 2**23, "waits": 1}, runtime.counts
+    """
+    passes(tmp_path, text)
+
+
+SAVED_VALUES = """
+    from resumer.device.cuda import Cuda
+    {}
+    run = resumer.start(0, run_dir="run", every="1 steps", keep=9)
+    run.track(small=(small := torch.zeros(4, device=run.device)))
+    for step in run.steps(3):
+        run._loop.checkpointer.saves.saver.wait()
+        small += 1
+    assert resumer.load("run", step=2)["small"].tolist() == [2] * 4
+"""
+
+
+@mock
+def test_the_fixture_fails_a_save_that_does_not_wait_for_its_copies(tmp_path):
+    passes(tmp_path / "on", SAVED_VALUES.format(""))
+    assert "AssertionError" in attempt(tmp_path / "off", SAVED_VALUES.format("Cuda.synchronize = id")).log
+
+
+@mock
+def test_a_copy_on_the_side_stream_is_complete_only_after_the_block(tmp_path):
+    text = """
+        from resumer import device
+        gpu, target = device.of(torch.device("cuda", 1)), torch.zeros(2)
+        with gpu.side_stream():
+            gpu.copy_to_host(torch.ones(2, device=gpu.torch), target)
+            assert target.tolist() != [1, 1]
+        assert target.tolist() == [1, 1]
+    """
+    passes(tmp_path, text)
+
+
+@mock
+def test_no_step_waits_for_the_device_with_logical_ranks_and_logging(tmp_path):
+    text = """
+        from mock_cuda import runtime
+        run, model, optimizer, _ = start(logical_ranks=4, every="never")
+        run.track(model=model, optimizer=optimizer)
+        waits = []
+        for shares in run.batches(batches(128), elastic=True):
+            for x, _ in shares:
+                (loss := model(x.to(run.device, non_blocking=True)).mean()).backward()
+                run.log(loss=loss)
+            optimizer.step()
+            waits.append(runtime.counts["waits"])
+        assert waits[4] == waits[-1], waits
+    """
+    passes(tmp_path, text, 2)
+
+
+@mock
+@pytest.mark.parametrize(
+    ("before", "expected"),
+    [
+        ("", "rank"),
+        ("torch.zeros(1).cuda()", "rank"),
+        ("torch.cuda.set_device(2 - rank)", "2 - rank"),
+        ("os.environ['CUDA_VISIBLE_DEVICES'] = str(rank)", "0"),
+    ],
+)
+def test_a_gpu_that_the_script_chose_stays(tmp_path, before, expected):
+    text = f"""
+        rank = int(os.environ["RANK"])
+        {before}
+        assert start()[0].device.index == torch.cuda.current_device() == {expected}
+    """
+    passes(tmp_path, text, 3)
+
+
+@mock
+def test_a_script_on_gloo_that_never_uses_the_one_gpu_stays_on_the_cpu(tmp_path):
+    text = """
+        torch.distributed.init_process_group("gloo")
+        assert resumer.start(run_dir="run").device.type == "cpu"
+    """
+    passes(tmp_path, text, 3, CUDA_VISIBLE_DEVICES="0")
+
+
+@mock
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        ({"CUDA_VISIBLE_DEVICES": "0,1"}, "need a GPU each, but torch"),
+        ({"MOCK_CUDA_BROKEN": "1"}, "does not work: CUDA error: uncorrectable ECC"),
+        ({"MOCK_CUDA_NO_DRIVER": "1"}, "CUDA does not start on"),
+    ],
+)
+def test_a_missing_or_failing_gpu_is_named(tmp_path, env, message):
+    assert message in attempt(tmp_path, "start()", 3, **env).log
+
+
+@mock
+def test_a_torch_without_cuda_is_no_fault_of_the_node(tmp_path):
+    text = """
+        from resumer.device import cuda
+        torch.backends.cuda.is_built = lambda: False
+        raise cuda.missing(1, promised=True)
+    """
+    assert "InputError" in (log := attempt(tmp_path, text).log) and "built without CUDA" in log
+
+
+@mock
+def test_a_node_with_no_gpu_is_excluded_at_once(lab):
+    lab.job({"length": 16, "epochs": 1}, nodes=2, gpus_per_node=1, env={"MOCK_CUDA_MISSING_ON": "n1"})
+    lab.submit("--wait")
+    first, second = lab.status()["attempts"]
+    assert first["reason"] == "node_failure" and "on n1 need a GPU" in first["error"]
+    assert (second["reason"], second["nodes"]) == ("completed", ["n2", "n3"])
+
+
+@mock
+@pytest.mark.parametrize(
+    ("reduction", "env", "said"),
+    [
+        (
+            "backend",
+            {"MOCK_CUDA_NAME": "other"},
+            "the GPU of rank 0 changed from mock to other. Keep the run on",
+        ),
+        (
+            "backend",
+            {"MOCK_NCCL": "7"},
+            "NCCL of rank 0 changed from 2.30.0 to 2.30.7. Start runs with `reduction: o",
+        ),
+        ("backend", {"SABOTAGE": "torch.set_float32_matmul_precision('high')"}, "precision switches"),
+        ("ordered", {"MOCK_NCCL": "7"}, None),
+    ],
+)
+def test_a_resume_on_other_nodes_is_not_called_exact(tmp_path, reduction, env, said):
+    text = f"loop(*start(reduction={reduction!r}), epochs=1)"
+    attempt(tmp_path, text, 3, STOPS="[2]")
+    passes(tmp_path, text, 3, **env)
+    status = idioms.status(tmp_path)
+    assert status.exact is (said is None)
+    assert said is None or said in " ".join(status.progress.inexact)
+
+
+@mock
+def test_a_restore_across_nodes_sends_the_replicated_state_once_over_the_training_backend(tmp_path):
+    text = """
+        from mock_cuda import collectives
+        real = os.uname()
+        os.uname = lambda: os.uname_result([real[0], f"node-{int(os.environ['RANK']) // 2}", *real[2:]])
+        run, model, optimizer, loader = start()
+        run.track(model=model, optimizer=optimizer)
+        before = collectives.sent["broadcast_"]
+        for step in run.steps(4):
+            if step == 2 and run.resumed:
+                size = 3 * sum(each.nbytes for each in model.parameters())
+                assert size <= collectives.sent["broadcast_"] - before < 1.1 * size
+            train(run, model, optimizer, *torch.randn(2, 4, 4, device=run.device))
+        result(model)
+    """
+    idioms.assert_exact(tmp_path, idioms.script(SET_UP, text), 4, stops=[2])
+
+
+def test_offloaded_shards_stay_on_the_cpu(tmp_path):
+    text = """
+        from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+        run = resumer.start(0, run_dir="run")
+        state = {"moment": DTensor.from_local(torch.zeros(4), init_device_mesh("cuda", [1]), [Shard(0)]).cpu()}
+        run.track(state=state)
+        for step in run.steps(4):
+            assert state["moment"].to_local().is_cpu
+            state["moment"] = state["moment"] + 1
+            disturb(run)
+        result(nn.Identity(), state["moment"].to_local().tolist())
+    """
+    calm, stopped = idioms.both(tmp_path, idioms.script(text), 1, stops=[2])
+    assert stopped.results == calm.results
+
+
+def test_fsdp1_is_refused(tmp_path):
+    text = """
+        from torch.distributed.fsdp import FullyShardedDataParallel
+        run = resumer.start(0, run_dir="run")
+        run.track(model=FullyShardedDataParallel(network().to(run.device)))
+    """
+    assert "Shard it with torch.distributed.fsdp.fully_shard" in attempt(tmp_path, text).log
