@@ -29,7 +29,7 @@ def own_home(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(home / "config"))
     monkeypatch.setenv("RESUMER_SITE_CONFIG", str(home / "site.yaml"))
     monkeypatch.setenv("HF_DATASETS_CACHE", str(home / "datasets"))
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/support/site"))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/support/site"), prepend=os.pathsep)
     return home
 
 

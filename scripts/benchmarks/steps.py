@@ -1,4 +1,4 @@
-"""One rank of the step-time benchmark: short blocks of plain DDP and of resumer, in turn, in one process."""
+"""One rank of the step-time benchmark: short blocks of plain DDP and of resumer, alternating in one process."""
 
 import contextlib
 import json
@@ -18,10 +18,13 @@ from torch.utils.data import DataLoader, DistributedSampler
 import resumer
 
 folder, elastic, repeats = Path(sys.argv[1]), sys.argv[2] == "elastic", int(sys.argv[3])
+ordered = sys.argv[2] == "ordered"
 SHARES, BLOCK = 4 if elastic else 1, 3
 construct = DistributedDataParallel.__init__
 logical = SHARES * int(os.environ["WORLD_SIZE"]) if elastic else None
-run = resumer.start(0, run_dir=folder / "run", logical_ranks=logical)
+run = resumer.start(
+    0, run_dir=folder / "run", logical_ranks=logical, reduction="ordered" if ordered else "backend"
+)
 
 
 def network():

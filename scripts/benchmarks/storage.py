@@ -1,4 +1,4 @@
-"""One rank of the checkpoint benchmark. All contenders take turns in each round, on the same live state."""
+"""One rank of the checkpoint benchmark. All contenders alternate in each round, on the same live state."""
 
 import gc
 import json
@@ -50,8 +50,8 @@ for parameter in model.parameters():
     parameter.grad = torch.full_like(parameter, 0.01)
 optimizer.step()
 run.track(model=model, optimizer=optimizer)
-turns = iter(run.steps(10**9))
-next(turns)
+steps = iter(run.steps(10**9))
+next(steps)
 control, background = dist.new_group(backend="gloo"), dist.new_group(backend="gloo")
 stager = DefaultStager(StagingOptions(cuda, False, cuda, cuda))
 work = torch.randn(1024, 1024, device=run.device)
@@ -127,7 +127,7 @@ def beside_training(name, begin):
 
 def ours(wait):
     run.save(wait=wait)
-    next(turns)
+    next(steps)
     return lambda: not saver.busy and not saver._changing_folders.locked()
 
 

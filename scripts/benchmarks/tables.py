@@ -91,9 +91,14 @@ def render(results):
         for name, title, most in (
             ("step", "Step time, to plain DDP", 1.01),
             ("elastic", "With logical ranks, to DDP with the same accumulation", 1.10),
+            ("ordered", "With `reduction: ordered`, to plain DDP", 1.05),
         )
         if (f := results.get(name))
     ]
+    if f := results.get("audit"):
+        rows.append(
+            ["Milliseconds that the audit adds to a save", 20, _judged(f["seconds"] * 1000, 20, "{:.1f}")]
+        )
     if f := results.get("commands"):
         later = f["start: resumer"] - f["start: torchrun"]
         rows.append(

@@ -1,7 +1,5 @@
 """These tests run on real GPUs, or with MOCK_CUDA set on the fixture in tests/support/site/mock_cuda."""
 
-import os
-
 import pytest
 
 from tests.gpu.machine import GPUS, MOCK
@@ -16,5 +14,3 @@ def pytest_runtest_setup(item):
         pytest.fail("there is no GPU. `scripts/gpu-check --mock` runs these tests without one.")
     if item.get_closest_marker("mock") and not MOCK:
         pytest.skip("only the fixture can show this")
-    if "lab" in item.fixturenames:
-        os.environ.setdefault("RESUMER_NO_LAB", "the Slurm lab is not up")

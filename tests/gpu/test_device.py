@@ -77,7 +77,10 @@ SAVED_VALUES = """
 @mock
 def test_the_fixture_fails_a_save_that_does_not_wait_for_its_copies(tmp_path):
     passes(tmp_path / "on", SAVED_VALUES.format(""))
-    assert "AssertionError" in attempt(tmp_path / "off", SAVED_VALUES.format("Cuda.synchronize = id")).log
+    assert (
+        "AssertionError"
+        in attempt(tmp_path / "off", SAVED_VALUES.format("Cuda.synchronize = lambda self: None")).log
+    )
 
 
 @mock
@@ -206,6 +209,7 @@ def test_a_restore_across_nodes_sends_the_replicated_state_once_over_the_trainin
         os.uname = lambda: os.uname_result([real[0], f"node-{int(os.environ['RANK']) // 2}", *real[2:]])
         run, model, optimizer, loader = start()
         run.track(model=model, optimizer=optimizer)
+        run.ignore("sent", "before")
         before = collectives.sent["broadcast_"]
         for step in run.steps(4):
             if step == 2 and run.resumed:

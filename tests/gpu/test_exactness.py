@@ -1,5 +1,7 @@
 """Stops, kills and background saves change nothing on a GPU."""
 
+import importlib.util
+
 import pytest
 
 from tests.gpu.machine import GPUS, LAYOUTS, MOCK, SET_UP
@@ -39,11 +41,11 @@ SCRIPTS = {
 }
 LOGICAL = """
     run, model, optimizer, _ = start(logical_ranks=4)
-    own = {"noise": torch.zeros(4, device=run.device)}
+    own, loader = {"noise": torch.zeros(4, device=run.device)}, batches(64)
     run.track(model=model, optimizer=optimizer)
     run.track_per_rank(own=own)
     for epoch in run.epochs(2):
-        for shares in run.batches(batches(64), elastic=True):
+        for shares in run.batches(loader, elastic=True):
             optimizer.zero_grad()
             for x, y in shares:
                 own["noise"] = own["noise"] + torch.randn(4, device=run.device)
@@ -82,7 +84,7 @@ RNN = """
             self.rnn = nn.LSTM(4, 8, 2, dropout=0.3)
         def forward(self, x): return self.rnn(x[:, None])[0].sum(2)
 
-    run, _, _, loader = start(deterministic={}, every=os.environ.get("EVERY", "never"))
+    run, loader = start(deterministic={}, every=os.environ.get("EVERY", "never"))[::3]
     model = Recurrent().to(run.device)
     loop(run, model, torch.optim.AdamW(model.parameters()), loader)
 """
@@ -111,12 +113,17 @@ def test_logical_ranks_end_the_same_on_another_number_of_processes(tmp_path):
 
 
 def test_lightning_keeps_the_gpus_that_it_chose(tmp_path):
+    if not importlib.util.find_spec("lightning"):
+        pytest.skip("Lightning is not installed")
     idioms.assert_exact(tmp_path, idioms.script(LIGHTNING), min(GPUS, 3), stops=[3, 6])
 
 
-@pytest.mark.skipif(MOCK, reason="the compiler needs a real GPU")
 def test_a_compiled_model(tmp_path):
-    text = "run, model, optimizer, loader = start()\nloop(run, torch.compile(model, dynamic=False), optimizer, loader)"
+    text = f"""
+        run, model, optimizer, loader = start()
+        model = torch.compile(model, dynamic=False, backend="{"eager" if MOCK else "inductor"}")
+        loop(run, model, optimizer, loader)
+    """
     idioms.assert_exact(tmp_path, idioms.script(SET_UP, text), min(GPUS, 3), stops=[3])
 
 
@@ -156,15 +163,7 @@ def test_a_script_that_calls_cuda_in_a_job_with_no_gpus_keeps_its_generator(proj
 @pytest.mark.mock
 def test_a_preemption_on_two_nodes(lab):
     case = {"hold": [5], "length": 64, "width": 192, "scaler": True, "bf16": "autocast", "batchnorm": True}
-    env = {"MOCK_CUDA": "2"}
-    lab.job(
-        case,
-        nodes=2,
-        procs_per_node=2,
-        env=env,
-        slurm={"gpus-per-socket": None},
-        checkpoint={"every": "2 steps"},
-    )
+    lab.job(case, nodes=2, gpus_per_node=2, checkpoint={"every": "2 steps"})
     lab.submit()
     lab.holding(5, 4)
     preempt(lab)

@@ -299,3 +299,21 @@ def test_the_script_also_runs_under_bare_python_and_torchrun(project):
     project.env["CASE"] = "{}"
     project.call(sys.executable, "toy.py")
     assert (project.status("toy")["state"], project.status("toy")["world_size"]) == ("completed", 1)
+
+
+WAITS_IN_ITS_OWN_LINE = """
+import datetime, time, torch, torch.distributed as dist, resumer
+dist.init_process_group("gloo")
+run, impatient = resumer.start(), dist.new_group(timeout=datetime.timedelta(seconds=8))
+for step in run.steps(3):
+    if run.rank == 2 and step == 1: time.sleep(3600)
+    dist.all_reduce(torch.ones(1), group=impatient, async_op=True).wait()
+"""
+
+
+def test_ranks_whose_collective_times_out_are_not_blamed(project):
+    (project.folder / "waits.py").write_text(WAITS_IN_ITS_OWN_LINE)
+    project.job(script="waits.py", nodes=3, retries=0).submit(status=1)
+    (attempt,) = project.status()["attempts"]
+    assert attempt["reason"] == "hung"
+    assert "a collective timed out. The others wait for rank 2 on local-2, which is at" in attempt["error"]

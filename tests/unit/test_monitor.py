@@ -85,6 +85,24 @@ def test_messages_keep_the_form_that_a_lead_of_the_first_release_reads():
     read, write = os.pipe()
     messages.send(write, 1, Pulse(failed=True))
     flags = '"failed": true, "armed": false, "looping": false, "saving": false, "beats": 0, "moves": 0'
-    assert os.read(read, 999).decode() == f'@resumer 1 . {{"kind": "pulse", {flags}}}\n'
+    assert os.read(read, 999).decode() == f'@resumer 1 . {{"kind": "pulse", {flags}, "timed_out": false}}\n'
     messages.send(write, 2, ended := Ended([RankReport(0, "n", Outcome.RAISED, error="\udc80" * 999)], None))
     assert messages.Reader(read).read() == [(2, ended)]
+
+
+@pytest.mark.parametrize(
+    ("steps", "collectives", "blamed"),
+    [
+        ((5, 5, 4), (9, 9, 9), "n2"),
+        ((5, 5, 5), (9, 8, 9), "n1"),
+        ((5, 5, 5), (9, 9, 9), None),
+        ((5, 4, 4), (9, 8, 8), None),
+    ],
+)
+def test_when_nccl_gives_up_the_rank_that_is_behind_is_blamed(monitor, steps, collectives, blamed):
+    monitor.hear(0, Pulse(armed=True, failed=True, timed_out=True))
+    assert orders_after(monitor) == [Kill(stacks=True)]
+    for rank, (step, count) in enumerate(zip(steps, collectives, strict=True)):
+        report = RankReport(rank, f"n{rank}", status=None if rank else -signal.SIGABRT, armed=True, step=step)
+        monitor.hear(rank, Ended([report], None, [messages.Waiting(count, timed_out=rank == 0)]))
+    assert (monitor.ending().kind, monitor.ending().node) == ("hung", blamed)

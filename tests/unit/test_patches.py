@@ -1,6 +1,8 @@
 """Every process-wide patch can be undone, and checks the private names that it needs."""
 
+import json
 import multiprocessing.process
+import os
 import signal
 import sys
 import threading
@@ -13,6 +15,7 @@ from torch.utils.data import dataloader
 from resumer.errors import Refused
 from resumer.ipc.status_page import RankStatus
 from resumer.patches import (
+    collectives,
     ddp,
     determinism,
     loader_workers,
@@ -71,3 +74,23 @@ def test_a_torch_that_has_moved_a_private_name_is_refused(monkeypatch, patch, ow
     monkeypatch.delattr(owner, name)
     with pytest.raises(Refused, match=f"{name}, which is missing with torch"):
         PATCHES[patch][0]()
+
+
+def test_nccls_flight_recorder_says_how_many_collectives_have_started(monkeypatch):
+    def status(started):
+        return {"last_enqueued_collective": "9", "last_started_collective": started}
+
+    dump = json.dumps({"pg_status": {"0": status("7"), "1": status("-1")}}).encode()
+    before = collectives.entered()
+    monkeypatch.setattr(torch._C._distributed_c10d, "_dump_nccl_trace_json", lambda *_: dump, raising=False)
+    assert collectives.entered() - before == 16
+
+
+def test_determinism_covers_flash_attention_and_fills_no_memory():
+    undo = determinism.install()
+    try:
+        assert os.environ["FLASH_ATTENTION_DETERMINISTIC"] == "1"
+        assert not torch.utils.deterministic.fill_uninitialized_memory
+    finally:
+        undo()
+    assert torch.utils.deterministic.fill_uninitialized_memory

@@ -1,0 +1,83 @@
+"""Checks of all that reads frames and bytecode. It needs no torch, so any version of Python can run it."""
+
+import sys
+
+from resumer.exactness import frames, liveness
+from resumer.training import exits, wrapping
+
+seen = {}
+
+
+class Loop:
+    def __init__(self):
+        self.left = 3
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        frame = sys._getframe(1)
+        flow = liveness.flow_of(frame.f_code)
+        seen.update(live=flow.live(frame.f_lasti), carried=set(flow.carried(frame.f_lasti)))
+        if self.left == 2 and "rebind" in frame.f_code.co_name:
+            frames.assign(frame, {"total": 100})
+        self.left -= 1
+        if self.left < 0:
+            raise StopIteration
+        return self.left
+
+    def __del__(self):
+        seen["exit"] = exits.how_left(sys._getframe(1)).name
+
+
+def carrying(model):
+    best, ahead, unused, squares = 9, 0, 0, []
+    for item in Loop():
+        loss = model + ahead + item
+        ahead, unused = item, item
+        try:
+            squares = [best * best for best in range(item)]
+        finally:
+            best = min(best, loss)
+    return squares, unused
+
+
+def rebinding():
+    total = 0
+    for _ in Loop():
+        total += 1
+    return total
+
+
+def leaving(how):
+    for _ in Loop():
+        if how == "break":
+            break
+        if how == "return":
+            return
+        if how == "exit":
+            sys.exit(0)
+        if how == "fail":
+            sys.exit(3)
+        if how == "raise":
+            raise SystemExit(how)
+
+
+carrying(1)
+assert seen["carried"] == {"ahead", "best"}, seen
+assert {"model", "ahead", "best"} <= seen["live"] and not {"loss", "unused", "squares"} & seen["live"], seen
+assert rebinding() == 102
+for how, expected in {
+    "break": "BREAK",
+    "return": "BREAK",
+    "exit": "BREAK",
+    "fail": "ERROR",
+    "raise": "ERROR",
+}.items():
+    try:
+        leaving(how)
+    except SystemExit:
+        assert how not in ("break", "return")
+    assert seen.pop("exit") == expected, (how, expected)
+counter = enumerate("abc", 5)
+assert wrapping.set_count(counter, 40) and next(counter) == (40, "a")
