@@ -1,5 +1,7 @@
 import os
 import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -20,6 +22,9 @@ def pytest_collection_modifyitems(items):
         if "lab" in item.fixturenames:  # There is one lab, so one worker runs all its tests.
             item.add_marker(pytest.mark.slurm)
             item.add_marker(pytest.mark.xdist_group("lab"))
+        if "current_lab" in item.fixturenames:
+            item.add_marker(pytest.mark.slurm)
+            item.add_marker(pytest.mark.xdist_group("current lab"))
 
 
 @pytest.fixture(autouse=True)
@@ -40,17 +45,55 @@ def project(tmp_path):
     project.close()
 
 
-@pytest.fixture
-def lab(tmp_path):
-    """A project on the Slurm lab, whose nodes are all idle."""
+def require_the_lab():
     if subprocess.run([*LAB, "scontrol", "ping"], capture_output=True).returncode:
         why = os.environ.get("RESUMER_NO_LAB", "the Slurm lab is not up; scripts/test starts it")
         (pytest.fail if os.environ.get("CI") else pytest.skip)(why)
-    project = Project(tmp_path / "project", on_lab=True)
 
+
+def wait_until_idle(project):
     def nodes():
         return project.call("sinfo", "--noheader", "--partition=low", "--format=%D %t").stdout.strip()
 
     wait_for(lambda: nodes() == "3 idle", nodes)
+
+
+@pytest.fixture
+def lab(tmp_path):
+    """A project on the Slurm lab, whose nodes are all idle."""
+    require_the_lab()
+    wait_until_idle(project := Project(tmp_path / "project", on_lab=True))
+    yield project
+    project.close()
+
+
+@pytest.fixture(scope="session")
+def second_lab():
+    """Slurm 24.11, with a cached mount on each node. One that is up already is used, and left up."""
+    require_the_lab()
+    folder = Path("/var/tmp/slurm-lab-24.11")
+    command = ["env", f"SLURM_LAB={folder}", LAB[0]]
+    ours = subprocess.run([*command, "run", "scontrol", "ping"], capture_output=True).returncode
+    try:
+        if ours:
+            subprocess.run([*command, "up", "--slurm", "24.11", "--cached"], check=True)
+        yield command, folder / "shared"
+    finally:
+        if ours:
+            subprocess.run([*command, "down"], check=True)
+
+
+@pytest.fixture
+def current_lab(second_lab):
+    """An ordinary user's project on Slurm 24.11."""
+    command, shared = second_lab
+    project = Project(tempfile.mkdtemp(dir=shared), on_lab=True)
+    os.chown(project.folder, shared.stat().st_uid, -1)
+    project.prefix = [*command, "run"]
+    project.env = {
+        name: f"{project.folder}/.{name}"
+        for name in ("XDG_STATE_HOME", "XDG_CONFIG_HOME", "RESUMER_SITE_CONFIG")
+    }
+    wait_until_idle(project)
     yield project
     project.close()

@@ -12,6 +12,7 @@ or to a workspace, so a superseded attempt can neither commit nor prune, and no 
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import re
 import shutil
@@ -70,12 +71,18 @@ class AttemptWorkspace:
 
     def open_draft(self, serial: int, step: int) -> Path:
         """Called by every rank."""
-        try:
-            (draft := self.draft(serial, step)).mkdir(exist_ok=True)
-        except FileNotFoundError:
-            self.require_current()
-            raise
-        return draft
+        draft, deadline = self.draft(serial, step), time.monotonic() + VISIBLE_SECONDS
+        while True:
+            try:
+                draft.mkdir(exist_ok=True)
+                return draft
+            except OSError as error:
+                self.require_current()
+                # The workspace may be new to this node's cache, or stand where an older run's did.
+                unseen = error.errno in (errno.ENOENT, errno.ESTALE, errno.EEXIST) and self.run.exists()
+                if not unseen or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.1)
 
     def commit(self, draft: Path, manifest: Manifest) -> Path:
         """Called by one rank, once all have synced their files."""

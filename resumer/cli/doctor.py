@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from argparse import Namespace
+from pathlib import Path
 
 from resumer.cli.output import aside, print_json, say
 from resumer.control import doctor as doctoring
@@ -18,12 +19,13 @@ def main(arguments: Namespace) -> int:
         raise ResumerError(
             "there is no Slurm here, so there is no cluster to examine. `resumer submit` runs locally."
         )
-    site = cluster.read()
+    site, run = cluster.read(), find_run(arguments.run) if arguments.run else None
     sections = {
         "cluster": doctoring.of_cluster(site),
         "partitions": [doctoring.of_partition(site, partition) for partition in site.partitions],
         "qos": [doctoring.of_preemption(site, qos) for qos in site.preemptible_qos],
-        "run": doctoring.of_run(site, status_of(find_run(arguments.run))) if arguments.run else [],
+        "storage": doctoring.of_storage(run.path if run else Path.cwd() / "runs"),
+        "run": doctoring.of_run(site, status_of(run)) if run else [],
         "probe": doctoring.probe(site, arguments.set, aside) if arguments.probe else [],
     }
     if arguments.json:
@@ -39,4 +41,5 @@ def main(arguments: Namespace) -> int:
             if lines:
                 say("\n".join(["", title.capitalize().replace("Qos", "QOS"), *wrapped]))
     # A short grace time is advice. Only what was measured can fail.
-    return int(not all(each.ok for each in [*sections["run"], *sections["probe"]]))
+    renaming = [each for each in sections["storage"] if each.name == doctoring.RENAME]
+    return int(not all(each.ok for each in [*renaming, *sections["run"], *sections["probe"]]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import shlex
 from argparse import Namespace
 from collections.abc import Sequence
@@ -23,7 +24,12 @@ if TYPE_CHECKING:
 
 def main(arguments: Namespace) -> int:
     file = load(Path(arguments.job), arguments.set)
-    for note in file.notes:
+    ignored = [
+        f"{name} is ignored. Ask for GPUs in the job file."
+        for name in os.environ
+        if name.startswith(("SBATCH_GRES", "SBATCH_GPUS"))
+    ]
+    for note in (*file.notes, *ignored):
         aside(f"note: {note}")
     if arguments.dry_run:
         return _dry_run(file)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import math
 import shutil
+import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +21,7 @@ from resumer.rundir.layout import RunDir
 from resumer.schedulers.slurm import commands
 from resumer.schedulers.slurm.cluster import Cluster, Partition, Qos
 
+RENAME = "rename"
 ENOUGH_SECONDS = 60
 """Below this, a large model's step and save are unlikely to fit."""
 
@@ -65,6 +68,31 @@ def of_preemption(cluster: Cluster, rule: Partition | Qos, also: str = "") -> Fi
             f" That is short. Operators: set GraceTime={2 * ENOUGH_SECONDS}. Users: lower checkpoint.every."
         )
     return Finding(rule.name, seconds >= ENOUGH_SECONDS, detail)
+
+
+def of_storage(folder: Path) -> list[Finding]:
+    """Of the file system that holds a run directory, or would hold it."""
+    folder = next(each for each in (folder, *folder.parents) if each.is_dir())
+    kind, local = files.file_system(folder), files.is_local(folder)
+    sharing = (
+        "That is a disk of this host. Unless the nodes mount it too, set run_dir to a shared folder; --probe tries it."
+        if local
+        else "--probe tries whether the nodes share it."
+    )
+    found = [Finding("file system", not local, f"{folder} is on {kind}. {sharing}")]
+    try:
+        with tempfile.TemporaryDirectory(prefix=".resumer-doctor-", dir=folder) as name:
+            (draft := Path(name, "draft")).mkdir()
+            files.replace(draft / "file", "")
+            draft.rename(draft.with_name("committed"))
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EROFS):
+            return found  # Someone else's folder
+        detail = (
+            f"Renaming fails: {error.strerror}. A commit is a rename, so put run_dir on another file system."
+        )
+        return [*found, Finding(RENAME, False, detail)]
+    return [*found, Finding(RENAME, True, "Folders can be renamed, as a commit needs.")]
 
 
 def of_run(cluster: Cluster, status: Status) -> list[Finding]:

@@ -171,9 +171,12 @@ def _hidden(job: Job) -> Job:
 
 def _recorded(job: Job) -> str:
     for name, value in secrets.among({**os.environ, **job.env}).items():
-        if any(value in text for text in (*job.setup, *job.notify, *job.slurm.values())) and len(value) >= 12:
+        if (
+            any(value in text for text in (*job.setup, *job.notify, *job.slurm.values(), *job.srun.values()))
+            and len(value) >= 12
+        ):
             raise InputError(
-                f"the value of {name} stands in setup, notify or slurm, which the run directory records.\n"
+                f"the value of {name} stands in setup, notify, slurm or srun, which the run directory records.\n"
                 f"Read it from the environment instead, as ${name}."
             )
     return render(job)

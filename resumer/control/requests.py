@@ -7,11 +7,13 @@ from collections.abc import Callable, Sequence
 
 from resumer.control.status import Status, scheduler_of, statuses
 from resumer.errors import ResumerError
+from resumer.rundir import tickets
 from resumer.rundir.enums import RunState, Wanted
 from resumer.rundir.layout import RunDir, token
 from resumer.rundir.records import Request, Submission
 
 LONGEST_PAUSE_SECONDS = 10.0
+SEEN_SECONDS = 2.0
 
 
 def wait(
@@ -30,6 +32,20 @@ def wait(
             time.sleep(0.1 + len(runs) / 100)
 
 
+def _signal_unless_seen(found: Sequence[Status], name: str) -> None:
+    """The lead's node may have cached that there is no request. To a lead, HUP means a pause."""
+    deadline = time.monotonic() + SEEN_SECONDS
+    for status in found:
+        while status.state == RunState.RUNNING and status.last and status.submission:
+            record = status.run.attempt(status.last.number).record()
+            if not record or record.scheduler_word or record.ended or status.submission.scheduler != "slurm":
+                break
+            if time.monotonic() > deadline:
+                scheduler_of(status.submission).signal(status.submission, name)
+                break
+            time.sleep(0.1)
+
+
 def pause(runs: Sequence[RunDir]) -> list[Status]:
     for status in statuses(runs):
         if status.active and status.submission:
@@ -37,6 +53,7 @@ def pause(runs: Sequence[RunDir]) -> list[Status]:
                 status.run.ask(Request(status.submission.series, Wanted.PAUSE))
             if status.state == RunState.PENDING:
                 scheduler_of(status.submission).withdraw(status.run, status.submission)
+    _signal_unless_seen(statuses(runs), "HUP")
     return wait(runs)
 
 
@@ -52,7 +69,7 @@ def cancel(runs: Sequence[RunDir]) -> list[Status]:
             status.run.ask(Request(series, Wanted.CANCEL))
             job_file = submission.job_file if submission else None
             status.run.write_submission(
-                Submission(series, token(), scheduler, time.time(), job_file=job_file)
+                Submission(series, tickets.new(), scheduler, time.time(), job_file=job_file)
             )
     return wait(runs)
 
@@ -66,6 +83,8 @@ def preempt(runs: Sequence[RunDir]) -> list[Status]:
             attempts[status.run] = status.last.number
     if not attempts:
         raise ResumerError(f"{found[0].identity.name} is {found[0].state}, so there is nothing to preempt.")
+
+    _signal_unless_seen([status for status in found if status.run in attempts], "USR2")
 
     def ended(status: Status) -> bool:
         record = status.run.attempt(attempts[status.run]).record()

@@ -51,7 +51,10 @@ class Status:
     @property
     def warnings(self) -> list[str]:
         advice = self.last.history.advice if self.last else None
-        return [*(self.progress.warnings if self.progress else []), *filter(None, [advice])]
+        return [
+            *(self.progress.warnings if self.progress else []),
+            *filter(None, [advice, self.last.warning if self.last else None]),
+        ]
 
 
 def scheduler_of(submission: Submission) -> Scheduler:

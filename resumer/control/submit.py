@@ -16,7 +16,7 @@ from resumer.errors import InputError
 from resumer.job import secrets
 from resumer.job.load import JobFile, load, load_recorded
 from resumer.job.spec import Job
-from resumer.rundir import lock, presence, registry
+from resumer.rundir import lock, presence, registry, tickets
 from resumer.rundir.enums import RunState
 from resumer.rundir.layout import RunDir, token
 from resumer.rundir.records import Submission
@@ -124,7 +124,7 @@ def _hand_over(
     runs = [RunDir(each.run_dir) for each in result.jobs]
     scheduler = "local" if result.local else "slurm"
     submission = Submission(
-        token(), token(), scheduler, time.time(), presence.of(os.getpid()), job_file=job_file
+        token(), tickets.new(), scheduler, time.time(), presence.of(os.getpid()), job_file=job_file
     )
     for run in runs:
         prepare.remember(run.path / "submission.json", undo)

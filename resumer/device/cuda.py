@@ -143,7 +143,7 @@ def generator(index: int) -> torch.Generator:
 
 def has_hidden_dropout(module: torch.nn.Module) -> bool:
     """cuDNN keeps the dropout state of its RNNs to itself, and seeds it anew whenever the generator is set."""
-    stacked = isinstance(module, torch.nn.RNNBase) and module.dropout > 0 and module.num_layers > 1
+    stacked: bool = isinstance(module, torch.nn.RNNBase) and module.dropout > 0 and module.num_layers > 1
     return (
         stacked and bool(torch.backends.cudnn.enabled) and any(each.is_cuda for each in module.parameters())
     )

@@ -59,6 +59,16 @@ class Hello(_Message, frozen=True):
     shared: bool
     host: str = ""
     port: int = 0
+    unfit: str | None = None
+    """Why it cannot run the ranks."""
+    warning: str | None = None
+
+
+class Exited(_Message, frozen=True):
+    """From the shell beside a supervisor: that has failed."""
+
+    status: int
+    name: str
 
 
 class Pulse(_Message, frozen=True):
@@ -110,7 +120,7 @@ class Dismiss(_Message, frozen=True):
     """The attempt is over."""
 
 
-Report = Hello | Pulse | Signal | Ended
+Report = Hello | Pulse | Signal | Ended | Exited
 """From a node to the lead."""
 
 Order = Go | Stop | Kill | Dismiss
@@ -156,10 +166,13 @@ class Reader:
         messages = []
         for line in lines:
             if not (match := _LINE.search(line)):
-                os.write(2, line + b"\n")
+                os.write(2, line + b"\n" * bool(line))
                 continue
             sender = int(match[1])
-            self._parts[sender] = self._parts.get(sender, b"") + match[3]
+            cut_short = match[3].startswith(
+                b'{"kind": "exited"'
+            )  # Its supervisor may have died in mid-message.
+            self._parts[sender] = self._parts.get(sender, b"") * (not cut_short) + match[3]
             if match[2] == b".":
                 messages.append((sender, msgspec.convert(json.loads(self._parts.pop(sender)), Message)))
         return messages

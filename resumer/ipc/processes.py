@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import signal
 import sys
@@ -25,6 +26,26 @@ def birth(pid: int) -> str | None:
     except (OSError, ValueError):
         return None
     return None if state in (b"Z", b"X") else fields[18].decode()
+
+
+def namespace(pid: int | str = "self") -> int:
+    """Names the set of process ids that a process sees. 0 if that cannot be told."""
+    try:
+        return os.stat(f"/proc/{pid}/ns/pid").st_ino
+    except OSError:
+        return 0
+
+
+def as_seen_here(pid: int, its_namespace: int) -> int | None:
+    """The id by which this process knows one in a container. None if it is not to be found."""
+    if its_namespace == namespace():
+        return pid
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        if namespace(name) == its_namespace:
+            with contextlib.suppress(OSError), open(f"/proc/{name}/status") as file:
+                if any(line.startswith("NSpid:") and line.split()[-1] == str(pid) for line in file):
+                    return int(name)
+    return None
 
 
 def signal_on_parent_death(number: int) -> None:

@@ -1,6 +1,6 @@
 """A page of memory that a rank shares with its node's supervisor.
 
-The supervisor needs each rank's progress many times a second. A mapped file on the node's own disk costs
+The supervisor needs each rank's progress many times a second. A mapped file in the node's memory costs
 the rank one store, and keeps that traffic off the shared file system.
 """
 
@@ -13,6 +13,10 @@ import os
 
 ENV_FOLDER = "RESUMER_BOARD"
 ENV_ATTEMPT = "RESUMER_ATTEMPT"
+ENV_SCRATCH = "RESUMER_SCRATCH"
+
+VERSION = 2
+"""Of all that a supervisor and its ranks share. They may run in different environments."""
 
 MAX_ERROR_CHARS = 20_000
 
@@ -47,6 +51,8 @@ class Slot(enum.IntEnum):
     """A checkpoint was selected, and the script has not yet reached the point where it was saved."""
     COLLECTIVES = 13
     """How many the rank has entered. Updated while it makes no step."""
+    NAMESPACE = 14
+    """The namespace in which PID holds. A container may have one of its own."""
 
 
 class Outcome(enum.IntEnum):
@@ -103,6 +109,10 @@ class RankStatus:
     @property
     def error_file(self) -> str:
         return f"{self.path}.error"
+
+    @property
+    def log_pipe(self) -> str:
+        return f"{self.path}.log"
 
     @property
     def stack_file(self) -> str:

@@ -89,8 +89,8 @@ def _canonical(spelled: str, node: Node) -> str:
     head = head.lower().replace("-", "_")
     if dot and head == "env":
         return f"env.{rest}"
-    if dot and head == "slurm":
-        return "slurm." + rest.lower().replace("_", "-").removeprefix("--")
+    if dot and head in ("slurm", "srun"):
+        return f"{head}." + rest.lower().replace("_", "-").removeprefix("--")
     name = head + dot + rest.lower().replace("-", "_")
     if name in KEYS:
         return name

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from resumer.errors import InputError
-from resumer.job import document, layers, secrets, sweep, values
+from resumer.job import document, gpus, layers, secrets, sweep, values
 from resumer.job.document import Node
 from resumer.job.layers import Flat
 from resumer.job.spec import Job, Key
@@ -34,6 +34,16 @@ _OURS = {
     **dict.fromkeys(("output", "error", "open-mode"), "run_dir"),
     **dict.fromkeys(("wait", "parsable", "quiet", "test-only", "no-kill", "clusters"), ""),
 }
+_OURS_IN_SRUN = {
+    *("nodes", "ntasks", "ntasks-per-node", "cpus-per-task", "export", "kill-on-bad-exit", "wait"),
+    *("input", "output", "error", "label", "pty", "multi-prog"),
+}
+_PATHS = ("script", "workdir", "run_dir", "code.root", "python")
+_VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})")
+# Quoted text and escaped characters, which stay, or else a backslash at what was the end of a line.
+_CONTINUATION = re.compile(
+    r"""('[^']*'|"(?:\\.|[^"\\])*"|(?<=\S)\\ |\\[^\s])|\\[ \t]*(?:\n|$)|(?<=\s)\\ """, re.DOTALL
+)
 
 
 @dataclass(frozen=True)
@@ -53,7 +63,7 @@ class JobFile:
 
 
 def load(path: Path, overrides: Sequence[str] = ()) -> JobFile:
-    flat = layers.stack(path, overrides)
+    flat = _expanded(layers.stack(path, overrides), path)
     job = _job(flat, path)
     notes = []
     if job.time and "preemption.warning" not in flat and job.preemption.warning > job.time / 4:
@@ -64,10 +74,33 @@ def load(path: Path, overrides: Sequence[str] = ()) -> JobFile:
             "2m would take too much of it. Set preemption.warning to change that."
         )
     _check(job, flat, path)
+    if "procs_per_node" not in flat and (count := gpus.per_node(job) or 0) > job.procs_per_node:
+        notes.append(
+            f"each node has {int(count)} GPUs, but one rank. Set procs_per_node, or use gpus_per_node."
+        )
+    if "cpus-per-gpu" in job.slurm and "cpus_per_proc" not in flat:
+        job = replace(job, cpus_per_proc=gpus.cpus_per_node(job) // job.procs_per_node)
     members, parallel = sweep.expand(job, flat["sweep"]) if "sweep" in flat else ((job,), None)
     job, members = _concealed(job), tuple(map(_concealed, members))
     origins = {key: node.where for key, node in flat.items()}
     return JobFile(Path(os.path.abspath(path)), job, members, parallel, origins, tuple(notes))
+
+
+def _expanded(flat: Flat, path: Path) -> Flat:
+    """Fill in the variables in paths. One that exists as it is written stays: a run may have that name."""
+    env = {**os.environ, **{key[4:]: node.value for key, node in flat.items() if key.startswith("env.")}}
+
+    def expand(key: str, node: Node) -> Node:
+        if not isinstance(node.value, str) or os.path.lexists(path.parent / os.path.expanduser(node.value)):
+            return node
+        for match in _VARIABLE.finditer(node.value):
+            if not env.get(name := match[1] or match[2]):
+                raise node.error(
+                    key, f"${name} is not set. Export it before you submit, or write the path out."
+                )
+        return replace(node, value=_VARIABLE.sub(lambda match: str(env[match[1] or match[2]]), node.value))
+
+    return {key: expand(key, node) if key in _PATHS else node for key, node in flat.items()}
 
 
 def _concealed(job: Job) -> Job:
@@ -114,7 +147,10 @@ def _job(flat: Flat, path: Path) -> Job:
         script=job.script and absolute(job.script),
         workdir=absolute(job.workdir),
         run_dir=Path(os.path.realpath(base / (job.run_dir if "run_dir" in flat else Path("runs", name)))),
-        procs_per_node=job.procs_per_node or job.gpus_per_node or 1,
+        procs_per_node=job.procs_per_node or int(job.gpus_per_node or 1),
+        python=str(absolute(Path(job.python).expanduser()))
+        if job.python and "/" in job.python
+        else job.python,
         code=replace(job.code, root=job.code.root and absolute(job.code.root)),
     )
 
@@ -153,7 +189,12 @@ def _value(name: str, key: Key, node: Node) -> Any:
     if isinstance(node.value, dict):
         raise node.error(name, "expected a list, such as [first, second].")
     try:
-        return tuple(map(parse, shlex.split(node.value) if key.shape == "words" else [node.value]))
+        return tuple(
+            map(
+                parse,
+                shlex.split(_CONTINUATION.sub(r"\1", node.value)) if key.shape == "words" else [node.value],
+            )
+        )
     except ValueError as error:
         raise node.error(name, f"{error}. Write it as a list: [first, second].") from None
 
@@ -188,6 +229,13 @@ def _check(job: Job, flat: Flat, path: Path) -> None:
     for name in job.env:
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
             raise fail(f"env.{name}", "is not a variable's name. Write `NAME: value`.")
+    if not job.slurm.get("cpus-per-gpu", "1").isdecimal():
+        raise fail("slurm.cpus-per-gpu", "expected a whole number.")
+    for name in job.srun:
+        if name in _OURS_IN_SRUN or not re.fullmatch(r"[a-z][a-z0-9-]+", name):
+            raise fail(
+                f"srun.{name}", "expected the long name of an srun option that resumer does not set itself."
+            )
     for name in job.slurm:
         if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
             raise fail(f"slurm.{name}", "expected the long name of an sbatch option, such as partition.")

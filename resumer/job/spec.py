@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from resumer.job import values
-from resumer.job.values import Every, Nodes
+from resumer.job.values import Every, Gpus, Nodes
 
 CHANGES = ("args", "seed", "batch_size", "dataset_length", "tracked")
 
@@ -74,12 +74,13 @@ class Job:
     run_dir: Path = _key(Path, "The run directory. Default: runs/NAME.", _path, str)
     nodes: Nodes = _key(Nodes(), "A number of nodes, or a range such as 1-3.", values.nodes, str)
     procs_per_node: int = _key(0, "Ranks per node. Default: gpus_per_node, else 1.", values.positive)
-    gpus_per_node: int | None = _key(None, "GPUs per node.", values.whole)
+    gpus_per_node: Gpus | None = _key(None, "GPUs per node: 4, or a100:4.", values.gpus, str)
     cpus_per_proc: int = _key(1, "CPUs per rank.", values.positive)
     memory: int | None = _key(None, "Memory per node, such as 64G.", values.size, values.show_size)
     time: float | None = _key(None, "The limit of one attempt.", values.time_limit, values.show_time_limit)
     env: dict[str, str] = _key(dict, "Environment variables for the ranks.", shape="table")
     setup: tuple[str, ...] = _key((), "Shell lines to run first.", shape="lines")
+    python: str | None = _key(None, "The ranks' Python: a path, or a name that is looked up after setup.")
     container: tuple[str, ...] = _key((), "A command that torchrun runs inside.", str, shape="words")
     network_interface: str | None = _key(None, "The interface for gloo and NCCL.")
     checkpoint: Checkpointing = _key(Checkpointing, "When to save and what to keep.", shape="section")
@@ -112,6 +113,7 @@ class Job:
     notify: tuple[str, ...] = _key((), "A command that gets events as JSON.", str, shape="words")
     profile: str | None = _key(None, "A named profile from the site's or the user's defaults.")
     slurm: dict[str, str] = _key(dict, "Any other sbatch option.", shape="table")
+    srun: dict[str, str] = _key(dict, "Options for srun, such as those of pyxis.", shape="table")
 
     @property
     def world_size(self) -> int:

@@ -41,6 +41,30 @@ class Nodes:
         return str(self.most) if self.least == self.most else f"{self.least}-{self.most}"
 
 
+class Gpus(int):
+    """A number of GPUs, and perhaps their type."""
+
+    kind: str | None
+
+    def __new__(cls, count: int, kind: str | None = None) -> Gpus:
+        made = super().__new__(cls, count)
+        made.kind = kind
+        return made
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{int(self)}" if self.kind else str(int(self))
+
+
+def gpus(text: str) -> Gpus:
+    match = re.fullmatch(r"(?:gpu:)?(?:([A-Za-z0-9][\w.+-]*):)?([^:]*)", text.strip())
+    try:
+        return Gpus(whole(match[2] if match else ""), match and match[1])
+    except ValueError:
+        raise ValueError(
+            "expected a whole number, 0 or more, or a type and a number such as a100:2"
+        ) from None
+
+
 def word(text: str) -> str:
     if not text.strip():
         raise ValueError("expected some text")

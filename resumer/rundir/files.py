@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import errno
+import functools
 import json
 import os
 import shutil
 import stat
+import time
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from resumer.errors import Damaged
 
 MAX_RECORD_BYTES = 64 * 1024**2
+
+CACHE_SECONDS = 75.0
+"""How long another host's change may take to show here. NFS caches a folder's entries for up to 60 s."""
+
+_LOCAL_TYPES = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "overlay"}
+_EMPTY_PATH, _FORCE_SYNC, _BASIC_STATS = 0x1000, 0x2000, 0x7FF
 
 
 def open_plain(path: Path) -> BinaryIO:
@@ -24,10 +33,41 @@ def open_plain(path: Path) -> BinaryIO:
         if error.errno in (errno.ELOOP, errno.ENXIO):
             raise Damaged(f"{path} is a link or a socket, not a plain file") from None
         raise
+    refresh(descriptor)
     if not stat.S_ISREG(os.fstat(descriptor).st_mode):
         os.close(descriptor)
         raise Damaged(f"{path} is not a plain file")
     return os.fdopen(descriptor, "rb")
+
+
+def refresh(descriptor: int) -> None:
+    """Ask the server for the file's size. With a cached one, a file that was replaced reads as cut short."""
+    if statx := getattr(_libc(), "statx", None):
+        statx(descriptor, b"", _EMPTY_PATH | _FORCE_SYNC, _BASIC_STATS, ctypes.create_string_buffer(256))
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
+def file_system(path: Path) -> str:
+    """The type of the mount that holds a path, such as nfs4 or lustre."""
+    path = Path(os.path.realpath(path))
+    with contextlib.suppress(OSError), open("/proc/self/mounts", encoding="unicode_escape") as mounts:
+        rows = [row.rsplit(" ", 4) for row in mounts]
+        holding = [
+            (point, row[1])
+            for row in rows
+            if len(row) == 5 and path.is_relative_to(point := row[0].partition(" ")[2])
+        ]
+        return max(reversed(holding), key=lambda each: len(each[0]), default=("", "unknown"))[1]
+    return "unknown"
+
+
+def is_local(path: Path) -> bool:
+    """Whether it is on a disk of this host, whose page cache serves all processes."""
+    return file_system(path) in _LOCAL_TYPES
 
 
 def parse_json(raw: bytes, what: object) -> Any:
@@ -38,7 +78,18 @@ def parse_json(raw: bytes, what: object) -> Any:
 
 
 def read_json(path: Path) -> Any:
-    """None if there is no such file."""
+    """None if there is no such file. On NFS, one that is replaced just then gives a stale handle."""
+    for pause in (0, 0.1, 0.5, 2):
+        try:
+            return _read_json(path)
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+            time.sleep(pause)
+    return _read_json(path)
+
+
+def _read_json(path: Path) -> Any:
     try:
         with open_plain(path) as file:
             if os.fstat(file.fileno()).st_size > MAX_RECORD_BYTES:

@@ -1,4 +1,4 @@
-"""Whether the process that carries a run outside Slurm is still there."""
+"""Whether the process that carries a run is still there, where no scheduler can say so."""
 
 from __future__ import annotations
 
@@ -24,6 +24,10 @@ def alive(run: RunDir, process: Process | None) -> bool:
         return False
     if process.host == os.uname().nodename:
         return birth(process.pid) == process.born
+    return was_touched(run)
+
+
+def was_touched(run: RunDir) -> bool:
     return time.time() - (run.path / "submission.json").stat().st_mtime < STALE_SECONDS
 
 

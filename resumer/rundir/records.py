@@ -60,6 +60,18 @@ class Submission:
     """The nodes that this scheduler job was told to avoid."""
     run_dir: str | None = None
     """Where the run was when it was submitted. This tells a copy of the directory from the original."""
+    cluster: str | None = None
+    user: int | None = None
+    """The id of the user whose Slurm job it is."""
+
+
+@dataclass(frozen=True)
+class JobEnd:
+    """job-end.json: what Slurm said of a job that left no record of its own end. Slurm forgets it within minutes."""
+
+    ticket: str
+    cancelled: bool
+    detail: str | None
 
 
 @dataclass(frozen=True)
@@ -114,6 +126,8 @@ class Attempt:
     earlier_seconds: Seconds = 0.0
     earlier_losses: Count = 0
     """Earlier attempts that ended with no chance to save."""
+    warning: str | None = None
+    """From the first node's supervisor."""
 
 
 @dataclass
@@ -218,3 +232,4 @@ class Launch:
     container: list[str]
     signal: str
     settings: Settings
+    python: str | None = None

@@ -17,12 +17,14 @@ if TYPE_CHECKING:
     import subprocess
 
 ENV_NODE = "RESUMER_NODE"
+ENV_PATH = "RESUMER_PATH_BEFORE_SETUP"
+NOTE_PATH = f'export {ENV_PATH}="$PATH"'
 
 _STALE_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_", "TORCHELASTIC_", "PET_", "PMI_", "PMIX_")
 _STALE_NAMES = {
     *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT"),
     *("GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_RANK", "ROLE_NAME", "ROLE_WORLD_SIZE"),
-    *("RESUMER_ATTEMPT", "RESUMER_BOARD", ENV_NODE),
+    *("RESUMER_ATTEMPT", "RESUMER_BOARD", "RESUMER_SCRATCH", ENV_NODE, ENV_PATH),
 }
 _SITE_NAMES = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT"}
 
@@ -39,6 +41,9 @@ class Scheduler(Protocol):
     def ask(self, submissions: Sequence[tuple[RunDir, Submission]]) -> list[Answer]:
         """One query to the queue, however many runs there are. Never raises."""
 
+    def signal(self, submission: Submission, name: str) -> None:
+        """Send the lead a signal, such as USR2. Never raises."""
+
     def withdraw(self, run: RunDir, submission: Submission) -> None:
         """Take the job away from the scheduler. Idempotent, and does not wait."""
 
@@ -47,8 +52,14 @@ class Allocation(Protocol):
     job_id: str | None
     nodes: int
 
-    def launch(self, command: Sequence[str]) -> list[subprocess.Popen[bytes]]:
-        """Run the command once per node. What is written to every stdin reaches every node."""
+    def launch(self, arguments: Sequence[str]) -> list[subprocess.Popen[bytes]]:
+        """Run Python with these arguments once per node. What is written to every stdin reaches every node."""
+
+    def node_names(self) -> list[str]:
+        """In the order in which `launch` numbers them."""
+
+    def end(self, *, completed: bool) -> None:
+        """The run has ended, and the lead is about to. Jobs that depend on this one must see how. Never raises."""
 
     def status(self) -> JobStatus: ...
 

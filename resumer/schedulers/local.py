@@ -13,14 +13,14 @@ from dataclasses import replace
 from typing import Literal
 
 from resumer.ipc import processes
-from resumer.job import secrets
+from resumer.job import gpus, secrets
 from resumer.job.spec import Job
 from resumer.rundir import files, presence
 from resumer.rundir.enums import JobStatus, QueueState
 from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Submission
 from resumer.rundir.states import Answer
-from resumer.schedulers.base import ENV_NODE, clean_environment, lead_command
+from resumer.schedulers.base import ENV_NODE, NOTE_PATH, clean_environment, lead_command
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
@@ -71,6 +71,9 @@ class Local:
         last_words = files.tail(run.lead_log, 1000).strip()
         return Answer(QueueState.ENDED, f"the process that carried the run was killed.\n{last_words}".strip())
 
+    def signal(self, submission: Submission, name: str) -> None:
+        """A lead on this machine sees a request at once."""
+
     def withdraw(self, run: RunDir, submission: Submission) -> None:
         """Nothing waits in a queue here, and the lead reads the request by itself."""
 
@@ -83,10 +86,11 @@ class LocalAllocation:
         self.nodes = job.nodes.most
         self.started = time.monotonic()
 
-    def launch(self, command: Sequence[str]) -> list[subprocess.Popen[bytes]]:
+    def launch(self, arguments: Sequence[str]) -> list[subprocess.Popen[bytes]]:
+        command = [sys.executable, *arguments]
         if self.job.setup:
             # The supervisor's stdin and stdout are its line to the lead: keep them from the setup lines.
-            script = "\n".join(["set -e", "{ :", *self.job.setup, "} </dev/null >&2", 'exec "$@"'])
+            script = "\n".join(["set -e", NOTE_PATH, "{ :", *self.job.setup, "} </dev/null >&2", 'exec "$@"'])
             command = ["bash", "-c", script, "setup", *command]
         return [
             subprocess.Popen(
@@ -101,7 +105,7 @@ class LocalAllocation:
 
     def _environment(self, node: int) -> dict[str, str]:
         env = {ENV_NODE: str(node), "GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK}
-        if per_node := self.job.gpus_per_node:
+        if per_node := gpus.per_node(self.job):
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             devices = visible.split(",") if visible else list(map(str, range(self.nodes * per_node)))
             env["CUDA_VISIBLE_DEVICES"] = ",".join(devices[node * per_node : (node + 1) * per_node])
@@ -119,6 +123,12 @@ class LocalAllocation:
     def requeue(self, exclude: Sequence[str]) -> Literal["here"]:
         self.started = time.monotonic()
         return "here"
+
+    def node_names(self) -> list[str]:
+        return [f"local-{index}" for index in range(self.nodes)]
+
+    def end(self, *, completed: bool) -> None:
+        pass
 
     def can_spare(self, nodes: Sequence[str]) -> bool:
         return False

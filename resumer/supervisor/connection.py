@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import select
 import subprocess
-import sys
 import time
 from collections.abc import Callable
 
@@ -25,10 +24,9 @@ class Connection:
         self, monitor: Monitor, run: RunDir, folder: AttemptDir, allocation: Allocation, nonce: str
     ) -> None:
         self._monitor, self._log = monitor, run.lead_log
+        self._names = allocation.node_names
         self._log_start = self._log_size()
-        self._children = allocation.launch(
-            [sys.executable, "-m", "resumer.supervisor.node", str(folder.path), nonce]
-        )
+        self._children = allocation.launch(["-m", "resumer.supervisor.node", str(folder.path), nonce])
         self._readers = [messages.Reader(child.stdout.fileno()) for child in self._children if child.stdout]
         self._exited: set[int] = set()
 
@@ -60,16 +58,21 @@ class Connection:
         ready = select.select([wake, *(reader.descriptor for reader in open_)], [], [], POLL_SECONDS)[0]
         for reader in open_:
             for index, message in reader.read() if reader.descriptor in ready else []:
-                self._monitor.hear(index, message)
+                self._monitor.hear(
+                    index, message, self.output() if isinstance(message, messages.Exited) else ""
+                )
 
     def _notice_exits(self) -> None:
         for index, (child, reader) in enumerate(zip(self._children, self._readers, strict=True)):
             if index not in self._exited and reader.closed and (status := child.poll()) is not None:
                 self._exited.add(index)
                 carried = range(len(self._monitor.nodes)) if len(self._children) == 1 else [index]
-                new_bytes = min(self._log_size() - self._log_start, 2000)
-                output = files.tail(self._log, new_bytes).strip() if new_bytes > 0 else ""
-                self._monitor.supervisors_exited(carried, status, output)
+                self._monitor.supervisors_exited(carried, status, self.output(), self._names())
+
+    def output(self) -> str:
+        """The last that the supervisors, or the shells around them, have printed in this attempt."""
+        new_bytes = min(self._log_size() - self._log_start, 2000)
+        return files.tail(self._log, new_bytes).strip() if new_bytes > 0 else ""
 
     def _log_size(self) -> int:
         return self._log.stat().st_size if self._log.exists() else 0

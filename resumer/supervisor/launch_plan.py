@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from resumer.job import secrets
+from resumer.job import gpus, secrets
 from resumer.job.spec import Job
 from resumer.rundir import code_snapshot
 from resumer.rundir.layout import RunDir, token
@@ -26,7 +26,6 @@ def plan(job: Job, run: RunDir, record: Attempt, allocation: Allocation) -> Laun
     # Secrets are not recorded. They reach the ranks in the environment that the job was started with.
     env |= {name: value for name, value in job.env.items() if value != secrets.HIDDEN}
     grace, advice = allocation.grace()
-    gpu_options = any(name.startswith(("gres", "gpus")) for name in job.slurm)
     return Launch(
         nonce=token(),
         nodes=allocation.nodes,
@@ -37,6 +36,7 @@ def plan(job: Job, run: RunDir, record: Attempt, allocation: Allocation) -> Laun
         code_root=str(root) if root else None,
         env=env,
         container=list(job.container),
+        python=job.python,
         signal=job.preemption.signal,
         settings=Settings.of(
             job,
@@ -45,6 +45,6 @@ def plan(job: Job, run: RunDir, record: Attempt, allocation: Allocation) -> Laun
             grace_advice=advice,
             earlier_seconds=record.earlier_seconds,
             earlier_losses=record.earlier_losses,
-            gpus=None if gpu_options else bool(job.gpus_per_node),
+            gpus=gpus.are_wanted(job),
         ),
     )

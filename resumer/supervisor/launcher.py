@@ -7,20 +7,19 @@ import os
 import re
 import signal
 import subprocess
-import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from resumer.attempts.ending import NEVER_RESTORED
 from resumer.ipc import processes
 from resumer.ipc.messages import RankReport, Waiting
-from resumer.ipc.status_page import ENV_ATTEMPT, ENV_FOLDER, Outcome, RankStatus, Slot
-from resumer.job import secrets
+from resumer.ipc.status_page import ENV_ATTEMPT, ENV_FOLDER, ENV_SCRATCH, Outcome, RankStatus, Slot
 from resumer.rundir import files
 from resumer.rundir.layout import AttemptDir
 from resumer.rundir.records import Launch
 from resumer.supervisor.rank import STACK_SIGNAL, TICK_SECONDS
+from resumer.supervisor.rank_log import RankLog
 
 # Only the agent, their parent, learns how ranks ended. These are the lines in which it says so.
 _FIRST_FAILURE = re.compile(r"failed \(exitcode: (-?\d+)\) local_rank: (\d+)")
@@ -42,27 +41,46 @@ def _prepare_agent() -> None:
 class Launcher:
     """The torchrun agent of one node, and the status pages of its ranks."""
 
-    def __init__(self, attempt: AttemptDir, launch: Launch, node: int, name: str, folder: str) -> None:
+    def __init__(
+        self,
+        attempt: AttemptDir,
+        launch: Launch,
+        node: int,
+        name: str,
+        python: Sequence[str],
+        folder: str,
+        scratch: str,
+    ) -> None:
+        """`folder` is for the status pages, and `scratch` for all else that lasts only as long as the attempt."""
+        self._python, self._scratch = python, scratch
         self.attempt, self.launch, self.node, self.name, self.folder = attempt, launch, node, name, folder
         self.pages = [RankStatus(folder, local) for local in range(launch.procs_per_node)]
+        first = node * len(self.pages)
+        self.logs = [RankLog(page.log_pipe, attempt.rank_log(first + n)) for n, page in enumerate(self.pages)]
+        self._pids: dict[RankStatus, int | None] = {}
         self.agent: subprocess.Popen[bytes] | None = None
         self.problem: str | None = None
-        self._told: set[int] = set()
-        self._stacks: dict[int, tuple[bool, str]] = {}
+        self._told: set[RankStatus] = set()
+        self._stacks: dict[RankStatus, tuple[bool, str]] = {}
         self._oom_kills = _oom_kills()
 
     def start(self, host: str, port: int) -> None:
         launch = self.launch
         command = [
-            *secrets.reveal(launch.container, os.environ),
-            *("python3" if launch.container else sys.executable, "-m", "torch.distributed.run"),
+            *(*self._python, "-m", "torch.distributed.run"),
             *(f"--nnodes={launch.nodes}", f"--nproc-per-node={launch.procs_per_node}"),
             *(f"--node-rank={self.node}", f"--master-addr={host}", f"--master-port={port}"),
-            *("--max-restarts=0", f"--log-dir={self.folder}/torchrun", "--module", "resumer.supervisor.rank"),
+            *(
+                "--max-restarts=0",
+                f"--log-dir={self._scratch}/torchrun",
+                "--module",
+                "resumer.supervisor.rank",
+            ),
         ]
         # On a timeout NCCL's flight recorder writes a file per rank, by default on the node's own disk.
         env = {"TORCH_NCCL_DEBUG_INFO_TEMP_FILE": str(self.attempt.path / "nccl-trace-")}
         env |= {**os.environ, **launch.env, ENV_ATTEMPT: str(self.attempt.path), ENV_FOLDER: self.folder}
+        env[ENV_SCRATCH] = self._scratch
         try:
             with self.attempt.node_log(self.node).open("ab") as log:
                 self.agent = subprocess.Popen(
@@ -78,8 +96,19 @@ class Launcher:
         except OSError as error:
             self.problem = f"torchrun could not be started on {self.name}: {error}"
 
+    def _pid(self, page: RankStatus) -> int:
+        """0 for a rank that has not started, or that lives in a container which this process cannot see into."""
+        if page[Slot.PID] and page not in self._pids:
+            self._pids[page] = processes.as_seen_here(page[Slot.PID], page[Slot.NAMESPACE])
+        return self._pids.get(page) or 0
+
+    def _lives(self, page: RankStatus) -> bool:
+        if pid := self._pid(page):
+            return processes.birth(pid) is not None
+        return bool(page[Slot.PID] and self.agent and self.agent.poll() is None)
+
     def living(self) -> list[RankStatus]:
-        return [b for b in self.pages if b[Slot.PID] and processes.birth(b[Slot.PID]) is not None]
+        return list(filter(self._lives, self.pages))
 
     def started(self) -> bool:
         return any(page[Slot.PID] for page in self.pages)
@@ -92,15 +121,14 @@ class Launcher:
             return False
         if self.agent.poll():
             return True
-        vanished = any(page[Slot.PID] and processes.birth(page[Slot.PID]) is None for page in silent)
+        vanished = any(page[Slot.PID] and not self._lives(page) for page in silent)
         return vanished and bool(_GIVING_UP.search(self._log()))  # `os._exit(0)` is no failure.
 
     def waiting(self) -> list[Waiting]:
         """NCCL aborts the process on a timeout, so only the rank's log tells that from a crash."""
-        first = self.node * len(self.pages)
         texts = (
-            files.tail(self.attempt.rank_log(first + local), 32768) + files.tail(Path(page.error_file))
-            for local, page in enumerate(self.pages)
+            log.tail() + files.tail(Path(page.error_file))
+            for log, page in zip(self.logs, self.pages, strict=True)
         )
         return [
             Waiting(page[Slot.COLLECTIVES], bool(_TIMEOUT.search(text)))
@@ -117,9 +145,9 @@ class Launcher:
         """Call until the attempt ends: ranks may still be starting."""
         for page in self.pages:
             page[Slot.STOP] = 1
-            pid = page[Slot.PID]
-            if pid and not page[Slot.ARMED] and not page[Slot.OUTCOME] and pid not in self._told:
-                self._told.add(pid)
+            pid = self._pid(page)
+            if pid and not page[Slot.ARMED] and not page[Slot.OUTCOME] and page not in self._told:
+                self._told.add(page)
                 _send(pid, number)
 
     def record_stacks(self) -> None:
@@ -128,19 +156,19 @@ class Launcher:
         time.sleep(3 * TICK_SECONDS)
         frozen = [page[Slot.TICKS] == before for page, before in zip(living, ticks, strict=True)]
         for page in living:
-            _send(page[Slot.PID], STACK_SIGNAL)
+            _send(self._pid(page), STACK_SIGNAL)
         for page in living:
-            _send(page[Slot.PID], signal.SIGCONT)  # A stopped process writes its stack as it wakes.
+            _send(self._pid(page), signal.SIGCONT)  # A stopped process writes its stack as it wakes.
         deadline = time.monotonic() + 2
         while time.monotonic() < deadline and not all(os.path.getsize(b.stack_file) for b in living):
             time.sleep(0.01)
         time.sleep(0.05)
         for page, still in zip(living, frozen, strict=True):
-            self._stacks[page[Slot.PID]] = (still, files.tail(Path(page.stack_file), 16_000))
+            self._stacks[page] = (still, files.tail(Path(page.stack_file), 16_000))
 
     def kill_ranks(self, explain: bool) -> None:
         """With `explain`, wait for the agent to say how the first rank failed."""
-        self._kill_groups(page[Slot.PID] for page in self.pages)
+        self._kill_groups(map(self._pid, self.pages))
         deadline = time.monotonic() + 3
         while explain and self.agent and self.agent.poll() is None and time.monotonic() < deadline:
             if _FIRST_FAILURE.search(self._log()):
@@ -152,10 +180,15 @@ class Launcher:
         if self.agent and self.agent.poll() is None:
             self._kill_groups([self.agent.pid])
             self.agent.wait()
-        self._kill_groups(page[Slot.PID] for page in self.pages)
+        self._kill_groups(map(self._pid, self.pages))
         deadline = time.monotonic() + 10
         while self.living() and time.monotonic() < deadline:
             time.sleep(0.01)
+        self.drain_logs()
+
+    def drain_logs(self) -> None:
+        for log in self.logs:
+            log.drain()
 
     def reports(self, failed: bool) -> tuple[list[RankReport], str | None]:
         """Each rank's report, and what went wrong with the agent itself, if anything."""
@@ -175,7 +208,7 @@ class Launcher:
     def _report(self, local: int, status: int | None) -> RankReport:
         page = self.pages[local]
         error = files.tail(Path(page.error_file), 80_000) or None
-        frozen, stack = self._stacks.get(page[Slot.PID], (False, None))
+        frozen, stack = self._stacks.get(page, (False, None))
         outcome, failed_at = Outcome(page[Slot.OUTCOME]), os.path.getmtime(page.error_file) if error else None
         ended_well = outcome == Outcome.FINISHED or (status == 0 and not outcome)
         if ended_well and page[Slot.RESTORING]:
@@ -188,7 +221,7 @@ class Launcher:
             status=status,
             armed=bool(page[Slot.ARMED]),
             looping=bool(page[Slot.LOOPING]),
-            told_to_stop=page[Slot.PID] in self._told,
+            told_to_stop=page in self._told,
             step=page[Slot.STEP],
             error=error,
             failed_at=failed_at,
@@ -209,7 +242,8 @@ class Launcher:
 
 def _send(pid: int, number: int) -> None:
     with contextlib.suppress(OSError):
-        os.kill(pid, number)
+        if pid:
+            os.kill(pid, number)
 
 
 def _oom_kills() -> int:

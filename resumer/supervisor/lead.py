@@ -12,13 +12,15 @@ import time
 
 from resumer.attempts.ending import NEVER_RESTORED, Ending, Kind
 from resumer.attempts.log import AttemptLog, Rules
-from resumer.errors import ResumerError
+from resumer.errors import Damaged, ResumerError
 from resumer.ipc.processes import STOP_SIGNALS
 from resumer.ipc.signals import SignalQueue
+from resumer.ipc.status_page import STOPPED_STATUS
+from resumer.job import gpus
 from resumer.job.load import load_recorded
 from resumer.job.spec import Job
 from resumer.log import log, show_times
-from resumer.rundir import files, presence
+from resumer.rundir import files, presence, tickets
 from resumer.rundir.enums import FINAL_STATES, Action, JobStatus, Reason, Wanted
 from resumer.rundir.layout import AttemptDir, RunDir
 from resumer.rundir.records import Attempt, Launch, Request, Submission
@@ -42,26 +44,33 @@ def main(ticket: str, run: RunDir) -> int:
     submission = _confirmed(run, ticket)
     if submission is None:
         log.info("the run has been submitted again since, so this job ends")
-        return 0
+        return STOPPED_STATUS
     job = load_recorded(run.job_file)
     allocation: Allocation
     if submission.scheduler == "slurm":
         allocation = SlurmAllocation(job, run)
         if submission.job_id not in (None, allocation.job_id):
             log.info(f"the run belongs to job {submission.job_id}, so this job ends")
-            return 0
+            return STOPPED_STATUS
     else:
         allocation = LocalAllocation(job)
-        presence.keep_showing(run)
+    presence.keep_showing(run)
     return Lead(job, run, submission, allocation, signal_queue).run()
 
 
 def _confirmed(run: RunDir, ticket: str) -> Submission | None:
     """The submission, once the command has added the job's id to it. A job can start before that."""
-    deadline = time.monotonic() + 10
-    while (submission := run.submission()) and submission.ticket == ticket:
-        if submission.scheduler != "slurm" or submission.job_id or time.monotonic() > deadline:
-            return submission
+    began, submission = time.monotonic(), None
+    while (waited := time.monotonic() - began) < files.CACHE_SECONDS:
+        with contextlib.suppress(
+            Damaged
+        ):  # This node may still see the record before, or a part of this one.
+            submission = run.submission()
+        if submission and submission.ticket == ticket:
+            if submission.scheduler != "slurm" or submission.job_id or waited > 10:
+                return submission
+        elif submission and not tickets.is_older(submission.ticket, ticket):
+            break
         time.sleep(0.1)
     return None
 
@@ -87,15 +96,21 @@ class Lead:
         ours = attempts.last_of_series
         if (ours and ours.action in FINAL_STATES) or self.dir.requested(self.submission.series):
             log.info("the run is complete, paused or cancelled, so this job ends")
-            return 0
+            return self.end(ours.action if ours else None)
         while True:
             self.announce(record := self.attempt())
             if record.action in FINAL_STATES:
-                return int(record.action == Action.FAIL)
+                return self.end(record.action)
             if not self.current():
-                return 0
+                return STOPPED_STATUS
             if record.action == Action.REQUEUE and not self.requeue():
-                return 0
+                action = attempts.record.action
+                return self.end(action) if action in FINAL_STATES else STOPPED_STATUS
+
+    def end(self, action: Action | None) -> int:
+        """Jobs that depend on this one go by its exit status, so only a complete run has 0."""
+        self.allocation.end(completed=action == Action.COMPLETE)
+        return 0 if action == Action.COMPLETE else 1 if action == Action.FAIL else STOPPED_STATUS
 
     def current(self) -> bool:
         submission = self.dir.submission()
@@ -109,7 +124,7 @@ class Lead:
         folder = attempts.begin(
             processes=processes,
             job_id=allocation.job_id,
-            gpus=allocation.nodes * (job.gpus_per_node or 0),
+            gpus=allocation.nodes * (gpus.per_node(job) or 0),
             cpus=processes * job.cpus_per_proc,
         )
         plan = launch_plan.plan(job, self.dir, attempts.record, allocation)
@@ -152,7 +167,7 @@ class Lead:
             log.info(record.error)
         elif record.history.advice:
             log.warning(record.history.advice)
-        if record.series == self.submission.series:
+        if record.series == self.submission.series and self.current():
             notify(self.job, self.dir, record)
 
     def attend(self, monitor: Monitor, connection: Connection) -> None:
@@ -166,14 +181,16 @@ class Lead:
                 monitor.cancel(after=0)
         if time.monotonic() >= self.next_request_poll:
             self.next_request_poll = time.monotonic() + REQUEST_POLL_SECONDS
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, Damaged):
+                if (now := self.dir.submission()) and now.series != self.submission.series:
+                    monitor.cancel(after=0)  # The run has been submitted again, and must have one writer.
                 if request := self.dir.requested(self.submission.series, attempts.record.number):
                     monitor.cancel() if request == Wanted.CANCEL else monitor.stop()
         if not monitor.stopping and self.allocation.due():
             monitor.stop()
         connection.send_orders()  # The ranks must not wait for Slurm's answer below.
         if monitor.names and not attempts.record.nodes:
-            attempts.note(nodes=monitor.names)
+            attempts.note(nodes=monitor.names, warning=monitor.warning)
         if monitor.pulse.armed and not attempts.record.uses_resumer:
             attempts.note(uses_resumer=True)
         if signal.SIGTERM in numbers or (monitor.stopping and attempts.record.scheduler_word is None):
@@ -205,7 +222,9 @@ class Lead:
         try:
             result = self.allocation.requeue(self.attempts.record.history.excluded)
         except ResumerError as error:
-            self.attempts.note(action=Action.FAIL, error=str(error))
+            self.attempts.note(
+                action=Action.FAIL, error=f"{self.attempts.record.error or ''}\n{error}".strip()
+            )
             notify(self.job, self.dir, self.attempts.record)
             return False
         if result == "cancelled":

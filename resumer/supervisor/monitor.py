@@ -5,6 +5,7 @@ The monitor has no clock, process or file. Reports and the time go in, and order
 
 from __future__ import annotations
 
+import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -37,6 +38,7 @@ class _Node:
     reports: list[RankReport] | None = None
     problem: str | None = None
     waiting: list[Waiting] = field(default_factory=list)
+    never_started: bool = False
 
 
 class Monitor:
@@ -73,6 +75,10 @@ class Monitor:
         return [node.name for node in self.nodes] if all(node.hello for node in self.nodes) else []
 
     @property
+    def warning(self) -> str | None:
+        return next((node.hello.warning for node in self.nodes if node.hello), None)
+
+    @property
     def pulse(self) -> Pulse:
         """Of all nodes together."""
         pulses = [node.pulse for node in self.nodes]
@@ -97,7 +103,8 @@ class Monitor:
         self.stop()
         self._kill_within(after)
 
-    def hear(self, index: int, report: messages.Message) -> None:
+    def hear(self, index: int, report: messages.Message, output: str = "") -> None:
+        """`output` is what a supervisor that has exited printed last."""
         node = self.nodes[index]
         node.heard = self._clock
         match report:
@@ -107,21 +114,32 @@ class Monitor:
                 node.pulse = report
             case messages.Signal(number):
                 self.stop(number)
+            case messages.Exited(status, name):
+                node.name = name
+                self.supervisors_exited([index], status, output)
             case messages.Ended(ranks, problem, waiting):
                 node.reports, node.problem, node.waiting = ranks, problem, waiting
 
-    def supervisors_exited(self, indexes: Sequence[int], status: int, output: str) -> None:
+    def supervisors_exited(
+        self, indexes: Sequence[int], status: int, output: str, names: Sequence[str] = ()
+    ) -> None:
         """The process that carried these nodes has ended. `output` is the last that it printed."""
+        for node, name in zip(self.nodes, names, strict=False):
+            node.name = node.name if node.hello else name
         carried = [self.nodes[index] for index in indexes]
         missing = [node for node in carried if node.reports is None and (not node.hello or node.hello.shared)]
         number = -status if status < 0 else status - 128
-        if number in STOP_SIGNALS and not all(node.hello for node in missing):
+        # If some node never spoke while others did, a TERM was srun's answer to that node's failure.
+        by_srun = number == signal.SIGTERM and len(indexes) > 1 and any(node.hello for node in carried)
+        stopped = number in STOP_SIGNALS and not by_srun
+        if stopped and not all(node.hello for node in missing):
             self.stop(number)  # It came before the supervisor had its handlers.
         how = f"was killed by {signal_name(number)}" if number > 0 else f"ended with status {status}"
         for node in missing:
             who = f"the supervisor on {node.name}" if len(missing) == 1 else "a supervisor"
             what = f"{who} {how}." if node.hello else f"the setup lines or {who} {how}."
             node.reports, node.problem = [], f"{what}\n{output}".strip()
+            node.never_started = not node.hello and not stopped
             self._kill_within(0)
 
     def tick(self, seconds: float) -> None:
@@ -150,6 +168,9 @@ class Monitor:
         """Call once the attempt is `over`."""
         if self._verdict:
             return self._verdict
+        bad = next((node for node in self.nodes if node.never_started), None)
+        if bad and any(node.hello for node in self.nodes):
+            return Ending(Kind.BAD_NODE, f"{bad.name} could not start: {bad.problem}", node=bad.name)
         ending = diagnose.ending(self.reports, self._problems(), stopping=self._stop_came_first)
         waiting = {
             report.rank: each
@@ -169,6 +190,13 @@ class Monitor:
                 "does. Every node must share it: set run_dir to a folder on a shared file system."
             )
             self._verdict = Ending(Kind.REFUSED, error)
+        elif unfit := [
+            (node.name, node.hello.unfit) for node in self.nodes if node.hello and node.hello.unfit
+        ]:
+            kind = Kind.REFUSED if len(unfit) == len(self.nodes) else Kind.BAD_NODE
+            self._verdict = Ending(
+                kind, f"on {unfit[0][0]}, {unfit[0][1]}", node=unfit[0][0] if kind == Kind.BAD_NODE else None
+            )
         elif not self.stopping and (first := self.nodes[0].hello):
             self.orders.append(messages.Go(first.host, first.port))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import select
 import signal
@@ -11,18 +12,19 @@ import tempfile
 import time
 from pathlib import Path
 
+from resumer.errors import Damaged
 from resumer.ipc import messages, processes
 from resumer.ipc.messages import Message
 from resumer.ipc.signals import SignalQueue
 from resumer.ipc.status_page import Outcome, Slot
+from resumer.rundir import files
 from resumer.rundir.layout import AttemptDir
 from resumer.rundir.records import Launch
+from resumer.supervisor import interpreter, node_folder
 from resumer.supervisor.launcher import Launcher
 
 POLL_SECONDS = 0.05
 PULSE_SECONDS = 1.0
-SHARE_SECONDS = 15.0
-"""How long a network file system may take to show a new file."""
 
 LINGER_SECONDS = {Outcome.STOPPED: 30.0, Outcome.FINISHED: 600.0}
 """How long exit hooks may run after the script's own end."""
@@ -117,17 +119,18 @@ class Supervisor:
         self.ended = True
         self.failed = self.failed or self.ranks.failed()
         self.ranks.kill_ranks(explain=self.failed)
+        self.ranks.drain_logs()
         self.pulse()
         self.tell(messages.Ended(*self.ranks.reports(self.failed), self.ranks.waiting()))
 
 
 def _read_launch(attempt: AttemptDir, nonce: str) -> Launch | None:
     """Finding the lead's fresh file proves that this node shares the run directory with it."""
-    deadline = time.monotonic() + SHARE_SECONDS
+    deadline = time.monotonic() + files.CACHE_SECONDS
     while True:
         try:
             launch = attempt.launch()
-        except OSError:
+        except (OSError, Damaged):
             launch = None
         if launch and launch.nonce == nonce:
             return launch
@@ -155,12 +158,20 @@ def main(attempt_path: str, nonce: str) -> None:
         messages.send(1, index, messages.Hello(name, shared=False))
         return
     with (
-        tempfile.TemporaryDirectory(prefix="resumer-") as folder,
+        tempfile.TemporaryDirectory(prefix="resumer-", ignore_cleanup_errors=True) as scratch,
+        node_folder.in_memory() as memory,
         _reserve_port("127.0.0.1" if local else "") as port,
     ):
         host = "127.0.0.1" if local else socket.gethostname()
-        messages.send(1, index, messages.Hello(name, True, host, port.getsockname()[1]))
-        ranks = Launcher(attempt, launch, index, name, folder)
+        python = interpreter.find(launch, memory)
+        if python.warning and index == 0:
+            with contextlib.suppress(OSError), attempt.rank_log(0).open("a") as log:
+                print(f"resumer: warning: {python.warning}", file=log)
+        messages.send(
+            1, index, messages.Hello(name, True, host, port.getsockname()[1], python.problem, python.warning)
+        )
+        folder = memory if python.sees_memory else scratch
+        ranks = Launcher(attempt, launch, index, name, python.command, folder, scratch)
         try:
             Supervisor(signal_queue, index, ranks).run()
         finally:

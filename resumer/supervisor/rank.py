@@ -16,7 +16,15 @@ from pathlib import Path
 from resumer.errors import BadNode, InputError, Refused, explained
 from resumer.exactness.trace import ENV_PROBE
 from resumer.ipc import processes
-from resumer.ipc.status_page import ENV_ATTEMPT, ENV_FOLDER, STOPPED_STATUS, Outcome, RankStatus, Slot
+from resumer.ipc.status_page import (
+    ENV_ATTEMPT,
+    ENV_FOLDER,
+    ENV_SCRATCH,
+    STOPPED_STATUS,
+    Outcome,
+    RankStatus,
+    Slot,
+)
 from resumer.job import secrets
 from resumer.patches import collectives, opened_files, sandbox
 from resumer.rundir.layout import AttemptDir
@@ -32,23 +40,27 @@ def main() -> int:
     # torchrun starts each rank in a session of its own, where it would outlive a killed agent.
     parent = os.getppid()
     processes.signal_on_parent_death(signal.SIGKILL)
-    if os.getppid() != parent or parent == 1:
+    # In a container with its own process ids torchrun may be process 1. Elsewhere that has adopted an orphan.
+    if os.getppid() != parent or (
+        parent == 1 and b"torch.distributed.run" not in Path("/proc/1/cmdline").read_bytes()
+    ):
         return 1
     path = Path(os.environ[ENV_ATTEMPT])
     attempt = AttemptDir(path, int(path.name))
     launch = attempt.launch()
     assert launch is not None, "the supervisor has read it on this node"
-    log = os.open(attempt.rank_log(int(os.environ["RANK"])), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+    page = RankStatus.of_this_rank()
+    log = os.open(page.log_pipe, os.O_WRONLY)
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.close(log)
 
-    page = RankStatus.of_this_rank()
     if os.environ.get(ENV_PROBE):
-        sandbox.install(path.parent.parent, os.environ[ENV_FOLDER])
+        sandbox.install(path.parent.parent, os.environ[ENV_SCRATCH], os.environ[ENV_FOLDER])
     faulthandler.enable()
     faulthandler.register(STACK_SIGNAL, os.open(page.stack_file, os.O_WRONLY | os.O_CREAT, 0o600))
     threading.Thread(target=_show_life, args=[page], name="resumer-life", daemon=True).start()
+    page[Slot.NAMESPACE] = processes.namespace()
     page[Slot.PID] = os.getpid()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, processes.STOP_SIGNALS)
 

@@ -13,7 +13,7 @@ from resumer.attempts.log import AttemptLog, Rules
 from resumer.errors import InputError, Refused, ResumerError, explained
 from resumer.ipc.status_page import RankStatus, Slot
 from resumer.log import log
-from resumer.rundir import lock, presence, registry, states
+from resumer.rundir import lock, presence, registry, states, tickets
 from resumer.rundir.enums import JobStatus
 from resumer.rundir.layout import RECORD_NAMES, RunDir, token
 from resumer.rundir.records import Settings, Submission
@@ -60,7 +60,9 @@ class BareAttempt:
         self.run, self.page = run, page
         with lock.starting(run.path):
             _require_idle(run)
-            submission = Submission(token(), token(), "bare", time.time(), presence.of(os.getpid()), True)
+            submission = Submission(
+                token(), tickets.new(), "bare", time.time(), presence.of(os.getpid()), True
+            )
             run.write_submission(submission)
             self.attempts = AttemptLog(run, submission, Rules())
             self.folder = self.attempts.begin(processes=processes, cpus=processes, uses_resumer=True)

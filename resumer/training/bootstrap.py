@@ -34,6 +34,7 @@ from resumer.patches import (
     worker_seeds,
 )
 from resumer.patches.stop_signals import StopFlag
+from resumer.rundir import files
 from resumer.rundir.layout import AttemptDir, RunDir
 from resumer.rundir.records import Identity, Progress, Settings
 from resumer.training import bare, tracer
@@ -58,8 +59,6 @@ from resumer.training.run import Run
 from resumer.training.state import randomness
 from resumer.training.state.gradients import Gradients
 from resumer.training.state.registry import Registry
-
-SHARE_SECONDS = 15.0
 
 
 @dataclass(frozen=True)
@@ -125,7 +124,7 @@ def build(options: Options) -> Run:
             _restore(choice, state, saver, settings),
             auditor,
             Prover(state, run, choice.manifest),
-            own_records.poll if own_records else lambda: None,
+            (lambda: reporter.writer.offer(own_records.poll)) if own_records else lambda: None,
         )
         loops = OpenLoops(loop := Loop(checkpointer, reporter, tracer.observer(checkpointer, patches)))
         if state.logical:
@@ -280,7 +279,7 @@ def _choose(
 
 
 def _require_shared(run: RunDir, identity: Identity, group: Group) -> None:
-    deadline = time.monotonic() + SHARE_SECONDS
+    deadline = time.monotonic() + files.CACHE_SECONDS
     while not (seen := run.exists() and run.identity().id == identity.id) and time.monotonic() < deadline:
         time.sleep(0.2)
     if apart := group.gather_any(None if seen else group.host):
@@ -320,4 +319,4 @@ def _announce(
             )
     else:
         reporter.tell("starting from step 0", "started")
-    reporter.flush()
+    reporter.flush(wait=True)

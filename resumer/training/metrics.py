@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import json
 import math
 import os
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ import torch
 
 from resumer import device as devices
 from resumer.errors import InputError
+from resumer.rundir import files
 
 TREND_POINTS = 40
 
@@ -65,16 +68,19 @@ class Metrics:
         self._offset = 0
         """Where the first record in memory belongs in the file."""
         self._rewound = False
+        self._ready = 0
+        """How many of the records in memory have all their values."""
+        self._written: list[bytes] = []
 
     def add(self, step: int, values: Mapping[str, Any]) -> None:
         """The values have been through `scalar`."""
         same_step = self._records and self._records[-1]["step"] == step
         self._records.append({**(self._records.pop() if same_step else {"step": step}), **values})
 
-    def flush(self, *, wait: bool = False) -> None:
-        """Without `wait`, only what the device has already delivered."""
-        lines = []
-        for record in self._records:
+    def take_in(self, *, wait: bool) -> None:
+        """Update `latest` and `trend`. Without `wait`, only by what the device has already delivered."""
+        self._ready = max(0, self._ready - 1)  # The last may have grown.
+        for record in itertools.islice(self._records, self._ready, None):
             coming = {name: value for name, value in record.items() if isinstance(value, _OnItsWay)}
             if not all(each.has_arrived(wait=wait) for each in coming.values()):
                 break
@@ -82,28 +88,43 @@ class Metrics:
             self.latest.update(
                 {k: float(v) for k, v in record.items() if k != "step" and isinstance(v, (int, float))}
             )
-            lines.append(json.dumps({k: _finite(v) for k, v in record.items()}).encode() + b"\n")
+            self._ready += 1
             if not self.trend:
                 self._plot(record["step"])
-        if lines:
-            self._plot(self._records[len(lines) - 1]["step"])
-        elif self._rewound:
+        if self._ready:
+            self._plot(self._records[self._ready - 1]["step"])
+
+    def next_write(self) -> Callable[[], None]:
+        """A function for another thread. The one before must have returned."""
+        self.forget_written()
+        ready = itertools.islice(self._records, self._ready)
+        lines = [json.dumps({k: _finite(v) for k, v in each.items()}).encode() + b"\n" for each in ready]
+        return functools.partial(self._write, lines, len(self._records))
+
+    def forget_written(self) -> None:
+        """Call while no write is under way."""
+        for line in self._written:
+            self._offset, self._ready = self._offset + len(line), self._ready - 1
+            self._records.popleft()
+        self._written = []
+
+    def _write(self, lines: list[bytes], known: int) -> None:
+        if not lines and self._rewound:
             return
         # At a fixed offset: were a superseded attempt to wake up, it would write the same bytes there.
         descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         with os.fdopen(descriptor, "wb") as file:
             if not self._rewound:
+                files.refresh(descriptor)
                 self._offset = min(self._offset, os.fstat(descriptor).st_size)
                 file.truncate(self._offset)
                 self._rewound = True
             file.seek(self._offset)
             file.write(b"".join(lines))
             file.flush()
-            if os.fstat(descriptor).st_size > file.tell() and len(lines) == len(self._records):
+            if os.fstat(descriptor).st_size > file.tell() and len(lines) == known:
                 file.truncate()
-        for line in lines[: len(self._records) - 1]:
-            self._offset += len(line)
-            self._records.popleft()
+        self._written = lines[: known - 1]
 
     def _plot(self, step: int) -> None:
         point = self.latest.get("loss", next(iter(self.latest.values()), math.nan))
@@ -117,7 +138,7 @@ class Metrics:
                 os.fsync(file.fileno())
 
     def get(self) -> dict[str, Any]:
-        """Call after `flush(wait=True)`. Records that could not be written travel in the checkpoint."""
+        """Call after the reporter's `flush(wait=True)`. Records that could not be written travel in the checkpoint."""
         return {
             "offset": self._offset,
             "records": list(self._records),
@@ -125,5 +146,6 @@ class Metrics:
         }
 
     def set(self, saved: Mapping[str, Any]) -> None:
+        """Call while no write is under way."""
         self._offset, self.latest, self._rewound = saved["offset"], saved["latest"], False
-        self._records = deque(saved["records"])
+        self._records, self._ready, self._written = deque(saved["records"]), 0, []

@@ -59,10 +59,8 @@ class Prover:
             self._since = None
             if self._takes_part:
                 self._recorded = dict([*self._recorded.items(), (key, digest or self._fingerprint())][-KEPT:])
-                with contextlib.suppress(OSError):
-                    files.replace(
-                        self.reporter.attempt.path / self._name, json.dumps(self._recorded), sync=False
-                    )
+                path, text = self.reporter.attempt.path / self._name, json.dumps(self._recorded)
+                self.reporter.writer.submit(lambda: files.replace(path, text, sync=False))
 
     def _has_stepped(self, before: int) -> bool:
         return self.state.gradients.steps > before or not self.state.tracked.targets(adapters.Optimizer)

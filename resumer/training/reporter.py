@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
+import copy
+import functools
 import os
+import threading
 import time
+from collections.abc import Callable
 
 from resumer.ipc.status_page import RankStatus, Slot
 from resumer.job import secrets
@@ -15,6 +18,7 @@ from resumer.rundir.records import Progress
 from resumer.training.coordination.group import Group
 from resumer.training.coordination.mailbox import Mailbox
 from resumer.training.metrics import Metrics
+from resumer.training.record_writer import RecordWriter
 
 FLUSH_SECONDS = 1.0
 MAX_NOTES = 20
@@ -33,12 +37,13 @@ class Reporter:
         self, run: RunDir, attempt: AttemptDir, group: Group, page: RankStatus, progress: Progress
     ) -> None:
         self.attempt, self.first, self.page, self.progress = attempt, group.rank == 0, page, progress
-        self.metrics = Metrics(run.metrics)
+        self.metrics, self.writer = Metrics(run.metrics), RecordWriter(self._not_recorded)
         self.live = False
         """False until a restore is complete. Before that the metrics on disk must not be touched."""
         self.proofs_needed = group.size
         """How many ranks have yet to match before the proof has."""
-        self._mailbox = Mailbox(group)
+        self._mailbox, self._written = Mailbox(group), threading.Event()
+        self._written.set()
         self._flushed = (0.0, progress.step)
         self._step = page[Slot.STEP] = progress.step
 
@@ -51,8 +56,7 @@ class Reporter:
 
     def event(self, event: str, **details: object) -> None:
         if self.first:
-            with contextlib.suppress(OSError):
-                self.attempt.add_event(event, **details)
+            self.writer.submit(functools.partial(self.attempt.add_event, event, time=time.time(), **details))
 
     def warn(self, text: str) -> None:
         text = secrets.hide(text, os.environ)
@@ -121,7 +125,9 @@ class Reporter:
         return self.first and time.monotonic() - self._flushed[0] >= FLUSH_SECONDS
 
     def flush(self, *, wait: bool = False) -> None:
-        """Write progress and metrics. With `wait`, also values that are still on the device."""
+        """Write progress and metrics. With `wait`, also values that are still on the device, and before it returns."""
+        if wait:
+            self.writer.wait()
         if not self.first:
             return
         self.collect()
@@ -131,10 +137,26 @@ class Reporter:
             progress.step_seconds = 0.7 * (progress.step_seconds or pace) + 0.3 * pace
         self._flushed = (now, step)
         progress.step, progress.updated = step, time.time()
+        if self.live:
+            self.metrics.take_in(wait=wait)
+            progress.values, progress.trend = dict(self.metrics.latest), list(self.metrics.trend)
+        if wait or self._written.is_set():  # Otherwise the records wait in memory until the stall is over.
+            self._written.clear()
+            lines = self.metrics.next_write() if self.live else None
+            self.writer.submit(functools.partial(self._write, lines, copy.copy(progress)))
+        if wait:
+            self.writer.wait()
+            self.metrics.forget_written()
+
+    def _write(self, lines: Callable[[], None] | None, progress: Progress) -> None:
         try:
-            if self.live:
-                self.metrics.flush(wait=wait)
-                progress.values, progress.trend = dict(self.metrics.latest), list(self.metrics.trend)
+            if lines:
+                lines()
             self.attempt.write_progress(progress)
-        except OSError as error:
-            self.warn(f"progress cannot be recorded: {error.strerror}. Training goes on.")
+        finally:
+            self._written.set()
+
+    def _not_recorded(self, error: Exception) -> None:
+        self.warn(
+            f"progress cannot be recorded: {getattr(error, 'strerror', None) or error}. Training goes on."
+        )

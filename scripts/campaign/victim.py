@@ -1,6 +1,7 @@
 """One real run under `resumer submit`, as the campaign sees it."""
 
 import contextlib
+import itertools
 import os
 import shutil
 import subprocess
@@ -90,6 +91,11 @@ class Victim:
             sys.exit(f"FAILED: {self.run.path} did not complete. See {self.job.with_suffix('.log')}.")
         self.wait_for(lambda: not self.processes(), "its last process to go")
         final = check.candidates(self.run.checkpoints)[0].path
+        done = [
+            record for number in self.run.attempt_numbers() if (record := self.run.attempt(number).record())
+        ]
+        if any(after.started < (before.ended or 0) for before, after in itertools.pairwise(done)):
+            sys.exit(f"FAILED: two attempts of {self.run.path} ran at once.")
         return [path.read_bytes() for path in [*sorted(final.glob("rank-*")), self.run.metrics]]
 
     def stop(self):
@@ -105,5 +111,5 @@ def _role(process, words):
     if "resumer.supervisor.rank" in words:
         return "rank" if os.getsid(process.pid) == process.pid else "worker"
     if "resumer.supervisor.node" in words:
-        return "srun" if words[0].endswith("srun") else "supervisor"
+        return "supervisor" if words[1] == "-m" else "srun"
     return "lead"

@@ -246,6 +246,7 @@ def test_nodes_that_do_not_share_the_run_directory_are_named(lab):
     hide = f'[ "$SLURMD_NODENAME" = n1 ] || mount -t tmpfs none {lab.folder}/runs; exec "$@"'
     (lab.folder / "hide").write_text(hide)
     shim(lab, "srun", f'set -- "${{@:1:$#-5}}" unshare --mount bash {lab.folder}/hide "${{@: -5}}"')
+    lab.env["TEST_CACHE_SECONDS"] = "3"
     error = lab.job().submit("--wait", status=1).stderr
     assert "n2, n3 cannot see the run directory" in error
     assert lab.reasons() == ["refused"]

@@ -23,17 +23,18 @@ _CACHE_VARIABLES = (
 _CACHE_FOLDERS = ("~/.cache", "~/.triton", "~/.nv")
 
 
-def install(run: Path, node_folder: str) -> base.Undo:
+def install(run: Path, node_folder: str, *more: str) -> base.Undo:
     """Call it before any thread starts. The kernel's part lasts as long as the process, and its children have it.
 
     Args:
         run: The trial's run directory. All of its ranks and attempts share one overlay in it.
         node_folder: A folder on this node that is removed when the attempt ends.
+        more: Other folders that stay writable.
     """
     os.makedirs(temporary := os.path.join(node_folder, "tmp"), exist_ok=True)
     os.environ["TMPDIR"], tempfile.tempdir = temporary, None
     sys.dont_write_bytecode = True
-    writable = [os.path.realpath(each) for each in (str(run), node_folder, *_caches())]
+    writable = [os.path.realpath(each) for each in (str(run), node_folder, *more, *_caches())]
     overlay = Overlay(os.path.join(writable[0], "overlay"), writable)
     if landlock.available():
         landlock.allow_writes_only_in([*writable, "/dev", "/proc"])

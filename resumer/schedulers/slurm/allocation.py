@@ -10,14 +10,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from resumer.errors import ResumerError
+from resumer.errors import InputError, ResumerError
 from resumer.job import secrets
 from resumer.job.spec import Job
 from resumer.log import log
-from resumer.rundir import presence
+from resumer.rundir import presence, tickets
 from resumer.rundir.enums import JobStatus
-from resumer.rundir.layout import RunDir, token
-from resumer.schedulers.slurm import cluster, commands, queue
+from resumer.rundir.layout import RunDir
+from resumer.schedulers.slurm import cluster, commands, dependants, queue, step
 
 SIGNAL_SLACK = 65
 """Slurm may send the time-limit warning up to a minute early."""
@@ -82,15 +82,26 @@ class SlurmAllocation:
         self._seen: JobInfo | None = None
         self._grace_ends: float | None = None
         self._next_look = 0.0
-        self._handed_on = False
+        self._handed_on = self._had_grace = False
 
-    def launch(self, command: Sequence[str]) -> list[subprocess.Popen[bytes]]:
-        cpus = self.job.procs_per_node * self.job.cpus_per_proc
-        srun = [
-            *("srun", f"--nodes={self.nodes}", f"--ntasks={self.nodes}", "--ntasks-per-node=1"),
-            *(f"--cpus-per-task={cpus}", "--export=ALL", "--kill-on-bad-exit=1", "--wait=0", "--input=all"),
-        ]
-        return [subprocess.Popen([*srun, *command], stdin=subprocess.PIPE, stdout=subprocess.PIPE)]
+    def launch(self, arguments: Sequence[str]) -> list[subprocess.Popen[bytes]]:
+        command = step.command(self.job, self.nodes, arguments)
+        return [subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)]
+
+    def node_names(self) -> list[str]:
+        with contextlib.suppress(commands.SlurmError):
+            return commands.run(["scontrol", "show", "hostnames"]).split()
+        return []
+
+    def end(self, *, completed: bool) -> None:
+        if self.status() == JobStatus.UNKNOWN or not (self._had_grace or self._restarts):
+            return
+        with contextlib.suppress(commands.SlurmError, ValueError):
+            if cluster.read().remembers_preemption:
+                # The job may now end as PREEMPTED, but it does not queue again.
+                commands.run(["scontrol", "update", f"JobId={self.job_id}", "Requeue=0"])
+                kinds = {"afterok": "afterany"} | ({"afternotok": "afterok"} if self._had_grace else {})
+                dependants.update(str(self.job_id), str(self.job_id), kinds if completed else {})
 
     def status(self) -> JobStatus:
         fields = (
@@ -119,6 +130,7 @@ class SlurmAllocation:
         status = interpret(
             seen, restarts=self._restarts, grace_ends=self._grace_ends, warning=warning, now=time.time()
         )
+        self._had_grace |= status == JobStatus.PREEMPTED and not seen.ending
         if status == JobStatus.PREEMPTED and not seen.ending and seen.ends and seen.preempted:
             self._grace_ends = seen.ends if seen.ends - seen.preempted < 86400 else None
         return status
@@ -171,13 +183,8 @@ class SlurmAllocation:
                 return "queued"
             if status == JobStatus.UNKNOWN or self._seen is None:
                 continue
-            # A requeue cannot change the nodes to avoid, so that takes a new job too.
-            afresh = set(exclude) - set(self._excluded_now()) or not self._seen.may_requeue
             try:
-                if afresh or refusals >= REQUEUE_TRIES:
-                    self._submit_successor(exclude)
-                else:
-                    commands.run(["scontrol", "requeue", str(self.job_id)], patience=0)
+                self._hand_on(self._seen, exclude, requeue_works=refusals < REQUEUE_TRIES)
                 self._handed_on = True
                 return "queued"
             except ResumerError as error:
@@ -187,6 +194,30 @@ class SlurmAllocation:
                 if refusals >= 2 * REQUEUE_TRIES:
                     break
         raise ResumerError(f"the job could not be requeued: {problem}\n`resumer resume` goes on from here.")
+
+    def _hand_on(self, seen: JobInfo, exclude: Sequence[str], *, requeue_works: bool) -> None:
+        avoided = self._excluded_now()
+        if set(exclude) - set(avoided):  # A requeue cannot change the nodes to avoid.
+            try:
+                return self._submit_successor(exclude)
+            except InputError as refusal:
+                log.warning(
+                    f"the job cannot do without {', '.join(exclude)}, so it goes on as it is: {refusal}"
+                )
+        site = cluster.read(patience=0) if self._had_grace else None
+        # After `scontrol requeue` such a job would be taken for preempted once more, at its true end.
+        marked = site is not None and site.remembers_preemption
+        if (
+            site
+            and marked
+            and seen.may_requeue
+            and site.requeues(seen.partition, os.environ.get("SLURM_JOB_QOS"))
+        ):
+            log.info("Slurm requeues the job as it exits")
+        elif marked or not (seen.may_requeue and requeue_works):
+            self._submit_successor(avoided)
+        else:
+            commands.run(["scontrol", "requeue", str(self.job_id)], patience=0)
 
     def _excluded_now(self) -> list[str]:
         submission = self.run.submission()
@@ -201,7 +232,9 @@ class SlurmAllocation:
         kept = {name: value for name, value in self.job.env.items() if value != secrets.HIDDEN}
         options = {k: v for k, v in self.job.slurm.items() if k not in ("dependency", "begin", "hold")}
         job = replace(self.job, env=kept, slurm=options)
-        successor = replace(current, ticket=token(), job_name=queue.job_name(job), excluded=list(exclude))
+        successor = replace(
+            current, ticket=tickets.new(), job_name=queue.job_name(job), excluded=list(exclude)
+        )
         self.run.write_submission(replace(successor, job_id=None, process=presence.of(os.getpid())))
         try:
             job_id = Batch(job, [self.run], successor.ticket, exclude=exclude).submit()
@@ -210,3 +243,4 @@ class SlurmAllocation:
             raise
         self.run.write_submission(replace(successor, job_id=job_id))
         log.info(f"the run goes on as job {job_id}")
+        dependants.update(str(self.job_id), job_id, {})

@@ -19,16 +19,19 @@ from typing import Any
 from submitit.slurm.slurm import SlurmExecutor
 
 from resumer.errors import InputError
-from resumer.job import secrets, values
+from resumer.job import gpus, secrets
 from resumer.job.spec import Job
 from resumer.rundir.layout import RunDir
-from resumer.schedulers.base import clean_environment, lead_command
+from resumer.schedulers.base import NOTE_PATH, clean_environment, lead_command
 from resumer.schedulers.slurm import commands
+from resumer.schedulers.slurm.options import flag_or_text, flags
 from resumer.schedulers.slurm.queue import SCRIPT_STARTS, job_name
 
-_FLAGS = {"exclusive", "contiguous", "hold", "overcommit", "oversubscribe", "spread-job", "use-min-nodes"}
-_FLAGS |= {"requeue", "no-requeue", "reboot", "nice", "get-user-env"}
+_CLASHING = re.compile(
+    r"SBATCH_(GRES|GPUS\w*|CPUS_PER_GPU|TRES_PER_TASK|ARRAY_INX|WAIT|CLUSTERS|ERROR|NO_KILL)"
+)
 _HINTS = {
+    "configuration (source|file)|DNS SRV": "Slurm is installed, but no cluster is set up here. Pass --local.",
     "partition": "`resumer doctor` lists the partitions; set one as slurm.partition.",
     "account|qos": "Check slurm.account and slurm.qos.",
     "time limit": "Lower time: the run goes on over as many attempts as it needs.",
@@ -53,8 +56,7 @@ class Batch:
             "nodes": str(job.nodes),
             # With a range of nodes this option would pin the job to the least.
             "ntasks-per-node": 1 if job.nodes.least == job.nodes.most else None,
-            "cpus-per-task": job.procs_per_node * job.cpus_per_proc,
-            "gpus-per-node": None if {"gres", "gpus"} & job.slurm.keys() else job.gpus_per_node or None,
+            "cpus-per-task": gpus.cpus_per_node(job),
             "mem": None if job.memory is None else f"{math.ceil(job.memory / 1024**2)}M",
             "time": minutes,
             "signal": f"{job.preemption.signal}@{min(65535, math.ceil(job.preemption.warning))}",
@@ -66,7 +68,9 @@ class Batch:
             ),
             "open-mode": "append",
             "array": f"0-{count - 1}%{self.parallel or count}" if count > 1 else None,
-            **{name: _flag_or_text(name, text) for name, text in job.slurm.items()},
+            **{name: flag_or_text(name, text) for name, text in job.slurm.items()},
+            **gpus.sbatch_options(job),
+            "cpus-per-gpu": None,
         }
         if self.exclude:
             options["exclude"] = ",".join(filter(None, [job.slurm.get("exclude"), *self.exclude]))
@@ -90,7 +94,13 @@ class Batch:
         if len(self.runs) > 1:
             lines += ["runs=(", *(f"  {shlex.quote(str(run.path))}" for run in self.runs), ")"]
             lines += ["run=${runs[SLURM_ARRAY_TASK_ID]}", f'exec >>"$run/{self.runs[0].lead_log.name}" 2>&1']
-        return [*lines, f"echo {shlex.quote(SCRIPT_STARTS)} {self.ticket}", "set -e", *self.job.setup]
+        return [
+            *lines,
+            f"echo {shlex.quote(SCRIPT_STARTS)} {self.ticket}",
+            "set -e",
+            *[NOTE_PATH] * bool(self.job.setup),
+            *self.job.setup,
+        ]
 
     def _executor(self, folder: Path) -> SlurmExecutor:
         executor = _Executor(folder)
@@ -109,14 +119,17 @@ class Batch:
         )
         return executor
 
+    def _would_clash(self, variable: str) -> bool:
+        """Sites set an account or a partition by such variables, so only those that break the job are dropped."""
+        about_memory = variable.startswith("SBATCH_MEM") and self.job.memory is not None
+        return about_memory or bool(_CLASHING.fullmatch(variable))
+
     def call_sbatch(self, script: Path) -> str:
-        flags = [
-            f"--{name}" if value is True else f"--{name}={value}" for name, value in self.options().items()
-        ]
         env = clean_environment(secrets.among(self.job.env))
+        env = {name: value for name, value in env.items() if not self._would_clash(name)}
         try:
             # If an answer is lost and two jobs result, the submission names one, and the other ends at once.
-            return commands.run(["sbatch", *flags, str(script)], env=env, patience=3)
+            return commands.run(["sbatch", *flags(self.options()), str(script)], env=env, patience=3)
         except commands.Unreachable as error:
             raise commands.Unreachable(
                 f"Slurm's controller does not answer:\n{error}\n"
@@ -143,15 +156,6 @@ class _Executor(SlurmExecutor):
         script.write_text(self._make_submission_file_text(command, ""), errors="surrogateescape")
         job_id = self._get_job_id_from_submission_command(self.request.call_sbatch(script))
         return self.job_class(folder=self.folder, job_id=job_id)
-
-
-def _flag_or_text(name: str, text: str) -> str | bool:
-    if name in _FLAGS and not (name == "nice" and text.isdigit()):
-        try:
-            return values.switch(text)
-        except ValueError:
-            pass
-    return {"true": True, "false": False}.get(text.lower(), text) if name != "comment" else text
 
 
 def _literal(path: Path) -> str:

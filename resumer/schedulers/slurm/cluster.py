@@ -44,6 +44,19 @@ class Cluster:
         """Slurm then ignores the partitions' PreemptMode and GraceTime."""
         return self.preempt_type == _BY_QOS
 
+    @property
+    def remembers_preemption(self) -> bool:
+        """From 24.05 on, a job that got a grace time counts as preempted when it next exits, however much later."""
+        return self.version[:1].isdigit() and self.version >= "24.05"
+
+    def requeues(self, partition: str, qos: str | None) -> bool:
+        """Whether such a job's mode of preemption is REQUEUE."""
+        rules = self.preemptible_qos if self.by_qos else self.partitions
+        return any(
+            rule.name == (qos if self.by_qos else partition) and "REQUEUE" in rule.preempt_mode
+            for rule in rules
+        )
+
     def preemptible(self, partition: Partition) -> bool:
         if self.preempt_type in ("preempt/none", "(null)", "") or partition.preempt_mode.endswith("OFF"):
             return False
@@ -62,9 +75,13 @@ class Cluster:
         return min((each for each in seconds if each is not None), default=None)
 
 
-def read(patience: float = 10) -> Cluster:
+def settings(patience: float = 10) -> dict[str, str]:
     lines = commands.run(["scontrol", "show", "config"], patience=patience)
-    config = dict(re.findall(r"^(\w+)\s*= (.*?)\s*$", lines, re.MULTILINE))
+    return dict(re.findall(r"^(\w+)\s*= (.*?)\s*$", lines, re.MULTILINE))
+
+
+def read(patience: float = 10) -> Cluster:
+    config = settings(patience)
     rows = commands.run(["scontrol", "--oneliner", "show", "partition"], patience=patience).splitlines()
     return Cluster(
         version=config.get("SLURM_VERSION", "unknown"),

@@ -53,8 +53,9 @@ def run(command: Sequence[str], *, patience: float = 10, env: Mapping[str, str] 
 
 
 def _once(command: Sequence[str], env: Mapping[str, str]) -> str:
-    # These variables would filter or reformat the answer.
-    own = {k: v for k, v in env.items() if not k.startswith(("SQUEUE_", "SINFO_", "SCANCEL_", "SACCT_"))}
+    # These variables would filter or reformat the answer, or get it from another cluster.
+    unwanted = ("SQUEUE_", "SINFO_", "SCANCEL_", "SACCT_", "SLURM_CLUSTERS")
+    own = {name: value for name, value in env.items() if not name.startswith(unwanted)}
     try:
         done = subprocess.run(
             command,

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import os
 import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from resumer.errors import Damaged
 from resumer.job.spec import Job
-from resumer.rundir import files, presence
+from resumer.rundir import files, presence, typed
 from resumer.rundir.enums import QueueState
 from resumer.rundir.layout import RunDir
-from resumer.rundir.records import Submission
+from resumer.rundir.records import JobEnd, Submission
 from resumer.rundir.states import Answer
-from resumer.schedulers.slurm import commands
+from resumer.schedulers.slurm import cluster, commands
 
 # Lines in the lead's log that tell how far a job got, after Slurm has forgotten it.
 SCRIPT_STARTS = "resumer: batch script starts"
@@ -55,23 +58,48 @@ class Slurm:
         job_id = Batch(job, runs, submission.ticket, parallel).submit()
         ids = [f"{job_id}_{index}" for index in range(len(runs))] if len(runs) > 1 else [job_id]
         taken = replace(submission, job_name=job_name(job), process=None, handed_over=True)
+        taken = replace(taken, cluster=_Site().name, user=os.getuid())
         return [replace(taken, job_id=each) for each in ids]
 
     def ask(self, submissions: Sequence[tuple[RunDir, Submission]]) -> list[Answer]:
-        ids = {s.job_id for _, s in submissions if s.job_id and re.fullmatch(r"[0-9]+(_[0-9]+)?", s.job_id)}
+        valid = [s for _, s in submissions if re.fullmatch(r"[0-9]+(_[0-9]+)?", s.job_id or "")]
+        ids, site = {s.job_id or "" for s in valid}, _Site()
         try:
-            rows = _queue(ids)
+            rows = _queue(ids, {s.user for s in valid})
         except commands.SlurmError as error:
             return [Answer(QueueState.UNKNOWN, f"Slurm could not be asked: {error}")] * len(submissions)
         rows.update(_accounts(ids - rows.keys()))
-        return [_answer(run, s, rows.get(s.job_id or "")) for run, s in submissions]
+        return [_answer(run, s, rows.get(s.job_id or ""), site) for run, s in submissions]
 
     def withdraw(self, run: RunDir, submission: Submission) -> None:
-        if (
-            self.ask([(run, submission)])[0].kind in (QueueState.QUEUED, QueueState.RUNNING)
-            and submission.job_id
-        ):
+        active = self.ask([(run, submission)])[0].kind in (QueueState.QUEUED, QueueState.RUNNING)
+        if active and submission.job_id and _Site().shows(submission):  # Elsewhere the id is another job's.
             commands.run(["scancel", "--quiet", submission.job_id], patience=60)
+
+    def signal(self, submission: Submission, name: str) -> None:
+        with contextlib.suppress(commands.SlurmError):
+            if submission.job_id and _Site().shows(submission):
+                commands.run(["scancel", "--state=RUNNING", "--batch", f"--signal={name}", submission.job_id])
+
+
+class _Site:
+    """The cluster that this host talks to. It is asked at most once, and only if need be."""
+
+    @functools.cached_property
+    def _settings(self) -> dict[str, str]:
+        with contextlib.suppress(commands.SlurmError):
+            return cluster.settings(patience=0)
+        return {}
+
+    @property
+    def name(self) -> str | None:
+        return self._settings.get("ClusterName")
+
+    def shows(self, submission: Submission) -> bool:
+        """Whether the job would be in the queue as this user sees it."""
+        if submission.cluster and self.name != submission.cluster:
+            return False
+        return os.getuid() in (0, submission.user) or "jobs" not in self._settings.get("PrivateData", "")
 
 
 def _job_list(ids: set[str]) -> str:
@@ -83,10 +111,14 @@ def _rows(text: str) -> dict[str, _Row]:
     return {fields[0]: _Row(fields[1].split(" ")[0], *fields[2:]) for fields in lines if len(fields) == 5}
 
 
-def _queue(ids: set[str]) -> dict[str, _Row]:
+def _queue(ids: set[str], users: set[int | None]) -> dict[str, _Row]:
     if not ids:
         return {}
     command = ["squeue", "--noheader", "--all", "--array", "--states=all", "--format=%i|%T|%N|%r|%j"]
+    if (
+        len(ids) > 1 and len(users) == 1 and None not in users
+    ):  # Or squeue would fetch every job of the cluster.
+        command.append(f"--user={users.pop()}")
     try:
         return _rows(commands.run([*command, _job_list(ids)], patience=0))
     except commands.SlurmError as error:
@@ -105,23 +137,47 @@ def _accounts(ids: set[str]) -> dict[str, _Row]:
     return {}
 
 
-def _answer(run: RunDir, submission: Submission, row: _Row | None) -> Answer:
+def _answer(run: RunDir, submission: Submission, row: _Row | None, site: _Site) -> Answer:
     if submission.job_id is None:
         if presence.alive(run, submission.process):
             return Answer(QueueState.QUEUED, "being submitted")
         return Answer(
             QueueState.ENDED, "the submit was interrupted before Slurm took the job. Submit it again."
         )
+    in_doubt = row is None or row.name != submission.job_name or row.state in ENDED
+    if in_doubt and (not site.shows(submission) or (row is None and submission.cluster is None)):
+        if _shows_life(run):
+            return Answer(QueueState.RUNNING)
+        if submission.cluster:
+            unseen = f"job {submission.job_id} on {submission.cluster} cannot be seen from here"
+            return Answer(QueueState.QUEUED, f"{unseen}. If it is gone, run `resumer pause`, then resume.")
     if row and row.name != submission.job_name and row.state not in ENDED:
         # Renamed, or the id has gone to another job. Only the second can happen after a long time.
         row = row if _touched_lately(run) else None
     if row and row.state in _RUNNING:
         return Answer(QueueState.RUNNING)
-    if row and row.state == "CANCELLED":
-        return Answer(QueueState.CANCELLED)
     if row and row.state not in ENDED:
         return Answer(QueueState.QUEUED, None if row.reason == "None" else row.reason)
-    return _after_the_end(run, submission, row)
+    path = run.path / "job-end.json"
+    with contextlib.suppress(Damaged):
+        if row is None and (known := typed.read(path, JobEnd)) and known.ticket == submission.ticket:
+            return Answer(QueueState.CANCELLED if known.cancelled else QueueState.ENDED, known.detail)
+    cancelled = row is not None and row.state == "CANCELLED"
+    answer = Answer(QueueState.CANCELLED) if cancelled else _after_the_end(run, submission, row)
+    with contextlib.suppress(OSError):
+        if row and path.parent.stat().st_uid == os.getuid():
+            typed.write(path, JobEnd(submission.ticket, cancelled, answer.detail), sync=False)
+    return answer
+
+
+def _shows_life(run: RunDir) -> bool:
+    """A lead touches the submission's file as long as it runs. One of the first release shows only by its steps."""
+    if (last := run.last_record()) is None or last.ended is not None:
+        return False
+    progress = run.attempt(last.number).progress()
+    return presence.was_touched(run) or bool(
+        progress and time.time() - progress.updated < presence.STALE_SECONDS
+    )
 
 
 def _touched_lately(run: RunDir) -> bool:
@@ -148,4 +204,10 @@ def _after_the_end(run: RunDir, submission: Submission, row: _Row | None) -> Ans
         return Answer(
             QueueState.ENDED, f"{job} was ended before it could requeue itself. `resumer resume` goes on."
         )
-    return Answer(QueueState.CANCELLED)  # It left the queue without starting.
+    if started and not ours:
+        return Answer(QueueState.ENDED, f"{job} ended before its first attempt:\n{output[-2000:]}")
+    return Answer(
+        QueueState.ENDED,
+        f"{job} left the queue without a word, and Slurm no longer knows why. It was cancelled while it waited, or "
+        f"its nodes cannot write to {run.path}. `resumer resume` goes on.",
+    )

@@ -63,6 +63,7 @@ class LastStep:
             return False
         position.step, metrics = self._saved
         self._reporter.stepped(position.step)
+        self._reporter.writer.wait()
         self._reporter.metrics.set(metrics)
         return True
 

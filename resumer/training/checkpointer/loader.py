@@ -19,6 +19,7 @@ from resumer.checkpoint.reader import Checkpoint, Index, Target
 from resumer.device import cuda
 from resumer.device.base import HOST
 from resumer.errors import Refused
+from resumer.rundir import files
 from resumer.training.checkpointer import garbage
 from resumer.training.coordination.group import Group
 from resumer.training.coordination.spread import Spread
@@ -36,8 +37,11 @@ class Loader:
         self.resized = not manifest.elastic and manifest.world_size != group.size
         hosted = plan.hosted(group.rank, group.size, manifest.world_size)
         self.home = hosted[0] if manifest.elastic else group.rank % manifest.world_size
-        # On one machine the page cache already reads each byte once.
-        self.over_network = not group.same(xxhash.xxh3_64_intdigest(group.host.encode()))
+        # From one machine's own disk the page cache reads each byte once. A network file system may have none.
+        one_disk = group.same(xxhash.xxh3_64_intdigest(group.host.encode())) and group.on_first(
+            lambda: files.is_local(checkpoint.folder)
+        )
+        self.over_network = group.size > 1 and not one_disk
         shared = group.on_first(checkpoint.shared) if self.over_network else checkpoint.shared()
         self.index = shared.under(checkpoint.own(self.home))
         self._shared = shared

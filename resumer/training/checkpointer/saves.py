@@ -23,6 +23,7 @@ class Saves:
         self.saver, self.state, self.settings, self.reporter = saver, state, settings, state.reporter
         self.policy = SavePolicy(settings, step, time.monotonic())
         self._failures = 0
+        self._earlier = saver.workspace.run.saved() if self.reporter.first else None
         self._blocked = 0.0
         self._measured: Result | None = None
         self._grace_checked = self._grace_warned = False
@@ -87,7 +88,7 @@ class Saves:
                 self.reporter.warn(warning)
 
     def _guess_seconds(self) -> float:
-        if saved := self.saver.workspace.run.saved():
-            return saved.seconds
+        if self._earlier:
+            return self._earlier.seconds
         weights = sum(parameter.nbytes for parameter in self.state.tracked.parameters().values())
         return 3 * weights / self.state.group.nodes / policy.ASSUMED_BYTES_PER_SECOND  # with two moments

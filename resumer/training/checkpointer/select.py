@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,7 @@ from resumer.checkpoint.check import Candidate
 from resumer.checkpoint.format.manifest import Manifest, require_world_size
 from resumer.errors import Damaged, Refused
 from resumer.job import secrets
+from resumer.rundir import files
 from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Settings
 from resumer.training.checkpointer import garbage
@@ -91,9 +93,19 @@ def choose(
 def check_mine(
     candidate: Candidate, manifest: Manifest, group: Group, beat: Callable[[], None]
 ) -> str | None:
-    mine = plan.hosted(group.rank, group.size, manifest.world_size)
+    """Collective. A file that rank 0 sees is not missing, even if this node has cached that it is."""
+    hosted = plan.hosted(group.rank, group.size, manifest.world_size)
+    mine = [entry for entry in manifest.files if entry.rank in hosted]
+    absent = [entry.name for entry in mine if not os.path.lexists(candidate.path / entry.name)]
+    if group.maximum([bool(absent)])[0]:
+        there = group.on_first(lambda: set(os.listdir(candidate.path)))
+        deadline = time.monotonic() + files.CACHE_SECONDS
+        for name in there.intersection(absent):
+            while not os.path.lexists(candidate.path / name) and time.monotonic() < deadline:
+                beat()
+                time.sleep(0.2)
     try:
-        check.check_bytes(candidate.path, [entry for entry in manifest.files if entry.rank in mine], beat)
+        check.check_bytes(candidate.path, mine, beat)
     except Damaged as problem:
         return str(problem)
     return None

@@ -11,3 +11,8 @@ if os.environ.get("MOCK_CUDA") and "LOCAL_RANK" in os.environ:
     import mock_cuda
 
     mock_cuda.install()
+
+if "TEST_CACHE_SECONDS" in os.environ:
+    from resumer.rundir import files
+
+    files.CACHE_SECONDS = float(os.environ["TEST_CACHE_SECONDS"])

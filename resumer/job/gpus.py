@@ -1,0 +1,61 @@
+"""The GPUs that a job asks for, in resumer's spelling or any of Slurm's."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+
+from resumer.job import values
+from resumer.job.spec import Job
+from resumer.job.values import Gpus
+
+_RESOURCE = re.compile(r"(?:gres[/:])?gpu(?:[:=](.*))?", re.IGNORECASE)
+_COUNTED = ("gpus", "gpus-per-task")
+
+
+def are_wanted(job: Job) -> bool:
+    return bool(per_node(job)) or any(
+        _count(job.slurm.get(name, "0")) for name in ("gpus", "gpus-per-socket")
+    )
+
+
+def per_node(job: Job) -> Gpus | None:
+    """None if there are none, or if only Slurm can tell how many."""
+    if (in_gres := _among(job.slurm.get("gres", ""))) is not None:
+        return in_gres
+    # Slurm sees one task per node, but to the user a task is a rank.
+    if per_rank := _count(job.slurm.get("gpus-per-task", "")) or _among(job.slurm.get("tres-per-task", "")):
+        return Gpus(per_rank * job.procs_per_node, per_rank.kind)
+    if total := _count(job.slurm.get("gpus", "")):
+        even = job.nodes.least == job.nodes.most and total % job.nodes.most == 0
+        return Gpus(total // job.nodes.most, total.kind) if even else None
+    return job.gpus_per_node
+
+
+def sbatch_options(job: Job) -> dict[str, str | None]:
+    """What replaces the job's own options. None leaves one out."""
+    count = per_node(job)
+    if not count or _among(job.slurm.get("gres", "")) is not None:
+        return {}
+    others = [each for each in job.slurm.get("tres-per-task", "").split(",") if not _RESOURCE.fullmatch(each)]
+    return {**dict.fromkeys(_COUNTED), "tres-per-task": ",".join(others) or None, "gpus-per-node": str(count)}
+
+
+def cpus_per_node(job: Job) -> int:
+    """sbatch refuses cpus-per-gpu beside the cpus-per-task that resumer sets, so it is worked in here."""
+    by_gpu = int(job.slurm.get("cpus-per-gpu", 0)) * (per_node(job) or job.procs_per_node)
+    return max(job.procs_per_node * job.cpus_per_proc, by_gpu)
+
+
+def _among(resources: str) -> Gpus | None:
+    matches = (_RESOURCE.fullmatch(each.strip()) for each in resources.split(","))
+    specs = [match[1] or "1" for match in matches if match]
+    counts = [each for spec in specs if (each := _count(spec)) is not None]
+    counts = counts or [Gpus(1, spec) for spec in specs]  # A type with no number
+    return None if not counts else counts[0] if len(counts) == 1 else Gpus(sum(counts))
+
+
+def _count(text: str) -> Gpus | None:
+    with contextlib.suppress(ValueError):
+        return values.gpus(text.replace("=", ":"))
+    return None

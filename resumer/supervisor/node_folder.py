@@ -1,0 +1,41 @@
+"""A folder in the node's memory, for the ranks' status pages. TMPDIR may be on a shared file system."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import glob
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+
+MEMORY = "/dev/shm"
+
+
+@contextlib.contextmanager
+def in_memory() -> Iterator[str]:
+    """It also removes those that killed supervisors of this user have left."""
+    prefix = f"resumer-{os.getuid()}-"
+    for old in glob.glob(f"{MEMORY}/{prefix}*"):
+        with contextlib.suppress(OSError):
+            if time.time() - os.stat(old).st_mtime > 10:  # A new one is not locked at once.
+                with _locked(old):
+                    shutil.rmtree(old)
+    parent = MEMORY if os.access(MEMORY, os.W_OK) else None
+    with (
+        tempfile.TemporaryDirectory(prefix=prefix, dir=parent, ignore_cleanup_errors=True) as folder,
+        _locked(folder) if parent else contextlib.nullcontext(),
+    ):
+        yield folder
+
+
+@contextlib.contextmanager
+def _locked(folder: str) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,61 @@
+"""Carry a rank's output to its log, so that a `print` never waits for the shared file system."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import queue
+import select
+import threading
+import time
+from pathlib import Path
+
+from resumer.rundir import files
+
+_PIECE, _MOST_PIECES = 65536, 100_000
+_TAIL = 32768
+
+
+class RankLog:
+    """The rank writes into a named pipe. One thread empties that into memory, and another writes the file."""
+
+    def __init__(self, pipe: str, file: Path) -> None:
+        os.mkfifo(pipe, 0o600)
+        self._pipe, self._file = os.open(pipe, os.O_RDWR), file  # Open for writing too, it never ends.
+        self._pieces: queue.Queue[bytes] = queue.Queue(_MOST_PIECES)
+        self._tail, self._reading = b"", threading.Lock()
+        for work in (self._read, self._write):
+            threading.Thread(target=work, name="resumer-log", daemon=True).start()
+
+    def tail(self) -> str:
+        """The last that the rank has printed by now."""
+        self._take()
+        return self._tail.decode(errors="replace")
+
+    def drain(self) -> None:
+        """Wait until all that is in the file, unless the file system has stalled for good."""
+        self._take()
+        deadline = time.monotonic() + files.CACHE_SECONDS / 2
+        while self._pieces.unfinished_tasks and time.monotonic() < deadline:
+            time.sleep(0.005)
+
+    def _take(self) -> None:
+        with self._reading:
+            for _ in range(32):  # More than the pipe holds
+                if not select.select([self._pipe], [], [], 0)[0]:
+                    return
+                self._pieces.put(piece := os.read(self._pipe, _PIECE))
+                self._tail = (self._tail + piece)[-_TAIL:]
+
+    def _read(self) -> None:
+        while select.select([self._pipe], [], []):
+            self._take()
+
+    def _write(self) -> None:
+        while True:
+            pieces = [self._pieces.get(), *(self._pieces.get() for _ in range(self._pieces.qsize()))]
+            with contextlib.suppress(OSError), self._file.open("ab") as file:
+                file.writelines(pieces)
+            for _ in pieces:
+                self._pieces.task_done()
+            time.sleep(0.05)  # Each close is a round trip to the server, and shows the lines to other hosts.

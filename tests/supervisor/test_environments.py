@@ -1,0 +1,86 @@
+"""The ranks' Python, containers, and a shared file system that stalls."""
+
+import os
+import site
+import subprocess
+import sys
+
+import pytest
+
+SAYS_ITS_PYTHON = "import sys; open('python', 'w').write(sys.prefix)"
+
+
+def environment(project, *, with_torch):
+    subprocess.run(
+        [sys.executable, "-m", "venv", "--without-pip", folder := project.folder / ".env"], check=True
+    )
+    if with_torch:
+        (packages,) = folder.glob("lib/*/site-packages")
+        (packages / "ours.pth").write_text(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")
+    (project.folder / "says.py").write_text(SAYS_ITS_PYTHON)
+    return {"script": "says.py", "procs_per_node": 1, "setup": [f"source {folder}/bin/activate"]}
+
+
+def test_python_is_looked_up_after_setup_and_without_the_key_there_is_a_warning(project):
+    keys = environment(project, with_torch=True)
+    assert "set `python: python`" in project.job(**keys).submit().stdout
+    assert (project.folder / "python").read_text() == sys.prefix and "setup leads to" in project.status()[
+        "warnings"
+    ][0]
+    project.job(**keys, python="python").submit("--fresh")
+    assert ((project.folder / "python").read_text(), project.status()["warnings"]) == (
+        f"{project.folder}/.env",
+        [],
+    )
+
+
+def test_a_python_without_torch_is_refused_before_any_rank_starts(project):
+    error = project.job(**environment(project, with_torch=False), python="python").submit(status=1).stderr
+    assert ".env/bin/python) cannot run the ranks: it has no torch" in error
+    assert project.reasons() == ["refused"]
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="it makes namespaces")
+def test_a_container_with_its_own_process_ids_and_memory(project):
+    own_memory = 'mount -t tmpfs none /dev/shm && exec "$@"'
+    container = ["unshare", "--pid", "--fork", "--mount-proc", "sh", "-c", own_memory, "sh"]
+    project.job({"sleep": [3], "ranks": [1]}, container=container, python=sys.executable, hang_timeout="8s")
+    project.submit()
+    assert project.reasons() == ["hung", "completed"]
+    assert "rank 1 on local-0, which is at" in project.status()["attempts"][0]["error"]
+    project.assert_identical()
+    project.assert_nothing_left()
+
+
+STALLED = """
+import json, os, threading, time, resumer
+from resumer.rundir import layout
+from resumer.training import metrics, reporter
+run, over = resumer.start(), threading.Event()
+reporter.FLUSH_SECONDS = 0
+
+def stall(owner, name):
+    plain = getattr(owner, name)
+    setattr(owner, name, lambda *args, **more: over.wait() and plain(*args, **more))
+
+for step in run.steps(300):
+    if step == 0:
+        stall(layout.AttemptDir, "write_progress"), stall(layout.AttemptDir, "add_event")
+        stall(metrics.Metrics, "_write")
+        os.mkfifo(run.dir / "pipe")  # Opening it blocks, as a stalled mount does.
+        os.rename(run.dir / "pipe", log := os.environ["RESUMER_ATTEMPT"] + "/rank-00000.log")
+    run.log(value=step)
+    print("x" * 2000)
+    if step == 299:
+        os.rename(log, run.dir / "pipe")
+        threading.Thread(target=(run.dir / "pipe").read_bytes, daemon=True).start()
+        over.set()
+assert [json.loads(line)["value"] for line in open(run.dir / "metrics.jsonl")] == list(range(300))
+"""
+
+
+def test_no_step_waits_for_records_or_logs(project):
+    (project.folder / "stalled.py").write_text(STALLED)
+    project.job(script="stalled.py", procs_per_node=1, hang_timeout="20s", retries=0)
+    project.submit()
+    assert project.reasons() == ["completed"]

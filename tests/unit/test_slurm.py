@@ -1,0 +1,171 @@
+"""What resumer asks of Slurm, and what it makes of the answers, with no cluster."""
+
+import errno
+import json
+import os
+import signal
+import time
+
+import pytest
+
+from resumer.control import doctor
+from resumer.control.status import status_of
+from resumer.errors import InputError
+from resumer.ipc.messages import Ended, Exited, Hello, RankReport, Signal
+from resumer.job import gpus
+from resumer.job.load import load, load_recorded
+from resumer.job.render import render
+from resumer.rundir import files
+from resumer.rundir.layout import RunDir
+from resumer.rundir.records import Submission
+from resumer.schedulers.slurm import commands, dependants, queue, step
+from resumer.schedulers.slurm.batch import Batch
+from resumer.supervisor.monitor import Monitor
+
+
+@pytest.fixture
+def job_of(tmp_path):
+    def job_of(text):
+        (tmp_path / "job.yaml").write_text(f"script: train.py\n{text}")
+        return load(tmp_path / "job.yaml").job
+
+    return job_of
+
+
+@pytest.mark.parametrize(
+    ("text", "count", "options"),
+    [
+        ("gpus_per_node: a100:2", 2, {"gpus-per-node": "a100:2", "cpus-per-task": "2"}),
+        ("gpus_per_node: 2\nslurm: {gres: 'lscratch:10'}", 2, {"gpus-per-node": "2", "gres": "lscratch:10"}),
+        ("slurm: {gres: 'lscratch:10,gpu:a100:4'}", 4, {"gres": "lscratch:10,gpu:a100:4"}),
+        ("slurm: {gres: gpu}", 1, {"gres": "gpu"}),
+        ("slurm: {gres: 'gpu:h100'}", 1, {"gres": "gpu:h100"}),
+        ("procs_per_node: 4\nslurm: {gpus-per-task: 1}", 4, {"gpus-per-node": "4", "cpus-per-task": "4"}),
+        (
+            "procs_per_node: 2\nslurm: {tres-per-task: gres/gpu=1}",
+            2,
+            {"gpus-per-node": "2", "cpus-per-task": "2"},
+        ),
+        ("nodes: 2\nslurm: {gpus: 'v100:8'}", 4, {"gpus-per-node": "v100:4"}),
+        ("nodes: 2\nslurm: {gpus: 3}", None, {"gpus": "3"}),
+        ("gpus_per_node: 2\nslurm: {cpus-per-gpu: 6}", 2, {"gpus-per-node": "2", "cpus-per-task": "12"}),
+    ],
+)
+def test_gpus_are_requested_counted_and_required_in_any_spelling(job_of, tmp_path, text, count, options):
+    (tmp_path / "recorded.yaml").write_text(render(job := job_of(text)))
+    assert load_recorded(tmp_path / "recorded.yaml") == job
+    job = load_recorded(tmp_path / "recorded.yaml")
+    assert gpus.are_wanted(job) and gpus.per_node(job) == count
+    asked = Batch(job, [RunDir(job.run_dir)], "ticket").options()
+    about_devices = {k: v for k, v in asked.items() if k.startswith(("g", "cpus", "tres"))}
+    assert about_devices == {"cpus-per-task": "1", **options}
+
+
+def test_other_resources_are_no_gpus(job_of):
+    assert not gpus.are_wanted(job_of("slurm: {gres: 'lscratch:10,gpumem:4'}"))
+
+
+def test_under_pyxis_the_supervisor_runs_in_the_container(job_of):
+    command = step.command(
+        job_of("srun: {container_image: a.sqsh, container-writable: true}"), 2, ["-m", "x"]
+    )
+    assert {"--container-image=a.sqsh", "--container-writable"} <= set(command) and command[-3] == "python3"
+    with pytest.raises(InputError, match="does not set itself"):
+        job_of("srun: {ntasks: 8}")
+
+
+def test_variables_in_paths_are_expanded_unless_the_run_exists_as_written(job_of, tmp_path, monkeypatch):
+    monkeypatch.setenv("SCRATCH", "/scratch/me")
+    job = job_of("run_dir: $SCRATCH/x\npython: ${ENV}/bin/python\nenv: {ENV: /envs/a}")
+    assert (str(job.run_dir), job.python) == ("/scratch/me/x", "/envs/a/bin/python")
+    with pytest.raises(InputError, match=r"run_dir: \$NOWHERE is not set"):
+        job_of("run_dir: $NOWHERE/x")
+    RunDir(tmp_path / "$SCRATCH/x").create("x")
+    assert job_of("run_dir: $SCRATCH/x").run_dir == tmp_path / "$SCRATCH/x"
+
+
+@pytest.mark.parametrize("style", ["|", ">", "|-"])
+def test_a_backslash_continues_a_line_of_args(job_of, style):
+    text = f"args: {style}\n  --a 1 \\\n  --b 'x\\ y' \\ \n  --c p\\ q\n"
+    assert job_of(text).args == ("--a", "1", "--b", "x\\ y", "--c", "p q")
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("afterok:12(unfulfilled),afterany:7_*(unfulfilled)", "afterany:30,afterany:7"),
+        ("afternotok:12(unfulfilled)?afterok:123(unfulfilled)", "afternotok:30?afterok:123"),
+        ("afterok:12_3(unfulfilled)", None),
+        ("(null)", None),
+    ],
+)
+def test_a_dependency_is_moved_to_the_next_job(before, after):
+    assert dependants.rewritten(before, "12", "30", {"afterok": "afterany"}) == after
+
+
+@pytest.fixture
+def slurm(monkeypatch):
+    """What each command prints. `asked` has the commands."""
+    answers = {"squeue": "", "sacct": "", "scontrol": "ClusterName = here\n", "asked": []}
+    monkeypatch.setattr(commands, "run", lambda c, **_: answers["asked"].append(c) or answers[c[0]])
+    return answers
+
+
+def submitted(folder, job_id="5", **facts):
+    (run := RunDir(folder)).create("run")
+    facts = {"cluster": "here", "user": os.getuid(), **facts}
+    run.write_submission(Submission("s", "t", "slurm", time.time(), job_id=job_id, job_name="run", **facts))
+    return run
+
+
+def test_a_failure_stays_one_after_slurm_has_forgotten_the_job(slurm, tmp_path):
+    run, slurm["squeue"] = submitted(tmp_path / "seen"), "5|FAILED|n1|None|run"
+    error, slurm["squeue"] = status_of(run).error, ""
+    assert (status_of(run).state, status_of(run).error) == ("failed", error) and "started on n1" in error
+    assert status_of(submitted(tmp_path / "never seen")).state == "failed"
+
+
+def test_another_users_private_job_is_not_taken_for_ended(slurm, tmp_path, monkeypatch):
+    run = submitted(tmp_path, user=1001)
+    monkeypatch.setattr(os, "getuid", lambda: 1002)
+    assert status_of(run).state == "failed"
+    slurm["scontrol"] += "PrivateData = jobs,usage\n"
+    assert status_of(run).state == "pending" and "cannot be seen from here" in status_of(run).waiting_for
+
+
+def test_many_jobs_are_asked_for_by_their_user(slurm, tmp_path):
+    runs = [submitted(tmp_path / name, name) for name in "56"]
+    queue.Slurm().ask([(run, run.submission()) for run in runs])
+    assert f"--user={os.getuid()}" in slurm["asked"][0]
+
+
+@pytest.mark.parametrize("reported", [True, False], ids=["by its shell", "only by srun's TERM"])
+def test_a_node_that_cannot_start_is_no_stop(reported):
+    monitor = Monitor(2, "/run", signal.SIGUSR2, None)
+    monitor.hear(0, Hello("n1", True))
+    monitor.hear(*((1, Exited(127, "n2")) if reported else (0, Signal(signal.SIGTERM))))
+    monitor.hear(0, Ended([RankReport(0, "n1")], None))
+    monitor.supervisors_exited([0, 1], 0 if reported else 143, "", ["n1", "n2"])
+    assert (monitor.ending().kind, monitor.ending().node) == ("bad_node", "n2")
+
+
+def test_a_stale_handle_is_retried(tmp_path, monkeypatch):
+    (path := tmp_path / "record.json").write_text(json.dumps([1]))
+    errors, plain = [OSError(errno.ESTALE, "stale")] * 2, files.open_plain
+
+    def open_plain(path):
+        if errors:
+            raise errors.pop()
+        return plain(path)
+
+    monkeypatch.setattr(files, "open_plain", open_plain)
+    assert files.read_json(path) == [1]
+
+
+def test_doctor_says_when_a_file_system_has_no_rename(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(os, "replace", refuse)
+    *_, rename = doctor.of_storage(tmp_path / "runs")
+    assert not rename.ok and "another file system" in rename.detail and not list(tmp_path.iterdir())
