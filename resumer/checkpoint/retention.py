@@ -8,8 +8,10 @@ from collections.abc import Callable, Mapping
 
 from resumer.checkpoint import check
 from resumer.checkpoint.commit import AttemptWorkspace
-from resumer.errors import Damaged
+from resumer.checkpoint.format.manifest import Manifest
+from resumer.errors import Damaged, InputError
 from resumer.log import log
+from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Settings
 
 
@@ -18,15 +20,63 @@ def to_keep(scores: Mapping[int, float | None], newest: int, settings: Settings)
     kept = {newest, *sorted(scores)[-settings.keep :]}
     if settings.keep_every:
         kept |= {step for step in scores if step % settings.keep_every == 0}
-    if settings.keep_best:
-        sign = 1 if settings.keep_best.startswith("min") else -1
-        ranked = [
-            (sign * score, step)
-            for step, score in scores.items()
-            if score is not None and not math.isnan(score)
-        ]
-        kept |= {min(ranked)[1]} if ranked else set()
+    if settings.keep_best and (best := best_step(scores, settings.keep_best)) is not None:
+        kept.add(best)
     return kept
+
+
+def is_better(score: float, than: float | None, rule: str) -> bool:
+    """`rule` is the job's `keep_best`. NaN is never better."""
+    return not math.isnan(score) and (
+        than is None or (score < than if rule.startswith("min") else score > than)
+    )
+
+
+def best_step(scores: Mapping[int, float | None], rule: str) -> int | None:
+    """Later checkpoints repeat the last logged value, so of equal ones the first is that which was evaluated."""
+    best = None
+    for step, score in sorted(scores.items()):
+        if score is not None and is_better(score, None if best is None else scores[best], rule):
+            best = step
+    return best
+
+
+def manifests_of(run: RunDir) -> dict[int, Manifest]:
+    """Those that can be read, by step."""
+    found = {}
+    for candidate in reversed(check.candidates(run.checkpoints)):
+        with contextlib.suppress(Damaged):
+            found[candidate.step] = candidate.manifest()
+    return found
+
+
+def best_of(run: RunDir, rule: str | None = None) -> Manifest | None:
+    """By default by the run's own rule. The first release recorded that only in its launches."""
+    found = manifests_of(run)
+    if found and not (rule := rule or found[max(found)].keep_best):
+        launch = run.last_launch()
+        rule = launch.settings.keep_best if launch else None
+    step = (
+        best_step({step: each.values.get(rule[4:]) for step, each in found.items()}, rule) if rule else None
+    )
+    return None if step is None else found[step]
+
+
+def choose(run: RunDir, step: int | str | None) -> check.Candidate:
+    """The checkpoint that a user means: by its step, "best", or None for the newest."""
+    if step == "best":
+        if (best := best_of(run)) is None:
+            raise InputError(
+                f"{run.path} has no best checkpoint. Set checkpoint.keep_best, and log that value."
+            )
+        step = best.step
+    found = check.candidates(run.checkpoints)
+    if not (chosen := [candidate for candidate in found if step in (None, candidate.step)]):
+        others = f" It has steps {', '.join(str(each.step) for each in reversed(found))}." if found else ""
+        raise InputError(
+            f"{run.path} has no checkpoint{'' if step is None else f' of step {step!r}'}.{others}"
+        )
+    return chosen[0]
 
 
 class Pruner:

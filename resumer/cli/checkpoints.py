@@ -13,14 +13,16 @@ from resumer.reports import text
 
 
 def main(arguments: Namespace) -> int:
-    from resumer.checkpoint import check
+    from resumer.checkpoint import check, retention
 
     run = find_run(arguments.run)
     rows: list[dict[str, Any]] = []
+    best = retention.best_of(run)
     for candidate in reversed(check.candidates(run.checkpoints)):
         row = {
             "step": candidate.step,
             "path": str(candidate.path),
+            "best": best is not None and best.step == candidate.step,
             **dict.fromkeys(("world_size", "bytes", "time")),
         }
         try:
@@ -39,8 +41,13 @@ def main(arguments: Namespace) -> int:
                 *(row["step"], row["world_size"], row["bytes"] and text.size(row["bytes"])),
                 row["time"] and time.strftime("%F %T", time.localtime(row["time"])),
                 f"damaged: {row['problem']}" if row["problem"] else "whole" if row["checked"] else "complete",
+                "best" * row["best"],
             ]
             for row in rows
         ]
-        say(text.table(["STEP", "RANKS", "SIZE", "SAVED", "STATE"], cells) if rows else "No checkpoints yet.")
+        say(
+            text.table(["STEP", "RANKS", "SIZE", "SAVED", "STATE", ""], cells)
+            if rows
+            else "No checkpoints yet."
+        )
     return int(arguments.check and not all(row["ok"] for row in rows))

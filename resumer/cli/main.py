@@ -13,6 +13,12 @@ from resumer.errors import ResumerError
 _RUN = "a run directory, a job file or a run's name"
 
 
+def _step(text: str) -> int | str:
+    if text != "best" and not text.isdecimal():
+        raise argparse.ArgumentTypeError("expected the number of a step, or best")
+    return text if text == "best" else int(text)
+
+
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(
         prog="resumer",
@@ -35,6 +41,9 @@ def parser() -> argparse.ArgumentParser:
             "--set", action="append", default=[], metavar="KEY=VALUE", help="override a dotted key"
         )
 
+    def takes_step(sub: argparse.ArgumentParser) -> None:
+        sub.add_argument("--step", type=_step, metavar="N|best", help="default: the newest")
+
     local, wait, json = (
         "run on this machine, even if there is Slurm",
         "return when the run has ended",
@@ -55,6 +64,11 @@ def parser() -> argparse.ArgumentParser:
 
     sub = command("status", "Show one run, or all of yours.", json=json, watch="keep showing")
     sub.add_argument("run", nargs="?", metavar="RUN", help=_RUN)
+    sub.add_argument(
+        "--sort",
+        metavar="NAME",
+        help='by a logged or swept value, or step; "max NAME" puts the highest first',
+    )
 
     sub = command("logs", "Print the output of every attempt.")
     sub.add_argument("run", metavar="RUN", help=_RUN)
@@ -76,6 +90,25 @@ def parser() -> argparse.ArgumentParser:
     ):
         sub.add_argument("run", metavar="RUN", help=_RUN)
 
+    sub = command(
+        "fork", "Make a new, paused run from a checkpoint.", refresh_code="with the code as it is now"
+    )
+    sub.add_argument("run", metavar="RUN", help=_RUN)
+    sub.add_argument("new_dir", metavar="NEW_DIR", help="the new run's directory")
+    takes_step(sub)
+    sub.add_argument(
+        "--set", action="append", default=[], metavar="KEY=VALUE", help="change a key of its job"
+    )
+
+    sub = command(
+        "prune", "Remove checkpoints to free disk space.",
+        dry_run="only say what would go", all="the best checkpoint and those of keep_every may go too",
+    )  # fmt: skip
+    sub.add_argument("runs", nargs="+", metavar="RUN", help=_RUN)
+    sub.add_argument(
+        "--keep", type=int, default=1, metavar="N", help="how many of the newest stay (default: 1)"
+    )
+
     sub = command("verify", "Prove that a job resumes exactly.", local=local, json=json)
     takes_job(sub)
     sub.add_argument(
@@ -85,7 +118,7 @@ def parser() -> argparse.ArgumentParser:
     sub = command("export", "Write a checkpoint in a format that other tools read.")
     sub.add_argument("run", metavar="RUN", help=_RUN)
     sub.add_argument("--to", required=True, metavar="FILE", help="NAME.safetensors, NAME.pt, or a new folder")
-    sub.add_argument("--step", type=int, metavar="N", help="default: the newest")
+    takes_step(sub)
     sub.add_argument("--object", metavar="NAME", help="which tracked model, if there are several")
 
     sub = command("import", "Start a run from another tool's checkpoint.")

@@ -21,6 +21,8 @@ WATCH_SECONDS_ON_SLURM = 5.0
 
 def main(arguments: Namespace) -> int:
     runs = find_runs(arguments.run) if arguments.run else registry.known()
+    if not arguments.run:
+        registry.forget_gone()
     single = bool(arguments.run) and len(runs) == 1
 
     def render(found: list[Status]) -> str:
@@ -29,7 +31,8 @@ def main(arguments: Namespace) -> int:
         return report.as_text(found[0]) if single else report.as_table(found)
 
     def ask() -> list[Status]:
-        return statuses(runs, None if single else skipped)
+        found = statuses(runs, None if single else skipped)
+        return report.in_order(found, arguments.sort) if arguments.sort else found
 
     if arguments.json and arguments.watch:
         raise InputError("--watch is for people and --json for programs. Pass one of them.")

@@ -44,16 +44,15 @@ def main(arguments: Namespace) -> int:
 
 def _dry_run(file: JobFile) -> int:
     from resumer.schedulers.slurm.batch import Batch
+    from resumer.schedulers.slurm.options import arrays
 
     if not RunDir(file.members[0].run_dir).code.exists():
         require_code(file)
     say("# The job as understood\n" + render(file.job, file.origins))
     if file.is_sweep:
         say("".join(["# Its members\n", *(f"#   {m.name}: {shlex.join(m.args)}\n" for m in file.members)]))
-    say(
-        "# The batch script\n"
-        + Batch(file.job, [RunDir(m.run_dir) for m in file.members], "TICKET", file.parallel).script()
-    )
+    for job, runs in arrays(file.job.name, file.members):
+        say("# The batch script\n" + Batch(job, runs, "TICKET", file.parallel).script())
     return 0
 
 

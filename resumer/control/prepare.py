@@ -77,7 +77,7 @@ def prepare(
         notes.append(
             f"{listed} changed since the run's code was copied. The copy runs; --refresh-code renews it."
         )
-    replace_until_undone(run.job_file, _recorded(job), undo)
+    replace_until_undone(run.job_file, recorded(job), undo)
     return True, notes
 
 
@@ -143,6 +143,7 @@ def require_fit(job: Job, run: RunDir) -> None:
         and before
         and secrets.hide_arguments(before.args, os.environ) != args
         and "args" not in job.allow_changes
+        and not manifest.forked
     ):
         raise InputError(
             f"{run.path} cannot go on as the same run: its args changed from {saved} to {args}.\n"
@@ -169,7 +170,7 @@ def _hidden(job: Job) -> Job:
     )
 
 
-def _recorded(job: Job) -> str:
+def recorded(job: Job) -> str:
     for name, value in secrets.among({**os.environ, **job.env}).items():
         if (
             any(value in text for text in (*job.setup, *job.notify, *job.slurm.values(), *job.srun.values()))
@@ -191,8 +192,8 @@ def _create(file: JobFile, job: Job, run: RunDir, undo: contextlib.ExitStack) ->
     if os.path.lexists(run.path) and (not run.path.is_dir() or any(run.path.iterdir())):
         raise InputError(f"{run.path} holds other files, and is not a run directory. Choose another run_dir.")
     undo.callback(_empty if run.path.exists() else shutil.rmtree, run.path)
-    run.create(job.name)
-    files.replace(run.job_file, _recorded(job))
+    run.create(job.name, swept=file.swept.get(job.run_dir, {}))
+    files.replace(run.job_file, recorded(job))
     if job.code.snapshot:
         _take_snapshot(job, run, undo)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from resumer.control import prepare
 from resumer.control.prepare import Options
-from resumer.control.status import status_of, statuses
+from resumer.control.status import statuses
 from resumer.errors import InputError
 from resumer.job import secrets
 from resumer.job.load import JobFile, load, load_recorded
@@ -22,6 +22,7 @@ from resumer.rundir.layout import RunDir, token
 from resumer.rundir.records import Submission
 from resumer.schedulers.local import Local
 from resumer.schedulers.slurm import commands
+from resumer.schedulers.slurm.options import arrays
 from resumer.schedulers.slurm.queue import Slurm
 
 
@@ -40,42 +41,53 @@ def runs_here(local: bool) -> bool:
 def submit(file: JobFile, *, local: bool, options: Options) -> Submitted:
     result = Submitted(runs_here(local))
     runs = [RunDir(member.run_dir) for member in file.members]
-    with _starting(runs, file.job.run_dir) as undo:
+    with starting(runs, file.job.run_dir) as undo:
         result.notes += prepare.make_room_for_sweep(file, options, undo)
         known = {status.run: status for status in statuses([run for run in runs if run.exists()])}
         for member, run in zip(file.members, runs, strict=True):
             start, notes = prepare.prepare(file, member, known.get(run), options, undo)
             result.jobs += [member] * start
             result.notes += notes
-        _hand_over(file.job, result, str(file.path), file.parallel, undo)
+        _hand_over(file.job.name, result, str(file.path), file.parallel, undo)
     if options.listed:
         registry.add(*(RunDir(each.run_dir) for each in result.jobs))
     return result
 
 
-def resume(run: RunDir, *, local: bool) -> Submitted:
-    """With the job as the run recorded it, on the scheduler that it was on."""
-    with _starting([run]) as undo:
-        status = status_of(run)
-        name, submission = status.identity.name, run.recorded_submission()
-        if status.active or status.state == RunState.COMPLETED:
-            return Submitted(local, notes=[f"{name} is already {status.state}."])
-        if not run.job_file.exists():
-            raise InputError(f"{name} was started without a job file. Start its script again to go on.")
-        job_file = submission.job_file if submission else None
-        if status.state == RunState.CANCELLED:
-            raise InputError(
-                f"{name} was cancelled. To go on all the same: resumer submit {job_file or 'JOB'}"
-            )
-        job, there = prepare.relocated(load_recorded(run.job_file), run, undo)
-        job_file = job_file and str(there(Path(job_file)))
-        job = _with_secrets(job, job_file)
-        prepare.require_fit(job, run)
-        result = Submitted(
-            runs_here(local or (submission is not None and submission.scheduler != "slurm")), [job]
-        )
-        _hand_over(job, result, job_file, None, undo)
-    registry.add(run)
+def resume(runs: Sequence[RunDir], *, local: bool) -> list[Submitted]:
+    """With the jobs as the runs recorded them, on the schedulers that they were on. A sweep keeps its limit."""
+    groups: dict[object, list[RunDir]] = {}
+    for run in runs:
+        before = run.recorded_submission()
+        limited = before and before.parallel and (run.path.parent, before.scheduler, before.job_file)
+        groups.setdefault(limited or run, []).append(run)
+    return [_resume(group, local) for group in groups.values()]
+
+
+def _resume(runs: Sequence[RunDir], local: bool) -> Submitted:
+    before = runs[0].recorded_submission()
+    result = Submitted(runs_here(local or (before is not None and before.scheduler != "slurm")))
+    job_file, parallel = (before.job_file, before.parallel) if before else (None, None)
+    with starting(runs) as undo:
+        found = statuses(runs)
+        for status in found:
+            run, name, recorded = status.run, status.identity.name, before.job_file if before else None
+            if status.active or status.state == RunState.COMPLETED:
+                result.notes.append(f"{name} is already {status.state}.")
+                continue
+            if not run.job_file.exists():
+                raise InputError(f"{name} was started without a job file. Start its script again to go on.")
+            if status.state == RunState.CANCELLED:
+                raise InputError(
+                    f"{name} was cancelled. To go on all the same: resumer submit {recorded or 'JOB'}"
+                )
+            job, there = prepare.relocated(load_recorded(run.job_file), run, undo)
+            job_file = recorded and str(there(Path(recorded)))
+            result.jobs.append(job := _with_secrets(job, job_file))
+            prepare.require_fit(job, run)
+        name = result.jobs[0].name if len(result.jobs) == 1 else runs[0].path.parent.name
+        _hand_over(name, result, job_file, parallel, undo, busy=sum(status.active for status in found))
+    registry.add(*runs)
     return result
 
 
@@ -83,7 +95,7 @@ def resume(run: RunDir, *, local: bool) -> Submitted:
 def new_runs(file: JobFile) -> Iterator[list[RunDir]]:
     """Make the job's run directories, and start nothing. If the block fails, they are removed again."""
     runs = [RunDir(member.run_dir) for member in file.members]
-    with _starting(runs) as undo:
+    with starting(runs) as undo:
         prepare.make_room_for_sweep(file, Options(), undo)
         for member, run in zip(file.members, runs, strict=True):
             if run.exists():
@@ -102,7 +114,7 @@ def start_here(job: Job) -> Local:
 
 
 @contextlib.contextmanager
-def _starting(runs: Sequence[RunDir], folder: Path | None = None) -> Iterator[contextlib.ExitStack]:
+def starting(runs: Sequence[RunDir], folder: Path | None = None) -> Iterator[contextlib.ExitStack]:
     """Hold the runs' locks. If anything fails, the steps on the yielded stack are taken back."""
     made = [folder for folder in runs[0].path.parents if not folder.exists()]
     try:
@@ -119,19 +131,29 @@ def _starting(runs: Sequence[RunDir], folder: Path | None = None) -> Iterator[co
 
 
 def _hand_over(
-    job: Job, result: Submitted, job_file: str | None, parallel: int | None, undo: contextlib.ExitStack
+    name: str,
+    result: Submitted,
+    job_file: str | None,
+    parallel: int | None,
+    undo: contextlib.ExitStack,
+    busy: int = 0,
 ) -> None:
-    runs = [RunDir(each.run_dir) for each in result.jobs]
-    scheduler = "local" if result.local else "slurm"
+    """`busy`: how many members of the sweep are active already."""
+    scheduler, process = "local" if result.local else "slurm", presence.of(os.getpid())
     submission = Submission(
-        token(), tickets.new(), scheduler, time.time(), presence.of(os.getpid()), job_file=job_file
+        token(), tickets.new(), scheduler, time.time(), process, job_file=job_file, parallel=parallel
     )
-    for run in runs:
-        prepare.remember(run.path / "submission.json", undo)
-        run.write_submission(submission)
-    if runs and not result.local:
-        taken = Slurm().submit(job, runs, submission, parallel)
+    for job in result.jobs:
+        prepare.remember(job.run_dir / "submission.json", undo)
+        RunDir(job.run_dir).write_submission(submission)
+    after = None
+    for job, runs in () if result.local else arrays(name, result.jobs):
+        if parallel and after:  # Slurm limits each array by itself, so they run one after another.
+            dependency = ",".join(filter(None, [job.slurm.get("dependency"), f"afterany:{after}"]))
+            job = replace(job, slurm={**job.slurm, "dependency": dependency})
+        taken = Slurm().submit(job, runs, submission, parallel and max(1, parallel - busy))
         undo.pop_all()  # The job exists now, whatever else goes wrong.
+        after = str(taken[0].job_id).partition("_")[0]
         for run, each in zip(runs, taken, strict=True):
             run.write_submission(each)
 

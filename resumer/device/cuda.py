@@ -143,7 +143,6 @@ def generator(index: int) -> torch.Generator:
 
 def has_hidden_dropout(module: torch.nn.Module) -> bool:
     """cuDNN keeps the dropout state of its RNNs to itself, and seeds it anew whenever the generator is set."""
-    stacked: bool = isinstance(module, torch.nn.RNNBase) and module.dropout > 0 and module.num_layers > 1
-    return (
-        stacked and bool(torch.backends.cudnn.enabled) and any(each.is_cuda for each in module.parameters())
-    )
+    if not isinstance(module, torch.nn.RNNBase) or not module.dropout or module.num_layers == 1:
+        return False
+    return any(each.is_cuda and torch.backends.cudnn.enabled for each in module.parameters())

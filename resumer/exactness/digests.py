@@ -31,13 +31,18 @@ _BY_REPR = (range, slice, torch.dtype, torch.device, np.dtype)
 class Digests:
     """For one description. `salt` is the run's id, so that a digest cannot be looked up in a table."""
 
-    def __init__(self, salt: str, run_dir: str) -> None:
+    def __init__(self, salt: str, run_dir: str, names: Iterable[str] = ()) -> None:
+        """`names` are the run's id and name, which differ in a fork."""
         self._seed, self._bytes_left = xxhash.xxh3_64_intdigest(salt.encode()), ALL_WHOLE_BYTES
         self._temporary = os.path.join(tempfile.gettempdir(), "")
         self._places = (run_dir, os.getcwd())
         # What says where an attempt runs, and not what it computes.
-        names = ("SLURM_JOB_ID", "MASTER_ADDR", "MASTER_PORT", "SLURM_JOB_NODELIST")
-        self._incidental = {socket.gethostname(), *filter(None, (os.environ.get(name, "") for name in names))}
+        variables = ("SLURM_JOB_ID", "MASTER_ADDR", "MASTER_PORT", "SLURM_JOB_NODELIST")
+        self._incidental = {
+            socket.gethostname(),
+            *names,
+            *filter(None, (os.environ.get(name, "") for name in variables)),
+        }
         self._arrays: dict[int, int] = {}
 
     def of_text(self, text: str) -> int:

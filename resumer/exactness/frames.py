@@ -32,7 +32,7 @@ def is_library_file(file: str) -> bool:
 
 def is_script_module(name: object, file: object) -> bool:
     """The script is all code that is not installed, and the package that was run as `python -m`."""
-    if isinstance(file, str) and is_ours(file):
+    if isinstance(file, str) and (is_ours(file) or "/submitit/" in file):
         return False
     if name == "__main__" or (isinstance(file, str) and not is_library_file(file)):
         return True

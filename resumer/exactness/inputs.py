@@ -30,10 +30,9 @@ class Inputs:
         self._code: dict[str, str | None] = {}
         self._modules_seen = 0
         self._refreshes = sum(name.startswith("code-until-attempt-") for name in files.folders(run.path))
-        self._note_modules()
 
     def get(self) -> dict[str, str]:
-        self._note_modules()
+        self.note_modules()
         read = {path: digest for path, digest in opened_files.read.items() if self._is_configuration(path)}
         found = {_FILE + self._label(path): digest for path, digest in (self._code | read).items() if digest}
         return found | self._variables() | {_REFRESHES: str(self._refreshes)}
@@ -65,7 +64,8 @@ class Inputs:
         env = {k: v for k, v in self._env.items() if v != secrets.HIDDEN and k != trace.ENV_PROBE}
         return {_ENV: "", **{_ENV + k: xxhash.xxh3_64_hexdigest(os.fsencode(v)) for k, v in env.items()}}
 
-    def _note_modules(self) -> None:
+    def note_modules(self) -> None:
+        """Call early: a file may be edited after it was imported."""
         if len(sys.modules) != self._modules_seen:
             self._modules_seen = len(sys.modules)
             names = (

@@ -35,9 +35,7 @@ Flat = dict[str, Node]
 
 
 def stack(path: Path, overrides: Sequence[str]) -> Flat:
-    own = flatten(document.read(path))
-    for override in overrides:
-        own.update(_override(override))
+    own = flatten(document.read(path)) | overridden(overrides)
     merged: Flat = {}
     profiles: dict[str, Flat] = {}
     for file in _config_files():
@@ -48,7 +46,16 @@ def stack(path: Path, overrides: Sequence[str]) -> Flat:
             files = " or ".join(map(str, _config_files(existing=False)))
             raise chosen.error("profile", f"{files} defines no such profile. Found: {_listed(profiles)}.")
         merged.update(profiles[chosen.value])
-    return {key: node for key, node in {**merged, **own}.items() if not _unset(key, node)}
+    return without_unset(merged | own)
+
+
+def overridden(overrides: Sequence[str]) -> Flat:
+    return {key: node for override in overrides for key, node in _override(override).items()}
+
+
+def without_unset(flat: Flat) -> Flat:
+    """An empty value takes back a default from below. In `env` it is a value like any other."""
+    return {key: node for key, node in flat.items() if not node.null or key.startswith("env.")}
 
 
 def flatten(mapping: dict[str, Node], prefix: str = "") -> Flat:
@@ -77,11 +84,6 @@ def suggest(word: str, candidates: Iterable[str]) -> str:
 
 def _listed(names: Iterable[str]) -> str:
     return ", ".join(names) or "none"
-
-
-def _unset(key: str, node: Node) -> bool:
-    """An empty value takes back a default from below. In `env` it is a value like any other."""
-    return node.null and not key.startswith("env.")
 
 
 def _canonical(spelled: str, node: Node) -> str:

@@ -56,6 +56,8 @@ class JobFile:
     origins: dict[str, str]
     """Where each value that is not a default was set."""
     notes: tuple[str, ...]
+    swept: dict[Path, dict[str, str]]
+    """Each member's values, by its run directory."""
 
     @property
     def is_sweep(self) -> bool:
@@ -63,9 +65,36 @@ class JobFile:
 
 
 def load(path: Path, overrides: Sequence[str] = ()) -> JobFile:
-    flat = _expanded(layers.stack(path, overrides), path)
+    flat = layers.stack(path, overrides)
+    notes: list[str] = []
+
+    def build(replaced: Flat) -> Job:
+        return _checked(_expanded({**flat, **replaced}, path), path, notes)
+
+    members, parallel = sweep.expand(flat["sweep"], build) if "sweep" in flat else (((build({}), {}),), None)
+    return JobFile(
+        Path(os.path.abspath(path)),
+        _concealed(build({})),
+        tuple(_concealed(member) for member, _ in members),
+        parallel,
+        {key: node.where for key, node in flat.items()},
+        tuple(dict.fromkeys(notes)),
+        {member.run_dir: swept for member, swept in members},
+    )
+
+
+def load_changed(recorded: Path, overrides: Sequence[str], run_dir: Path) -> Job:
+    """A recorded job, for another run directory. Paths in `overrides` are relative to the current folder."""
+    here, changes = Path.cwd() / "job.yaml", layers.overridden(overrides)
+    if misplaced := changes.keys() & {"run_dir", "sweep", "profile"}:
+        raise InputError(f"--set {misplaced.pop()} does not apply to a fork. Leave it out.")
+    place = {"name": Node(run_dir.name, "the new folder"), "run_dir": Node(str(run_dir), "the new folder")}
+    flat = {**layers.flatten(document.read(recorded)), **place, **_expanded(changes, here)}
+    return _concealed(_checked(layers.without_unset(flat), here, []))
+
+
+def _checked(flat: Flat, path: Path, notes: list[str]) -> Job:
     job = _job(flat, path)
-    notes = []
     if job.time and "preemption.warning" not in flat and job.preemption.warning > job.time / 4:
         warning = job.time / 4
         job = replace(job, preemption=replace(job.preemption, warning=warning))
@@ -80,10 +109,7 @@ def load(path: Path, overrides: Sequence[str] = ()) -> JobFile:
         )
     if "cpus-per-gpu" in job.slurm and "cpus_per_proc" not in flat:
         job = replace(job, cpus_per_proc=gpus.cpus_per_node(job) // job.procs_per_node)
-    members, parallel = sweep.expand(job, flat["sweep"]) if "sweep" in flat else ((job,), None)
-    job, members = _concealed(job), tuple(map(_concealed, members))
-    origins = {key: node.where for key, node in flat.items()}
-    return JobFile(Path(os.path.abspath(path)), job, members, parallel, origins, tuple(notes))
+    return job
 
 
 def _expanded(flat: Flat, path: Path) -> Flat:

@@ -9,13 +9,14 @@ from resumer.job.spec import Job
 
 _SCALAR = {"type": ["string", "number", "boolean", "null"]}
 _LIST = {"type": "array", "items": _SCALAR}
+_VALUE = {"anyOf": [_LIST, _SCALAR]}
 _SWEEP = {
     "description": "Several runs from one file.",
     "type": "object",
     "additionalProperties": False,
     "properties": {
-        "grid": {"type": "object", "additionalProperties": _LIST},
-        "list": {"type": "array", "items": {"type": "object", "additionalProperties": _SCALAR}},
+        "grid": {"type": "object", "additionalProperties": {"type": "array", "items": _VALUE}},
+        "list": {"type": "array", "items": {"type": "object", "additionalProperties": _VALUE}},
         "parallel": {"type": "integer", "minimum": 1},
     },
 }
@@ -43,6 +44,6 @@ def _section(section: Any) -> dict[str, Any]:
         elif key.shape == "table":
             body = {"type": ["object", "null"], "additionalProperties": _SCALAR}
         else:
-            body = _SCALAR if key.shape == "scalar" else {"anyOf": [_LIST, _SCALAR]}
+            body = _SCALAR if key.shape == "scalar" else _VALUE
         properties[item.name] = {"description": key.help, **body}
     return {"type": "object", "additionalProperties": False, "properties": properties}

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from resumer.job import values
 from resumer.job.values import Every, Gpus, Nodes
 
-CHANGES = ("args", "seed", "batch_size", "dataset_length", "tracked")
+CHANGES = ("args", "seed", "batch_size", "dataset_length", "tracked", "hyperparameters")
 
 Shape = Literal["scalar", "words", "lines", "table", "section", "sweep"]
 
@@ -87,6 +87,11 @@ class Job:
     preemption: Preemption = _key(Preemption, "How the time limit is announced.", shape="section")
     code: Code = _key(Code, "The copy of the code that the job runs.", shape="section")
     retries: int = _key(3, "Restarts in a row after failures with no new checkpoint.", values.whole)
+    restart: str = _key(
+        "warm",
+        "warm forks the ranks from a process that has imported torch, if the script allows. cold never does.",
+        lambda t: values.choice(t, "warm", "cold"),
+    )
     hang_timeout: float | None = _key(
         None, "How long without a step is a hang: auto, off or 10m.", values.timeout, values.show_duration
     )

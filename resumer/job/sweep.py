@@ -1,4 +1,4 @@
-"""Expand a `sweep:` block. Members differ only in arguments and environment, so they fit one job array."""
+"""Expand a `sweep:` block. A member is the job with some keys replaced, and some arguments added."""
 
 from __future__ import annotations
 
@@ -6,17 +6,24 @@ import hashlib
 import itertools
 import math
 import re
+from collections.abc import Callable
 from dataclasses import replace
 
 from resumer.job import layers, secrets, values
 from resumer.job.document import Node
-from resumer.job.spec import Job
+from resumer.job.spec import KEYS, Job
 
 MAX_MEMBERS = 1000
 
 
-def expand(job: Job, node: Node) -> tuple[tuple[Job, ...], int | None]:
-    """The members, and how many may run at once."""
+_FIXED = ("name", "run_dir", "profile", "sweep")
+
+Build = Callable[[layers.Flat], Job]
+Member = tuple[Job, dict[str, str]]
+
+
+def expand(node: Node, build: Build) -> tuple[tuple[Member, ...], int | None]:
+    """The members with their values, and how many may run at once. `build` gives the job with some keys replaced."""
     block = _mapping(node, "sweep")
     for key, item in block.items():
         if key not in ("grid", "list", "parallel"):
@@ -36,8 +43,9 @@ def expand(job: Job, node: Node) -> tuple[tuple[Job, ...], int | None]:
         points = (_mapping(item, "sweep.list") for item in items)
     if count > MAX_MEMBERS:
         raise node.error("sweep", f"has {count} members, and the limit is {MAX_MEMBERS}. Split it.")
-    members = tuple(_member(job, point) for point in points)
-    if len({member.run_dir for member in members}) < len(members):
+    plain = build({})
+    members = tuple(_member(point, lambda keys: build(keys) if keys else plain) for point in points)
+    if len({member.run_dir for member, _ in members}) < len(members):
         raise node.error("sweep", "two members have the same values. Remove one.")
     try:
         return members, values.positive(str(block["parallel"].value)) if "parallel" in block else None
@@ -45,28 +53,52 @@ def expand(job: Job, node: Node) -> tuple[tuple[Job, ...], int | None]:
         raise block["parallel"].error("sweep.parallel", f"{error}.") from None
 
 
-def _member(job: Job, point: dict[str, Node]) -> Job:
-    args, env, labels = list(job.args), dict(job.env), []
+def _member(point: dict[str, Node], build: Build) -> Member:
+    args, env, swept = [], {}, {}
+    keys: layers.Flat = {}
     for key, node in point.items():
-        if not isinstance(node.value, str):
+        words = (
+            [node.value]
+            if isinstance(node.value, str)
+            else [each.value for each in node.value if isinstance(each, Node)]
+        )
+        is_job_key = (
+            key.partition(".")[0].lower().replace("-", "_") in KEYS
+            and not key.startswith("env.")
+            and key[-1] != "="
+        )
+        if (
+            not words
+            or not all(isinstance(each, str) for each in words)
+            or not (is_job_key or isinstance(node.value, str))
+        ):
             raise node.error(f"sweep.{key}", "expected one value.")
-        if key.startswith("-"):
-            if secrets.conceal([key, node.value], {}, "ARGS")[1]:
-                raise node.error(f"sweep.{key}", "looks like a secret, and would become a folder's name.")
-            args += [key, node.value]
+        text, added = " ".join(map(str, words)), []
+        if is_job_key and key not in _FIXED:
+            keys |= layers.flatten({key: node})
+        elif key.endswith("=") or key.startswith("-"):
+            added = [key + text] if key.endswith("=") else [key, text]
         elif re.fullmatch(r"env\.[A-Za-z_][A-Za-z0-9_]*", key):
-            if secrets.is_secret(key[4:], node.value):
-                raise node.error(f"sweep.{key}", "looks like a secret, and would become a folder's name.")
-            env[key[4:]] = node.value
+            env[key[4:]] = text
         else:
-            raise node.error(f"sweep.{key}", f"expected an option such as --{key}, or env.NAME.")
-        labels.append(f"{key.lstrip('-').removeprefix('env.')}={node.value}")
+            raise node.error(
+                f"sweep.{key}",
+                f"expected an option such as --{key} or {key}=, env.NAME, or a key such as nodes.",
+            )
+        if secrets.conceal(added or text.split(), {}, "ARGS")[1] or (
+            key.startswith("env.") and secrets.is_secret(key[4:], text)
+        ):
+            raise node.error(f"sweep.{key}", "looks like a secret, and would become a folder's name.")
+        args += added
+        swept[key.lstrip("-").removeprefix("env.").removesuffix("=")] = text
+    job, labels = build(keys), [f"{name}={text}" for name, text in swept.items()]
     # Named by its values, not its place, so that a grid can grow without moving runs that exist.
     label = ",".join(sorted(labels))
     if len(label) > 100 or re.search(r"[^\w.,=+-]", label):
         digest = hashlib.sha256(label.encode()).hexdigest()[:8]
         label = re.sub(r"[^\w.,=+-]", "_", label)[:50] + f"-{digest}"
-    return replace(job, name=f"{job.name}/{label}", run_dir=job.run_dir / label, args=tuple(args), env=env)
+    member = replace(job, name=f"{job.name}/{label}", run_dir=job.run_dir / label)
+    return replace(member, args=(*job.args, *args), env=job.env | env), swept
 
 
 def _mapping(node: Node, key: str) -> dict[str, Node]:

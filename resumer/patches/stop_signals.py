@@ -21,6 +21,8 @@ class StopFlag:
         self.page, self.warn = page, warn
         self.seen_by_script = False
         """A handler of the script's own has been called for it."""
+        self.submitits: Any = None
+        """submitit's handler, which requeues the job."""
         self._replaced: dict[signal.Signals, Any] = {}
         self._handler = self._handle
         self._calling = False
@@ -47,6 +49,12 @@ class StopFlag:
         for number in STOP_SIGNALS:
             current = signal.getsignal(number)
             if current is not self._handler and threading.current_thread() is threading.main_thread():
+                if getattr(current, "__module__", "").startswith("submitit."):
+                    # It would end the process at once. It is called after the save instead.
+                    self.submitits, current = (
+                        current if number != signal.SIGTERM else self.submitits,
+                        signal.SIG_DFL,
+                    )
                 if callable(current):
                     self.warn(
                         f"the script has its own handler for {number.name}. It is called, and then the run saves "

@@ -22,4 +22,17 @@ def page(runs: Sequence[tuple[dict[str, Any], Curves]]) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"span": text.span, "printable": text.printable}
-    return environment.get_template("page.html").render(runs=runs, kinds=KINDS) + "\n"
+    return (
+        environment.get_template("page.html").render(runs=runs, kinds=KINDS, overlays=_overlays(runs)) + "\n"
+    )
+
+
+def _overlays(
+    runs: Sequence[tuple[dict[str, Any], Curves]],
+) -> dict[str, list[tuple[int, Sequence[tuple[int, float]]]]]:
+    """For each value that several runs have logged: each one's number on the page, and its points."""
+    found: dict[str, list[tuple[int, Sequence[tuple[int, float]]]]] = {}
+    for number, (_, curves) in enumerate(runs):
+        for name, points in curves.items():
+            found.setdefault(name, []).extend([(number, points)] * (len(points) > 1))
+    return {name: lines for name, lines in found.items() if len(lines) > 1}

@@ -8,7 +8,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from resumer.control import disk
 from resumer.control.status import Status, attempts_of
+from resumer.errors import InputError
 from resumer.reports import text
 from resumer.rundir.enums import Reason, RunState
 
@@ -43,6 +45,9 @@ def as_json(status: Status) -> dict[str, Any]:
         "waiting_for": status.waiting_for,
         "checkpoint_step": status.saved.step if status.saved else None,
         "checkpoint_time": status.saved.time if status.saved else None,
+        "checkpoint_bytes": disk.held(status.run),
+        "forked_from": status.identity.forked_from,
+        "swept": status.identity.swept,
         "values": finite(progress.values) if progress else {},
         "attempts": [
             {
@@ -104,20 +109,53 @@ def _note(status: Status) -> str:
     if status.error:
         lines = [line for line in status.error.splitlines() if not line.startswith(("The run failed", " "))]
         return lines[-1][:60] if lines and "Traceback" in status.error else status.error.splitlines()[0][:60]
+    if origin := status.identity.forked_from:
+        return f"fork of {origin.name} at step {origin.step}" + ", not exact" * (status.exact is False)
     if status.progress and not status.exact:
         return "not exact" if status.exact is False else "not known to be exact"
     return ""
 
 
+def in_order(statuses: Sequence[Status], by: str) -> list[Status]:
+    """`by` is a name, perhaps after `min` or `max`. Numbers come before text, and runs with no such value last."""
+    descending, name = by.startswith("max "), by[4:].strip() if by.startswith(("min ", "max ")) else by
+    rows: list[dict[str, Any]] = [
+        {"step": each.step, **(each.progress.values if each.progress else {}), **each.identity.swept}
+        for each in statuses
+    ]
+    if rows and not any(name in row for row in rows):
+        known = ", ".join(dict.fromkeys(key for row in rows for key in row))
+        raise InputError(f"--sort {by}: no run has such a value. There are: {known}.")
+
+    def place(pair: tuple[Status, dict[str, Any]]) -> tuple[int, float, str]:
+        try:
+            number = float(value := pair[1].get(name, math.nan))
+        except ValueError:
+            return 1, 0, value
+        return (2, 0, "") if math.isnan(number) else (0, -number if descending else number, "")
+
+    return [status for status, _ in sorted(zip(statuses, rows, strict=True), key=place)]
+
+
 def as_table(statuses: Sequence[Status]) -> str:
     counts = Counter(name for status in statuses if status.progress for name in status.progress.values)
     names = sorted(counts, key=lambda name: (-counts[name], name != "loss"))[:SHOWN_VALUES]
+    one_sweep = len({status.run.path.parent for status in statuses}) == 1
+    swept = (
+        list(dict.fromkeys(key for status in statuses for key in status.identity.swept)) if one_sweep else []
+    )
     rows, now = [], time.time()
     for status in statuses:
         values = status.progress.values if status.progress else {}
         rows.append(
             [
-                *(status.identity.name, status.state, _steps(status), *_pace(status)),
+                *(
+                    status.identity.name,
+                    *map(status.identity.swept.get, swept),
+                    status.state,
+                    _steps(status),
+                    *_pace(status),
+                ),
                 f"{text.span(now - status.saved.time)} ago" if status.saved else "",
                 status.last.number if status.last else 0,
                 *(f"{values[name]:.5g}" if name in values else "" for name in names),
@@ -126,7 +164,7 @@ def as_table(statuses: Sequence[Status]) -> str:
             ]
         )
     return text.table(
-        ["NAME", "STATE", "STEP", "RATE", "LEFT", "SAVED", "ATTEMPTS", *names, "TREND", "NOTE"], rows
+        ["NAME", *swept, "STATE", "STEP", "RATE", "LEFT", "SAVED", "ATTEMPTS", *names, "TREND", "NOTE"], rows
     )
 
 
@@ -138,6 +176,7 @@ def as_text(status: Status) -> str:
         _pace(status),
     )
     values = ", ".join(f"{name} {value:.5g}" for name, value in progress.values.items()) if progress else ""
+    origin = status.identity.forked_from
     facts = {
         "directory": status.run.path,
         "Slurm job": submission and submission.job_id,
@@ -146,6 +185,8 @@ def as_text(status: Status) -> str:
         "world size": world_size(status),
         "checkpoint": saved
         and f"step {saved.step}, {text.size(saved.bytes)}, {text.span(time.time() - saved.time)} ago",
+        "on disk": saved and f"{text.size(disk.held(status.run))} of checkpoints",
+        "forked from": origin and f"step {origin.step} of {origin.name} ({origin.run_dir})",
         "logged": progress and f"{values}  {text.sparkline(progress.trend)}".strip(),
         "exact": _exactness(status),
     }

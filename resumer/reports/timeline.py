@@ -51,6 +51,7 @@ def account(status: Status, now: float) -> dict[str, Any]:
         "inexact_because": status.progress.inexact if status.progress else [],
         "unrestored": status.progress.unrestored if status.progress else [],
         "changes": status.progress.changes if status.progress else [],
+        "forked_from": status.identity.forked_from and vars(status.identity.forked_from),
         "wall_seconds": segments[-1].end - segments[0].start if segments else 0.0,
         "seconds": seconds,
         "goodput": seconds["training"] / held if held else None,

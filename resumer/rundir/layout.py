@@ -112,10 +112,11 @@ class RunDir:
     def exists(self) -> bool:
         return os.path.lexists(self.path / "run.json")
 
-    def create(self, name: str) -> Identity:
+    def create(self, name: str, **facts: Any) -> Identity:
+        """`facts` are fields of the identity."""
         self.path.mkdir(parents=True, exist_ok=True)
         seed = int.from_bytes(os.urandom(4), "little")
-        identity = Identity(FORMAT, token(), name, time.time(), seed)
+        identity = replace(Identity(FORMAT, token(), name, time.time(), seed, placeholders=True), **facts)
         typed.write(self.path / "run.json", identity)
         return identity
 

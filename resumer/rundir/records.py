@@ -20,6 +20,16 @@ _DEFAULTS = Job()
 
 
 @dataclass(frozen=True)
+class Origin:
+    """Where a fork came from."""
+
+    run_dir: str
+    name: str
+    id: str
+    step: Count
+
+
+@dataclass(frozen=True)
 class Identity:
     """run.json: written once."""
 
@@ -29,6 +39,11 @@ class Identity:
     created: Seconds
     seed: int
     """Used when the script gives none."""
+    placeholders: bool = False
+    """Whether `<run_dir>` and `<name>` are filled in. In a run of the first release they are plain text."""
+    swept: dict[str, str] = field(default_factory=dict)
+    """For a member of a sweep: its values."""
+    forked_from: Origin | None = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +78,10 @@ class Submission:
     cluster: str | None = None
     user: int | None = None
     """The id of the user whose Slurm job it is."""
+    parallel: int | None = None
+    """How many members of its sweep may run at once."""
+    launcher: str | None = None
+    """srun or submitit, if the Slurm job is the user's own and has no lead."""
 
 
 @dataclass(frozen=True)
@@ -233,3 +252,6 @@ class Launch:
     signal: str
     settings: Settings
     python: str | None = None
+    cold: bool = False
+    name: str | None = None
+    """What `<name>` stands for in the arguments. None if the run has no placeholders."""

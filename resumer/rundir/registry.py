@@ -33,6 +33,15 @@ def add(*runs: RunDir) -> None:
             )
 
 
+def forget_gone() -> None:
+    """A run whose parent folder is missing too may be on a file system that is not mounted here, and stays listed."""
+    with contextlib.suppress(OSError, Damaged):
+        paths, size = _paths(), _file().stat().st_size
+        kept = [path for path in paths if os.path.lexists(path) or not os.path.isdir(os.path.dirname(path))]
+        if kept != paths and _file().stat().st_size == size:
+            files.replace(_file(), "".join(json.dumps({"path": path}) + "\n" for path in kept), sync=False)
+
+
 def known() -> list[RunDir]:
     return [run for path in _paths() if (run := RunDir(Path(path))).exists()]
 

@@ -94,7 +94,7 @@ def hang(reports: Sequence[RankReport], waiting: Mapping[int, Waiting], why: str
 def main_stack(report: RankReport) -> str:
     """faulthandler lists the main thread last, and the innermost frame first."""
     lines = (report.stack or "").strip().rpartition("\n\n")[2].splitlines()[1:]
-    return "\n".join(line for line in lines if not re.search(r"runpy|supervisor/rank\.py", line))
+    return "\n".join(line for line in lines if not re.search(r"runpy|supervisor/(rank|agent)\.py", line))
 
 
 def all_stacks(reports: Sequence[RankReport]) -> str:

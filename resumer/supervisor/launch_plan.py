@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from resumer.job import gpus, secrets
+from resumer.job import gpus, placeholders, secrets
 from resumer.job.spec import Job
 from resumer.rundir import code_snapshot
 from resumer.rundir.layout import RunDir, token
@@ -24,7 +24,14 @@ def plan(job: Job, run: RunDir, record: Attempt, allocation: Allocation) -> Laun
     if job.network_interface and allocation.job_id:
         env |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), job.network_interface)
     # Secrets are not recorded. They reach the ranks in the environment that the job was started with.
-    env |= {name: value for name, value in job.env.items() if value != secrets.HIDDEN}
+    own, identity = (
+        {name: value for name, value in job.env.items() if value != secrets.HIDDEN},
+        run.identity(),
+    )
+    env |= {
+        k: placeholders.fill(v, run.path, identity.name) if identity.placeholders else v
+        for k, v in own.items()
+    }
     grace, advice = allocation.grace()
     return Launch(
         nonce=token(),
@@ -37,10 +44,12 @@ def plan(job: Job, run: RunDir, record: Attempt, allocation: Allocation) -> Laun
         env=env,
         container=list(job.container),
         python=job.python,
+        cold=job.restart == "cold",
+        name=identity.name if identity.placeholders else None,
         signal=job.preemption.signal,
         settings=Settings.of(
             job,
-            env={name: value for name, value in job.env.items() if value != secrets.HIDDEN},
+            env=own,
             grace=grace,
             grace_advice=advice,
             earlier_seconds=record.earlier_seconds,

@@ -18,6 +18,7 @@ from resumer.ipc.status_page import ENV_ATTEMPT, ENV_FOLDER, ENV_SCRATCH, Outcom
 from resumer.rundir import files
 from resumer.rundir.layout import AttemptDir
 from resumer.rundir.records import Launch
+from resumer.supervisor import warm_start
 from resumer.supervisor.rank import STACK_SIGNAL, TICK_SECONDS
 from resumer.supervisor.rank_log import RankLog
 
@@ -66,8 +67,11 @@ class Launcher:
 
     def start(self, host: str, port: int) -> None:
         launch = self.launch
+        warm = not launch.cold and warm_start.is_safe(launch)
         command = [
-            *(*self._python, "-m", "torch.distributed.run"),
+            *self._python,
+            *(("-u", "-m", "resumer.supervisor.agent", str(launch.procs_per_node)) if warm else ("-m",)),
+            "torch.distributed.run",
             *(f"--nnodes={launch.nodes}", f"--nproc-per-node={launch.procs_per_node}"),
             *(f"--node-rank={self.node}", f"--master-addr={host}", f"--master-port={port}"),
             *(

@@ -25,9 +25,9 @@ from resumer.ipc.status_page import (
     RankStatus,
     Slot,
 )
-from resumer.job import secrets
+from resumer.job import placeholders, secrets
 from resumer.patches import collectives, opened_files, sandbox
-from resumer.rundir.layout import AttemptDir
+from resumer.rundir.layout import AttemptDir, RunDir
 from resumer.rundir.records import Launch
 
 STACK_SIGNAL = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else signal.SIGXFSZ
@@ -81,7 +81,7 @@ def main() -> int:
 
 def _outcome_of(launch: Launch, attempt: AttemptDir, page: RankStatus) -> tuple[Outcome, str | None]:
     try:
-        _run_script(launch, attempt.path.parent.parent / "code")
+        _run_script(launch, RunDir(attempt.path.parent.parent))
     except SystemExit as leaving:
         if leaving.code == STOPPED_STATUS and page[Slot.ARMED]:
             return Outcome.STOPPED, None
@@ -99,8 +99,10 @@ def _outcome_of(launch: Launch, attempt: AttemptDir, page: RankStatus) -> tuple[
     return Outcome.FINISHED, None
 
 
-def _run_script(launch: Launch, snapshot: Path) -> None:
-    kind, name, *args = launch.target
+def _run_script(launch: Launch, run: RunDir) -> None:
+    (kind, name, *args), snapshot = launch.target, run.code
+    if launch.name is not None:
+        args = [placeholders.fill(each, run.path, launch.name) for each in args]
     if sys.path[0] in ("", os.getcwd()):
         del sys.path[0]
     if launch.code_root:

@@ -19,6 +19,7 @@ from resumer.exactness.digests import Digests
 from resumer.exactness.inputs import Inputs
 from resumer.exactness.scope import Scope
 from resumer.patches import opened_files
+from resumer.rundir.records import Identity
 from resumer.training.checkpointer.capture import TrainingState
 from resumer.training.data import base
 from resumer.training.position import LoopPosition
@@ -32,7 +33,7 @@ STRAY_STEPS = 3
 class Auditor:
     """Called on the training thread. A fault of its own is reported, and never stops training."""
 
-    def __init__(self, state: TrainingState, inputs: Inputs, run_id: str, run_dir: str) -> None:
+    def __init__(self, state: TrainingState, inputs: Inputs, identity: Identity, run_dir: str) -> None:
         self.state, self.reporter, self.inputs = state, state.reporter, inputs
         self.ignored: set[str] = set()
         self.more: dict[str, object] = {}
@@ -41,7 +42,9 @@ class Auditor:
         """From a framework's adapter: objects that it restores."""
         self.advice: str | None = None
         """From a framework's adapter: how to have an attribute restored."""
-        self._salt, self._run_dir = run_id, run_dir
+        self._salt, self._run_dir, self._names = identity.id, run_dir, (identity.id, identity.name)
+        if self.reporter.first:
+            inputs.note_modules()
         self._first: dict[int, int] | None = None
         self._baseline: tuple[dict[int, int], int, float] | None = None
         self._places: set[object] = set()
@@ -65,7 +68,7 @@ class Auditor:
         """None if it could not look."""
         with self._looking():
             found = describe.describe(
-                self._known(loader), Digests(self._salt, self._run_dir), at_end=at_end, only=only
+                self._known(loader), Digests(self._salt, self._run_dir, self._names), at_end=at_end, only=only
             )
             if not found.complete:
                 self.reporter.warn(
@@ -86,7 +89,7 @@ class Auditor:
             return {str(group.rank): audit.pack(differing)} if differing else {}
         moved = {key: 0 for key, digest in mine.items() if (self._first or {}).get(key) != digest}
         packed = {"0": audit.pack(mine), "moved": audit.pack(moved)}
-        return {**packed, "version": audit.VERSION, "inputs": self.inputs.get()}
+        return {**packed, "version": audit.VERSION, "salt": self._salt, "inputs": self.inputs.get()}
 
     def compare(self, manifest: Manifest, loader: object, *, at_end: bool) -> None:
         """After a restore, at the boundary of the save. A checkpoint of format 1 has nothing to compare with."""
@@ -102,20 +105,28 @@ class Auditor:
             then = audit.unpack(record["0"]) | audit.unpack(record.get(str(group.rank), ""))
             moved = audit.unpack(record["moved"])
             now = describe.describe(
-                self._known(loader), Digests(self._salt, self._run_dir), at_end=at_end, only=then
+                self._known(loader),
+                Digests(record["salt"], self._run_dir, self._names),
+                at_end=at_end,
+                only=then,
             )
             # After a resize, what the set-up derives from the world size differs with good reason.
             entries = {
                 key: each for key, each in audit.differing(then, now).items() if key in moved or not resized
             }
             fixed = {key for key, each in entries.items() if key not in moved and each.kind == "value"}
+            if self.reporter.progress.changes != manifest.changes:  # Other inputs give another set-up.
+                entries = {key: each for key, each in entries.items() if key not in fixed}
             found = audit.findings(entries, self.ignored, fixed, self.advice)
             for each in found + self._untracked(but=found):
                 if not any(known.startswith(f"{each.name} (") for known in self.reporter.progress.unrestored):
                     self.reporter.unrestored(each.sentence(f"was not restored at step {step}"))
 
     def compare_inputs(self, manifest: Manifest) -> None:
-        for change in self.inputs.changes(manifest.audit.get("inputs", {})) if self.reporter.first else ():
+        """Collective."""
+        for change in self.state.group.on_first(
+            lambda: self.inputs.changes(manifest.audit.get("inputs", {}))
+        ):
             self.reporter.changed(f"{change} at step {manifest.step}.")
 
     # Early warnings

@@ -1,11 +1,13 @@
-"""A script under bare `python` or `torchrun` has no lead, so rank 0 keeps the attempt's records itself."""
+"""A script that `resumer submit` did not start has no lead, so rank 0 keeps the attempt's records itself."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from dataclasses import replace
 
 from resumer.attempts.ending import NEVER_RESTORED, Ending, Kind
@@ -14,9 +16,10 @@ from resumer.errors import InputError, Refused, ResumerError, explained
 from resumer.ipc.status_page import RankStatus, Slot
 from resumer.log import log
 from resumer.rundir import lock, presence, registry, states, tickets
-from resumer.rundir.enums import JobStatus
+from resumer.rundir.enums import Action, JobStatus, QueueState
 from resumer.rundir.layout import RECORD_NAMES, RunDir, token
 from resumer.rundir.records import Settings, Submission
+from resumer.training import launchers
 
 
 def prepare(run: RunDir, settings: Settings) -> Settings:
@@ -42,7 +45,10 @@ def _require_idle(run: RunDir) -> None:
     submission = run.submission()
     if submission is None or states.settled(submission, run.last_record()):
         return
-    if submission.scheduler == "slurm":
+    if submission.launcher and submission.job_id:
+        ours = submission.job_id == launchers.slurm_job()
+        busy = not ours and launchers.ask_slurm("other", run.path) in (QueueState.RUNNING, QueueState.QUEUED)
+    elif submission.scheduler == "slurm":
         busy = not run.requested(submission.series)
     else:  # On another host it may well have been killed just now. If not, it loses the right to commit.
         here = submission.process is not None and submission.process.host == os.uname().nodename
@@ -53,6 +59,22 @@ def _require_idle(run: RunDir) -> None:
         )
 
 
+def _submission(run: RunDir) -> Submission:
+    made = Submission(token(), tickets.new(), "bare", time.time(), presence.of(os.getpid()), True)
+    if (job_id := launchers.slurm_job()) is None:
+        return made
+    if (
+        (before := run.submission())
+        and before.job_id == job_id
+        and not states.settled(before, run.last_record())
+    ):
+        return before  # The job was requeued.
+    made = replace(made, scheduler="slurm", job_id=job_id, user=os.getuid(), launcher=launchers.name())
+    return replace(
+        made, job_name=os.environ.get("SLURM_JOB_NAME", ""), cluster=os.environ.get("SLURM_CLUSTER_NAME")
+    )
+
+
 class BareAttempt:
     """The attempt that rank 0 records for itself."""
 
@@ -60,12 +82,13 @@ class BareAttempt:
         self.run, self.page = run, page
         with lock.starting(run.path):
             _require_idle(run)
-            submission = Submission(
-                token(), tickets.new(), "bare", time.time(), presence.of(os.getpid()), True
+            run.write_submission(submission := _submission(run))
+            self.attempts = AttemptLog(run, submission, Rules(retries=0 if submission.job_id else None))
+            if submission.job_id and self.attempts.last and self.attempts.last.ended is None:
+                self.attempts.close_abandoned()
+            self.folder = self.attempts.begin(
+                processes=processes, cpus=processes, uses_resumer=True, job_id=submission.job_id
             )
-            run.write_submission(submission)
-            self.attempts = AttemptLog(run, submission, Rules())
-            self.folder = self.attempts.begin(processes=processes, cpus=processes, uses_resumer=True)
         registry.add(run)
         presence.keep_showing(run)
 
@@ -77,10 +100,24 @@ class BareAttempt:
         except OSError:
             return
 
-    def close(self, *, stopped: bool) -> None:
+    def close(self, *, stopped: bool, by_submitit: Callable[..., object] | None) -> None:
         """At exit. A status other than 0 shows only later, in the attempt's `exit_statuses`."""
-        if self.folder.path.exists():
-            self.attempts.close(self._ending(stopped), JobStatus.RUNNING, end_step=self.page[Slot.STEP])
+        if not self.folder.path.exists():
+            return
+        ending, status, series = self._ending(stopped), JobStatus.RUNNING, self.attempts.record.series
+        if self.attempts.submission.job_id and ending.kind in (Kind.STOPPED, Kind.CRASHED):
+            with contextlib.suppress(ResumerError):
+                status = JobStatus(launchers.ask_slurm("status", self.run.path))
+        goes_on = self.attempts.close(ending, status, end_step=self.page[Slot.STEP]).action == Action.REQUEUE
+        locally = stopped and not self.attempts.submission.job_id and not self.run.requested(series)
+        try:
+            if by_submitit and (goes_on or locally) and status != JobStatus.REQUEUED:
+                launchers.requeue_by_submitit(by_submitit)
+            elif goes_on:
+                launchers.ask_slurm("requeue", self.run.path)
+        except ResumerError as error:
+            log.error(str(error))
+            self.attempts.note(action=Action.FAIL, error=str(error))
 
     def _ending(self, stopped: bool) -> Ending:
         if stopped:

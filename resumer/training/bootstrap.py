@@ -22,6 +22,7 @@ from resumer.checkpoint.writer import Previous
 from resumer.errors import Damaged, InputError, Refused, ResumerError
 from resumer.exactness.inputs import Inputs
 from resumer.ipc.status_page import ENV_ATTEMPT, Outcome, RankStatus, Slot
+from resumer.job import placeholders, secrets
 from resumer.log import log
 from resumer.patches import (
     ddp,
@@ -41,6 +42,7 @@ from resumer.training import bare, tracer
 from resumer.training.auditor import Auditor
 from resumer.training.bare import BareAttempt
 from resumer.training.checkpointer import select
+from resumer.training.checkpointer.best import Best
 from resumer.training.checkpointer.capture import TrainingState
 from resumer.training.checkpointer.distributed import DistributedCheckpointer
 from resumer.training.checkpointer.loader import Loader
@@ -94,8 +96,14 @@ def build(options: Options) -> Run:
         identity = group.on_first(run.identity)
         if attempt is None:
             _require_shared(run, identity, group)
+        if identity.forked_from:
+            settings = replace(settings, allow_changes=[*settings.allow_changes, "hyperparameters"])
         seed = (identity.seed if options.seed is None else options.seed) if options.reseed else None
-        now = group.broadcast(select.started_with(group, settings, seed, options.exact_reduction))
+        now = group.broadcast(
+            select.started_with(
+                group, settings, seed, options.exact_reduction, _arguments(attempt, run, identity)
+            )
+        )
         choice, own_records = _choose(run, group, settings, now, page), None
         if attempt is None:
             attempt, own_records = _begin_bare_attempt(run, group, page)
@@ -108,15 +116,17 @@ def build(options: Options) -> Run:
         ranks = settings.logical_ranks or group.size
         reporter = Reporter(run, attempt, group, page, _first_progress(choice.manifest, ranks))
         group.on_first(lambda: _announce(choice, unfinished, workspace, reporter, now, group))
+        for change in select.allowed_changes(choice.manifest, now) if choice.manifest else ():
+            reporter.changed(change)
         now = select.carried_on(choice.manifest, now)
         template = Manifest(
             FORMAT, identity.id, 0, ranks, 0.0, [], attempt.number, group.nodes, group.size, now
         )
-        saver = Saver(group, workspace, settings, reporter, template)
+        saver = Saver(group, workspace, settings, reporter, replace(template, keep_best=settings.keep_best))
         if seed is not None:
             randomness.seed_process(seed)
-        state = _training_state(options, settings, group, reporter, patches, now, search=grouped)
-        auditor = Auditor(state, Inputs(run, settings.env), identity.id, str(run.path))
+        state = _training_state(options, settings, group, reporter, patches, now, run=run, search=grouped)
+        auditor = Auditor(state, Inputs(run, settings.env), identity, str(run.path))
         stop = StopFlag(page, reporter.warn)
         checkpointer = DistributedCheckpointer(
             Saves(saver, state, settings, reporter.progress.step),
@@ -157,6 +167,19 @@ def _note_files_in_arguments() -> None:
         if word.endswith(opened_files.SUFFIXES)
     ):
         opened_files.read.setdefault(path, opened_files.digest(path))
+
+
+def _arguments(attempt: AttemptDir | None, run: RunDir, identity: Identity) -> list[str]:
+    """The script's, with the job's placeholders put back: they stand for another text in a fork or a moved run."""
+    given, launch = secrets.hide_arguments(sys.argv[1:], os.environ), attempt.launch() if attempt else None
+    if launch and identity.placeholders:
+        written = secrets.hide_arguments(launch.target[2:], os.environ)
+        return (
+            written
+            if given == [placeholders.fill(each, run.path, identity.name) for each in written]
+            else given
+        )
+    return given
 
 
 def _locate(options: Options) -> tuple[AttemptDir | None, RunDir, Settings]:
@@ -203,6 +226,7 @@ def _training_state(
     patches: contextlib.ExitStack,
     started_with: Mapping[str, Any],
     *,
+    run: RunDir,
     search: bool,
 ) -> TrainingState:
     wrappers, tracked, count = ddp.Wrappers(), Registry(group.device), settings.logical_ranks
@@ -225,6 +249,7 @@ def _training_state(
         gradients,
         logical,
         ordered,
+        Best(settings.keep_best, run, reporter, gradients),
         reseed=options.reseed,
         keep_streaming=started_with["keep_streaming"],
     )
@@ -266,7 +291,7 @@ def _at_exit(
     if reporter.first:
         workspace.leave()
     if own_records:
-        own_records.close(stopped=loop.phase is Phase.STOPPED)
+        own_records.close(stopped=loop.phase is Phase.STOPPED, by_submitit=checkpointer.stop.submitits)
 
 
 def _choose(
@@ -304,8 +329,6 @@ def _announce(
         reporter.warn(f"{candidate.path.name} is damaged: {problem}. It was set aside as {aside.name}.")
     if manifest := choice.manifest:
         reporter.tell(f"resuming from step {manifest.step}", "resumed", step=manifest.step)
-        for change in select.allowed_changes(manifest, now):
-            reporter.changed(change)
         for note in select.differences(manifest, now):
             reporter.warn(note)
             reporter.changed(note)

@@ -238,6 +238,7 @@ class Run:
         # Until the restore is complete, the code that runs has run before, and its values are recorded.
         if reporter.first and reporter.live:
             reporter.metrics.add(self.step + in_iteration, checked)
+            self._state.best.logged(values)
 
     def save(self, *, wait: bool = False) -> None:
         """Ask for a checkpoint at the end of this iteration. Any one rank may.

@@ -12,7 +12,7 @@ from typing import Any
 from resumer.errors import InputError
 from resumer.job.spec import KEYS, Checkpointing, Job
 from resumer.rundir.records import Settings
-from resumer.training import bootstrap
+from resumer.training import bootstrap, launchers
 from resumer.training.run import Run
 
 _current: Run | None = None
@@ -60,8 +60,8 @@ def start(
         resize: What to do about another world size: "refuse" or "inexact".
         prove: On a stop, train one step more, for the resume to compare with.
 
-    `run_dir` and the arguments from `every` on serve a script under plain `python` or `torchrun`. Under
-    `resumer submit` the job file sets them.
+    `run_dir` and the arguments from `every` on serve a script under plain `python`, `torchrun`, `srun` or
+    submitit. Under `resumer submit` the job file sets them.
 
     Returns:
         The run, as this rank sees it.
@@ -90,7 +90,10 @@ def start(
     if seed is not None and not (hasattr(seed, "__index__") and 0 <= (seed := operator.index(seed)) < 2**64):
         raise InputError(f"seed is {seed!r}, but must be a whole number from 0 to 2**64 - 1.")
     script = Path(os.path.abspath(sys.argv[0] if sys.argv and os.path.isfile(sys.argv[0]) else "run"))
-    folder = Path(os.path.abspath(run_dir)) if run_dir else script.parent / "runs" / script.stem
+    folder = Path(
+        os.path.abspath(run_dir or launchers.default_run_dir() or script.parent / "runs" / script.stem)
+    )
+    launchers.set_variables()
     _current = bootstrap.build(
         bootstrap.Options(folder, Settings.of(job), seed, deterministic, exact_reduction, bool(reseed))
     )

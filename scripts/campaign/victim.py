@@ -106,9 +106,9 @@ class Victim:
 
 
 def _role(process, words):
-    if "torch.distributed.run" in words:
+    if "torch.distributed.run" in words and process.parent().cmdline() != words:
         return "agent"
-    if "resumer.supervisor.rank" in words:
+    if "resumer.supervisor.rank" in words:  # A forked one has its agent's command.
         return "rank" if os.getsid(process.pid) == process.pid else "worker"
     if "resumer.supervisor.node" in words:
         return "supervisor" if words[1] == "-m" else "srun"

@@ -84,3 +84,25 @@ def test_no_step_waits_for_records_or_logs(project):
     project.job(script="stalled.py", procs_per_node=1, hang_timeout="20s", retries=0)
     project.submit()
     assert project.reasons() == ["completed"]
+
+
+SAYS_HOW = """{}
+import torch, numpy
+open(f"how-{{os.environ['RANK']}}", "w").write(f"{{FORKED}} {{torch.initial_seed()}} {{numpy.random.rand()}}")
+"""
+
+
+@pytest.mark.parametrize(
+    ("first", "keys", "forked"),
+    [("", {}, True), ("", {"restart": "cold"}, False), ("os.environ['MKL_NUM_THREADS'] = '1'", {}, False)],
+)
+def test_ranks_are_forked_only_where_the_script_cannot_notice(project, first, keys, forked):
+    text = SAYS_HOW.format(f"import os, sys\n{first}").replace(
+        "FORKED", "'resumer.supervisor.agent' in sys.orig_argv"
+    )
+    (project.folder / "how.py").write_text(text)
+    project.job(script="how.py", procs_per_node=2, **keys).submit()
+    ways, seeds, numbers = zip(
+        *(path.read_text().split() for path in project.folder.glob("how-*")), strict=True
+    )
+    assert ways == (str(forked),) * 2 and len(set(seeds)) == len(set(numbers)) == 2

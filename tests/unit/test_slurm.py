@@ -36,7 +36,11 @@ def job_of(tmp_path):
     ("text", "count", "options"),
     [
         ("gpus_per_node: a100:2", 2, {"gpus-per-node": "a100:2", "cpus-per-task": "2"}),
-        ("gpus_per_node: 2\nslurm: {gres: 'lscratch:10'}", 2, {"gpus-per-node": "2", "gres": "lscratch:10"}),
+        (
+            "gpus_per_node: 2\nslurm: {gres: 'lscratch:10'}",
+            2,
+            {"gpus-per-node": "2", "gres": "lscratch:10", "cpus-per-task": "2"},
+        ),
         ("slurm: {gres: 'lscratch:10,gpu:a100:4'}", 4, {"gres": "lscratch:10,gpu:a100:4"}),
         ("slurm: {gres: gpu}", 1, {"gres": "gpu"}),
         ("slurm: {gres: 'gpu:h100'}", 1, {"gres": "gpu:h100"}),

@@ -63,10 +63,17 @@ class Manifest:
     """Digests of the script's variables and inputs. They differ from run to run, which the rank files do not."""
     platform: dict[str, list[tuple[str, int]]] = field(default_factory=dict)
     """What the ranks computed on. For each fact: its values in the order of ranks, each with how many had it."""
+    keep_best: str | None = None
+    """The job's rule for the best checkpoint, such as "min val_loss"."""
 
     @property
     def size(self) -> int:
         return sum(entry.size for entry in self.files)
+
+    @property
+    def forked(self) -> bool:
+        """Whether it is the first checkpoint of a fork, which another run has saved."""
+        return bool(self.started_with.get("forked"))
 
     @property
     def elastic(self) -> bool:

@@ -15,6 +15,8 @@ from typing import Any
 
 import torch
 
+from resumer.checkpoint import check
+from resumer.checkpoint.format import manifest
 from resumer.errors import InputError
 from resumer.rundir import files
 
@@ -43,6 +45,13 @@ def read(path: Path, name: str) -> Imported:
     """Plain weights get `name`. A dict of several objects keeps its own names."""
     if not path.exists():
         raise InputError(f"{path} does not exist.")
+    if (path / "run.json").exists() or check.is_ours(
+        path.parent if manifest.is_our_file(path.name) else path
+    ):
+        raise InputError(
+            f"{path} is resumer's own. `resumer fork RUN NEW_DIR --step N` starts a run from it, with all its state.\n"
+            "For its weights alone, `resumer export` them, and import that file."
+        )
     found = Imported()
     content = _read_folder(path, found) if path.is_dir() else _read_file(path)
     if not isinstance(content, Mapping) or not content:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
-from resumer.checkpoint import check
+from resumer.checkpoint import check, retention
 from resumer.checkpoint.format import manifest, sharded
 from resumer.checkpoint.format.decode import Decoder
 from resumer.checkpoint.reader import Checkpoint
@@ -20,12 +20,14 @@ LAYOUT = ".layout"
 """Which objects are models, and the names of each optimizer's parameters."""
 
 
-def load(path: str | os.PathLike[str], *, step: int | None = None, rank: int = 0) -> dict[str, Any]:
+def load(
+    path: str | os.PathLike[str], *, step: int | Literal["best"] | None = None, rank: int = 0
+) -> dict[str, Any]:
     """Read the tracked state in a checkpoint onto the CPU. Needs no process group, and checks every byte.
 
     Args:
         path: A run directory, or one checkpoint's folder.
-        step: Which of a run's checkpoints. By default the newest.
+        step: Which of a run's checkpoints: its step, or "best" by the job's `keep_best`. By default the newest.
         rank: Whose value to give for state that differs by rank. Sharded tensors are joined.
 
     Returns:
@@ -41,15 +43,10 @@ def load(path: str | os.PathLike[str], *, step: int | None = None, rank: int = 0
     return read(checkpoint, rank)
 
 
-def find(path: Path, step: int | None = None) -> Checkpoint:
+def find(path: Path, step: int | str | None = None) -> Checkpoint:
     folder = path
     if (run := RunDir(path)).exists():
-        found = check.candidates(run.checkpoints)
-        chosen = [candidate for candidate in found if step in (None, candidate.step)]
-        if not chosen:
-            others = f" It has steps {', '.join(str(c.step) for c in reversed(found))}." if found else ""
-            raise InputError(f"{path} has no checkpoint{'' if step is None else f' of step {step}'}.{others}")
-        folder = chosen[0].path
+        folder = retention.choose(run, step).path
     elif not os.path.lexists(path / manifest.NAME):
         raise InputError(
             f"{path} is neither a run directory nor a checkpoint: it has no run.json or {manifest.NAME}."

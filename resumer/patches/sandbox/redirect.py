@@ -47,7 +47,7 @@ _COMPILED: dict[str, dict[str, _Paths]] = {
 
 
 def install(overlay: Overlay) -> base.Undo:
-    """Compiled savers are redirected when their modules are imported, so that must come later."""
+    """A compiled saver is redirected as its module is imported. Of those before, only torch's are."""
     paths, undo = _Redirector(overlay), contextlib.ExitStack()
     functions = {name: paths.wrap(getattr(os, name), how) for name, how in _OS.items() if hasattr(os, name)}
     functions |= {"open": paths.open, "scandir": paths.scandir, "rmdir": paths.rmdir}
@@ -73,6 +73,8 @@ def install(overlay: Overlay) -> base.Undo:
                 undo.callback(base.replace(accessor, name, function))
     sys.meta_path.insert(0, finder := _AfterImport(paths, undo))
     undo.callback(sys.meta_path.remove, finder)
+    for module in filter(None, map(sys.modules.get, _COMPILED)):
+        finder.patch(lambda _: None, module)
     return undo.close
 
 
@@ -209,13 +211,18 @@ class _AfterImport:
         spec = importlib.machinery.PathFinder.find_spec(name, path) if name in _COMPILED else None
         if spec and spec.loader:
             load = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: self._patch(load, module)  # type: ignore[method-assign]
+            spec.loader.exec_module = lambda module: self.patch(load, module)  # type: ignore[method-assign]
         return spec
 
-    def _patch(self, load: Callable[[ModuleType], None], module: ModuleType) -> None:
+    def patch(self, load: Callable[[ModuleType], None], module: ModuleType) -> None:
         load(module)
         for dotted, how in _COMPILED[module.__name__].items():
             *owners, name = dotted.split(".")
             with contextlib.suppress(AttributeError, TypeError):
                 owner = functools.reduce(getattr, owners, module)
-                self._undo.callback(base.replace(owner, name, self._paths.wrap(getattr(owner, name), how)))
+                plain, package = (
+                    getattr(owner, name),
+                    sys.modules[module.__name__.rpartition(".")[0] or module.__name__],
+                )
+                for each in {owner, *[package] * (vars(package).get(name) is plain)}:  # as `torch.save`
+                    self._undo.callback(base.replace(each, name, self._paths.wrap(plain, how)))

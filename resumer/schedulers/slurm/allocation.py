@@ -71,8 +71,9 @@ def interpret(
 
 
 class SlurmAllocation:
-    def __init__(self, job: Job, run: RunDir) -> None:
-        env = os.environ
+    def __init__(self, job: Job, run: RunDir, *, can_submit: bool = True) -> None:
+        """`can_submit`: whether `job` is all that a new Slurm job would need."""
+        env, self._can_submit = os.environ, can_submit
         self.job, self.run = job, run
         # One task of an array has the array's own id, and requeueing that id would requeue them all.
         task = env.get("SLURM_ARRAY_TASK_ID")
@@ -214,7 +215,7 @@ class SlurmAllocation:
             and site.requeues(seen.partition, os.environ.get("SLURM_JOB_QOS"))
         ):
             log.info("Slurm requeues the job as it exits")
-        elif marked or not (seen.may_requeue and requeue_works):
+        elif self._can_submit and (marked or not (seen.may_requeue and requeue_works)):
             self._submit_successor(avoided)
         else:
             commands.run(["scontrol", "requeue", str(self.job_id)], patience=0)

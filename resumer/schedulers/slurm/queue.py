@@ -78,7 +78,7 @@ class Slurm:
 
     def signal(self, submission: Submission, name: str) -> None:
         with contextlib.suppress(commands.SlurmError):
-            if submission.job_id and _Site().shows(submission):
+            if submission.job_id and not submission.launcher and _Site().shows(submission):
                 commands.run(["scancel", "--state=RUNNING", "--batch", f"--signal={name}", submission.job_id])
 
 
@@ -187,6 +187,8 @@ def _touched_lately(run: RunDir) -> bool:
 
 def _after_the_end(run: RunDir, submission: Submission, row: _Row | None) -> Answer:
     job = f"Slurm job {submission.job_id}" + (f" ({row.state})" if row else "")
+    if submission.launcher:
+        return Answer(QueueState.ENDED, f"{job} has ended. Launch it again as before, and it goes on.")
     _, started, output = files.tail(run.lead_log, 65536).rpartition(f"{SCRIPT_STARTS} {submission.ticket}\n")
     if started and LEAD_STARTS not in output:
         return Answer(

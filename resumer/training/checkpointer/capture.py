@@ -11,6 +11,7 @@ from resumer.checkpoint.format.encode import State
 from resumer.checkpoint.interop.load import LAYOUT
 from resumer.patches.worker_seeds import Draws
 from resumer.training.checkpointer import garbage
+from resumer.training.checkpointer.best import Best
 from resumer.training.checkpointer.saver import Capture
 from resumer.training.coordination.group import Group
 from resumer.training.data.base import Context, Source, Workers
@@ -22,13 +23,14 @@ from resumer.training.reduction.ordered import Ordered
 from resumer.training.reporter import Reporter
 from resumer.training.state import randomness
 from resumer.training.state.gradients import Gradients
+from resumer.training.state.hyperparameters import Hyperparameters
 from resumer.training.state.lineage import Lineage
 from resumer.training.state.rnn_dropout import RnnDropout
 
 # resumer's own state in a checkpoint. No tracked name starts with a dot.
 LOOP, LOOPS, DATA, NEXT_BATCH = ".loop", ".loops", ".data", ".next_batch"
 RANDOM, GRADIENTS, METRICS = ".random", ".gradients", ".metrics"
-LINEAGE, STREAMS, WORKERS = ".lineage", ".streams", ".workers"
+LINEAGE, STREAMS, WORKERS, BUILT = ".lineage", ".streams", ".workers", ".built"
 
 MAX_COPIED_BYTES = 128 * 1024**2
 
@@ -43,12 +45,13 @@ class TrainingState:
         gradients: Gradients,
         logical: LogicalRanks | None,
         ordered: Ordered,
+        best: Best,
         *,
         reseed: bool,
         keep_streaming: bool,
     ) -> None:
         self.group, self.reporter, self.reseed = group, reporter, reseed
-        self.ordered = ordered
+        self.ordered, self.best, self.hyperparameters = ordered, best, Hyperparameters(gradients.tracked)
         self.tracked, self.gradients, self.logical = gradients.tracked, gradients, logical
         self.lineage, self.streams = Lineage(self.tracked), Streams(self.source_for, self.context)
         self.workers, self.worker_draws = Workers(keep_streaming), Draws(always=reseed)
@@ -77,6 +80,7 @@ class TrainingState:
         common.add(LAYOUT, tracked.layout())
         common.add(GRADIENTS, self.gradients.get())
         common.add(LINEAGE, self.lineage.get(in_pass=source is not None and position.iteration is not None))
+        common.add(BUILT, self.hyperparameters.get())
         common.add(WORKERS, {"history": sorted(self.workers.with_history), "drawn": self.worker_draws.get()})
         everyones = common if self.logical else own[rank]
         everyones.add(RANDOM, randomness.states(tracked.process_generators))

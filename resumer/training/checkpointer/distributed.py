@@ -88,6 +88,7 @@ class DistributedCheckpointer:
         tracked, first = self.state.tracked, not self._entered
         self._entered, self.unsaved = True, saved is None
         self.state.lineage.note("loop")
+        self.state.hyperparameters.note(self.auditor.restored_too())
         if first:
             self.auditor.loop_entered()
             self._record_platform()
@@ -143,6 +144,7 @@ class DistributedCheckpointer:
         restore.load_metrics()
         self.auditor.compare_inputs(restore.manifest)
         self.auditor.compare(restore.manifest, loader, at_end=restore.own(DATA) is None)
+        restore.settle_hyperparameters()
         self.reporter.page[Slot.RESTORING] = 0
 
     def keep_loop_end(self, loop: int) -> None:
@@ -167,6 +169,7 @@ class DistributedCheckpointer:
         loader = Loader(Checkpoint(folder, manifest, beat), group)
         restore = Restore(loader, self.state, run, ["tracked"])
         self.state.lineage.note("loop")
+        self.state.hyperparameters.note(self.auditor.restored_too())
         restore.load_streams()
         restore.load_ours(restore.load_tracked("loop", last=True)[0])
         self.auditor.compare(manifest, None, at_end=True)
@@ -203,6 +206,8 @@ class DistributedCheckpointer:
         vote, policy = self._vote, self.saves.policy
         self.stop.rearm()
         vote.collect()
+        if self.state.best.rule:
+            vote.ask_now(SaveRequest.SAVE | SaveRequest.NOW if self.state.best.take() else SaveRequest.NONE)
         request = self.asked | policy.due_by_step(position.step)
         request |= SaveRequest.STOP if self.stop.raised else SaveRequest.NONE
         wanted = SaveRequest.NONE if vote.uneven else request | vote.pending
@@ -281,6 +286,8 @@ class DistributedCheckpointer:
             self.unsaved, self.asked = False, SaveRequest.NONE
             self._vote.pending &= SaveRequest.STOP
             self._last_step.cancel()
+            self.state.best.take()
+            self.state.best.loop_ended()
         return verdict
 
     def abandon(self) -> None:

@@ -11,6 +11,7 @@ from resumer.errors import Refused
 from resumer.rundir.layout import RunDir
 from resumer.training.checkpointer import garbage, replicas, select
 from resumer.training.checkpointer.capture import (
+    BUILT,
     DATA,
     GRADIENTS,
     LINEAGE,
@@ -111,6 +112,20 @@ class Restore:
             state.worker_draws.set(workers["drawn"])
         if state.logical:
             state.logical.restore(loader, strict="tracked" not in self._allow_changes)
+
+    def settle_hyperparameters(self) -> None:
+        """Call last. A checkpoint of format 1 does not say how things were built, so it takes changed inputs too."""
+        saved, reporter, step = self.own(BUILT), self._reporter, self.manifest.step
+        apply = "hyperparameters" in self._allow_changes
+        if saved is None and (self._imported or reporter.progress.changes == self.manifest.changes):
+            return
+        for change in self.state.hyperparameters.settle(saved, apply=apply):
+            if apply:
+                reporter.changed(f"{change}. The script's value holds from step {step} on.")
+            elif reporter.first:
+                reporter.warn(
+                    f"{change}. The checkpoint's value wins, unless allow_changes has hyperparameters."
+                )
 
     def load_metrics(self) -> None:
         if self._group.rank == 0 and (metrics := self.own(METRICS)):

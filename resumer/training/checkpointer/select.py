@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -47,10 +46,12 @@ class Selection:
     manifest: Manifest | None = None
 
 
-def started_with(group: Group, settings: Settings, seed: int | None, exact_reduction: bool) -> dict[str, Any]:
+def started_with(
+    group: Group, settings: Settings, seed: int | None, exact_reduction: bool, args: list[str]
+) -> dict[str, Any]:
     return {
         "seed": seed,
-        "args": secrets.hide_arguments(sys.argv[1:], os.environ),
+        "args": args,
         "logical_ranks": settings.logical_ranks,
         "torch": str(torch.__version__),
         "device": devices.of(group.device).name,
@@ -116,7 +117,7 @@ def _require_own(candidate: Candidate, manifest: Manifest, run: RunDir) -> None:
         raise Refused(
             f"{candidate.path} was saved by another run: its id is {manifest.run_id}, and this run's is "
             f"{run.identity().id}.\nNothing was changed. Move it out of {run.checkpoints}. To start from its "
-            "weights, use `resumer export` and `resumer import`."
+            "weights, use `resumer fork`."
         )
 
 
@@ -160,7 +161,11 @@ def _require_same_start(manifest: Manifest, now: dict[str, Any], settings: Setti
         )
     for what in ("seed", "args"):
         old = _then(manifest, now)[what]
-        if old != now[what] and what not in settings.allow_changes:
+        if (
+            old != now[what]
+            and what not in settings.allow_changes
+            and not (what == "args" and manifest.forked)
+        ):
             raise refuse_change(what, old, now[what], run)
 
 

@@ -56,6 +56,11 @@ class Vote:
         self.uneven |= bool(result & _ENDED and result & _GOING)
         return result
 
+    def ask_now(self, request: SaveRequest) -> None:
+        """An extra vote, for which every rank waits. What any has asked for is then `pending` on all."""
+        self.cast(request, ready=False)
+        self.collect()
+
     def cast(
         self, request: SaveRequest, *, ready: bool, mid_accumulation: bool = False, ended: bool = False
     ) -> SaveRequest:

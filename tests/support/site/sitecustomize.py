@@ -3,14 +3,18 @@
 import atexit
 import gc
 import os
+import sys
 
 gc.set_threshold(1_000_000)
 atexit.register(gc.freeze)
 
-if os.environ.get("MOCK_CUDA") and "LOCAL_RANK" in os.environ:
+forks_ranks = "resumer.supervisor.agent" in sys.orig_argv
+if os.environ.get("MOCK_CUDA") and (forks_ranks or "LOCAL_RANK" in os.environ):
     import mock_cuda
 
     mock_cuda.install()
+if forks_ranks:  # Every rank would import it, for as long as torch itself takes.
+    __import__("torch._dynamo")
 
 if "TEST_CACHE_SECONDS" in os.environ:
     from resumer.rundir import files

@@ -1,0 +1,27 @@
+"""`resumer fork`: make a new run from a checkpoint of another."""
+
+from __future__ import annotations
+
+import shlex
+from argparse import Namespace
+from pathlib import Path
+
+from resumer.cli.output import say
+from resumer.control.find import find_run
+from resumer.control.fork import fork
+
+
+def main(arguments: Namespace) -> None:
+    parent = find_run(arguments.run)
+    origin = fork(
+        parent, Path(arguments.new_dir), arguments.step, arguments.set, arguments.refresh_code
+    ).forked_from
+    assert origin is not None
+    say(f"{arguments.new_dir} starts from step {origin.step} of {origin.name}.")
+    say(
+        "Files that the script writes outside its run directory are shared with that run, unless their names differ."
+    )
+    if parent.job_file.exists():
+        say(f"Start it with: resumer resume {shlex.quote(arguments.new_dir)}")
+    else:
+        say("Start your script with it as the run_dir.")

@@ -1,0 +1,80 @@
+"""What a run holds on disk, and `resumer prune`, which frees it. Only checkpoints that resumer wrote are removed."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from resumer.checkpoint import check, retention
+from resumer.control.status import Status
+from resumer.errors import Damaged
+from resumer.rundir import files
+from resumer.rundir.layout import RunDir, token
+
+
+def held(run: RunDir) -> int:
+    """Bytes of checkpoints. A file that several link to counts once."""
+    return sum({facts.st_ino: facts.st_size for facts in _files([run.checkpoints])}.values())
+
+
+def freed_by(folders: Iterable[Path]) -> int:
+    """A file stays while a checkpoint that is kept, or a fork, links to it."""
+    found = _files(folders)
+    links: dict[int, int] = {}
+    for facts in found:
+        links[facts.st_ino] = links.get(facts.st_ino, 0) + 1
+    return sum({each.st_ino: each.st_size for each in found if links[each.st_ino] >= each.st_nlink}.values())
+
+
+def unwanted(status: Status, keep: int, *, everything: bool) -> list[Path]:
+    """`keep` counts checkpoints that have all their files. `everything`: the best and the milestones may go too."""
+    run, found = status.run, check.candidates(status.run.checkpoints)
+    ours = {
+        step: each for step, each in retention.manifests_of(run).items() if each.run_id == status.identity.id
+    }
+    whole = [each.step for each in found if each.step in ours and _is_whole(each)]
+    kept = set(whole[: max(keep, status.active)])
+    if not everything:
+        best, launch = retention.best_of(run), run.last_launch()
+        every = launch.settings.keep_every if launch else None
+        kept |= {step for step in ours if (best and step == best.step) or (every and step % every == 0)}
+    folders = [each.path for each in reversed(found) if each.step in ours and each.step not in kept]
+    # With no whole checkpoint, a damaged one may be all that is left of the run.
+    folders = folders if whole or not keep else []
+    left_over = ["damaged-step-.*"] * bool(whole or not keep) + ["end-of-loop-[0-9]+"] * (
+        not kept and not keep
+    )
+    for name in sorted(files.folders(run.checkpoints)):
+        if left_over and re.fullmatch("|".join(left_over), name) and check.is_ours(run.checkpoints / name):
+            folders.append(run.checkpoints / name)
+    folders = [folder for folder in folders if not check.other_files(folder)]
+    drafts = r"\.pruned-[0-9a-f]{12}" + ("" if status.active else r"|\.attempt-[0-9]+")
+    return folders + [
+        run.checkpoints / name for name in files.folders(run.checkpoints) if re.fullmatch(drafts, name)
+    ]
+
+
+def remove(folder: Path) -> None:
+    """By a rename first, so that no half-removed checkpoint can be found."""
+    with contextlib.suppress(FileNotFoundError):  # An active run prunes too.
+        shutil.rmtree(folder.rename(folder.with_name(f".pruned-{token()}")))
+
+
+def _is_whole(candidate: check.Candidate) -> bool:
+    try:
+        check.check_sizes(candidate.path, candidate.manifest().files)
+    except Damaged:
+        return False
+    return True
+
+
+def _files(folders: Iterable[Path]) -> list[os.stat_result]:
+    found = []
+    for parent, _, names in (level for folder in folders for level in os.walk(folder)):
+        with contextlib.suppress(FileNotFoundError):
+            found += [os.lstat(os.path.join(parent, name)) for name in names]
+    return found

@@ -1,0 +1,126 @@
+"""`resumer fork`: a new, paused run that starts from a checkpoint of another. The parent is only read."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from resumer.checkpoint import check, retention
+from resumer.checkpoint.format import manifest as manifests
+from resumer.control import prepare, submit
+from resumer.errors import Damaged, InputError
+from resumer.job import secrets
+from resumer.job.load import load_changed
+from resumer.job.spec import Job
+from resumer.rundir import code_snapshot, files, registry, tickets
+from resumer.rundir.enums import Wanted
+from resumer.rundir.layout import RunDir, token
+from resumer.rundir.records import Identity, Origin, Request, Saved, Submission
+
+
+def fork(
+    parent: RunDir, folder: Path, step: int | str | None, overrides: Sequence[str], refresh_code: bool
+) -> Identity:
+    run, source = RunDir(Path(os.path.realpath(folder))), retention.choose(parent, step)
+    if os.path.lexists(run.path) or run.path.is_relative_to(parent.path):
+        raise InputError(
+            f"{run.path} exists, or lies inside the run. Name a new folder, such as {parent.path}-2."
+        )
+    if (overrides or refresh_code) and not parent.job_file.exists():
+        raise InputError(
+            f"{parent.path} has no job file to change. Fork it as it is, and start your script on the fork."
+        )
+    job = _job(parent, run, overrides) if parent.job_file.exists() else None
+    old = parent.identity()
+    with submit.starting([run]) as undo:
+        # Under another name until it is whole: half a fork would look like a new run, and start from zero.
+        draft = RunDir(run.path.with_name(f".fork-{run.path.name}-{token()}"))
+        undo.callback(shutil.rmtree, draft.path, ignore_errors=True)
+        origin = Origin(str(parent.path), old.name, old.id, source.step)
+        identity = draft.create(
+            job.name if job else run.path.name,
+            seed=old.seed,
+            placeholders=old.placeholders,
+            forked_from=origin,
+        )
+        saved = _link(source.path, draft.checkpoints / source.path.with_suffix("").name, identity)
+        draft.write_saved(Saved(saved.step, time.time(), 0, 0.0, saved.size))
+        for name in files.folders(parent.checkpoints):
+            with contextlib.suppress(Damaged):
+                if (
+                    name.startswith("end-of-loop-")
+                    and manifests.read(parent.checkpoints / name).step <= saved.step
+                ):
+                    _link(parent.checkpoints / name, draft.checkpoints / name, identity)
+        _copy_metrics(parent, draft, saved.step)
+        if job:
+            _record(job, parent, draft, refresh_code)
+        os.rename(draft.path, run.path)
+        files.sync_directory(run.path.parent)
+    if job and (before := parent.recorded_submission()):  # So that `resume` goes to the same scheduler.
+        run.ask(Request(series := token(), Wanted.PAUSE))
+        run.write_submission(
+            Submission(series, tickets.new(), before.scheduler, time.time(), job_file=before.job_file)
+        )
+    registry.add(run)
+    return identity
+
+
+def _job(parent: RunDir, run: RunDir, overrides: Sequence[str]) -> Job:
+    job = load_changed(parent.job_file, overrides, run.path)
+
+    def own(text: str) -> str:
+        """A path into the parent's directory would have the fork write there."""
+        return text.replace(f"{parent.path}/", f"{run.path}/").removesuffix(str(parent.path)) + str(
+            run.path
+        ) * text.endswith(str(parent.path))
+
+    slurm = {name: value for name, value in job.slurm.items() if name not in ("dependency", "begin")}
+    return replace(
+        job, args=tuple(map(own, job.args)), env={k: own(v) for k, v in job.env.items()}, slurm=slurm
+    )
+
+
+def _link(source: Path, target: Path, identity: Identity) -> manifests.Manifest:
+    """Rank files never change, so two runs can share them. The manifest names the run, and is written anew."""
+    manifest = manifests.read(source)
+    check.check_sizes(source, manifest.files)
+    target.mkdir(parents=True)
+    for entry in manifest.files:
+        files.link_or_copy(source / entry.name, target / entry.name)
+    inputs = {key: value for key, value in manifest.audit.get("inputs", {}).items() if key != "refreshes"}
+    started_with, audit = {**manifest.started_with, "forked": True}, {**manifest.audit, "inputs": inputs}
+    manifests.write(
+        target, replace(manifest, run_id=identity.id, attempt=0, started_with=started_with, audit=audit)
+    )
+    files.sync_directory(target.parent)
+    return manifest
+
+
+def _copy_metrics(parent: RunDir, run: RunDir, step: int) -> None:
+    """Byte for byte, since the checkpoint has an offset into them."""
+    with (
+        contextlib.suppress(FileNotFoundError),
+        files.open_plain(parent.metrics) as lines,
+        run.metrics.open("xb") as copy,
+    ):
+        for line in lines:
+            with contextlib.suppress(ValueError, KeyError, TypeError):
+                if json.loads(line)["step"] > step:
+                    return
+            copy.write(line)
+
+
+def _record(job: Job, parent: RunDir, run: RunDir, refresh_code: bool) -> None:
+    files.replace(run.job_file, prepare.recorded(job))
+    prepare.require_fit(job, run)
+    if job.code.snapshot and (refresh_code or not parent.code.exists()):
+        code_snapshot.take(job, run, secrets.among({**os.environ, **job.env}).values())
+    elif job.code.snapshot:
+        shutil.copytree(parent.code, run.code, symlinks=True)

@@ -1,0 +1,10 @@
+"""In `args` and `env`, `<run_dir>` and `<name>` stand for the run's own. They are filled in as the ranks start."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+
+def fill(text: str, run_dir: Path, name: str) -> str:
+    return re.sub("<(run_dir|name)>", lambda match: name if match[1] == "name" else str(run_dir), text)

@@ -1,0 +1,61 @@
+"""`keep_best`: a new best value asks for a save at the very next boundary, while the weights are those it is of."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Mapping
+from typing import Any
+
+from resumer.checkpoint import retention
+from resumer.rundir.layout import RunDir
+from resumer.training.reporter import Reporter
+from resumer.training.state.gradients import Gradients
+
+
+class Best:
+    """Only rank 0's values count. Called on the training thread."""
+
+    def __init__(self, rule: str | None, run: RunDir, reporter: Reporter, gradients: Gradients) -> None:
+        self.rule, self._reporter, self._gradients = rule, reporter, gradients
+        self._name = rule[4:] if rule else None
+        best = retention.best_of(run, rule) if rule and reporter.first else None
+        self._score = best.values[self._name] if best and self._name else None
+        self._logged_at: int | None = None
+        """How many optimizer steps there had been when a best value was logged that is not yet saved."""
+        self._others: set[str] = set()
+
+    def logged(self, values: Mapping[str, Any]) -> None:
+        """This waits for the device, but only for the value that `keep_best` names."""
+        if not self.rule or self._name is None:
+            return
+        if (value := values.get(self._name)) is None or isinstance(value, str):
+            self._look_for_typo(values)
+        elif retention.is_better(score := float(value), self._score, self.rule):
+            self._score, self._logged_at = score, self._gradients.steps
+
+    def take(self) -> bool:
+        """At a boundary: whether to save here."""
+        logged_at, self._logged_at = self._logged_at, None
+        if logged_at is not None and logged_at != self._gradients.steps:
+            self._reporter.warn(
+                f"{self._name} is logged before the optimizer's step, so the best checkpoint is one step newer than "
+                "the weights that gave the value. Evaluate and log after the step."
+            )
+        return logged_at is not None
+
+    def loop_ended(self) -> None:
+        if self._name and self._reporter.first and self._name not in self._reporter.metrics.latest:
+            self._warn(sorted(self._reporter.metrics.latest)[:8], "was never logged. These were")
+
+    def _look_for_typo(self, values: Mapping[str, Any]) -> None:
+        """`loss` is no typo for `val_loss`, which may simply not have been logged yet."""
+        if new := values.keys() - self._others:
+            self._others |= new
+            close = difflib.get_close_matches(str(self._name), new, cutoff=0.8)
+            if close and self._score is None and self._name not in self._reporter.metrics.latest:
+                self._warn(close, "has not been logged. These are close")
+
+    def _warn(self, names: list[str], what: str) -> None:
+        self._reporter.warn(
+            f"checkpoint.keep_best names {self._name}, which {what}: {', '.join(names) or 'none'}."
+        )
