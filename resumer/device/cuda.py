@@ -107,7 +107,7 @@ def count() -> int:
 
 def is_started() -> bool:
     """Whether the process has used CUDA at all."""
-    return torch.cuda.is_initialized()
+    return bool(torch.cuda.is_initialized())
 
 
 def current() -> torch.device:

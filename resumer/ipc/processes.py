@@ -55,6 +55,17 @@ def signal_on_parent_death(number: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(number), 0, 0, 0)
 
 
+def signal_main_thread(pid: int, number: int) -> None:
+    """A signal to a stopped process goes to whichever thread wakes first, while the main one runs on."""
+    import ctypes
+
+    if tgkill := getattr(ctypes.CDLL(None), "tgkill", None):
+        tgkill(pid, pid, int(number))
+    else:
+        with contextlib.suppress(OSError):
+            os.kill(pid, number)
+
+
 def signal_name(number: int) -> str:
     try:
         return signal.Signals(number).name

@@ -159,10 +159,11 @@ class Launcher:
         ticks = [page[Slot.TICKS] for page in living]
         time.sleep(3 * TICK_SECONDS)
         frozen = [page[Slot.TICKS] == before for page, before in zip(living, ticks, strict=True)]
-        for page in living:
-            _send(self._pid(page), STACK_SIGNAL)
-        for page in living:
-            _send(self._pid(page), signal.SIGCONT)  # A stopped process writes its stack as it wakes.
+        pids = list(filter(None, map(self._pid, living)))
+        for pid in pids:
+            processes.signal_main_thread(pid, STACK_SIGNAL)
+        for pid in pids:
+            _send(pid, signal.SIGCONT)  # A stopped process writes its stack as it wakes.
         deadline = time.monotonic() + 2
         while time.monotonic() < deadline and not all(os.path.getsize(b.stack_file) for b in living):
             time.sleep(0.01)
