@@ -94,6 +94,7 @@ def current_lab(second_lab):
         name: f"{project.folder}/.{name}"
         for name in ("XDG_STATE_HOME", "XDG_CONFIG_HOME", "RESUMER_SITE_CONFIG")
     }
+    project.env["TEST_CACHE_SECONDS"] = "35"
     wait_until_idle(project)
     yield project
     project.close()

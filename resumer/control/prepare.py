@@ -42,8 +42,10 @@ def prepare(
         return False, [f"{job.name} is already {status.state}."]
     if status and options.fresh:
         require_code(file)
+        last = run.last_record()
         notes.append(f"The old run is now {_set_aside(run, undo)}.")
-        status = None
+        _create(file, job, run, undo, path_used_at=last.ended or time.time() if last else None)
+        return True, notes
     if status is None:
         _create(file, job, run, undo)
         return True, notes
@@ -187,12 +189,16 @@ def _entry(job: Job) -> str:
     return os.path.relpath(job.script, code_snapshot.root_of(job)) if job.script else f"module {job.module}"
 
 
-def _create(file: JobFile, job: Job, run: RunDir, undo: contextlib.ExitStack) -> None:
+def _create(
+    file: JobFile, job: Job, run: RunDir, undo: contextlib.ExitStack, path_used_at: float | None = None
+) -> None:
     require_code(file)
     if os.path.lexists(run.path) and (not run.path.is_dir() or any(run.path.iterdir())):
         raise InputError(f"{run.path} holds other files, and is not a run directory. Choose another run_dir.")
     undo.callback(_empty if run.path.exists() else shutil.rmtree, run.path)
-    run.create(job.name, swept=file.swept.get(job.run_dir, {}))
+    run.create(job.name, swept=file.swept.get(job.run_dir, {}), path_used_at=path_used_at)
+    if path_used_at:  # Slurm fails a job whose node still has the old log in its cache, and finds none.
+        run.lead_log.touch()
     files.replace(run.job_file, recorded(job))
     if job.code.snapshot:
         _take_snapshot(job, run, undo)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
+PATTERN = re.compile("<(run_dir|name)>")
+
 
 def fill(text: str, run_dir: Path, name: str) -> str:
-    return re.sub("<(run_dir|name)>", lambda match: name if match[1] == "name" else str(run_dir), text)
+    return PATTERN.sub(lambda match: name if match[1] == "name" else str(run_dir), text)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import hashlib
 import itertools
 import math
+import os
 import re
 from collections.abc import Callable
 from dataclasses import replace
 
-from resumer.job import layers, secrets, values
+from resumer.job import layers, placeholders, secrets, values
 from resumer.job.document import Node
 from resumer.job.spec import KEYS, Job
 
@@ -91,14 +92,24 @@ def _member(point: dict[str, Node], build: Build) -> Member:
             raise node.error(f"sweep.{key}", "looks like a secret, and would become a folder's name.")
         args += added
         swept[key.lstrip("-").removeprefix("env.").removesuffix("=")] = text
-    job, labels = build(keys), [f"{name}={text}" for name, text in swept.items()]
-    # Named by its values, not its place, so that a grid can grow without moving runs that exist.
-    label = ",".join(sorted(labels))
-    if len(label) > 100 or re.search(r"[^\w.,=+-]", label):
+    job = build(keys)
+    job = replace(job, args=(*job.args, *args), env=job.env | env)
+    # Hydra and nanoGPT cannot take a second = in `key=value`. A member that exists keeps its folder.
+    labels = [_label(swept, "=", ","), _label(swept, "-", "_")]
+    if any(placeholders.PATTERN.search(each.partition("=")[2]) for each in job.args):
+        labels.reverse()
+    label = next((each for each in labels if os.path.exists(job.run_dir / each / "run.json")), labels[0])
+    return replace(job, name=f"{job.name}/{label}", run_dir=job.run_dir / label), swept
+
+
+def _label(swept: dict[str, str], within: str, between: str) -> str:
+    """A member is named by its values, not its place, so that a grid can grow without moving runs that exist."""
+    label = between.join(sorted(f"{name}{within}{text}" for name, text in swept.items()))
+    unfit = rf"[^\w.+\-{re.escape(within + between)}]"
+    if len(label) > 100 or re.search(unfit, label):
         digest = hashlib.sha256(label.encode()).hexdigest()[:8]
-        label = re.sub(r"[^\w.,=+-]", "_", label)[:50] + f"-{digest}"
-    member = replace(job, name=f"{job.name}/{label}", run_dir=job.run_dir / label)
-    return replace(member, args=(*job.args, *args), env=job.env | env), swept
+        label = re.sub(unfit, "_", label)[:50] + f"-{digest}"
+    return label
 
 
 def _mapping(node: Node, key: str) -> dict[str, Node]:

@@ -44,6 +44,8 @@ class Identity:
     swept: dict[str, str] = field(default_factory=dict)
     """For a member of a sweep: its values."""
     forked_from: Origin | None = None
+    path_used_at: Seconds | None = None
+    """When the nodes last worked in the run that `--fresh` moved away from this path."""
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,7 @@ def main(ticket: str, run: RunDir) -> int:
         if submission.job_id not in (None, allocation.job_id):
             log.info(f"the run belongs to job {submission.job_id}, so this job ends")
             return STOPPED_STATUS
+        _outwait_caches(run)
     else:
         allocation = LocalAllocation(job)
     presence.keep_showing(run)
@@ -73,6 +74,15 @@ def _confirmed(run: RunDir, ticket: str) -> Submission | None:
             break
         time.sleep(0.1)
     return None
+
+
+def _outwait_caches(run: RunDir) -> None:
+    """After `--fresh`, any node may still take the old run's files for this one's."""
+    used_at = run.identity().path_used_at or 0
+    left = min(files.CACHE_SECONDS, used_at + files.CACHE_SECONDS - time.time())
+    if left > 0 and files.file_system(run.path).startswith(("nfs", "fuse")):
+        log.info(f"waiting {left:.0f} s, until no node has the old run in its cache")
+        time.sleep(left)
 
 
 class Lead:

@@ -215,6 +215,15 @@ def test_a_sweep_has_one_run_per_point_named_by_its_values(read):
     )
 
 
+def test_a_members_folder_fits_in_a_hydra_override_and_an_existing_one_is_kept(read):
+    sweep = "script: t.py\nsweep: {list: [{lr=: 0.1, env.D: a}]}\nargs: "
+    plain, override = (read(sweep + args).members[0].run_dir for args in ("--out <run_dir>", "out=<run_dir>"))
+    assert (plain.name, override.name) == ("D=a,lr=0.1", "D-a_lr-0.1")
+    plain.mkdir(parents=True)
+    (plain / "run.json").touch()
+    assert read(sweep + "out=<run_dir>").members[0].run_dir == plain
+
+
 TEXT = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0"))
 
 
