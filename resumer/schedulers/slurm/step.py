@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 import sys
 from collections.abc import Sequence
 
@@ -21,11 +23,17 @@ def command(job: Job, nodes: int, arguments: Sequence[str]) -> list[str]:
     options |= {"cpus-per-task": str(gpus.cpus_per_node(job)), "export": "ALL", "input": "all"}
     options |= {"kill-on-bad-exit": "1", "wait": "0"}
     if flag_or_text("exclusive", job.slurm.get("exclusive", "no")) is True:
-        options |= {
-            "whole": True,
-            "cpu-bind": "none",
-        }  # cpus-per-task alone would leave the rest of the node out.
+        options |= {"cpus-per-task": str(_all_cpus() or gpus.cpus_per_node(job)), "cpu-bind": "none"}
     options |= {name: flag_or_text(name, text) for name, text in job.srun.items()}
     in_container = any(name in job.srun for name in ("container", "container-image", "container-name"))
     python = (job.python or "python3") if in_container else sys.executable
     return ["srun", *flags(options), "/bin/sh", "-c", _WATCH, "watch", python, *arguments]
+
+
+def _all_cpus() -> int:
+    """Of the job's smallest node. 0 if not all of their threads may be used."""
+    if os.environ.keys() & {"SLURM_THREADS_PER_CORE", "SLURM_HINT"}:
+        return 0
+    return min(
+        map(int, re.findall(r"(?<![x\d])\d+", os.environ.get("SLURM_JOB_CPUS_PER_NODE", ""))), default=0
+    )
