@@ -14,7 +14,7 @@ from resumer.attempts.ending import Ending, Kind
 from resumer.job import secrets
 from resumer.log import log
 from resumer.rundir import files, typed
-from resumer.rundir.enums import JobStatus, Reason
+from resumer.rundir.enums import Action, JobStatus, Reason
 from resumer.rundir.layout import AttemptDir, RunDir
 from resumer.rundir.records import Attempt, History, Submission
 
@@ -92,9 +92,14 @@ class AttemptLog:
         end_step: int | None = None,
         ended: float | None = None,
         still_starting: bool = False,
+        held_step: int = 0,
+        before_recording: Callable[[Action], None] = lambda action: None,
     ) -> Attempt:
-        """Decide what follows, and record both. `still_starting`: the script had no chance to save."""
-        record = self.record
+        """Decide what follows, and record both.
+
+        `still_starting`: the script had no chance to save. `held_step` is that of a checkpoint in the nodes' memory.
+        """
+        record, reached = self.record, max(self._saved_step(), held_step)
         progress = self.run.attempt(record.number).progress()
         spare = ending.node and self.rules.can_spare([*record.history.excluded, ending.node])
         ours_to_judge = record.uses_resumer or still_starting
@@ -102,11 +107,12 @@ class AttemptLog:
             ranks=ending.kind,
             status=status,
             request=self.run.requested(record.series, record.number),
-            progressed=self._saved_step() > record.history.step if ours_to_judge else None,
+            progressed=reached > record.history.step if ours_to_judge else None,
             suspect=ending.node if spare else None,
             time_advice=self.rules.time_advice,
         )
         decision = decide(facts, record.history, self.rules.retries)
+        before_recording(decision.action)
         failed = decision.reason in _FAILURES
         error = "\n".join(filter(None, [ending.error if failed else None, decision.why]))
         self.note(
@@ -118,7 +124,7 @@ class AttemptLog:
             failed_node=ending.node if failed else None,
             failed_rank=ending.rank if failed else None,
             scheduler_word=status,
-            history=decision.history,
+            history=replace(decision.history, step=max(decision.history.step, held_step)),
         )
         return self.record
 

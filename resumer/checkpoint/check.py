@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from resumer.checkpoint.format import manifest as manifests
+from resumer.checkpoint.format.held import Folder
 from resumer.checkpoint.format.manifest import FileEntry, Manifest
 from resumer.checkpoint.format.rankfile import BLOCK, Block, RankFile, adjacent, over
 from resumer.errors import Damaged
@@ -97,7 +98,9 @@ def check_sizes(folder: Path, entries: Iterable[FileEntry]) -> None:
             raise Damaged(f"{entry.name} has {size} bytes in place of {entry.size}")
 
 
-def check_bytes(folder: Path, entries: Iterable[FileEntry], beat: Callable[[], None] = lambda: None) -> None:
+def check_bytes(
+    folder: Folder, entries: Iterable[FileEntry], beat: Callable[[], None] = lambda: None
+) -> None:
     def check(work: tuple[RankFile, Sequence[Block]]) -> None:
         check_blocks(*work)
         beat()

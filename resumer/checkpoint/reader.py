@@ -6,7 +6,6 @@ import math
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ import torch
 from resumer.checkpoint import check
 from resumer.checkpoint.format import tensors
 from resumer.checkpoint.format.decode import dtype_named
+from resumer.checkpoint.format.held import Folder
 from resumer.checkpoint.format.manifest import Manifest, file_name
 from resumer.checkpoint.format.rankfile import BLOCK, INDEX, Block, RankFile, adjacent, over
 from resumer.checkpoint.writer import MAX_INFLATION, OWN
@@ -52,7 +52,7 @@ _Read = tuple[Block, torch.Tensor, int]
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, manifest: Manifest, beat: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, folder: Folder, manifest: Manifest, beat: Callable[[], None] = lambda: None) -> None:
         self.folder, self.manifest, self.beat = folder, manifest, beat
         self._entries = {entry.name: entry for entry in manifest.files}
         self._files: dict[str, RankFile] = {}

@@ -16,6 +16,7 @@ import xxhash
 from resumer.checkpoint import check, plan
 from resumer.checkpoint.format import rankfile, tensors
 from resumer.checkpoint.format.encode import State
+from resumer.checkpoint.format.held import Folder, HeldFile, HeldFolder
 from resumer.checkpoint.format.manifest import FORMAT, FileEntry, file_name
 from resumer.checkpoint.format.rankfile import BLOCK, INDEX, Entry, RankFile
 from resumer.errors import Damaged
@@ -58,7 +59,7 @@ class FilePlan:
 class Previous:
     """The last commit, whose files of frozen tensors can be linked to."""
 
-    folder: Path
+    folder: Folder
     files: Mapping[str, FileEntry]
 
 
@@ -66,8 +67,8 @@ class Part:
     def __init__(
         self, shared: State, fingerprints: Mapping[str, list[int]], own: Mapping[int, State], world_size: int
     ) -> None:
-        """`marks` has the fingerprints of the frozen tensors, and of any others that are known."""
-        self.shared, self.world_size = shared, world_size
+        """`fingerprints` has those of the frozen tensors, and of any others that are known."""
+        self.shared, self.world_size, self._fingerprints = shared, world_size, fingerprints
         sizes = {name: tensor.nbytes for name, tensor in shared.tensors.items()}
         frozen = {name: size for name, size in sizes.items() if name in shared.frozen}
         self.frozen = frozen if sum(frozen.values()) >= LEAST_FROZEN_BYTES else {}
@@ -92,13 +93,22 @@ class Part:
             # Widest elements first: that aligns every entry, which other readers need.
             file.pieces.sort(key=lambda piece: -piece.tensor.itemsize)
 
+    @property
+    def size(self) -> int:
+        return sum(piece.stop - piece.start for file in self.files for piece in file.pieces)
+
+    def of_other_ranks(self, own: Mapping[int, State]) -> Part:
+        """The very files that those ranks write, from their own state and this process's replicas."""
+        known = {name: marks for name, marks in self._fingerprints.items() if name in self.shared.tensors}
+        return Part(self.shared, known, own, self.world_size)
+
     def write(
-        self, draft: Path, step: int, previous: Previous | None, background: bool, beat: Callable[[], None]
+        self, draft: Folder, step: int, previous: Previous | None, background: bool, beat: Callable[[], None]
     ) -> list[FileEntry]:
         return [self._write(file, draft, step, previous, background, beat) for file in self.files]
 
     def _write(
-        self, file: FilePlan, draft: Path, step: int, previous: Previous | None, background: bool,
+        self, file: FilePlan, draft: Folder, step: int, previous: Previous | None, background: bool,
         beat: Callable[[], None],
     ) -> FileEntry:  # fmt: skip
         name, content = file_name(file.rank, file.frozen), None
@@ -120,7 +130,8 @@ class Part:
                 Entry(INDEX, "U8", [len(index)], len(index), rankfile.blocks_of(memoryview(index)))
             )
         metadata = {"resumer": str(FORMAT), "step": str(step), "rank": str(file.rank)}
-        size, checksum = rankfile.write(draft / name, metadata, entries, beat, file.copy)
+        target = draft / name if isinstance(draft, Path) else draft.files.setdefault(name, HeldFile.new())
+        size, checksum = rankfile.write(target, metadata, entries, beat, file.copy)
         return FileEntry(name, file.rank, size, checksum, content)
 
     def _index(self, rank: int, own: State) -> bytes:
@@ -137,7 +148,10 @@ class Part:
 
 
 def _table(state: State) -> dict[str, list[Any]]:
-    return {name: [str(t.dtype)[6:], t.shape, t.is_cpu] for name, t in state.tensors.items()}
+    return {
+        name: [str(t.dtype)[6:], t.shape, t.is_cpu and name not in state.from_device]
+        for name, t in state.tensors.items()
+    }
 
 
 def _piece(
@@ -170,13 +184,17 @@ def _watched(piece: Piece) -> Iterable[memoryview]:
         raise Changed(piece.entry)
 
 
-def _link(source: Path, draft: Path, entry: FileEntry, thorough: bool) -> bool:
+def _link(source: Folder, draft: Folder, entry: FileEntry, thorough: bool) -> bool:
     """Linked checkpoints share the file's fate, so it is read again first whenever there is time."""
+    if isinstance(source, HeldFolder) and isinstance(draft, HeldFolder):
+        draft.files[entry.name] = source.files[entry.name]
+        return True
+    assert isinstance(source, Path) and isinstance(draft, Path)
     try:
         file = RankFile(source, entry)
         if thorough:
             check.check_blocks(file, file.all_blocks())
-        os.link(file.path, draft / entry.name)
+        os.link(source / entry.name, draft / entry.name)
     except (OSError, Damaged):
         return False
     return True

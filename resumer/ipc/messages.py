@@ -81,6 +81,8 @@ class Pulse(_Message, frozen=True):
     beats: int = 0
     moves: int = 0
     timed_out: bool = False
+    vanished: bool = False
+    """A rank died with no word, so the others have nothing to add."""
 
 
 class Signal(_Message, frozen=True):
@@ -96,6 +98,12 @@ class Ended(_Message, frozen=True):
     problem: str | None
     waiting: list[Waiting] = []
     """For each of `ranks`. A lead of the first release refuses a report with more fields."""
+    held_step: int = 0
+    """Of the newest checkpoint in the node's memory."""
+
+
+class WrittenOut(_Message, frozen=True):
+    """The answer to `WriteOut`, whether or not that worked."""
 
 
 class Go(_Message, frozen=True):
@@ -116,14 +124,25 @@ class Kill(_Message, frozen=True):
     """Whether to record the ranks' stacks first."""
 
 
+class WriteOut(_Message, frozen=True):
+    """Write the newest checkpoint in memory to the run directory."""
+
+
+class Next(_Message, frozen=True):
+    """Go on to another attempt, and say `Hello` for it."""
+
+    attempt: str
+    nonce: str
+
+
 class Dismiss(_Message, frozen=True):
-    """The attempt is over."""
+    """No attempt follows on these supervisors."""
 
 
-Report = Hello | Pulse | Signal | Ended | Exited
+Report = Hello | Pulse | Signal | Ended | WrittenOut | Exited
 """From a node to the lead."""
 
-Order = Go | Stop | Kill | Dismiss
+Order = Go | Stop | Kill | WriteOut | Next | Dismiss
 """From the lead to every node."""
 
 Message = Report | Order

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -40,6 +41,12 @@ def _path(text: str) -> Path:
 @dataclass(frozen=True)
 class Checkpointing:
     every: Every = _key(Every(seconds=600), "10m, 500 steps, auto or never.", values.every, str)
+    memory: Every = _key(
+        Every(seconds=math.inf),
+        "How often to save to the nodes' memory: 5s, 20 steps or auto.",
+        values.every,
+        str,
+    )
     keep: int = _key(3, "How many of the newest checkpoints to keep.", values.positive)
     keep_every: int | None = _key(None, "Also save and keep every Nth step.", values.steps)
     keep_best: str | None = _key(None, "Also keep the best by a logged value: min val_loss.", values.best)

@@ -63,6 +63,7 @@ def as_json(status: Status) -> dict[str, Any]:
                 "processes": record.processes,
                 "error": record.error,
                 "proof": seen.proof if seen else None,
+                "tier": seen.tier if seen else None,
             }
             for record, seen in attempts_of(status.run)
         ],
@@ -200,12 +201,16 @@ def as_text(status: Status) -> str:
             seen and f"{seen.start_step} to {seen.step if record.end_step is None else record.end_step}",
             ",".join(record.nodes[:4]) + ("..." if len(record.nodes) > 4 else ""),
             record.reason,
+            seen and seen.tier,
             seen and seen.proof,
         ]
         for record, seen in attempts_of(status.run, SHOWN_ATTEMPTS)
     ]
     if rows:
-        lines += ["", text.table(["ATTEMPT", "STARTED", "TOOK", "STEPS", "NODES", "ENDED", "PROOF"], rows)]
+        lines += [
+            "",
+            text.table(["ATTEMPT", "STARTED", "TOOK", "STEPS", "NODES", "ENDED", "FROM", "PROOF"], rows),
+        ]
     lines += [f"\nunrestored: {text.printable(each)}" for each in (progress.unrestored if progress else [])]
     lines += [f"\nchanged: {text.printable(each)}" for each in (progress.changes if progress else [])]
     lines += [f"\nwarning: {text.printable(warning)}" for warning in status.warnings]

@@ -63,6 +63,7 @@ def account(status: Status, now: float) -> dict[str, Any]:
             for record in records.values()
             if record.reason not in (None, Reason.COMPLETED)
         ],
+        "tiers": [{"attempt": r.number, "tier": seen.tier} for r, seen in attempts if seen and seen.tier],
         "segments": [vars(segment) for segment in segments],
     }
 

@@ -60,6 +60,13 @@ class Proof(Text):
     DIFFERED = "differed"
 
 
+class Tier(Text):
+    """Where a checkpoint is: in the nodes' memory, or in the run directory."""
+
+    MEMORY = "memory"
+    DISK = "disk"
+
+
 class JobStatus(Text):
     """What the scheduler says is happening to the job that asks."""
 

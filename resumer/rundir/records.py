@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from resumer.job.spec import Job
-from resumer.rundir.enums import Action, JobStatus, Proof, Reason, Wanted
+from resumer.rundir.enums import Action, JobStatus, Proof, Reason, Tier, Wanted
 
 FORMAT = 1
 
@@ -173,6 +173,8 @@ class Progress:
     changes: list[str] = field(default_factory=list)
     """How the run's code, files, arguments and variables have changed between attempts."""
     proof: Proof | None = None
+    tier: Tier | None = None
+    """Where the checkpoint was that the attempt went on from."""
 
     @property
     def exact(self) -> bool | None:
@@ -215,6 +217,10 @@ class Settings:
     reduction: str = _DEFAULTS.reduction
     env: dict[str, str] | None = None
     """The job's own variables, less the secret ones."""
+    memory: str | None = None
+    """How often to save to the nodes' memory, as in the job file. None: never."""
+    memory_limit: int | None = None
+    """The job's bytes per node."""
 
     @classmethod
     def of(cls, job: Job, **circumstances: Any) -> Settings:
@@ -231,6 +237,8 @@ class Settings:
             resize=job.resize,
             prove=job.prove,
             reduction=job.reduction,
+            memory=None if saving.memory == _DEFAULTS.checkpoint.memory else str(saving.memory),
+            memory_limit=job.memory,
             **circumstances,
         )
 

@@ -1,45 +1,98 @@
-"""`python -m resumer.supervisor.agent RANKS torch.distributed.run ...`: torchrun, with torch imported once per node.
+"""The fork server: it imports torch once, and forks torchrun's agent and the ranks for each attempt on its node.
 
-The ranks are forked right after that import, when the process has no other thread and has not touched CUDA.
+`python -m resumer.supervisor.agent MODULE...` imports those modules. Each line on stdin is a request to start, as
+JSON, or an empty one to kill the agent. It answers `started`, and later with the agent's exit status.
 """
 
 from __future__ import annotations
 
+import contextlib
 import gc
+import importlib
 import json
 import os
-import runpy
+import select
+import signal
 import sys
+from typing import Any
 
+from resumer.ipc import processes
 from resumer.patches import forked_ranks
 from resumer.supervisor import rank
 
+_POLL_SECONDS = 0.02
 
-def main(count: int) -> int:
-    import torch
 
+def main(modules: list[str]) -> int:
+    requests, answers = open(os.dup(0), "rb", buffering=0), os.dup(1)  # noqa: SIM115
+    os.dup2(null := os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    os.close(null)
+    first = sys.path.pop(0)  # The working directory, whose modules are not the code snapshot's.
+    for name in modules:
+        importlib.import_module(name)
+    sys.path.insert(0, first)
     gc.freeze()  # Or the first collection in each rank would copy most of the pages that they share.
+    agent, server = 0, os.getpid()
+    while True:
+        if select.select([requests], [], [], _POLL_SECONDS if agent else None)[0]:
+            if not (line := requests.readline()):
+                return 0
+            if not line.strip():
+                with contextlib.suppress(OSError):
+                    if agent:
+                        os.kill(agent, signal.SIGKILL)
+            elif agent := os.fork():
+                os.write(answers, b"started\n")
+            else:
+                requests.close()
+                os.close(answers)
+                processes.signal_on_parent_death(signal.SIGKILL)
+                return _become_agent(json.loads(line)) if os.getppid() == server else 1
+        while agent and (ended := os.waitpid(-1, os.WNOHANG))[0]:  # In a container it adopts orphans too.
+            if ended[0] == agent:
+                agent = 0
+                os.write(answers, b"%d\n" % os.waitstatus_to_exitcode(ended[1]))
+
+
+def _become_agent(request: dict[str, Any]) -> int:
+    from torch.distributed import run
+
+    log = os.open(request["log"], os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.close(log)
+    os.environ.update(request["env"])
+    if _has_opened_a_gpu():
+        os.execv(sys.executable, [sys.executable, "-m", run.__name__, *request["arguments"]])
     waiting: list[forked_ranks.Waiting] = []
-    for _ in range(count):
+    for _ in range(request["ranks"]):
         reading, writing = os.pipe()
         if (pid := os.fork()) == 0:
             for descriptor in (writing, *(each.pipe for each in waiting)):
                 os.close(descriptor)
-            os.setsid()
-            # A new process would have drawn seeds of its own. `random` does so after a fork by itself.
-            torch.default_generator.seed()
-            if numpy_random := sys.modules.get("numpy.random"):
-                numpy_random.seed()
             return _become_rank(reading)
         os.close(reading)
         waiting.append(forked_ranks.Waiting(pid, writing))
     forked_ranks.install(waiting)
-    del sys.argv[:2]
-    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    run.main(request["arguments"])
     return 0
 
 
+def _has_opened_a_gpu() -> bool:
+    """If an import has started the driver, no child could use it."""
+    paths = (os.path.realpath(f"/proc/self/fd/{each}") for each in os.listdir("/proc/self/fd"))
+    return any(path.startswith(("/dev/nvidia", "/dev/kfd")) for path in paths)
+
+
 def _become_rank(pipe: int) -> int:
+    import torch
+
+    os.setsid()
+    # A new process would have drawn seeds of its own. `random` does so after a fork by itself.
+    torch.default_generator.seed()
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
     with open(pipe) as file:
         if not (text := file.read()):  # The agent has ended.
             return 1
@@ -48,4 +101,4 @@ def _become_rank(pipe: int) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1])))
+    sys.exit(main(sys.argv[1:]))

@@ -1,4 +1,4 @@
-"""The lead's pipes to the supervisors of one attempt. It carries messages for the monitor, and decides nothing."""
+"""The lead's pipes to the supervisors. It carries messages for the monitor, and decides nothing."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from resumer.schedulers.base import Allocation
 from resumer.supervisor.monitor import Monitor
 
 POLL_SECONDS = 0.2
+WRITE_OUT_SECONDS = 1800.0
 
 
 class Connection:
@@ -29,22 +30,39 @@ class Connection:
         self._children = allocation.launch(["-m", "resumer.supervisor.node", str(folder.path), nonce])
         self._readers = [messages.Reader(child.stdout.fileno()) for child in self._children if child.stdout]
         self._exited: set[int] = set()
+        self._behind: set[int] = set()
+        """Nodes whose messages are still of the attempt before."""
+
+    def next_attempt(self, monitor: Monitor, folder: AttemptDir, nonce: str) -> None:
+        """With the supervisors that are there."""
+        self._monitor, self._log_start = monitor, self._log_size()
+        self._behind = set(range(len(monitor.nodes)))
+        monitor.orders.append(messages.Next(str(folder.path), nonce))
+        self.send_orders()
 
     def serve(self, wake: int, attend: Callable[[], None]) -> None:
         """Until the attempt is over. `attend` is called several times a second, and when `wake` is readable."""
-        try:
-            while not self._monitor.over:
-                before = time.monotonic()
-                self._listen(wake)
-                # Time in which the job was suspended, or the lead was kept waiting, is nobody's silence.
-                waited = min(time.monotonic() - before, 2 * POLL_SECONDS)
-                self.send_orders()
-                attend()
-                self._notice_exits()
-                self._monitor.tick(waited)
-                self.send_orders()
-        finally:
-            self._dismiss()
+        while not self._monitor.over:
+            self._turn([wake], attend)
+
+    def write_out(self) -> None:
+        """Have the nodes write what they hold in memory to the run directory, and wait for that."""
+        self._monitor.write_out()
+        self.send_orders()
+        deadline = time.monotonic() + WRITE_OUT_SECONDS
+        while not self._monitor.written_out and time.monotonic() < deadline:
+            self._turn([], lambda: None)
+
+    def _turn(self, wake: list[int], attend: Callable[[], None]) -> None:
+        before = time.monotonic()
+        self._listen(wake)
+        # Time in which the job was suspended, or the lead was kept waiting, is nobody's silence.
+        waited = min(time.monotonic() - before, 2 * POLL_SECONDS)
+        self.send_orders()
+        attend()
+        self._notice_exits()
+        self._monitor.tick(waited)
+        self.send_orders()
 
     def send_orders(self) -> None:
         while self._monitor.orders:
@@ -53,11 +71,14 @@ class Connection:
                 if child.stdin:
                     messages.send(child.stdin.fileno(), 0, order)
 
-    def _listen(self, wake: int) -> None:
+    def _listen(self, wake: list[int]) -> None:
         open_ = [reader for reader in self._readers if not reader.closed]
-        ready = select.select([wake, *(reader.descriptor for reader in open_)], [], [], POLL_SECONDS)[0]
+        ready = select.select([*wake, *(reader.descriptor for reader in open_)], [], [], POLL_SECONDS)[0]
         for reader in open_:
             for index, message in reader.read() if reader.descriptor in ready else []:
+                if index in self._behind and not isinstance(message, (messages.Hello, messages.Exited)):
+                    continue
+                self._behind.discard(index)
                 self._monitor.hear(
                     index, message, self.output() if isinstance(message, messages.Exited) else ""
                 )
@@ -77,7 +98,7 @@ class Connection:
     def _log_size(self) -> int:
         return self._log.stat().st_size if self._log.exists() else 0
 
-    def _dismiss(self) -> None:
+    def dismiss(self) -> None:
         self._monitor.orders.append(messages.Dismiss())
         self.send_orders()
         for child in self._children:

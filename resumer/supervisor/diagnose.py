@@ -76,7 +76,10 @@ def hang(reports: Sequence[RankReport], waiting: Mapping[int, Waiting], why: str
     places = {r.rank: (r.step, waiting.get(r.rank, Waiting()).collectives) for r in reports}
     last = min(places.values(), default=None)
     behind = [r for r in reports if places[r.rank] == last and not waiting.get(r.rank, Waiting()).timed_out]
-    frozen = [r for r in reports if r.frozen and not waiting.get(r.rank, Waiting()).timed_out]
+    # One whose script has ended looks frozen while Python exits.
+    frozen = [
+        r for r in reports if r.frozen and not r.outcome and not waiting.get(r.rank, Waiting()).timed_out
+    ]
     suspects = frozen if 0 < len(frozen) < len(reports) else behind if len(set(places.values())) > 1 else []
     if not suspects:
         stuck = next((r for r in reports if r.stack), None)

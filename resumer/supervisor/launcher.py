@@ -6,9 +6,8 @@ import contextlib
 import os
 import re
 import signal
-import subprocess
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 from resumer.attempts.ending import NEVER_RESTORED
@@ -18,25 +17,17 @@ from resumer.ipc.status_page import ENV_ATTEMPT, ENV_FOLDER, ENV_SCRATCH, Outcom
 from resumer.rundir import files
 from resumer.rundir.layout import AttemptDir
 from resumer.rundir.records import Launch
-from resumer.supervisor import warm_start
 from resumer.supervisor.rank import STACK_SIGNAL, TICK_SECONDS
 from resumer.supervisor.rank_log import RankLog
+from resumer.supervisor.torchrun import Agent, Torchrun
 
 # Only the agent, their parent, learns how ranks ended. These are the lines in which it says so.
 _FIRST_FAILURE = re.compile(r"failed \(exitcode: (-?\d+)\) local_rank: (\d+)")
+_NCCL_TRACE = "TORCH_NCCL_DEBUG_INFO_TEMP_FILE"
 _GIVING_UP = re.compile(r"failed \(exitcode:|closing signal")
 _TIMEOUT = re.compile(
     r"Watchdog caught collective operation timeout|Timed out waiting \d+ms for|dump signal due to a collective timeout"
 )
-
-
-def _prepare_agent() -> None:
-    # USR1 and USR2 would kill the agent, and on TERM it kills ranks that take over 30 s to save. Blocked,
-    # they never reach it, in any version of torch. Each rank inherits the mask and lifts it.
-    for number in processes.STOP_SIGNALS:
-        signal.signal(number, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_BLOCK, processes.STOP_SIGNALS)
-    processes.signal_on_parent_death(signal.SIGKILL)
 
 
 class Launcher:
@@ -48,18 +39,18 @@ class Launcher:
         launch: Launch,
         node: int,
         name: str,
-        python: Sequence[str],
+        torchrun: Torchrun,
         folder: str,
         scratch: str,
     ) -> None:
         """`folder` is for the status pages, and `scratch` for all else that lasts only as long as the attempt."""
-        self._python, self._scratch = python, scratch
+        self._torchrun, self._scratch = torchrun, scratch
         self.attempt, self.launch, self.node, self.name, self.folder = attempt, launch, node, name, folder
         self.pages = [RankStatus(folder, local) for local in range(launch.procs_per_node)]
         first = node * len(self.pages)
         self.logs = [RankLog(page.log_pipe, attempt.rank_log(first + n)) for n, page in enumerate(self.pages)]
         self._pids: dict[RankStatus, int | None] = {}
-        self.agent: subprocess.Popen[bytes] | None = None
+        self.agent: Agent | None = None
         self.problem: str | None = None
         self._told: set[RankStatus] = set()
         self._stacks: dict[RankStatus, tuple[bool, str]] = {}
@@ -67,36 +58,17 @@ class Launcher:
 
     def start(self, host: str, port: int) -> None:
         launch = self.launch
-        warm = not launch.cold and warm_start.is_safe(launch)
-        command = [
-            *self._python,
-            *(("-u", "-m", "resumer.supervisor.agent", str(launch.procs_per_node)) if warm else ("-m",)),
-            "torch.distributed.run",
+        options = [
             *(f"--nnodes={launch.nodes}", f"--nproc-per-node={launch.procs_per_node}"),
             *(f"--node-rank={self.node}", f"--master-addr={host}", f"--master-port={port}"),
-            *(
-                "--max-restarts=0",
-                f"--log-dir={self._scratch}/torchrun",
-                "--module",
-                "resumer.supervisor.rank",
-            ),
+            *("--max-restarts=0", f"--log-dir={self._scratch}/torchrun"),
         ]
+        env = {ENV_ATTEMPT: str(self.attempt.path), ENV_FOLDER: self.folder, ENV_SCRATCH: self._scratch}
         # On a timeout NCCL's flight recorder writes a file per rank, by default on the node's own disk.
-        env = {"TORCH_NCCL_DEBUG_INFO_TEMP_FILE": str(self.attempt.path / "nccl-trace-")}
-        env |= {**os.environ, **launch.env, ENV_ATTEMPT: str(self.attempt.path), ENV_FOLDER: self.folder}
-        env[ENV_SCRATCH] = self._scratch
+        if _NCCL_TRACE not in {**os.environ, **launch.env}:
+            env[_NCCL_TRACE] = str(self.attempt.path / "nccl-trace-")
         try:
-            with self.attempt.node_log(self.node).open("ab") as log:
-                self.agent = subprocess.Popen(
-                    command,
-                    cwd=launch.workdir,
-                    env=env,
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    start_new_session=True,
-                    preexec_fn=_prepare_agent,
-                )
+            self.agent = self._torchrun.start(launch, options, env, self.attempt.node_log(self.node))
         except OSError as error:
             self.problem = f"torchrun could not be started on {self.name}: {error}"
 
@@ -120,13 +92,15 @@ class Launcher:
     def failed(self) -> bool:
         if self.problem or any(page[Slot.OUTCOME] >= Outcome.RAISED for page in self.pages):
             return True
-        silent = [page for page in self.pages if page[Slot.OUTCOME] == Outcome.NONE]
-        if not silent or not self.agent:
+        if all(page[Slot.OUTCOME] for page in self.pages) or not self.agent:
             return False
         if self.agent.poll():
             return True
-        vanished = any(page[Slot.PID] and not self._lives(page) for page in silent)
-        return vanished and bool(_GIVING_UP.search(self._log()))  # `os._exit(0)` is no failure.
+        return self.vanished() and bool(_GIVING_UP.search(self._log()))  # `os._exit(0)` is no failure.
+
+    def vanished(self) -> bool:
+        """Whether a rank has gone with no word of why."""
+        return any(page[Slot.PID] and not self._lives(page) and not page[Slot.OUTCOME] for page in self.pages)
 
     def waiting(self) -> list[Waiting]:
         """NCCL aborts the process on a timeout, so only the rank's log tells that from a crash."""
@@ -182,14 +156,15 @@ class Launcher:
 
     def close(self) -> None:
         """Each rank leads a process group, which takes its loader workers along."""
-        if self.agent and self.agent.poll() is None:
-            self._kill_groups([self.agent.pid])
-            self.agent.wait()
+        if self.agent:
+            self.agent.kill()
         self._kill_groups(map(self._pid, self.pages))
         deadline = time.monotonic() + 10
         while self.living() and time.monotonic() < deadline:
             time.sleep(0.01)
         self.drain_logs()
+        for log in self.logs:
+            log.close()
 
     def drain_logs(self) -> None:
         for log in self.logs:

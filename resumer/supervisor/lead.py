@@ -12,6 +12,8 @@ import time
 
 from resumer.attempts.ending import NEVER_RESTORED, Ending, Kind
 from resumer.attempts.log import AttemptLog, Rules
+from resumer.checkpoint.commit import AttemptWorkspace
+from resumer.checkpoint.memory import write_out
 from resumer.errors import Damaged, ResumerError
 from resumer.ipc.processes import STOP_SIGNALS
 from resumer.ipc.signals import SignalQueue
@@ -56,7 +58,8 @@ def main(ticket: str, run: RunDir) -> int:
     else:
         allocation = LocalAllocation(job)
     presence.keep_showing(run)
-    return Lead(job, run, submission, allocation, signal_queue).run()
+    with contextlib.closing(Lead(job, run, submission, allocation, signal_queue)) as lead:
+        return lead.run()
 
 
 def _confirmed(run: RunDir, ticket: str) -> Submission | None:
@@ -97,6 +100,7 @@ class Lead:
         self.attempts = AttemptLog(run, submission, rules)
         self.status = JobStatus.RUNNING
         self.next_request_poll = 0.0
+        self.connection: Connection | None = None
 
     def run(self) -> int:
         """Returns the job's exit status."""
@@ -116,6 +120,12 @@ class Lead:
             if record.action == Action.REQUEUE and not self.requeue():
                 action = attempts.record.action
                 return self.end(action) if action in FINAL_STATES else STOPPED_STATUS
+
+    def close(self) -> None:
+        """Dismiss the supervisors. The next attempt, if there is one, starts new ones."""
+        if connection := self.connection:
+            self.connection = None
+            connection.dismiss()
 
     def end(self, action: Action | None) -> int:
         """Jobs that depend on this one go by its exit status, so only a complete run has 0."""
@@ -143,17 +153,34 @@ class Lead:
             str(self.dir.path),
             signal.Signals[f"SIG{job.preemption.signal}"],
             job.hang_timeout,
+            bool(plan.settings.memory),
         )
         try:
             folder.write_launch(plan)
             log.info(f"attempt {folder.number} starts {processes} ranks on {allocation.nodes} nodes")
-            connection = Connection(monitor, self.dir, folder, allocation, plan.nonce)
+            if self.connection:
+                self.connection.next_attempt(monitor, folder, plan.nonce)
+            connection = self.connection = self.connection or Connection(
+                monitor, self.dir, folder, allocation, plan.nonce
+            )
             connection.serve(self.signals.fileno(), lambda: self.attend(monitor, connection))
         except OSError as error:
+            self.close()
             return attempts.close(Ending(Kind.CRASHED, f"the lead failed: {error}"), self.status)
-        return self.close(monitor, folder, plan)
+        return self.conclude(monitor, folder, plan)
 
-    def close(self, monitor: Monitor, folder: AttemptDir, plan: Launch) -> Attempt:
+    def prepare_for(self, action: Action, monitor: Monitor, folder: AttemptDir) -> None:
+        """Only a restart on the same supervisors can use what they hold in memory."""
+        stay = monitor.nodes_can_stay
+        if self.connection and not (stay and action == Action.RESTART):
+            self.connection.write_out()
+            with contextlib.suppress(OSError):
+                write_out.tidy(AttemptWorkspace(self.dir, folder.number))
+        here = action == Action.RESTART or (action == Action.REQUEUE and not self.allocation.job_id)
+        if not (stay and here):
+            self.close()
+
+    def conclude(self, monitor: Monitor, folder: AttemptDir, plan: Launch) -> Attempt:
         attempts, ending, reports = self.attempts, monitor.ending(), monitor.reports
         if ending.kind == Kind.HUNG:
             with contextlib.suppress(OSError):
@@ -168,7 +195,14 @@ class Lead:
         if armed or (attempts.record.uses_resumer is None and ending.kind == Kind.FINISHED):
             attempts.note(uses_resumer=armed)
         starting = not armed and stalls.still_starting(plan, reports, time.time() - attempts.record.started)
-        return attempts.close(ending, self.status, end_step=min(steps, default=None), still_starting=starting)
+        return attempts.close(
+            ending,
+            self.status,
+            end_step=min(steps, default=None),
+            still_starting=starting,
+            held_step=monitor.held_step,
+            before_recording=lambda action: self.prepare_for(action, monitor, folder),
+        )
 
     def announce(self, record: Attempt) -> None:
         at = "" if record.end_step is None else f" at step {record.end_step}"

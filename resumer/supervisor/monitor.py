@@ -24,6 +24,9 @@ SILENT_SECONDS = 60.0
 """A supervisor speaks every second. One that is silent this long has lost its node."""
 
 SILENT_SECONDS_AT_THE_END = 10.0
+DOUBTFUL_SECONDS = 10.0
+"""After this much silence of one node, the others write out what they hold. Slurm may soon end the job."""
+
 LAUNCH_SECONDS = 1800.0
 
 _TIMED_OUT = "a collective timed out"
@@ -39,12 +42,19 @@ class _Node:
     problem: str | None = None
     waiting: list[Waiting] = field(default_factory=list)
     never_started: bool = False
+    gone: bool = False
+    held_step: int = 0
+    written_out: int = 0
 
 
 class Monitor:
     """The state of one attempt as the lead sees it. `orders` holds what is yet to be sent to the nodes."""
 
-    def __init__(self, nodes: int, run_dir: str, stop_signal: int, hang_timeout: float | None) -> None:
+    def __init__(
+        self, nodes: int, run_dir: str, stop_signal: int, hang_timeout: float | None, memory: bool = False
+    ) -> None:
+        """`memory`: whether the nodes hold checkpoints."""
+        self._memory, self._write_outs = memory, 0
         self.nodes = [_Node(f"node {index}") for index in range(nodes)]
         self.orders: list[Order] = []
         self.stopping = False
@@ -64,6 +74,28 @@ class Monitor:
     @property
     def lost_a_node(self) -> bool:
         return self._verdict is not None and self._verdict.kind == Kind.LOST
+
+    @property
+    def nodes_can_stay(self) -> bool:
+        """Whether every supervisor is there, and could take another attempt."""
+        return self._verdict is None and all(node.hello and not node.gone for node in self.nodes)
+
+    @property
+    def held_step(self) -> int:
+        return max(node.held_step for node in self.nodes)
+
+    @property
+    def written_out(self) -> bool:
+        """Whether all nodes that still speak have answered every `write_out`."""
+        speaking = (
+            n for n in self.nodes if n.hello and not n.gone and self._clock - n.heard < DOUBTFUL_SECONDS
+        )
+        return all(node.written_out >= self._write_outs for node in speaking)
+
+    def write_out(self) -> None:
+        if self._memory:
+            self._write_outs += 1
+            self.orders.append(messages.WriteOut())
 
     @property
     def reports(self) -> list[RankReport]:
@@ -90,6 +122,7 @@ class Monitor:
             beats=sum(each.beats for each in pulses),
             moves=sum(each.moves for each in pulses),
             timed_out=any(each.timed_out for each in pulses),
+            vanished=any(each.vanished for each in pulses),
         )
 
     def stop(self, number: int | None = None) -> None:
@@ -117,8 +150,10 @@ class Monitor:
             case messages.Exited(status, name):
                 node.name = name
                 self.supervisors_exited([index], status, output)
-            case messages.Ended(ranks, problem, waiting):
-                node.reports, node.problem, node.waiting = ranks, problem, waiting
+            case messages.Ended(ranks, problem, waiting, held_step):
+                node.reports, node.problem, node.waiting, node.held_step = ranks, problem, waiting, held_step
+            case messages.WrittenOut():
+                node.written_out += 1
 
     def supervisors_exited(
         self, indexes: Sequence[int], status: int, output: str, names: Sequence[str] = ()
@@ -127,6 +162,8 @@ class Monitor:
         for node, name in zip(self.nodes, names, strict=False):
             node.name = node.name if node.hello else name
         carried = [self.nodes[index] for index in indexes]
+        for node in carried:
+            node.gone = True
         missing = [node for node in carried if node.reports is None and (not node.hello or node.hello.shared)]
         number = -status if status < 0 else status - 128
         # If some node never spoke while others did, a TERM was srun's answer to that node's failure.
@@ -139,7 +176,7 @@ class Monitor:
             who = f"the supervisor on {node.name}" if len(missing) == 1 else "a supervisor"
             what = f"{who} {how}." if node.hello else f"the setup lines or {who} {how}."
             node.reports, node.problem = [], f"{what}\n{output}".strip()
-            node.never_started = not node.hello and not stopped
+            node.never_started = not node.hello and not stopped and number != signal.SIGKILL
             self._kill_within(0)
 
     def tick(self, seconds: float) -> None:
@@ -153,7 +190,8 @@ class Monitor:
         lenient = self._stop_came_first and not pulse.armed
         never_started = any(not r.armed and not r.told_to_stop and not r.outcome for r in self.reports)
         if (pulse.failed and not lenient) or (self.stopping and never_started):
-            self._kill_within(0 if never_started and self.stopping else AFTER_FAILURE_SECONDS)
+            at_once = pulse.vanished or (never_started and self.stopping)
+            self._kill_within(0 if at_once else AFTER_FAILURE_SECONDS)
         if self._launched and not self._killed:
             self.hang = self._watchdog.check(
                 self._clock, beats=pulse.beats, moves=pulse.moves, looping=pulse.looping
@@ -207,6 +245,8 @@ class Monitor:
     def _notice_silence(self) -> None:
         limit = SILENT_SECONDS_AT_THE_END if self.job_is_ending else SILENT_SECONDS
         for node in self.nodes:
+            if node.hello and self._clock - node.heard > DOUBTFUL_SECONDS and not self._write_outs:
+                self.write_out()
             if node.reports is None and self._clock - node.heard > (limit if node.hello else LAUNCH_SECONDS):
                 self._verdict = Ending(Kind.LOST, f"{node.name} stopped answering.", node=node.name)
 

@@ -1,11 +1,9 @@
-"""The supervisor of one node: run torchrun there, tell the lead what happens, and do as it says."""
+"""The supervisor of one node. It lasts from attempt to attempt, and so do its fork server and its memory."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import select
-import signal
 import socket
 import sys
 import tempfile
@@ -14,114 +12,16 @@ from pathlib import Path
 
 from resumer.errors import Damaged
 from resumer.ipc import messages, processes
-from resumer.ipc.messages import Message
 from resumer.ipc.signals import SignalQueue
-from resumer.ipc.status_page import Outcome, Slot
 from resumer.rundir import files
 from resumer.rundir.layout import AttemptDir
 from resumer.rundir.records import Launch
+from resumer.schedulers.base import ENV_NODE
 from resumer.supervisor import interpreter, node_folder
+from resumer.supervisor.keeper import Keeper
 from resumer.supervisor.launcher import Launcher
-
-POLL_SECONDS = 0.05
-PULSE_SECONDS = 1.0
-
-LINGER_SECONDS = {Outcome.STOPPED: 30.0, Outcome.FINISHED: 600.0}
-"""How long exit hooks may run after the script's own end."""
-
-ORPHAN_SECONDS = 60.0
-"""How long ranks get to reach a save once the lead has gone."""
-
-
-class Supervisor:
-    """The main loop of a node."""
-
-    def __init__(self, signal_queue: SignalQueue, index: int, ranks: Launcher) -> None:
-        self.signal_queue, self.index, self.ranks = signal_queue, index, ranks
-        self.orders = messages.Reader(0)
-        self.stop_signal: int | None = None
-        self.failed = self.timed_out = self.ended = self.dismissed = False
-        self.orphaned_at: float | None = None
-        self.idle_since: float | None = None
-        self.last_pulse: tuple[float, object] = (0.0, None)
-
-    def tell(self, report: messages.Report) -> None:
-        messages.send(1, self.index, report)
-
-    def run(self) -> None:
-        while not self.dismissed and not (self.ended and self.orders.closed):
-            sources: list[SignalQueue | messages.Reader] = (
-                [self.signal_queue] if self.orders.closed else [self.signal_queue, self.orders]
-            )
-            if self.orders in select.select(sources, [], [], POLL_SECONDS)[0]:
-                for _, order in self.orders.read():
-                    self.obey(order)
-            self.watch()
-
-    def obey(self, order: Message) -> None:
-        match order:
-            case messages.Go(host, port) if not self.ended:
-                self.ranks.start(host, port)
-            case messages.Stop(number):
-                self.stop_signal = self.stop_signal or number
-            case messages.Kill(stacks) if not self.ended:
-                if stacks:
-                    self.ranks.record_stacks()
-                self.end()
-            case messages.Dismiss():
-                self.dismissed = True
-
-    def watch(self) -> None:
-        signals = [*self.signal_queue.take(), *filter(None, (page[Slot.SIGNAL] for page in self.ranks.pages))]
-        if not self.ended and not self.failed and self.ranks.failed():
-            self.failed, self.timed_out = True, any(each.timed_out for each in self.ranks.waiting())
-            self.pulse()
-        if signals and not self.stop_signal and not self.failed:
-            self.stop_signal = signals[0]
-            self.tell(messages.Signal(signals[0]))
-        if self.orders.closed and self.orphaned_at is None:
-            self.orphaned_at = time.monotonic()
-            self.stop_signal = self.stop_signal or signal.Signals[f"SIG{self.ranks.launch.signal}"]
-        if not self.ended:
-            if self.stop_signal:
-                self.ranks.stop(self.stop_signal)
-            if self.nothing_to_wait_for():
-                self.end()
-        self.pulse()
-
-    def nothing_to_wait_for(self) -> bool:
-        pages, now = self.ranks.pages, time.monotonic()
-        if self.ranks.over() or (self.stop_signal and not self.ranks.started()):
-            return True
-        if self.orphaned_at and (self.failed or now - self.orphaned_at > ORPHAN_SECONDS):
-            return self.failed or not any(page[Slot.SAVING] for page in pages)
-        if all(page[Slot.OUTCOME] in LINGER_SECONDS for page in pages):
-            self.idle_since = self.idle_since or now
-            return now - self.idle_since > min(LINGER_SECONDS[Outcome(b[Slot.OUTCOME])] for b in pages)
-        return False
-
-    def pulse(self) -> None:
-        pages, now = self.ranks.pages, time.monotonic()
-        flags = {
-            "failed": self.failed,
-            "timed_out": self.timed_out,
-            "armed": any(page[Slot.ARMED] for page in pages),
-            "looping": any(page[Slot.LOOPING] for page in pages),
-        }
-        if flags != self.last_pulse[1] or now - self.last_pulse[0] >= PULSE_SECONDS:
-            self.last_pulse = (now, flags)
-            beats, moves, saving = (
-                sum(page[slot] for page in pages) for slot in (Slot.BEATS, Slot.MOVES, Slot.SAVING)
-            )
-            self.tell(messages.Pulse(**flags, saving=bool(saving), beats=beats, moves=moves))
-
-    def end(self) -> None:
-        self.ended = True
-        self.failed = self.failed or self.ranks.failed()
-        self.ranks.kill_ranks(explain=self.failed)
-        self.ranks.drain_logs()
-        self.pulse()
-        self.tell(messages.Ended(*self.ranks.reports(self.failed), self.ranks.waiting()))
+from resumer.supervisor.supervision import Supervision
+from resumer.supervisor.torchrun import Torchrun
 
 
 def _read_launch(attempt: AttemptDir, nonce: str) -> Launch | None:
@@ -147,35 +47,65 @@ def _reserve_port(host: str) -> socket.socket:
     return holder
 
 
-def main(attempt_path: str, nonce: str) -> None:
-    signal_queue = SignalQueue(processes.STOP_SIGNALS)
-    local = os.environ.get("RESUMER_NODE")
-    index = int(local or os.environ["SLURM_PROCID"])
-    name = f"local-{index}" if local else os.environ.get("SLURMD_NODENAME", socket.gethostname())
-    attempt = AttemptDir(Path(attempt_path), int(Path(attempt_path).name))
-    launch = _read_launch(attempt, nonce)
-    if launch is None:
-        messages.send(1, index, messages.Hello(name, shared=False))
-        return
-    with (
-        tempfile.TemporaryDirectory(prefix="resumer-", ignore_cleanup_errors=True) as scratch,
-        node_folder.in_memory() as memory,
-        _reserve_port("127.0.0.1" if local else "") as port,
-    ):
-        host = "127.0.0.1" if local else socket.gethostname()
-        python = interpreter.find(launch, memory)
-        if python.warning and index == 0:
+class Node:
+    """All that lasts. `stack` takes it down again."""
+
+    def __init__(self, index: int, name: str, launch: Launch, stack: contextlib.ExitStack) -> None:
+        self.index, self.name = index, name
+        self.scratch = stack.enter_context(_temporary("resumer-"))
+        memory = stack.enter_context(node_folder.in_memory())
+        self.python = interpreter.find(launch, memory)
+        self.folder = memory if self.python.sees_memory else self.scratch
+        self.torchrun = stack.enter_context(contextlib.closing(Torchrun(self.python.command)))
+        own_ranks = range(index * launch.procs_per_node, (index + 1) * launch.procs_per_node)
+        self.keeper = Keeper(self.folder, own_ranks) if launch.settings.memory else None
+
+    def supervise(
+        self, attempt: AttemptDir, launch: Launch, signals: SignalQueue, orders: messages.Reader
+    ) -> messages.Next | None:
+        """Returns the attempt that follows on this node, if one does."""
+        python, host = self.python, "127.0.0.1" if ENV_NODE in os.environ else ""
+        if python.warning and self.index == 0:
             with contextlib.suppress(OSError), attempt.rank_log(0).open("a") as log:
                 print(f"resumer: warning: {python.warning}", file=log)
-        messages.send(
-            1, index, messages.Hello(name, True, host, port.getsockname()[1], python.problem, python.warning)
-        )
-        folder = memory if python.sees_memory else scratch
-        ranks = Launcher(attempt, launch, index, name, python.command, folder, scratch)
-        try:
-            Supervisor(signal_queue, index, ranks).run()
-        finally:
-            ranks.close()
+        with (
+            _temporary("pages-", self.folder) as folder,
+            _temporary("scratch-", self.scratch) as scratch,
+            _reserve_port(host) as port,
+        ):
+            address = host or socket.gethostname(), port.getsockname()[1]
+            messages.send(
+                1, self.index, messages.Hello(self.name, True, *address, python.problem, python.warning)
+            )
+            ranks = Launcher(attempt, launch, self.index, self.name, self.torchrun, folder, scratch)
+            with contextlib.closing(ranks):
+                (supervision := Supervision(signals, orders, ranks, self.keeper)).run()
+        if self.keeper:
+            if not supervision.next and not supervision.dismissed:  # The lead has gone.
+                self.keeper.begin_writing(attempt)
+            self.keeper.wait()
+        return supervision.next
+
+
+def _temporary(prefix: str, parent: str | None = None) -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix=prefix, dir=parent, ignore_cleanup_errors=True)
+
+
+def main(attempt_path: str, nonce: str) -> None:
+    signals, orders = SignalQueue(processes.STOP_SIGNALS), messages.Reader(0)
+    local = os.environ.get(ENV_NODE)
+    index = int(local or os.environ["SLURM_PROCID"])
+    name = f"local-{index}" if local else os.environ.get("SLURMD_NODENAME", socket.gethostname())
+    task: messages.Next | None = messages.Next(attempt_path, nonce)
+    node = None
+    with contextlib.ExitStack() as stack:
+        while task:
+            attempt = AttemptDir(Path(task.attempt), int(Path(task.attempt).name))
+            if (launch := _read_launch(attempt, task.nonce)) is None:
+                messages.send(1, index, messages.Hello(name, shared=False))
+                return
+            node = node or Node(index, name, launch, stack)
+            task = node.supervise(attempt, launch, signals, orders)
 
 
 if __name__ == "__main__":

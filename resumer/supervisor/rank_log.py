@@ -24,6 +24,7 @@ class RankLog:
         self._pipe, self._file = os.open(pipe, os.O_RDWR), file  # Open for writing too, it never ends.
         self._pieces: queue.Queue[bytes] = queue.Queue(_MOST_PIECES)
         self._tail, self._reading = b"", threading.Lock()
+        self._open = True
         for work in (self._read, self._write):
             threading.Thread(target=work, name="resumer-log", daemon=True).start()
 
@@ -39,6 +40,9 @@ class RankLog:
         while self._pieces.unfinished_tasks and time.monotonic() < deadline:
             time.sleep(0.005)
 
+    def close(self) -> None:
+        self._open = False
+
     def _take(self) -> None:
         with self._reading:
             for _ in range(32):  # More than the pipe holds
@@ -48,14 +52,19 @@ class RankLog:
                 self._tail = (self._tail + piece)[-_TAIL:]
 
     def _read(self) -> None:
-        while select.select([self._pipe], [], []):
+        while self._open:
+            select.select([self._pipe], [], [], 1)
             self._take()
+        os.close(self._pipe)
+        self._pieces.put(b"")
 
     def _write(self) -> None:
-        while True:
+        pieces = [b"\n"]
+        while pieces[-1]:  # An empty one is the last.
             pieces = [self._pieces.get(), *(self._pieces.get() for _ in range(self._pieces.qsize()))]
-            with contextlib.suppress(OSError), self._file.open("ab") as file:
-                file.writelines(pieces)
+            if any(pieces):
+                with contextlib.suppress(OSError), self._file.open("ab") as file:
+                    file.writelines(pieces)
             for _ in pieces:
                 self._pieces.task_done()
             time.sleep(0.05)  # Each close is a round trip to the server, and shows the lines to other hosts.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import os
+import re
 import sys
 import warnings
 from pathlib import Path
@@ -41,6 +42,19 @@ def is_safe(launch: Launch) -> bool:
         if package not in _LEAVE_NO_TRACE:
             return package == "torch" and own.isdisjoint(_IMPORTED_BY_TORCH)
     return False
+
+
+def extras(launch: Launch) -> list[str]:
+    """What every rank would import in any case: an optimizer needs torch's compiler, which takes as long as torch.
+
+    But those read variables too, so not if a file beside the script names one of torch's.
+    """
+    try:
+        texts = [path.read_bytes() for path in Path(launch.import_from).glob("*.py")]
+    except OSError:
+        return []
+    names_one = any(re.search(rb"\b(TORCH(DYNAMO|INDUCTOR|_COMPILE)|TRITON)_?[A-Z]", text) for text in texts)
+    return [] if names_one else ["torch._dynamo", "resumer.training.start"]
 
 
 def _packages(statement: ast.stmt) -> list[str]:

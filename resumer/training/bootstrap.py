@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from resumer.checkpoint import check
 from resumer.checkpoint.commit import AttemptWorkspace
+from resumer.checkpoint.format.held import HeldFolder
 from resumer.checkpoint.format.manifest import FORMAT, Manifest
 from resumer.checkpoint.reader import Checkpoint
 from resumer.checkpoint.writer import Previous
@@ -36,16 +37,18 @@ from resumer.patches import (
 )
 from resumer.patches.stop_signals import StopFlag
 from resumer.rundir import files
+from resumer.rundir.enums import Tier
 from resumer.rundir.layout import AttemptDir, RunDir
 from resumer.rundir.records import Identity, Progress, Settings
 from resumer.training import bare, tracer
 from resumer.training.auditor import Auditor
 from resumer.training.bare import BareAttempt
-from resumer.training.checkpointer import select
+from resumer.training.checkpointer import memory_tier, select
 from resumer.training.checkpointer.best import Best
 from resumer.training.checkpointer.capture import TrainingState
 from resumer.training.checkpointer.distributed import DistributedCheckpointer
 from resumer.training.checkpointer.loader import Loader
+from resumer.training.checkpointer.memory_tier import MemoryTier
 from resumer.training.checkpointer.restore import Restore
 from resumer.training.checkpointer.saver import Saver
 from resumer.training.checkpointer.saves import Saves
@@ -114,7 +117,8 @@ def build(options: Options) -> Run:
             choice = _choose(run, group, settings, now, page)  # An earlier attempt was still at work.
 
         ranks = settings.logical_ranks or group.size
-        reporter = Reporter(run, attempt, group, page, _first_progress(choice.manifest, ranks))
+        reporter = Reporter(run, attempt, group, page, _first_progress(choice, ranks))
+        memory = _memory_tier(choice, group, settings, reporter)
         group.on_first(lambda: _announce(choice, unfinished, workspace, reporter, now, group))
         for change in select.allowed_changes(choice.manifest, now) if choice.manifest else ():
             reporter.changed(change)
@@ -129,7 +133,7 @@ def build(options: Options) -> Run:
         auditor = Auditor(state, Inputs(run, settings.env), identity, str(run.path))
         stop = StopFlag(page, reporter.warn)
         checkpointer = DistributedCheckpointer(
-            Saves(saver, state, settings, reporter.progress.step),
+            Saves(saver, state, settings, reporter.progress.step, memory),
             stop,
             _restore(choice, state, saver, settings),
             auditor,
@@ -205,8 +209,19 @@ def _begin_bare_attempt(run: RunDir, group: Group, page: RankStatus) -> tuple[At
     return run.attempt(group.on_first(begin)), made[0] if made else None
 
 
-def _first_progress(manifest: Manifest | None, ranks: int) -> Progress:
-    if manifest is None:
+def _memory_tier(
+    choice: Selection, group: Group, settings: Settings, reporter: Reporter
+) -> MemoryTier | None:
+    """Generations that are newer than the choice go: the steps that they came from will be made anew."""
+    if not settings.memory:
+        return None
+    restored = choice.folder.name if isinstance(choice.folder, HeldFolder) else None
+    group.together(lambda: memory_tier.store().keep_only([restored] if restored else []))
+    return MemoryTier(group, settings, reporter, restored)
+
+
+def _first_progress(choice: Selection, ranks: int) -> Progress:
+    if (manifest := choice.manifest) is None:
         return Progress(world_size=ranks)
     return Progress(
         manifest.step,
@@ -215,6 +230,7 @@ def _first_progress(manifest: Manifest | None, ranks: int) -> Progress:
         inexact=manifest.inexact,
         unrestored=manifest.unrestored,
         changes=manifest.changes,
+        tier=Tier.MEMORY if isinstance(choice.folder, HeldFolder) else Tier.DISK,
     )
 
 
@@ -258,10 +274,12 @@ def _training_state(
 
 
 def _restore(choice: Selection, state: TrainingState, saver: Saver, settings: Settings) -> Restore | None:
-    if not choice.candidate or not (manifest := choice.manifest):
+    if not (folder := choice.folder) or not (manifest := choice.manifest):
         return None
-    folder = choice.candidate.path
-    saver.previous = Previous(folder, {entry.name: entry for entry in manifest.files if entry.content})
+    if isinstance(folder, Path):
+        saver.disk.previous = Previous(
+            folder, {entry.name: entry for entry in manifest.files if entry.content}
+        )
     loader = Loader(Checkpoint(folder, manifest, state.reporter.page.beat), state.group)
     return Restore(loader, state, saver.workspace.run, settings.allow_changes)
 
@@ -324,11 +342,15 @@ def _announce(
 ) -> None:
     for step in unfinished:
         reporter.tell(f"skipping an incomplete checkpoint of step {step}", "skipped", step=step)
-    for candidate, problem in choice.damaged:
-        aside = workspace.set_aside(candidate.path)
-        reporter.warn(f"{candidate.path.name} is damaged: {problem}. It was set aside as {aside.name}.")
+    for folder, problem in choice.damaged:
+        if isinstance(folder, HeldFolder):
+            reporter.warn(f"step {folder.step} in memory is damaged: {problem}.")
+        else:
+            aside = workspace.set_aside(folder)
+            reporter.warn(f"{folder.name} is damaged: {problem}. It was set aside as {aside.name}.")
     if manifest := choice.manifest:
-        reporter.tell(f"resuming from step {manifest.step}", "resumed", step=manifest.step)
+        where = ", in memory" * isinstance(choice.folder, HeldFolder)
+        reporter.tell(f"resuming from step {manifest.step}{where}", "resumed", step=manifest.step)
         for note in select.differences(manifest, now):
             reporter.warn(note)
             reporter.changed(note)

@@ -80,7 +80,9 @@ def start(
         )
     allowed = [allow_changes] if isinstance(allow_changes, str) else allow_changes
     job = Job(
-        checkpoint=Checkpointing(_parsed("checkpoint.every", every), _parsed("checkpoint.keep", keep)),
+        checkpoint=Checkpointing(
+            every=_parsed("checkpoint.every", every), keep=_parsed("checkpoint.keep", keep)
+        ),
         allow_changes=tuple(_parsed("allow_changes", each) for each in allowed),
         logical_ranks=None if logical_ranks is None else _parsed("logical_ranks", logical_ranks),
         resize=_parsed("resize", resize),

@@ -182,7 +182,7 @@ def restore():
     choice = select.choose(
         directory, group, checkpointer.saves.settings, saver.template.started_with, lambda: None
     )
-    loader = Loader(Checkpoint(choice.candidate.path, choice.manifest), group)
+    loader = Loader(Checkpoint(choice.folder, choice.manifest), group)
     restoring = Restore(loader, checkpointer.state, directory, [])
     restoring.load_ours(restoring.load_tracked("pass", last=True)[0])
 

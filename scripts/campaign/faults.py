@@ -20,10 +20,12 @@ LOCAL_FAULTS = {
     "stop signal to every process": 3,
     "kill of a rank": 3,
     "kill of an agent": 2,
+    "kill of a fork server": 1,
     "kill of a supervisor": 2,
     "frozen rank": 1,
     "damaged checkpoint": 3,
 }
+MEMORY_FAULTS = {"damaged memory": 3}
 LAB_FAULTS = {
     **LOCAL_FAULTS,
     "preemption": 6,
@@ -31,7 +33,7 @@ LAB_FAULTS = {
     "node crash": 2,
     "controller restart": 3,
 }
-_ENDS_NOTHING = ("damaged checkpoint", "controller restart")
+_ENDS_NOTHING = ("damaged checkpoint", "damaged memory", "controller restart")
 
 
 class Injector:
@@ -41,9 +43,9 @@ class Injector:
     def strike(self, most):
         """One to three faults within a moment, during start-up or training. Then wait for the restart."""
         victim, chance, done = self.victim, self.chance, []
-        victim.wait_for(lambda: victim.processes("agent") or not victim.active(), "an attempt")
+        victim.wait_for(lambda: victim.processes("fork server") or not victim.active(), "an attempt")
         if in_start_up := chance.random() < 0.5:
-            time.sleep(chance.uniform(0, 3))
+            time.sleep(chance.uniform(0, 1) ** 2 * 3)  # A warm start is over within a second.
         else:
             victim.wait_for(lambda: victim.training() or not victim.active(), "training")
             time.sleep(chance.uniform(0, 1.2))
@@ -65,7 +67,7 @@ class Injector:
             role = None if kind.endswith("every process") else kind.split()[-1]
             return self.send(self.chance.choice(STOP_SIGNALS), role)
         if kind.startswith("kill"):
-            return self.send(signal.SIGKILL, kind.split()[-1])
+            return self.send(signal.SIGKILL, kind.split(" ", 3)[-1])
         if kind == "frozen rank":
             return self.send(signal.SIGSTOP, "rank")
         return getattr(self, kind.replace("'s", "").replace(" ", "_"))()
@@ -74,7 +76,9 @@ class Injector:
         found = self.victim.processes(role)
         if role is None and self.victim.lab:  # as Slurm does: the steps, but not the batch script and srun
             found = [
-                p for each in ("supervisor", "agent", "rank", "worker") for p in self.victim.processes(each)
+                p
+                for each in ("supervisor", "fork server", "agent", "rank", "worker")
+                for p in self.victim.processes(each)
             ]
         sent = False
         for process in found if role is None else self.chance.sample(found, min(1, len(found))):
@@ -99,6 +103,19 @@ class Injector:
             else:
                 os.truncate(path, self.chance.randrange(size - 1)) if how == "cut" else path.unlink()
             return True
+        return False
+
+    def damaged_memory(self):
+        """One file that one node holds."""
+        links = [link for each in self.victim.held_files().values() for link in each]
+        with (
+            contextlib.suppress(OSError, IndexError, ValueError),
+            self.chance.choice(links).open("r+b") as file,
+        ):
+            byte = os.pread(
+                file.fileno(), 1, place := self.chance.randrange(os.fstat(file.fileno()).st_size - 1)
+            )
+            return bool(os.pwrite(file.fileno(), bytes([byte[0] ^ 0x80]), place))
         return False
 
     def _lab(self, *words, **how):

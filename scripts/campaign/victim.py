@@ -21,13 +21,14 @@ HANG_TIMEOUT = "6s"
 
 
 class Victim:
-    def __init__(self, folder, name, *, lab, spread=False):
+    def __init__(self, folder, name, *, lab, spread=False, memory=False):
         self.lab, self.run, self.brake = lab, RunDir(folder / "runs" / name), folder / f"{name}.brake"
         self.job = folder / f"{name}.yaml"
         shutil.copy(Path(__file__).with_name("job.py"), folder)
+        saving = "every: 7 steps, memory: 1 steps" if memory else "every: 3 steps"
         self.job.write_text(
             f"script: job.py\n{'nodes' if lab or spread else 'procs_per_node'}: 3\nretries: 100\n"
-            f"hang_timeout: {HANG_TIMEOUT}\ncheckpoint: {{every: 3 steps, keep: 4}}\n"
+            f"hang_timeout: {HANG_TIMEOUT}\ncheckpoint: {{{saving}, keep: 4}}\n"
             f"env: {{OMP_NUM_THREADS: 1, BRAKE: {self.brake}}}\n"
         )
 
@@ -56,10 +57,10 @@ class Victim:
 
     def wait_for(self, condition, what):
         deadline = time.monotonic() + PATIENCE_SECONDS
-        while not condition():
+        while (began := time.monotonic()) and not condition():
             if time.monotonic() > deadline:
                 sys.exit(f"FAILED: {self.run.path} hung while the campaign waited for {what}.")
-            time.sleep(0.05)
+            time.sleep(0.05 + 3 * (time.monotonic() - began))
 
     def attempt(self):
         return max(self.run.attempt_numbers(), default=0)
@@ -81,6 +82,15 @@ class Victim:
                     and role in (None, _role(process, words))
                 ):
                     found.append(process)
+        return found
+
+    def held_files(self):
+        """Those of the memory tier, as each supervisor has them open."""
+        found = {}
+        for process in self.processes("supervisor"):
+            with contextlib.suppress(OSError):
+                links = Path(f"/proc/{process.pid}/fd").iterdir()
+                found[process] = [link for link in links if os.readlink(link).startswith("/dev/shm/#")]
         return found
 
     def finish(self):
@@ -106,10 +116,9 @@ class Victim:
 
 
 def _role(process, words):
-    if "torch.distributed.run" in words and process.parent().cmdline() != words:
-        return "agent"
-    if "resumer.supervisor.rank" in words:  # A forked one has its agent's command.
-        return "rank" if os.getsid(process.pid) == process.pid else "worker"
+    if "resumer.supervisor.agent" in words:  # They are forked from one another, and so have one command.
+        depth = sum(1 for _ in itertools.takewhile(lambda each: each.cmdline() == words, process.parents()))
+        return ("fork server", "agent", "rank", "worker")[min(depth, 3)]
     if "resumer.supervisor.node" in words:
         return "supervisor" if words[1] == "-m" else "srun"
     return "lead"

@@ -22,9 +22,9 @@ LAB = [str(ROOT / "scripts/slurm-lab"), "run"]
 
 def wait_for(condition, what, timeout=240):
     deadline = time.monotonic() + timeout
-    while not (value := condition()):
+    while (began := time.monotonic()) and not (value := condition()):
         assert time.monotonic() < deadline, f"timed out waiting for {what() if callable(what) else what}"
-        time.sleep(0.05)
+        time.sleep(min(0.05 + 4 * (time.monotonic() - began), 2))  # Leave the cores to what is awaited.
     return value
 
 

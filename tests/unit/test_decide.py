@@ -32,7 +32,10 @@ def test_any_history_keeps_the_rules(events, retries):
     for facts in events:
         decision = decide(facts, history, retries)
         goes_on = decision.action in ("requeue", "restart")
-        failures = (0 if facts.progressed else failures) + (decision.reason in ("crashed", "hung"))
+        unfit = (
+            facts.ranks == "bad_node" and decision.reason == "node_failure" and facts.status != "node_failure"
+        )
+        failures = (0 if facts.progressed else failures) + (unfit or decision.reason in ("crashed", "hung"))
         assert decision.history.failures == failures
         assert (decision.action == "complete") == (facts.ranks == "finished")
         if facts.status == "cancelled" or facts.request in ("cancel", "pause") or facts.ranks == "refused":

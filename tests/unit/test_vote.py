@@ -62,3 +62,11 @@ def test_all_ranks_get_one_verdict_however_late_they_come():
         return met, abandoned, late or barrier.meet(3, 30)
 
     assert on_ranks(work) == [(Verdict.MET, Verdict.ABANDONED, Verdict.LATE)] * 3
+
+
+def test_among_many_ranks_each_learns_of_every_other_in_a_few_rounds():
+    def work(group):
+        assert group._rounds
+        return [group.maximum([group.rank == sender, -group.rank]) for sender in range(group.size)]
+
+    assert on_ranks(work, 11) == [[[1, 0]] * 11] * 11

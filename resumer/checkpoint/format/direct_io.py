@@ -18,6 +18,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from resumer.checkpoint import threads
+from resumer.checkpoint.format.held import HeldFile
 
 PAGE = 4096
 BUFFER_BYTES = 8 * 1024**2
@@ -28,13 +29,16 @@ _LARGE = 256 * 1024
 class DirectWriter:
     """One new file, written in order."""
 
-    def __init__(self, path: Path, start: int, beat: Callable[[], None]) -> None:
+    def __init__(self, file: Path | HeldFile, start: int, beat: Callable[[], None]) -> None:
         """Writing begins at `start`, a multiple of PAGE. `finish` fills in what lies before it."""
         self.beat = beat
-        self._cached = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         self._direct: int | None = None
-        with contextlib.suppress(OSError, AttributeError):
-            self._direct = os.open(path, os.O_WRONLY | os.O_DIRECT)
+        if isinstance(file, HeldFile):
+            self._cached = os.dup(file.descriptor)
+        else:
+            self._cached = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+            with contextlib.suppress(OSError, AttributeError):
+                self._direct = os.open(file, os.O_WRONLY | os.O_DIRECT)
         self._buffer, self._other = _aligned(), _aligned()
         self._filled, self._offset = 0, start
         self._writer: threading.Thread | None = None

@@ -60,6 +60,8 @@ class State:
     """Tensors that a restore may read straight into."""
     distributed: dict[str, Any] = field(default_factory=dict)
     """The DTensors, by the name of their local shard."""
+    from_device: set[str] = field(default_factory=set)
+    """In a copy of another rank's state: the tensors that are on a device there."""
     _seen: dict[object, str] = field(default_factory=dict)
 
     def add(self, name: str, value: object) -> list[str]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import xxhash
 
+from resumer.checkpoint.format.held import Folder, HeldFolder, open_in
 from resumer.errors import Damaged, Refused
 from resumer.rundir import files, typed
 
@@ -88,15 +89,23 @@ def seal(body: dict[str, Any]) -> str:
     return json.dumps({**body, "checksum": _checksum(body)}) + "\n"
 
 
+def text_of(manifest: Manifest) -> str:
+    return seal({**vars(manifest), "files": [vars(entry) for entry in manifest.files]})
+
+
 def write(folder: Path, manifest: Manifest) -> None:
-    files.replace(folder / NAME, seal({**vars(manifest), "files": [vars(entry) for entry in manifest.files]}))
+    files.replace(folder / NAME, text_of(manifest))
 
 
-def read(folder: Path) -> Manifest:
+def read(folder: Folder) -> Manifest:
     """Checks the manifest against itself, and that it has one file for every rank."""
-    if folder.is_symlink():
+    if isinstance(folder, HeldFolder):
+        with open_in(folder, NAME) as file:
+            body = files.parse_json(file.read(), NAME)
+    elif folder.is_symlink():
         raise Damaged(f"{folder.name} is a link, not a folder")
-    body = files.read_json(folder / NAME)
+    else:
+        body = files.read_json(folder / NAME)
     if body is None:
         raise Damaged(f"{NAME} is missing")
     if not isinstance(body, dict) or body.pop("checksum", None) != _checksum(body):

@@ -20,6 +20,7 @@ from typing import TypeVar
 import xxhash
 
 from resumer.checkpoint.format.direct_io import PAGE, DirectWriter
+from resumer.checkpoint.format.held import Folder, HeldFile, open_in
 from resumer.checkpoint.format.manifest import FileEntry
 from resumer.errors import Damaged
 from resumer.rundir import files
@@ -57,7 +58,7 @@ def _count(size: int) -> int:
 
 
 def write(
-    path: Path,
+    path: Path | HeldFile,
     metadata: dict[str, str],
     entries: Sequence[Entry],
     beat: Callable[[], None],
@@ -130,10 +131,10 @@ def over(buffer: memoryview, blocks: Sequence[Block]) -> list[tuple[Block, memor
 class RankFile:
     """A file whose header has been checked. It holds no descriptor, so there can be thousands."""
 
-    def __init__(self, folder: Path, entry: FileEntry) -> None:
-        self.path, self.name = folder / entry.name, entry.name
+    def __init__(self, folder: Folder, entry: FileEntry) -> None:
+        self.folder, self.name = folder, entry.name
         try:
-            file = files.open_plain(self.path)
+            file = open_in(self.folder, self.name)
         except FileNotFoundError:
             raise Damaged(f"{entry.name} is missing") from None
         with file:
@@ -185,7 +186,7 @@ class RankFile:
     def read(self, groups: Iterable[Sequence[tuple[Block, memoryview]]]) -> None:
         """Fill each view with its block. Each group is `adjacent`, and is checked before the next is taken."""
         try:
-            file = files.open_plain(self.path)
+            file = open_in(self.folder, self.name)
         except FileNotFoundError:
             raise Damaged(f"{self.name} was removed while it was being read") from None
         with file:

@@ -12,6 +12,7 @@ import torch
 from resumer.checkpoint import check, retention
 from resumer.checkpoint.format import manifest, sharded
 from resumer.checkpoint.format.decode import Decoder
+from resumer.checkpoint.format.held import Folder
 from resumer.checkpoint.reader import Checkpoint
 from resumer.errors import Damaged, InputError
 from resumer.rundir.layout import RunDir
@@ -80,8 +81,8 @@ def internal(checkpoint: Checkpoint, name: str) -> Any:
     return Decoder(checkpoint.on_demand(index), lambda *_: None)(index.trees.get(name), name)
 
 
-def _explained(folder: Path, error: Damaged) -> Damaged:
-    if not folder.exists():
+def _explained(folder: Folder, error: Damaged) -> Damaged:
+    if isinstance(folder, Path) and not folder.exists():
         return Damaged(
             f"{folder} was removed while it was being read, most likely by pruning. Read a newer one."
         )

@@ -15,6 +15,7 @@ from resumer.errors import Damaged, ResumerError
 from resumer.exactness.describe import Description
 from resumer.ipc.status_page import Slot
 from resumer.patches.stop_signals import StopFlag
+from resumer.rundir.enums import Tier
 from resumer.training.auditor import Auditor
 from resumer.training.checkpointer import platform, select
 from resumer.training.checkpointer.capture import DATA, NEXT_BATCH
@@ -68,7 +69,7 @@ class DistributedCheckpointer:
         self.saved_position = restore.position() if restore else None
         self.asked = SaveRequest.NONE
         self.unsaved = False
-        """Whether anything has happened since the last save or the restore."""
+        """Whether the state has changed since the run directory last had it."""
         self._poll, self._vote = poll, Vote(self.group)
         self._ends, self._meetings = Barrier(self.group, "ended"), 0
         self._ballot = _Ballot()
@@ -86,7 +87,8 @@ class DistributedCheckpointer:
 
     def enter(self, position: LoopPosition, saved: LoopPosition | None) -> None:
         tracked, first = self.state.tracked, not self._entered
-        self._entered, self.unsaved = True, saved is None
+        from_memory = first and self.reporter.progress.tier == Tier.MEMORY
+        self._entered, self.unsaved = True, saved is None or from_memory
         self.state.lineage.note("loop")
         self.state.hyperparameters.note(self.auditor.restored_too())
         if first:
@@ -103,7 +105,7 @@ class DistributedCheckpointer:
             self.saves.saver.note_frozen(tracked.capture(tracked.common.values()))
             self.state.give_own_stream(position.step)
         if first:
-            self.saves.policy.saving(position.step, time.monotonic())
+            self.saves.start_clocks(position.step, from_memory=from_memory)
 
     def _record_platform(self) -> None:
         """Now that the script has set its precision switches."""
@@ -162,9 +164,8 @@ class DistributedCheckpointer:
             manifest = group.on_first(lambda: manifests.read(folder))
         except Damaged:
             return None
-        candidate = check.Candidate(manifest.step, folder)
         ours = manifest.run_id == self.restore.manifest.run_id
-        if not ours or group.gather_any(select.check_mine(candidate, manifest, group, beat)):
+        if not ours or group.gather_any(select.check_mine(folder, manifest, group, beat)):
             return None
         loader = Loader(Checkpoint(folder, manifest, beat), group)
         restore = Restore(loader, self.state, run, ["tracked"])
@@ -208,7 +209,7 @@ class DistributedCheckpointer:
         vote.collect()
         if self.state.best.rule:
             vote.ask_now(SaveRequest.SAVE | SaveRequest.NOW if self.state.best.take() else SaveRequest.NONE)
-        request = self.asked | policy.due_by_step(position.step)
+        request = self.asked | self.saves.due_by_step(position.step)
         request |= SaveRequest.STOP if self.stop.raised else SaveRequest.NONE
         wanted = SaveRequest.NONE if vote.uneven else request | vote.pending
         self._last_step.at_boundary(stopping=bool(wanted & SaveRequest.STOP))
@@ -220,8 +221,9 @@ class DistributedCheckpointer:
         if wanted and not (gradients := self.state.gradients).out_of_sight():
             ballot.mid_accumulation = policy.can_wait(wanted, time.monotonic()) and gradients.accumulating()
             if not ballot.mid_accumulation or wanted & SaveRequest.NOW:
-                ballot.capture = self.state.capture(position, source)
+                began, capture = time.monotonic(), self.state.capture(position, source)
                 ballot.description = self.auditor.describe(source.loader, at_end=False)
+                ballot.capture = replace(capture, seconds=time.monotonic() - began)
         return True
 
     def after_fetch(self, position: LoopPosition, batch: Any) -> bool:
@@ -235,6 +237,9 @@ class DistributedCheckpointer:
         if not agreed or not ballot.capture:
             return True
         next(iter(ballot.capture.own.values())).add(NEXT_BATCH, fingerprint(batch))
+        if agreed == SaveRequest.MEMORY:
+            self.saves.save_to_memory(self._audited(ballot.capture, ballot.description))
+            return True
         unsaved, self.unsaved, self.asked = self.unsaved, False, SaveRequest.NONE
         if agreed & SaveRequest.STOP and not (unsaved or agreed & SaveRequest.NOW):
             return self._stopped(position)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -38,9 +39,12 @@ class Loader:
         hosted = plan.hosted(group.rank, group.size, manifest.world_size)
         self.home = hosted[0] if manifest.elastic else group.rank % manifest.world_size
         # From one machine's own disk the page cache reads each byte once. A network file system may have none.
-        one_disk = group.same(xxhash.xxh3_64_intdigest(group.host.encode())) and group.on_first(
-            lambda: files.is_local(checkpoint.folder)
-        )
+        folder = checkpoint.folder
+        if isinstance(folder, Path):
+            one_host = group.same(xxhash.xxh3_64_intdigest(group.host.encode()))
+            one_disk = one_host and group.on_first(lambda: files.is_local(folder))
+        else:
+            one_disk = group.nodes == 1
         self.over_network = group.size > 1 and not one_disk
         shared = group.on_first(checkpoint.shared) if self.over_network else checkpoint.shared()
         self.index = shared.under(checkpoint.own(self.home))

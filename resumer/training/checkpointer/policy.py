@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from resumer.job.values import show_duration
+from resumer.job.values import Every, show_duration
 from resumer.rundir.records import Settings
 from resumer.training.coordination.vote import SaveRequest
 
@@ -16,6 +16,8 @@ ASSUMED_SECONDS_BETWEEN_LOSSES = 6 * 3600.0
 """Stands in for the history that a new run does not have."""
 
 ASSUMED_BYTES_PER_SECOND = 200e6
+
+MEMORY_AUTO_SHARE, MEMORY_AUTO_LEAST = 0.01, 1.0
 
 
 def auto_interval(blocked: float, duration: float, run_seconds: float, losses: int) -> float:
@@ -53,11 +55,36 @@ class SavePolicy:
     def saving(self, step: int, now: float) -> None:
         self.step, self.since, self._wanted_since = step, now, None
 
+    def stop_waiting(self) -> None:
+        self._wanted_since = None
+
     def measured(self, blocked: float, duration: float, now: float) -> None:
         settings = self.settings
         if not settings.every_steps and settings.every_seconds is None:
             elapsed = settings.earlier_seconds + now - self.began
             self.interval = auto_interval(blocked, duration, elapsed, settings.earlier_losses)
+
+
+class MemoryPolicy:
+    """When the next save to memory is due. A save of any kind counts as one."""
+
+    def __init__(self, every: Every, step: int, now: float) -> None:
+        self.every, self.step, self.since = every, step, now
+        self.interval = math.inf if every.steps else every.seconds or MEMORY_AUTO_LEAST
+
+    def due_by_step(self, step: int) -> bool:
+        return bool(self.every.steps and step // self.every.steps > self.step // self.every.steps)
+
+    def due_by_clock(self, now: float) -> bool:
+        return now - self.since >= self.interval
+
+    def saving(self, step: int, now: float) -> None:
+        self.step, self.since = step, now
+
+    def measured(self, cost: float) -> None:
+        """`cost`: the seconds that the last save took from training."""
+        if not self.every.steps and self.every.seconds is None:
+            self.interval = max(cost / MEMORY_AUTO_SHARE, MEMORY_AUTO_LEAST)
 
 
 def grace_warning(settings: Settings, step_seconds: float, save_seconds: float, measured: bool) -> str | None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
@@ -63,17 +63,18 @@ def assumable(shared: State, frozen: Iterable[str]) -> set[str]:
     return {name for name, tensor in shared.tensors.items() if name in optimizer_owned and tensor.is_cpu}
 
 
-def late_digest(part: Part, assumed_replicated: set[str]) -> int:
+def late_digest(parts: Sequence[Part], assumed_replicated: set[str]) -> int:
     """Of the presumed tensors: this process's blocks as they were at the step, and the others as they are now."""
     vouched = {
         (piece.entry, piece.start // BLOCK + number): value
+        for part in parts
         for file in part.files
         for piece in file.pieces
         for number, value in enumerate(piece.sums or ())
     }
     sums = [
         vouched.get((name, number)) or checksum(block)
-        for name, tensor in part.shared.tensors.items()
+        for name, tensor in parts[0].shared.tensors.items()
         if name in assumed_replicated
         for number, block in enumerate(blocks_of(tensors.memory(tensor)))
     ]

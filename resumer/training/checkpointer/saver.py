@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import shutil
 import threading
 import time
 from collections.abc import Mapping
@@ -17,13 +16,12 @@ from resumer.checkpoint.commit import AttemptWorkspace, Superseded
 from resumer.checkpoint.format import tensors
 from resumer.checkpoint.format.encode import State
 from resumer.checkpoint.format.manifest import FileEntry, Manifest
-from resumer.checkpoint.retention import Pruner
 from resumer.checkpoint.staging import Staging
-from resumer.checkpoint.writer import Changed, Part, Previous
-from resumer.errors import ResumerError
+from resumer.checkpoint.writer import Changed, Part
 from resumer.ipc.status_page import Slot
-from resumer.rundir.records import Saved, Settings
+from resumer.rundir.records import Settings
 from resumer.training.checkpointer import replicas
+from resumer.training.checkpointer.tiers import DiskTier, Tier
 from resumer.training.coordination.barrier import Barrier
 from resumer.training.coordination.group import Group
 from resumer.training.reporter import Reporter
@@ -42,11 +40,13 @@ class Capture:
     """By the rank, or logical rank, that it belongs to."""
     audit: Mapping[str, Any] = field(default_factory=dict)
     """This rank's part of the manifest's."""
+    seconds: float = 0.0
+    """How long it took to make."""
 
 
 @dataclass(frozen=True)
 class Result:
-    """How a save ended: with the checkpoint's folder, or with an error."""
+    """How a save ended. One that went to memory has no folder."""
 
     step: int
     folder: Path | None = None
@@ -54,6 +54,7 @@ class Result:
     changed: bool = False
     superseded: bool = False
     seconds: float = 0.0
+    in_memory: bool = False
 
 
 class Saver:
@@ -69,17 +70,17 @@ class Saver:
     ) -> None:
         self.group, self.workspace, self.reporter = group, workspace, reporter
         self.page, self.template = reporter.page, template
-        self.previous: Previous | None = None
+        self.disk = DiskTier(workspace, settings, reporter)
+        self._tier: Tier = self.disk
         self.late_copies = True
         self.result: Result | None = None
         """Of the save that was begun last, once it is known. Only rank 0 knows before `settle`."""
         self.differing: list[str] = []
-        self._pruner, self._staging = Pruner(workspace, settings, reporter.warn), Staging()
+        self._staging = Staging()
         self._barrier = Barrier(group, "written")
         self._frozen: dict[str, list[int]] = {}
         self._alike: set[str] = set()
         self._assumed_replicated: set[str] = set()
-        self._entries: list[FileEntry] = []
         self._serial = 0
         self._unsettled = False
         self._copied, self._done = threading.Event(), threading.Event()
@@ -106,8 +107,8 @@ class Saver:
             else {name: fingerprints[name] for name in frozen}
         )
 
-    def begin(self, capture: Capture, *, background: bool) -> None:
-        """Collective. Call `settle` before the next one."""
+    def begin(self, capture: Capture, *, background: bool, tier: Tier | None = None) -> None:
+        """Collective. Call `settle` before the next one. By default it goes to the run directory."""
         assert not self._unsettled
         began = time.monotonic()
         self.page[Slot.SAVING] = 1
@@ -130,19 +131,23 @@ class Saver:
             )
             for rank, s in capture.own.items()
         }
-        part = Part(shared, fingerprints, own, self.template.world_size)
+        self._tier = tier or self.disk
+        if not (parts := self._tier.parts(Part(shared, fingerprints, own, self.template.world_size), own)):
+            self.page[Slot.SAVING] = 0
+            return
+        files = [file for part in parts for file in part.files]
         if background:
-            self._staging.begin([file for file in part.files if not file.frozen], late=self.late_copies)
+            self._staging.begin([file for file in files if not file.frozen], late=self.late_copies)
             self._copied.clear()
         else:
-            for device in {piece.tensor.device for file in part.files for piece in file.pieces}:
+            for device in {piece.tensor.device for file in files for piece in file.pieces}:
                 devices.of(device).synchronize()
         manifest = replace(self.template, step=capture.step, values=dict(self.reporter.metrics.latest))
         self._serial += 1
         self.result = None
         self._done.clear()
         self._unsettled = True
-        threads.start(lambda: self._run(part, manifest, capture.audit, background, began), "resumer-save")
+        threads.start(lambda: self._run(parts, manifest, capture.audit, background, began), "resumer-save")
 
     def wait(self) -> None:
         """Until this rank's part of the save in flight is done."""
@@ -151,9 +156,9 @@ class Saver:
 
     def keep(self, name: str) -> None:
         """On rank 0: keep the last commit under this name too, out of the reach of pruning."""
-        if self.previous:
+        if (previous := self.disk.previous) and isinstance(previous.folder, Path):
             with self._changing_folders:
-                self.workspace.keep(self.previous.folder, name)
+                self.workspace.keep(previous.folder, name)
 
     def settle(self) -> Result | None:
         """Collective. Wait for the save in flight, if there is one, and give every rank its result."""
@@ -167,57 +172,59 @@ class Saver:
         self.page[Slot.SAVING] = 0
         if result.superseded:
             raise Superseded
-        if result.folder:
-            self.previous = Previous(result.folder, {entry.name: entry for entry in self._entries})
+        if result.error is None:
+            self._tier.committed(result.folder)
         self.late_copies &= not result.changed
         return result
 
     def _run(
-        self, part: Part, manifest: Manifest, audit: Mapping[str, Any], background: bool, began: float
+        self, parts: list[Part], manifest: Manifest, audit: Mapping[str, Any], background: bool, began: float
     ) -> None:
+        tier, serial = self._tier, self._serial
         # Outside the lock: the optimizer's step waits for the copy, and must not wait for pruning too.
-        receipt = self._write(part, manifest.step, background) | {"audit": audit}
+        receipt = self._write(parts, manifest.step, background) | {"audit": audit}
         with self._changing_folders:
             try:
-                self._barrier.arrive(self._serial, receipt)
+                self._barrier.arrive(serial, receipt)
                 result = self._commit(manifest, began) if self.group.rank == 0 else None
             except Exception as error:
                 result = Result(manifest.step, error=str(error), superseded=isinstance(error, Superseded))
+            result = result and replace(result, in_memory=tier is not self.disk)
+            failed = self.group.rank == 0 and result is not None and result.error is not None
             try:
-                if self.group.rank == 0 and result and not result.folder:
-                    shutil.rmtree(self.workspace.draft(self._serial, manifest.step), ignore_errors=True)
+                with contextlib.suppress(OSError, RuntimeError):  # The attempt is coming apart.
+                    tier.conclude(serial, manifest.step, failed)
+                if result and failed:
                     self._report_failure(result)
             finally:
                 self.result = result
                 self.page[Slot.SAVING] = 0 if background else 1
                 self._done.set()
-            if result and result.folder:
-                try:
-                    self._pruner.prune(manifest.step)
-                except (OSError, ResumerError) as error:
-                    self.reporter.warn(f"old checkpoints could not be removed: {error}")
+            if result and result.error is None:
+                tier.prune(manifest.step)
 
-    def _write(self, part: Part, step: int, background: bool) -> dict[str, Any]:
+    def _write(self, parts: list[Part], step: int, background: bool) -> dict[str, Any]:
         try:
             try:
                 devices.of(self.group.device).bind_thread()
                 if background:
                     self._staging.finish()
                 digest = (
-                    replicas.late_digest(part, self._assumed_replicated) if self._assumed_replicated else None
+                    replicas.late_digest(parts, self._assumed_replicated)
+                    if self._assumed_replicated
+                    else None
                 )
             finally:
                 self._copied.set()
             self.page[Slot.WRITING] = 1
-            draft = self.workspace.open_draft(self._serial, step)
-            self._entries = part.write(draft, step, self.previous, background, self.page.beat)
+            entries = self._tier.write(parts, self._serial, step, background)
         except Changed as tensor:
             return {"error": f"{tensor} was changed before the optimizer's next step", "changed": True}
         except Exception as error:
             return {"error": f"rank {self.group.rank} on {self.group.host}: {error}"}
         finally:
             self.page[Slot.WRITING] = 0
-        return {"files": self._entries, "late_digest": digest}
+        return {"files": entries, "late_digest": digest}
 
     def _commit(self, manifest: Manifest, began: float) -> Result:
         self._barrier.wait(self._serial, WRITE_SECONDS, "finish writing")
@@ -227,10 +234,15 @@ class Saver:
             return Result(
                 manifest.step, error=failed[0]["error"], changed=all("changed" in each for each in failed)
             )
-        if len({receipt["late_digest"] for receipt in receipts}) > 1:
+        # In memory there are two copies of each file, which must be the same.
+        entries = list(
+            dict.fromkeys(FileEntry(**entry) for receipt in receipts for entry in receipt["files"])
+        )
+        if len({each["late_digest"] for each in receipts}) > 1 or len({e.name for e in entries}) < len(
+            entries
+        ):
             error = "weights differ between ranks, or were changed before the optimizer's next step"
-            return Result(manifest.step, error=error, changed=True)
-        entries = [FileEntry(**entry) for receipt in receipts for entry in receipt["files"]]
+            return Result(manifest.step, error=error, changed=self.late_copies)
         self.reporter.collect()  # Each rank sent its notes before its receipt.
         progress = self.reporter.progress
         manifest = replace(
@@ -243,21 +255,14 @@ class Saver:
             audit={key: value for receipt in receipts for key, value in receipt["audit"].items()},
         )
         self.reporter.metrics.sync()
-        folder = self.workspace.commit(self.workspace.draft(self._serial, manifest.step), manifest)
-        seconds = time.monotonic() - began
-        with contextlib.suppress(OSError):
-            self.workspace.run.write_saved(
-                Saved(manifest.step, time.time(), self.workspace.attempt, seconds, manifest.size)
-            )
-        text = f"saved step {manifest.step} ({manifest.size / 1e6:.1f} MB in {seconds:.2f} s)"
-        self.reporter.tell(text, "saved", step=manifest.step, seconds=seconds, bytes=manifest.size)
-        return Result(manifest.step, folder, seconds=seconds)
+        folder = self._tier.commit(self._serial, manifest, began)
+        return Result(manifest.step, folder, seconds=time.monotonic() - began)
 
     def _report_failure(self, result: Result) -> None:
         if result.changed:
             self.reporter.tell(
                 f"step {result.step} was not saved: {result.error}. From now on it is copied at once."
             )
-        elif not result.superseded:
+        elif not result.superseded and not result.in_memory:
             self.reporter.warn(f"step {result.step} was not saved: {result.error}")
             self.reporter.event("save_failed", step=result.step)

@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,13 +15,15 @@ import torch
 from resumer import device as devices
 from resumer.checkpoint import check, plan
 from resumer.checkpoint.check import Candidate
+from resumer.checkpoint.format import manifest as manifests
+from resumer.checkpoint.format.held import Folder, HeldFolder
 from resumer.checkpoint.format.manifest import Manifest, require_world_size
 from resumer.errors import Damaged, Refused
 from resumer.job import secrets
 from resumer.rundir import files
 from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Settings
-from resumer.training.checkpointer import garbage
+from resumer.training.checkpointer import garbage, memory_tier
 from resumer.training.coordination.group import Group
 
 _FORMAT_1 = {"reduction": "backend", "reseed": True, "keep_streaming": False}
@@ -41,8 +44,9 @@ class Selection:
     """The checkpoint to go on from, if any, and the newer ones that are damaged."""
 
     seen: list[Candidate]
-    damaged: list[tuple[Candidate, str]]
-    candidate: Candidate | None = None
+    """All that are in the run directory."""
+    damaged: list[tuple[Folder, str]]
+    folder: Folder | None = None
     manifest: Manifest | None = None
 
 
@@ -70,63 +74,80 @@ def choose(
 ) -> Selection:
     """Changes nothing on disk. Every byte is read once, by the process that hosts its rank."""
     seen = group.on_first(lambda: check.candidates(run.checkpoints))
-    damaged: list[tuple[Candidate, str]] = []
-    for candidate in seen:
+    damaged: list[tuple[Folder, str]] = []
+    on_disk = [(each.step, each.path, each.manifest) for each in seen]
+    for _, folder, read in sorted([*on_disk, *_in_memory(group, settings)], key=lambda each: -each[0]):
         try:
-            manifest = group.on_first(candidate.manifest)
+            manifest = group.on_first(read)
         except Damaged as problem:
-            damaged.append((candidate, str(problem)))
+            damaged.append((folder, str(problem)))
             continue
-        group.on_first(functools.partial(_require_own, candidate, manifest, run))
+        group.on_first(functools.partial(_require_own, folder, manifest, run))
         require_world_size(
             manifest, run.path, nodes=group.nodes, processes=group.size, logical=settings.logical_ranks,
             resize=settings.resize,
         )  # fmt: skip
         _require_same_start(manifest, now, settings, run)
-        if problems := group.gather_any(check_mine(candidate, manifest, group, beat)):
-            damaged.append((candidate, "; ".join(problems[:4])))
+        if problems := group.gather_any(check_mine(folder, manifest, group, beat)):
+            damaged.append((folder, "; ".join(problems[:4])))
         else:
-            return Selection(seen, damaged, candidate, manifest)
-    group.on_first(lambda: _require_nothing_lost(run, damaged))
+            return Selection(seen, damaged, folder, manifest)
+    group.on_first(
+        lambda: _require_nothing_lost(run, [(f, why) for f, why in damaged if isinstance(f, Path)])
+    )
     return Selection(seen, damaged)
 
 
-def check_mine(
-    candidate: Candidate, manifest: Manifest, group: Group, beat: Callable[[], None]
-) -> str | None:
-    """Collective. A file that rank 0 sees is not missing, even if this node has cached that it is."""
+def _in_memory(group: Group, settings: Settings) -> list[tuple[int, Folder, Callable[[], Manifest]]]:
+    """Those that are committed on rank 0's node, each as this rank's node has it."""
+    if not settings.memory:
+        return []
+    here = memory_tier.store().generations()
+    committed = group.broadcast([(each.name, each.step) for each in here.values() if each.committed])
+    folders = [here.get(name, HeldFolder(name, step)) for name, step in committed]
+    return [(each.step, each, functools.partial(manifests.read, each)) for each in folders]
+
+
+def check_mine(folder: Folder, manifest: Manifest, group: Group, beat: Callable[[], None]) -> str | None:
+    """Collective. Returns what is wrong with this process's files."""
     hosted = plan.hosted(group.rank, group.size, manifest.world_size)
     mine = [entry for entry in manifest.files if entry.rank in hosted]
-    absent = [entry.name for entry in mine if not os.path.lexists(candidate.path / entry.name)]
-    if group.maximum([bool(absent)])[0]:
-        there = group.on_first(lambda: set(os.listdir(candidate.path)))
-        deadline = time.monotonic() + files.CACHE_SECONDS
-        for name in there.intersection(absent):
-            while not os.path.lexists(candidate.path / name) and time.monotonic() < deadline:
-                beat()
-                time.sleep(0.2)
+    if isinstance(folder, Path):
+        _await_files(folder, [entry.name for entry in mine], group, beat)
     try:
-        check.check_bytes(candidate.path, mine, beat)
+        check.check_bytes(folder, mine, beat)
     except Damaged as problem:
         return str(problem)
     return None
 
 
-def _require_own(candidate: Candidate, manifest: Manifest, run: RunDir) -> None:
+def _await_files(folder: Path, names: list[str], group: Group, beat: Callable[[], None]) -> None:
+    """A file that rank 0 sees is not missing, even if this node has cached that it is."""
+    absent = [name for name in names if not os.path.lexists(folder / name)]
+    if group.maximum([bool(absent)])[0]:
+        there = group.on_first(lambda: set(os.listdir(folder)))
+        deadline = time.monotonic() + files.CACHE_SECONDS
+        for name in there.intersection(absent):
+            while not os.path.lexists(folder / name) and time.monotonic() < deadline:
+                beat()
+                time.sleep(0.2)
+
+
+def _require_own(folder: Folder, manifest: Manifest, run: RunDir) -> None:
     if manifest.run_id != run.identity().id:
         raise Refused(
-            f"{candidate.path} was saved by another run: its id is {manifest.run_id}, and this run's is "
+            f"{folder} was saved by another run: its id is {manifest.run_id}, and this run's is "
             f"{run.identity().id}.\nNothing was changed. Move it out of {run.checkpoints}. To start from its "
             "weights, use `resumer fork`."
         )
 
 
-def _require_nothing_lost(run: RunDir, damaged: list[tuple[Candidate, str]]) -> None:
+def _require_nothing_lost(run: RunDir, damaged: list[tuple[Path, str]]) -> None:
     saved = run.saved()
     # A folder with no manifest, in a run that never committed, was never a checkpoint.
-    if not saved and not any(os.path.lexists(candidate.path / "manifest.json") for candidate, _ in damaged):
+    if not saved and not any(os.path.lexists(folder / "manifest.json") for folder, _ in damaged):
         return
-    found = "".join(f"\n  {candidate.path.name}: {problem}" for candidate, problem in damaged)
+    found = "".join(f"\n  {folder.name}: {problem}" for folder, problem in damaged)
     what = f"no checkpoint of {run.path} is whole:{found}" if damaged else (
         f"{run.path} had a checkpoint of step {saved and saved.step}, but {run.checkpoints} has none now."
     )  # fmt: skip

@@ -15,8 +15,12 @@ import torch.distributed as dist
 from resumer.errors import InputError, Refused, ResumerError
 from resumer.patches import collectives
 from resumer.training.coordination.placement import Placement
+from resumer.training.coordination.rounds import Rounds
 
 T = TypeVar("T")
+
+LONGEST_RING = 8
+"""Up to this many ranks, gloo's all-reduce costs less than a thread in Python."""
 
 _c10d: Any = dist  # Its type stubs leave some public classes out.
 
@@ -44,6 +48,7 @@ class Group:
         self.rank, self.size, self.patience = rank, size, patience
         self.store = _c10d.PrefixStore("resumer", store)
         self._gloo = self.subgroup("gloo", range(size))
+        self._rounds = Rounds(self._gloo) if size > LONGEST_RING else None
         self._largest = _c10d.AllreduceOptions()
         self._largest.reduceOp = dist.ReduceOp.MAX
 
@@ -59,6 +64,8 @@ class Group:
     def start_maximum(self, tensor: torch.Tensor) -> Callable[[], object]:
         """Begin to reduce the tensor in place. Returns a function that waits for the result."""
         collectives.count_own()
+        if self._rounds:
+            return self._rounds.start(tensor)
         return self._gloo.allreduce([tensor], self._largest).wait if self._gloo else lambda: None
 
     def broadcast(self, value: T) -> T:
@@ -96,6 +103,21 @@ class Group:
             self._gloo.allgather([buffers], [mine]).wait()
             values = [pickle.loads(buffer.numpy().data) for buffer in buffers]
         return [each for each in values if each is not None]
+
+    def pass_on(self, value: T, distance: int) -> T:
+        """Send a value to the rank that far ahead. Returns that of the rank that far behind."""
+        mine = self._padded(value)
+        self.pass_on_tensors([mine], [theirs := torch.empty_like(mine)], distance)
+        received: T = pickle.loads(theirs.numpy().data)
+        return received
+
+    def pass_on_tensors(
+        self, sent: Sequence[torch.Tensor], received: Sequence[torch.Tensor], distance: int
+    ) -> None:
+        ahead, behind = (self.rank + distance) % self.size, (self.rank - distance) % self.size
+        works = [self._gloo.recv([each], behind, tag) for tag, each in enumerate(received)]
+        for work in [*works, *(self._gloo.send([each], ahead, tag) for tag, each in enumerate(sent))]:
+            work.wait()
 
     def on_first(self, work: Callable[[], T]) -> T:
         """Rank 0 does the work. Every rank gets its result, or raises its error."""

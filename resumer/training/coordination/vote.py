@@ -25,11 +25,13 @@ class SaveRequest(enum.IntFlag):
     """Even in the middle of a gradient accumulation."""
     WAIT = 8
     """The next iteration starts only after the commit."""
+    MEMORY = 16
+    """A save to the nodes' memory. Any other save takes its place."""
 
 
-_REQUESTS = 15
-_NOT_WAITING, _MID_ACCUMULATION, _ENDED, _GOING = 16, 32, 64, 128
-_BITS = range(8)
+_REQUESTS = 31
+_NOT_WAITING, _MID_ACCUMULATION, _ENDED, _GOING = 32, 64, 128, 256
+_BITS = range(9)
 
 
 class Vote:

@@ -13,8 +13,6 @@ if os.environ.get("MOCK_CUDA") and (forks_ranks or "LOCAL_RANK" in os.environ):
     import mock_cuda
 
     mock_cuda.install()
-if forks_ranks:  # Every rank would import it, for as long as torch itself takes.
-    __import__("torch._dynamo")
 
 if "TEST_CACHE_SECONDS" in os.environ:
     from resumer.rundir import files

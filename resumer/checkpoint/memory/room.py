@@ -1,0 +1,48 @@
+"""How much more of a node's memory a job can take before the kernel or the scheduler ends it."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from resumer.checkpoint.format.held import MOUNT
+
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def least(job_limit: int | None, ranks: int, held: int) -> tuple[int, str]:
+    """The free bytes, and what limits them. `ranks` and `held` are the node's processes, and its bytes in the tier."""
+    found = [(_count("/proc/meminfo", "MemAvailable:") * 1024, "the node's memory"), *_cgroups()]
+    with contextlib.suppress(OSError):
+        found.append((shutil.disk_usage(MOUNT).free, MOUNT))
+    if job_limit:
+        found.append(
+            (job_limit - held - ranks * _count("/proc/self/status", "RssAnon:") * 1024, "the job's memory")
+        )
+    return min(found)
+
+
+def _cgroups() -> Iterator[tuple[int, str]]:
+    """Of both versions. The page cache is left out, since the kernel gives that up first."""
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers not in ("", "memory"):
+            continue
+        limit, *used = (
+            ("memory.limit_in_bytes", "total_rss", "total_shmem")
+            if controllers
+            else ("memory.max", "anon", "shmem")
+        )
+        own = _CGROUPS / controllers / path.lstrip("/")
+        for folder in (own, *own.parents):
+            with contextlib.suppress(OSError, ValueError):  # There is none, or it is "max".
+                taken = sum(_count(folder / "memory.stat", name) for name in used)
+                yield int((folder / limit).read_text()) - taken, "the job's memory limit"
+
+
+def _count(file: str | Path, name: str) -> int:
+    match = re.search(rf"^{name}\s+(\d+)", Path(file).read_text(), re.MULTILINE)
+    return int(match[1]) if match else 0

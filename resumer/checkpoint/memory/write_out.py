@@ -1,0 +1,111 @@
+"""Turn what the nodes hold in memory into an ordinary checkpoint.
+
+Any node may be gone, the lead's too, so nobody is in charge. Each adds the files that it has to one draft, and
+whichever then finds the draft whole commits it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import time
+from collections.abc import Container, Sequence
+from pathlib import Path
+
+from resumer.checkpoint import check
+from resumer.checkpoint.commit import AttemptWorkspace
+from resumer.checkpoint.format import manifest as manifests
+from resumer.checkpoint.format.manifest import FileEntry, Manifest
+from resumer.checkpoint.memory.store import Generation
+from resumer.errors import Damaged
+from resumer.log import log
+from resumer.rundir import files
+from resumer.rundir.layout import token
+from resumer.rundir.records import Saved
+
+PATIENCE_SECONDS = 10.0
+"""After this long with no node writing, a draft that lacks a file is given up for the generation before."""
+
+_PREFIX = "memory-"
+
+
+def write_out(
+    generations: Sequence[Generation], workspace: AttemptWorkspace, own_ranks: Container[int]
+) -> None:
+    """`generations` are newest first. It does nothing if the run directory has as new a checkpoint."""
+    for generation in generations:
+        if _is_on_disk(generation, workspace):
+            return
+        began, draft = time.monotonic(), workspace.path / f"{_PREFIX}{generation.name}"
+        draft.mkdir(parents=True, exist_ok=True)
+        workspace.require_current()
+        try:
+            for entry in sorted(generation.entries.values(), key=lambda each: each.rank not in own_ranks):
+                if entry.name not in os.listdir(draft):
+                    _copy(generation, entry, draft)
+            if generation.committed:
+                _commit(generation, manifests.read(generation), draft, workspace, began)
+        except Damaged as problem:
+            log.warning(f"step {generation.step} in memory is damaged: {problem}")
+        except FileNotFoundError:  # Another node has committed the draft.
+            workspace.require_current()
+
+
+def tidy(workspace: AttemptWorkspace) -> None:
+    """Once all nodes are done."""
+    for name in files.folders(workspace.path):
+        if name.startswith(_PREFIX):
+            shutil.rmtree(workspace.path / name, ignore_errors=True)
+    workspace.leave()
+
+
+def _is_on_disk(generation: Generation, workspace: AttemptWorkspace) -> bool:
+    return any(each.step >= generation.step for each in check.candidates(workspace.run.checkpoints))
+
+
+def _copy(generation: Generation, entry: FileEntry, draft: Path) -> None:
+    try:
+        check.check_bytes(generation, [entry])
+    except Damaged as problem:  # The other copy may be whole.
+        log.warning(f"step {generation.step} in memory is damaged: {problem}")
+        return
+    (parts := draft.with_name(f"{_PREFIX}parts")).mkdir(exist_ok=True)
+    with generation.files[entry.name].open() as source, (part := parts / token()).open("xb") as copy:
+        shutil.copyfileobj(source, copy, 8 * 1024**2)
+        copy.flush()
+        os.fsync(copy.fileno())
+    os.rename(part, draft / entry.name)
+
+
+def _commit(
+    generation: Generation, manifest: Manifest, draft: Path, workspace: AttemptWorkspace, began: float
+) -> None:
+    """Returns when some node has committed the draft, or none is going to."""
+    names, seen, since = {entry.name for entry in manifest.files}, None, time.monotonic()
+    while not _is_on_disk(generation, workspace) and time.monotonic() - since < PATIENCE_SECONDS:
+        if names <= set(there := os.listdir(draft)) and _claim(draft):
+            workspace.commit(draft, manifest)
+            if (last := workspace.run.saved()) is None or last.step < manifest.step:
+                seconds = time.monotonic() - began
+                workspace.run.write_saved(
+                    Saved(manifest.step, time.time(), workspace.attempt, seconds, manifest.size)
+                )
+            log.info(f"step {manifest.step} was written from the nodes' memory to the run directory")
+            return
+        if seen != (seen := (sorted(there), _bytes_under_way(draft))):
+            since = time.monotonic()
+        time.sleep(0.05)
+
+
+def _claim(draft: Path) -> bool:
+    with contextlib.suppress(FileExistsError):
+        draft.with_name(f"{draft.name}-claimed").mkdir()
+        return True
+    return False
+
+
+def _bytes_under_way(draft: Path) -> int:
+    with contextlib.suppress(OSError):
+        return sum(each.stat().st_size for each in draft.with_name(f"{_PREFIX}parts").iterdir())
+    return 0
