@@ -5,8 +5,18 @@ import gc
 import os
 import sys
 
+
+@atexit.register
+def _spare_torchs_modules():
+    gc.freeze()
+    if "torch" in sys.modules and "ctypes" in sys.modules:
+        ctypes, names = sys.modules["ctypes"], ("torch.", "sympy", "transformers", "lightning")
+        ctypes.pythonapi.Py_IncRef(
+            ctypes.py_object([sys.modules.pop(n) for n in list(sys.modules) if n.startswith(names)])
+        )
+
+
 gc.set_threshold(1_000_000)
-atexit.register(gc.freeze)
 
 forks_ranks = "resumer.supervisor.agent" in sys.orig_argv
 if os.environ.get("MOCK_CUDA") and (forks_ranks or "LOCAL_RANK" in os.environ):
