@@ -26,3 +26,8 @@ def torchrun(module, ranks, device, folder, *args):
     if figures.pop("device") != device:
         sys.exit(f"torch sees no {device} device.")
     return figures
+
+
+def alone(module, folder):
+    command = [sys.executable, str(Path(__file__).with_name(f"{module}.py")), folder]
+    return json.loads(subprocess.check_output(command, env=environment(folder)))

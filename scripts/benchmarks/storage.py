@@ -1,5 +1,6 @@
 """One rank of the checkpoint benchmark. All contenders alternate in each round, on the same live state."""
 
+import contextlib
 import gc
 import json
 import os
@@ -17,6 +18,8 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import resumer
+from resumer.checkpoint.format import tensors
+from resumer.checkpoint.format.direct_io import DirectWriter
 from resumer.checkpoint.reader import Checkpoint
 from resumer.training.checkpointer import select
 from resumer.training.checkpointer.loader import Loader
@@ -56,7 +59,7 @@ control, background = dist.new_group(backend="gloo"), dist.new_group(backend="gl
 stager = DefaultStager(StagingOptions(cuda, False, cuda, cuda))
 work = torch.randn(1024, 1024, device=run.device)
 size = 3 * sum(parameter.nbytes for parameter in model.parameters())
-raw = torch.randint(256, (size // run.world_size,), dtype=torch.uint8).numpy()
+raw = tensors.host_buffer(size // run.world_size).random_(256).numpy()
 figures = defaultdict(list)
 
 
@@ -165,6 +168,12 @@ def cold(name, action):
     timed(name, action)
 
 
+def write_raw():
+    with contextlib.closing(DirectWriter(folder / f"raw-{run.rank}.bin", 0, lambda: None)) as file:
+        file.begin_with(raw.data)
+        file.finish(b"")
+
+
 def read_raw():
     with (folder / f"raw-{run.rank}.bin").open("rb", buffering=0) as file:
         file.readinto(raw)
@@ -188,7 +197,7 @@ def restore():
 
 
 for round_ in range(1 + repeats):
-    timed("write: raw", lambda: synced(folder / f"raw-{run.rank}.bin", lambda file: file.write(raw)))
+    timed("write: raw", write_raw)
     timed("write: resumer", lambda: ours(wait=True))
     timed(
         "write: torch.save",

@@ -99,15 +99,33 @@ def render(results):
         rows.append(
             ["Milliseconds that the audit adds to a save", 20, _judged(f["seconds"] * 1000, 20, "{:.1f}")]
         )
-    if f := results.get("commands"):
-        later = f["start: resumer"] - f["start: torchrun"]
+    if f := results.get("recovery"):
+        for kind, title in (
+            (
+                "lost",
+                f"Time lost to 10 kills in a job of {f['seconds']} s, to the peer's {f['lost: peer']:.0f} s",
+            ),
+            ("restart", f"Kill of a rank to the next step, to torchrun's {f['restart: peer']:.1f} s"),
+        ):
+            rows.append([title, 0.2, _judged(f[f"{kind}: resumer"] / f[f"{kind}: peer"], 0.2, "{:.2f}")])
         rows.append(
             [
-                f"Start to first step, seconds more than torchrun's {f['start: torchrun']:.1f}",
-                1,
-                _judged(later, 1, "{:.2f}"),
+                "Training time taken by the memory tier at `auto`, percent",
+                2,
+                _judged(100 * f["share"], 2, "{:.1f}"),
             ]
         )
+    if f := results.get("vote"):
+        rows.append(
+            [
+                f"A vote among 64 processes, to the ring's {f['ring'] * 1000:.0f} ms",
+                "",
+                f"{f['rounds'] / f['ring']:.2f}",
+            ]
+        )
+    if f := results.get("commands"):
+        title = f"Start to first step, to torchrun's {f['start: torchrun']:.1f} s"
+        rows.append([title, 0.7, _judged(f["start: resumer"] / f["start: torchrun"], 0.7, "{:.2f}")])
         limits = {name: 1 if "runs" in name else 0.3 for name in f if not name.startswith("start")}
         rows += [
             [f"Seconds for {name}", most, _judged(f[name], most, "{:.2f}")] for name, most in limits.items()
