@@ -35,7 +35,7 @@ def steps(folder, rank=0):
 
 
 def train(folder, count, kill_at=(), save_every=0):
-    """With `save_every` it is the peer. Kills come as a step is first reached. Returns the steps and the kills' times."""
+    """With `save_every` it is the peer. Returns the steps, and the times of the kills."""
     folder.mkdir()
     shutil.copy(Path(__file__).with_name("killed_job.py"), folder)
     (folder / "job.yaml").write_text(JOB)
