@@ -17,18 +17,12 @@ from tests.support.project import Project
 from tests.support.unchanged import assert_unchanged_ran, write_unchanged
 
 
-def supervisors(project):
-    return sorted(
-        project.processes("resumer.supervisor.node"), key=lambda each: each.environ()["RESUMER_NODE"]
-    )
-
-
 def test_signals_to_any_part_of_the_job_cost_no_retry_and_change_nothing(project):
     project.job({"hold": [1, 3, 5, 7], "workers": 1, "late": [3], "late_seconds": 5}, nodes=3, retries=0)
     submit = project.start()
     os.kill(project.holding(1)[1], signal.SIGUSR1)
     project.holding(3)
-    first, _, last = supervisors(project)
+    first, _, last = project.supervisors()
     last.send_signal(signal.SIGUSR2)
     time.sleep(2)  # The nodes hear of it 2 s apart, during one slow step.
     first.send_signal(signal.SIGUSR2)
@@ -132,7 +126,7 @@ def test_a_killed_agent_or_supervisor_leaves_no_process_and_the_run_goes_on(proj
     project.wait_for(lambda: len(project.run.attempt_numbers()) == 2, "the next attempt")
     project.release(3)
     project.holding(7)
-    supervisors(project)[0].kill()
+    project.supervisors()[0].kill()
     project.wait_for(lambda: len(project.run.attempt_numbers()) == 3, "the next attempt")
     project.release(7)
     assert submit.wait(200) == 0, project.story()

@@ -14,11 +14,6 @@ from tests.support.slurm import finish, lab_do
 ONLY_MEMORY = {"every": "never", "memory": "2 steps", "background": False}
 
 
-def supervisors(project):
-    found = project.processes("resumer.supervisor.node")
-    return sorted(found, key=lambda each: each.environ()["RESUMER_NODE"])
-
-
 def held(process):
     """The files of the tier that it has open, oldest first."""
     found = []
@@ -70,10 +65,10 @@ def test_the_loss_of_each_node_costs_no_saved_step_and_damage_one_generation(pro
     submit = project.job({"hold": [3, 5, 7, 11]}, nodes=3, checkpoint=ONLY_MEMORY).start()
     for node, step in enumerate((3, 5, 7)):
         project.holding(step)
-        supervisors(project)[node].kill()
+        project.supervisors()[node].kill()
         next_attempt(project, node + 2, step)
     rank = project.holding(11)[1]
-    files = held(supervisors(project)[1])
+    files = held(project.supervisors()[1])
     assert len(files) == 2 * 3, "two generations, each of the node's own file, its partner's and the manifest"
     damage(files[-3]), damage(files[-2])
     psutil.Process(rank).kill()
@@ -107,7 +102,7 @@ for step in run.steps(20):
         script="stuck.py", nodes=2, procs_per_node=2, retries=1, checkpoint=ONLY_MEMORY
     ).start()
     project.wait_for((project.run.path / "stuck").exists, "the long step")
-    supervisors(project)[0].terminate()
+    project.supervisors()[0].terminate()
     project.wait_for(lambda: toy.steps_saved(project.run.path) == [4], "the supervisors to write")
     assert project.status()["state"] == "running"
     for process in project.processes():

@@ -128,6 +128,12 @@ class Project:
                     found.append(process)
         return found
 
+    def supervisors(self):
+        """Of a local run, by node."""
+        return sorted(
+            self.processes("resumer.supervisor.node"), key=lambda each: each.environ()["RESUMER_NODE"]
+        )
+
     def assert_nothing_left(self):
         wait_for(
             lambda: not self.processes(), lambda: [each.cmdline() for each in self.processes()], timeout=30
