@@ -62,19 +62,25 @@ def test_crashes_restart_from_memory_on_the_same_supervisors_and_that_is_progres
 
 
 def test_the_loss_of_each_node_costs_no_saved_step_and_damage_one_generation(project):
-    submit = project.job({"hold": [3, 5, 7, 11]}, nodes=3, checkpoint=ONLY_MEMORY).start()
+    submit = project.job(
+        {"hold": [3, 5, 7, 9, 11], "workers": 1, "persistent": True}, nodes=3, checkpoint=ONLY_MEMORY
+    ).start()
     for node, step in enumerate((3, 5, 7)):
         project.holding(step)
         project.supervisors()[node].kill()
         next_attempt(project, node + 2, step)
+    psutil.Process(project.holding(9)[0]).kill()
+    next_attempt(project, 5, 9)
     rank = project.holding(11)[1]
+    (worker,) = psutil.Process(rank).children()
+    assert held(worker) == held(psutil.Process(rank)) == []
     files = held(project.supervisors()[1])
     assert len(files) == 2 * 3, "two generations, each of the node's own file, its partner's and the manifest"
     damage(files[-3]), damage(files[-2])
     psutil.Process(rank).kill()
-    next_attempt(project, 5, 11)
+    next_attempt(project, 6, 11)
     assert submit.wait(200) == 0, project.story()
-    assert starts(project)[1:] == [(2, "disk"), (4, "disk"), (6, "disk"), (8, "memory")]
+    assert starts(project)[1:] == [(2, "disk"), (4, "disk"), (6, "disk"), (8, "memory"), (8, "memory")]
     assert "step 10 in memory is damaged" in project.resumer("logs", "job").stdout
     project.assert_identical()
     assert sorted(os.listdir(project.run.checkpoints)) == [

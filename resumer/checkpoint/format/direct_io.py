@@ -31,10 +31,10 @@ class DirectWriter:
 
     def __init__(self, file: Path | HeldFile, start: int, beat: Callable[[], None]) -> None:
         """Writing begins at `start`, a multiple of PAGE. `finish` fills in what lies before it."""
-        self.beat = beat
+        self.beat, self._file = beat, file
         self._direct: int | None = None
         if isinstance(file, HeldFile):
-            self._cached = os.dup(file.descriptor)
+            self._cached = file.descriptor
         else:
             self._cached = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
             with contextlib.suppress(OSError, AttributeError):
@@ -79,7 +79,8 @@ class DirectWriter:
             self._writer.join()
         if self._direct is not None:
             os.close(self._direct)
-        os.close(self._cached)
+        if isinstance(self._file, Path):
+            os.close(self._cached)
 
     def _put(self, data: memoryview | bytes) -> None:
         target = self._buffer[self._filled : self._filled + len(data)]

@@ -19,7 +19,9 @@ class HeldFile:
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
-        weakref.finalize(self, os.close, descriptor).atexit = False
+        self.close = weakref.finalize(self, os.close, descriptor)
+        self.close.atexit = False
+        _OPEN.add(self)
 
     @classmethod
     def new(cls) -> HeldFile:
@@ -29,6 +31,11 @@ class HeldFile:
     def open(self, mode: str = "rb") -> BinaryIO:
         """With a position of its own."""
         return open(f"/proc/self/fd/{self.descriptor}", mode)  # type: ignore[return-value]
+
+
+_OPEN: weakref.WeakSet[HeldFile] = weakref.WeakSet()
+# A loader's worker would otherwise keep the generation alive that was open when it was forked.
+os.register_at_fork(after_in_child=lambda: [each.close() for each in list(_OPEN)])
 
 
 @dataclass
