@@ -47,7 +47,9 @@ class Decision:
 def decide(facts: Facts, history: History, retries: int | None) -> Decision:
     """`retries` is None for a script with no supervisor, which nothing can start again."""
     if facts.progressed:
-        history = replace(history, failures=0, stalls=0, advice=None)
+        history = replace(history, failures=0, stalls=0, advice=None, damage=False)
+    free = facts.ranks == Kind.DAMAGED and not history.damage
+    history = replace(history, damage=history.damage or free)
     if facts.ranks == Kind.FINISHED:
         return Decision(Action.COMPLETE, Reason.COMPLETED, replace(history, advice=None))
     if facts.request == Wanted.CANCEL or (
@@ -69,6 +71,9 @@ def decide(facts: Facts, history: History, retries: int | None) -> Decision:
     if facts.ranks == Kind.STOPPED:
         timed = facts.status == JobStatus.NEAR_LIMIT and facts.request != Wanted.PREEMPT
         return _interrupted(facts, history, Reason.TIME_LIMIT if timed else Reason.PREEMPTED)
+    if free:
+        action = Action.REQUEUE if facts.status == JobStatus.NEAR_LIMIT else Action.RESTART
+        return Decision(action, Reason.CRASHED, history, "The next attempt takes the checkpoint before it.")
     return _failed(facts, history, retries)
 
 
@@ -81,8 +86,9 @@ def _failed(facts: Facts, history: History, retries: int) -> Decision:
     if after.failures > retries:
         tries = "once" if after.failures == 1 else f"{after.failures} times in a row"
         return Decision(Action.FAIL, reason, after, f"The run failed {tries}, and retries is {retries}.")
-    elsewhere = after.excluded != history.excluded or facts.status == JobStatus.NEAR_LIMIT
-    return Decision(Action.REQUEUE if elsewhere else Action.RESTART, reason, after)
+    elsewhere = facts.ranks == Kind.BAD_NODE or after.excluded != history.excluded
+    requeue = elsewhere or facts.status == JobStatus.NEAR_LIMIT
+    return Decision(Action.REQUEUE if requeue else Action.RESTART, reason, after)
 
 
 def _interrupted(facts: Facts, history: History, reason: Reason) -> Decision:

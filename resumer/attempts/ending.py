@@ -22,6 +22,8 @@ class Kind(Text):
     """A node stopped answering."""
     BAD_NODE = "bad_node"
     """A node cannot start its ranks, as when a GPU is missing."""
+    DAMAGED = "damaged"
+    """The checkpoint turned out to be damaged while it was being restored."""
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,7 @@ class Outcome(enum.IntEnum):
     RAISED = 3
     REFUSED = 4
     BAD_NODE = 5
+    DAMAGED = 6
 
 
 class RankStatus:

@@ -70,6 +70,11 @@ def is_local(path: Path) -> bool:
     return file_system(path) in _LOCAL_TYPES
 
 
+def has_page_cache(path: Path) -> bool:
+    """Whether bytes that were read once are known to come from memory the next time."""
+    return file_system(path) in {*_LOCAL_TYPES, "nfs", "nfs4", "lustre", "ceph"}
+
+
 def parse_json(raw: bytes, what: object) -> Any:
     try:
         return json.loads(raw)

@@ -118,6 +118,8 @@ class History:
     """The highest step that had been committed when the attempt began."""
     advice: str | None = None
     """Which setting to change, while attempts end before they can save."""
+    damage: bool = False
+    """A restore has run into damage, and no higher step has been saved since."""
 
 
 @dataclass(frozen=True)
@@ -263,5 +265,7 @@ class Launch:
     settings: Settings
     python: str | None = None
     cold: bool = False
+    check_first: bool = True
+    """Whether even a large checkpoint is checked whole before any of it is restored."""
     name: str | None = None
     """What `<name>` stands for in the arguments. None if the run has no placeholders."""

@@ -25,6 +25,8 @@ def ending(reports: Sequence[RankReport], problems: dict[str, str], *, stopping:
         return Ending(Kind.REFUSED, refusal.error)
     if unfit := next((r for r in reports if r.outcome == Outcome.BAD_NODE), None):
         return Ending(Kind.BAD_NODE, unfit.error, unfit.rank, unfit.node)
+    if finder := next((r for r in reports if r.outcome == Outcome.DAMAGED), None):
+        return Ending(Kind.DAMAGED, finder.error)
     outcomes = {Outcome.FINISHED if r.status == 0 and not r.outcome else r.outcome for r in reports}
     if not problems and outcomes <= {Outcome.FINISHED, Outcome.STOPPED}:
         # A script's own handler may leave with status 0 long before the training is done.

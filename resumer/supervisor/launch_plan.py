@@ -45,6 +45,7 @@ def plan(job: Job, run: RunDir, record: Attempt, allocation: Allocation) -> Laun
         container=list(job.container),
         python=job.python,
         cold=job.restart == "cold",
+        check_first=record.history.damage,
         name=identity.name if identity.placeholders else None,
         signal=job.preemption.signal,
         settings=Settings.of(

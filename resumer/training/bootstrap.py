@@ -53,6 +53,7 @@ from resumer.training.checkpointer.restore import Restore
 from resumer.training.checkpointer.saver import Saver
 from resumer.training.checkpointer.saves import Saves
 from resumer.training.checkpointer.select import Selection
+from resumer.training.checkpointer.unchecked import Unchecked
 from resumer.training.coordination.group import Group
 from resumer.training.iterators import OpenLoops
 from resumer.training.loop import Loop, Phase
@@ -107,14 +108,16 @@ def build(options: Options) -> Run:
                 group, settings, seed, options.exact_reduction, _arguments(attempt, run, identity)
             )
         )
-        choice, own_records = _choose(run, group, settings, now, page), None
+        check_first = not (attempt and (launch := attempt.launch()) and not launch.check_first)
+        choice, own_records = _choose(run, group, settings, now, page, check_first), None
         if attempt is None:
             attempt, own_records = _begin_bare_attempt(run, group, page)
             patches.callback(exit_status.install(attempt.exit_statuses))
         workspace = AttemptWorkspace(run, attempt.number)
         unfinished = group.on_first(workspace.take_over)
         if group.on_first(lambda: check.candidates(run.checkpoints)) != choice.seen:
-            choice = _choose(run, group, settings, now, page)  # An earlier attempt was still at work.
+            # An earlier attempt was still at work.
+            choice = _choose(run, group, settings, now, page, check_first)
 
         ranks = settings.logical_ranks or group.size
         reporter = Reporter(run, attempt, group, page, _first_progress(choice, ranks))
@@ -276,11 +279,17 @@ def _training_state(
 def _restore(choice: Selection, state: TrainingState, saver: Saver, settings: Settings) -> Restore | None:
     if not (folder := choice.folder) or not (manifest := choice.manifest):
         return None
+    page, unchecked = state.reporter.page, None
     if isinstance(folder, Path):
         saver.disk.previous = Previous(
             folder, {entry.name: entry for entry in manifest.files if entry.content}
         )
-    loader = Loader(Checkpoint(folder, manifest, state.reporter.page.beat), state.group)
+        if not choice.checked:
+            unchecked = Unchecked(
+                [folder / entry.name for entry in select.own_files(manifest, state.group)], page
+            )
+            unchecked.read_ahead()
+    loader = Loader(Checkpoint(folder, manifest, page.beat), state.group, unchecked)
     return Restore(loader, state, saver.workspace.run, settings.allow_changes)
 
 
@@ -313,10 +322,10 @@ def _at_exit(
 
 
 def _choose(
-    run: RunDir, group: Group, settings: Settings, now: dict[str, object], page: RankStatus
+    run: RunDir, group: Group, settings: Settings, now: dict[str, object], page: RankStatus, check_first: bool
 ) -> Selection:
     try:
-        return select.choose(run, group, settings, now, page.beat)
+        return select.choose(run, group, settings, now, page.beat, check_first=check_first)
     except Damaged as error:
         raise Refused(str(error)) from None
 

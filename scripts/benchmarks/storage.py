@@ -186,13 +186,19 @@ def torch_load():
 
 
 def restore():
-    """All that a restart does with the checkpoint: the checks, the reading, and the loading."""
+    """All that a restart under `run.epochs` does with the checkpoint: the checks, the reading, and the loading."""
     directory, group = saver.workspace.run, checkpointer.group
     choice = select.choose(
-        directory, group, checkpointer.saves.settings, saver.template.started_with, lambda: None
+        directory,
+        group,
+        checkpointer.saves.settings,
+        saver.template.started_with,
+        lambda: None,
+        check_first=False,
     )
     loader = Loader(Checkpoint(choice.folder, choice.manifest), group)
     restoring = Restore(loader, checkpointer.state, directory, [])
+    restoring.load_tracked("loop", last=False)
     restoring.load_ours(restoring.load_tracked("pass", last=True)[0])
 
 

@@ -28,14 +28,17 @@ FACTS = st.builds(
 
 @given(st.lists(FACTS, max_size=30), st.integers(0, 3))
 def test_any_history_keeps_the_rules(events, retries):
-    history, failures = History(), 0
+    history, failures, damage = History(), 0, False
     for facts in events:
         decision = decide(facts, history, retries)
         goes_on = decision.action in ("requeue", "restart")
         unfit = (
             facts.ranks == "bad_node" and decision.reason == "node_failure" and facts.status != "node_failure"
         )
-        failures = (0 if facts.progressed else failures) + (unfit or decision.reason in ("crashed", "hung"))
+        damage = damage and not facts.progressed
+        free, damage = facts.ranks == "damaged" and not damage, damage or facts.ranks == "damaged"
+        counted = unfit or (decision.reason in ("crashed", "hung") and not free)
+        failures = (0 if facts.progressed else failures) + counted
         assert decision.history.failures == failures
         assert (decision.action == "complete") == (facts.ranks == "finished")
         if facts.status == "cancelled" or facts.request in ("cancel", "pause") or facts.ranks == "refused":
@@ -43,9 +46,9 @@ def test_any_history_keeps_the_rules(events, retries):
         elif facts.ranks == "stopped" and facts.progressed:
             assert decision.action == "requeue"
         if decision.action == "restart":
-            assert facts.status in ("running", "unknown") and facts.ranks in ("crashed", "hung")
+            assert facts.status in ("running", "unknown") and facts.ranks in ("crashed", "hung", "damaged")
         if decision.reason in ("crashed", "hung"):
-            assert goes_on == (failures <= retries)
+            assert goes_on == (free or failures <= retries)
         assert set(history.excluded) <= set(decision.history.excluded)
         history = decision.history
 

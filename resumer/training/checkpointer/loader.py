@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -22,6 +23,7 @@ from resumer.device.base import HOST
 from resumer.errors import Refused
 from resumer.rundir import files
 from resumer.training.checkpointer import garbage
+from resumer.training.checkpointer.unchecked import Unchecked
 from resumer.training.coordination.group import Group
 from resumer.training.coordination.spread import Spread
 
@@ -32,8 +34,8 @@ class Loader:
     """Reads one checkpoint on one rank. Creating it is collective."""
 
     @garbage.paused()
-    def __init__(self, checkpoint: Checkpoint, group: Group) -> None:
-        self.checkpoint, self.group = checkpoint, group
+    def __init__(self, checkpoint: Checkpoint, group: Group, unchecked: Unchecked | None = None) -> None:
+        self.checkpoint, self.group, self._unchecked = checkpoint, group, unchecked
         manifest = checkpoint.manifest
         self.resized = not manifest.elastic and manifest.world_size != group.size
         hosted = plan.hosted(group.rank, group.size, manifest.world_size)
@@ -46,11 +48,19 @@ class Loader:
         else:
             one_disk = group.nodes == 1
         self.over_network = group.size > 1 and not one_disk
-        shared = group.on_first(checkpoint.shared) if self.over_network else checkpoint.shared()
-        self.index = shared.under(checkpoint.own(self.home))
+        with self._reading():
+            shared = group.on_first(checkpoint.shared) if self.over_network else checkpoint.shared()
+            self.index = shared.under(checkpoint.own(self.home))
         self._shared = shared
         self._spread = (
             Spread(group, f"restore/{checkpoint.folder.name}/{next(_SERIAL)}") if self.over_network else None
+        )
+
+    def _reading(self) -> contextlib.AbstractContextManager[None]:
+        return (
+            self._unchecked.reading(self.checkpoint.folder.name)
+            if self._unchecked
+            else contextlib.nullcontext()
         )
 
     def _device(self) -> torch.device:
@@ -62,8 +72,24 @@ class Loader:
 
     def small(self, name: str, rank: int | None = None) -> Any:
         """One object, read by this process alone."""
-        index = self.index if rank is None else self.checkpoint.own(rank)
-        return Decoder(self.checkpoint.on_demand(index, self._device()), _no_dtensor)(index.trees[name], name)
+        with self._reading():
+            index = self.index if rank is None else self.checkpoint.own(rank)
+            return Decoder(self.checkpoint.on_demand(index, self._device()), _no_dtensor)(
+                index.trees[name], name
+            )
+
+    def fingerprints(self, live: State) -> dict[str, list[int]]:
+        """Of a state that was just loaded. In host memory they are the blocks' checksums, which the files have.
+
+        Across machines a process has not opened the others' files, and hashing is cheaper than that.
+        """
+        stored, known = self.index.tensors, {}
+        with self._reading():
+            for name, tensor in live.tensors.items():
+                if tensor.is_cpu and name in stored and not self.resized and not self.over_network:
+                    blocks = (self.checkpoint.blocks(stored[name], *part)[1] for part in stored[name].parts)
+                    known[name] = [block.checksum for block in itertools.chain.from_iterable(blocks)]
+        return known | tensors.fingerprint_all({n: t for n, t in live.tensors.items() if n not in known})
 
     def load(self, live: State, wanted: Callable[[str], bool], only: bool = False) -> dict[str, Any]:
         """Collective. All objects whose name is `wanted`.
@@ -71,6 +97,12 @@ class Loader:
         One tracked object may refer to another's tensors, so all of those are read. With `only`, the other
         objects are known to be restored already, and their live tensors serve.
         """
+        if self._unchecked:
+            self._unchecked.stop_reading_ahead()
+        with self._reading():
+            return self._load(live, wanted, only)
+
+    def _load(self, live: State, wanted: Callable[[str], bool], only: bool) -> dict[str, Any]:
         index = self.index
         sharded_anew = _paths_of_shards(index) if self.resized else set()
         targets, usual = {}, self._device()
@@ -92,7 +124,7 @@ class Loader:
         return {name: decode(tree, name) for name, tree in index.trees.items() if wanted(name)}
 
     def _share(self, targets: list[Target], spread: Spread) -> None:
-        """Each process reads its own files, which it has just checked, and sends them to the others."""
+        """Each process reads its own files, and sends them to the others."""
         group, ranks = self.group, self.checkpoint.manifest.world_size
         spans: dict[tuple[int, bool], list[tuple[Target, int, int, int]]] = {}
         for target in targets:

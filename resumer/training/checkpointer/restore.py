@@ -77,7 +77,7 @@ class Restore:
             values = group.together(lambda: self.loader.load(live, names.__contains__, only=again))
             group.together(lambda: self._set(values, chosen, guide))
             live = tracked.capture(chosen.values())
-            fingerprints = None if last else tensors.fingerprint_all(live.tensors)
+            fingerprints = None if last else self.loader.fingerprints(live)
         self._loaded = None if last else replicas.digests(live, fingerprints or {})
         self._incomplete = guide.incomplete
         return live, fingerprints

@@ -17,13 +17,14 @@ from resumer.checkpoint import check, plan
 from resumer.checkpoint.check import Candidate
 from resumer.checkpoint.format import manifest as manifests
 from resumer.checkpoint.format.held import Folder, HeldFolder
-from resumer.checkpoint.format.manifest import Manifest, require_world_size
+from resumer.checkpoint.format.manifest import FileEntry, Manifest, require_world_size
+from resumer.checkpoint.format.rankfile import RankFile
 from resumer.errors import Damaged, Refused
 from resumer.job import secrets
 from resumer.rundir import files
 from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Settings
-from resumer.training.checkpointer import garbage, memory_tier
+from resumer.training.checkpointer import garbage, memory_tier, unchecked
 from resumer.training.coordination.group import Group
 
 _FORMAT_1 = {"reduction": "backend", "reseed": True, "keep_streaming": False}
@@ -48,6 +49,8 @@ class Selection:
     damaged: list[tuple[Folder, str]]
     folder: Folder | None = None
     manifest: Manifest | None = None
+    checked: bool = True
+    """If not, only its files' sizes and headers were."""
 
 
 def started_with(
@@ -70,13 +73,20 @@ def started_with(
 
 @garbage.paused()
 def choose(
-    run: RunDir, group: Group, settings: Settings, now: dict[str, Any], beat: Callable[[], None]
+    run: RunDir,
+    group: Group,
+    settings: Settings,
+    now: dict[str, Any],
+    beat: Callable[[], None],
+    *,
+    check_first: bool,
 ) -> Selection:
-    """Changes nothing on disk. Every byte is read once, by the process that hosts its rank."""
+    """Changes nothing on disk. Each file is checked by the process that hosts its rank."""
     seen = group.on_first(lambda: check.candidates(run.checkpoints))
     damaged: list[tuple[Folder, str]] = []
     on_disk = [(each.step, each.path, each.manifest) for each in seen]
-    for _, folder, read in sorted([*on_disk, *_in_memory(group, settings)], key=lambda each: -each[0]):
+    in_memory = _in_memory(group, settings)
+    for _, folder, read in sorted([*on_disk, *in_memory], key=lambda each: -each[0]):
         try:
             manifest = group.on_first(read)
         except Damaged as problem:
@@ -88,10 +98,12 @@ def choose(
             resize=settings.resize,
         )  # fmt: skip
         _require_same_start(manifest, now, settings, run)
-        if problems := group.gather_any(check_mine(folder, manifest, group, beat)):
+        # Generations in memory that are not chosen go at once, so there would be no falling back to them.
+        whole = check_first or bool(in_memory) or manifest.size < unchecked.LARGE_BYTES
+        if problems := group.gather_any(check_mine(folder, manifest, group, beat, whole=whole)):
             damaged.append((folder, "; ".join(problems[:4])))
         else:
-            return Selection(seen, damaged, folder, manifest)
+            return Selection(seen, damaged, folder, manifest, whole)
     group.on_first(
         lambda: _require_nothing_lost(run, [(f, why) for f, why in damaged if isinstance(f, Path)])
     )
@@ -108,14 +120,24 @@ def _in_memory(group: Group, settings: Settings) -> list[tuple[int, Folder, Call
     return [(each.step, each, functools.partial(manifests.read, each)) for each in folders]
 
 
-def check_mine(folder: Folder, manifest: Manifest, group: Group, beat: Callable[[], None]) -> str | None:
-    """Collective. Returns what is wrong with this process's files."""
+def own_files(manifest: Manifest, group: Group) -> list[FileEntry]:
     hosted = plan.hosted(group.rank, group.size, manifest.world_size)
-    mine = [entry for entry in manifest.files if entry.rank in hosted]
+    return [entry for entry in manifest.files if entry.rank in hosted]
+
+
+def check_mine(
+    folder: Folder, manifest: Manifest, group: Group, beat: Callable[[], None], *, whole: bool = True
+) -> str | None:
+    """Collective. Returns what is wrong with this process's files, or only with their sizes and headers."""
+    mine = own_files(manifest, group)
     if isinstance(folder, Path):
         _await_files(folder, [entry.name for entry in mine], group, beat)
     try:
-        check.check_bytes(folder, mine, beat)
+        if whole:
+            check.check_bytes(folder, mine, beat)
+        else:
+            for entry in mine:
+                RankFile(folder, entry)
     except Damaged as problem:
         return str(problem)
     return None
