@@ -67,21 +67,23 @@ for step in run.steps(300):
     if step == 0:
         stall(layout.AttemptDir, "write_progress"), stall(layout.AttemptDir, "add_event")
         stall(metrics.Metrics, "_write")
+    if step == 0 and run.rank == 1:  # The command reads rank 0's log, and would refuse a pipe there.
         os.mkfifo(run.dir / "pipe")  # Opening it blocks, as a stalled mount does.
-        os.rename(run.dir / "pipe", log := os.environ["RESUMER_ATTEMPT"] + "/rank-00000.log")
+        os.rename(run.dir / "pipe", log := os.environ["RESUMER_ATTEMPT"] + "/rank-00001.log")
     run.log(value=step)
     print("x" * 2000)
-    if step == 299:
+    if step == 299 and run.rank == 1:
         os.rename(log, run.dir / "pipe")
         threading.Thread(target=(run.dir / "pipe").read_bytes, daemon=True).start()
+    if step == 299:
         over.set()
-assert [json.loads(line)["value"] for line in open(run.dir / "metrics.jsonl")] == list(range(300))
+assert run.rank or [json.loads(line)["value"] for line in open(run.dir / "metrics.jsonl")] == list(range(300))
 """
 
 
 def test_no_step_waits_for_records_or_logs(project):
     (project.folder / "stalled.py").write_text(STALLED)
-    project.job(script="stalled.py", procs_per_node=1, hang_timeout="20s", retries=0)
+    project.job(script="stalled.py", procs_per_node=2, hang_timeout="20s", retries=0)
     project.submit()
     assert project.reasons() == ["completed"]
 
