@@ -19,7 +19,7 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import resumer
 from resumer.checkpoint.format import tensors
-from resumer.checkpoint.format.direct_io import DirectWriter
+from resumer.checkpoint.format.direct_io import PAGE, DirectWriter
 from resumer.checkpoint.reader import Checkpoint
 from resumer.training.checkpointer import select
 from resumer.training.checkpointer.loader import Loader
@@ -175,8 +175,9 @@ def write_raw():
 
 
 def read_raw():
-    with (folder / f"raw-{run.rank}.bin").open("rb", buffering=0) as file:
-        file.readinto(raw)
+    """Past the page cache, as the raw write. That takes only whole pages."""
+    with open(os.open(folder / f"raw-{run.rank}.bin", os.O_RDONLY | os.O_DIRECT), "rb", buffering=0) as file:
+        file.readinto(raw[: len(raw) - len(raw) % PAGE])
 
 
 def torch_load():
