@@ -67,7 +67,9 @@ def render(results):
     tables, loads = [], {name: results[name] for name in WORKLOADS if name in results}
     if loads:
         titles = [WORKLOADS[name] for name in loads]
-        tables.append(_table(["Measure", "At most", *titles], [_storage_row(loads, *row) for row in _STORAGE]))
+        tables.append(
+            _table(["Measure", "At most", *titles], [_storage_row(loads, *row) for row in _STORAGE])
+        )
         names = sorted(
             name
             for name in next(iter(loads.values()))

@@ -7,7 +7,7 @@ import subprocess
 import time
 
 import psutil
-from campaign.victim import LAB
+from campaign.victim import LAB, files_in_memory
 
 from resumer.checkpoint import check
 
@@ -25,12 +25,14 @@ LOCAL_FAULTS = {
     "frozen rank": 1,
     "damaged checkpoint": 3,
 }
-MEMORY_FAULTS = {"damaged memory": 3}
+MEMORY_FAULTS = {"damaged memory": 3, "kill during a save to memory": 2}
 LAB_FAULTS = {
     **LOCAL_FAULTS,
     "preemption": 6,
     "operator's requeue": 3,
-    "node crash": 2,
+    "crash of n1": 1,
+    "crash of n2": 1,
+    "crash of n3": 1,
     "controller restart": 3,
 }
 _ENDS_NOTHING = ("damaged checkpoint", "damaged memory", "controller restart")
@@ -66,7 +68,9 @@ class Injector:
         if kind.startswith("stop signal"):
             role = None if kind.endswith("every process") else kind.split()[-1]
             return self.send(self.chance.choice(STOP_SIGNALS), role)
-        if kind.startswith("kill"):
+        if kind.startswith("crash"):
+            return self.crash(kind.split()[-1])
+        if kind.startswith("kill of"):
             return self.send(signal.SIGKILL, kind.split(" ", 3)[-1])
         if kind == "frozen rank":
             return self.send(signal.SIGSTOP, "rank")
@@ -107,7 +111,7 @@ class Injector:
 
     def damaged_memory(self):
         """One file that one node holds."""
-        links = [link for each in self.victim.held_files().values() for link in each]
+        links = [link for each in self.victim.processes("supervisor") for link in files_in_memory(each)]
         with (
             contextlib.suppress(OSError, IndexError, ValueError),
             self.chance.choice(links).open("r+b") as file,
@@ -116,6 +120,19 @@ class Injector:
                 file.fileno(), 1, place := self.chance.randrange(os.fstat(file.fileno()).st_size - 1)
             )
             return bool(os.pwrite(file.fileno(), bytes([byte[0] ^ 0x80]), place))
+        return False
+
+    def kill_during_a_save_to_memory(self):
+        """Only then does a rank that trains have a file of the tier open."""
+        ranks = self.victim.processes("rank") if self.victim.training() else []
+        deadline = time.monotonic() + 2
+        with contextlib.suppress(psutil.Error, IndexError):
+            rank = self.chance.choice(ranks)
+            while time.monotonic() < deadline:
+                if files_in_memory(rank):
+                    rank.kill()
+                    return True
+                time.sleep(0.001)
         return False
 
     def _lab(self, *words, **how):
@@ -129,8 +146,7 @@ class Injector:
     def operator_requeue(self):
         return self._lab("run", "scontrol", "requeue", self.victim.run.submission().job_id)
 
-    def node_crash(self):
-        node = self.chance.choice(["n1", "n2", "n3"])
+    def crash(self, node):
         self._lab("crash", node, check=True)
         time.sleep(self.chance.uniform(1, 30))
         return self._lab("boot", node, check=True)

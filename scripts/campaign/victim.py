@@ -84,14 +84,17 @@ class Victim:
                     found.append(process)
         return found
 
-    def held_files(self):
-        """Those of the memory tier, as each supervisor has them open."""
-        found = {}
-        for process in self.processes("supervisor"):
-            with contextlib.suppress(OSError):
-                links = Path(f"/proc/{process.pid}/fd").iterdir()
-                found[process] = [link for link in links if os.readlink(link).startswith("/dev/shm/#")]
-        return found
+    def records(self):
+        return [
+            record for number in self.run.attempt_numbers() if (record := self.run.attempt(number).record())
+        ]
+
+    def tiers(self):
+        return [
+            seen.tier
+            for number in self.run.attempt_numbers()
+            if (seen := self.run.attempt(number).progress())
+        ]
 
     def finish(self):
         """The bytes of the final checkpoint and of the metrics."""
@@ -101,10 +104,7 @@ class Victim:
             sys.exit(f"FAILED: {self.run.path} did not complete. See {self.job.with_suffix('.log')}.")
         self.wait_for(lambda: not self.processes(), "its last process to go")
         final = check.candidates(self.run.checkpoints)[0].path
-        done = [
-            record for number in self.run.attempt_numbers() if (record := self.run.attempt(number).record())
-        ]
-        if any(after.started < (before.ended or 0) for before, after in itertools.pairwise(done)):
+        if any(after.started < (before.ended or 0) for before, after in itertools.pairwise(self.records())):
             sys.exit(f"FAILED: two attempts of {self.run.path} ran at once.")
         return [path.read_bytes() for path in [*sorted(final.glob("rank-*")), self.run.metrics]]
 
@@ -113,6 +113,14 @@ class Victim:
             subprocess.run(
                 self.command(sys.executable, "-m", "resumer", "cancel", str(self.run.path)), timeout=120
             )
+
+
+def files_in_memory(process):
+    """The files of the memory tier that it has open."""
+    with contextlib.suppress(OSError):
+        links = Path(f"/proc/{process.pid}/fd").iterdir()
+        return [link for link in links if os.readlink(link).startswith("/dev/shm/#")]
+    return []
 
 
 def _role(process, words):
