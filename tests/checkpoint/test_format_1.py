@@ -21,7 +21,13 @@ def test_a_paused_run_of_format_1_goes_on_exactly(project, tmp_path):
     assert json.loads(project.resumer("report", "job.yaml", "--json").stdout)[0]["step"] == 6
 
     project.submit()
-    assert (project.status()["exact"], project.status()["attempts"][1]["start_step"]) == (True, 6)
+    status = project.status()
+    assert status["attempts"][1]["start_step"] == 6
+    if torch.backends.cpu.get_cpu_capability() == "AVX512":  # as where it was stored
+        assert (status["exact"], status["changes"]) == (True, [])
+    else:
+        (change,) = status["changes"]
+        assert status["exact"] is None and "changed from cpu (AVX512)" in change
     ranks.until_done(shutil.copy(STORED / "train.py", tmp_path), case={})
     assert project.run.metrics.read_text() == (tmp_path / "runs/train/metrics.jsonl").read_text()
     for rank in range(3):
