@@ -171,6 +171,11 @@ class Monitor:
         stopped = number in STOP_SIGNALS and not by_srun
         if stopped and not all(node.hello for node in missing):
             self.stop(number)  # It came before the supervisor had its handlers.
+        # srun has given up on such a node, and no other step can start before Slurm has heard of it.
+        unreachable = [node for node in missing if node.hello or number == signal.SIGKILL]
+        for node in unreachable if len(indexes) > 1 and any(node.hello for node in carried) else []:
+            if self._clock - node.heard > DOUBTFUL_SECONDS:
+                self._lose(node)
         how = f"was killed by {signal_name(number)}" if number > 0 else f"ended with status {status}"
         for node in missing:
             who = f"the supervisor on {node.name}" if len(missing) == 1 else "a supervisor"
@@ -248,7 +253,10 @@ class Monitor:
             if node.hello and self._clock - node.heard > DOUBTFUL_SECONDS and not self._write_outs:
                 self.write_out()
             if node.reports is None and self._clock - node.heard > (limit if node.hello else LAUNCH_SECONDS):
-                self._verdict = Ending(Kind.LOST, f"{node.name} stopped answering.", node=node.name)
+                self._lose(node)
+
+    def _lose(self, node: _Node) -> None:
+        self._verdict = Ending(Kind.LOST, f"{node.name} stopped answering.", node=node.name)
 
     def _problems(self) -> dict[str, str]:
         return {node.name: node.problem for node in self.nodes if node.problem}

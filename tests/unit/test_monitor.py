@@ -73,6 +73,16 @@ def test_a_silent_node_is_lost(monitor):
     assert (monitor.ending().kind, monitor.ending().node) == ("lost", "n1")
 
 
+@pytest.mark.parametrize(("silent_seconds", "kind"), [(1, "crashed"), (17, "lost")])
+def test_a_node_that_srun_gives_up_on_is_lost(monitor, silent_seconds, kind):
+    """As after a reboot that is over before Slurm has missed the node."""
+    monitor.tick(silent_seconds)
+    for index in (0, 1):
+        monitor.hear(index, Ended([RankReport(index, f"n{index}", armed=True)], None))
+    monitor.supervisors_exited([0, 1, 2], 128 + signal.SIGKILL, "")
+    assert (monitor.ending().kind, monitor.ending().node) == (kind, "n2")
+
+
 def test_a_dead_supervisor_is_named(monitor):
     monitor.supervisors_exited([1], -signal.SIGKILL, "its last output")
     assert orders_after(monitor) == [Kill(stacks=False)]
