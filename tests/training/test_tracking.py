@@ -267,6 +267,6 @@ def test_the_trend_starts_at_the_first_step_and_has_no_step_twice(tmp_path):
     metrics = Metrics(tmp_path / "metrics.jsonl")
     for step, loss in enumerate([5.0, 4.0, 3.0], 1):
         metrics.add(step, {"lr": 0.1, "loss": loss})
-    metrics.flush()
-    metrics.flush()
+    metrics.take_in(wait=True)
+    metrics.take_in(wait=True)
     assert list(metrics.trend) == [5.0, 3.0]
