@@ -46,6 +46,10 @@ class HeldFolder:
     step: int
     files: dict[str, HeldFile] = field(default_factory=dict)
 
+    def close(self) -> None:
+        for file in self.files.values():
+            file.close()
+
 
 Folder = Path | HeldFolder
 

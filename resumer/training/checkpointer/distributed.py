@@ -10,6 +10,7 @@ from typing import Any
 from resumer.checkpoint import check
 from resumer.checkpoint.format import manifest as manifests
 from resumer.checkpoint.format.encode import State
+from resumer.checkpoint.format.held import HeldFolder
 from resumer.checkpoint.reader import Checkpoint
 from resumer.errors import Damaged, ResumerError
 from resumer.exactness.describe import Description
@@ -147,6 +148,8 @@ class DistributedCheckpointer:
         self.auditor.compare_inputs(restore.manifest)
         self.auditor.compare(restore.manifest, loader, at_end=restore.own(DATA) is None)
         restore.settle_hyperparameters()
+        if isinstance(folder := restore.loader.checkpoint.folder, HeldFolder):
+            folder.close()  # Left to the garbage collector, it could stay as a third generation.
         self.reporter.page[Slot.RESTORING] = 0
 
     def keep_loop_end(self, loop: int) -> None:
