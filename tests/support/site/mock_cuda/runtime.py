@@ -143,6 +143,7 @@ def install():
     cuda.is_available, cuda.device_count = lambda: bool(visible()), lambda: len(visible())
     cuda.is_initialized = lambda: bool(contexts)
     cuda.current_device, cuda.set_device, cuda.device = current, set_device, _OnDevice
+    cuda.random.current_device = current
     cuda.get_device_name = lambda *_: os.environ.get("MOCK_CUDA_NAME", "mock")
     cuda.get_device_properties, cuda.get_device_capability = _properties, lambda *_: (7, 0)
     cuda.max_memory_reserved = lambda index: int(index in allocated)
