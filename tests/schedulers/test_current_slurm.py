@@ -13,7 +13,7 @@ import os, pathlib, sys, time, resumer
 run = resumer.start()
 for step in run.steps(3):
     (run.dir / f"at-{step}").touch()
-    while step == int(os.environ.get("HOLD", -1)) and not run._loop.checkpointer.stop.raised:
+    while str(step) in os.environ.get("HOLD", "") and not run._loop.checkpointer.stop.raised:
         time.sleep(0.05)
 sys.exit(int(os.environ.get("STATUS", 0)))
 """
@@ -78,6 +78,22 @@ def test_dependants_see_the_true_end_of_a_run_that_was_once_preempted(current_la
     wait_for(lambda: shown(lab, going).startswith("COMPLETED"), lambda: queue(lab))
     wait_for(lambda: shown(lab, staying) == "PENDING DependencyNeverSatisfied", lambda: queue(lab))
     assert shown(lab, job_id(lab)).split()[0] == ("FAILED" if status else "COMPLETED")
+
+
+def test_a_job_goes_on_as_a_new_one_where_slurm_would_hold_it_for_its_many_requeues(current_lab):
+    """The lab's MaxBatchRequeue is 2."""
+    lab, jobs = short(current_lab, env={"HOLD": "0 1"}), []
+    lab.submit()
+    waiting = dependant(lab, "afterok")
+    for step in (0, 1):
+        reached(lab, step)
+        jobs.append(job_id(lab))
+        preempt(lab)
+    finish(lab)
+    assert jobs[0] == jobs[1] != job_id(lab)
+    assert lab.reasons() == ["preempted", "preempted", "completed"]
+    wait_for(lambda: not queue(lab), lambda: queue(lab))
+    assert shown(lab, waiting).startswith("COMPLETED")
     assert lab.run.lead_log.read_text().count("lead starts") == 2
 
 

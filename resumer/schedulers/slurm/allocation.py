@@ -38,6 +38,8 @@ class JobInfo:
     preempted: float | None
     may_requeue: bool
     partition: str
+    batch_flag: int = 1
+    """One more than the times that Slurm has requeued it at its exit."""
 
     @property
     def ending(self) -> bool:
@@ -114,15 +116,20 @@ class SlurmAllocation:
             "PreemptTime",
             "Requeue",
             "Partition",
+            "BatchFlag",
         )
         command = ["squeue", "--noheader", "--states=all", f"--jobs={self.job_id}"]
         try:
             line = commands.run(
                 [*command, "--Format=" + ",".join(f"{field}:|" for field in fields)], patience=5
             )
-            state, reason, restarts, *times, requeue, partition = (f.strip() for f in line.split("|")[:8])
+            state, reason, restarts, *times, requeue, partition, flag = (
+                f.strip() for f in line.split("|")[:9]
+            )
             started, ends, preempted = (float(each) if each.isdigit() else None for each in times)
-            seen = JobInfo(state, reason, int(restarts), started, ends, preempted, requeue != "0", partition)
+            seen = JobInfo(
+                state, reason, int(restarts), started, ends, preempted, requeue != "0", partition, int(flag)
+            )
         except (commands.SlurmError, ValueError) as error:
             log.info(f"Slurm did not say what became of the job: {error}")
             return JobStatus.UNKNOWN
@@ -212,6 +219,7 @@ class SlurmAllocation:
             site
             and marked
             and seen.may_requeue
+            and seen.batch_flag < site.max_batch_requeue
             and site.requeues(seen.partition, os.environ.get("SLURM_JOB_QOS"))
         ):
             log.info("Slurm requeues the job as it exits")
@@ -245,3 +253,6 @@ class SlurmAllocation:
         self.run.write_submission(replace(successor, job_id=job_id))
         log.info(f"the run goes on as job {job_id}")
         dependants.update(str(self.job_id), job_id, {})
+        if self._had_grace:
+            with contextlib.suppress(commands.SlurmError):  # Or Slurm may requeue this job too, as it exits.
+                commands.run(["scontrol", "update", f"JobId={self.job_id}", "Requeue=0"])

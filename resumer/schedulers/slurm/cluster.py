@@ -38,6 +38,8 @@ class Cluster:
     accounting: bool
     partitions: tuple[Partition, ...]
     preemptible_qos: tuple[Qos, ...]
+    max_batch_requeue: int
+    """When Slurm requeues a job at its exit this often, it holds it, and only an operator can release it."""
 
     @property
     def by_qos(self) -> bool:
@@ -93,6 +95,7 @@ def read(patience: float = 10) -> Cluster:
         preemptible_qos=_preemptible_qos(config.get("PreemptMode", "OFF"), patience)
         if config.get("PreemptType") == _BY_QOS
         else (),
+        max_batch_requeue=int(config.get("MaxBatchRequeue", 5)),
     )
 
 
