@@ -78,6 +78,7 @@ def test_dependants_see_the_true_end_of_a_run_that_was_once_preempted(current_la
     wait_for(lambda: shown(lab, going).startswith("COMPLETED"), lambda: queue(lab))
     wait_for(lambda: shown(lab, staying) == "PENDING DependencyNeverSatisfied", lambda: queue(lab))
     assert shown(lab, job_id(lab)).split()[0] == ("FAILED" if status else "COMPLETED")
+    assert lab.run.lead_log.read_text().count("lead starts") == 2
 
 
 def test_a_job_goes_on_as_a_new_one_where_slurm_would_hold_it_for_its_many_requeues(current_lab):
@@ -94,7 +95,6 @@ def test_a_job_goes_on_as_a_new_one_where_slurm_would_hold_it_for_its_many_reque
     assert lab.reasons() == ["preempted", "preempted", "completed"]
     wait_for(lambda: not queue(lab), lambda: queue(lab))
     assert shown(lab, waiting).startswith("COMPLETED")
-    assert lab.run.lead_log.read_text().count("lead starts") == 2
 
 
 def test_one_bad_node_is_named_and_excluded(current_lab):
