@@ -167,14 +167,15 @@ class Monitor:
         missing = [node for node in carried if node.reports is None and (not node.hello or node.hello.shared)]
         number = -status if status < 0 else status - 128
         # If some node never spoke while others did, a TERM was srun's answer to that node's failure.
-        by_srun = number == signal.SIGTERM and len(indexes) > 1 and any(node.hello for node in carried)
+        srun_had_begun = len(indexes) > 1 and any(node.hello for node in carried)
+        by_srun = number == signal.SIGTERM and srun_had_begun
         stopped = number in STOP_SIGNALS and not by_srun
         if stopped and not all(node.hello for node in missing):
             self.stop(number)  # It came before the supervisor had its handlers.
         # srun has given up on such a node, and no other step can start before Slurm has heard of it.
-        unreachable = [node for node in missing if node.hello or number == signal.SIGKILL]
-        for node in unreachable if len(indexes) > 1 and any(node.hello for node in carried) else []:
-            if self._clock - node.heard > DOUBTFUL_SECONDS:
+        for node in missing:
+            silent = self._clock - node.heard > DOUBTFUL_SECONDS
+            if srun_had_begun and silent and (node.hello or number == signal.SIGKILL):
                 self._lose(node)
         how = f"was killed by {signal_name(number)}" if number > 0 else f"ended with status {status}"
         for node in missing:

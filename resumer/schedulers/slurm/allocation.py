@@ -102,9 +102,12 @@ class SlurmAllocation:
         with contextlib.suppress(commands.SlurmError, ValueError):
             if cluster.read().remembers_preemption:
                 # The job may now end as PREEMPTED, but it does not queue again.
-                commands.run(["scontrol", "update", f"JobId={self.job_id}", "Requeue=0"])
+                self._forbid_requeue()
                 kinds = {"afterok": "afterany"} | ({"afternotok": "afterok"} if self._had_grace else {})
                 dependants.update(str(self.job_id), str(self.job_id), kinds if completed else {})
+
+    def _forbid_requeue(self) -> None:
+        commands.run(["scontrol", "update", f"JobId={self.job_id}", "Requeue=0"])
 
     def status(self) -> JobStatus:
         fields = (
@@ -124,7 +127,7 @@ class SlurmAllocation:
                 [*command, "--Format=" + ",".join(f"{field}:|" for field in fields)], patience=5
             )
             state, reason, restarts, *times, requeue, partition, flag = (
-                f.strip() for f in line.split("|")[:9]
+                f.strip() for f in line.split("|")[: len(fields)]
             )
             started, ends, preempted = (float(each) if each.isdigit() else None for each in times)
             seen = JobInfo(
@@ -255,4 +258,4 @@ class SlurmAllocation:
         dependants.update(str(self.job_id), job_id, {})
         if self._had_grace:
             with contextlib.suppress(commands.SlurmError):  # Or Slurm may requeue this job too, as it exits.
-                commands.run(["scontrol", "update", f"JobId={self.job_id}", "Requeue=0"])
+                self._forbid_requeue()
