@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import enum
 import errno
+import functools
 import os
 import posix  # The functions of `os` are replaced by ones that call this module.
 import stat
@@ -21,6 +22,7 @@ MAX_ENTRIES = 20_000
 MAX_COPY_BYTES = 1024**3
 _KERNEL = ("/proc", "/sys", "/dev")
 _MAX_LINKS = 40
+_REMEMBERED = 4096
 
 
 class Use(enum.Enum):
@@ -49,6 +51,7 @@ class Overlay:
     def __init__(self, root: str, writable: Sequence[str]) -> None:
         os.makedirs(root, exist_ok=True)
         self._root, self._writable = root, tuple(f"{each}/" for each in (*writable, *_KERNEL))
+        self._plain_folder = functools.lru_cache(_REMEMBERED)(self._look_for_plain_folder)
 
     def real(self, start: str, path: str, use: Use, follow: bool = True) -> str:
         """The path to use in place of `path`, which may be relative to the real folder `start`."""
@@ -76,10 +79,13 @@ class Overlay:
 
     def _walk(self, start: str, path: str, follow: bool) -> tuple[str, str]:
         """The real folder that holds the last name, and that name."""
-        above = PurePosixPath("/" if path.startswith("/") else start)
-        folders, names, links = [*map(str, reversed(above.parents)), str(above)], path.split("/")[::-1], 0
+        folders, names, links = [*_way_to("/" if path.startswith("/") else start)], path.split("/")[::-1], 0
+        changed = posix.listdir(self._root)
         while names:
             name, folder = names.pop(), folders[-1]
+            if any(names) and (plain := self._plain_folder(folder, name)) and plain[1] not in changed:
+                folders.append(plain[0])
+                continue
             if name == "..":
                 if not _is(stat.S_ISDIR, folder):
                     return folder, name
@@ -99,6 +105,15 @@ class Overlay:
                 folders.append(self._target(folder, name))
         return folders[-1], ""
 
+    def _look_for_plain_folder(self, folder: str, name: str) -> tuple[str, str] | None:
+        """If both are the user's folders: the path, and the name of a stand-in that would hide it.
+
+        A trial cannot change those, so the answer is kept. Imports walk them tens of thousands of times.
+        """
+        entry = os.path.join(folder, name)
+        plain = name not in ("", ".", "..") and not self._is_ours(entry) and _is(stat.S_ISDIR, entry)
+        return (entry, _name_for(folder)) if plain else None
+
     def _target(self, folder: str, name: str) -> str:
         if not name:
             return folder
@@ -110,7 +125,7 @@ class Overlay:
         return f"{path}/".startswith(self._writable)
 
     def _stand_in(self, folder: str) -> str:
-        return os.path.join(self._root, xxhash.xxh3_128_hexdigest(os.fsencode(folder)))
+        return f"{self._root}/{_name_for(folder)}"
 
     def _view(self, path: str) -> str:
         if self._is_ours(path) or not _is(stat.S_ISDIR, stand_in := self._stand_in(path)):
@@ -150,6 +165,16 @@ class Overlay:
 
     def _draft(self) -> str:
         return os.path.join(self._root, f"draft-{os.urandom(8).hex()}")
+
+
+@functools.lru_cache(_REMEMBERED)
+def _name_for(folder: str) -> str:
+    return xxhash.xxh3_128_hexdigest(os.fsencode(folder))
+
+
+@functools.lru_cache(_REMEMBERED)
+def _way_to(folder: str) -> tuple[str, ...]:
+    return (*map(str, reversed(PurePosixPath(folder).parents)), str(PurePosixPath(folder)))
 
 
 def _link(path: str) -> str | None:
