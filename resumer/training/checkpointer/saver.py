@@ -55,6 +55,8 @@ class Result:
     superseded: bool = False
     seconds: float = 0.0
     in_memory: bool = False
+    thread_seconds: float = 0.0
+    """The processor time of rank 0's saving thread."""
 
 
 class Saver:
@@ -256,7 +258,9 @@ class Saver:
         )
         self.reporter.metrics.sync()
         folder = self._tier.commit(self._serial, manifest, began)
-        return Result(manifest.step, folder, seconds=time.monotonic() - began)
+        return Result(
+            manifest.step, folder, seconds=time.monotonic() - began, thread_seconds=time.thread_time()
+        )
 
     def _report_failure(self, result: Result) -> None:
         if result.changed:

@@ -35,7 +35,7 @@ class Saves:
         self.saver, self.state, self.settings, self.reporter = saver, state, settings, state.reporter
         self.policy, self._memory = SavePolicy(settings, step, time.monotonic()), memory
         self._memory_policy = MemoryPolicy(values.every(settings.memory or "never"), step, time.monotonic())
-        self._failures = 0
+        self._failures = self._begun = 0
         self._earlier = saver.workspace.run.saved() if self.reporter.first else None
         self._blocked = self._capturing = 0.0
         self._measured: Result | None = None
@@ -77,6 +77,7 @@ class Saves:
             return None
         saver.late_copies &= bool(self.state.tracked.targets(adapters.Optimizer))
         saver.begin(capture, background=background, tier=self._memory if to_memory else None)
+        self._begun += 1
         if self.state.logical:
             self.state.logical.check_replicated(saver.differing)
         result = None if background else saver.settle()
@@ -118,11 +119,14 @@ class Saves:
     def review(self, step: int) -> None:
         """On rank 0, about once a second: learn from the last save, and warn if a stop would not fit."""
         result, progress = self.saver.result, self.reporter.progress
-        if result and result.in_memory and result.error is None:
+        # An attempt's first save costs several times what the others do.
+        if result and result.in_memory and result.error is None and self._begun > 1:
             # The proof's fingerprint costs about as much again. With no core to spare, so does the saving thread.
             ranks = self.state.group.size // self.state.group.nodes
             crowded = len(os.sched_getaffinity(0)) <= ranks * torch.get_num_threads()
-            self._memory_policy.measured(self._capturing + 2 * self._blocked + crowded * result.seconds)
+            self._memory_policy.measured(
+                self._capturing + 2 * self._blocked + crowded * result.thread_seconds
+            )
         fresh = result is not None and result.folder is not None and result is not self._measured
         if result and fresh:
             self._measured = result
