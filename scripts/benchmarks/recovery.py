@@ -61,13 +61,23 @@ def train(folder, count, kill_at=(), save_every=0):
     return steps(folder), kills
 
 
-def lengths(found):
-    return [b.began - a.began for a, b in itertools.pairwise(found) if a.process == b.process]
+def lengths(found, saves):
+    """Of the steps around a save, and of the others. An attempt's first steps are slow for other reasons."""
+    near, apart = {step + n for step in saves for n in range(-2, 5)}, {True: [], False: []}
+    for early, a, b in zip(found, found[5:], found[6:], strict=False):
+        if early.process == b.process:
+            apart[a.number in near].append(b.began - a.began)
+    return apart[True], apart[False]
 
 
-def lost(found):
+def lost(found, saves):
     """All time from the first step to the last that did not go into a usual step which lasted."""
-    return found[-1].began - found[0].began - found[-1].number * statistics.median(lengths(found))
+    return found[-1].began - found[0].began - found[-1].number * statistics.mean(lengths(found, saves)[1])
+
+
+def saving_seconds(found, saves):
+    saving, usual = lengths(found, saves)
+    return sum(saving) - len(saving) * statistics.mean(usual)
 
 
 def to_next_step(found, kills):
@@ -75,30 +85,24 @@ def to_next_step(found, kills):
     return statistics.median(min(start for start in starts if start > kill) - kill for kill in kills)
 
 
-def memory_share(found, run):
-    """How much longer than the other steps those around a save to memory took, as a share of all."""
+def steps_saved(run):
     events = (event for number in run.attempt_numbers() for event in run.attempt(number).events())
-    near = {event["step"] + n for event in events if event["event"] == "blocked" for n in range(-2, 3)}
-    # An attempt's first steps are slow for other reasons.
-    timed = [
-        (a.number in near, b.began - a.began)
-        for early, a, b in zip(found, found[5:], found[6:], strict=False)
-        if early.process == b.process
-    ]
-    usual = statistics.mean(seconds for saving, seconds in timed if not saving)
-    return sum(seconds - usual for saving, seconds in timed if saving) / sum(seconds for _, seconds in timed)
+    return [event["step"] for event in events if event["event"] == "blocked"]
 
 
 def measure(folder, seconds):
-    calm = train(folder / "calm", 60, save_every=10**9)[0]
-    step = statistics.median(lengths(calm))
-    cost = max((lost(train(folder / "saving", 61, save_every=10)[0]) - lost(calm)) / 5, 0.01)
+    trial, saves = train(folder / "trial", 195, save_every=15)[0], range(15, 195, 15)
+    step, cost = statistics.mean(lengths(trial, saves)[1]), saving_seconds(trial, saves) / len(saves)
     count = round(seconds / step)
-    every = max(1, round(math.sqrt(2 * cost * seconds / KILLS) / step))  # Young's rule
+    every = max(10, round(math.sqrt(2 * max(cost, 0) * seconds / KILLS) / step))  # Young's rule
     kill_at = sorted(random.Random(0).sample(range(5, count - 20), KILLS))
     ours, theirs = train(folder / "ours", count, kill_at), train(folder / "peer", count, kill_at, every)
+    saves = {"resumer": steps_saved(RunDir(folder / "ours/runs/job")), "peer": range(0, count, every)}
     figures = {"seconds": seconds, "step": step, "interval": every * step}
-    figures["share"] = memory_share(ours[0], RunDir(folder / "ours/runs/job"))
+    figures["share"] = saving_seconds(ours[0], saves["resumer"]) / (ours[0][-1].began - ours[0][0].began)
     for name, (found, kills) in {"resumer": ours, "peer": theirs}.items():
-        figures |= {f"lost: {name}": lost(found), f"restart: {name}": to_next_step(found, kills)}
+        figures[f"lost: {name}"] = lost(found, saves[name])
+        figures[f"saving: {name}"] = saving_seconds(found, saves[name])
+        figures[f"redone: {name}"] = (len(found) - count) * statistics.mean(lengths(found, saves[name])[1])
+        figures[f"restart: {name}"] = to_next_step(found, kills)
     return figures
