@@ -7,6 +7,7 @@ import os
 
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # A process that has started CUDA cannot be forked.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # Or each rank would try every instruction set in a new Python.
 if os.environ.get("MOCK_CUDA"):
     importlib.import_module("mock_cuda").install()
 

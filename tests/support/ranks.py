@@ -62,6 +62,8 @@ def _rank(script, args, env, log):
     # What the interpreter does at exit, and multiprocessing leaves out.
     if code != 1:
         threading._shutdown()
+    if site := sys.modules.get("sitecustomize"):
+        atexit.unregister(site.spare_torchs_modules)
     atexit._run_exitfuncs()
     sys.stdout.flush()
     os._exit(code)

@@ -1,13 +1,14 @@
-"""For every Python that the tests start. A quarter of a rank's life goes on collecting torch's own objects."""
+"""For every Python that the tests start. Half of a short rank's life would go on taking torch apart at exit."""
 
 import atexit
 import gc
 import os
 import sys
+import weakref
 
 
 @atexit.register
-def _spare_torchs_modules():
+def spare_torchs_modules():
     gc.freeze()
     if "torch" in sys.modules and "ctypes" in sys.modules:
         ctypes, names = sys.modules["ctypes"], ("torch.", "sympy", "transformers", "lightning")
@@ -16,6 +17,12 @@ def _spare_torchs_modules():
         )
 
 
+def _spare_torchs_operators(self, owner, function, /, *args, _plain=weakref.finalize.__init__, **keywords):
+    _plain(self, owner, function, *args, **keywords)
+    self.atexit = getattr(function, "__name__", "") != "_del_library"
+
+
+weakref.finalize.__init__ = _spare_torchs_operators
 gc.set_threshold(1_000_000)
 
 forks_ranks = "resumer.supervisor.agent" in sys.orig_argv
