@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import sys
 import time
 import traceback
@@ -13,6 +14,7 @@ from dataclasses import replace
 from resumer.attempts.ending import NEVER_RESTORED, Ending, Kind
 from resumer.attempts.log import AttemptLog, Rules
 from resumer.errors import InputError, Refused, ResumerError, explained
+from resumer.ipc.processes import STOP_SIGNALS
 from resumer.ipc.status_page import RankStatus, Slot
 from resumer.log import log
 from resumer.rundir import lock, presence, registry, states, tickets
@@ -104,6 +106,8 @@ class BareAttempt:
         """At exit. A status other than 0 shows only later, in the attempt's `exit_statuses`."""
         if not self.folder.path.exists():
             return
+        # Slurm signals all the job's processes, even for the requeue that one asks for. Children inherit this.
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS if self.attempts.submission.job_id else ())
         ending, status, series = self._ending(stopped), JobStatus.RUNNING, self.attempts.record.series
         if self.attempts.submission.job_id and ending.kind in (Kind.STOPPED, Kind.CRASHED):
             with contextlib.suppress(ResumerError):

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.support.project import wait_for
-from tests.support.slurm import preempt, queue
+from tests.support.slurm import preempt, queue, shim
 
 TRAIN = """
 import os, pathlib, time, torch, resumer
@@ -81,6 +81,9 @@ def test_under_plain_srun(lab):
 
 def test_under_submitit(lab):
     (lab.folder / "launch.py").write_text(SUBMITIT)
+    # The TERM of a requeue may reach the commands before they have ended.
+    shim(lab, "scontrol", "[[ $1 == requeue ]] && kill -TERM $$")
+    shim(lab, "squeue", "[[ $SLURM_JOB_ID ]] && kill -TERM $PPID")
     held = lab.call(sys.executable, "launch.py").stdout.split()[1]
     holding(lab, 3)
     lab.call("scancel", "--signal=USR2", held)
