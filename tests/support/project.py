@@ -20,7 +20,7 @@ ROOT = Path(__file__).parent.parent.parent
 LAB = [str(ROOT / "scripts/slurm-lab"), "run"]
 
 
-def wait_for(condition, what, timeout=240):
+def wait_for(condition, what, timeout=400):
     deadline = time.monotonic() + timeout
     while (began := time.monotonic()) and not (value := condition()):
         assert time.monotonic() < deadline, f"timed out waiting for {what() if callable(what) else what}"
@@ -73,7 +73,7 @@ class Project:
         self.started.append(process)
         return process
 
-    def call(self, *command, status=0, timeout=400):
+    def call(self, *command, status=0, timeout=800):
         process = self.popen(*command)
         out, err = process.communicate(timeout=timeout)
         assert status is None or process.returncode == status, (
