@@ -28,7 +28,7 @@ scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
 data = Noisy()
 loader = DataLoader(data, sampler=DistributedSampler(data), batch_size=8, num_workers=1)
 run.track(model=model, optimizer=optimizer, scheduler=scheduler)
-for _ in run.epochs(20):
+for _ in run.epochs(int(os.environ["EPOCHS"])):
     for x in run.batches(loader):
         loss = (model(x) - x).pow(2).mean()
         optimizer.zero_grad()

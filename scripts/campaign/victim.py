@@ -21,7 +21,7 @@ HANG_TIMEOUT = "6s"
 
 
 class Victim:
-    def __init__(self, folder, name, *, lab, spread=False, memory=False):
+    def __init__(self, folder, name, epochs, *, lab, spread=False, memory=False):
         self.lab, self.run, self.brake = lab, RunDir(folder / "runs" / name), folder / f"{name}.brake"
         self.job = folder / f"{name}.yaml"
         shutil.copy(Path(__file__).with_name("job.py"), folder)
@@ -29,7 +29,7 @@ class Victim:
         self.job.write_text(
             f"script: job.py\n{'nodes' if lab or spread else 'procs_per_node'}: 3\nretries: 100\n"
             f"hang_timeout: {HANG_TIMEOUT}\ncheckpoint: {{{saving}, keep: 4}}\n"
-            f"env: {{OMP_NUM_THREADS: 1, BRAKE: {self.brake}}}\n"
+            f"env: {{OMP_NUM_THREADS: 1, EPOCHS: {epochs}, BRAKE: {self.brake}}}\n"
         )
 
     def command(self, *words):

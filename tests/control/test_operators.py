@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.project import ROOT, Project, wait_for
-from tests.support.slurm import finish, job_id, lab_do, preempt, queue
+from tests.support.slurm import ONE_NODE, finish, job_id, lab_do, preempt, queue
 
 MEMBER = """\
 import os, sys, time, resumer
@@ -162,7 +162,7 @@ def test_preemption_by_qos_goes_by_the_grace_time_of_the_qos(lab):
         assert "harsh: A preempted job gets 15 s" in said and "Slurm cancels it" in said
         assert "urgent:" not in said
 
-        lab.job({"hold": [2]}, slurm={"partition": "high", "qos": "spare"}, retries=0).submit()
+        lab.job({"hold": [2]}, **ONE_NODE, slurm={"partition": "high", "qos": "spare"}, retries=0).submit()
         lab.holding(2)
         assert lab.run.attempt(1).launch().settings.grace == 45
         preempt(lab, "--nodes=3", "--qos=urgent")
@@ -191,6 +191,6 @@ def test_a_slow_notification_is_ended_and_a_missing_one_is_no_error(tmp_path, mo
 
 def test_a_slice_of_the_fault_campaign(project):
     said = project.call(
-        sys.executable, ROOT / "scripts/chaos", "--seed", "1", "--faults", "6", timeout=580
+        sys.executable, ROOT / "scripts/chaos", "--seed", "1", "--faults", "6", "--epochs", "6"
     ).stdout
     assert "6 faults in 1 runs: none differed" in said

@@ -150,7 +150,7 @@ def test_a_run_that_the_first_release_paused_goes_on_to_that_releases_bits(proje
     (project.folder / "job.yaml").write_text(keys)
     shutil.copy(tmp_path / "source/tests/scripts/toy.py", project.folder)
 
-    project.env = {"PYTHONPATH": str(tmp_path / "old")}
+    project.env = {"PYTHONPATH": f"{tmp_path}/old:{os.environ['PYTHONPATH']}"}
     project.submit("--set", "name=calm")
     project.submit()
     assert (project.status()["state"], project.status()["step"]) == ("paused", 6)

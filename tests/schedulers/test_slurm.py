@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import toy
 from tests.support.project import Project, copy_examples, wait_for
-from tests.support.slurm import assert_idle, finish, job_id, lab_do, preempt, queue, shim
+from tests.support.slurm import ONE_NODE, assert_idle, finish, job_id, lab_do, preempt, queue, shim
 from tests.support.unchanged import assert_unchanged_ran, write_unchanged
 
 
@@ -132,7 +132,7 @@ def test_a_preemption_is_no_cancel_while_a_slow_node_has_yet_to_take_its_signal(
 
 
 def test_the_time_limit_warning_gives_another_slice(lab):
-    lab.job({"hold": [6]}, time="30m", preemption={"warning": "5m"}, retries=0).submit()
+    lab.job({"hold": [6]}, **ONE_NODE, time="30m", preemption={"warning": "5m"}, retries=0).submit()
     lab.holding(6)  # However long the start took, the warning becomes due only now.
     lab.call("scontrol", "update", f"JobId={job_id(lab)}", "EndTime=now+240")
     lab.wait_for(lambda: lab.run.attempt(1).record().ended and "RUNNING" not in queue(lab), "the requeue")
@@ -184,7 +184,9 @@ def test_cancelled_while_pending_and_after_slurm_has_forgotten(lab):
 
 
 def test_a_cluster_that_cancels_and_forbids_requeue_gets_a_new_job_with_the_code_as_submitted(lab):
-    lab.job({"hold": [5]}, slurm={"partition": "cancel", "no-requeue": True, "begin": "now+2"}).submit()
+    lab.job(
+        {"hold": [5]}, **ONE_NODE, slurm={"partition": "cancel", "no-requeue": True, "begin": "now+2"}
+    ).submit()
     first = job_id(lab)
     for name in ("toy.py", "faults.py", "job.yaml"):
         (lab.folder / name).write_text("edited: [")

@@ -5,6 +5,9 @@ import shutil
 
 from tests.support.project import LAB, wait_for
 
+ONE_NODE = {"nodes": 1, "procs_per_node": 3}
+"""Where the number of nodes is beside the point. Each node imports torch."""
+
 
 def job_id(project):
     return project.run.submission().job_id
