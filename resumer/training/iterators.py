@@ -92,8 +92,9 @@ class LoopIterator(Generic[T]):
         if self._items is not None and not self._items.gi_running:  # type: ignore[attr-defined]
             self._items.close()
 
-    def __del__(self) -> None:
-        if self._items is not None and os.getpid() == self._owner.pid and not sys.is_finalizing():
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        """As Python exits, this module's globals may be gone already."""
+        if not exiting() and self._items is not None and os.getpid() == self._owner.pid:
             self.close()
             frame = exits.consumer()
             if self._left == [Exit.BREAK] and frame and exits.how_left(frame) is Exit.BREAK:
@@ -123,8 +124,8 @@ class _Cursor(Generic[T]):
             del frame
         return self._iterator.advance(self)
 
-    def __del__(self) -> None:
-        if self._frame and not sys.is_finalizing():
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self._frame and not exiting():
             frame = exits.consumer()
             self._iterator.released(
                 exits.how_left(frame) if frame and id(frame) == self._frame else Exit.UNKNOWN
