@@ -16,19 +16,24 @@ MEMORY = "/dev/shm"
 
 @contextlib.contextmanager
 def in_memory() -> Iterator[str]:
-    """It also removes those that killed supervisors of this user have left."""
-    prefix = f"resumer-{os.getuid()}-"
-    for old in glob.glob(f"{MEMORY}/{prefix}*"):
-        with contextlib.suppress(OSError):
-            if time.time() - os.stat(old).st_mtime > 10:  # A new one is not locked at once.
-                with _locked(old):
-                    shutil.rmtree(old)
-    parent = MEMORY if os.access(MEMORY, os.W_OK) else None
+    """Before and after, it removes those that killed supervisors of this user have left."""
+    prefix, parent = f"resumer-{os.getuid()}-", MEMORY if os.access(MEMORY, os.W_OK) else None
+    _remove_abandoned(prefix)
     with (
         tempfile.TemporaryDirectory(prefix=prefix, dir=parent, ignore_cleanup_errors=True) as folder,
         _locked(folder) if parent else contextlib.nullcontext(),
     ):
         yield folder
+    _remove_abandoned(prefix)
+
+
+def _remove_abandoned(prefix: str) -> None:
+    for old in glob.glob(f"{MEMORY}/{prefix}*"):
+        with contextlib.suppress(OSError):
+            # A new one is not locked at once, but stays empty until it is.
+            if os.listdir(old) or time.time() - os.stat(old).st_mtime > 10:
+                with _locked(old):
+                    shutil.rmtree(old)
 
 
 @contextlib.contextmanager
