@@ -131,6 +131,12 @@ def render(results):
         ]
     if rows:
         tables.append(_table(["Measure", "At most", "Measured"], rows))
+    if f := results.get("recovery"):
+        rows = []
+        for name, title in (("resumer", "resumer"), ("peer", "torchrun and `async_save`")):
+            lost, redone, saving = (f[f"{kind}: {name}"] for kind in ("lost", "redone", "saving"))
+            rows.append([title, *(f"{each:.0f}" for each in (redone, saving, lost - redone - saving))])
+        tables.append(_table(["Seconds lost to 10 kills", "Redone", "Saving", "Restarting"], rows))
     if f := results.get("scale"):
         rows = [
             [name, *(f"{each[name] * 1000:.1f}" for each in f.values())] for name in next(iter(f.values()))
