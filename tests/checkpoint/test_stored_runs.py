@@ -1,0 +1,53 @@
+"""Runs that releases have stored. Every later release has to open them whole: never regenerate one."""
+
+import json
+import shutil
+
+import torch
+
+import resumer
+from tests.support import ranks
+from tests.support.project import ROOT
+
+
+def resume(project, stored, step, scratch):
+    """The run has to end as an uninterrupted one. Returns its status."""
+    shutil.copytree(stored, project.folder, dirs_exist_ok=True)
+    status = project.status()
+    assert (status["state"], status["step"], status["world_size"]) == ("paused", step, 3)
+    checkpoints = json.loads(project.resumer("checkpoints", "job.yaml", "--check", "--json").stdout)
+    assert {each["ok"] for each in checkpoints} == {True}
+    assert f"saved step {step}" in project.resumer("logs", "job.yaml").stdout
+    assert json.loads(project.resumer("report", "job.yaml", "--json").stdout)[0]["step"] == step
+
+    project.submit()
+    shutil.copy(stored / "train.py", scratch)
+    ranks.until_done(scratch / "train.py", case={})
+    assert project.run.metrics.read_text() == (scratch / "runs/train/metrics.jsonl").read_text()
+    for rank in range(3):
+        ours, uninterrupted = (
+            resumer.load(path, rank=rank) for path in (project.run.path, scratch / "runs/train")
+        )
+        assert ours["seen"] == uninterrupted["seen"]
+        assert torch.equal(ours["model"]["weight"], uninterrupted["model"]["weight"])
+    status = project.status()
+    assert status["attempts"][1]["start_step"] == step
+    return status
+
+
+def test_a_paused_run_of_format_1_goes_on_exactly(project, tmp_path):
+    status = resume(project, ROOT / "tests/format-1", 6, tmp_path)
+    if torch.backends.cpu.get_cpu_capability() == "AVX512":  # as where it was stored
+        assert (status["exact"], status["changes"]) == (True, [])
+    else:
+        (change,) = status["changes"]
+        assert status["exact"] is None and "changed from cpu (AVX512)" in change
+
+
+def test_a_paused_run_of_format_2_goes_on_exactly(project, tmp_path):
+    """It has two loops, a stream, a tracked variable, the ordered reduction, an audit and a proof."""
+    status = resume(project, ROOT / "tests/format-2", 8, tmp_path)
+    assert (status["attempts"][1]["proof"], status["unrestored"]) == ("matched", [])
+    # Only the processor may be another than where it was stored.
+    assert all("changed from cpu (AVX2)" in change for change in status["changes"])
+    assert all("a fixed matrix product" in reason for reason in status["inexact_because"])

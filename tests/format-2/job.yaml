@@ -1,0 +1,4 @@
+script: train.py
+procs_per_node: 3
+prove: true
+reduction: ordered
