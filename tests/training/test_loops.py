@@ -1,7 +1,9 @@
 """How a script's loops end, follow one another and are found again, on real ranks."""
 
 import json
+import os
 import shutil
+import subprocess
 import sys
 import textwrap
 
@@ -107,6 +109,20 @@ def test_a_loop_that_is_left_on_purpose_saves_its_final_state(tmp_path, ending):
         resumer.load(tmp_path / "run")["model"]["0.weight"],
         torch.load(tmp_path / "last-0")["module.0.weight"],
     )
+
+
+def test_a_loop_that_the_script_still_holds_at_exit_prints_no_error(tmp_path):
+    """In a Python of its own, since the tests' forked ranks skip the clearing of modules."""
+    text = script("""
+        torch.held = iter(run.steps(5))
+        for step in torch.held:
+            break
+    """)
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    done = subprocess.run(
+        [sys.executable, idioms.write(tmp_path, text)], env=env, capture_output=True, text=True
+    )
+    assert done.returncode == 0 and "Exception ignored" not in done.stderr, done.stderr
 
 
 def test_export_warns_if_the_checkpoint_is_older_than_the_last_step(tmp_path, capsys):
