@@ -70,14 +70,18 @@ def lengths(found, saves):
     return apart[True], apart[False]
 
 
+def usual_step(found, saves):
+    return statistics.mean(lengths(found, saves)[1])
+
+
 def lost(found, saves):
     """All time from the first step to the last that did not go into a usual step which lasted."""
-    return found[-1].began - found[0].began - found[-1].number * statistics.mean(lengths(found, saves)[1])
+    return found[-1].began - found[0].began - found[-1].number * usual_step(found, saves)
 
 
 def saving_seconds(found, saves):
-    saving, usual = lengths(found, saves)
-    return sum(saving) - len(saving) * statistics.mean(usual)
+    saving = lengths(found, saves)[0]
+    return sum(saving) - len(saving) * usual_step(found, saves)
 
 
 def to_next_step(found, kills):
@@ -92,7 +96,7 @@ def steps_saved(run):
 
 def measure(folder, seconds):
     trial, saves = train(folder / "trial", 195, save_every=15)[0], range(15, 195, 15)
-    step, cost = statistics.mean(lengths(trial, saves)[1]), saving_seconds(trial, saves) / len(saves)
+    step, cost = usual_step(trial, saves), saving_seconds(trial, saves) / len(saves)
     count = round(seconds / step)
     every = max(10, round(math.sqrt(2 * max(cost, 0) * seconds / KILLS) / step))  # Young's rule
     kill_at = sorted(random.Random(0).sample(range(5, count - 20), KILLS))
@@ -103,6 +107,6 @@ def measure(folder, seconds):
     for name, (found, kills) in {"resumer": ours, "peer": theirs}.items():
         figures[f"lost: {name}"] = lost(found, saves[name])
         figures[f"saving: {name}"] = saving_seconds(found, saves[name])
-        figures[f"redone: {name}"] = (len(found) - count) * statistics.mean(lengths(found, saves[name])[1])
+        figures[f"redone: {name}"] = (len(found) - count) * usual_step(found, saves[name])
         figures[f"restart: {name}"] = to_next_step(found, kills)
     return figures

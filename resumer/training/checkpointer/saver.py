@@ -77,13 +77,14 @@ class Saver:
         self.late_copies = True
         self.result: Result | None = None
         """Of the save that was begun last, once it is known. Only rank 0 knows before `settle`."""
+        self.serial = 0
+        """Of that save, from 1."""
         self.differing: list[str] = []
         self._staging = Staging()
         self._barrier = Barrier(group, "written")
         self._frozen: dict[str, list[int]] = {}
         self._alike: set[str] = set()
         self._assumed_replicated: set[str] = set()
-        self._serial = 0
         self._unsettled = False
         self._copied, self._done = threading.Event(), threading.Event()
         self._copied.set()
@@ -145,7 +146,7 @@ class Saver:
             for device in {piece.tensor.device for file in files for piece in file.pieces}:
                 devices.of(device).synchronize()
         manifest = replace(self.template, step=capture.step, values=dict(self.reporter.metrics.latest))
-        self._serial += 1
+        self.serial += 1
         self.result = None
         self._done.clear()
         self._unsettled = True
@@ -182,7 +183,7 @@ class Saver:
     def _run(
         self, parts: list[Part], manifest: Manifest, audit: Mapping[str, Any], background: bool, began: float
     ) -> None:
-        tier, serial = self._tier, self._serial
+        tier, serial = self._tier, self.serial
         # Outside the lock: the optimizer's step waits for the copy, and must not wait for pruning too.
         receipt = self._write(parts, manifest.step, background) | {"audit": audit}
         with self._changing_folders:
@@ -219,7 +220,7 @@ class Saver:
             finally:
                 self._copied.set()
             self.page[Slot.WRITING] = 1
-            entries = self._tier.write(parts, self._serial, step, background)
+            entries = self._tier.write(parts, self.serial, step, background)
         except Changed as tensor:
             return {"error": f"{tensor} was changed before the optimizer's next step", "changed": True}
         except Exception as error:
@@ -229,8 +230,8 @@ class Saver:
         return {"files": entries, "late_digest": digest}
 
     def _commit(self, manifest: Manifest, began: float) -> Result:
-        self._barrier.wait(self._serial, WRITE_SECONDS, "finish writing")
-        receipts = self._barrier.receipts(self._serial)
+        self._barrier.wait(self.serial, WRITE_SECONDS, "finish writing")
+        receipts = self._barrier.receipts(self.serial)
         if failed := [receipt for receipt in receipts if "error" in receipt]:
             self.workspace.require_current()
             return Result(
@@ -257,7 +258,7 @@ class Saver:
             audit={key: value for receipt in receipts for key, value in receipt["audit"].items()},
         )
         self.reporter.metrics.sync()
-        folder = self._tier.commit(self._serial, manifest, began)
+        folder = self._tier.commit(self.serial, manifest, began)
         return Result(
             manifest.step, folder, seconds=time.monotonic() - began, thread_seconds=time.thread_time()
         )

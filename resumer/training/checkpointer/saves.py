@@ -35,7 +35,7 @@ class Saves:
         self.saver, self.state, self.settings, self.reporter = saver, state, settings, state.reporter
         self.policy, self._memory = SavePolicy(settings, step, time.monotonic()), memory
         self._memory_policy = MemoryPolicy(values.every(settings.memory or "never"), step, time.monotonic())
-        self._failures = self._begun = 0
+        self._failures = 0
         self._earlier = saver.workspace.run.saved() if self.reporter.first else None
         self._blocked = self._capturing = 0.0
         self._measured: Result | None = None
@@ -77,7 +77,6 @@ class Saves:
             return None
         saver.late_copies &= bool(self.state.tracked.targets(adapters.Optimizer))
         saver.begin(capture, background=background, tier=self._memory if to_memory else None)
-        self._begun += 1
         if self.state.logical:
             self.state.logical.check_replicated(saver.differing)
         result = None if background else saver.settle()
@@ -120,7 +119,7 @@ class Saves:
         """On rank 0, about once a second: learn from the last save, and warn if a stop would not fit."""
         result, progress = self.saver.result, self.reporter.progress
         # An attempt's first save costs several times what the others do.
-        if result and result.in_memory and result.error is None and self._begun > 1:
+        if result and result.in_memory and result.error is None and self.saver.serial > 1:
             # The proof's fingerprint costs about as much again. With no core to spare, so does the saving thread.
             ranks = self.state.group.size // self.state.group.nodes
             crowded = len(os.sched_getaffinity(0)) <= ranks * torch.get_num_threads()
