@@ -35,6 +35,29 @@ PERSISTENT = """
             assert number == run.step or "SABOTAGE" in os.environ
             step(x, number / 10)
 """
+PIPELINE = """
+    class Shuffle:
+        epoch = -1
+        def run(self, items):
+            self.epoch += 1
+            return ((4 * self.epoch + i, torch.randn(4)) for i in items)
+
+    class Pipeline(IterableDataset):
+        def __init__(self, *stages): self.stages = list(stages)
+        def __iter__(self):
+            items = self.stages[0]
+            for stage in self.stages[1:]:
+                items = stage.run(items)
+            yield from items
+
+    loader = Pipeline(DataLoader(Pipeline(range(4), Shuffle()), %s))
+    for epoch in run.epochs(3):
+        for number, x in run.batches(loader):
+            assert number == run.step or "SABOTAGE" in os.environ
+            step(x, number / 10)
+"""
+WRAPPED = PIPELINE % "num_workers=1, persistent_workers=True"
+ONLY_BEGUN = "    from resumer.training.data import streamed; streamed.MAX_EARLIER_BATCHES = 0" + WRAPPED
 EXACT = {
     "enumerate with a start": COUNTING,
     "enumerate around a progress bar": """
@@ -96,6 +119,9 @@ EXACT = {
                 step(*loader.dataset[:4])
     """,
     "persistent workers that count epochs": PERSISTENT,
+    "a stage of a pipeline that counts epochs": PIPELINE % "",
+    "persistent workers inside a wrapper": WRAPPED,
+    "the same, with too many earlier batches to replay": ONLY_BEGUN,
 }
 NAMED = {
     "an endless generator": (
@@ -154,8 +180,13 @@ def test_named_in_the_first_attempt_and_after_a_resume(tmp_path, text, advice):
             "from resumer.training.data import streamed; streamed.Replaying.keeps_workers = "
             "lambda self, context: not os.path.exists('STOPS-7-0')",
         ),
+        (PIPELINE % "", "from resumer.training.data import stages; stages.restore = lambda *_: None"),
+        (
+            ONLY_BEGUN,
+            "from resumer.training.data import persistent; persistent.Reseeding.__call__ = lambda *_: None",
+        ),
     ],
-    ids=["enumerate", "streams", "persistent workers"],
+    ids=["enumerate", "streams", "persistent workers", "stages", "reseeding"],
 )
 def test_the_run_differs_when_a_mechanism_is_off(tmp_path, text, off):
     idioms.assert_differs_without(off, tmp_path, whole(text), stops=[7])

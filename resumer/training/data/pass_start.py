@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -58,7 +58,7 @@ class Holders:
 
     def __init__(self, holders: Iterable[Any], saved: Mapping[str, Any] | None) -> None:
         holders = [each for each in holders if hasattr(each, "__weakref__") and hasattr(each, "__dict__")]
-        as_built = [_as_built(each) for each in holders]
+        built = [as_built(each, _orders) for each in holders]
         for number, attributes in enumerate(saved["attributes"][: len(holders)] if saved else ()):
             if saved and (state := saved.get("states", {}).get(number)) is not None:
                 holders[number].load_state_dict(copy.deepcopy(state))
@@ -70,7 +70,7 @@ class Holders:
                 for name, value in vars(holder).items()
                 if type(value) is int or (_is_order(value) and _digest(value) != fresh.get(name))
             }
-            for holder, fresh in zip(holders, as_built, strict=True)
+            for holder, fresh in zip(holders, built, strict=True)
         ]
         states = {
             number: state for number, each in enumerate(holders) if (state := _state_of(each)) is not None
@@ -92,15 +92,20 @@ def is_torchs(sampler: object) -> bool:
     return type(sampler).__module__.startswith(("torch.", "torchdata."))
 
 
-_AS_BUILT: dict[int, dict[str, int]] = {}
+_AS_BUILT: dict[tuple[int, object], dict[str, int]] = {}
 
 
-def _as_built(holder: object) -> dict[str, int]:
-    """Digests of its lists of indices, from when it was first seen. A restarted script has those anyway."""
-    if id(holder) not in _AS_BUILT:
-        weakref.finalize(holder, _AS_BUILT.pop, id(holder))
-        _AS_BUILT[id(holder)] = {name: _digest(v) for name, v in vars(holder).items() if _is_order(v)}
-    return _AS_BUILT[id(holder)]
+def as_built(holder: object, describe: Callable[[object], dict[str, int]]) -> dict[str, int]:
+    """Its description from when it was first seen. A restarted script has that much without a checkpoint."""
+    if (key := (id(holder), describe)) not in _AS_BUILT:
+        weakref.finalize(holder, _AS_BUILT.pop, key)
+        _AS_BUILT[key] = describe(holder)
+    return _AS_BUILT[key]
+
+
+def _orders(holder: object) -> dict[str, int]:
+    """Digests of its lists of indices."""
+    return {name: _digest(value) for name, value in vars(holder).items() if _is_order(value)}
 
 
 def _is_order(value: Any) -> bool:

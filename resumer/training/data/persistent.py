@@ -1,15 +1,17 @@
-"""Give an iterable dataset's persistent workers new seeds for each pass.
+"""Give a replayed loader's persistent workers new seeds for each pass.
 
 Their random state then depends on how many passes they have begun, and not on all that they drew in those.
 """
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from torch.utils.data import get_worker_info
+from torch.utils.data import DataLoader, get_worker_info
 
 from resumer.patches import worker_seeds
 from resumer.training.state import randomness
@@ -36,3 +38,26 @@ class Reseeding:
                     randomness.seed_one(generator, randomness.derive(first[name], number))
 
         worker_seeds.install_in_worker(reseed)
+
+
+def among(stages: Iterable[Any]) -> list[Any]:
+    """The loaders that have persistent workers."""
+    return [
+        each for each in stages if issubclass(type(each), DataLoader) and vars(each).get("persistent_workers")
+    ]
+
+
+def have_started(loaders: Iterable[Any]) -> bool:
+    return any(vars(each).get("_iterator") is not None for each in loaders)
+
+
+@contextlib.contextmanager
+def reseeding(loaders: Sequence[Any]) -> Iterator[None]:
+    """For the workers that the script's own loaders start inside the block."""
+    for each in loaders:
+        each.worker_init_fn = Reseeding(each.worker_init_fn)
+    try:
+        yield
+    finally:
+        for each in loaders:
+            each.worker_init_fn = each.worker_init_fn.theirs

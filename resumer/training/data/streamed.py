@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,10 +11,9 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from resumer.errors import Refused
 from resumer.training import extensions
-from resumer.training.data import base
+from resumer.training.data import base, persistent, stages
 from resumer.training.data.base import END, Context, Source
 from resumer.training.data.pass_start import PassStart
-from resumer.training.data.persistent import Reseeding
 from resumer.training.state import randomness
 from resumer.training.state.base import has_state
 
@@ -43,6 +42,9 @@ class Replaying(Source):
             "batch_size": size if type(size) is int else None,
             "dataset_length": base.length_of(self.dataset),
         }
+        self._stages = stages.find(loader)
+        self._persistent = persistent.among(self._stages.values())
+        self._counters: stages.Counters = {}
         self._batches: Iterator[Any] = iter(())
         self._earlier: list[dict[str, Any]] = []
         self._this: dict[str, Any] = {"fetches": 0}
@@ -59,7 +61,7 @@ class Replaying(Source):
         raise NotImplementedError
 
     def keeps_workers(self, context: Context) -> bool:
-        return bool(getattr(self.loader, "persistent_workers", False))
+        return bool(self._persistent)
 
     def repeats_all(self, batches: int) -> bool:
         """Whether to go through all of these batches of earlier passes."""
@@ -70,8 +72,9 @@ class Replaying(Source):
         if saved and (saved["signature"], saved["world_size"]) != (self.signature, context.world_size):
             saved = {**saved, "attributes": [], "earlier": []}  # They hold the old batch size and rank.
         passes = self._earlier_passes(context, saved) if self.keeps_workers(context) else []
-        self.open(context, saved)
-        self._earlier, self._this = list(passes), {**self.start(), "epoch": context.epoch, "fetches": 0}
+        self._open(context, saved)
+        self._earlier = list(passes)
+        self._this = {**self.start(), "counters": self._counters, "epoch": context.epoch, "fetches": 0}
         passes.append(self._this)
         if index:
             context.reporter.tell(f"replaying {index} batches, since this data cannot seek")
@@ -80,6 +83,11 @@ class Replaying(Source):
                 f"rank {context.rank} had taken {index} batches of this pass, but its data now ends after {done}.\n"
                 "Put the data back as it was, or pass --fresh to start a new run."
             )
+
+    def _open(self, context: Context, saved: Mapping[str, Any] | None) -> None:
+        stages.restore(self._stages, saved.get("counters", {}) if saved else {})
+        self._counters = stages.counters(self._stages)
+        self.open(context, saved)
 
     def _earlier_passes(self, context: Context, saved: Mapping[str, Any] | None) -> list[dict[str, Any]]:
         workers, name = context.workers, type(self.dataset).__name__
@@ -93,11 +101,10 @@ class Replaying(Source):
                 )
             workers.lost.discard(name)
             whole = self.repeats_all(sum(each["fetches"] for each in passes))
+            one_each = sum(each.num_workers for each in self._persistent)
             for each in passes:
-                self.open(replace(context, epoch=each["epoch"]), each)
-                self._drop(
-                    context, each["fetches"] if whole else min(each["fetches"], self.loader.num_workers)
-                )
+                self._open(replace(context, epoch=each["epoch"]), each)
+                self._drop(context, each["fetches"] if whole else min(each["fetches"], one_each))
         workers.with_history.add(name)
         return workers.loaders[self.loader]["passes"]  # type: ignore[no-any-return]
 
@@ -113,7 +120,8 @@ class Replaying(Source):
         return count
 
     def position(self) -> dict[str, Any]:
-        return {**self.start(), "world_size": self.world_size, "earlier": self._earlier}
+        more = {"counters": self._counters, "world_size": self.world_size, "earlier": self._earlier}
+        return {**self.start(), **more}
 
     def fetch(self) -> Any:
         self._this["fetches"] += 1
@@ -126,6 +134,9 @@ class Replaying(Source):
 class Replayed(Replaying):
     """Any iterable, with a random stream of its own."""
 
+    _reseeded: Sequence[Any] = ()
+    """The script's own loaders, where resumer cannot make one to take their place."""
+
     def _is_plain(self) -> bool:
         """Whether resumer can make a loader that does the same, with seeds of its choice."""
         plain = type(self.loader).__iter__ is DataLoader.__iter__ or extensions.indexed.ask(self.loader)
@@ -133,7 +144,7 @@ class Replayed(Replaying):
 
     def keeps_workers(self, context: Context) -> bool:
         wanted = super().keeps_workers(context)
-        if wanted and not context.workers.keep_streaming:
+        if wanted and self._is_plain() and not context.workers.keep_streaming:
             context.reporter.warn(
                 "this run began with a release that starts a stream's persistent workers anew for each pass, and "
                 "keeps to that. A dataset that counts its epochs in the workers gives the same order in each."
@@ -141,7 +152,8 @@ class Replayed(Replaying):
         return wanted and context.workers.keep_streaming
 
     def repeats_all(self, batches: int) -> bool:
-        return batches <= MAX_EARLIER_BATCHES or not self._is_plain()
+        too_late_to_reseed = not self._is_plain() and persistent.have_started(self._persistent)
+        return batches <= MAX_EARLIER_BATCHES or too_late_to_reseed
 
     def open(self, context: Context, saved: Mapping[str, Any] | None) -> None:
         self.prepare(context, saved)
@@ -149,14 +161,16 @@ class Replayed(Replaying):
         if self._is_plain():
             kept = context.workers.loaders[loader] if self.keeps_workers(context) else None
             how = (
-                {"worker_init_fn": Reseeding(loader.worker_init_fn)}
+                {"worker_init_fn": persistent.Reseeding(loader.worker_init_fn)}
                 if kept
                 else {"persistent_workers": False}
             )
             loader = base.rebuilt(loader, batch_size=loader.batch_size, drop_last=loader.drop_last, **how)
             loader = kept.setdefault("loader", loader) if kept else loader
             loader.generator.manual_seed(randomness.derive(self.pass_start.seed, context.rank))
-        with self.pass_start.stream:
+        elif self.keeps_workers(context):
+            self._reseeded = self._persistent
+        with self.pass_start.stream, persistent.reseeding(self._reseeded):
             self._batches = iter(loader)
 
     def prepare(
@@ -173,7 +187,7 @@ class Replayed(Replaying):
         return self.pass_start.position()
 
     def next_batch(self) -> Any:
-        with self.pass_start.stream:
+        with self.pass_start.stream, persistent.reseeding(self._reseeded):
             return next(self._batches, END)
 
 
