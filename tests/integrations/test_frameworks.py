@@ -41,7 +41,12 @@ LIGHTNING = {
     "manual optimization": {"manual": True},
     "iterable": {"data": "stream", "trainer": {"max_steps": 11}},
     "weight averaging and early stopping": {"average": True, "early": True},
-    "combined loaders": {"combined": True, "trainer": {"limit_train_batches": 3}},
+    "combined loaders": {
+        "combined": True,
+        "workers": 1,
+        "persistent": True,
+        "trainer": {"limit_train_batches": 3},
+    },
 }
 
 

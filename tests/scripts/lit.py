@@ -117,7 +117,8 @@ trainer = lightning.Trainer(
     **{"max_epochs": 3, **option("trainer", {})},
 )
 data = Stream(rank) if option("data") == "stream" else Samples()
-loader = DataLoader(data, 4, shuffle=option("data") != "stream", num_workers=option("workers", 0))
+workers = {"num_workers": option("workers", 0), "persistent_workers": option("persistent", False)}
+loader = DataLoader(data, 4, shuffle=option("data") != "stream", **workers)
 loader = {"a": loader, "b": DataLoader(Samples(), 7)} if option("combined") else loader
 model = Learner()
 trainer.fit(

@@ -57,6 +57,23 @@ PIPELINE = """
             step(x, number / 10)
 """
 WRAPPED = PIPELINE % "num_workers=1, persistent_workers=True"
+NOISY = """
+    class Noisy(Dataset):
+        def __len__(self): return 4
+        def __getitem__(self, i): return torch.randn(4), torch.randn(1)
+
+    class Counting:
+        passes = 0
+        def __init__(self, loader): self.loader = loader
+        def __iter__(self):
+            self.passes += 1
+            return ((x, y * self.passes) for x, y in self.loader)
+
+    loader = DataLoader(Noisy(), num_workers=1, persistent_workers=True)
+    for epoch in run.epochs(3):
+        for x, y in run.batches(tqdm(Counting(loader))):
+            step(x, y)
+"""
 ONLY_BEGUN = "    from resumer.training.data import streamed; streamed.MAX_EARLIER_BATCHES = 0" + WRAPPED
 EXACT = {
     "enumerate with a start": COUNTING,
@@ -122,6 +139,7 @@ EXACT = {
     "a stage of a pipeline that counts epochs": PIPELINE % "",
     "persistent workers inside a wrapper": WRAPPED,
     "the same, with too many earlier batches to replay": ONLY_BEGUN,
+    "persistent workers inside new wrappers for each epoch": NOISY,
 }
 NAMED = {
     "an endless generator": (
@@ -185,8 +203,9 @@ def test_named_in_the_first_attempt_and_after_a_resume(tmp_path, text, advice):
             ONLY_BEGUN,
             "from resumer.training.data import persistent; persistent.Reseeding.__call__ = lambda *_: None",
         ),
+        (NOISY, "from resumer.training.data import persistent; persistent.have_started = lambda _: True"),
     ],
-    ids=["enumerate", "streams", "persistent workers", "stages", "reseeding"],
+    ids=["enumerate", "streams", "persistent workers", "stages", "reseeding", "new wrappers"],
 )
 def test_the_run_differs_when_a_mechanism_is_off(tmp_path, text, off):
     idioms.assert_differs_without(off, tmp_path, whole(text), stops=[7])

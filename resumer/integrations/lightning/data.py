@@ -38,9 +38,9 @@ class _Several:
 
     def __init__(self, combined: Any) -> None:
         self.combined = combined
-        self.datasets = [
-            getattr(each, "dataset", None) for each in combined.flattened
-        ]  # for their generators
+        # Persistent workers and generators are looked for in attributes.
+        self.loaders = list(combined.flattened)
+        self.datasets = [getattr(each, "dataset", None) for each in self.loaders]
 
     def __iter__(self) -> Iterator[Any]:
         return (batch for batch, _, _ in self.combined)
@@ -79,7 +79,9 @@ class Fetcher(_DataFetcher):
             fit_loop.trainer.val_check_batch = min(fit_loop.trainer.val_check_batch, self.limit)
         self.setup(combined)
         self.shape = combined._spec if len(combined.flattened) == 1 else None
-        loader = _Several(combined) if self.shape is None else combined.flattened[0]
+        same = isinstance(previous, Fetcher) and previous.several.combined is combined
+        self.several: _Several = previous.several if same else _Several(combined)
+        loader = self.several if self.shape is None else combined.flattened[0]
         self.theirs: _Theirs | None = None
         if not driver.reseed:
             self.theirs = previous.theirs if isinstance(previous, Fetcher) else _Theirs(previous)

@@ -23,6 +23,10 @@ class Workers:
     """Whether an iterable dataset's persistent workers are kept. A run of format 1 starts them anew for each pass."""
     loaders: weakref.WeakKeyDictionary[Any, Any] = field(default_factory=weakref.WeakKeyDictionary)
     """For each loader of the script's that has them: what its source needs again in the next pass."""
+    passes: weakref.WeakKeyDictionary[Any, list[dict[str, Any]]] = field(
+        default_factory=weakref.WeakKeyDictionary
+    )
+    """For each that is replayed: how its passes so far began, and how many batches they gave."""
     with_history: set[str] = field(default_factory=set)
     """The datasets, by class, whose workers remember earlier passes."""
     lost: set[str] = field(default_factory=set)

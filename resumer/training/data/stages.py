@@ -5,6 +5,7 @@ A stage such as WebDataset's `detshuffle` counts its passes, and shuffles by tha
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -62,6 +63,16 @@ def counters(stages: Mapping[str, Any]) -> Counters:
         if changed := {name: now for name, now in _numbers(stage).items() if now != first.get(name, now)}:
             found[path] = changed
     return found
+
+
+@contextlib.contextmanager
+def preserved(stages: Mapping[str, Any]) -> Iterator[None]:
+    """Put the counters back after the block."""
+    before = [(stage, _numbers(stage)) for stage in stages.values() if not is_torchs(stage)]
+    yield
+    for stage, numbers in before:
+        now = _numbers(stage)
+        vars(stage).update({name: was for name, was in numbers.items() if now.get(name, was) != was})
 
 
 def _numbers(stage: object) -> dict[str, int]:

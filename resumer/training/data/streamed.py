@@ -90,10 +90,14 @@ class Replaying(Source):
         self.open(context, saved)
 
     def _earlier_passes(self, context: Context, saved: Mapping[str, Any] | None) -> list[dict[str, Any]]:
-        workers, name = context.workers, type(self.dataset).__name__
-        if self.loader not in workers.loaders:
-            passes = saved.get("earlier", []) if saved else []
-            workers.loaders[self.loader] = {"passes": passes}
+        workers, owner = context.workers, self._persistent[0]
+        name = type(owner.dataset).__name__
+        # A wrapper, such as a progress bar, may be new in each pass, so the passes belong to the loader inside.
+        # But one that has started the workers itself may hold their iterator, and be good for one pass only.
+        if owner not in workers.passes and persistent.have_started([owner]):
+            owner = self.loader
+        if owner not in workers.passes:
+            passes = workers.passes[owner] = saved.get("earlier", []) if saved else []
             if name in workers.lost and not saved:
                 context.reporter.unrestored(
                     f"the persistent workers of {name} were started anew, and have forgotten their earlier passes. "
@@ -103,10 +107,11 @@ class Replaying(Source):
             whole = self.repeats_all(sum(each["fetches"] for each in passes))
             one_each = sum(each.num_workers for each in self._persistent)
             for each in passes:
-                self._open(replace(context, epoch=each["epoch"]), each)
-                self._drop(context, each["fetches"] if whole else min(each["fetches"], one_each))
+                with stages.preserved(self._stages):
+                    self._open(replace(context, epoch=each["epoch"]), each)
+                    self._drop(context, each["fetches"] if whole else min(each["fetches"], one_each))
         workers.with_history.add(name)
-        return workers.loaders[self.loader]["passes"]  # type: ignore[no-any-return]
+        return workers.passes[owner]
 
     def _drop(self, context: Context, count: int) -> int:
         told = time.monotonic()
@@ -159,14 +164,14 @@ class Replayed(Replaying):
         self.prepare(context, saved)
         loader = self.loader
         if self._is_plain():
-            kept = context.workers.loaders[loader] if self.keeps_workers(context) else None
+            kept = self.keeps_workers(context)
             how = (
                 {"worker_init_fn": persistent.Reseeding(loader.worker_init_fn)}
                 if kept
                 else {"persistent_workers": False}
             )
             loader = base.rebuilt(loader, batch_size=loader.batch_size, drop_last=loader.drop_last, **how)
-            loader = kept.setdefault("loader", loader) if kept else loader
+            loader = context.workers.loaders.setdefault(self.loader, loader) if kept else loader
             loader.generator.manual_seed(randomness.derive(self.pass_start.seed, context.rank))
         elif self.keeps_workers(context):
             self._reseeded = self._persistent
