@@ -123,6 +123,9 @@ def build(options: Options) -> Run:
         reporter = Reporter(run, attempt, group, page, _first_progress(choice, ranks))
         memory = _memory_tier(choice, group, settings, reporter)
         group.on_first(lambda: _announce(choice, unfinished, workspace, reporter, now, group))
+        reporter.progress.changes = group.broadcast(
+            reporter.progress.changes
+        )  # Each rank's restore reads them.
         for change in select.allowed_changes(choice.manifest, now) if choice.manifest else ():
             reporter.changed(change)
         now = select.carried_on(choice.manifest, now)

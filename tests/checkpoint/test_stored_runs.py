@@ -35,19 +35,25 @@ def resume(project, stored, step, scratch):
     return status
 
 
+def noted_changes(status, processor):
+    """What differs from where the run was stored has to be said, and nothing else."""
+    expected = {
+        "from 2.13.0+cpu": torch.__version__ != "2.13.0+cpu",
+        f"from cpu ({processor})": torch.backends.cpu.get_cpu_capability() != processor,
+    }
+    assert len(status["changes"]) == sum(expected.values())
+    assert {text: text in str(status["changes"]) for text in expected} == expected
+    return status["changes"]
+
+
 def test_a_paused_run_of_format_1_goes_on_exactly(project, tmp_path):
     status = resume(project, ROOT / "tests/format-1", 6, tmp_path)
-    if torch.backends.cpu.get_cpu_capability() == "AVX512":  # as where it was stored
-        assert (status["exact"], status["changes"]) == (True, [])
-    else:
-        (change,) = status["changes"]
-        assert status["exact"] is None and "changed from cpu (AVX512)" in change
+    assert status["exact"] is (None if noted_changes(status, "AVX512") else True)
 
 
 def test_a_paused_run_of_format_2_goes_on_exactly(project, tmp_path):
     """It has two loops, a stream, a tracked variable, the ordered reduction, an audit and a proof."""
     status = resume(project, ROOT / "tests/format-2", 8, tmp_path)
     assert (status["attempts"][1]["proof"], status["unrestored"]) == ("matched", [])
-    # Only the processor may be another than where it was stored.
-    assert all("changed from cpu (AVX2)" in change for change in status["changes"])
+    assert noted_changes(status, "AVX2") or status["exact"] is not None
     assert all("a fixed matrix product" in reason for reason in status["inexact_because"])

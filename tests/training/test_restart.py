@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from tests.support import ranks, toy
+from tests.support import idioms, ranks, toy
 
 EVERY_3 = {"every": "3 steps", "keep": 5}
 
@@ -165,3 +165,21 @@ def test_state_survives_on_another_layout_of_nodes(run):
     ranks.launch("toy.py", 3, case={"run_dir": str(run)}, env={"LOCAL_WORLD_SIZE": "1"})
     assert toy.outcome(run) == toy.reference()
     assert json.loads(file_of(run, 12, "manifest.json").read_text())["nodes"] == 3
+
+
+def test_no_rank_blames_the_scripts_set_up_for_a_changed_python(tmp_path):
+    text = """
+        import sysconfig
+        if os.path.exists("STOPS-2-0"):
+            sysconfig.get_python_version = lambda: "3.99"
+        run, model, optimizer, loader = start()
+        run.track(model=model, optimizer=optimizer)
+        version = sysconfig.get_python_version()
+        for x, y in run.batches(loader):
+            train(run, model, optimizer, x * bool(version), y)
+        result(model)
+    """
+    stopped = idioms.run(tmp_path, text, stops=[2])
+    (change,) = stopped.status.progress.changes
+    assert "the version of Python changed from 3." in change
+    assert (stopped.status.exact, stopped.unrestored) == (None, "")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import sysconfig
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -32,6 +33,7 @@ _FORMAT_1 = {"reduction": "backend", "reseed": True, "keep_streaming": False}
 
 # What may change results without being the user's choice: worth a mark in `status`, never a refusal.
 _CIRCUMSTANCES = {
+    "python": "the version of Python",
     "torch": "the version of torch",
     "device": "the kind of device",
     "threads": "the number of threads",
@@ -60,6 +62,7 @@ def started_with(
         "seed": seed,
         "args": args,
         "logical_ranks": settings.logical_ranks,
+        "python": sysconfig.get_python_version(),
         "torch": str(torch.__version__),
         "device": devices.of(group.device).name,
         "threads": torch.get_num_threads(),
