@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import pickle
 import sys
@@ -14,6 +15,7 @@ import torch.distributed as dist
 
 from resumer.errors import InputError, Refused, ResumerError
 from resumer.patches import collectives
+from resumer.training.coordination import gloo_exit
 from resumer.training.coordination.placement import Placement
 from resumer.training.coordination.rounds import Rounds
 
@@ -34,6 +36,7 @@ class Group:
     def __init__(self, gpus: bool | None, supervised: bool) -> None:
         """`gpus`: whether the job has asked for any. None: use them if there are any."""
         placement = Placement(gpus)
+        atexit.register(gloo_exit.wait_until_idle)
         if not dist.is_initialized():
             _join(placement.wanted)
         # Under a supervisor the watchdog judges hangs, and one rank may be busy alone for hours.
