@@ -122,10 +122,9 @@ def build(options: Options) -> Run:
         ranks = settings.logical_ranks or group.size
         reporter = Reporter(run, attempt, group, page, _first_progress(choice, ranks))
         memory = _memory_tier(choice, group, settings, reporter)
-        group.on_first(lambda: _announce(choice, unfinished, workspace, reporter, now, group))
-        reporter.progress.changes = group.broadcast(
-            reporter.progress.changes
-        )  # Each rank's restore reads them.
+        reporter.progress.changes = group.on_first(
+            lambda: _announce(choice, unfinished, workspace, reporter, now, group)
+        )
         for change in select.allowed_changes(choice.manifest, now) if choice.manifest else ():
             reporter.changed(change)
         now = select.carried_on(choice.manifest, now)
@@ -351,7 +350,8 @@ def _announce(
     reporter: Reporter,
     now: dict[str, object],
     group: Group,
-) -> None:
+) -> list[str]:
+    """On rank 0. Returns the run's changes so far, which each rank's restore reads."""
     for step in unfinished:
         reporter.tell(f"skipping an incomplete checkpoint of step {step}", "skipped", step=step)
     for folder, problem in choice.damaged:
@@ -377,3 +377,4 @@ def _announce(
     else:
         reporter.tell("starting from step 0", "started")
     reporter.flush(wait=True)
+    return reporter.progress.changes

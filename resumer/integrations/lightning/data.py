@@ -79,6 +79,7 @@ class Fetcher(_DataFetcher):
             fit_loop.trainer.val_check_batch = min(fit_loop.trainer.val_check_batch, self.limit)
         self.setup(combined)
         self.shape = combined._spec if len(combined.flattened) == 1 else None
+        # Under `reseed=False` Lightning has started the workers, so their earlier passes belong to this wrapper.
         same = isinstance(previous, Fetcher) and previous.several.combined is combined
         self.several: _Several = previous.several if same else _Several(combined)
         loader = self.several if self.shape is None else combined.flattened[0]
