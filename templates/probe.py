@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 
 import resumer
+from resumer.training.coordination import wire
 
 run = resumer.start(seed=0)
-versions = [None] * run.world_size
-dist.all_gather_object(versions, f"Python {platform.python_version()} and torch {torch.__version__}")
+versions = wire.all_gather(f"Python {platform.python_version()} and torch {torch.__version__}", run.device)
 if len(set(versions)) > 1:
     raise SystemExit(f"the nodes have different environments: {sorted(set(versions))}")
 if run.rank == 0:

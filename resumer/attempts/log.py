@@ -135,8 +135,8 @@ class AttemptLog:
         if record.scheduler_word:
             ending = Ending(Kind.STOPPED)
         else:
-            first = record.nodes[0] if record.nodes and record.job_id else None
-            ending = Ending(Kind.LOST, f"the lead on {first or 'its node'} was lost.", node=first)
+            node = record.lead_node
+            ending = Ending(Kind.LOST, f"the lead on {node or 'its node'} was lost.", node=node)
         ended = max(record.started, progress.updated if progress else 0)
         return self.close(ending, record.scheduler_word or JobStatus.UNKNOWN, ended=ended)
 

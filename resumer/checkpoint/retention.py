@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from resumer.checkpoint import check
 from resumer.checkpoint.commit import AttemptWorkspace
@@ -15,14 +16,32 @@ from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Settings
 
 
-def to_keep(scores: Mapping[int, float | None], newest: int, settings: Settings) -> set[int]:
-    """`scores` has every step on disk, with its value of the `keep_best` metric."""
-    kept = {newest, *sorted(scores)[-settings.keep :]}
-    if settings.keep_every:
-        kept |= {step for step in scores if step % settings.keep_every == 0}
-    if settings.keep_best and (best := best_step(scores, settings.keep_best)) is not None:
-        kept.add(best)
+def to_keep(found: Mapping[int, Manifest], newest: int, settings: Settings) -> set[int]:
+    """`found` has every checkpoint on disk, by step."""
+    kept = {newest, *sorted(found)[-settings.keep :], *kept_on_purpose(found, settings)}
+    for count in {each.keep or 0 for each in found.values()}:
+        if count > max(settings.keep, Settings.keep):  # An earlier submit asked for more than the default.
+            kept.update(sorted(step for step, each in found.items() if each.keep == count)[-count:])
+    finite = newest_finite(found)
+    return kept if finite is None else kept | {finite}
+
+
+def kept_on_purpose(found: Mapping[int, Manifest], settings: Settings) -> set[int]:
+    """The milestones and the best: by today's rules, and by those under which each was saved."""
+    kept = set()
+    for step, manifest in found.items():
+        if any(every and step % every == 0 for every in (settings.keep_every, manifest.keep_every)):
+            kept.add(step)
+    for rule in filter(None, {settings.keep_best, *(each.keep_best for each in found.values())}):
+        rivals = {step: each for step, each in found.items() if rule in (settings.keep_best, each.keep_best)}
+        best = best_step(rivals, rule)
+        if best is not None:
+            kept.add(best)
     return kept
+
+
+def newest_finite(found: Mapping[int, Manifest]) -> int | None:
+    return max((step for step, each in found.items() if each.not_finite is None), default=None)
 
 
 def is_better(score: float, than: float | None, rule: str) -> bool:
@@ -32,12 +51,15 @@ def is_better(score: float, than: float | None, rule: str) -> bool:
     )
 
 
-def best_step(scores: Mapping[int, float | None], rule: str) -> int | None:
-    """Later checkpoints repeat the last logged value, so of equal ones the first is that which was evaluated."""
-    best = None
-    for step, score in sorted(scores.items()):
-        if score is not None and is_better(score, None if best is None else scores[best], rule):
+def best_step(found: Mapping[int, Manifest], rule: str) -> int | None:
+    """Only a checkpoint of the step at which the value was logged has the weights that gave it."""
+    name = rule.partition(" ")[2]
+    best = best_score = None
+    for step, manifest in sorted(found.items()):
+        evaluated = name in (manifest.values if manifest.logged_here is None else manifest.logged_here)
+        if evaluated and is_better(manifest.values.get(name, math.nan), best_score, rule):
             best = step
+            best_score = manifest.values[name]
     return best
 
 
@@ -46,20 +68,33 @@ def manifests_of(run: RunDir) -> dict[int, Manifest]:
     found = {}
     for candidate in reversed(check.candidates(run.checkpoints)):
         with contextlib.suppress(Damaged):
-            found[candidate.step] = candidate.manifest()
+            found[candidate.step] = _with_rules(candidate.manifest(), run)
     return found
 
 
+def _with_rules(manifest: Manifest, run: RunDir) -> Manifest:
+    """Earlier releases recorded the rules only in the launch of the attempt that saved."""
+    launch = run.attempt(manifest.attempt).launch() if manifest.keep is None else None
+    if launch is None:
+        return manifest
+    rules = launch.settings
+    return replace(manifest, keep=rules.keep, keep_every=rules.keep_every, keep_best=rules.keep_best)
+
+
 def best_of(run: RunDir, rule: str | None = None) -> Manifest | None:
-    """By default by the run's own rule. The first release recorded that only in its launches."""
+    """By default by the last rule that the run has had."""
     found = manifests_of(run)
-    if found and not (rule := rule or found[max(found)].keep_best):
-        launch = run.last_launch()
-        rule = launch.settings.keep_best if launch else None
-    step = (
-        best_step({step: each.values.get(rule[4:]) for step, each in found.items()}, rule) if rule else None
-    )
+    if rule is None:
+        rule = next((each.keep_best for each in reversed(found.values()) if each.keep_best), None)
+        if rule != rules_now(run).keep_best:
+            found = {step: each for step, each in found.items() if each.keep_best == rule}
+    step = best_step(found, rule) if rule else None
     return None if step is None else found[step]
+
+
+def rules_now(run: RunDir) -> Settings:
+    launch = run.last_launch()
+    return launch.settings if launch else Settings()
 
 
 def choose(run: RunDir, step: int | str | None) -> check.Candidate:
@@ -86,17 +121,24 @@ class Pruner:
         self, workspace: AttemptWorkspace, settings: Settings, warn: Callable[[str], None] = log.warning
     ) -> None:
         self.workspace, self.settings, self.warn = workspace, settings, warn
-        self._known: dict[int, tuple[str, float | None]] = {}
-        """The run that each step on disk belongs to, and its score."""
+        self._known: dict[int, Manifest] = {}
 
     def prune(self, newest: int) -> None:
         """Call only after `newest` has been committed, so that a good checkpoint always remains."""
         found = check.candidates(self.workspace.run.checkpoints)
         self._known.pop(newest, None)
         self._known = {each.step: self._known.get(each.step) or self._read(each) for each in found}
-        run_id = self._known[newest][0] if newest in self._known else ""
-        scores = {step: score for step, (owner, score) in self._known.items() if owner in (run_id, "")}
-        unwanted = scores.keys() - to_keep(scores, newest, self.settings)
+        run_id = self._known[newest].run_id if newest in self._known else ""
+        ours = {step: each for step, each in self._known.items() if each.run_id in (run_id, "")}
+        if newest in ours and ours[newest].not_finite:
+            finite = newest_finite(ours)
+            stays = (
+                "No checkpoint is finite."
+                if finite is None
+                else f"Step {finite} is the last finite one, and stays."
+            )
+            self.warn(f"the newest checkpoint holds NaN or infinity, in {ours[newest].not_finite}. {stays}")
+        unwanted = ours.keys() - to_keep(ours, newest, self.settings)
         for candidate in (each for each in found if each.step in unwanted):
             if others := check.other_files(candidate.path):
                 self.warn(
@@ -106,8 +148,8 @@ class Pruner:
             else:
                 self.workspace.remove(candidate.path)
 
-    def _read(self, candidate: check.Candidate) -> tuple[str, float | None]:
+    def _read(self, candidate: check.Candidate) -> Manifest:
+        """Less its large parts. A damaged one belongs to no run, and does not count as finite."""
         with contextlib.suppress(Damaged):
-            manifest, best = candidate.manifest(), self.settings.keep_best
-            return manifest.run_id, manifest.values.get(best[4:]) if best else None
-        return "", None
+            return replace(_with_rules(candidate.manifest(), self.workspace.run), files=[], audit={})
+        return Manifest(0, "", candidate.step, 0, 0.0, [], not_finite="its manifest")

@@ -24,4 +24,4 @@ def main(arguments: Namespace) -> None:
             "would remove" if arguments.dry_run else "removed",
             ", ".join(each.name for each in folders),
         )
-        say(f"{status.identity.name}: {f'{verb} {names}: {freed}' if folders else 'nothing to remove'}.")
+        say(f"{status.run.path}: {f'{verb} {names}: {freed}' if folders else 'nothing to remove'}.")

@@ -31,6 +31,8 @@ def main(arguments: Namespace) -> int:
     ]
     for note in (*file.notes, *ignored):
         aside(f"note: {note}")
+    for warning in file.warnings:
+        aside(f"warning: {warning}")
     if arguments.dry_run:
         return _dry_run(file)
     from resumer.control import submit as submitting
@@ -43,6 +45,7 @@ def main(arguments: Namespace) -> int:
 
 
 def _dry_run(file: JobFile) -> int:
+    from resumer.schedulers.slurm import step
     from resumer.schedulers.slurm.batch import Batch
     from resumer.schedulers.slurm.options import arrays
 
@@ -53,6 +56,8 @@ def _dry_run(file: JobFile) -> int:
         say("".join(["# Its members\n", *(f"#   {m.name}: {shlex.join(m.args)}\n" for m in file.members)]))
     for job, runs in arrays(file.job.name, file.members):
         say("# The batch script\n" + Batch(job, runs, "TICKET", file.parallel).script())
+        srun = shlex.join(step.srun(job, job.nodes.most)).replace("\n", " ")
+        say(f"# It starts a supervisor on each node with\n#   {srun}")
     return 0
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import re
 import shutil
@@ -31,17 +32,21 @@ def freed_by(folders: Iterable[Path]) -> int:
 
 
 def unwanted(status: Status, keep: int, *, everything: bool) -> list[Path]:
-    """`keep` counts checkpoints that have all their files. `everything`: the best and the milestones may go too."""
+    """`keep` counts checkpoints whose every byte holds. The newest finite one stays beside those.
+
+    `everything`: the best and the milestones may go too.
+    """
     run, found = status.run, check.candidates(status.run.checkpoints)
     ours = {
         step: each for step, each in retention.manifests_of(run).items() if each.run_id == status.identity.id
     }
-    whole = [each.step for each in found if each.step in ours and _is_whole(each)]
-    kept = set(whole[: max(keep, status.active)])
+    checked = (each.step for each in found if each.step in ours and _is_whole(each))
+    whole = list(itertools.islice(checked, max(keep, status.active)))
+    kept = set(whole)
+    if whole and all(ours[step].not_finite for step in whole):
+        kept.update(itertools.islice((step for step in checked if not ours[step].not_finite), 1))
     if not everything:
-        best, launch = retention.best_of(run), run.last_launch()
-        every = launch.settings.keep_every if launch else None
-        kept |= {step for step in ours if (best and step == best.step) or (every and step % every == 0)}
+        kept |= retention.kept_on_purpose(ours, retention.rules_now(run))
     folders = [each.path for each in reversed(found) if each.step in ours and each.step not in kept]
     # With no whole checkpoint, a damaged one may be all that is left of the run.
     folders = folders if whole or not keep else []
@@ -66,7 +71,7 @@ def remove(folder: Path) -> None:
 
 def _is_whole(candidate: check.Candidate) -> bool:
     try:
-        check.check_sizes(candidate.path, candidate.manifest().files)
+        check.check_bytes(candidate.path, candidate.manifest().files)
     except Damaged:
         return False
     return True

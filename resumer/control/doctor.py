@@ -47,6 +47,9 @@ def of_partition(cluster: Cluster, partition: Partition) -> Finding:
         if math.isinf(partition.max_time)
         else f"at most {show_duration(partition.max_time)} per attempt"
     )
+    if cluster.qos_problem:
+        detail = f"A job's QOS decides whether it is preempted, and sacctmgr failed: {cluster.qos_problem}"
+        return Finding(partition.name, False, detail)
     if cluster.by_qos and cluster.preemptible_qos:
         return Finding(partition.name, True, f"A job's QOS decides whether and how it is preempted; {limit}.")
     if cluster.by_qos or not cluster.preemptible(partition):

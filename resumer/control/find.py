@@ -5,11 +5,14 @@ from __future__ import annotations
 import contextlib
 import difflib
 import os
+import re
 from pathlib import Path
 
 from resumer.errors import InputError, ResumerError
 from resumer.rundir import registry
 from resumer.rundir.layout import RunDir
+
+_SET_ASIDE = re.compile(r"\.old-[0-9]{8}-[0-9]{6}(-[0-9]+)?$")
 
 
 def find_runs(text: str) -> list[RunDir]:
@@ -19,23 +22,48 @@ def find_runs(text: str) -> list[RunDir]:
         return _of_job_file(Path(text))
     if RunDir(path).exists():
         return [RunDir(path)]
-    names: dict[str, list[RunDir]] = {}
+    if found := _in_this_project(text) or _in_folder(path):
+        return found
+    names: set[str] = set()
+    homes: dict[Path, list[RunDir]] = {}  # The runs of this name, by their own folder or their sweep's
     for run in registry.known():
         with contextlib.suppress(ResumerError, OSError):
-            names.setdefault(run.identity().name, []).append(run)
-    named = names.get(text, [])
-    if len(named) > 1:
-        here = [run for run in named if run.path.parent.parent == Path.cwd()]
-        if len(here) != 1:
-            listed = "".join(f"\n  {run.path}" for run in named)
-            raise InputError(f"{len(named)} runs are named {text}. Give the directory of one:{listed}")
-        return here
-    members = [run for name, runs in names.items() if name.startswith(f"{text}/") for run in runs]
-    if found := named or members or _in_folder(path) or _in_folder(Path.cwd() / "runs" / text):
-        return found
+            name = run.identity().name
+            names.add(name)
+            if name == text or name.startswith(f"{text}/"):
+                homes.setdefault(run.path if name == text else run.path.parent, []).append(run)
+    counterparts = (_counterpart_here(home, runs[0]) for home, runs in homes.items())
+    here = {home: runs for home in counterparts if home and (runs := _in_folder(home))}
+    homes = here or homes
+    if len(homes) > 1:
+        listed = "".join(f"\n  {home}" for home in homes)
+        raise InputError(f"{len(homes)} runs are named {text}. Give the directory of one:{listed}")
+    if homes:
+        return next(iter(homes.values()))
     close = difflib.get_close_matches(text, names, n=1)
     hint = f"Did you mean {close[0]}?" if close else "`resumer status` lists your runs."
     raise InputError(f"{text} is not a run directory, a job file or the name of a run. {hint}")
+
+
+def _in_this_project(name: str) -> list[RunDir]:
+    """Where a run of this name is by default. The current folder may lie anywhere inside the project."""
+    if not name or name.startswith(("/", ".")):
+        return []
+    for folder in (Path.cwd(), *Path.cwd().parents):
+        if os.path.isdir(folder / "runs"):
+            return _in_folder(Path(os.path.realpath(folder / "runs" / name)))
+    return []
+
+
+def _counterpart_here(home: Path, run: RunDir) -> Path | None:
+    """`home` if its run was submitted from the current folder. Else the same place in this copy of the project."""
+    submission = run.recorded_submission()
+    if not submission or not submission.job_file:
+        return None
+    project = Path(os.path.realpath(submission.job_file)).parent
+    if project == Path.cwd():
+        return home
+    return Path.cwd() / home.relative_to(project) if home.is_relative_to(project) else None
 
 
 def find_run(text: str) -> RunDir:
@@ -46,7 +74,9 @@ def find_run(text: str) -> RunDir:
 
 
 def _in_folder(path: Path) -> list[RunDir]:
-    return registry.under(path, depth=2) if os.path.isdir(path) else []
+    """Less those that `--fresh` has set aside."""
+    runs = registry.under(path, depth=2) if os.path.isdir(path) else []
+    return [run for run in runs if run.path == path or not _SET_ASIDE.search(run.path.name)]
 
 
 def _of_job_file(path: Path) -> list[RunDir]:

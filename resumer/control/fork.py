@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import shutil
 import time
 from collections.abc import Sequence
@@ -22,6 +23,8 @@ from resumer.rundir import code_snapshot, files, registry, tickets
 from resumer.rundir.enums import Wanted
 from resumer.rundir.layout import RunDir, token
 from resumer.rundir.records import Identity, Origin, Request, Saved, Submission
+
+_LONGEST_PATH = 4096
 
 
 def fork(
@@ -42,9 +45,11 @@ def fork(
         # Under another name until it is whole: half a fork would look like a new run, and start from zero.
         draft = RunDir(run.path.with_name(f".fork-{run.path.name}-{token()}"))
         undo.callback(shutil.rmtree, draft.path, ignore_errors=True)
-        origin = Origin(str(parent.path), old.name, old.id, source.step)
+        changed = bool(overrides) or refresh_code or not (job and job.code.snapshot)
+        origin = Origin(str(parent.path), old.name, old.id, source.step, changed)
         identity = draft.create(
             job.name if job else run.path.name,
+            format=old.format,
             seed=old.seed,
             placeholders=old.placeholders,
             forked_from=origin,
@@ -77,14 +82,24 @@ def _job(parent: RunDir, run: RunDir, overrides: Sequence[str]) -> Job:
 
     def own(text: str) -> str:
         """A path into the parent's directory would have the fork write there."""
-        return text.replace(f"{parent.path}/", f"{run.path}/").removesuffix(str(parent.path)) + str(
-            run.path
-        ) * text.endswith(str(parent.path))
+        return moved(text, job.workdir, parent.path, run.path)
 
     slurm = {name: value for name, value in job.slurm.items() if name not in ("dependency", "begin")}
     return replace(
         job, args=tuple(map(own, job.args)), env={k: own(v) for k, v in job.env.items()}, slurm=slurm
     )
+
+
+def moved(text: str, workdir: Path, old: Path, new: Path) -> str:
+    """The text, with `new` in place of each path to `old`: absolute, relative or through a link."""
+    breaks = [match.start() for match in re.finditer(r"""[=,:\s'"\[\]]""", text)]
+    ends = sorted({*breaks, *(index for index, each in enumerate(text) if each == "/"), len(text)})
+    for start in (0, *(index + 1 for index in breaks)):
+        for end in (end for end in ends if start < end <= start + _LONGEST_PATH):
+            path = os.path.expanduser(os.path.expandvars(text[start:end]))
+            if os.path.isdir(workdir / path) and os.path.samefile(workdir / path, old):
+                return f"{text[:start]}{new}{moved(text[end:], workdir, old, new)}"
+    return text
 
 
 def _link(source: Path, target: Path, identity: Identity) -> manifests.Manifest:

@@ -52,7 +52,7 @@ def prepare(
 
     before = load_recorded(run.job_file) if run.job_file.exists() else None
     unchanged = before is not None and (before.args, before.env) == (_hidden(job).args, _hidden(job).env)
-    edited = code_snapshot.edited(job, run) if job.code.snapshot else []
+    edited = code_snapshot.edited(job, run, file.path.resolve()) if job.code.snapshot else []
     if status.state == RunState.COMPLETED and unchanged and not options.refresh_code:
         extend = "Pass --refresh-code to go on with the edited code, or" if edited else "Pass"
         return False, [f"{job.name} is complete, at step {status.step}. {extend} --fresh to start a new run."]

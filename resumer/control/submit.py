@@ -55,12 +55,15 @@ def submit(file: JobFile, *, local: bool, options: Options) -> Submitted:
 
 
 def resume(runs: Sequence[RunDir], *, local: bool) -> list[Submitted]:
-    """With the jobs as the runs recorded them, on the schedulers that they were on. A sweep keeps its limit."""
+    """With the jobs as the runs recorded them, on the schedulers that they were on. A sweep stays one array."""
     groups: dict[object, list[RunDir]] = {}
     for run in runs:
         before = run.recorded_submission()
-        limited = before and before.parallel and (run.path.parent, before.scheduler, before.job_file)
-        groups.setdefault(limited or run, []).append(run)
+        sweep, _, member = run.identity().name.partition("/")
+        if before and member:
+            groups.setdefault((sweep, run.path.parent, before.scheduler, before.job_file), []).append(run)
+        else:
+            groups[run] = [run]
     return [_resume(group, local) for group in groups.values()]
 
 

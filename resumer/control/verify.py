@@ -93,7 +93,7 @@ def verify(file: JobFile, steps: int, *, local: bool, tell: Callable[[str], None
 
 def _safety(job: Job, local: bool) -> str:
     """What the trials may still change, to be said before they start."""
-    gaps = ["download and compiler caches", "services such as an experiment tracker"]
+    gaps = ["the download caches of Hugging Face and torch.hub", "services such as an experiment tracker"]
     gaps += ["the job's setup lines"] * bool(job.setup)
     if not local or not landlock.available():
         where = "since this kernel has no" if local else "on nodes whose kernel has no"

@@ -96,6 +96,10 @@ class RankStatus:
     def __setitem__(self, slot: Slot, value: int) -> None:
         self._slots[slot] = value
 
+    @property
+    def stopping(self) -> bool:
+        return bool(self[Slot.SIGNAL] or self[Slot.STOP])
+
     def beat(self) -> None:
         self._slots[Slot.BEATS] += 1
 

@@ -23,13 +23,17 @@ def per_node(job: Job) -> Gpus | None:
     """None if there are none, or if only Slurm can tell how many."""
     if (in_gres := _among(job.slurm.get("gres", ""))) is not None:
         return in_gres
-    # Slurm sees one task per node, but to the user a task is a rank.
-    if per_rank := _count(job.slurm.get("gpus-per-task", "")) or _among(job.slurm.get("tres-per-task", "")):
-        return Gpus(per_rank * job.procs_per_node, per_rank.kind)
+    if count := per_rank(job):
+        return Gpus(count * job.procs_per_node, count.kind)
     if total := _count(job.slurm.get("gpus", "")):
         even = job.nodes.least == job.nodes.most and total % job.nodes.most == 0
         return Gpus(total // job.nodes.most, total.kind) if even else None
     return job.gpus_per_node
+
+
+def per_rank(job: Job) -> Gpus | None:
+    """Slurm sees one task per node, but to the user a task is a rank."""
+    return _count(job.slurm.get("gpus-per-task", "")) or _among(job.slurm.get("tres-per-task", ""))
 
 
 def sbatch_options(job: Job) -> dict[str, str | None]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import shlex
@@ -11,35 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from resumer.errors import InputError
-from resumer.job import document, gpus, layers, secrets, sweep, values
+from resumer.job import checks, document, gpus, layers, secrets, sweep, values, variables
 from resumer.job.document import Node
 from resumer.job.layers import Flat
 from resumer.job.spec import Job, Key
 
-# sbatch options that resumer sets itself, and the key that governs each.
-_OURS = {
-    "nodes": "nodes",
-    "ntasks": "procs_per_node",
-    "ntasks-per-node": "procs_per_node",
-    "cpus-per-task": "cpus_per_proc",
-    "gpus-per-node": "gpus_per_node",
-    "mem": "memory",
-    "time": "time",
-    "job-name": "name",
-    "signal": "preemption.signal",
-    "chdir": "workdir",
-    "array": "sweep",
-    "wrap": "script",
-    "export": "env",
-    **dict.fromkeys(("output", "error", "open-mode"), "run_dir"),
-    **dict.fromkeys(("wait", "parsable", "quiet", "test-only", "no-kill", "clusters"), ""),
-}
-_OURS_IN_SRUN = {
-    *("nodes", "ntasks", "ntasks-per-node", "cpus-per-task", "export", "kill-on-bad-exit", "wait"),
-    *("input", "output", "error", "label", "pty", "multi-prog"),
-}
 _PATHS = ("script", "workdir", "run_dir", "code.root", "python")
-_VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})")
 # Quoted text and escaped characters, which stay, or else a backslash at what was the end of a line.
 _CONTINUATION = re.compile(
     r"""('[^']*'|"(?:\\.|[^"\\])*"|(?<=\S)\\ |\\[^\s])|\\[ \t]*(?:\n|$)|(?<=\s)\\ """, re.DOTALL
@@ -56,6 +34,7 @@ class JobFile:
     origins: dict[str, str]
     """Where each value that is not a default was set."""
     notes: tuple[str, ...]
+    warnings: tuple[str, ...]
     swept: dict[Path, dict[str, str]]
     """Each member's values, by its run directory."""
 
@@ -72,13 +51,16 @@ def load(path: Path, overrides: Sequence[str] = ()) -> JobFile:
         return _checked(_expanded({**flat, **replaced}, path), path, notes)
 
     members, parallel = sweep.expand(flat["sweep"], build) if "sweep" in flat else (((build({}), {}),), None)
+    jobs = tuple(_concealed(member) for member, _ in members)
+    warnings = [*(text for job in jobs for text in checks.warnings(job)), *checks.shared_outputs(jobs)]
     return JobFile(
         Path(os.path.abspath(path)),
         _concealed(build({})),
-        tuple(_concealed(member) for member, _ in members),
+        jobs,
         parallel,
         {key: node.where for key, node in flat.items()},
         tuple(dict.fromkeys(notes)),
+        tuple(dict.fromkeys(warnings)),
         {member.run_dir: swept for member, swept in members},
     )
 
@@ -102,7 +84,7 @@ def _checked(flat: Flat, path: Path, notes: list[str]) -> Job:
             f"the warning comes {values.show_duration(warning)} before the time limit, since the usual "
             "2m would take too much of it. Set preemption.warning to change that."
         )
-    _check(job, flat, path)
+    checks.require_sound(job, flat, path)
     if "procs_per_node" not in flat and (count := gpus.per_node(job) or 0) > job.procs_per_node:
         notes.append(
             f"each node has {int(count)} GPUs, but one rank. Set procs_per_node, or use gpus_per_node."
@@ -114,17 +96,20 @@ def _checked(flat: Flat, path: Path, notes: list[str]) -> Job:
 
 def _expanded(flat: Flat, path: Path) -> Flat:
     """Fill in the variables in paths. One that exists as it is written stays: a run may have that name."""
-    env = {**os.environ, **{key[4:]: node.value for key, node in flat.items() if key.startswith("env.")}}
+    env = {name: value for name, value in os.environ.items() if value}
+    for key, node in flat.items():
+        if key.startswith("env.") and isinstance(node.value, str) and node.value:
+            with contextlib.suppress(variables.Unset):  # It may be set only on the nodes.
+                env[key.removeprefix("env.")] = variables.expand(node.value, env)
 
     def expand(key: str, node: Node) -> Node:
         if not isinstance(node.value, str) or os.path.lexists(path.parent / os.path.expanduser(node.value)):
             return node
-        for match in _VARIABLE.finditer(node.value):
-            if not env.get(name := match[1] or match[2]):
-                raise node.error(
-                    key, f"${name} is not set. Export it before you submit, or write the path out."
-                )
-        return replace(node, value=_VARIABLE.sub(lambda match: str(env[match[1] or match[2]]), node.value))
+        try:
+            return replace(node, value=variables.expand(node.value, env))
+        except variables.Unset as name:
+            problem = f"${name} is not set. Export it before you submit, or write the path out."
+            raise node.error(key, problem) from None
 
     return {key: expand(key, node) if key in _PATHS else node for key, node in flat.items()}
 
@@ -210,6 +195,8 @@ def _value(name: str, key: Key, node: Node) -> Any:
 
     if key.shape == "scalar":
         return parse(_text(name, node))
+    if name == "allow_changes" and isinstance(node.value, str):
+        return tuple(map(parse, node.value.replace(",", " ").split()))
     if isinstance(node.value, list):
         return tuple(parse(_text(name, item)) for item in node.value)
     if isinstance(node.value, dict):
@@ -223,48 +210,3 @@ def _value(name: str, key: Key, node: Node) -> Any:
         )
     except ValueError as error:
         raise node.error(name, f"{error}. Write it as a list: [first, second].") from None
-
-
-def _check(job: Job, flat: Flat, path: Path) -> None:
-    def fail(key: str, problem: str) -> InputError:
-        return flat.get(key, Node("", f"{path}:1")).error(key, problem)
-
-    if not job.script and not job.module:
-        raise fail("script", "is missing. Add `script: train.py` or `module: package.train`.")
-    if job.script and job.module:
-        raise fail("module", "script is set too. Keep one of them.")
-    if job.module and not all(part.isidentifier() for part in job.module.split(".")):
-        raise fail("module", f"found {job.module!r}, but expected a dotted name such as package.train.")
-    if job.time and job.preemption.warning >= job.time:
-        raise fail(
-            "preemption.warning",
-            f"{values.show_duration(job.preemption.warning)} is not shorter than the time limit of "
-            f"{values.show_duration(job.time)}, so every attempt would stop as soon as it starts. "
-            "Shorten the warning or raise time.",
-        )
-    if job.nodes.least != job.nodes.most and not job.logical_ranks and job.resize == "refuse":
-        raise fail("nodes", "a range changes the world size. Set logical_ranks, or `resize: inexact`.")
-    if job.logical_ranks and job.logical_ranks < job.world_size:
-        raise fail("logical_ranks", f"must be at least the number of processes, which is {job.world_size}.")
-    if job.logical_ranks and job.resize != "refuse":
-        raise fail("resize", "a job with logical_ranks resizes exactly. Remove one of the two keys.")
-    if job.gpus_per_node and job.procs_per_node > job.gpus_per_node:
-        raise fail("procs_per_node", f"each rank needs a GPU, and gpus_per_node is {job.gpus_per_node}.")
-    if job.workdir.is_relative_to(job.run_dir):
-        raise fail("run_dir", "would hold the job's own folder. Give the run a folder of its own.")
-    for name in job.env:
-        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-            raise fail(f"env.{name}", "is not a variable's name. Write `NAME: value`.")
-    if not job.slurm.get("cpus-per-gpu", "1").isdecimal():
-        raise fail("slurm.cpus-per-gpu", "expected a whole number.")
-    for name in job.srun:
-        if name in _OURS_IN_SRUN or not re.fullmatch(r"[a-z][a-z0-9-]+", name):
-            raise fail(
-                f"srun.{name}", "expected the long name of an srun option that resumer does not set itself."
-            )
-    for name in job.slurm:
-        if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
-            raise fail(f"slurm.{name}", "expected the long name of an sbatch option, such as partition.")
-        if name in _OURS:
-            advice = f"Use the key {_OURS[name]}." if _OURS[name] else "Remove it."
-            raise fail(f"slurm.{name}", f"resumer needs this option for itself. {advice}")

@@ -11,6 +11,8 @@ from typing import Any
 from resumer.job import secrets
 from resumer.job.spec import Job
 
+_SHORT_ESCAPES = {"\n": "\\n", "\t": "\\t", '"': '\\"', "\\": "\\\\"}
+
 
 def render(job: Job, origins: Mapping[str, str] | None = None) -> str:
     """With `origins`, each value gets a comment that says where it was set."""
@@ -50,8 +52,10 @@ def _quoted(value: object) -> str:
     retyped = re.fullmatch(r"(?i)null|true|false|yes|no|on|off|-+|[-+.0-9_e]+", value)
     if re.fullmatch(r"[1-9][0-9]*", value) or (re.fullmatch(r"[\w/.+-][\w/.+=-]*", value) and not retyped):
         return value
-    plain = (c if c.isprintable() and c not in '"\\' else f"\\U{ord(c):08x}" for c in value)
-    text = "".join(plain)
-    for long, short in (("0000000a", "n"), ("00000022", '"'), ("00000009", "t")):
-        text = text.replace(f"\\U{long}", f"\\{short}")
-    return f'"{text}"'
+    return '"' + "".join(map(_escaped, value)) + '"'
+
+
+def _escaped(character: str) -> str:
+    if character in _SHORT_ESCAPES:
+        return _SHORT_ESCAPES[character]
+    return character if character.isprintable() else f"\\U{ord(character):08x}"

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
+from resumer.job import variables
+
 HIDDEN = "<hidden>"
 
 _NAME = re.compile(
@@ -12,18 +14,30 @@ _NAME = re.compile(
 )
 _PASSWORD_IN_URL = re.compile(r"://[^/\s:@]*:([^/\s@]+)@")
 # Narrower than for variables: `--sort-key` and `--pad_token` are no secrets.
-_OPTION = re.compile(
-    r"(?i)--?([\w.-]*(password|passwd|secret|(api|access|auth|hf|hub|wandb)[-_]?(key|token))|token)"
+_SERVICE = "api|access|auth|secret|private|hf|huggingface|hub|wandb|comet|neptune|mlflow|github|slack"
+_KEY = rf"[\w.-]*(password|passwd|passphrase|secret|({_SERVICE})[-_.]?(key|token))|token"
+_OPTION = re.compile(rf"(?i)--?({_KEY})")
+# As an option with its value, as Hydra's `+wandb.api_key=...`, and inside JSON or a list of such pairs.
+_KEY_AND_VALUE = re.compile(
+    rf"""(?i)(?:^[-+]{{0,2}}|[,{{\s="'])(?:{_KEY})["']?(?:=|:\s*)["']?(?P<value>[^,\s"'}}]+)"""
 )
+_WHOLE_VALUE = re.compile(rf"(?is)[-+]{{0,2}}(?:{_KEY})=(?P<value>.+)")
 _ASSIGNMENT = re.compile(r"(?:^|[=,\s])([A-Z][A-Z0-9_]*)=([^,\s]+)")
 _PLACEHOLDER = re.compile(r"<hidden:(\w+)>")
 _SHORTEST = 6  # Hiding "1" or "true" would garble all other text, and protect nothing.
 
 
 def is_secret(name: str, value: str) -> bool:
+    """A value that only names another variable is none."""
+    if variables.is_reference(value):
+        return False
     name = name.upper()
     named = _NAME.search(name) and not name.endswith(("_FILE", "_PATH", "_DIR", "_SOCK"))
-    return len(value) >= _SHORTEST and bool(named or _PASSWORD_IN_URL.search(value))
+    return len(value) >= _SHORTEST and bool(named or _passwords_in(value))
+
+
+def _passwords_in(text: str) -> list[str]:
+    return [each for each in _PASSWORD_IN_URL.findall(text) if not variables.is_reference(each)]
 
 
 def among(env: Mapping[str, str]) -> dict[str, str]:
@@ -44,7 +58,7 @@ def conceal(words: Sequence[str], env: Mapping[str, str], label: str) -> tuple[l
     """A command with a placeholder for each secret in it, and the variables from which `reveal` fills those in."""
     known = {value: name for name, value in among(env).items() if not name.startswith("RESUMER_")}
     for number, value in enumerate(_spelled_out(words), 1):
-        if len(value) >= _SHORTEST and not value.startswith("<hidden"):
+        if len(value) >= _SHORTEST and not value.startswith(("<hidden", "<env.", "${")):
             known.setdefault(value, f"RESUMER_{label}_SECRET_{number}")
     known.pop(HIDDEN, None)
     if not known:
@@ -66,10 +80,11 @@ def reveal(words: Sequence[str], env: Mapping[str, str]) -> list[str]:
 def _spelled_out(words: Sequence[str]) -> Iterator[str]:
     """The values that a command itself marks as secret."""
     for before, word in zip(["", *words], words, strict=False):
-        option, _, value = word.partition("=")
         if _OPTION.fullmatch(before) and not word.startswith("-"):
             yield word
-        elif _OPTION.fullmatch(option):
-            yield value
+        elif whole := _WHOLE_VALUE.fullmatch(word):
+            yield whole["value"]
+        else:
+            yield from (match["value"] for match in _KEY_AND_VALUE.finditer(word))
         yield from (value for name, value in _ASSIGNMENT.findall(word) if is_secret(name, value))
-        yield from _PASSWORD_IN_URL.findall(word)
+        yield from _passwords_in(word)

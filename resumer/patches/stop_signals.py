@@ -30,7 +30,7 @@ class StopFlag:
 
     @property
     def raised(self) -> bool:
-        return bool(self.page[Slot.SIGNAL] or self.page[Slot.STOP])
+        return self.page.stopping
 
     def install(self) -> base.Undo:
         if threading.current_thread() is not threading.main_thread():

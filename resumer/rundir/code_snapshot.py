@@ -18,14 +18,13 @@ import pathspec
 from resumer.errors import InputError
 from resumer.job import values
 from resumer.job.spec import Job
+from resumer.rundir import copies
 from resumer.rundir.layout import RunDir, token
 
 MAX_FILES = 20_000
 MAX_CONFIG_BYTES = 1024**2
 DATA_FOLDER_ENTRIES = 1000
 
-_SOURCE = {".py", ".pyi", ".pyx", ".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".sh"}
-_CONFIG = {".yaml", ".yml", ".json", ".toml", ".cfg", ".ini", ".gin", ".jinja", ".j2"}
 _NEVER = {".git", ".hg", "__pycache__", "node_modules", ".netrc"}
 
 _Rules = list[tuple[Path, pathspec.GitIgnoreSpec]]
@@ -74,20 +73,25 @@ def relink(run: RunDir, old_root: Path, new_root: Path) -> None:
                 link.symlink_to(new_root / link.relative_to(run.code))
 
 
-def edited(job: Job, run: RunDir) -> list[str]:
-    """The Python files in the snapshot whose originals have changed since."""
-    root, found = root_of(job), []
+def edited(job: Job, run: RunDir, job_file: Path) -> list[str]:
+    """The files in the snapshot whose originals have changed since. The job file itself is always read anew."""
+    root = root_of(job)
+    suffixes = copies.SOURCE | (copies.CONFIG if run.identity().reads_snapshot else set())
+    found = []
     for folder, _, names in os.walk(run.code):
-        for copy in (Path(folder, name) for name in names if name.endswith(".py")):
-            relative = copy.relative_to(run.code)
-            if not os.path.isfile(root / relative) or not filecmp.cmp(copy, root / relative):
-                found.append(str(relative))
+        for copy in (Path(folder, name) for name in names):
+            relative = str(copy.relative_to(run.code))
+            original = root / relative
+            if copy.suffix not in suffixes or original == job_file or not copies.in_use(run.code, relative):
+                continue
+            if not os.path.isfile(original) or not filecmp.cmp(copy, original):
+                found.append(relative)
     return sorted(found)
 
 
 def _holds_secret(path: Path, secrets: Collection[str]) -> bool:
     """A job file with a key in its `env` must not be copied. Source is copied whatever it holds."""
-    if not secrets or path.suffix not in _CONFIG:
+    if not secrets or path.suffix not in copies.CONFIG:
         return False
     content = path.read_bytes().replace(b"\0", b"")
     return any(os.fsencode(secret) in content for secret in secrets)
@@ -134,7 +138,7 @@ def _walk(folder: Path, rules: _Rules, job: Job, plan: _Plan) -> None:
         if not os.path.isdir(path):
             size = path.stat().st_size if os.path.isfile(path) else None
             small = size is not None and size <= MAX_CONFIG_BYTES
-            wanted = path.suffix in _SOURCE or (path.suffix in _CONFIG and small)
+            wanted = path.suffix in copies.SOURCE or (path.suffix in copies.CONFIG and small)
             if size is not None and wanted and not _ignored(path, False, rules):
                 plan.copies[path] = size
             elif not path.name.startswith("."):
@@ -146,10 +150,11 @@ def _walk(folder: Path, rules: _Rules, job: Job, plan: _Plan) -> None:
 
 
 def _walk_or_link(folder: Path, rules: _Rules, job: Job, plan: _Plan) -> None:
-    copies, links = len(plan.copies), len(plan.links)
+    copied = len(plan.copies)
+    links = len(plan.links)
     if not (folder.is_symlink() or _ignored(folder, True, rules) or _looks_like_data(folder)):
         _walk(folder, rules, job, plan)
-    if len(plan.copies) == copies:
+    if len(plan.copies) == copied:
         plan.links[links:] = [] if job.run_dir.is_relative_to(folder) else [folder]
 
 

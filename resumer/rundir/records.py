@@ -10,7 +10,7 @@ from msgspec import Meta
 from resumer.job.spec import Job
 from resumer.rundir.enums import Action, JobStatus, Proof, Reason, Tier, Wanted
 
-FORMAT = 1
+FORMAT = 2
 
 # Bounds keep a damaged or forged record from overflowing whatever is computed from it.
 Count = Annotated[int, Meta(ge=0, le=2**53)]
@@ -27,6 +27,8 @@ class Origin:
     name: str
     id: str
     step: Count
+    changed: bool = True
+    """False if the fork is known to have its parent's job and code."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,20 @@ class Identity:
     forked_from: Origin | None = None
     path_used_at: Seconds | None = None
     """When the nodes last worked in the run that `--fresh` moved away from this path."""
+    array_task: str | None = None
+    """For a script with no job file: its index in a Slurm job array."""
+    call: str | None = None
+    """Under submitit: a digest of the function and its arguments."""
+
+    @property
+    def expands_env(self) -> bool:
+        """In a run of format 1, a `$` in `env` is plain text."""
+        return self.format > 1
+
+    @property
+    def reads_snapshot(self) -> bool:
+        """A run of format 1 reads the project's own configuration files, and not their copies."""
+        return self.format > 1
 
 
 @dataclass(frozen=True)
@@ -151,6 +167,8 @@ class Attempt:
     """Earlier attempts that ended with no chance to save."""
     warning: str | None = None
     """From the first node's supervisor."""
+    lead_node: str | None = None
+    """Where Slurm ran the batch script."""
 
 
 @dataclass
@@ -269,3 +287,6 @@ class Launch:
     """Whether even a large checkpoint is checked whole before any of it is restored."""
     name: str | None = None
     """What `<name>` stands for in the arguments. None if the run has no placeholders."""
+    expanded: dict[str, str] = field(default_factory=dict)
+    """Variables whose values refer to others. Each node fills them in, in this order."""
+    reads_snapshot: bool = False

@@ -56,7 +56,7 @@ class Allocation(Protocol):
         """Run Python with these arguments once per node. What is written to every stdin reaches every node."""
 
     def node_names(self) -> list[str]:
-        """In the order in which `launch` numbers them."""
+        """In any order: Slurm may number the tasks by topology."""
 
     def end(self, *, completed: bool) -> None:
         """The run has ended, and the lead is about to. Jobs that depend on this one must see how. Never raises."""

@@ -56,7 +56,7 @@ def main(modules: list[str]) -> int:
 
 
 def _become_agent(request: dict[str, Any]) -> int:
-    from torch.distributed import run
+    from resumer.supervisor import bound_torchrun
 
     log = os.open(request["log"], os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
     os.dup2(log, 1)
@@ -64,7 +64,7 @@ def _become_agent(request: dict[str, Any]) -> int:
     os.close(log)
     os.environ.update(request["env"])
     if _has_opened_a_gpu():
-        os.execv(sys.executable, [sys.executable, "-m", run.__name__, *request["arguments"]])
+        os.execv(sys.executable, [sys.executable, "-m", bound_torchrun.__name__, *request["arguments"]])
     waiting: list[forked_ranks.Waiting] = []
     for _ in range(request["ranks"]):
         reading, writing = os.pipe()
@@ -75,7 +75,7 @@ def _become_agent(request: dict[str, Any]) -> int:
         os.close(reading)
         waiting.append(forked_ranks.Waiting(pid, writing))
     forked_ranks.install(waiting)
-    run.main(request["arguments"])
+    bound_torchrun.main(request["arguments"])
     return 0
 
 

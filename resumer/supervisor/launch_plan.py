@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 
-from resumer.job import gpus, placeholders, secrets
+from resumer.job import gpus, placeholders, secrets, variables
 from resumer.job.spec import Job
 from resumer.rundir import code_snapshot
 from resumer.rundir.layout import RunDir, token
@@ -24,14 +25,15 @@ def plan(job: Job, run: RunDir, record: Attempt, allocation: Allocation) -> Laun
     if job.network_interface and allocation.job_id:
         env |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), job.network_interface)
     # Secrets are not recorded. They reach the ranks in the environment that the job was started with.
-    own, identity = (
-        {name: value for name, value in job.env.items() if value != secrets.HIDDEN},
-        run.identity(),
-    )
-    env |= {
-        k: placeholders.fill(v, run.path, identity.name) if identity.placeholders else v
-        for k, v in own.items()
-    }
+    own = {name: value for name, value in job.env.items() if value != secrets.HIDDEN}
+    identity = run.identity()
+    expanded = {}
+    for name, value in own.items():
+        if identity.expands_env and "$" in value:
+            folder = Path(variables.escape(str(run.path)))
+            expanded[name] = placeholders.fill(value, folder, variables.escape(identity.name))
+        else:
+            env[name] = placeholders.fill(value, run.path, identity.name) if identity.placeholders else value
     grace, advice = allocation.grace()
     return Launch(
         nonce=token(),
@@ -42,6 +44,8 @@ def plan(job: Job, run: RunDir, record: Attempt, allocation: Allocation) -> Laun
         import_from=str(entry.parent if job.script else entry),
         code_root=str(root) if root else None,
         env=env,
+        expanded=expanded,
+        reads_snapshot=identity.reads_snapshot,
         container=list(job.container),
         python=job.python,
         cold=job.restart == "cold",

@@ -15,7 +15,7 @@ from resumer.attempts.log import AttemptLog, Rules
 from resumer.checkpoint.commit import AttemptWorkspace
 from resumer.checkpoint.memory import write_out
 from resumer.errors import Damaged, ResumerError
-from resumer.ipc.processes import STOP_SIGNALS
+from resumer.ipc.processes import STOP_SIGNALS, signal_name
 from resumer.ipc.signals import SignalQueue
 from resumer.ipc.status_page import STOPPED_STATUS
 from resumer.job import gpus
@@ -144,6 +144,7 @@ class Lead:
         folder = attempts.begin(
             processes=processes,
             job_id=allocation.job_id,
+            lead_node=os.environ.get("SLURMD_NODENAME") if allocation.job_id else None,
             gpus=allocation.nodes * (gpus.per_node(job) or 0),
             cpus=processes * job.cpus_per_proc,
         )
@@ -218,6 +219,7 @@ class Lead:
         """Everything that can reach an attempt from outside: signals, requests and the clock."""
         attempts, numbers = self.attempts, self.signals.take()
         for number in numbers:
+            log.info(f"the {'batch script' if self.allocation.job_id else 'lead'} got {signal_name(number)}")
             if number not in STOP_SIGNALS and not self.dir.requested(self.submission.series):
                 self.dir.ask(Request(self.submission.series, Wanted.PAUSE))  # The terminal has gone.
             monitor.stop(number if number in STOP_SIGNALS else None)

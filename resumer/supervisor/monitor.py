@@ -159,7 +159,9 @@ class Monitor:
         self, indexes: Sequence[int], status: int, output: str, names: Sequence[str] = ()
     ) -> None:
         """The process that carried these nodes has ended. `output` is the last that it printed."""
-        for node, name in zip(self.nodes, names, strict=False):
+        known = {node.name for node in self.nodes}
+        unnamed = [node for node in self.nodes if node.name not in names]
+        for node, name in zip(unnamed, (name for name in names if name not in known), strict=False):
             node.name = node.name if node.hello else name
         carried = [self.nodes[index] for index in indexes]
         for node in carried:
@@ -230,7 +232,7 @@ class Monitor:
         self._launched = True
         if apart := [node.name for node in self.nodes if node.hello and not node.hello.shared]:
             error = (
-                f"{', '.join(apart)} cannot see the run directory {self._run_dir} as {self.nodes[0].name} "
+                f"{', '.join(apart)} cannot see the run directory {self._run_dir} as the batch script "
                 "does. Every node must share it: set run_dir to a folder on a shared file system."
             )
             self._verdict = Ending(Kind.REFUSED, error)

@@ -10,14 +10,14 @@ import tempfile
 import time
 from pathlib import Path
 
-from resumer.errors import Damaged
-from resumer.ipc import messages, processes
+from resumer.errors import Damaged, InputError
+from resumer.ipc import messages, network, processes
 from resumer.ipc.signals import SignalQueue
 from resumer.rundir import files
 from resumer.rundir.layout import AttemptDir
 from resumer.rundir.records import Launch
 from resumer.schedulers.base import ENV_NODE
-from resumer.supervisor import interpreter, node_folder
+from resumer.supervisor import environment, interpreter, node_folder
 from resumer.supervisor.keeper import Keeper
 from resumer.supervisor.launcher import Launcher
 from resumer.supervisor.supervision import Supervision
@@ -39,43 +39,46 @@ def _read_launch(attempt: AttemptDir, nonce: str) -> Launch | None:
         time.sleep(0.2)
 
 
-def _reserve_port(host: str) -> socket.socket:
-    """While this socket is bound the kernel gives its port to no other job, yet torchrun can listen on it."""
-    holder = socket.socket()
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    holder.bind((host, 0))
-    return holder
-
-
 class Node:
     """All that lasts. `stack` takes it down again."""
 
     def __init__(self, index: int, name: str, launch: Launch, stack: contextlib.ExitStack) -> None:
         self.index, self.name = index, name
+        self.problem: str | None = None
+        launch, _ = self._completed(launch)
         self.scratch = stack.enter_context(_temporary("resumer-"))
         memory = stack.enter_context(node_folder.in_memory())
         self.python = interpreter.find(launch, memory)
+        self.warning = self.python.warning or node_folder.why_not_in_memory()
         self.folder = memory if self.python.sees_memory else self.scratch
         self.torchrun = stack.enter_context(contextlib.closing(Torchrun(self.python.command)))
         own_ranks = range(index * launch.procs_per_node, (index + 1) * launch.procs_per_node)
         self.keeper = Keeper(self.folder, own_ranks) if launch.settings.memory else None
 
+    def _completed(self, launch: Launch) -> tuple[Launch, str]:
+        try:
+            return environment.complete(launch, local=ENV_NODE in os.environ)
+        except InputError as error:
+            self.problem = str(error)
+            return launch, "127.0.0.1"
+
     def supervise(
         self, attempt: AttemptDir, launch: Launch, signals: SignalQueue, orders: messages.Reader
     ) -> messages.Next | None:
         """Returns the attempt that follows on this node, if one does."""
-        python, host = self.python, "127.0.0.1" if ENV_NODE in os.environ else ""
-        if python.warning and self.index == 0:
+        launch, address = self._completed(launch)
+        problem = self.problem or self.python.problem
+        if self.warning and self.index == 0:
             with contextlib.suppress(OSError), attempt.rank_log(0).open("a") as log:
-                print(f"resumer: warning: {python.warning}", file=log)
+                print(f"resumer: warning: {self.warning}", file=log)
         with (
             _temporary("pages-", self.folder) as folder,
             _temporary("scratch-", self.scratch) as scratch,
-            _reserve_port(host) as port,
+            network.bound_socket(address, 0) as reserved,
         ):
-            address = host or socket.gethostname(), port.getsockname()[1]
+            port = reserved.getsockname()[1]
             messages.send(
-                1, self.index, messages.Hello(self.name, True, *address, python.problem, python.warning)
+                1, self.index, messages.Hello(self.name, True, address, port, problem, self.warning)
             )
             ranks = Launcher(attempt, launch, self.index, self.name, self.torchrun, folder, scratch)
             with contextlib.closing(ranks):
@@ -93,6 +96,7 @@ def _temporary(prefix: str, parent: str | None = None) -> tempfile.TemporaryDire
 
 def main(attempt_path: str, nonce: str) -> None:
     signals, orders = SignalQueue(processes.STOP_SIGNALS), messages.Reader(0)
+    network.allow_many_sockets()
     local = os.environ.get(ENV_NODE)
     index = int(local or os.environ["SLURM_PROCID"])
     name = f"local-{index}" if local else os.environ.get("SLURMD_NODENAME", socket.gethostname())

@@ -12,13 +12,22 @@ import time
 from collections.abc import Iterator
 
 MEMORY = "/dev/shm"
+LEAST_FREE_BYTES = 1024**2
+
+
+def why_not_in_memory() -> str | None:
+    """A process that writes to a mapped file on a full file system dies of SIGBUS."""
+    if os.access(MEMORY, os.W_OK) and shutil.disk_usage(MEMORY).free < LEAST_FREE_BYTES:
+        return f"{MEMORY} is full on {os.uname().nodename}, and loader workers need room there. Free some."
+    return None
 
 
 @contextlib.contextmanager
 def in_memory() -> Iterator[str]:
     """Before and after, it removes those that killed supervisors of this user have left."""
-    prefix, parent = f"resumer-{os.getuid()}-", MEMORY if os.access(MEMORY, os.W_OK) else None
+    prefix = f"resumer-{os.getuid()}-"
     _remove_abandoned(prefix)
+    parent = MEMORY if os.access(MEMORY, os.W_OK) and not why_not_in_memory() else None
     with (
         tempfile.TemporaryDirectory(prefix=prefix, dir=parent, ignore_cleanup_errors=True) as folder,
         _locked(folder) if parent else contextlib.nullcontext(),

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import tempfile
 
+from resumer.job import variables
 from resumer.job.spec import Job
 from resumer.log import log
 from resumer.rundir.enums import FINAL_STATES, Action, Reason, RunState
@@ -46,7 +47,7 @@ def notify(job: Job, run: RunDir, record: Attempt) -> None:
         with tempfile.TemporaryFile() as given:  # A pipe would block if the command does not read.
             given.write(json.dumps(message).encode() + b"\n")
             given.seek(0)
-            env = {**job.env, **os.environ}
+            env = _environment(job)
             command = subprocess.Popen(
                 job.notify, stdin=given, cwd=job.workdir, env=env, start_new_session=True
             )
@@ -59,3 +60,12 @@ def notify(job: Job, run: RunDir, record: Attempt) -> None:
         log.warning(f"the notify command was ended after {seconds:.0f} s")
     except OSError as error:
         log.warning(f"the notify command could not be started: {error}")
+
+
+def _environment(job: Job) -> dict[str, str]:
+    env = dict(os.environ)
+    for name, value in job.env.items():
+        if name not in env:
+            with contextlib.suppress(variables.Unset):
+                env[name] = variables.expand(value, env)
+    return env

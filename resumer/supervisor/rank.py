@@ -26,7 +26,7 @@ from resumer.ipc.status_page import (
     Slot,
 )
 from resumer.job import placeholders, secrets
-from resumer.patches import collectives, opened_files, sandbox
+from resumer.patches import collectives, opened_files, sandbox, snapshot_reads
 from resumer.rundir.layout import AttemptDir, RunDir
 from resumer.rundir.records import Launch
 
@@ -42,7 +42,7 @@ def main() -> int:
     processes.signal_on_parent_death(signal.SIGKILL)
     # In a container with its own process ids torchrun may be process 1. Elsewhere that has adopted an orphan.
     if os.getppid() != parent or (
-        parent == 1 and b"torch.distributed.run" not in Path("/proc/1/cmdline").read_bytes()
+        parent == 1 and b"bound_torchrun" not in Path("/proc/1/cmdline").read_bytes()
     ):
         return 1
     path = Path(os.environ[ENV_ATTEMPT])
@@ -102,12 +102,14 @@ def _outcome_of(launch: Launch, attempt: AttemptDir, page: RankStatus) -> tuple[
 def _run_script(launch: Launch, run: RunDir) -> None:
     (kind, name, *args), snapshot = launch.target, run.code
     if launch.name is not None:
-        args = [placeholders.fill(each, run.path, launch.name) for each in args]
+        args = [placeholders.fill_argument(each, run.path, launch.name, os.environ) for each in args]
     if sys.path[0] in ("", os.getcwd()):
         del sys.path[0]
     if launch.code_root:
         sys.path[:] = [_in_snapshot(entry, launch.code_root, snapshot) for entry in sys.path]
         sys.path.append(str(snapshot))  # ahead of the import hook of an editable install
+        if launch.reads_snapshot:
+            snapshot_reads.install(Path(launch.code_root), snapshot)
     sys.path.insert(0, launch.import_from)
     sys.argv = [name, *secrets.reveal(args, os.environ)]
     if kind == "module":

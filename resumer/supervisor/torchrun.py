@@ -16,7 +16,8 @@ from resumer.ipc import processes
 from resumer.rundir.records import Launch
 from resumer.supervisor import warm_start
 
-_TORCHRUN, _RANK = "torch.distributed.run", "resumer.supervisor.rank"
+_TORCHRUN = "resumer.supervisor.bound_torchrun"
+_RANK = "resumer.supervisor.rank"
 
 
 class Agent(Protocol):
@@ -117,7 +118,8 @@ class _Forked:
 def _prepare() -> None:
     # USR1 and USR2 would kill the agent, and on TERM it kills ranks that take over 30 s to save. Blocked,
     # they never reach it, in any version of torch. Each rank inherits the mask and lifts it.
-    for number in processes.STOP_SIGNALS:
+    # The shell that starts a supervisor on Slurm has it ignore INT and QUIT, which the ranks must not inherit.
+    for number in (*processes.STOP_SIGNALS, signal.SIGINT, signal.SIGQUIT):
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_BLOCK, processes.STOP_SIGNALS)
     processes.signal_on_parent_death(signal.SIGKILL)

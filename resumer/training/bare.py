@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import os
 import signal
 import sys
@@ -10,6 +11,7 @@ import time
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 from resumer.attempts.ending import NEVER_RESTORED, Ending, Kind
 from resumer.attempts.log import AttemptLog, Rules
@@ -24,6 +26,58 @@ from resumer.rundir.records import Settings, Submission
 from resumer.training import launchers
 
 
+def default_run_dir() -> Path:
+    call = launchers.call()
+    if call:
+        return _run_of_call(call)
+    script = Path(os.path.abspath(sys.argv[0] if sys.argv and os.path.isfile(sys.argv[0]) else "run"))
+    plain = RunDir(script.parent / "runs" / script.stem)
+    task = launchers.array_task()
+    if task is None or (plain.exists() and _array_task_of(plain) == task):
+        return plain.path
+    return plain.path.with_name(f"{script.stem}-{task}")
+
+
+def _run_of_call(call: launchers.Call) -> Path:
+    """A call that is submitted again goes on with its run, unless that is complete, cancelled or active."""
+    unfinished = []
+    for run in (RunDir(Path(path)) for path in glob.glob(call.others)):
+        with contextlib.suppress(ResumerError, OSError):
+            submission = run.submission()
+            if submission and submission.job_id and submission.job_id == launchers.slurm_job():
+                return run.path
+            last = run.last_record()
+            ended = last is None or last.action in (Action.COMPLETE, Action.CANCEL)
+            if run.identity().call == call.digest and run.saved() and not ended:
+                _require_idle(run)
+                unfinished.append(run)
+    if unfinished and not RunDir(call.run_dir).exists():
+        newest = max(unfinished, key=lambda run: run.identity().created)
+        log.info(f"this call was submitted before, and goes on in {newest.path}")
+        return newest.path
+    return call.run_dir
+
+
+def _array_task_of(run: RunDir) -> str | None:
+    submission = run.submission()
+    of_job = (
+        submission.job_id.partition("_")[2]
+        if submission and submission.launcher and submission.job_id
+        else ""
+    )
+    return run.identity().array_task or of_job or None
+
+
+def _require_own_task(run: RunDir) -> None:
+    ours = launchers.array_task()
+    theirs = _array_task_of(run)
+    if ours and theirs and ours != theirs:
+        raise Refused(
+            f"{run.path} is the run of array task {theirs}, and this is task {ours}.\n"
+            "Leave run_dir out, or put SLURM_ARRAY_TASK_ID in it. A run needs no chain of tasks: it requeues itself."
+        )
+
+
 def prepare(run: RunDir, settings: Settings) -> Settings:
     """Make the run if need be. Returns the settings, with the retention that its job file gave it, if any."""
     with lock.starting(run.path):
@@ -33,7 +87,9 @@ def prepare(run: RunDir, settings: Settings) -> Settings:
                     f"{run.path} is not a run directory, and holds a {taken[0]} that resumer would overwrite.\n"
                     "Nothing was changed. Give resumer.start a run_dir of its own."
                 )
-            run.create(run.path.name)
+            call = launchers.call()
+            run.create(run.path.name, array_task=launchers.array_task(), call=call.digest if call else None)
+        _require_own_task(run)
         _require_idle(run)
     if (launch := run.last_launch()) is None:
         return settings
@@ -115,9 +171,8 @@ class BareAttempt:
         goes_on = self.attempts.close(ending, status, end_step=self.page[Slot.STEP]).action == Action.REQUEUE
         locally = stopped and not self.attempts.submission.job_id and not self.run.requested(series)
         try:
-            if by_submitit and (goes_on or locally) and status != JobStatus.REQUEUED:
-                launchers.requeue_by_submitit(by_submitit)
-            elif goes_on:
+            asked = by_submitit and (goes_on or locally) and status != JobStatus.REQUEUED
+            if not (asked and launchers.requeue_by_submitit(by_submitit)) and goes_on:
                 launchers.ask_slurm("requeue", self.run.path)
         except ResumerError as error:
             log.error(str(error))

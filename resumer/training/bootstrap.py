@@ -40,7 +40,7 @@ from resumer.rundir import files
 from resumer.rundir.enums import Tier
 from resumer.rundir.layout import AttemptDir, RunDir
 from resumer.rundir.records import Identity, Progress, Settings
-from resumer.training import bare, tracer
+from resumer.training import bare, launchers, tracer
 from resumer.training.auditor import Auditor
 from resumer.training.bare import BareAttempt
 from resumer.training.checkpointer import memory_tier, select
@@ -71,7 +71,7 @@ from resumer.training.state.registry import Registry
 class Options:
     """The arguments of `resumer.start`. Under `resumer submit`, the job's replace `run_dir` and `settings`."""
 
-    run_dir: Path
+    run_dir: Path | None
     settings: Settings
     seed: int | None
     deterministic: bool
@@ -81,14 +81,18 @@ class Options:
 
 def build(options: Options) -> Run:
     """Collective. If it fails, the patches that it has installed are undone."""
-    attempt, run, settings = _locate(options)
+    attempt, settings = _locate(options)
     if attempt is None:
         plain_errors.install()  # It stays, to print the error with which this function may fail.
     with contextlib.ExitStack() as patches:
         if options.deterministic:
             patches.callback(determinism.install())
         page, grouped = RankStatus.of_this_rank(), dist.is_initialized()
-        group = Group(settings.gpus, supervised=attempt is not None)
+        group = Group(settings.gpus, supervised=attempt is not None, store=launchers.meet())
+        if attempt:
+            run = RunDir(attempt.path.parent.parent)
+        else:
+            run = RunDir(options.run_dir or group.on_first(bare.default_run_dir))
         if settings.logical_ranks and settings.logical_ranks < group.size:
             raise InputError(
                 f"logical_ranks is {settings.logical_ranks}, but there are {group.size} processes. Use fewer."
@@ -100,8 +104,6 @@ def build(options: Options) -> Run:
         identity = group.on_first(run.identity)
         if attempt is None:
             _require_shared(run, identity, group)
-        if identity.forked_from:
-            settings = replace(settings, allow_changes=[*settings.allow_changes, "hyperparameters"])
         seed = (identity.seed if options.seed is None else options.seed) if options.reseed else None
         now = group.broadcast(
             select.started_with(
@@ -131,10 +133,14 @@ def build(options: Options) -> Run:
         template = Manifest(
             FORMAT, identity.id, 0, ranks, 0.0, [], attempt.number, group.nodes, group.size, now
         )
-        saver = Saver(group, workspace, settings, reporter, replace(template, keep_best=settings.keep_best))
+        template = replace(
+            template, keep=settings.keep, keep_every=settings.keep_every, keep_best=settings.keep_best
+        )
+        saver = Saver(group, workspace, settings, reporter, template)
         if seed is not None:
             randomness.seed_process(seed)
         state = _training_state(options, settings, group, reporter, patches, now, run=run, search=grouped)
+        saver.on_failure = state.best.save_failed
         auditor = Auditor(state, Inputs(run, settings.env), identity, str(run.path))
         stop = StopFlag(page, reporter.warn)
         checkpointer = DistributedCheckpointer(
@@ -182,26 +188,24 @@ def _arguments(attempt: AttemptDir | None, run: RunDir, identity: Identity) -> l
     """The script's, with the job's placeholders put back: they stand for another text in a fork or a moved run."""
     given, launch = secrets.hide_arguments(sys.argv[1:], os.environ), attempt.launch() if attempt else None
     if launch and identity.placeholders:
-        written = secrets.hide_arguments(launch.target[2:], os.environ)
-        return (
-            written
-            if given == [placeholders.fill(each, run.path, identity.name) for each in written]
-            else given
-        )
+        written = launch.target[2:]
+        filled = [placeholders.fill_argument(each, run.path, identity.name, os.environ) for each in written]
+        if given == secrets.hide_arguments(filled, os.environ):
+            return secrets.hide_arguments(written, os.environ)
     return given
 
 
-def _locate(options: Options) -> tuple[AttemptDir | None, RunDir, Settings]:
-    """The attempt that a supervisor has begun, if there is one, and the run and settings that hold."""
+def _locate(options: Options) -> tuple[AttemptDir | None, Settings]:
+    """The attempt that a supervisor has begun, if there is one, and the settings that hold."""
     if not (supervised := os.environ.get(ENV_ATTEMPT)):
-        return None, RunDir(options.run_dir), options.settings
+        return None, options.settings
     attempt = AttemptDir(Path(supervised), int(Path(supervised).name))
     launch = attempt.launch()
     assert launch is not None, "the supervisor has read it on this node"
     allowed = [*launch.settings.allow_changes, *options.settings.allow_changes]
     ordered = "ordered" in (launch.settings.reduction, options.settings.reduction)
     settings = replace(launch.settings, allow_changes=allowed, reduction="ordered" if ordered else "backend")
-    return attempt, RunDir(attempt.path.parent.parent), settings
+    return attempt, settings
 
 
 def _begin_bare_attempt(run: RunDir, group: Group, page: RankStatus) -> tuple[AttemptDir, BareAttempt | None]:

@@ -3,15 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import glob
+import inspect
 import os
 import signal
 import subprocess
 import sys
+from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
+import xxhash
+
 from resumer.errors import ResumerError
+from resumer.ipc import network
 from resumer.log import log
+from resumer.patches import bound_store
 
 _SPECIAL_STEPS = 2**32 - 16
 """From this id on, a step is the batch script or an interactive shell."""
@@ -43,39 +53,83 @@ def slurm_job() -> str | None:
     return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{task}" if task else os.environ["SLURM_JOB_ID"]
 
 
-def default_run_dir() -> Path | None:
-    """submitit's jobs have no script of their own. A job's id outlasts its requeues."""
+def array_task() -> str | None:
+    """submitit gives each task of its arrays a folder by itself."""
+    return None if _submitit() else os.environ.get("SLURM_ARRAY_TASK_ID")
+
+
+@dataclass(frozen=True)
+class Call:
+    """The function that submitit runs."""
+
+    digest: str
+    """Of its name and arguments."""
+    run_dir: Path
+    """A job's id outlasts its requeues."""
+    others: str
+    """A pattern for the run directories of the executor's other jobs."""
+
+
+@functools.cache
+def call() -> Call | None:
     job = _submitit()
-    return Path(job.paths.folder, f"{job.job_id}_run") if job else None
+    if not job:
+        return None
+    delayed = sys.modules["submitit.core.utils"].DelayedSubmission.load(job.paths.submitted_pickle)
+    function = delayed.function
+    named = (function.__module__, function.__qualname__) if inspect.isfunction(function) else function
+    described = sys.modules["cloudpickle"].dumps((named, delayed.args, delayed.kwargs))
+    folder = Path(job.paths.folder)
+    parts = ["*" if job.job_id in part else glob.escape(part) for part in folder.parts]
+    return Call(
+        xxhash.xxh3_64_hexdigest(described), folder / f"{job.job_id}_run", os.path.join(*parts, "*_run")
+    )
 
 
-def set_variables() -> None:
-    """Those of torchrun, from the launcher's. What the script has set stays."""
+def meet() -> Any:
+    """Set torchrun's variables from the launcher's. What the script has set stays.
+
+    Returns the store at which the ranks meet, unless torch is to find it by those variables.
+    """
     if not name() or "RANK" in os.environ:
-        return
-    env, job = os.environ, _submitit()
+        return None
+    env = os.environ
+    job = _submitit()
     if job and job.cluster != "slurm":
-        rank, size, local, node, nodes = job.global_rank, job.num_tasks, job.local_rank, 0, 1
-        host, number = "127.0.0.1", int(job.job_id)
+        rank, size, local_rank, node, nodes = job.global_rank, job.num_tasks, job.local_rank, 0, 1
+        number = int(job.job_id)
     else:
         names = ("PROCID", "STEP_NUM_TASKS", "LOCALID", "NODEID", "STEP_NUM_NODES")
-        rank, size, local, node, nodes = (int(env[f"SLURM_{each}"]) for each in names)
-        hosts = (
-            _output(["scontrol", "show", "hostnames", env["SLURM_STEP_NODELIST"]])
-            if nodes > 1
-            else "127.0.0.1"
-        )
-        host, number = hosts.split()[0], 16 * int(env["SLURM_JOB_ID"]) + int(env["SLURM_STEP_ID"])
-    if size > 1:
-        found = {"RANK": rank, "WORLD_SIZE": size, "LOCAL_RANK": local, "LOCAL_WORLD_SIZE": -(-size // nodes)}
-        # Below the ports that Linux hands out by itself.
-        for key, value in {
-            **found,
-            "GROUP_RANK": node,
-            "MASTER_ADDR": host,
-            "MASTER_PORT": 10000 + number % 20011,
-        }.items():
-            env.setdefault(key, str(value))
+        rank, size, local_rank, node, nodes = (int(env[f"SLURM_{each}"]) for each in names)
+        number = 16 * int(env["SLURM_JOB_ID"]) + int(env["SLURM_STEP_ID"])
+    if size == 1:
+        return None
+    network.allow_many_sockets()
+    found = {"RANK": rank, "WORLD_SIZE": size, "LOCAL_RANK": local_rank, "GROUP_RANK": node}
+    found["LOCAL_WORLD_SIZE"] = -(-size // nodes)
+    found["MASTER_PORT"] = 10000 + number % 20011  # Below the ports that Linux hands out by itself.
+    for key, value in found.items():
+        env.setdefault(key, str(value))
+    if "MASTER_ADDR" in env or dist.is_initialized():
+        return None
+    return _store(int(env["MASTER_PORT"]), nodes, local_rank)
+
+
+def _store(port: int, nodes: int, local_rank: int) -> Any:
+    """The first task of the first listed node serves it. That need not be task 0."""
+    host = address = "127.0.0.1"
+    serves = local_rank == 0
+    if nodes > 1:
+        host = _output(["scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]]).split()[0]
+        serves &= os.environ["SLURMD_NODENAME"] == host
+        interface = network.of_this_node(os.environ)
+        if interface.names:
+            os.environ[network.GLOO] = interface.names
+        address = network.of_this_node({}).address  # The others know this node only by its name.
+    os.environ["MASTER_ADDR"] = host
+    if serves:
+        return bound_store.serve(address, port)
+    return dist.TCPStore(host, port, timeout=timedelta(minutes=30))  # type: ignore[attr-defined]
 
 
 def ask_slurm(what: str, run: Path) -> str:
@@ -83,8 +137,11 @@ def ask_slurm(what: str, run: Path) -> str:
     return _output([sys.executable, "-m", "resumer.schedulers.slurm.own_job", what, str(run)]).strip()
 
 
-def requeue_by_submitit(handler: Any) -> None:
-    """Call submitit's own handler, now that the checkpoint is committed. Its rules for time limits hold."""
+def requeue_by_submitit(handler: Any) -> bool:
+    """Call submitit's own handler, now that the checkpoint is committed. Returns whether it has requeued the job.
+
+    At the time limit it refuses a function that has no `checkpoint` method.
+    """
     try:
         handler(signal.SIGUSR2, None)
     except SystemExit as leaving:
@@ -93,7 +150,9 @@ def requeue_by_submitit(handler: Any) -> None:
                 sys.stdout.flush()
             os._exit(leaving.code)
     except Exception as error:
-        raise ResumerError(f"submitit did not requeue the job: {error}") from None
+        log.info(f"submitit did not requeue the job: {error}")
+        return False
+    return True
 
 
 def _output(command: list[str]) -> str:

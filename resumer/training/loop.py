@@ -6,11 +6,12 @@ always has a batch left, and a stop in an epoch's last iteration waits until the
 
 from __future__ import annotations
 
+import contextlib
 import enum
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
-from resumer.errors import InputError, Refused
+from resumer.errors import InputError, Refused, Stopping
 from resumer.ipc.status_page import STOPPED_STATUS
 from resumer.training.checkpointer.base import Checkpointer, Verdict
 from resumer.training.data.base import END, Source
@@ -70,11 +71,13 @@ class Loop:
         self.position = LoopPosition(earlier.step, number, passes=earlier.passes, history=earlier.history)
         self.phase = Phase.OUTSIDE
         if saved and number < saved.loop:
-            self._skip(site)
+            with self._restoring():
+                self._skip(site)
             return False
         if saved:
             self.position.step = saved.step
-        self.checkpointer.enter(self.position, saved)
+        with self._restoring():
+            self.checkpointer.enter(self.position, saved)
         if saved and saved.iteration is None:
             self.position, self.saved = saved, None
         self.observer.loop_entered()
@@ -250,7 +253,8 @@ class Loop:
         position.iteration = (saved.iteration or 0) if saved else 0
         position.passes = saved.passes if saved else position.passes + 1
         position.counters = _counters(counters or [], saved)
-        self.checkpointer.begin_pass(position, source)
+        with self._restoring():
+            self.checkpointer.begin_pass(position, source)
         self.saved = None
         if source.length is not None and (outermost or self._epochs is not None):
             epochs_left = 0 if outermost else (self._epochs or 0) - (position.epoch or 0) - 1
@@ -289,6 +293,16 @@ class Loop:
             self.position.iteration += 1
         self.reporter.stepped(self.position.step)
         self.observer.iteration_ends()
+
+    @contextlib.contextmanager
+    def _restoring(self) -> Iterator[None]:
+        try:
+            yield
+        except Stopping:
+            self.reporter.tell("stopped during the restore", "stopped", step=self.checkpointer.first_step)
+            self.reporter.stepped(self.checkpointer.first_step)
+            self.phase = Phase.STOPPED
+            raise SystemExit(STOPPED_STATUS) from None
 
     def _require_running(self) -> None:
         if self.phase is Phase.STOPPED:  # The script has caught the SystemExit, or left the loop by itself.

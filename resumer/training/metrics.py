@@ -77,6 +77,11 @@ class Metrics:
         same_step = self._records and self._records[-1]["step"] == step
         self._records.append({**(self._records.pop() if same_step else {"step": step}), **values})
 
+    def names_at(self, step: int) -> list[str]:
+        """Of the values that were logged at this step, if it is the newest."""
+        newest = self._records[-1] if self._records else {}
+        return [name for name in newest if name != "step"] if newest.get("step") == step else []
+
     def take_in(self, *, wait: bool) -> None:
         """Update `latest` and `trend`. Without `wait`, only by what the device has already delivered."""
         self._ready = max(0, self._ready - 1)  # The last may have grown.

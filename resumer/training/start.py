@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 import os
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 from resumer.errors import InputError
 from resumer.job.spec import KEYS, Checkpointing, Job
 from resumer.rundir.records import Settings
-from resumer.training import bootstrap, launchers
+from resumer.training import bootstrap
 from resumer.training.run import Run
 
 _current: Run | None = None
@@ -47,7 +46,7 @@ def start(
     Args:
         seed: Shared by all ranks during set-up. In the loop each rank gets a stream of its own. By default one
             is drawn when the run is created.
-        run_dir: The run directory. By default `runs/STEM` beside the script.
+        run_dir: The run directory. By default `runs/STEM` beside the script, and in a job array `runs/STEM-TASK`.
         deterministic: Turn on torch's deterministic kernels. Exact resumes on a GPU need them.
         exact_reduction: Fix the order in which DDP adds gradients. Without it a resumed run drifts.
         reduction: With "ordered", sum DDP's gradients in a fixed tree, which gives the same bits on any nodes.
@@ -91,11 +90,7 @@ def start(
     )
     if seed is not None and not (hasattr(seed, "__index__") and 0 <= (seed := operator.index(seed)) < 2**64):
         raise InputError(f"seed is {seed!r}, but must be a whole number from 0 to 2**64 - 1.")
-    script = Path(os.path.abspath(sys.argv[0] if sys.argv and os.path.isfile(sys.argv[0]) else "run"))
-    folder = Path(
-        os.path.abspath(run_dir or launchers.default_run_dir() or script.parent / "runs" / script.stem)
-    )
-    launchers.set_variables()
+    folder = None if run_dir is None else Path(os.path.abspath(run_dir))
     _current = bootstrap.build(
         bootstrap.Options(folder, Settings.of(job), seed, deterministic, exact_reduction, bool(reseed))
     )

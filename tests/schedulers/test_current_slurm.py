@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.support.project import wait_for
-from tests.support.slurm import finish, job_id, preempt, queue
+from tests.support.slurm import assert_saved_early_in_the_grace_time, finish, job_id, preempt, queue
 
 SHORT = """
 import os, pathlib, sys, time, resumer
@@ -46,13 +46,14 @@ def shown(project, job):
 
 
 def test_the_main_path_with_a_fresh_start_a_preemption_and_a_pause(current_lab):
-    lab = current_lab.job({"hold": [2, 5, 8]}, retries=0, memory="2G")
+    lab = current_lab.job({"hold": [2, 5, 8]}, retries=0, memory="2G", network_interface="^lo")
     lab.submit()
     lab.holding(2)
     lab.resumer("cancel", "job")
     lab.submit("--fresh")  # The nodes still have the old directory in their caches.
     lab.holding(2)
     preempt(lab)
+    assert_saved_early_in_the_grace_time(lab, 2)
     lab.holding(5)
     lab.resumer("pause", "job")
     assert lab.reasons() == ["preempted", "paused"], lab.story()

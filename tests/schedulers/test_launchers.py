@@ -70,9 +70,11 @@ def assert_twins(lab, world_size):
 
 
 def test_under_plain_srun(lab):
+    """Task 0 is on the second node of the step's list, as it may be where Slurm numbers tasks by topology."""
     for name, hold in (("calm", False), ("held", True)):
         (lab.folder / f"{name}.py").write_text(f"import learn; learn.train(0.1, {hold})")
-        lab.call("sbatch", "--nodes=3", "--exclusive", "--wrap", f"srun {sys.executable} {name}.py")
+        command = f"srun env SLURM_STEP_NODELIST=n2,n3,n1 {sys.executable} {name}.py"
+        lab.call("sbatch", "--nodes=3", "--exclusive", "--wrap", command)
     holding(lab, 3)
     assert lab.status("held")["state"] == "running"
     preempt(lab)
@@ -89,6 +91,26 @@ def test_under_submitit(lab):
     lab.call("scancel", "--signal=USR2", held)
     assert assert_twins(lab, 3)["job_id"] == held
     assert "Requeued job" in (lab.folder / f"logs/{held}_0_log.out").read_text()
+
+
+def test_under_submitit_a_plain_function_outlasts_its_time_limit_and_a_second_submit_goes_on(lab):
+    """With so short a limit, submitit takes any signal for the limit's."""
+    launch = SUBMITIT.replace("timeout_min=30", "timeout_min=9").replace("(False, True)", "[True]")
+    (lab.folder / "launch.py").write_text(launch.replace("tasks_per_node=3", "tasks_per_node=1"))
+    (lab.folder / "learn.py").write_text(
+        TRAIN.replace("step == 2", "step in (1, 3)").replace("{run.rank}", "{step}")
+    )
+    first = lab.call(sys.executable, "launch.py").stdout.strip()
+    holding(lab, 1)
+    lab.call("scancel", "--signal=USR2", first)
+    holding(lab, 2)
+    lab.popen(sys.executable, "-m", "resumer", "pause", f"logs/{first}_run")
+    wait_for((lab.folder / f"logs/{first}_run/request.json").exists, "the request")
+    lab.call("scancel", "--signal=USR2", first)
+    wait_for(lambda: not queue(lab), lambda: queue(lab))
+    lab.call(sys.executable, "launch.py")
+    wait_for(lambda: [each["state"] for each in runs(lab)] == ["completed"], lambda: runs(lab))
+    assert [each["start_step"] for each in runs(lab)[0]["attempts"]] == [0, 2, 4]
 
 
 def test_a_hydra_multirun_with_one_member_preempted(lab):

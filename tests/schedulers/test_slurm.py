@@ -8,7 +8,17 @@ import pytest
 
 from tests.support import toy
 from tests.support.project import Project, copy_examples, wait_for
-from tests.support.slurm import ONE_NODE, assert_idle, finish, job_id, lab_do, preempt, queue, shim
+from tests.support.slurm import (
+    ONE_NODE,
+    assert_idle,
+    assert_saved_early_in_the_grace_time,
+    finish,
+    job_id,
+    lab_do,
+    preempt,
+    queue,
+    shim,
+)
 from tests.support.unchanged import assert_unchanged_ran, write_unchanged
 
 
@@ -125,6 +135,7 @@ def test_a_preemption_is_no_cancel_while_a_slow_node_has_yet_to_take_its_signal(
         word = lab.run.attempt(1).record().scheduler_word
     finally:
         lab_do("thaw", "n3")
+    assert_saved_early_in_the_grace_time(lab, 2)
     assert word == "preempted"
     finish(lab)
     assert lab.reasons() == ["preempted", "completed"]
@@ -302,3 +313,6 @@ def test_the_status_of_many_runs_takes_one_query(lab):
         shim(lab, name, f"echo {name} >> {lab.folder}/asked")
     assert lab.resumer("status").stdout.count("pending") == 30
     assert (lab.folder / "asked").read_text() == "squeue\n"
+    lab.resumer("pause", "job")
+    lab.resumer("resume", "job")
+    assert len(set(lab.call("squeue", "--noheader", "--format=%F").stdout.split())) == 1

@@ -46,3 +46,13 @@ def shim(project, name, text):
     )
     path.chmod(0o755)
     project.env["PATH"] = f"{path.parent}:{os.environ['PATH']}"
+
+
+def assert_saved_early_in_the_grace_time(project, step):
+    """Slurm sends TERM to the batch script only once that time is over."""
+    project.wait_for(lambda: project.run.attempt(1).record().ended, "the stop")
+    assert project.run.attempt(1).record().end_step == step
+    story = project.run.lead_log.read_text().rpartition("attempt 1 starts")[2].partition("attempt 1 ended")[0]
+    assert "the batch script got SIGTERM" not in story
+    tracking = project.call("scontrol", "show", "config").stdout
+    assert ("proctrack/cgroup" in tracking) == os.path.exists("/sys/fs/cgroup/freezer/cgroup.procs")

@@ -171,7 +171,24 @@ def test_retention_keeps_the_last_every_nth_and_the_best(run):
         workspace.commit(*write(workspace, step, 0.0, **{"val loss": loss}))
         pruner.prune(step)
     assert [candidate.step for candidate in check.candidates(run.checkpoints)] == [10, 9, 8, 4, 3]
-    assert to_keep({1: 2.0, 2: 1.0, 3: None}, 3, Settings(keep=1, keep_best="max accuracy")) == {1, 3}
+    found = {1: saved(accuracy=2.0), 2: saved(accuracy=1.0), 3: saved()}
+    assert to_keep(found, 3, Settings(keep=1, keep_best="max accuracy")) == {1, 3}
+
+
+def saved(accuracy=None, **facts):
+    return Manifest(2, "id", 0, 1, 0.0, [], values={"accuracy": accuracy} if accuracy else {}, **facts)
+
+
+def test_what_an_earlier_submit_kept_on_purpose_stays():
+    rules = {"keep": 4, "keep_every": 5, "keep_best": "max accuracy"}
+    found = {step: saved(accuracy=9 if step == 3 else 1, **rules) for step in range(1, 12)}
+    found |= {step: saved(accuracy=10, keep=1) for step in range(12, 17)}
+    assert to_keep(found, 16, Settings(keep=1)) == {3, 5, 8, 9, 10, 11, 16}
+
+
+def test_a_checkpoint_that_only_repeats_the_best_value_is_not_the_best():
+    found = {1: saved(accuracy=1, logged_here=["accuracy"]), 3: saved(accuracy=2, logged_here=[]), 4: saved()}
+    assert to_keep(found, 4, Settings(keep=1, keep_best="max accuracy")) == {1, 4}
 
 
 def test_a_file_that_never_shows_is_not_committed(run, monkeypatch):

@@ -126,7 +126,7 @@ def test_a_damaged_record_is_an_error_with_its_path(run, capsys, content):
 
 def test_a_newer_format_is_refused(run, capsys):
     (run.path / "run.json").write_text(
-        (run.path / "run.json").read_text().replace('"format": 1', '"format": 2')
+        (run.path / "run.json").read_text().replace('"format": 2', '"format": 3')
     )
     assert main(["status", str(run.path)]) == 1
     assert "Upgrade" in capsys.readouterr().err

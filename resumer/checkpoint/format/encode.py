@@ -62,7 +62,8 @@ class State:
     """The DTensors, by the name of their local shard."""
     from_device: set[str] = field(default_factory=set)
     """In a copy of another rank's state: the tensors that are on a device there."""
-    _seen: dict[object, str] = field(default_factory=dict)
+    _seen: dict[object, tuple[str, torch.Tensor]] = field(default_factory=dict)
+    """By address. It holds each tensor, or a later one could get the same address and be taken for it."""
 
     def add(self, name: str, value: object) -> list[str]:
         """Returns the names of the tensors that the value added."""
@@ -168,9 +169,10 @@ class State:
         """Tied tensors are stored once."""
         identity = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.device)
         if identity[0] and identity in self._seen:
-            return self._seen[identity]
+            return self._seen[identity][0]
         name = f"{path}#{len(self.tensors)}" if path in self.tensors else path
-        self._seen[identity], self.tensors[name] = name, tensor
+        self._seen[identity] = (name, tensor)
+        self.tensors[name] = tensor
         return name
 
 

@@ -66,6 +66,13 @@ class Manifest:
     """What the ranks computed on. For each fact: its values in the order of ranks, each with how many had it."""
     keep_best: str | None = None
     """The job's rule for the best checkpoint, such as "min val_loss"."""
+    keep: int | None = None
+    keep_every: int | None = None
+    """The job's other rules for what to keep. They hold for this checkpoint even if the job drops them."""
+    logged_here: list[str] | None = None
+    """Which of `values` were logged at this very step. None if that was not recorded."""
+    not_finite: str | None = None
+    """The first weight, or tensor of an optimizer, that holds NaN or infinity."""
 
     @property
     def size(self) -> int:

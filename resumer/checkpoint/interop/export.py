@@ -11,13 +11,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.state_dict_saver import save
 
 from resumer.checkpoint.interop import load
 from resumer.checkpoint.reader import Checkpoint
-from resumer.errors import InputError
+from resumer.errors import InputError, ResumerError
 from resumer.rundir.layout import token
 
 TORCH_SUFFIXES = (".pt", ".pth", ".bin")
+_FULL_BYTES = 1024**2
 
 
 def export(checkpoint: Checkpoint, target: Path, name: str | None) -> str:
@@ -95,13 +100,16 @@ def _whole_or_nothing(target: Path) -> Iterator[Path]:
     try:
         yield draft
         draft.rename(target)
+    except (OSError, RuntimeError, SafetensorError, CheckpointException) as error:
+        # Each writer reports a full disk in a way of its own, and torch.save does not even name it.
+        full = shutil.disk_usage(target.parent).free < _FULL_BYTES or "No space left" in str(error)
+        why = "the disk is full. Free some room, or export to another folder" if full else str(error)
+        raise ResumerError(f"{target} could not be written: {why}.") from None
     finally:
         shutil.rmtree(draft) if draft.is_dir() else draft.unlink(missing_ok=True)
 
 
 def _write_safetensors(weights: Mapping[str, Any], path: Path) -> None:
-    from safetensors.torch import save_file
-
     if others := [key for key, value in weights.items() if not isinstance(value, torch.Tensor)]:
         raise InputError(f"safetensors holds only tensors, and {others[0]} is not one. Export to a .pt file.")
     # The format has no ties, so each name of a tied tensor gets a copy, and any loader finds its key.
@@ -114,8 +122,6 @@ def _write_safetensors(weights: Mapping[str, Any], path: Path) -> None:
 
 
 def _write_folder(state: dict[str, Any], path: Path) -> None:
-    from torch.distributed.checkpoint.state_dict_saver import save
-
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # It warns that there is no process group.
         save(state, checkpoint_id=path, no_dist=True)

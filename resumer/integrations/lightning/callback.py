@@ -13,7 +13,6 @@ import os
 from typing import Any
 
 import numpy as np
-import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from resumer.errors import InputError
@@ -25,6 +24,7 @@ from resumer.ipc.status_page import ENV_ATTEMPT
 from resumer.log import log
 from resumer.patches import ddp, lightning_setup, loader_workers
 from resumer.training import start as runs
+from resumer.training.coordination import wire
 from resumer.training.run import Run
 from resumer.training.state import randomness
 
@@ -133,12 +133,8 @@ class Resumer(Callback):
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        states = [
-            _plain(randomness.states(randomness.OfProcess(pl_module.device).get()))
-        ] * trainer.world_size
-        if trainer.world_size > 1:
-            dist.all_gather_object(states, states[0])
-        checkpoint[_KEY] = states
+        own = _plain(randomness.states(randomness.OfProcess(pl_module.device).get()))
+        checkpoint[_KEY] = wire.all_gather(own, pl_module.device) if trainer.world_size > 1 else [own]
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]

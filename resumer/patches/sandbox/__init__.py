@@ -1,7 +1,7 @@
 """Keep a trial run, as `resumer verify` makes them, from changing the user's files.
 
 `overlay` holds what the script writes, `redirect` sends Python's file functions there, and `landlock` has the
-kernel refuse every other write.
+kernel refuse every other write. Landlock does not cover a file's mode, owner and times, so `seccomp` does.
 """
 
 from __future__ import annotations
@@ -13,14 +13,10 @@ import tempfile
 from pathlib import Path
 
 from resumer.patches import base
-from resumer.patches.sandbox import landlock, redirect
+from resumer.patches.sandbox import landlock, redirect, seccomp
 from resumer.patches.sandbox.overlay import Overlay
 
-_CACHE_VARIABLES = (
-    *("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME", "TORCH_EXTENSIONS_DIR"),
-    *("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"),
-)
-_CACHE_FOLDERS = ("~/.cache", "~/.triton", "~/.nv")
+_COMPILER_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "TORCH_EXTENSIONS_DIR")
 
 
 def install(run: Path, node_folder: str, *more: str) -> base.Undo:
@@ -33,19 +29,30 @@ def install(run: Path, node_folder: str, *more: str) -> base.Undo:
     """
     os.makedirs(temporary := os.path.join(node_folder, "tmp"), exist_ok=True)
     os.environ["TMPDIR"], tempfile.tempdir = temporary, None
+    for name in _COMPILER_CACHES:
+        os.environ[name] = os.path.join(node_folder, name.lower())
     sys.dont_write_bytecode = True
-    writable = [os.path.realpath(each) for each in (str(run), node_folder, *more, *_caches())]
+    writable = [os.path.realpath(each) for each in (str(run), node_folder, *more, *_downloads())]
     overlay = Overlay(os.path.join(writable[0], "overlay"), writable)
     if landlock.available():
         landlock.allow_writes_only_in([*writable, "/dev", "/proc"])
+    seccomp.ignore_changes_of_attributes()
     return redirect.install(overlay)
 
 
-def _caches() -> list[str]:
-    """Downloads and compiled kernels. Compiled code fills these folders, and the real run will want them too."""
-    named = [os.path.expanduser(os.environ[name]) for name in _CACHE_VARIABLES if os.environ.get(name)]
-    usual = [os.path.expanduser(each) for each in _CACHE_FOLDERS]
-    for folder in (*named, usual[0]):
+def _downloads() -> list[str]:
+    """The folders that only libraries fill, with files named by their content. The real run will want those too."""
+    env = os.environ
+    cache = Path(env.get("XDG_CACHE_HOME") or "~/.cache")
+    hugging_face = Path(env.get("HF_HOME") or cache / "huggingface")
+    folders = [
+        env.get("HF_HUB_CACHE") or hugging_face / "hub",
+        env.get("HF_DATASETS_CACHE") or hugging_face / "datasets",
+        env.get("HF_XET_CACHE") or hugging_face / "xet",
+        Path(env.get("TORCH_HOME") or cache / "torch", "hub"),
+    ]
+    found = [os.path.realpath(os.path.expanduser(each)) for each in folders]
+    for folder in found:
         with contextlib.suppress(OSError):
             os.makedirs(folder, exist_ok=True)
-    return [each for each in named + usual if not Path.cwd().is_relative_to(os.path.realpath(each))]
+    return [each for each in found if not Path.cwd().is_relative_to(each)]

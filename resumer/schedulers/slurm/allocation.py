@@ -6,11 +6,11 @@ import contextlib
 import os
 import subprocess
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from resumer.errors import InputError, ResumerError
+from resumer.errors import ResumerError
 from resumer.job import secrets
 from resumer.job.spec import Job
 from resumer.log import log
@@ -24,6 +24,8 @@ SIGNAL_SLACK = 65
 
 PATIENCE_SECONDS = 600
 REQUEUE_TRIES = 3
+BLIND_SECONDS = 60.0
+"""If squeue fails for this long, the job goes on without its answer. Slurm would have killed a cancelled job."""
 
 
 @dataclass(frozen=True)
@@ -86,10 +88,21 @@ class SlurmAllocation:
         self._grace_ends: float | None = None
         self._next_look = 0.0
         self._handed_on = self._had_grace = False
+        self._controller_is_silent = False
+        self._known_cluster: cluster.Cluster | None = None
 
     def launch(self, arguments: Sequence[str]) -> list[subprocess.Popen[bytes]]:
         command = step.command(self.job, self.nodes, arguments)
-        return [subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)]
+        # Unbuffered, srun would cut the supervisors' messages into pieces and mix them.
+        env = {name: value for name, value in os.environ.items() if name != "SLURM_UNBUFFEREDIO"}
+        return [subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE)]
+
+    def _cluster(self) -> cluster.Cluster | None:
+        """Read once, as the job starts, so that a stop does not wait for it. None if Slurm does not say."""
+        if self._known_cluster is None:
+            with contextlib.suppress(commands.SlurmError, ValueError):
+                self._known_cluster = cluster.read(patience=0)
+        return self._known_cluster
 
     def node_names(self) -> list[str]:
         with contextlib.suppress(commands.SlurmError):
@@ -99,8 +112,9 @@ class SlurmAllocation:
     def end(self, *, completed: bool) -> None:
         if self.status() == JobStatus.UNKNOWN or not (self._had_grace or self._restarts):
             return
-        with contextlib.suppress(commands.SlurmError, ValueError):
-            if cluster.read().remembers_preemption:
+        site = self._cluster()
+        with contextlib.suppress(commands.SlurmError):
+            if site and site.remembers_preemption:
                 # The job may now end as PREEMPTED, but it does not queue again.
                 self._forbid_requeue()
                 kinds = {"afterok": "afterany"} | ({"afternotok": "afterok"} if self._had_grace else {})
@@ -121,7 +135,7 @@ class SlurmAllocation:
             "Partition",
             "BatchFlag",
         )
-        command = ["squeue", "--noheader", "--states=all", f"--jobs={self.job_id}"]
+        command = ["squeue", "--noheader", "--all", "--states=all", f"--jobs={self.job_id}"]
         try:
             line = commands.run(
                 [*command, "--Format=" + ",".join(f"{field}:|" for field in fields)], patience=5
@@ -135,6 +149,7 @@ class SlurmAllocation:
             )
         except (commands.SlurmError, ValueError) as error:
             log.info(f"Slurm did not say what became of the job: {error}")
+            self._controller_is_silent = isinstance(error, commands.Unreachable)
             return JobStatus.UNKNOWN
         self._seen = seen
         warning = self.job.preemption.warning
@@ -164,8 +179,8 @@ class SlurmAllocation:
 
     def grace(self) -> tuple[float | None, str]:
         least: tuple[float | None, str] = (self.job.preemption.warning, "Raise preemption.warning.")
-        with contextlib.suppress(commands.SlurmError, ValueError):
-            site, qos = cluster.read(patience=0), os.environ.get("SLURM_JOB_QOS")
+        qos = os.environ.get("SLURM_JOB_QOS")
+        if site := self._cluster():
             for partition in site.partitions:
                 seconds = site.seconds_to_save(partition, qos)
                 ours = self._seen and partition.name == self._seen.partition
@@ -178,13 +193,22 @@ class SlurmAllocation:
         if self._seen is None or "nodelist" in self.job.slurm:
             return False
         try:
-            command = ["sinfo", "--noheader", "--Node", "--format=%N", f"--partition={self._seen.partition}"]
+            command = [
+                "sinfo",
+                "--noheader",
+                "--all",
+                "--Node",
+                "--format=%N",
+                f"--partition={self._seen.partition}",
+            ]
             return len(set(commands.run(command).split()) - set(nodes)) >= self.job.nodes.least
         except commands.SlurmError:
             return False
 
     def requeue(self, exclude: Sequence[str]) -> Literal["queued", "cancelled"]:
-        refusals, problem = 0, "Slurm's controller did not answer"
+        tries = refusals = 0
+        problem = "Slurm's controller did not answer"
+        blind_from = time.monotonic() + BLIND_SECONDS
         for _ in commands.backoff(PATIENCE_SECONDS):
             # Asked anew before each try: `scontrol requeue` would bring a cancelled job back to life.
             status = JobStatus.REQUEUED if self._handed_on else self.status()
@@ -192,44 +216,46 @@ class SlurmAllocation:
                 return "cancelled"
             if status == JobStatus.REQUEUED:
                 return "queued"
-            if status == JobStatus.UNKNOWN or self._seen is None:
+            if status == JobStatus.UNKNOWN and (self._controller_is_silent or time.monotonic() < blind_from):
                 continue
+            ways = self._ways_to_go_on(exclude)
             try:
-                self._hand_on(self._seen, exclude, requeue_works=refusals < REQUEUE_TRIES)
-                self._handed_on = True
-                return "queued"
-            except ResumerError as error:
-                refusals += not isinstance(error, commands.Unreachable)
-                problem = str(error)
+                ways[tries % len(ways)]()
+            except (ResumerError, OSError) as error:
                 log.info(f"the job is not requeued yet: {error}")
+                problem = str(error)
+                tries += 1
+                refusals += not isinstance(error, commands.Unreachable)
                 if refusals >= 2 * REQUEUE_TRIES:
                     break
+            else:
+                self._handed_on = True
+                return "queued"
         raise ResumerError(f"the job could not be requeued: {problem}\n`resumer resume` goes on from here.")
 
-    def _hand_on(self, seen: JobInfo, exclude: Sequence[str], *, requeue_works: bool) -> None:
+    def _ways_to_go_on(self, exclude: Sequence[str]) -> list[Callable[[], object]]:
+        """The best first."""
         avoided = self._excluded_now()
-        if set(exclude) - set(avoided):  # A requeue cannot change the nodes to avoid.
-            try:
-                return self._submit_successor(exclude)
-            except InputError as refusal:
-                log.warning(
-                    f"the job cannot do without {', '.join(exclude)}, so it goes on as it is: {refusal}"
-                )
-        site = cluster.read(patience=0) if self._had_grace else None
+        ways: list[Callable[[], object]] = []
+        new_job: list[Callable[[], object]] = []
+        if self._can_submit:
+            new_job.append(lambda: self._submit_successor(avoided))
+            if set(exclude) - set(avoided):  # A requeue cannot change the nodes to avoid.
+                ways.append(lambda: self._submit_successor(exclude))
+        seen = self._seen
+        site = self._cluster() if self._had_grace else None
+        if seen and not seen.may_requeue:
+            return [*ways, *new_job, self._requeue_now]
+        if not (seen and site and site.remembers_preemption):
+            return [*ways, *[self._requeue_now] * REQUEUE_TRIES, *new_job]
         # After `scontrol requeue` such a job would be taken for preempted once more, at its true end.
-        marked = site is not None and site.remembers_preemption
-        if (
-            site
-            and marked
-            and seen.may_requeue
-            and seen.batch_flag < site.max_batch_requeue
-            and site.requeues(seen.partition, os.environ.get("SLURM_JOB_QOS"))
-        ):
-            log.info("Slurm requeues the job as it exits")
-        elif self._can_submit and (marked or not (seen.may_requeue and requeue_works)):
-            self._submit_successor(avoided)
-        else:
-            commands.run(["scontrol", "requeue", str(self.job_id)], patience=0)
+        would_be_held = seen.batch_flag >= site.max_batch_requeue
+        if not would_be_held and site.requeues(seen.partition, os.environ.get("SLURM_JOB_QOS")):
+            return [*ways, lambda: log.info("Slurm requeues the job as it exits")]
+        return [*ways, *new_job, self._requeue_now]
+
+    def _requeue_now(self) -> None:
+        commands.run(["scontrol", "requeue", str(self.job_id)], patience=0)
 
     def _excluded_now(self) -> list[str]:
         submission = self.run.submission()

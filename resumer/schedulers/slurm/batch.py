@@ -28,7 +28,7 @@ from resumer.schedulers.slurm.options import flag_or_text, flags
 from resumer.schedulers.slurm.queue import SCRIPT_STARTS, job_name
 
 _CLASHING = re.compile(
-    r"SBATCH_(GRES|GPUS\w*|CPUS_PER_GPU|TRES_PER_TASK|ARRAY_INX|WAIT|CLUSTERS|ERROR|NO_KILL)"
+    r"SBATCH_(GRES|GPUS\w*|CPUS_PER_GPU|GPU_BIND|TRES_BIND|TRES_PER_TASK|ARRAY_INX|WAIT|CLUSTERS|ERROR|NO_KILL)"
 )
 _HINTS = {
     "configuration (source|file)|DNS SRV": "Slurm is installed, but no cluster is set up here. Pass --local.",

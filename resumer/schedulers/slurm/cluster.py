@@ -9,6 +9,8 @@ from resumer.job import values
 from resumer.schedulers.slurm import commands
 
 _BY_QOS = "preempt/qos"
+_ACCOUNTS_SECONDS = 10.0
+"""Compute nodes often cannot reach the accounting database at all."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class Cluster:
     preemptible_qos: tuple[Qos, ...]
     max_batch_requeue: int
     """When Slurm requeues a job at its exit this often, it holds it, and only an operator can release it."""
+    qos_problem: str | None = None
+    """Why `preemptible_qos` could not be read."""
 
     @property
     def by_qos(self) -> bool:
@@ -84,7 +88,15 @@ def settings(patience: float = 10) -> dict[str, str]:
 
 def read(patience: float = 10) -> Cluster:
     config = settings(patience)
-    rows = commands.run(["scontrol", "--oneliner", "show", "partition"], patience=patience).splitlines()
+    command = ["scontrol", "--all", "--oneliner", "show", "partition"]
+    rows = commands.run(command, patience=patience).splitlines()
+    qos: tuple[Qos, ...] = ()
+    qos_problem = None
+    if config.get("PreemptType") == _BY_QOS:
+        try:
+            qos = _preemptible_qos(config.get("PreemptMode", "OFF"), patience)
+        except (commands.SlurmError, ValueError) as error:
+            qos_problem = str(error)
     return Cluster(
         version=config.get("SLURM_VERSION", "unknown"),
         preempt_type=config.get("PreemptType", ""),
@@ -92,26 +104,24 @@ def read(patience: float = 10) -> Cluster:
         requeue_by_default=config.get("JobRequeue") != "0",
         accounting="slurmdbd" in config.get("AccountingStorageType", ""),
         partitions=tuple(_partition(row) for row in rows if row.startswith("PartitionName=")),
-        preemptible_qos=_preemptible_qos(config.get("PreemptMode", "OFF"), patience)
-        if config.get("PreemptType") == _BY_QOS
-        else (),
+        preemptible_qos=qos,
+        qos_problem=qos_problem,
         max_batch_requeue=int(config.get("MaxBatchRequeue", 5)),
     )
 
 
 def _preemptible_qos(cluster_mode: str, patience: float) -> tuple[Qos, ...]:
     command = ["sacctmgr", "-nP", "show", "qos", "format=Name,GraceTime,Preempt,PreemptMode"]
-    rows = [row.split("|") for row in commands.run(command, patience=patience).splitlines() if "|" in row]
+    lines = commands.run(command, patience=patience, timeout=_ACCOUNTS_SECONDS).splitlines()
+    rows = [line.split("|") for line in lines if "|" in line]
     victims = {name for _, _, preempts, _ in rows for name in preempts.split(",")}
-    return tuple(
-        Qos(
-            name,
-            cluster_mode if mode in ("cluster", "") else mode.upper(),
-            int(values.duration(grace or "0s")),
-        )
-        for name, grace, _, mode in rows
-        if name in victims
-    )
+    found = []
+    for name, grace, _, modes in rows:
+        own_modes = [mode for mode in modes.upper().split(",") if mode not in ("", "CLUSTER", "WITHIN")]
+        preempts_itself = "WITHIN" in f"{modes},{cluster_mode}".upper()
+        if name in victims or preempts_itself:
+            found.append(Qos(name, ",".join(own_modes) or cluster_mode, int(values.duration(grace or "0s"))))
+    return tuple(found)
 
 
 def _partition(row: str) -> Partition:

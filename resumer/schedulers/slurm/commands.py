@@ -43,16 +43,23 @@ def backoff(patience: float, sleep: Callable[[float], None] = time.sleep) -> Ite
         pause = min(2 * pause, 30)
 
 
-def run(command: Sequence[str], *, patience: float = 10, env: Mapping[str, str] | None = None) -> str:
+def run(
+    command: Sequence[str],
+    *,
+    patience: float = 10,
+    env: Mapping[str, str] | None = None,
+    timeout: float | None = None,
+) -> str:
+    """`timeout` is the limit of one try."""
     for _ in backoff(patience):
         try:
-            return _once(command, os.environ if env is None else env)
+            return _once(command, os.environ if env is None else env, timeout or TIMEOUT_SECONDS)
         except Unreachable as error:
             last = error
     raise last
 
 
-def _once(command: Sequence[str], env: Mapping[str, str]) -> str:
+def _once(command: Sequence[str], env: Mapping[str, str], timeout: float) -> str:
     # These variables would filter or reformat the answer, or get it from another cluster.
     unwanted = ("SQUEUE_", "SINFO_", "SCANCEL_", "SACCT_", "SLURM_CLUSTERS")
     own = {name: value for name, value in env.items() if not name.startswith(unwanted)}
@@ -62,10 +69,10 @@ def _once(command: Sequence[str], env: Mapping[str, str]) -> str:
             env={**own, "SLURM_TIME_FORMAT": "%s"} if command[0] != "sbatch" else own,
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            timeout=TIMEOUT_SECONDS,
+            timeout=timeout,
         )
     except subprocess.TimeoutExpired:
-        raise Unreachable(f"{command[0]} gave no answer in {TIMEOUT_SECONDS:.0f} s") from None
+        raise Unreachable(f"{command[0]} gave no answer in {timeout:.0f} s") from None
     except OSError as error:
         raise SlurmError(f"cannot run {command[0]}: {error.strerror}") from None
     if done.returncode == 0:

@@ -20,7 +20,7 @@ def rewritten(dependency: str, job_id: str, new_id: str, kinds: Mapping[str, str
 
 def update(job_id: str, new_id: str, kinds: Mapping[str, str]) -> None:
     """`kinds` says which kind of dependency replaces which. Never raises."""
-    command = ["squeue", "--noheader", "--states=PENDING", f"--user={os.getuid()}", "--format=%F %E"]
+    command = ["squeue", "--noheader", "--all", "--states=PENDING", f"--user={os.getuid()}", "--format=%F %E"]
     try:
         for line in dict.fromkeys(commands.run(command).splitlines()):
             dependant, _, dependency = line.strip().partition(" ")

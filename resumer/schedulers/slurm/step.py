@@ -11,23 +11,39 @@ from resumer.job import gpus
 from resumer.job.spec import Job
 from resumer.schedulers.slurm.options import flag_or_text, flags
 
-# srun answers a task's failure with TERM to the others, which looks like a preemption. So a shell stays beside each
-# supervisor, and tells the lead of its failure instead, in the form of `ipc.messages`.
-_WATCH = """trap : USR1 USR2 TERM; "$@" || printf '\\n@resumer %d . {"kind": "exited", "status": %d, "name": "%s"}\\n' \
-"$SLURM_PROCID" $? "$SLURMD_NODENAME"
+# srun answers a task's failure with TERM to the others, which looks like a preemption. So the task is a shell, which
+# tells the lead of its supervisor's failure instead, in the form of `ipc.messages`.
+# Under proctrack/cgroup Slurm signals only the task, so the shell passes each stop on. A trap interrupts `wait`.
+_WATCH = r"""
+stop= child=
+for name in USR1 USR2 TERM; do trap "stop=$name; kill -$name \$child 2>/dev/null" $name; done
+exec 3<&0
+"$@" <&3 3<&- &
+child=$!
+[ -z "$stop" ] || kill -$stop $child
+wait $child
+status=$?
+while [ $status -gt 128 ] && kill -0 $child 2>/dev/null; do wait $child; status=$?; done
+[ $status = 0 ] || printf '\n@resumer %d . {"kind": "exited", "status": %d, "name": "%s"}\n' \
+  "$SLURM_PROCID" $status "$SLURMD_NODENAME"
 """
 
 
 def command(job: Job, nodes: int, arguments: Sequence[str]) -> list[str]:
+    in_container = any(name in job.srun for name in ("container", "container-image", "container-name"))
+    python = (job.python or "python3") if in_container else sys.executable
+    return [*srun(job, nodes), "/bin/sh", "-c", _WATCH, "watch", python, *arguments]
+
+
+def srun(job: Job, nodes: int) -> list[str]:
+    """srun and its options."""
     options: dict[str, str | bool] = {"nodes": str(nodes), "ntasks": str(nodes), "ntasks-per-node": "1"}
     options |= {"cpus-per-task": str(gpus.cpus_per_node(job)), "export": "ALL", "input": "all"}
     options |= {"kill-on-bad-exit": "1", "wait": "0"}
     if flag_or_text("exclusive", job.slurm.get("exclusive", "no")) is True:
         options |= {"cpus-per-task": str(_all_cpus() or gpus.cpus_per_node(job)), "cpu-bind": "none"}
     options |= {name: flag_or_text(name, text) for name, text in job.srun.items()}
-    in_container = any(name in job.srun for name in ("container", "container-image", "container-name"))
-    python = (job.python or "python3") if in_container else sys.executable
-    return ["srun", *flags(options), "/bin/sh", "-c", _WATCH, "watch", python, *arguments]
+    return ["srun", *flags(options)]
 
 
 def _all_cpus() -> int:

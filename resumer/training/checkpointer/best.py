@@ -18,11 +18,22 @@ class Best:
     def __init__(self, rule: str | None, run: RunDir, reporter: Reporter, gradients: Gradients) -> None:
         self.rule, self._reporter, self._gradients = rule, reporter, gradients
         self._name = rule[4:] if rule else None
-        best = retention.best_of(run, rule) if rule and reporter.first else None
-        self._score = best.values[self._name] if best and self._name else None
+        self._run = run
+        self._score = self._score_on_disk() if reporter.first else None
+        self._saved_at: int | None = None
         self._logged_at: int | None = None
         """How many optimizer steps there had been when a best value was logged that is not yet saved."""
         self._others: set[str] = set()
+
+    def _score_on_disk(self) -> float | None:
+        best = retention.best_of(self._run, self.rule) if self.rule else None
+        return best.values[self._name] if best and self._name else None
+
+    def save_failed(self, step: int) -> None:
+        """From the saving thread. A worse value may now be the best that can still be saved."""
+        if step == self._saved_at and self._logged_at is None:
+            self._score = self._score_on_disk()
+            self._reporter.warn(f"step {step} had the best {self._name} so far, and its weights are lost.")
 
     def logged(self, values: Mapping[str, Any]) -> None:
         """This waits for the device, but only for the value that `keep_best` names."""
@@ -33,7 +44,7 @@ class Best:
         elif retention.is_better(score := float(value), self._score, self.rule):
             self._score, self._logged_at = score, self._gradients.steps
 
-    def take(self) -> bool:
+    def take(self, step: int) -> bool:
         """At a boundary: whether to save here."""
         logged_at, self._logged_at = self._logged_at, None
         if logged_at is not None and logged_at != self._gradients.steps:
@@ -41,6 +52,8 @@ class Best:
                 f"{self._name} is logged before the optimizer's step, so the best checkpoint is one step newer than "
                 "the weights that gave the value. Evaluate and log after the step."
             )
+        if logged_at is not None:
+            self._saved_at = step
         return logged_at is not None
 
     def loop_ended(self) -> None:

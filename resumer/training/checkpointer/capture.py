@@ -32,6 +32,7 @@ LOOP, LOOPS, DATA, NEXT_BATCH = ".loop", ".loops", ".data", ".next_batch"
 RANDOM, GRADIENTS, METRICS = ".random", ".gradients", ".metrics"
 LINEAGE, STREAMS, WORKERS, BUILT = ".lineage", ".streams", ".workers", ".built"
 
+IGNORED = ".ignored"
 MAX_COPIED_BYTES = 128 * 1024**2
 
 
@@ -81,6 +82,7 @@ class TrainingState:
         common.add(GRADIENTS, self.gradients.get())
         common.add(LINEAGE, self.lineage.get(in_pass=source is not None and position.iteration is not None))
         common.add(BUILT, self.hyperparameters.get())
+        common.add(IGNORED, self.hyperparameters.ignored())
         common.add(WORKERS, {"history": sorted(self.workers.with_history), "drawn": self.worker_draws.get()})
         everyones = common if self.logical else own[rank]
         everyones.add(RANDOM, randomness.states(tracked.process_generators))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -130,7 +131,12 @@ class DistributedCheckpointer:
         if restore and (source.loader is not None or state.streams.living()):
             restore.load_tracked("pass", last=False)  # Samplers and workers may read the state.
         epoch = position.passes - 1 if position.epoch is None else position.epoch
-        source.begin(state.context(epoch, position.passes, state.workers), position.iteration or 0, data)
+        context = state.context(epoch, position.passes, state.workers)
+        begin = functools.partial(source.begin, context, position.iteration or 0, data)
+        if restore:
+            self.group.together(begin)  # A stop during any rank's replay ends it for all.
+        else:
+            begin()
         State().add("the loader's state", source.position())  # What cannot be stored is refused now.
         if restore:
             self._expected_batch = [restore.next_batch(source.signature)]
@@ -174,7 +180,7 @@ class DistributedCheckpointer:
         restore = Restore(loader, self.state, run, ["tracked"])
         self.state.lineage.note("loop")
         self.state.hyperparameters.note(self.auditor.restored_too())
-        restore.load_streams()
+        group.together(restore.load_streams)
         restore.load_ours(restore.load_tracked("loop", last=True)[0])
         self.auditor.compare(manifest, None, at_end=True)
         return restore.position()
@@ -211,7 +217,11 @@ class DistributedCheckpointer:
         self.stop.rearm()
         vote.collect()
         if self.state.best.rule:
-            vote.ask_now(SaveRequest.SAVE | SaveRequest.NOW if self.state.best.take() else SaveRequest.NONE)
+            vote.ask_now(
+                SaveRequest.SAVE | SaveRequest.NOW
+                if self.state.best.take(position.step)
+                else SaveRequest.NONE
+            )
         request = self.asked | self.saves.due_by_step(position.step)
         request |= SaveRequest.STOP if self.stop.raised else SaveRequest.NONE
         wanted = SaveRequest.NONE if vote.uneven else request | vote.pending
@@ -294,7 +304,7 @@ class DistributedCheckpointer:
             self.unsaved, self.asked = False, SaveRequest.NONE
             self._vote.pending &= SaveRequest.STOP
             self._last_step.cancel()
-            self.state.best.take()
+            self.state.best.take(position.step)
             self.state.best.loop_ended()
         return verdict
 

@@ -14,6 +14,7 @@ from resumer.training.checkpointer.capture import (
     BUILT,
     DATA,
     GRADIENTS,
+    IGNORED,
     LINEAGE,
     LOOP,
     LOOPS,
@@ -116,11 +117,15 @@ class Restore:
     def settle_hyperparameters(self) -> None:
         """Call last. A checkpoint of format 1 does not say how things were built, so it takes changed inputs too."""
         saved, reporter, step = self.own(BUILT), self._reporter, self.manifest.step
-        apply = "hyperparameters" in self._allow_changes
+        allowed = "hyperparameters" in self._allow_changes
+        origin = self._group.on_first(self._run.identity).forked_from
+        # A fork takes the values that are new in it, and not those that its parent has ignored.
+        ignored = {} if allowed else self.own(IGNORED) or {}
+        apply = allowed or (origin is not None and origin.changed)
         if saved is None and (self._imported or reporter.progress.changes == self.manifest.changes):
             return
-        for change in self.state.hyperparameters.settle(saved, apply=apply):
-            if apply:
+        for change, applied in self.state.hyperparameters.settle(saved, ignored, apply=apply).items():
+            if applied:
                 reporter.changed(f"{change}. The script's value holds from step {step} on.")
             elif reporter.first:
                 reporter.warn(

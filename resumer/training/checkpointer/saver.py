@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from resumer import device as devices
-from resumer.checkpoint import threads
+from resumer.checkpoint import finite, threads
 from resumer.checkpoint.commit import AttemptWorkspace, Superseded
 from resumer.checkpoint.format import tensors
 from resumer.checkpoint.format.encode import State
@@ -75,6 +75,8 @@ class Saver:
         self.disk = DiskTier(workspace, settings, reporter)
         self._tier: Tier = self.disk
         self.late_copies = True
+        self.on_failure: Callable[[int], None] = lambda step: None
+        """Called on rank 0's saving thread."""
         self.result: Result | None = None
         """Of the save that was begun last, once it is known. Only rank 0 knows before `settle`."""
         self.serial = 0
@@ -145,7 +147,13 @@ class Saver:
         else:
             for device in {piece.tensor.device for file in files for piece in file.pieces}:
                 devices.of(device).synchronize()
-        manifest = replace(self.template, step=capture.step, values=dict(self.reporter.metrics.latest))
+        metrics = self.reporter.metrics
+        manifest = replace(
+            self.template,
+            step=capture.step,
+            values=dict(metrics.latest),
+            logged_here=metrics.names_at(capture.step),
+        )
         self.serial += 1
         self.result = None
         self._done.clear()
@@ -219,6 +227,7 @@ class Saver:
                 )
             finally:
                 self._copied.set()
+            not_finite = finite.first_not_finite(parts[0].files)
             self.page[Slot.WRITING] = 1
             entries = self._tier.write(parts, self.serial, step, background)
         except Changed as tensor:
@@ -227,7 +236,7 @@ class Saver:
             return {"error": f"rank {self.group.rank} on {self.group.host}: {error}"}
         finally:
             self.page[Slot.WRITING] = 0
-        return {"files": entries, "late_digest": digest}
+        return {"files": entries, "late_digest": digest, "not_finite": not_finite}
 
     def _commit(self, manifest: Manifest, began: float) -> Result:
         self._barrier.wait(self.serial, WRITE_SECONDS, "finish writing")
@@ -251,6 +260,7 @@ class Saver:
         manifest = replace(
             manifest,
             files=entries,
+            not_finite=next(filter(None, (each["not_finite"] for each in receipts)), None),
             created=time.time(),
             inexact=progress.inexact,
             unrestored=progress.unrestored,
@@ -264,6 +274,8 @@ class Saver:
         )
 
     def _report_failure(self, result: Result) -> None:
+        if not result.in_memory:
+            self.on_failure(result.step)
         if result.changed:
             self.reporter.tell(
                 f"step {result.step} was not saved: {result.error}. From now on it is copied at once."

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import os
-import pickle
 import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -13,9 +12,9 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from resumer.errors import InputError, Refused, ResumerError
+from resumer.errors import InputError, Refused, ResumerError, Stopping
 from resumer.patches import collectives
-from resumer.training.coordination import gloo_exit
+from resumer.training.coordination import gloo_exit, wire
 from resumer.training.coordination.placement import Placement
 from resumer.training.coordination.rounds import Rounds
 
@@ -33,12 +32,15 @@ class Group:
     The gloo group is unknown to `torch.distributed`, so it outlasts the script's `destroy_process_group`.
     """
 
-    def __init__(self, gpus: bool | None, supervised: bool) -> None:
-        """`gpus`: whether the job has asked for any. None: use them if there are any."""
+    def __init__(self, gpus: bool | None, supervised: bool, store: Any = None) -> None:
+        """`gpus`: whether the job has asked for any. None: use them if there are any.
+
+        `store` is where the ranks meet, if torch's own variables do not say.
+        """
         placement = Placement(gpus)
         atexit.register(gloo_exit.wait_until_idle)
         if not dist.is_initialized():
-            _join(placement.wanted)
+            _join(placement.wanted, store)
         # Under a supervisor the watchdog judges hangs, and one rank may be busy alone for hours.
         patience = 7 * 86400.0 if supervised else 7200.0
         self.connect(_c10d.group.WORLD.get_group_store(), dist.get_rank(), dist.get_world_size(), patience)
@@ -77,7 +79,7 @@ class Group:
             return value
         buffer = self._padded(value if self.rank == 0 else None)
         self._gloo.broadcast(buffer, 0).wait()
-        return value if self.rank == 0 else pickle.loads(buffer.numpy().data)
+        return value if self.rank == 0 else wire.loads(buffer.numpy().tobytes())
 
     def maximum(self, numbers: Sequence[int]) -> list[int]:
         if not self._gloo or not numbers:
@@ -88,7 +90,7 @@ class Group:
 
     def _padded(self, value: object) -> torch.Tensor:
         """The value as bytes, at the same length on all ranks."""
-        data = bytearray(pickle.dumps(value))
+        data = bytearray(wire.dumps(value))
         return torch.frombuffer(data.ljust(self.maximum([len(data)])[0]), dtype=torch.uint8)
 
     def same(self, digest: int) -> bool:
@@ -104,14 +106,14 @@ class Group:
             mine = self._padded(value)
             buffers = [torch.empty_like(mine) for _ in range(self.size)]
             self._gloo.allgather([buffers], [mine]).wait()
-            values = [pickle.loads(buffer.numpy().data) for buffer in buffers]
+            values = [wire.loads(buffer.numpy().tobytes()) for buffer in buffers]
         return [each for each in values if each is not None]
 
     def pass_on(self, value: T, distance: int) -> T:
         """Send a value to the rank that far ahead. Returns that of the rank that far behind."""
         mine = self._padded(value)
         self.pass_on_tensors([mine], [theirs := torch.empty_like(mine)], distance)
-        received: T = pickle.loads(theirs.numpy().data)
+        received: T = wire.loads(theirs.numpy().tobytes())
         return received
 
     def pass_on_tensors(
@@ -140,7 +142,7 @@ class Group:
         result, error = None, None
         try:
             result = work()
-        except (Refused, InputError) as raised:
+        except (Refused, InputError, Stopping) as raised:
             error = _portable(raised)
         if errors := self.gather_any(error):
             raise errors[0]
@@ -151,9 +153,12 @@ def _portable(error: Exception) -> Exception:
     return Refused(str(error)) if isinstance(error, Refused) else error
 
 
-def _join(gpus: bool) -> None:
+def _join(gpus: bool, store: Any) -> None:
     backend = "cpu:gloo,cuda:nccl" if gpus else "gloo"
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+    if store is not None:
+        size = int(os.environ["WORLD_SIZE"])
+        dist.init_process_group(backend, store=store, rank=int(os.environ["RANK"]), world_size=size)
+    elif "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         dist.init_process_group(backend)
     else:  # A group of one, so that a script written for DDP also runs under bare `python`.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")

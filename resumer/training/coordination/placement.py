@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
@@ -13,7 +13,8 @@ from resumer.device import cuda
 from resumer.device.base import HOST
 
 
-class Report(NamedTuple):
+@dataclass(frozen=True)
+class Report:
     """One rank's current GPU before resumer has chosen."""
 
     node: str

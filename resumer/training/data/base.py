@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from resumer.errors import Stopping
 from resumer.training.reporter import Reporter
 
 END = object()
@@ -45,6 +46,12 @@ class Context:
     tracked_generators: Mapping[str, Any]
     reporter: Reporter
     workers: Workers
+
+    def skipped_one(self) -> None:
+        """Call for each batch that a resume passes over."""
+        self.reporter.page.beat()
+        if self.reporter.page.stopping:
+            raise Stopping
 
 
 class Source:

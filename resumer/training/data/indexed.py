@@ -117,7 +117,7 @@ class Indexed(Source):
         remaining = itertools.chain.from_iterable([sampler])  # It calls `iter` only when it is first asked.
         with self.pass_start.stream:
             for _ in itertools.islice(remaining, skip):
-                self.context.reporter.page.beat()
+                self.context.skipped_one()
         return self._read_ahead(remaining)
 
     def _read_ahead(self, remaining: Iterator[Any]) -> Iterator[Any]:

@@ -118,7 +118,7 @@ class Replaying(Source):
         for done in range(count):
             if self.fetch() is END:
                 return done
-            context.reporter.page.beat()
+            context.skipped_one()
             if time.monotonic() - told > PROGRESS_SECONDS:
                 told = time.monotonic()
                 context.reporter.tell(f"replayed {done + 1} of {count} batches")

@@ -1,7 +1,7 @@
 """The settings with which the script builds its optimizers and schedulers, which a restore would overwrite.
 
 A checkpoint holds them as they were built, beside their present values. If a resumed script builds others, either
-the checkpoint's win, or the new ones are applied: a scheduler is then run forward to where the old one had got.
+the checkpoint's win, or the new ones are applied. Only what has changed is.
 """
 
 from __future__ import annotations
@@ -9,8 +9,8 @@ from __future__ import annotations
 import copy
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -33,6 +33,8 @@ class _Built:
     schedulers: list[tuple[Any, type, dict[str, Any]]]
     settings: Settings
     """In force: the script's own, or the checkpoint's."""
+    ignored: Settings = field(default_factory=dict)
+    """The script's own, where the checkpoint's won."""
 
 
 class Hyperparameters:
@@ -65,23 +67,34 @@ class Hyperparameters:
     def get(self) -> dict[str, Settings]:
         return {name: built.settings for name, built in self._built.items()}
 
-    def settle(self, saved: Mapping[str, Settings] | None, *, apply: bool) -> list[str]:
-        """After the restore. Returns each difference. With no `saved`, the restored values stand in for it."""
-        found = []
+    def ignored(self) -> dict[str, Settings]:
+        return {name: built.ignored for name, built in self._built.items() if built.ignored}
+
+    def settle(
+        self, saved: Mapping[str, Settings] | None, ignored: Mapping[str, Settings], *, apply: bool
+    ) -> dict[str, bool]:
+        """After the restore. Returns each difference, and whether the script's value was applied.
+
+        With no `saved`, the restored values stand in for it. Values in `ignored` are never applied.
+        """
+        found = {}
         for name, built in self._built.items():
             if (optimizer := built.optimizer()) is None:
                 continue
             then = saved.get(name, {}) if saved is not None else _restored(optimizer, built)
-            changed = [key for key, value in built.settings.items() if then.get(key, value) != value]
-            found += [
-                f"{name}'s {_shown(key)} was {then[key]}, and the script now gives {built.settings[key]}"
-                for key in changed
-            ]
-            if changed and apply:
-                _apply(name, optimizer, built, changed)
-            elif changed:
-                built.settings = dict(then)
-        return list(dict.fromkeys(found))
+            now = dict(built.settings)
+            changed = [key for key, value in now.items() if then.get(key, value) != value]
+            applied = [key for key in changed if apply and ignored.get(name, {}).get(key) != now[key]]
+            for key in changed:
+                found[f"{name}'s {_shown(key)} was {then[key]}, and the script now gives {now[key]}"] = (
+                    key in applied
+                )
+                if key not in applied:
+                    built.ignored[key] = now[key]
+                    built.settings[key] = then[key]
+            if applied:
+                _apply(name, optimizer, built, applied, then)
+        return found
 
 
 def _settings(groups: list[dict[str, Any]], schedulers: list[tuple[Any, type, dict[str, Any]]]) -> Settings:
@@ -121,34 +134,61 @@ def _restored(optimizer: Any, built: _Built) -> Settings:
     return _settings(optimizer.param_groups, now)
 
 
-def _apply(name: str, optimizer: Any, built: _Built, changed: list[str]) -> None:
-    timed = [
-        (each, kind, state)
-        for each, kind, state in built.schedulers
-        if not isinstance(each, ReduceLROnPlateau)
-    ]
+def _apply(name: str, optimizer: Any, built: _Built, changed: list[str], then: Settings) -> None:
     if any(type(each) is not kind for each, kind, _ in built.schedulers):
         raise Refused(
             f"the scheduler of {name} was replaced during training, so new settings cannot be applied to it."
         )
-    for number, (group, fresh) in enumerate(zip(optimizer.param_groups, built.groups, strict=False)):
-        for key in (key for key in fresh if timed or f"{number} {key}" in changed):
-            if isinstance(group.get(key), torch.Tensor):
-                group[key].copy_(fresh[key])
-            else:
-                group[key] = copy.deepcopy(fresh[key])
+    groups = list(zip(optimizer.param_groups, built.groups, strict=False))
+    new_rates = [number for number in range(len(groups)) if f"{number} lr" in changed]
+    for number, (group, fresh) in enumerate(groups):
+        for key in fresh:
+            if f"{number} {key}" in changed and key != "lr":
+                _put(group, key, fresh[key])
+    timed = [each for each, _, _ in built.schedulers if not isinstance(each, ReduceLROnPlateau)]
+    new_schedule = any(key.startswith("scheduler") for key in changed)
+    if len(timed) == len(built.schedulers) == 1 and (new_rates or new_schedule):
+        _run_forward(optimizer, built, range(len(groups)) if new_schedule else new_rates)
+        return
+    # The order in which the script has stepped several schedulers is not known, so those go on from here.
     for number, (scheduler, kind, state) in enumerate(built.schedulers):
-        if isinstance(scheduler, ReduceLROnPlateau):
-            vars(scheduler).update(
-                {k: v for k, v in state.items() if f"scheduler{number} {kind.__name__}.{k}" in changed}
-            )
-            continue
-        reached = _position(scheduler)
-        scheduler.load_state_dict(copy.deepcopy(state))
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # that it steps before its optimizer
-            for _ in range(reached - _position(scheduler)):
-                scheduler.step()
+        prefix = f"scheduler{number} {kind.__name__}."
+        vars(scheduler).update({key: value for key, value in state.items() if prefix + key in changed})
+    for number in new_rates:
+        group, fresh = groups[number]
+        rate = fresh.get("initial_lr", fresh["lr"])
+        if timed:
+            _put(group, "initial_lr", rate)
+            for scheduler in timed:
+                scheduler.base_lrs[number] = rate
+            if old_rate := float(then[f"{number} lr"]):
+                rate = rate * (group["lr"] / old_rate)
+        _put(group, "lr", rate)
+
+
+def _run_forward(optimizer: Any, built: _Built, numbers: Container[int]) -> None:
+    """Take the one scheduler from its new start to where the old one had got. Only these groups follow it."""
+    scheduler, _, state = built.schedulers[0]
+    before = [copy.deepcopy(group["lr"]) for group in optimizer.param_groups]
+    for number, (group, fresh) in enumerate(zip(optimizer.param_groups, built.groups, strict=False)):
+        for key in fresh.keys() & {"lr", "initial_lr"} if number in numbers else ():
+            _put(group, key, fresh[key])
+    reached = _position(scheduler)
+    scheduler.load_state_dict(copy.deepcopy(state))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that it steps before its optimizer
+        for _ in range(reached - _position(scheduler)):
+            scheduler.step()
+    for number, group in enumerate(optimizer.param_groups):
+        if number not in numbers:
+            _put(group, "lr", before[number])
+
+
+def _put(group: dict[str, Any], key: str, value: Any) -> None:
+    if isinstance(group.get(key), torch.Tensor):
+        group[key].copy_(value)
+    else:
+        group[key] = copy.deepcopy(value)
 
 
 def _position(scheduler: Any) -> int:

@@ -58,7 +58,11 @@ class Optimizer(Adapter):
             if group is not loaded:
                 group.clear()
                 group.update(loaded)
-        self.inner.param_groups = groups
+        # A wrapper, such as Fabric's, may only pass `param_groups` on from the optimizer that really has them.
+        replacement = self.inner.param_groups
+        for owner in _layers(self.inner):
+            if vars(owner).get("param_groups") is replacement:
+                owner.param_groups = groups
 
     def _with_added_groups(self, value: Any, added: list[list[str]], guide: Guide) -> Any:
         """Add the groups that the script had added. Returns the state, less that of any which it will add again."""
@@ -111,6 +115,15 @@ class Optimizer(Adapter):
     def classify(self, state: State, added: Iterable[str]) -> None:
         state.writable.update(added)
         state.optimizer_owned.update(added)
+
+
+def _layers(optimizer: Any) -> list[Any]:
+    """An optimizer, and those that it wraps."""
+    found = [optimizer]
+    for layer in found:
+        inner = (each for each in vars(layer).values() if isinstance(each, torch.optim.Optimizer))
+        found += [each for each in inner if not any(each is known for known in found)]
+    return found
 
 
 def by_number(name: str, imported: Any, keys: list[str | None]) -> Any:
