@@ -107,25 +107,22 @@ def first_difference(
         twin = expected.get((line.step, line.rank), TracedStep(0, 0, {}))
         for order, stage in enumerate(STAGES):
             if hit := _differs(twin.stages.get(stage, {}), line.stages.get(stage, {})):
-                found.append((line.step, order, line.rank, *hit, line.untracked))
+                found.append((line.step, order, line.rank, *hit))
         if hit := _differs(twin.stages.get(SUSPECTS, {}), line.stages.get(SUSPECTS, {})):
             suspects.append((line.step, line.rank, hit[0]))
     absent = expected.keys() - {(line.step, line.rank) for line in traced}
-    found += [(step, 0, rank, "batch", None, {}) for step, rank in absent]
+    found += [(step, 0, rank, "batch", None) for step, rank in absent]
     if not found:
         return None
-    step, order, rank, name, size, untracked = min(found, key=lambda each: each[:3])
+    step, order, rank, name, size = min(found, key=lambda each: each[:3])
     stage = STAGES[order]
     if stage in ("batch", "local gradient") and (
         suspect := next((s for s in suspects if s[0] <= step), None)
     ):
-        fix = f"add run.track({suspect[2]}={suspect[2]})" if resumed else "give it a fixed seed, and track it"
-        cause = f"the script draws from {suspect[2]}, which is not {'tracked' if resumed else 'seeded'}"
+        cause = f"the script draws from {suspect[2]}, which is not {'restored' if resumed else 'seeded'}"
+        fix = "make it before the loop, and do not ignore it" if resumed else "give it a fixed seed"
         return Difference(suspect[0], suspect[1], "random generator", suspect[2], None, cause, fix)
     cause, fix = _AFTER_RESUME[stage] if resumed else _WITHOUT_RESUME.get(stage, _OTHERWISE)
-    if resumed and untracked and order >= STAGES.index("local gradient"):
-        cause += f". Not tracked: {', '.join(f'{variable} ({kind})' for variable, kind in untracked.items())}"
-        fix = f"add run.track({', '.join(f'{variable}={variable}' for variable in untracked)})"
     return Difference(step, rank, stage, name, size, cause, fix)
 
 

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import xxhash
 
-from resumer.exactness import frames, trace
+from resumer.cpython import frames
+from resumer.exactness import trace
 from resumer.job import secrets
 from resumer.patches import opened_files
 from resumer.rundir import files

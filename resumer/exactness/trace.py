@@ -18,7 +18,7 @@ STAGES = (
 )
 """In the order in which a difference spreads within one step."""
 
-SUSPECTS = "untracked generator"
+SUSPECTS = "other generator"
 
 
 @dataclass(frozen=True)
@@ -48,4 +48,3 @@ class TracedStep:
     step: int
     rank: int
     stages: dict[str, dict[str, Value]]
-    untracked: dict[str, str] = field(default_factory=dict)

@@ -70,13 +70,6 @@ def _inner_optimizer(target: Any) -> Any:
     return target.optimizer if is_a(target, "AcceleratedOptimizer") else None
 
 
-@extensions.needs_tracking.register
-def _needs_tracking(value: Any) -> bool | None:
-    if is_a(value, "Accelerator"):
-        return bool(value.scaler or value.gradient_accumulation_steps > 1)
-    return is_a(value, "AcceleratedScheduler") or None
-
-
 @extensions.source.register
 def _source(loader: Any) -> Source | None:
     if is_a(loader, "DataLoaderShard") and is_indexed(loader.base_dataloader):

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from resumer.cpython.exits import Exit
 from resumer.training.data.base import END, Context, Source
-from resumer.training.exits import Exit
 from resumer.training.position import LoopPosition, Site
 from resumer.training.run import Run
 
@@ -59,10 +59,9 @@ class Driver:
             self._open = False
             self.loop.close(for_good=for_good)
 
-    def audit(self, objects: Mapping[str, object], restored: Callable[[], list[Any]], advice: str) -> None:
-        """Have the audit cover the framework's objects. `restored` lists those that the adapter restores."""
-        auditor = self.run._auditor
-        auditor.more, auditor.restored_too, auditor.advice = dict(objects), restored, advice
+    def include(self, objects: Mapping[str, object]) -> None:
+        """Save what changes in these objects of the framework's, even if no variable leads to them."""
+        self.run._state.changes.more = dict(objects)
 
     def log(self, values: Mapping[str, Any]) -> None:
         def is_number(value: object) -> bool:

@@ -129,12 +129,7 @@ class _Follower(TrainerCallback):  # type: ignore[misc]
             model=trainer.model, optimizer=trainer.optimizer, scheduler=trainer.lr_scheduler, _trainer=ours
         )
         callbacks = {type(each).__name__: each for each in trainer.callback_handler.callbacks}
-        advice = "Keep it in a dict, and pass that to run.track, where `run` is what attach returns"
-        self.driver.audit(
-            {"trainer": trainer, "model": trainer.model, **callbacks},
-            lambda: list(self._callbacks().values()),
-            advice,
-        )
+        self.driver.include({"trainer": trainer, **callbacks})
         self.driver.begin(state.max_steps)
 
     def _run_epoch(self, *, epoch: int, train_dataloader: Any, **arguments: Any) -> None:

@@ -108,9 +108,7 @@ class Job:
         lambda t: values.choice(t, *CHANGES),
         shape="words",
     )
-    prove: bool = _key(
-        False, "On a stop, train one step more, for the resume to compare with.", values.switch
-    )
+    prove: bool = _key(True, "On a stop, train one step more, for the resume to compare with.", values.switch)
     reduction: str = _key(
         "backend",
         "Who orders the sum of gradients: backend, or ordered for the same bits on any nodes.",

@@ -112,7 +112,7 @@ def _note(status: Status) -> str:
         return lines[-1][:60] if lines and "Traceback" in status.error else status.error.splitlines()[0][:60]
     if origin := status.identity.forked_from:
         return f"fork of {origin.name} at step {origin.step}" + ", not exact" * (status.exact is False)
-    if status.progress and not status.exact:
+    if status.progress and status.progress.step and not status.exact:
         return "not exact" if status.exact is False else "not known to be exact"
     return ""
 
@@ -222,6 +222,8 @@ def as_text(status: Status) -> str:
 def _exactness(status: Status) -> str | None:
     if status.progress and status.progress.inexact:
         return "no: " + " ".join(status.progress.inexact)
+    if status.progress and not status.progress.step:
+        return "not known, since it has not trained"
     if status.progress:
         return "yes, as far as resumer can see" if status.exact else "not known; see below"
     if (

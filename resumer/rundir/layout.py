@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from resumer.errors import Damaged, InputError, Refused, ResumerError
-from resumer.rundir import files, typed
+from resumer.rundir import files, findings, typed
 from resumer.rundir.enums import Action, Reason, Wanted
 from resumer.rundir.records import FORMAT, Attempt, Identity, Launch, Progress, Request, Saved, Submission
 
@@ -57,7 +57,8 @@ class AttemptDir:
 
     def progress(self) -> Progress | None:
         try:
-            return typed.read(self.path / "progress.json", Progress)
+            record = findings.migrated(files.read_json(path := self.path / "progress.json"))
+            return None if record is None else typed.build(Progress, record, path)
         except Damaged:  # It is not synced, so a node's crash may leave it empty.
             return None
 

@@ -9,6 +9,7 @@ from msgspec import Meta
 
 from resumer.job.spec import Job
 from resumer.rundir.enums import Action, JobStatus, Proof, Reason, Tier, Wanted
+from resumer.rundir.findings import DOUBTS, NO_PROOF, Finding, Found, lacks_proof, texts, verdict
 
 FORMAT = 2
 
@@ -186,12 +187,8 @@ class Progress:
     values: dict[str, float] = field(default_factory=dict)
     trend: list[float] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    inexact: list[str] = field(default_factory=list)
-    """Evidence that the run differs from an uninterrupted one."""
-    unrestored: list[str] = field(default_factory=list)
-    """What a resume did not bring back, or could not check."""
-    changes: list[str] = field(default_factory=list)
-    """How the run's code, files, arguments and variables have changed between attempts."""
+    findings: list[Finding] = field(default_factory=list)
+    """Of the whole run. Checkpoints carry them on."""
     proof: Proof | None = None
     tier: Tier | None = None
     """Where the checkpoint was that the attempt went on from."""
@@ -199,7 +196,20 @@ class Progress:
     @property
     def exact(self) -> bool | None:
         """None if that is not known."""
-        return False if self.inexact else None if self.unrestored or self.changes else True
+        return verdict(self.findings, self.step)
+
+    @property
+    def inexact(self) -> list[str]:
+        return texts(self.findings, Found.DIFFERS)
+
+    @property
+    def unrestored(self) -> list[str]:
+        """What a resume did not bring back, or could not check."""
+        return texts(self.findings, *DOUBTS) + [NO_PROOF] * lacks_proof(self.findings)
+
+    @property
+    def changes(self) -> list[str]:
+        return texts(self.findings, Found.CHANGED)
 
 
 @dataclass(frozen=True)

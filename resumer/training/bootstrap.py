@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import os
 import sys
 import time
@@ -38,6 +39,7 @@ from resumer.patches import (
 from resumer.patches.stop_signals import StopFlag
 from resumer.rundir import files
 from resumer.rundir.enums import Tier
+from resumer.rundir.findings import Finding, Found
 from resumer.rundir.layout import AttemptDir, RunDir
 from resumer.rundir.records import Identity, Progress, Settings
 from resumer.training import bare, launchers, tracer
@@ -63,6 +65,7 @@ from resumer.training.reduction.ordered import Ordered
 from resumer.training.reporter import Reporter
 from resumer.training.run import Run
 from resumer.training.state import randomness
+from resumer.training.state.changes.component import Changes
 from resumer.training.state.gradients import Gradients
 from resumer.training.state.registry import Registry
 
@@ -124,9 +127,9 @@ def build(options: Options) -> Run:
         ranks = settings.logical_ranks or group.size
         reporter = Reporter(run, attempt, group, page, _first_progress(choice, ranks))
         memory = _memory_tier(choice, group, settings, reporter)
-        reporter.progress.changes = group.on_first(
-            lambda: _announce(choice, unfinished, workspace, reporter, now, group)
-        )
+        changes = group.on_first(lambda: _announce(choice, unfinished, workspace, reporter, now, group))
+        new = (Finding(Found.CHANGED, each) for each in changes if each not in reporter.progress.changes)
+        reporter.progress.findings = [*reporter.progress.findings, *new]
         for change in select.allowed_changes(choice.manifest, now) if choice.manifest else ():
             reporter.changed(change)
         now = select.carried_on(choice.manifest, now)
@@ -141,7 +144,7 @@ def build(options: Options) -> Run:
             randomness.seed_process(seed)
         state = _training_state(options, settings, group, reporter, patches, now, run=run, search=grouped)
         saver.on_failure = state.best.save_failed
-        auditor = Auditor(state, Inputs(run, settings.env), identity, str(run.path))
+        auditor = Auditor(state, Inputs(run, settings.env))
         stop = StopFlag(page, reporter.warn)
         checkpointer = DistributedCheckpointer(
             Saves(saver, state, settings, reporter.progress.step, memory),
@@ -155,11 +158,7 @@ def build(options: Options) -> Run:
         if state.logical:
             state.logical.observer = loop.observer
         patches.callback(optimizer_steps.install(saver.wait_for_copy, before=True))
-        patches.callback(
-            optimizer_steps.install(
-                lambda each: None if loop.phase is Phase.ITERATION else auditor.stray_step(each)
-            )
-        )
+        patches.callback(optimizer_steps.install(functools.partial(_after_step, loop, auditor)))
         patches.callback(stop.install())
         patches.callback(opened_files.install())
         _note_files_in_arguments()
@@ -167,11 +166,18 @@ def build(options: Options) -> Run:
         return Run(
             identity.id,
             run.path,
-            auditor,
+            state,
             loops,
             resumed=choice.manifest is not None,
             patches=patches.pop_all(),
         )
+
+
+def _after_step(loop: Loop, auditor: Auditor, optimizer: object) -> None:
+    if loop.phase is not Phase.ITERATION:
+        auditor.stray_step(optimizer)
+    if loop.phase in (Phase.ITERATION, Phase.EPOCH):
+        loop.checkpointer.optimizer_stepped(loop.position)
 
 
 def _note_files_in_arguments() -> None:
@@ -236,9 +242,7 @@ def _first_progress(choice: Selection, ranks: int) -> Progress:
         manifest.step,
         manifest.step,
         ranks,
-        inexact=manifest.inexact,
-        unrestored=manifest.unrestored,
-        changes=manifest.changes,
+        findings=manifest.findings,
         tier=Tier.MEMORY if isinstance(choice.folder, HeldFolder) else Tier.DISK,
     )
 
@@ -275,6 +279,7 @@ def _training_state(
         logical,
         ordered,
         Best(settings.keep_best, run, reporter, gradients),
+        Changes(tracked, run.identity().id, str(run.path), reporter.ignored, is_logical=bool(count)),
         reseed=options.reseed,
         keep_streaming=started_with["keep_streaming"],
     )

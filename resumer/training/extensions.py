@@ -50,9 +50,6 @@ adapter: Extension[Any] = Extension()
 inner_optimizer: Extension[Any] = Extension()
 """Given a wrapper of an optimizer: what it wraps."""
 
-needs_tracking: Extension[bool] = Extension()
-"""Given an object: whether it holds state that training depends on."""
-
 source: Extension[Any] = Extension()
 """Given a loader: the source that resumes a pass over it."""
 

@@ -8,10 +8,10 @@ import weakref
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, Generic, TypeVar
 
+from resumer.cpython import exits, wrapping
+from resumer.cpython.exits import Exit
 from resumer.errors import ResumerError
-from resumer.training import exits, wrapping
 from resumer.training.data.base import Source
-from resumer.training.exits import Exit
 from resumer.training.loop import Loop
 from resumer.training.position import Site
 
@@ -139,10 +139,10 @@ class OpenLoops:
         self.loop, self.pid = loop, os.getpid()
         self._open: list[weakref.ref[LoopIterator[Any]]] = []
 
-    def epochs(self, count: int) -> LoopIterator[int]:
+    def epochs(self, numbers: range) -> LoopIterator[int]:
         site, loop = Site.here("epochs"), self.loop
         return LoopIterator(
-            self, site, lambda how_left, _: loop.epochs(site, count, how_left, self.close_passes), None
+            self, site, lambda how_left, _: loop.epochs(site, numbers, how_left, self.close_passes), None
         )
 
     def one_pass(self, kind: str, source: Source) -> LoopIterator[Any]:

@@ -6,16 +6,17 @@ always has a batch left, and a stop in an epoch's last iteration waits until the
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import enum
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
+from resumer.cpython.exits import Exit
 from resumer.errors import InputError, Refused, Stopping
 from resumer.ipc.status_page import STOPPED_STATUS
 from resumer.training.checkpointer.base import Checkpointer, Verdict
-from resumer.training.data.base import END, Source
-from resumer.training.exits import Exit
+from resumer.training.data.base import END, Counting, Source
 from resumer.training.observer import Observer
 from resumer.training.position import LoopPosition, Site
 from resumer.training.reporter import Reporter
@@ -51,7 +52,9 @@ class Loop:
         """Where the checkpoint was made, until the script has got there again."""
         if self.saved:
             self.position.history = self.saved.history
-        self._epochs: int | None = None
+        self._epochs: range | None = None
+        self._had_passes = True
+        """Whether the epoch before had any."""
         self._half_done = False
         """An exception left an iteration, and no iteration has begun since."""
 
@@ -69,7 +72,7 @@ class Loop:
         earlier, saved = self.position, self.saved
         number = self._find(site) if saved else self._add(site)
         self.position = LoopPosition(earlier.step, number, passes=earlier.passes, history=earlier.history)
-        self.phase = Phase.OUTSIDE
+        self.phase, self._had_passes = Phase.OUTSIDE, True
         if saved and number < saved.loop:
             with self._restoring():
                 self._skip(site)
@@ -169,23 +172,27 @@ class Loop:
     # Epochs
 
     def epochs(
-        self, site: Site, count: int, how_left: Callable[[], Exit], end_pass: Callable[[], None]
+        self, site: Site, numbers: range, how_left: Callable[[], Exit], end_pass: Callable[[], None]
     ) -> Generator[int, None, None]:
         """`end_pass` closes a pass that the script has left but still holds."""
         if not self.open(site):
             return
-        saved, self._epochs = self.saved, count
+        saved, self._epochs = self.saved, numbers
         first = (saved or self.position).epoch or 0
         try:
-            if saved and first >= count:
-                raise Refused(f"the run is in epoch {first} already, but the script asks for {count} epochs.")
-            for epoch in range(first, count):
+            if saved and first not in numbers:
+                raise Refused(
+                    f"the run is in epoch {first} already, but the script asks for {len(numbers)} epochs"
+                    + f" from epoch {numbers.start} on" * bool(numbers.start)
+                    + "."
+                )
+            for epoch in numbers[bisect.bisect_left(numbers, first) :]:
                 self.begin_epoch(epoch)
                 yield epoch
                 end_pass()
                 if not self.end_epoch():  # With no inner loop of ours, an epoch is one iteration.
                     self._count_iteration()
-                    if epoch + 1 < count:
+                    if epoch != numbers[-1]:
                         self._boundary(Source(None))
         except BaseException as error:
             end_pass()
@@ -197,7 +204,7 @@ class Loop:
 
     def begin_epoch(self, epoch: int) -> None:
         self.position.epoch, self.position.pass_in_epoch, self.position.iteration = epoch, 0, None
-        self.checkpointer.begin_epoch()
+        self.checkpointer.begin_epoch(may_have_passes=self._had_passes)
 
     def end_epoch(self) -> int:
         """Returns how many passes it had."""
@@ -206,6 +213,7 @@ class Loop:
         self.checkpointer.state_changed()
         position, passes = self.position, self.position.pass_in_epoch
         position.epoch, position.pass_in_epoch, position.iteration = (position.epoch or 0) + 1, 0, None
+        self._had_passes = passes > 0
         return passes
 
     # One pass
@@ -243,7 +251,10 @@ class Loop:
             position.counters = None
             source.close()
         self.observer.pass_ends()
-        if not outermost or type(source) is not Source:  # `run.steps` can go on to a higher count.
+        if not outermost or type(source) not in (
+            Source,
+            Counting,
+        ):  # `run.steps` can go on to a higher count.
             position.iteration = None
         if outermost:
             self.close(for_good=position.iteration is None)
@@ -257,7 +268,8 @@ class Loop:
             self.checkpointer.begin_pass(position, source)
         self.saved = None
         if source.length is not None and (outermost or self._epochs is not None):
-            epochs_left = 0 if outermost else (self._epochs or 0) - (position.epoch or 0) - 1
+            epochs = () if outermost else self._epochs or ()
+            epochs_left = len(epochs) - bisect.bisect_right(epochs, position.epoch or 0)
             self.reporter.progress.total_steps = (
                 position.step + source.length * (1 + epochs_left) - position.iteration
             )
@@ -293,6 +305,7 @@ class Loop:
             self.position.iteration += 1
         self.reporter.stepped(self.position.step)
         self.observer.iteration_ends()
+        self.checkpointer.iteration_ended(self.position)
 
     @contextlib.contextmanager
     def _restoring(self) -> Iterator[None]:

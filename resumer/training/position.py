@@ -9,7 +9,7 @@ from typing import Any
 
 import xxhash
 
-from resumer.exactness import frames
+from resumer.cpython import frames
 
 # The names in a checkpoint, which never change.
 _STORED_AS = {

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+from typing import Any
 
 import xxhash
 
@@ -15,11 +16,13 @@ from resumer.checkpoint.format import sharded, tensors
 from resumer.checkpoint.format.manifest import Manifest
 from resumer.errors import Damaged
 from resumer.rundir import files
+from resumer.rundir.findings import Found
 from resumer.rundir.layout import RunDir
 from resumer.training.checkpointer.capture import TrainingState
 from resumer.training.data.choose import fingerprint
 from resumer.training.position import LoopPosition
-from resumer.training.state import adapters, randomness
+from resumer.training.state import randomness
+from resumer.training.state.changes import digests
 
 KEPT = 4
 """How many fingerprints an attempt keeps: its newest checkpoints may turn out to be unfinished or damaged."""
@@ -35,45 +38,74 @@ class Prover:
         self._name = f"proof-{group.rank:05}.json"
         self._recorded: dict[str, str] = {}
         self._expected: dict[str, str] = {}
-        self._since: tuple[int, int] | None = None
+        self.waiting = False
+        """Whether no fingerprint has been recorded since the last checkpoint."""
+        self._stepped_in: str | None = None
         self.reporter.proofs_needed = 1 if state.logical else group.size
         if resumed_from and self._takes_part and (state.logical or resumed_from.processes == group.size):
             with contextlib.suppress(OSError, Damaged):
                 found = files.read_json(run.attempt(resumed_from.attempt).path / self._name)
                 self._expected = found if isinstance(found, dict) else {}
         self._start = resumed_from.step if resumed_from else 0
+        self._needs_proof = bool(resumed_from and resumed_from.attempt)  # The start of a fork is no resume.
+        self._expected = {key: each for key, each in self._expected.items() if _step_of(key) >= self._start}
 
-    @property
-    def waiting(self) -> bool:
-        """Whether no optimizer has stepped since the last checkpoint."""
-        return self._since is not None
+    def stepped(self, position: LoopPosition) -> None:
+        """An optimizer has stepped. Only the first step of an iteration counts."""
+        if (key := f"{position.step} {position.passes} stepped") != self._stepped_in:
+            self._stepped_in = key
+            self._compare_and_record(key, may_record=True, with_gradients=False)
 
-    def saved(self, step: int) -> None:
-        self._since = step, self.state.gradients.steps
+    def iteration_ended(self, position: LoopPosition) -> None:
+        """One in which no optimizer steps is proved by its end, unless it only accumulates gradients."""
+        step, gradients = position.step - 1, self.state.gradients
+        if self._needs_proof:
+            self._needs_proof = False
+            self.reporter.found(Found.RESUMED)
+        if self.waiting or self._expected:
+            may_record = self.waiting and not gradients.accumulating()
+            self._compare_and_record(
+                f"{step} {position.passes} ended", may_record=may_record, with_gradients=True
+            )
+            if self._expected.pop(f"{step} {position.passes} stepped", None):
+                self.reporter.proved(position.step, matched=False)
 
-    def at_boundary(self, position: LoopPosition) -> None:
-        key, digest = f"{position.step} {position.passes}", None
-        if position.step > self._start and (expected := self._expected.pop(key, None)):
-            self.reporter.proved(position.step, matched=(digest := self._fingerprint()) == expected)
-        if self._since and position.step > self._since[0] and self._has_stepped(self._since[1]):
-            self._since = None
+    def _compare_and_record(self, key: str, *, may_record: bool, with_gradients: bool) -> None:
+        digest = None
+        if expected := self._expected.pop(key, None):
+            digest = self._fingerprint(with_gradients)
+            self.reporter.proved(_step_of(key) + 1, matched=digest == expected)
+        if self.waiting and may_record:
+            self.waiting = False
             if self._takes_part:
-                self._recorded = dict([*self._recorded.items(), (key, digest or self._fingerprint())][-KEPT:])
+                newest = key, digest or self._fingerprint(with_gradients)
+                self._recorded = dict([*self._recorded.items(), newest][-KEPT:])
                 path, text = self.reporter.attempt.path / self._name, json.dumps(self._recorded)
                 self.reporter.writer.submit(lambda: files.replace(path, text, sync=False))
 
-    def _has_stepped(self, before: int) -> bool:
-        return self.state.gradients.steps > before or not self.state.tracked.targets(adapters.Optimizer)
-
-    def _fingerprint(self) -> str:
+    def _fingerprint(self, with_gradients: bool) -> str:
         """Of the weights, which the gradients and the optimizer's state have gone into, and of the generators."""
         tracked = self.state.tracked
+        found: dict[str, Any] = tracked.parameters()
+        if with_gradients:
+            found |= {
+                f"{name}.grad": each.grad for name, each in found.items() if self.state.gradients.unused(each)
+            }
         weights = {
-            name: (sharded.local(each) if sharded.is_dtensor(each) else each.detach()).contiguous()
-            for name, each in tracked.parameters().items()
+            name: (sharded.local(each) if sharded.is_dtensor(each) else each.detach())
+            for name, each in found.items()
+        }
+        weights = {
+            name: each.to_dense().contiguous() for name, each in weights.items() if digests.size_of(each)
         }
         numbers = [
-            tensors.fingerprint_all(weights),
+            list(tensors.fingerprint_all(weights).values()),
             fingerprint(randomness.states(tracked.process_generators)),
         ]
         return xxhash.xxh3_64_hexdigest(json.dumps(numbers).encode())
+
+
+def _step_of(key: str) -> int:
+    """The number of iterations that had ended before the one that the key stands for."""
+    step = key.partition(" ")[0]
+    return int(step) if step.isdigit() else -1

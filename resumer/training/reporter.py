@@ -7,27 +7,26 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from resumer.ipc.status_page import RankStatus, Slot
 from resumer.job import secrets
 from resumer.log import log
+from resumer.rundir import findings
 from resumer.rundir.enums import Proof
+from resumer.rundir.findings import Finding, Found
 from resumer.rundir.layout import AttemptDir, RunDir
 from resumer.rundir.records import Progress
 from resumer.training.coordination.group import Group
 from resumer.training.coordination.mailbox import Mailbox
 from resumer.training.metrics import Metrics
 from resumer.training.record_writer import RecordWriter
+from resumer.training.state.changes import scopes
 
 FLUSH_SECONDS = 1.0
 MAX_NOTES = 20
 
-_PREFIXES = {
-    "inexact": "this run is no longer exact: ",
-    "unrestored": "this run may not be exact: ",
-    "changes": "this run may not be exact: ",
-}
+_EVENTS = {Found.DIFFERS: "inexact", Found.CHANGED: "changes", **dict.fromkeys(findings.DOUBTS, "unrestored")}
 
 
 class Reporter:
@@ -42,6 +41,8 @@ class Reporter:
         """False until a restore is complete. Before that the metrics on disk must not be touched."""
         self.proofs_needed = group.size
         """How many ranks have yet to match before the proof has."""
+        self.ignored: set[str] = set()
+        """The names that the script gave to `run.ignore`."""
         self._mailbox, self._written = Mailbox(group), threading.Event()
         self._written.set()
         self._flushed = (0.0, progress.step)
@@ -67,15 +68,15 @@ class Reporter:
 
     def inexact(self, text: str) -> None:
         """There is evidence that the run differs from an uninterrupted one. Checkpoints carry this on."""
-        self._note("inexact", text)
+        self.found(Found.DIFFERS, text)
 
     def unrestored(self, text: str) -> None:
         """The run may differ from an uninterrupted one. Checkpoints carry this on."""
-        self._note("unrestored", text)
+        self.found(Found.UNRESTORED, text)
 
     def changed(self, text: str) -> None:
         """The run's code, files or arguments are not those of the attempt before. Checkpoints carry this on."""
-        self._note("changes", text)
+        self.found(Found.CHANGED, text)
 
     def proved(self, step: int, *, matched: bool) -> None:
         """This rank has made a step again that an earlier attempt had made."""
@@ -85,7 +86,7 @@ class Reporter:
                 "`resumer verify` shows more."
             )
         result = Proof.MATCHED if matched else Proof.DIFFERED
-        self._count_proof(result) if self.first else self._mailbox.send("proof", result)
+        self._count_proof(result) if self.first else self._mailbox.send("proof", result, "")
 
     def _count_proof(self, result: str) -> None:
         self.proofs_needed -= result == Proof.MATCHED
@@ -93,22 +94,35 @@ class Reporter:
             self.progress.proof = Proof.DIFFERED
         elif self.proofs_needed == 0 and self.progress.proof is None:
             self.progress.proof = Proof.MATCHED
+            self.found(Found.PROVED)
             self.tell("a step that was made before the interruption gave the same bits again")
 
-    def _note(self, kind: str, text: str) -> None:
-        text, known = secrets.hide(text, os.environ), getattr(self.progress, kind)
-        if text not in known and len(known) < MAX_NOTES:
-            if text not in self.progress.warnings:
-                log.warning(_PREFIXES[kind] + text)
-            setattr(self.progress, kind, [*known, text])
-            self.event(kind, text=text)
-            if not self.first:
-                self._mailbox.send(kind, text)
+    def found(self, kind: Found, text: str = "", name: str = "") -> None:
+        """Checkpoints carry it on. An object gets one finding, and none if the script ignores it."""
+        finding, known = Finding(kind, secrets.hide(text, os.environ), name), self.progress.findings
+        if finding in known or sum(each.kind == kind for each in known) >= MAX_NOTES:
+            return
+        if name and (scopes.covers(self.ignored, name) or any(each.name == name for each in known)):
+            return
+        self.progress.findings = [*known, finding]
+        if not self.first:
+            self._mailbox.send(kind, finding.text, name)
+        if kind in _EVENTS:
+            self.event(_EVENTS[kind], text=finding.text)
+            if finding.text not in self.progress.warnings:
+                verdict = "is no longer exact" if kind == Found.DIFFERS else "may not be exact"
+                log.warning(f"this run {verdict}: {finding.text}")
+
+    def ignore(self, names: Iterable[str]) -> None:
+        """What an earlier attempt found under these names is taken back too."""
+        self.ignored.update(names)
+        known = self.progress.findings
+        self.progress.findings = [each for each in known if not scopes.covers(self.ignored, each.name)]
 
     def collect(self) -> None:
         """On rank 0, from any thread: take in the other ranks' notes."""
-        for kind, text in self._mailbox.take():
-            self._count_proof(text) if kind == "proof" else self._note(kind, text)
+        for kind, text, name in self._mailbox.take():
+            self._count_proof(text) if kind == "proof" else self.found(Found(kind), text, name)
 
     def looping(self, looping: bool, step: int) -> None:
         """An outermost loop begins or ends."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import operator
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -13,8 +12,8 @@ import torch
 
 from resumer.errors import InputError
 from resumer.training import metrics
-from resumer.training.auditor import Auditor
-from resumer.training.data.base import Source
+from resumer.training.checkpointer.capture import TrainingState
+from resumer.training.data.base import Counting
 from resumer.training.iterators import LoopIterator, OpenLoops
 from resumer.training.loop import Phase
 from resumer.training.state import gradients
@@ -23,13 +22,12 @@ T = TypeVar("T")
 
 
 class Run:
-    """A training run as one rank sees it: its loops, its tracked state and its checkpoints.
+    """A training run as one rank sees it: its loops and its checkpoints.
 
     `resumer.start` makes it. Every rank calls its methods, from the thread that trains.
 
     Example:
         run = resumer.start(seed=0)
-        run.track(model=model, optimizer=optimizer)
         for epoch in run.epochs(10):
             for x, y in run.batches(loader):
                 loss = train_step(x, y)
@@ -40,14 +38,14 @@ class Run:
         self,
         run_id: str,
         folder: Path,
-        auditor: Auditor,
+        state: TrainingState,
         loops: OpenLoops,
         *,
         resumed: bool,
         patches: contextlib.ExitStack,
     ) -> None:
         self._id, self._folder, self._resumed = run_id, folder, resumed
-        self._auditor, self._state, self._patches = auditor, auditor.state, patches
+        self._state, self._patches = state, patches
         self._loops, self._loop = loops, loops.loop
 
     @property
@@ -91,16 +89,15 @@ class Run:
         return self._resumed
 
     def track(self, /, **objects: object) -> None:
-        """Save these objects in every checkpoint, and restore them in place when the loop is entered.
+        """Give objects a name in every checkpoint, for `resumer.load` and `resumer export`.
 
-        Whatever turns out to differ by rank is stored for each rank.
+        What the loop changes is saved without this. A tracked object is saved whole, even if nothing changes it.
 
         Args:
-            objects: By the name to store each under: anything with `state_dict` and `load_state_dict`, a random
-                generator, a tensor, an array, or a container or dataclass of such things and of plain values.
+            objects: Any objects but plain numbers and text, by the name to store each under.
 
         Raises:
-            ResumerError: Something in them cannot be stored, or the call is inside the innermost loop.
+            ResumerError: A tensor in them cannot be stored, or the call is inside the innermost loop.
 
         Example:
             run.track(model=model, optimizer=optimizer, stats={"best": math.inf})
@@ -116,33 +113,30 @@ class Run:
         self._track(objects, per_rank=True)
 
     def track_variables(self, *names: str) -> None:
-        """Save plain variables of the calling function or module in every checkpoint. A restore rebinds them.
+        """As `track`, for plain variables of the calling function or module. A restore rebinds them.
 
         Args:
-            names: Of variables, or of attributes such as "self.tokens". With none: every variable that the
-                loop assigns or changes in place, and reads again later.
+            names: Of variables, or of attributes such as "self.tokens".
 
         Example:
-            best_loss, batch = math.inf, get_batch()
-            run.track_variables()
-            for step in run.steps(1000):
-                ...
+            split_seed = random.SystemRandom().randrange(2**32)
+            run.track_variables("split_seed")
         """
         self._require_outside_iteration(", ".join(map(str, names)) or "every variable")
         self._state.tracked.add_variables(sys._getframe(1), names)
 
     def ignore(self, *names: str) -> None:
-        """Declare that training does not depend on these, so that a resume need not bring them back.
+        """Declare that training does not depend on these, so they are neither saved nor checked.
 
         Args:
             names: As a warning or `resumer status` gives them. A name covers all that is inside it.
 
         Example:
-            run.ignore("running_loss", "model.cache")
+            run.ignore("upload_queue", "model.cache")
         """
         if not all(isinstance(name, str) and name for name in names):
             raise InputError('run.ignore takes names as text, as in run.ignore("running_loss").')
-        self._auditor.ignore(names)
+        self._state.reporter.ignore(names)
 
     def _track(self, objects: dict[str, object], per_rank: bool) -> None:
         self._require_outside_iteration(", ".join(objects))
@@ -156,17 +150,20 @@ class Run:
                 "Track it before the loop, or at the start of every epoch."
             )
 
-    def epochs(self, count: int) -> LoopIterator[int]:
-        """`range(count)`, from the epoch that the run is in. It may hold `batches` and `steps` loops.
+    def epochs(self, count: int | range) -> LoopIterator[int]:
+        """`range(count)`, or the given range, from the epoch that the run is in. It may hold the other loops.
 
         Example:
             for epoch in run.epochs(10):
                 ...
         """
-        return self._loops.epochs(_count("epochs", count))
+        numbers = _range("epochs", count)
+        if numbers.start < 0 or numbers.step < 0:
+            raise InputError(f"run.epochs needs a range that counts up from 0 or more, but got {count!r}.")
+        return self._loops.epochs(numbers)
 
-    def steps(self, count: int) -> LoopIterator[int]:
-        """`range(count)`, from where this loop had got to. For scripts with no loader.
+    def steps(self, count: int | range) -> LoopIterator[int]:
+        """`range(count)`, or the given range, from where this loop had got to. For scripts with no loader.
 
         The run saves and stops between two iterations. A stop leaves the loop by `SystemExit`.
 
@@ -175,7 +172,7 @@ class Run:
                 train_step(*sample_batch())
         """
         self._require_elastic(False)
-        return self._loops.one_pass("steps", Source(_count("steps", count)))
+        return self._loops.one_pass("steps", Counting(_range("steps", count)))
 
     def batches(self, loader: Iterable[Any], *, elastic: bool = False) -> LoopIterator[Any]:
         """One pass over the training data, from where this pass had got to.
@@ -274,7 +271,9 @@ class Run:
             yield found
 
 
-def _count(what: str, count: Any) -> int:
+def _range(what: str, count: Any) -> range:
+    if isinstance(count, range):
+        return count
     if not hasattr(count, "__index__") or count < 0:
-        raise InputError(f"run.{what} needs a whole number, 0 or more, but got {count!r}.")
-    return operator.index(count)
+        raise InputError(f"run.{what} needs a range or a whole number, 0 or more, but got {count!r}.")
+    return range(count)

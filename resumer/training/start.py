@@ -57,7 +57,7 @@ def start(
         keep: How many of the newest checkpoints to keep.
         logical_ranks: A world size that holds on any number of processes.
         resize: What to do about another world size: "refuse" or "inexact".
-        prove: On a stop, train one step more, for the resume to compare with.
+        prove: On a stop, train on up to the next optimizer step, for the resume to compare with.
 
     `run_dir` and the arguments from `every` on serve a script under plain `python`, `torchrun`, `srun` or
     submitit. Under `resumer submit` the job file sets them.

@@ -13,6 +13,7 @@ import torch
 import xxhash
 
 from resumer.checkpoint.format import sharded, tensors
+from resumer.checkpoint.format.encode import GENERATORS
 from resumer.exactness import trace
 from resumer.exactness.trace import TracedStep, TracePlan, Value
 from resumer.ipc.status_page import Slot
@@ -25,7 +26,7 @@ from resumer.training.coordination.vote import SaveRequest
 from resumer.training.data.choose import fingerprint, leaves
 from resumer.training.observer import Observer
 from resumer.training.position import LoopPosition
-from resumer.training.state import adapters, gradients, randomness, untracked
+from resumer.training.state import adapters, gradients, randomness
 
 SAMPLES = 256
 
@@ -61,7 +62,6 @@ class Tracer(Observer):
         self.file = self.state.reporter.attempt.path / f"trace-{self.rank:05}.jsonl"
         self.traced: dict[int, dict[str, dict[str, Value]]] = {}
         self.hooks, self.epoch_batches = contextlib.ExitStack(), plan.epoch_batches
-        self.untracked: dict[str, str] = {}
         self.suspects: dict[str, Any] = {}
 
     def note(self, stage: str, name: str, value: Any) -> None:
@@ -73,8 +73,7 @@ class Tracer(Observer):
             found.update((path, summary(leaf)) for path, leaf in leaves(value, name))
 
     def loop_entered(self) -> None:
-        self.untracked = untracked.stateful(self.state.tracked)
-        self.suspects = untracked.generators(self.state.tracked)
+        self.suspects = self.state.changes.of_class(GENERATORS)
 
     def cuts(self, position: LoopPosition) -> bool:
         if position.step >= self.plan.steps:
@@ -120,7 +119,7 @@ class Tracer(Observer):
                 self.note(kinds.get(type(adapter), "tracked state"), name, adapter.get())
         with self.file.open("a") as file:
             for rank, stages in self.traced.items():
-                file.write(json.dumps(TracedStep(step, rank, stages, self.untracked), default=vars) + "\n")
+                file.write(json.dumps(TracedStep(step, rank, stages), default=vars) + "\n")
         self.traced = {}
         if step == plan.pause_at and self._first_time("pause"):
             submission = self.run.submission()

@@ -2,8 +2,7 @@
 
 import sys
 
-from resumer.exactness import frames, liveness
-from resumer.training import exits, wrapping
+from resumer.cpython import exits, frames, liveness, wrapping
 
 seen = {}
 

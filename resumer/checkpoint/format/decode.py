@@ -38,6 +38,8 @@ def dtype_named(name: str) -> torch.dtype:
 class Decoder:
     def __init__(self, tensors: Mapping[str, torch.Tensor], on_dtensor: OnDTensor) -> None:
         self.tensors, self.on_dtensor = tensors, on_dtensor
+        self.objects: Callable[[Any], list[Any]] = lambda column: [None]
+        """Gives the values of a column of the table of objects."""
 
     def __call__(self, tree: Any, name: str) -> Any:
         try:
@@ -79,6 +81,8 @@ class Decoder:
                 if parameter:
                     return torch.nn.Parameter(tensor, requires_grad)
                 return tensor.detach().requires_grad_(requires_grad)
+            case "object", column:
+                return self.objects(column)[0]
             case "dtensor", [path, description, shard]:
                 return self.on_dtensor(path, description, lambda: self._decode(shard))
             case "sparse", [indices, values, shape, coalesced]:

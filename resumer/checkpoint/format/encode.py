@@ -1,4 +1,4 @@
-"""Python state as JSON trees and named tensors. There is no pickle: a type is known, or it is refused.
+"""Python state as JSON trees and named tensors. There is no pickle: other types go into a table of objects.
 
 In a tree, JSON's scalars and lists stand for themselves. Anything else is `{kind: payload}`.
 """
@@ -8,6 +8,7 @@ from __future__ import annotations
 import base64
 import random
 from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
@@ -20,6 +21,12 @@ from resumer.errors import InputError
 
 FACTORIES = {factory.__name__: factory for factory in (int, float, list, dict, set, str)}
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+
+LONG = 2000
+"""A longer sequence of more than plain values goes into the table of objects, which packs it."""
+
+Fallback = Callable[[Any, str], Any]
+"""Given a value that has no tree of its own, and its path: the tree that stands for it."""
 
 _PLAIN = frozenset({type(None), bool, int, float, str})
 _SEQUENCES: dict[type, str] = {tuple: "tuple", set: "set", frozenset: "frozenset", torch.Size: "size"}
@@ -62,17 +69,28 @@ class State:
     """The DTensors, by the name of their local shard."""
     from_device: set[str] = field(default_factory=set)
     """In a copy of another rank's state: the tensors that are on a device there."""
+    borrowed: set[str] = field(default_factory=set)
+    """Tensors of named objects that the table of objects refers to as well."""
     _seen: dict[object, tuple[str, torch.Tensor]] = field(default_factory=dict)
     """By address. It holds each tensor, or a later one could get the same address and be taken for it."""
+    _fallback: Fallback | None = None
 
-    def add(self, name: str, value: object) -> list[str]:
+    def add(self, name: str, value: object, fallback: Fallback | None = None) -> list[str]:
         """Returns the names of the tensors that the value added."""
         before = len(self.tensors)
         try:
-            self.trees[name] = self._encode(value, name)
+            self.trees[name] = self.encode(value, name, fallback)
         except RecursionError:
             raise InputError(f"{name} holds itself, so it cannot be stored.") from None
-        return list(self.tensors)[before:]
+        return [each for each in list(self.tensors)[before:] if each.partition("/")[0] == name]
+
+    def encode(self, value: object, path: str, fallback: Fallback | None = None) -> Any:
+        """Its tree. Its tensors are added to this state."""
+        outer, self._fallback = self._fallback, fallback
+        try:
+            return self._encode(value, path)
+        finally:
+            self._fallback = outer
 
     def forget_ties(self) -> None:
         """What is added from here on refers to no tensor added before, so it can be read alone."""
@@ -84,6 +102,9 @@ class State:
             return value
         if isinstance(value, torch.Tensor):
             return self._tensor(value, path)
+        is_long = kind in (list, deque, set) and len(value) > LONG
+        if is_long and self._fallback and not set(map(type, value)) <= _PLAIN:
+            return self._fallback(value, path)
         if kind in _MAPPINGS:
             return {_MAPPINGS[kind]: self._pairs(value, path)}
         if kind is list:
@@ -130,7 +151,12 @@ class State:
         if kind in GENERATORS:
             device = value.device.type if kind is torch.Generator else None
             return {"generator": [GENERATORS.index(kind), device, self._encode(generator_state(value), path)]}
-        raise _unstorable(path, f"a {kind.__module__}.{kind.__qualname__}".replace("builtins.", ""))
+        return self._unknown(value, path, f"a {kind.__module__}.{kind.__qualname__}".replace("builtins.", ""))
+
+    def _unknown(self, value: Any, path: str, what: str) -> Any:
+        if self._fallback:
+            return self._fallback(value, path)
+        raise InputError(f"{path} is {what}, which cannot be stored.")
 
     def _tensor(self, value: torch.Tensor, path: str) -> Any:
         kind = type(value)
@@ -143,7 +169,9 @@ class State:
                     f"{path} is a lazy parameter. Run one batch through the model before tracking it."
                 )
             if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-                raise _unstorable(path, f"a {kind.__qualname__}, a kind of tensor with its own storage")
+                return self._unknown(
+                    value, path, f"a {kind.__qualname__}, a kind of tensor with its own storage"
+                )
         tensor = value.detach()
         if tensor.is_sparse:
             parts = [
@@ -152,7 +180,9 @@ class State:
             ]
             return {"sparse": [*parts, list(tensor.shape), tensor.is_coalesced()]}
         if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta or tensor.is_nested:
-            raise _unstorable(path, "a tensor that is quantized, nested, compressed or on the meta device")
+            return self._unknown(
+                value, path, "a tensor that is quantized, nested, compressed or on the meta device"
+            )
         if tensor.is_conj() or tensor.is_neg():
             tensor = tensor.resolve_conj().resolve_neg()
         order = None
@@ -169,16 +199,11 @@ class State:
         """Tied tensors are stored once."""
         identity = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.device)
         if identity[0] and identity in self._seen:
-            return self._seen[identity][0]
+            name = self._seen[identity][0]
+            if path.startswith(".") and not name.startswith("."):
+                self.borrowed.add(name)
+            return name
         name = f"{path}#{len(self.tensors)}" if path in self.tensors else path
         self._seen[identity] = (name, tensor)
         self.tensors[name] = tensor
         return name
-
-
-def _unstorable(path: str, what: str) -> InputError:
-    return InputError(
-        f"{path} is {what}, which cannot be stored without pickle.\n"
-        "Use numbers, text, paths, tensors, arrays, generators and plain containers of them, or track an "
-        "object whose state_dict() returns those."
-    )

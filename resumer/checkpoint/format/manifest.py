@@ -13,8 +13,9 @@ import xxhash
 from resumer.checkpoint.format.held import Folder, HeldFolder, open_in
 from resumer.errors import Damaged, Refused
 from resumer.rundir import files, typed
+from resumer.rundir.findings import Finding, migrated
 
-FORMAT = 2
+FORMAT = 3
 NAME = "manifest.json"
 
 
@@ -57,11 +58,9 @@ class Manifest:
     started_with: dict[str, Any] = field(default_factory=dict)
     values: dict[str, float] = field(default_factory=dict)
     """The last logged values."""
-    inexact: list[str] = field(default_factory=list)
-    unrestored: list[str] = field(default_factory=list)
-    changes: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
     audit: dict[str, Any] = field(default_factory=dict)
-    """Digests of the script's variables and inputs. They differ from run to run, which the rank files do not."""
+    """Digests of the script's set-up and inputs."""
     platform: dict[str, list[tuple[str, int]]] = field(default_factory=dict)
     """What the ranks computed on. For each fact: its values in the order of ranks, each with how many had it."""
     keep_best: str | None = None
@@ -97,7 +96,7 @@ def seal(body: dict[str, Any]) -> str:
 
 
 def text_of(manifest: Manifest) -> str:
-    return seal({**vars(manifest), "files": [vars(entry) for entry in manifest.files]})
+    return seal(json.loads(typed.dumps(manifest)))
 
 
 def write(folder: Path, manifest: Manifest) -> None:
@@ -121,7 +120,7 @@ def read(folder: Folder) -> Manifest:
         raise Refused(
             f"{folder} has format {body['format']}, and this resumer reads up to {FORMAT}. Upgrade it."
         )
-    manifest = typed.build(Manifest, body, NAME)
+    manifest = typed.build(Manifest, migrated(body), NAME)
     names = {entry.name for entry in manifest.files}
     for entry in manifest.files:
         known = entry.name in (file_name(entry.rank), file_name(entry.rank, frozen=True))

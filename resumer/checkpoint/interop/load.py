@@ -11,6 +11,7 @@ import torch
 
 from resumer.checkpoint import check, retention
 from resumer.checkpoint.format import manifest, sharded
+from resumer.checkpoint.format.columns import OBJECTS, Table
 from resumer.checkpoint.format.decode import Decoder
 from resumer.checkpoint.format.held import Folder
 from resumer.checkpoint.reader import Checkpoint
@@ -24,7 +25,7 @@ LAYOUT = ".layout"
 def load(
     path: str | os.PathLike[str], *, step: int | Literal["best"] | None = None, rank: int = 0
 ) -> dict[str, Any]:
-    """Read the tracked state in a checkpoint onto the CPU. Needs no process group, and checks every byte.
+    """Read the named state in a checkpoint onto the CPU. Needs no process group, and checks every byte.
 
     Args:
         path: A run directory, or one checkpoint's folder.
@@ -32,7 +33,7 @@ def load(
         rank: Whose value to give for state that differs by rank. Sharded tensors are joined.
 
     Returns:
-        Each object's state, by the name that it was tracked under.
+        Each object's state, by the name that it was tracked under, or else that of its variable.
 
     Raises:
         ResumerError: There is no such checkpoint, or it is damaged.
@@ -69,6 +70,8 @@ def read(checkpoint: Checkpoint, rank: int = 0, only: str | None = None) -> dict
         index = checkpoint.shared().under(checkpoint.own(rank))
         joiner = Joiner(checkpoint)
         decode = Decoder(checkpoint.on_demand(index), lambda path, *_: joiner.join(path))
+        if OBJECTS in index.trees:
+            decode.objects = Table(index.trees[OBJECTS], lambda tree: decode(tree, OBJECTS)).values
         wanted = (name for name in index.trees if not name.startswith(".") and only in (None, name))
         return {name: decode(index.trees[name], name) for name in wanted}
     except Damaged as error:

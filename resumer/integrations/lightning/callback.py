@@ -29,7 +29,6 @@ from resumer.training.run import Run
 from resumer.training.state import randomness
 
 _KEY = "resumer_random_states"
-_ADVICE = "Save it in the module's on_save_checkpoint and on_load_checkpoint, or in a callback's state_dict"
 _FITS = itertools.count()
 
 
@@ -93,7 +92,11 @@ class Resumer(Callback):
         self.run.track(model=pl_module, _lightning=state, **optimizers)
         owners = (*trainer.callbacks, trainer.datamodule)  # type: ignore[attr-defined]
         others = {type(each).__name__: each for each in owners if each is not None}
-        driver.audit({"model": pl_module, **others}, state.restored, _ADVICE)
+        configs = trainer.lr_scheduler_configs
+        schedulers = {
+            f"scheduler_{n}" if n else "scheduler": each.scheduler for n, each in enumerate(configs)
+        }
+        driver.include({**others, **schedulers})
         if self.run.resumed:  # The run's own checkpoint takes the place of any ckpt_path.
             for loop in (fit_loop, fit_loop.epoch_loop, fit_loop.epoch_loop.val_loop):
                 loop._restarting = False

@@ -72,16 +72,6 @@ class FitState:
             each for each in callbacks if type(each).on_save_checkpoint is not Callback.on_save_checkpoint
         ]
 
-    def restored(self) -> list[Any]:
-        """The script's objects whose attributes may be restored by means of their own."""
-        found = [
-            each for each in self._stateful().values() if each is not self.rows and each.state_dict()
-        ] + self._with_hooks()
-        found += [each for each in self.module.modules() if isinstance(each, Metric)]
-        return found + [self.module] * (
-            type(self.module).on_save_checkpoint is not LightningModule.on_save_checkpoint
-        )
-
     def _reloading(self) -> list[tuple[Any, str]]:
         return [
             (self.trainer.fit_loop, "_last_train_dl_reload_epoch"),

@@ -21,14 +21,14 @@ class Checkpointer(Protocol):
 
     @property
     def script_saw_stop(self) -> bool:
-        """Whether a stop signal has reached a handler of the script's own."""
+        """Whether a stop signal has reached a handler of the script's own, or the stop is saved already."""
 
     # Restoring
 
     def enter(self, position: LoopPosition, saved: LoopPosition | None) -> None:
         """Collective. An outermost loop begins. `saved` is given if the checkpoint was made in this one."""
 
-    def begin_epoch(self) -> None:
+    def begin_epoch(self, *, may_have_passes: bool) -> None:
         """The script's code at the start of an epoch is about to run."""
 
     def begin_pass(self, position: LoopPosition, source: Source) -> None:
@@ -49,6 +49,12 @@ class Checkpointer(Protocol):
         """Vote, and save if the ranks agree to. Returns whether training goes on."""
 
     def begin_iteration(self) -> None: ...
+
+    def optimizer_stepped(self, position: LoopPosition) -> None:
+        """It ends the process by `SystemExit` if that was the step for the proof."""
+
+    def iteration_ended(self, position: LoopPosition) -> None:
+        """As `optimizer_stepped`."""
 
     def leave_iteration(self) -> bool:
         """The iteration is left early. Returns whether an optimizer has stepped in it. Never waits."""

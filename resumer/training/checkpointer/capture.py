@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from resumer.checkpoint.format.encode import State
 from resumer.checkpoint.interop.load import LAYOUT
+from resumer.errors import InputError
 from resumer.patches.worker_seeds import Draws
+from resumer.rundir.findings import Found
 from resumer.training.checkpointer import garbage
 from resumer.training.checkpointer.best import Best
 from resumer.training.checkpointer.saver import Capture
 from resumer.training.coordination.group import Group
+from resumer.training.data import base, stages
 from resumer.training.data.base import Context, Source, Workers
 from resumer.training.data.choose import source_for
 from resumer.training.data.stream import Streams
@@ -22,15 +27,15 @@ from resumer.training.reduction.logical_ranks import LogicalRanks
 from resumer.training.reduction.ordered import Ordered
 from resumer.training.reporter import Reporter
 from resumer.training.state import randomness
+from resumer.training.state.changes.component import Changes
 from resumer.training.state.gradients import Gradients
 from resumer.training.state.hyperparameters import Hyperparameters
-from resumer.training.state.lineage import Lineage
 from resumer.training.state.rnn_dropout import RnnDropout
 
 # resumer's own state in a checkpoint. No tracked name starts with a dot.
 LOOP, LOOPS, DATA, NEXT_BATCH = ".loop", ".loops", ".data", ".next_batch"
 RANDOM, GRADIENTS, METRICS = ".random", ".gradients", ".metrics"
-LINEAGE, STREAMS, WORKERS, BUILT = ".lineage", ".streams", ".workers", ".built"
+STREAMS, WORKERS, BUILT = ".streams", ".workers", ".built"
 
 IGNORED = ".ignored"
 MAX_COPIED_BYTES = 128 * 1024**2
@@ -47,6 +52,7 @@ class TrainingState:
         logical: LogicalRanks | None,
         ordered: Ordered,
         best: Best,
+        changes: Changes,
         *,
         reseed: bool,
         keep_streaming: bool,
@@ -54,7 +60,11 @@ class TrainingState:
         self.group, self.reporter, self.reseed = group, reporter, reseed
         self.ordered, self.best, self.hyperparameters = ordered, best, Hyperparameters(gradients.tracked)
         self.tracked, self.gradients, self.logical = gradients.tracked, gradients, logical
-        self.lineage, self.streams = Lineage(self.tracked), Streams(self.source_for, self.context)
+        self.changes = changes
+        self.streams = Streams(self.source_for, self.context)
+        self.source: Source | None = None
+        """Of the pass that is under way."""
+        changes.stages = self._stages
         self.workers, self.worker_draws = Workers(keep_streaming), Draws(always=reseed)
         self.rnn_dropout = RnnDropout(self.tracked, reporter, reseed=reseed)
 
@@ -66,13 +76,49 @@ class TrainingState:
             self.group.rank, self.group.size, epoch, number, self.tracked.generators(), self.reporter, workers
         )
 
+    def _stages(self) -> list[tuple[Any, bool]]:
+        found = []
+        for source in (self.source, *(stream.source for stream in self.streams.living())):
+            if source and (loader := source.loader) is not None:
+                inside = [
+                    getattr(loader, "dataset", None),
+                    *base.samplers_of(loader),
+                    *stages.find(loader).values(),
+                ]
+                found += [
+                    (loader, source.saves_itself),
+                    *((each, False) for each in inside if each is not None),
+                ]
+        return found
+
+    @contextlib.contextmanager
+    def looking(self) -> Iterator[None]:
+        """The walk meets arbitrary objects, which other threads may be changing. It must never end the run."""
+        try:
+            with garbage.paused():
+                yield
+        except InputError:
+            raise
+        except Exception as error:
+            text = f"the script's variables could not be looked at ({type(error).__name__}: {error})."
+            self.reporter.found(Found.UNCHECKED, text, "variables")
+
+    def capture_objects(self, *, at_end: bool, hash_all: bool) -> State:
+        """The named objects and all changes."""
+        with self.looking():
+            state = State()
+            for each in self.changes.capture(state, at_end=at_end, hash_all=hash_all):
+                self.reporter.found(each.kind, each.text, each.name)
+            return state
+        return self.tracked.capture(self.changes.named().values())
+
     @garbage.paused()
-    def capture(self, position: LoopPosition, source: Source | None) -> Capture:
+    def capture(self, position: LoopPosition, source: Source | None, *, hash_all: bool = True) -> Capture:
         """`source` is None at the end of a loop. Otherwise its next batch is fetched before this is saved."""
         began, tracked, rank = time.monotonic(), self.tracked, self.group.rank
         self.reporter.flush(wait=True)
-        common = tracked.capture(tracked.common.values())
-        own = self.logical.capture() if self.logical else {rank: tracked.capture(tracked.per_rank.values())}
+        common = self.capture_objects(at_end=source is None, hash_all=hash_all)
+        own = self.logical.capture() if self.logical else {rank: State()}
         if source and source.loader is not None:
             _copy_what_a_fetch_may_change([common, *own.values()])
         common.forget_ties()
@@ -80,7 +126,6 @@ class TrainingState:
             common.add(name, tree)
         common.add(LAYOUT, tracked.layout())
         common.add(GRADIENTS, self.gradients.get())
-        common.add(LINEAGE, self.lineage.get(in_pass=source is not None and position.iteration is not None))
         common.add(BUILT, self.hyperparameters.get())
         common.add(IGNORED, self.hyperparameters.ignored())
         common.add(WORKERS, {"history": sorted(self.workers.with_history), "drawn": self.worker_draws.get()})
@@ -91,7 +136,9 @@ class TrainingState:
         if 0 in own:
             own[0].add(METRICS, self.reporter.metrics.get())
         self.reporter.progress.blocked_seconds += time.monotonic() - began
-        return Capture(position.step, common, own)
+        return Capture(
+            position.step, common, own, changed_late=bool if hash_all else self.changes.changed_late()
+        )
 
     def give_own_stream(self, step: int) -> None:
         """Seed this rank apart from the others. With logical ranks, every process gets the same stream."""
@@ -101,7 +148,7 @@ class TrainingState:
 
 
 def _copy_what_a_fetch_may_change(states: list[State]) -> None:
-    """A dataset may count its samples in a tracked tensor. If one is too large to copy, the audit would name it."""
+    """A dataset may count its samples in a tensor."""
     room = MAX_COPIED_BYTES
     for state in states:
         for name, tensor in state.tensors.items():

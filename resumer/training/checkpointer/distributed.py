@@ -8,13 +8,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from torch.optim.lr_scheduler import LRScheduler
+
 from resumer.checkpoint import check
 from resumer.checkpoint.format import manifest as manifests
 from resumer.checkpoint.format.encode import State
 from resumer.checkpoint.format.held import HeldFolder
 from resumer.checkpoint.reader import Checkpoint
 from resumer.errors import Damaged, ResumerError
-from resumer.exactness.describe import Description
 from resumer.ipc.status_page import Slot
 from resumer.patches.stop_signals import StopFlag
 from resumer.rundir.enums import Tier
@@ -32,6 +33,7 @@ from resumer.training.data.base import END, Source
 from resumer.training.data.choose import fingerprint
 from resumer.training.position import LoopPosition
 from resumer.training.prover import Prover
+from resumer.training.state.changes.component import EPOCH, PASS
 
 ARRIVE_SECONDS = 120.0
 """How long a rank that has left the loop by itself waits for the others."""
@@ -44,7 +46,6 @@ class _Ballot:
     request: SaveRequest = SaveRequest.NONE
     mid_accumulation: bool = False
     capture: Capture | None = None
-    description: Description | None = None
 
 
 class DistributedCheckpointer:
@@ -75,7 +76,7 @@ class DistributedCheckpointer:
         self._poll, self._vote = poll, Vote(self.group)
         self._ends, self._meetings = Barrier(self.group, "ended"), 0
         self._ballot = _Ballot()
-        self._last_step = LastStep(saves.settings, self.reporter, self._vote)
+        self._last_step = LastStep(saves.settings, self.reporter, self.group)
         self._owes_vote = self._entered = False
         self._expected_batch: list[int | None] = []
         self.reporter.live = restore is None
@@ -83,7 +84,7 @@ class DistributedCheckpointer:
 
     @property
     def script_saw_stop(self) -> bool:
-        return self.stop.seen_by_script
+        return self.stop.seen_by_script or self._last_step.under_way
 
     # Restoring
 
@@ -91,23 +92,29 @@ class DistributedCheckpointer:
         tracked, first = self.state.tracked, not self._entered
         from_memory = first and self.reporter.progress.tier == Tier.MEMORY
         self._entered, self.unsaved = True, saved is None or from_memory
-        self.state.lineage.note("loop")
-        self.state.hyperparameters.note(self.auditor.restored_too())
+        self._note_loop()
         if first:
             self.auditor.loop_entered()
             self._record_platform()
         self.state.rnn_dropout.loop_entered(resuming=self.restore is not None)
+        if self.restore:
+            self.auditor.compare_inputs(self.restore.manifest)
         if self.restore and (not saved or saved.iteration is None):
-            self._complete_restore("loop", None)
+            self._complete_restore()
         elif self.restore and saved and saved.epoch is not None:
-            self.restore.load_tracked(
-                "loop", last=False
-            )  # The code at the start of the epoch may read the state.
+            self.restore.objects.put(EPOCH)
         elif first and not self.restore:
             self.saves.saver.note_frozen(tracked.capture(tracked.common.values()))
             self.state.give_own_stream(position.step)
         if first:
             self.saves.start_clocks(position.step, from_memory=from_memory)
+
+    def _note_loop(self) -> None:
+        state = self.state
+        state.source = None
+        with state.looking():
+            state.changes.enter()
+        state.hyperparameters.note(state.changes.of_class(LRScheduler).values())
 
     def _record_platform(self) -> None:
         """Now that the script has set its precision switches."""
@@ -118,41 +125,45 @@ class DistributedCheckpointer:
         for text in platform.differences(self.restore.manifest.platform, now) if self.restore else ():
             self.reporter.inexact(f"at step {self.first_step}, {text}")
 
-    def begin_epoch(self) -> None:
-        self.state.lineage.note_epoch()
+    def begin_epoch(self, *, may_have_passes: bool) -> None:
+        self.state.source = None
+        self._note(EPOCH, wanted=may_have_passes)
+
+    def _note(self, moment: str, *, wanted: bool = True) -> None:
+        self.state.changes.forget(moment)
+        if wanted and not self._last_step.under_way:
+            with self.state.looking():
+                self.state.changes.note(moment)
 
     def begin_pass(self, position: LoopPosition, source: Source) -> None:
         self._align(position)
         state, restore = self.state, self.restore
-        state.lineage.note("pass")
+        state.source = source
+        if state.logical:
+            state.logical.check()
+        self._note(PASS)
         data = restore.own(DATA) if restore else None
         if restore and data:
             self.group.together(lambda: restore.require_same_data(data["signature"], source.signature))
         if restore and (source.loader is not None or state.streams.living()):
-            restore.load_tracked("pass", last=False)  # Samplers and workers may read the state.
+            restore.objects.put(PASS)
+            self._note(PASS)
         epoch = position.passes - 1 if position.epoch is None else position.epoch
         context = state.context(epoch, position.passes, state.workers)
         begin = functools.partial(source.begin, context, position.iteration or 0, data)
         if restore:
-            self.group.together(begin)  # A stop during any rank's replay ends it for all.
+            self._expected_batch = [restore.next_batch(source.signature)]
+            self._complete_restore(begin)
         else:
             begin()
         State().add("the loader's state", source.position())  # What cannot be stored is refused now.
-        if restore:
-            self._expected_batch = [restore.next_batch(source.signature)]
-            self._complete_restore("pass", source.loader)
 
-    def _complete_restore(self, moment: str, loader: object) -> None:
-        restore, self.restore = self.restore, None
+    def _complete_restore(self, position_data: Callable[[], None] = lambda: None) -> None:
+        restore = self.restore
         assert restore is not None
-        self.group.together(restore.load_streams)
-        live, fingerprints = restore.load_tracked(moment, last=True)
-        self.group.together(restore.require_same_names)
-        self.saves.saver.note_frozen(live, fingerprints)
-        restore.load_ours(live)
+        self.saves.saver.note_frozen(*restore.complete(position_data))
+        self.restore = None
         restore.load_metrics()
-        self.auditor.compare_inputs(restore.manifest)
-        self.auditor.compare(restore.manifest, loader, at_end=restore.own(DATA) is None)
         restore.settle_hyperparameters()
         if isinstance(folder := restore.loader.checkpoint.folder, HeldFolder):
             folder.close()  # Left to the garbage collector, it could stay as a third generation.
@@ -178,11 +189,8 @@ class DistributedCheckpointer:
             return None
         loader = Loader(Checkpoint(folder, manifest, beat), group)
         restore = Restore(loader, self.state, run, ["tracked"])
-        self.state.lineage.note("loop")
-        self.state.hyperparameters.note(self.auditor.restored_too())
-        group.together(restore.load_streams)
-        restore.load_ours(restore.load_tracked("loop", last=True)[0])
-        self.auditor.compare(manifest, None, at_end=True)
+        self._note_loop()
+        restore.complete()
         return restore.position()
 
     # Boundaries
@@ -191,7 +199,23 @@ class DistributedCheckpointer:
         self.unsaved, self.state.gradients.stepped = True, False
         self.state.rnn_dropout.begin_iteration()
 
+    def optimizer_stepped(self, position: LoopPosition) -> None:
+        if not self.restore:
+            self.prover.stepped(position)
+        if self._last_step.under_way:
+            self._last_step.end()
+
+    def iteration_ended(self, position: LoopPosition) -> None:
+        if self._last_step.must_end:
+            self._last_step.give_up()
+        self.prover.iteration_ended(position)
+        if self._last_step.under_way and not self.prover.waiting:
+            self._last_step.end()
+
     def leave_iteration(self) -> bool:
+        if self._last_step.under_way:
+            self._last_step.must_end = True
+            return False
         self._owes_vote = True
         return self.state.gradients.stepped
 
@@ -207,12 +231,9 @@ class DistributedCheckpointer:
     def before_fetch(self, position: LoopPosition, source: Source) -> bool:
         if self.state.logical:
             self.state.logical.require_played()
-        self.prover.at_boundary(position)
         if self._last_step.under_way:
-            self._ballot = _Ballot(SaveRequest.STOP)
-            done = not self.prover.waiting or position.iteration == source.length
-            return not self._last_step.ends(position, done=done) or self._stopped(position)
-        self.auditor.at_boundary(position, source.loader)
+            return True
+        self.auditor.at_boundary()
         vote, policy = self._vote, self.saves.policy
         self.stop.rearm()
         vote.collect()
@@ -234,12 +255,17 @@ class DistributedCheckpointer:
         if wanted and not (gradients := self.state.gradients).out_of_sight():
             ballot.mid_accumulation = policy.can_wait(wanted, time.monotonic()) and gradients.accumulating()
             if not ballot.mid_accumulation or wanted & SaveRequest.NOW:
-                began, capture = time.monotonic(), self.state.capture(position, source)
-                ballot.description = self.auditor.describe(source.loader, at_end=False)
+                began, is_routine = (
+                    time.monotonic(),
+                    wanted & ~(SaveRequest.SAVE | SaveRequest.MEMORY) == SaveRequest.NONE,
+                )
+                capture = self.state.capture(position, source, hash_all=not is_routine)
                 ballot.capture = replace(capture, seconds=time.monotonic() - began)
         return True
 
     def after_fetch(self, position: LoopPosition, batch: Any) -> bool:
+        if self._last_step.under_way:
+            return batch is not END or self._last_step.give_up()
         ballot, self._ballot = self._ballot, _Ballot()
         if self._expected_batch:
             self._check_batch(batch, self._expected_batch.pop(), position.step)
@@ -251,23 +277,23 @@ class DistributedCheckpointer:
             return True
         next(iter(ballot.capture.own.values())).add(NEXT_BATCH, fingerprint(batch))
         if agreed == SaveRequest.MEMORY:
-            self.saves.save_to_memory(self._audited(ballot.capture, ballot.description))
+            self.saves.save_to_memory(self._audited(ballot.capture))
             return True
         unsaved, self.unsaved, self.asked = self.unsaved, False, SaveRequest.NONE
         if agreed & SaveRequest.STOP and not (unsaved or agreed & SaveRequest.NOW):
             return self._stopped(position)
-        capture = self._audited(ballot.capture, ballot.description)
+        capture = self._audited(ballot.capture)
         if not agreed & SaveRequest.STOP:
             (self.saves.save_or_raise if agreed & SaveRequest.WAIT else self.saves.save_periodic)(capture)
             return True
         result = self.saves.save(capture, background=False)  # If it fails, the checkpoint before it serves.
-        return (bool(result and result.folder) and self._last_step.begins(position)) or self._stopped(
+        return (bool(result and result.folder) and self._last_step.begins(position.step)) or self._stopped(
             position
         )
 
-    def _audited(self, capture: Capture, description: Description | None) -> Capture:
-        self.prover.saved(capture.step)
-        return replace(capture, audit=self.auditor.record(description))
+    def _audited(self, capture: Capture) -> Capture:
+        self.prover.waiting = True
+        return replace(capture, audit=self.auditor.record())
 
     def _stopped(self, position: LoopPosition) -> bool:
         self.reporter.tell(f"stopped at step {position.step}", "stopped", step=position.step)
@@ -284,6 +310,9 @@ class DistributedCheckpointer:
     # The end of a loop
 
     def finish(self, position: LoopPosition, *, patient: bool, explicit: bool) -> Verdict:
+        if self._last_step.under_way:
+            self._last_step.give_up()
+        self.state.source = None
         self._cast_last_vote()
         self.saves.saver.wait()  # Its thread needs the store, which a meeting holds.
         verdict, deadline = Verdict.LATE, time.monotonic() + self.group.patience
@@ -298,12 +327,10 @@ class DistributedCheckpointer:
         if verdict is Verdict.MET:
             self._align(position)
             if self.group.maximum([self.unsaved or explicit or bool(self.asked)])[0]:
-                description = self.auditor.describe(None, at_end=True)
-                self.saves.save_or_raise(self._audited(self.state.capture(position, None), description))
+                self.saves.save_or_raise(self._audited(self.state.capture(position, None)))
             self.saves.settle()
             self.unsaved, self.asked = False, SaveRequest.NONE
             self._vote.pending &= SaveRequest.STOP
-            self._last_step.cancel()
             self.state.best.take(position.step)
             self.state.best.loop_ended()
         return verdict

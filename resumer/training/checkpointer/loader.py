@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +48,7 @@ class Loader:
         else:
             one_disk = group.nodes == 1
         self.over_network = group.size > 1 and not one_disk
-        with self._reading():
+        with self.reading():
             shared = group.on_first(checkpoint.shared) if self.over_network else checkpoint.shared()
             self.index = shared.under(checkpoint.own(self.home))
         self._shared = shared
@@ -56,7 +56,7 @@ class Loader:
             Spread(group, f"restore/{checkpoint.folder.name}/{next(_SERIAL)}") if self.over_network else None
         )
 
-    def _reading(self) -> contextlib.AbstractContextManager[None]:
+    def reading(self) -> contextlib.AbstractContextManager[None]:
         return (
             self._unchecked.reading(self.checkpoint.folder.name)
             if self._unchecked
@@ -72,7 +72,7 @@ class Loader:
 
     def small(self, name: str, rank: int | None = None) -> Any:
         """One object, read by this process alone."""
-        with self._reading():
+        with self.reading():
             index = self.index if rank is None else self.checkpoint.own(rank)
             return Decoder(self.checkpoint.on_demand(index, self._device()), _no_dtensor)(
                 index.trees[name], name
@@ -84,31 +84,41 @@ class Loader:
         Across machines a process has not opened the others' files, and hashing is cheaper than that.
         """
         stored, known = self.index.tensors, {}
-        with self._reading():
+        with self.reading():
             for name, tensor in live.tensors.items():
                 if tensor.is_cpu and name in stored and not self.resized and not self.over_network:
                     blocks = (self.checkpoint.blocks(stored[name], *part)[1] for part in stored[name].parts)
                     known[name] = [block.checksum for block in itertools.chain.from_iterable(blocks)]
         return known | tensors.fingerprint_all({n: t for n, t in live.tensors.items() if n not in known})
 
-    def load(self, live: State, wanted: Callable[[str], bool], only: bool = False) -> dict[str, Any]:
-        """Collective. All objects whose name is `wanted`.
-
-        One tracked object may refer to another's tensors, so all of those are read. With `only`, the other
-        objects are known to be restored already, and their live tensors serve.
-        """
+    def read(self, names: Collection[str], live: State) -> dict[str, torch.Tensor]:
+        """Collective. The tensors of these names. Those that are writable in `live` are filled in place."""
         if self._unchecked:
             self._unchecked.stop_reading_ahead()
-        with self._reading():
-            return self._load(live, wanted, only)
+        with self.reading():
+            return self._read(names, live)
 
-    def _load(self, live: State, wanted: Callable[[str], bool], only: bool) -> dict[str, Any]:
+    def on_demand(self) -> Mapping[str, torch.Tensor]:
+        """Each tensor is read when it is asked for, by this process alone."""
+        return self.checkpoint.on_demand(self.index, self._device())
+
+    def decoder(self, found: Mapping[str, torch.Tensor], live: State) -> Decoder:
+        return Decoder(found, self._dtensor_maker(live))
+
+    def names(self, wanted: Callable[[str], bool]) -> set[str]:
+        """Of the tensors of the objects that are wanted."""
+        return {name for name in self.index.tensors if wanted(name.partition("/")[0])}
+
+    def load(self, name: str, live: State) -> Any:
+        """Collective. One object that refers to no other's tensors."""
+        return self.decoder(self.read(self.names(name.__eq__), live), live)(self.index.trees[name], name)
+
+    def _read(self, names: Collection[str], live: State) -> dict[str, torch.Tensor]:
         index = self.index
         sharded_anew = _paths_of_shards(index) if self.resized else set()
         targets, usual = {}, self._device()
         for name, stored in index.tensors.items():
-            needed = wanted(name.partition("/")[0]) or not (only or name.startswith("."))
-            if needed and name not in sharded_anew:
+            if name in names and name not in sharded_anew:
                 twin = live.tensors.get(name)
                 device = HOST if stored.on_cpu else usual if twin is None or twin.is_cpu else twin.device
                 tensor = live.tensors.get(name) if name in live.writable else None
@@ -116,12 +126,12 @@ class Loader:
                     tensor = tensors.allocate(stored.shape, stored.dtype, device)
                 targets[name] = (stored, tensor)
         passed_on = [name for name in self._shared.tensors if name in targets] if self.over_network else []
-        if self._spread:
+        if self._spread and self.group.same(xxhash.xxh3_64_intdigest(repr(passed_on).encode())):
             self._share([targets[name] for name in passed_on], self._spread)
+        else:
+            passed_on = []
         self.checkpoint.fill([targets[name] for name in targets.keys() - set(passed_on)])
-        filled = {name: tensor for name, (_, tensor) in targets.items()}
-        decode = Decoder(live.tensors | filled if only else filled, self._dtensor_maker(live))
-        return {name: decode(tree, name) for name, tree in index.trees.items() if wanted(name)}
+        return {name: tensor for name, (_, tensor) in targets.items()}
 
     def _share(self, targets: list[Target], spread: Spread) -> None:
         """Each process reads its own files, and sends them to the others."""
@@ -158,15 +168,17 @@ class Loader:
     def _dtensor_maker(self, live: State) -> Callable[..., Any]:
         by_layout = {sharded.layout(each): each for each in live.distributed.values()}
         joiner = Joiner(self.checkpoint)
-        twins: dict[tuple[Any, ...], Any] = {}
+        saved = sharded.nodes(list(self.index.trees.values())) if self.resized else ()
+        twins = {_form(each[1]): live.distributed[each[0]] for each in saved if each[0] in live.distributed}
 
         def make(path: str, description: dict[str, Any], shard: Callable[[], torch.Tensor]) -> Any:
             if not self.resized and description["layout"] in by_layout:
                 return sharded.like(by_layout[description["layout"]], shard(), description)
             # An optimizer's state is laid out as the parameter is that had the same shape and layout.
-            form = (description["layout"], *description["shape"])
-            if self.resized and (model := live.distributed.get(path, twins.get(form))) is not None:
-                twins[form] = model
+            if (
+                self.resized
+                and (model := live.distributed.get(path, twins.get(_form(description)))) is not None
+            ):
                 return sharded.cut_like(model, joiner.join(path))
             raise Refused(
                 f"{path} was saved sharded as {description['layout']}, and nothing tracked is sharded that way now.\n"
@@ -174,6 +186,10 @@ class Loader:
             )
 
         return make
+
+
+def _form(description: dict[str, Any]) -> tuple[Any, ...]:
+    return description["layout"], *description["shape"]
 
 
 def _no_dtensor(path: str, *_: object) -> None:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from resumer.checkpoint.format import tensors
+from resumer.checkpoint import plan
+from resumer.checkpoint.format.columns import OBJECTS
 from resumer.checkpoint.format.encode import State
 from resumer.errors import Refused
+from resumer.rundir import findings
+from resumer.rundir.findings import Found
 from resumer.rundir.layout import RunDir
 from resumer.training.checkpointer import garbage, replicas, select
 from resumer.training.checkpointer.capture import (
@@ -15,7 +19,6 @@ from resumer.training.checkpointer.capture import (
     DATA,
     GRADIENTS,
     IGNORED,
-    LINEAGE,
     LOOP,
     LOOPS,
     METRICS,
@@ -26,26 +29,22 @@ from resumer.training.checkpointer.capture import (
     TrainingState,
 )
 from resumer.training.checkpointer.loader import Loader
-from resumer.training.extensions import is_a
+from resumer.training.checkpointer.objects import Objects
 from resumer.training.position import LoopPosition
-from resumer.training.state import adapters
-from resumer.training.state.base import Guide
+from resumer.training.state import adapters, variables
+from resumer.training.state.changes import contents
+from resumer.training.state.changes.baseline import name_of_slot
+from resumer.training.state.changes.component import SETUP
+from resumer.training.state.changes.index import is_atom
 
 
 class Restore:
-    """The restore of one checkpoint on one rank. Its methods are collective.
-
-    `load_tracked` is called on entering the loop, and again before and after the data is brought to the saved
-    iteration. In between, the code at the start of the epoch runs for a second time, and so may a sampler's. The
-    later calls undo whatever that did to tracked state, and read only the objects that it changed.
-    """
+    """The restore of one checkpoint on one rank. Its methods are collective."""
 
     def __init__(self, loader: Loader, state: TrainingState, run: RunDir, allow_changes: list[str]) -> None:
         self.loader, self.state, self.manifest = loader, state, loader.checkpoint.manifest
         self._run, self._allow_changes = run, allow_changes
         self._group, self._reporter, self._tracked = state.group, state.reporter, state.tracked
-        self._loaded: dict[str, int] | None = None
-        self._incomplete: set[str] = set()
         self._imported = bool(self.manifest.started_with.get("imported"))
 
     def position(self) -> LoopPosition | None:
@@ -57,30 +56,44 @@ class Restore:
         """One of resumer's own records, or None."""
         return self.loader.small(name) if name in self.loader.index.trees else None
 
-    @garbage.paused()
-    def load_tracked(self, moment: str, *, last: bool) -> tuple[State, replicas.Fingerprints | None]:
-        """`moment` is "loop" or "pass". Returns the live state, and its fingerprints if they are known."""
-        tracked, group, chosen = self._tracked, self._group, self._chosen()
-        guide = self.state.lineage.guide(self.own(LINEAGE), moment, last=last)
-        for part in tracked.parts() if guide.changed is not None else ():
-            part.restructure(guide)
-        live = tracked.capture(chosen.values())
-        fingerprints, names = None, set(chosen)
-        if self._loaded is not None:
-            now = replicas.digests(live, fingerprints := tensors.fingerprint_all(live.tensors))
-            keys = {key for key, _ in now.items() ^ self._loaded.items()} | self._incomplete
-            changed = {key.removeprefix("tree ").partition("/")[0] for key in keys}
-            names = set().union(*group.gather_any(changed or None))
-        if group.maximum([bool(names)])[0]:
-            again = self._loaded is not None
-            held = (path for each in chosen.values() for path, _ in each.holdings())
-            live.writable -= {path for path in held if guide.was_replaced(path)}
-            values = group.together(lambda: self.loader.load(live, names.__contains__, only=again))
-            group.together(lambda: self._set(values, chosen, guide))
-            live = tracked.capture(chosen.values())
-            fingerprints = None if last else self.loader.fingerprints(live)
-        self._loaded = None if last else replicas.digests(live, fingerprints or {})
-        self._incomplete = guide.incomplete
+    @functools.cached_property
+    def objects(self) -> Objects:
+        """Do not use it before the loop is entered."""
+        return Objects(
+            self.loader, self.state, at_end=self.own(DATA) is None, is_set_up_anew=self._is_set_up_anew()
+        )
+
+    def _is_set_up_anew(self) -> bool:
+        """Whether the script has a reason to build other things than before."""
+        return (
+            self._has_new_inputs() or self.manifest.processes != self._group.size or not self.manifest.attempt
+        )
+
+    def _has_new_inputs(self) -> bool:
+        return self._reporter.progress.changes != findings.texts(self.manifest.findings, Found.CHANGED)
+
+    def complete(
+        self, position_data: Callable[[], None] = lambda: None
+    ) -> tuple[State, replicas.Fingerprints | None]:
+        """Returns the live state of the named objects, and its fingerprints if they are known."""
+        stages = self.state.changes.stages
+        before = {id(stage): dict(contents.attributes(stage)) for stage, _ in stages()}
+        self._group.together(position_data)  # A stop during any rank's replay ends it for all.
+        self._group.together(self.load_streams)
+        # An iterator that is under way may hold these too, so they must stay the objects that they are.
+        in_use = [
+            (stage, name, value)
+            for stage, saves_itself in stages()
+            for name, value in contents.attributes(stage).items()
+            if value is not before.get(id(stage), {}).get(name, value if id(stage) not in before else None)
+            and (saves_itself or not is_atom(value))
+        ]
+        live, fingerprints = self.objects.put(None)
+        for each in in_use:
+            contents.set_attribute(*each)
+        self._group.together(self.require_same_names)
+        self.load_ours(live)
+        self._compare()
         return live, fingerprints
 
     def load_streams(self) -> None:
@@ -95,10 +108,10 @@ class Restore:
 
     @garbage.paused()
     def load_ours(self, live: State) -> None:
-        """Gradients, random generators and logical ranks. Call after the last `load_tracked`."""
+        """Gradients, random generators and logical ranks."""
         loader, state = self.loader, self.state
         if GRADIENTS in loader.index.trees:
-            state.gradients.set(loader.load(live, GRADIENTS.__eq__, only=True)[GRADIENTS])
+            state.gradients.set(loader.load(GRADIENTS, live))
         if RANDOM not in loader.index.trees or (loader.resized and self._group.rank != loader.home):
             state.give_own_stream(self.manifest.step)
         else:
@@ -122,7 +135,7 @@ class Restore:
         # A fork takes the values that are new in it, and not those that its parent has ignored.
         ignored = {} if allowed else self.own(IGNORED) or {}
         apply = allowed or (origin is not None and origin.changed)
-        if saved is None and (self._imported or reporter.progress.changes == self.manifest.changes):
+        if saved is None and (self._imported or not self._has_new_inputs()):
             return
         for change, applied in self.state.hyperparameters.settle(saved, ignored, apply=apply).items():
             if applied:
@@ -137,31 +150,51 @@ class Restore:
             self._reporter.metrics.set(metrics)
         self._reporter.live = True
 
-    def _chosen(self) -> dict[str, adapters.Adapter]:
-        return self._tracked.common if self.state.logical else self._tracked.all
-
-    def _set(self, values: Mapping[str, Any], chosen: Mapping[str, adapters.Adapter], guide: Guide) -> None:
-        first = (adapters.Model, adapters.Optimizer)
-        for name in sorted(
-            values.keys() & chosen.keys(), key=lambda n: (not isinstance(chosen[n], first), n)
-        ):
-            adapter, value = chosen[name], values[name]
-            if self._imported and isinstance(adapter, adapters.Optimizer):
-                value = adapters.by_number(name, value, self._tracked.layout()["optimizers"][name])
-            if self.loader.resized and is_a(adapter.target, "ZeroRedundancyOptimizer"):
-                raise Refused(
-                    f"{name} is split by rank, and cannot be resized. Go back to the old world size."
-                )
-            adapter.restore(value, guide)
-
     # Checks
 
-    def require_same_names(self) -> None:
-        saved, now = (
-            {name for name in self.loader.index.trees if not name.startswith(".")},
-            set(self._chosen()),
+    def _compare(self) -> None:
+        """What the loop has not changed is not restored, so the set-up has to have built it as before."""
+        step, found = self.manifest.step, self._reporter.found
+        if OBJECTS not in self.loader.index.trees and not self._imported:
+            found(
+                Found.UNCHECKED,
+                f"the checkpoint of step {step} holds only the objects that the script tracked.",
+            )
+        elif self.manifest.elastic and self.manifest.processes != self._group.size:
+            for name in self._differing_by_process():
+                text = f"{name} differed between the processes at step {step}, and their number has changed. "
+                found(
+                    Found.UNRESTORED,
+                    text + "Use run.track_per_rank, or run.ignore if it is only logged.",
+                    name,
+                )
+        elif not self._is_set_up_anew() and (then := self.own(SETUP)) is not None:
+            now = self.state.changes.setup.digests(self.objects.overwritten)
+            for name in sorted(name for name in then.keys() & now.keys() if then[name] != now[name]):
+                text = f"{name} is set up otherwise than before step {step}. "
+                found(
+                    Found.UNRESTORED,
+                    text + "Make it the same in every attempt, for example with a seed.",
+                    name,
+                )
+
+    def _differing_by_process(self) -> list[str]:
+        checkpoint, group = self.loader.checkpoint, self._group
+        with self.loader.reading():
+            ranks = (0, *plan.hosted(group.rank, group.size, self.manifest.world_size))
+            tables = [checkpoint.own(rank).trees.get(OBJECTS, {"entries": []}) for rank in ranks]
+        first, *mine = (
+            {(name_of_slot(e["path"], e["slot"]), e["digest"]) for e in t["entries"]} for t in tables
         )
-        if saved == now:
+        return sorted({name for each in mine for name, _ in each ^ first})
+
+    def require_same_names(self) -> None:
+        """A name that resumer gave may be new: the checkpoint has that object in its table, or not at all."""
+        saved = {name for name in self.loader.index.trees if not name.startswith(".")}
+        now = set(self.state.changes.named())
+        optional = {variables.NAME} if OBJECTS in self.loader.index.trees else set()
+        unused, fresh = saved - now - optional, now - saved - self._tracked.automatic - {variables.NAME}
+        if not unused and not fresh and (saved or not self._imported):
             return
         # An import brings what it can, but one that matches nothing would be a silent start from zero.
         models = self._tracked.targets(adapters.Model).keys()
@@ -169,10 +202,10 @@ class Restore:
             raise Refused(
                 f"the checkpoint holds {', '.join(sorted(saved))}, but the script tracks "
                 f"{', '.join(sorted(now)) or 'nothing'}.\n"
-                "Track the same names before the loop, accept it with `allow_changes: [tracked]`, or pass --fresh."
+                "Give the same names with run.track, accept it with `allow_changes: [tracked]`, or pass --fresh."
             )
-        unused, fresh = (", ".join(sorted(names)) or "nothing" for names in (saved - now, now - saved))
-        self._reporter.warn(f"tracked, but not in the checkpoint: {fresh}. In it, but not tracked: {unused}.")
+        lacking, left = (", ".join(sorted(names)) or "nothing" for names in (now - saved, unused))
+        self._reporter.warn(f"tracked, but not in the checkpoint: {lacking}. In it, but not tracked: {left}.")
 
     def require_same_data(self, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
         for what in sorted(then.keys() & now.keys()):

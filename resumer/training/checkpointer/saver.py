@@ -42,6 +42,8 @@ class Capture:
     """This rank's part of the manifest's."""
     seconds: float = 0.0
     """How long it took to make."""
+    changed_late: Callable[[], bool] = bool
+    """Hashes the large objects that were taken to be unchanged, and says whether one is not."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,9 @@ class Result:
     folder: Path | None = None
     error: str | None = None
     changed: bool = False
+    """It has to be made again."""
+    incomplete: bool = False
+    """That is because it lacks a large object, which was only then seen to change."""
     superseded: bool = False
     seconds: float = 0.0
     in_memory: bool = False
@@ -158,7 +163,10 @@ class Saver:
         self.result = None
         self._done.clear()
         self._unsettled = True
-        threads.start(lambda: self._run(parts, manifest, capture.audit, background, began), "resumer-save")
+        threads.start(
+            lambda: self._run(parts, manifest, capture.audit, capture.changed_late, background, began),
+            "resumer-save",
+        )
 
     def wait(self) -> None:
         """Until this rank's part of the save in flight is done."""
@@ -185,15 +193,21 @@ class Saver:
             raise Superseded
         if result.error is None:
             self._tier.committed(result.folder)
-        self.late_copies &= not result.changed
+        self.late_copies &= result.incomplete or not result.changed
         return result
 
     def _run(
-        self, parts: list[Part], manifest: Manifest, audit: Mapping[str, Any], background: bool, began: float
+        self,
+        parts: list[Part],
+        manifest: Manifest,
+        audit: Mapping[str, Any],
+        changed_late: Callable[[], bool],
+        background: bool,
+        began: float,
     ) -> None:
         tier, serial = self._tier, self.serial
         # Outside the lock: the optimizer's step waits for the copy, and must not wait for pruning too.
-        receipt = self._write(parts, manifest.step, background) | {"audit": audit}
+        receipt = self._write(parts, manifest.step, changed_late, background) | {"audit": audit}
         with self._changing_folders:
             try:
                 self._barrier.arrive(serial, receipt)
@@ -214,7 +228,9 @@ class Saver:
             if result and result.error is None:
                 tier.prune(manifest.step)
 
-    def _write(self, parts: list[Part], step: int, background: bool) -> dict[str, Any]:
+    def _write(
+        self, parts: list[Part], step: int, changed_late: Callable[[], bool], background: bool
+    ) -> dict[str, Any]:
         try:
             try:
                 devices.of(self.group.device).bind_thread()
@@ -227,6 +243,8 @@ class Saver:
                 )
             finally:
                 self._copied.set()
+            if changed_late():
+                return {"error": "a large object has begun to change", "changed": True, "incomplete": True}
             not_finite = finite.first_not_finite(parts[0].files)
             self.page[Slot.WRITING] = 1
             entries = self._tier.write(parts, self.serial, step, background)
@@ -243,9 +261,8 @@ class Saver:
         receipts = self._barrier.receipts(self.serial)
         if failed := [receipt for receipt in receipts if "error" in receipt]:
             self.workspace.require_current()
-            return Result(
-                manifest.step, error=failed[0]["error"], changed=all("changed" in each for each in failed)
-            )
+            changed, incomplete = (all(key in each for each in failed) for key in ("changed", "incomplete"))
+            return Result(manifest.step, error=failed[0]["error"], changed=changed, incomplete=incomplete)
         # In memory there are two copies of each file, which must be the same.
         entries = list(
             dict.fromkeys(FileEntry(**entry) for receipt in receipts for entry in receipt["files"])
@@ -262,9 +279,7 @@ class Saver:
             files=entries,
             not_finite=next(filter(None, (each["not_finite"] for each in receipts)), None),
             created=time.time(),
-            inexact=progress.inexact,
-            unrestored=progress.unrestored,
-            changes=progress.changes,
+            findings=progress.findings,
             audit={key: value for receipt in receipts for key, value in receipt["audit"].items()},
         )
         self.reporter.metrics.sync()
@@ -276,7 +291,9 @@ class Saver:
     def _report_failure(self, result: Result) -> None:
         if not result.in_memory:
             self.on_failure(result.step)
-        if result.changed:
+        if result.incomplete:
+            self.reporter.tell(f"step {result.step} was not saved: {result.error}. The next step is.")
+        elif result.changed:
             self.reporter.tell(
                 f"step {result.step} was not saved: {result.error}. From now on it is copied at once."
             )

@@ -16,7 +16,6 @@ from resumer.training.checkpointer.memory_tier import MemoryTier
 from resumer.training.checkpointer.policy import MemoryPolicy, SavePolicy
 from resumer.training.checkpointer.saver import Capture, Result, Saver
 from resumer.training.coordination.vote import SaveRequest
-from resumer.training.state import adapters
 
 MAX_FAILED_SAVES = 5
 
@@ -75,7 +74,7 @@ class Saves:
         self.policy.stop_waiting()
         if to_memory and not self._to_memory_if(True):
             return None
-        saver.late_copies &= bool(self.state.tracked.targets(adapters.Optimizer))
+        saver.late_copies &= self.state.tracked.has_optimizer()
         saver.begin(capture, background=background, tier=self._memory if to_memory else None)
         if self.state.logical:
             self.state.logical.check_replicated(saver.differing)

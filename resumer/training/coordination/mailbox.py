@@ -15,12 +15,12 @@ class Mailbox:
     def __init__(self, group: Group) -> None:
         self._store, self._taken, self._lock = group.store, 0, threading.Lock()
 
-    def send(self, kind: str, text: str) -> None:
+    def send(self, *words: str) -> None:
         with contextlib.suppress(RuntimeError):
-            self._store.set(f"notes/{self._store.add('notes', 1)}", json.dumps([kind, text]))
+            self._store.set(f"notes/{self._store.add('notes', 1)}", json.dumps(words))
 
     def take(self) -> list[list[str]]:
-        """On rank 0: the kind and text of each note that is new."""
+        """On rank 0: the words of each note that is new."""
         notes = []
         with self._lock, contextlib.suppress(RuntimeError):
             while self._store.check([key := f"notes/{self._taken + 1}"]):

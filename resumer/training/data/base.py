@@ -28,6 +28,10 @@ class Workers:
         default_factory=weakref.WeakKeyDictionary
     )
     """For each that is replayed: how its passes so far began, and how many batches they gave."""
+    settings: weakref.WeakKeyDictionary[Any, dict[str, Any]] = field(
+        default_factory=weakref.WeakKeyDictionary
+    )
+    """For each: what its workers saw when they were started."""
     with_history: set[str] = field(default_factory=set)
     """The datasets, by class, whose workers remember earlier passes."""
     lost: set[str] = field(default_factory=set)
@@ -55,7 +59,10 @@ class Context:
 
 
 class Source:
-    """One pass. This base is the source of `run.steps`, which only counts."""
+    """One pass. This base only counts."""
+
+    saves_itself = False
+    """Whether the loader's own `state_dict` holds its position."""
 
     def __init__(self, length: int | None) -> None:
         self.length = length
@@ -78,6 +85,18 @@ class Source:
 
     def close(self) -> None:
         pass
+
+
+class Counting(Source):
+    """The source of `run.steps`."""
+
+    def __init__(self, numbers: range) -> None:
+        super().__init__(len(numbers))
+        self._numbers = numbers
+
+    def fetch(self) -> Any:
+        index = super().fetch()
+        return END if index is END else self._numbers[index]
 
 
 def length_of(sized: Any) -> int | None:

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from torch.utils.data import BatchSampler, DistributedSampler, get_worker_info
 
-from resumer.training.data import base
+from resumer.training.data import base, persistent, reach
 from resumer.training.data.base import END, Context, Source
 from resumer.training.data.pass_start import PassStart, is_torchs
 from resumer.training.state import randomness
@@ -41,7 +41,27 @@ def _redeem(seed: int, indices: Any) -> Any:
 @functools.cache
 def _worker_generators() -> randomness.Generators:
     info = get_worker_info()
-    return {**randomness.GLOBAL, **randomness.find(info and info.dataset, "dataset")}
+    dataset = info and info.dataset
+    near = {**randomness.GLOBAL, **randomness.find(dataset, "dataset")}
+    deep = reach.generators({"dataset": dataset, "collate_fn": _WorkerStart.collate_in_worker})
+    return {
+        **{name: each for name, each in deep.items() if all(each is not g for g in near.values())},
+        **near,
+    }
+
+
+@dataclass(frozen=True)
+class _WorkerStart:
+    """A `worker_init_fn` around the script's own. It is how a worker's copy of the `collate_fn` is found."""
+
+    theirs: Callable[[int], None] | None
+    collate: Any
+    collate_in_worker: ClassVar[Any] = None
+
+    def __call__(self, worker: int) -> None:
+        _WorkerStart.collate_in_worker = self.collate
+        if self.theirs:
+            self.theirs(worker)
 
 
 class _Feed:
@@ -89,10 +109,12 @@ class Indexed(Source):
         self._redealt = self._redeal(index, saved, alike)
         feed = _Feed()
         how = {"batch_sampler": feed} if self.batched else {"sampler": feed, "batch_size": None}
+        # Anew for each pass: the script may have changed its `collate_fn`.
         ours = base.rebuilt(
-            loader, **how
-        )  # Anew for each pass: the script may have changed its `collate_fn`.
+            loader, worker_init_fn=_WorkerStart(loader.worker_init_fn, loader.collate_fn), **how
+        )
         if loader.persistent_workers:
+            persistent.check_unchanged(loader, context, but_counters=False)
             ours, feed = context.workers.loaders.setdefault(loader, (ours, feed))
         ours.generator.manual_seed(randomness.derive(self.pass_start.seed, context.rank))
         feed.items = self._seeded(self.plan(index))

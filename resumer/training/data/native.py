@@ -11,13 +11,13 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from resumer.exactness import parts
 from resumer.training import extensions
 from resumer.training.data import base
 from resumer.training.data.base import END, Context
 from resumer.training.data.pass_start import Holders
 from resumer.training.data.streamed import Replaying
 from resumer.training.state import randomness
+from resumer.training.state.changes import kinds
 
 MAX_DRAWS = 2000
 READ_AHEAD = 4
@@ -33,7 +33,7 @@ class Native(Replaying):
         # A library's sampler draws its order at the start. What a sample draws matters only for that sample.
         indexed = hasattr(type(self.dataset), "__getitem__") and not isinstance(self.dataset, IterableDataset)
         self._forgets = indexed and not any(
-            parts.kind_of(type(each)).script_file for each in (loader, *self._samplers)
+            kinds.is_of_script(type(each)) for each in (loader, *self._samplers)
         )
 
     def open(self, context: Context, saved: Mapping[str, Any] | None) -> None:

@@ -14,6 +14,9 @@ from typing import Any
 from torch.utils.data import DataLoader, get_worker_info
 
 from resumer.patches import worker_seeds
+from resumer.rundir.findings import Found
+from resumer.training.data import reach
+from resumer.training.data.base import Context
 from resumer.training.state import randomness
 
 
@@ -38,6 +41,21 @@ class Reseeding:
                     randomness.seed_one(generator, randomness.derive(first[name], number))
 
         worker_seeds.install_in_worker(reseed)
+
+
+def check_unchanged(loader: Any, context: Context, *, but_counters: bool) -> None:
+    """At the start of a pass. Workers keep the dataset that they began with, but those of a resume get today's."""
+    now = reach.settings({"dataset": loader.dataset, "collate_fn": loader.collate_fn})
+    then = context.workers.settings.setdefault(loader, now)
+    for name in sorted(now.keys() & then.keys()):
+        if repr(now[name]) != repr(then[name]) and not (but_counters and type(now[name]) is int):
+            context.reporter.found(
+                Found.UNSEEN,
+                f"{name.removesuffix('[]')} has changed since the persistent workers were started. They never saw "
+                "that, but those of a resume would. Set persistent_workers=False.",
+                name.removesuffix("[]"),
+            )
+            return
 
 
 def among(stages: Iterable[Any]) -> list[Any]:

@@ -6,9 +6,9 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
+from resumer.cpython.wrapping import Resumable
 from resumer.errors import InputError
 from resumer.training.data.base import END, Context, Source, Workers
-from resumer.training.wrapping import Resumable
 
 T = TypeVar("T")
 
@@ -19,14 +19,14 @@ class Stream(Resumable, Generic[T]):
     def __init__(self, loader: Iterable[T], streams: Streams) -> None:
         self.loader, self._streams = loader, streams
         self._workers = Workers(keep_streaming=True)
-        self._source: Source | None = None
+        self.source: Source | None = None
         self._passes = self._index = 0
 
     def __iter__(self) -> Stream[T]:
         return self
 
     def __next__(self) -> T:
-        while (batch := (self._source or self._begin(None)).fetch()) is END:
+        while (batch := (self.source or self._begin(None)).fetch()) is END:
             if not self._index:
                 raise InputError(
                     f"run.stream got no item from its {type(self.loader).__name__} in pass {self._passes + 1}. "
@@ -38,7 +38,7 @@ class Stream(Resumable, Generic[T]):
         return batch  # type: ignore[no-any-return]
 
     def position(self) -> dict[str, Any]:
-        data = self._source and {"signature": self._source.signature, **self._source.position()}
+        data = self.source and {"signature": self.source.signature, **self.source.position()}
         return {"passes": self._passes, "index": self._index, "data": data}
 
     def restore(
@@ -56,16 +56,16 @@ class Stream(Resumable, Generic[T]):
             self._begin(saved["data"])
 
     def _begin(self, saved: Mapping[str, Any] | None) -> Source:
-        self._source = self._streams.source_for(self.loader)
-        self._source.begin(
+        self.source = self._streams.source_for(self.loader)
+        self.source.begin(
             self._streams.context(self._passes, self._passes + 1, self._workers), self._index, saved
         )
-        return self._source
+        return self.source
 
     def _close(self) -> None:
-        if self._source:
-            self._source.close()
-        self._source = None
+        if self.source:
+            self.source.close()
+        self.source = None
 
 
 class Streams:

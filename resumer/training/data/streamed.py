@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -72,6 +73,8 @@ class Replaying(Source):
         if saved and (saved["signature"], saved["world_size"]) != (self.signature, context.world_size):
             saved = {**saved, "attributes": [], "earlier": []}  # They hold the old batch size and rank.
         passes = self._earlier_passes(context, saved) if self.keeps_workers(context) else []
+        for loader in self._persistent if self.keeps_workers(context) else ():
+            persistent.check_unchanged(loader, context, but_counters=True)
         self._open(context, saved)
         self._earlier = list(passes)
         self._this = {**self.start(), "counters": self._counters, "epoch": context.epoch, "fetches": 0}
@@ -175,8 +178,11 @@ class Replayed(Replaying):
             loader.generator.manual_seed(randomness.derive(self.pass_start.seed, context.rank))
         elif self.keeps_workers(context):
             self._reseeded = self._persistent
-        with self.pass_start.stream, persistent.reseeding(self._reseeded):
-            self._batches = iter(loader)
+        # A loader may start a thread that draws from the generators. It must not run ahead of the first fetch.
+        self._batches = itertools.chain.from_iterable([loader])
+        if self._is_plain():
+            with self.pass_start.stream:
+                self._batches = iter(loader)
 
     def prepare(
         self, context: Context, saved: Mapping[str, Any] | None, *, with_holders: bool = True
@@ -198,6 +204,8 @@ class Replayed(Replaying):
 
 class Stateful(Replayed):
     """A loader whose own `state_dict` holds its position."""
+
+    saves_itself = True
 
     def loader_to_iterate(self, context: Context) -> Any:
         return self.loader

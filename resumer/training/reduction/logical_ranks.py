@@ -56,7 +56,14 @@ class LogicalRanks:
         self._models: dict[str, nn.Module] = {}
 
     def source_for(self, loader: Any) -> LogicalRankSource:
+        return LogicalRankSource(loader, self.count, self.hosted, self._shares)
+
+    def check(self) -> None:
+        """At the start of a pass."""
         self._survey()
+        State().add(
+            "what is tracked per rank", {name: each.get() for name, each in self.tracked.per_rank.items()}
+        )
         for name, model in self._models.items():
             if any(isinstance(each, nn.SyncBatchNorm) for each in model.modules()):
                 raise InputError(
@@ -73,7 +80,6 @@ class LogicalRanks:
             raise InputError(
                 "sharded state cannot move between logical ranks. Remove logical_ranks, and use `resize: inexact`."
             )
-        return LogicalRankSource(loader, self.count, self.hosted, self._shares)
 
     def _shares(self, batches: list[Any]) -> Shares:
         shares = Shares(batches)

@@ -9,11 +9,12 @@ import torch
 from torch import nn
 
 from resumer.checkpoint.format.encode import GENERATORS, generator_state, set_generator_state
-from resumer.errors import InputError
+from resumer.errors import InputError, Refused
 from resumer.training import extensions
 from resumer.training.extensions import is_a
 from resumer.training.state import fsdp
 from resumer.training.state.base import Adapter, has_state
+from resumer.training.state.changes.index import is_atom
 from resumer.training.state.containers import Container, can_hold
 from resumer.training.state.modules import Model
 from resumer.training.state.optimizers import Optimizer, Scheduler, by_number
@@ -46,6 +47,17 @@ class Attributes(Adapter):
             setattr(self.target, name, value[name])
 
 
+class Whole(Adapter):
+    """Any other object. The table of objects holds it, and restores it in place."""
+
+    def get(self) -> Any:
+        return self.target
+
+    def set(self, value: Any) -> None:
+        if value is not self.target:
+            raise Refused(f"{self.name} was saved as another kind of object. Undo that, or pass --fresh.")
+
+
 def adapt(name: str, target: Any) -> Adapter:
     if isinstance(target, nn.Module):
         fsdp.refuse_first_version(name, target)
@@ -64,7 +76,9 @@ def adapt(name: str, target: Any) -> Adapter:
         return Attributes(name, target, (slot for slot in target.__slots__ if slot != "process_group"))
     if isinstance(known := extensions.adapter.ask(target, name), Adapter):
         return known
-    raise InputError(
-        f"{name} is a {type(target).__qualname__}, which cannot be restored in place.\n"
-        f'For a plain variable, use run.track_variables("{name}"). Give an object state_dict and load_state_dict.'
-    )
+    if is_atom(target):
+        raise InputError(
+            f"{name} is a plain {type(target).__qualname__}, which cannot be restored in place.\n"
+            "Leave it out: a variable that the loop changes is saved without being tracked."
+        )
+    return Whole(name, target)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import copy
 import dataclasses
+import operator
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -13,10 +14,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from resumer.checkpoint.format import sharded
-from resumer.checkpoint.format.encode import GENERATORS, State, generator_state, set_generator_state
+from resumer.checkpoint.format.encode import GENERATORS, LONG, State, generator_state, set_generator_state
 from resumer.errors import Refused
-from resumer.training.state.base import Adapter, Guide, class_name, find_class, has_state
+from resumer.training.state.base import Adapter, has_state
+from resumer.training.state.changes.kinds import class_name, find_class
+from resumer.training.state.changes.reader import KEEP, put_elements
 
 CLASS = "__class__"
 """A record is stored as a dict of its fields, with its class's name under this key."""
@@ -35,7 +37,7 @@ def can_hold(value: object) -> bool:
 
 
 class Container(Adapter):
-    """Restored in place as far as the script had kept its objects, so that its other names for them stay good."""
+    """Restored in place, so that the script's other names for its objects stay good."""
 
     def __init__(self, name: str, target: Any, adapt: Callable[[str, Any], Adapter]) -> None:
         super().__init__(name, target)
@@ -44,17 +46,11 @@ class Container(Adapter):
     def get(self) -> Any:
         return self._state(self.target, self.name)
 
-    def set(self, value: Any) -> None:
-        self.restore(value, Guide())
+    def restore(self, value: Any) -> None:
+        self.set(value)
 
-    def restore(self, value: Any, guide: Guide) -> None:
-        target = self.target
-        restored = (
-            _copy_into(target, value)
-            if isinstance(target, _ARRAYS)
-            else self.merge(target, value, self.name, guide)
-        )
-        if restored is not target:
+    def set(self, value: Any) -> None:
+        if self.merge(self.target, value, self.name) is not self.target:
             raise Refused(f"{self.name} was saved with another type or shape. Undo that, or pass --fresh.")
 
     def classify(self, state: State, added: Iterable[str]) -> None:
@@ -68,48 +64,39 @@ class Container(Adapter):
 
     def parts(self) -> Iterator[Adapter]:
         yield self
-        for path, value in self._walk(self.target, self.name):
+        for path, value in _walk(self.target, self.name, set()):
             if has_state(value):
                 yield from self._adapt(path, value).parts()
-
-    def holdings(self) -> Iterator[tuple[str, Any]]:
-        for path, value in self._walk(self.target, self.name):
-            if path != self.name:
-                yield from self._adapt(path, value).holdings() if has_state(value) else [(path, value)]
-
-    def _walk(self, value: Any, path: str) -> Iterator[tuple[str, Any]]:
-        yield path, value
-        for key, child in _children(value):
-            yield from self._walk(child, f"{path}/{key}")
 
     def _state(self, value: Any, path: str) -> Any:
         if has_state(value):
             return self._adapt(path, value).get()
-        states = {key: (child, self._state(child, f"{path}/{key}")) for key, child in _children(value)}
+        states = {key: (child, self._state(child, f"{path}/{key}")) for key, child in _named_children(value)}
         changed = {key: state for key, (child, state) in states.items() if state is not child}
         if is_record(value):
             return {CLASS: class_name(type(value)), **_fields(value), **changed}
-        return _with_items(value, changed) if changed else value
+        return with_items(value, changed) if changed else value
 
-    def merge(self, live: Any, saved: Any, path: str, guide: Guide) -> Any:
-        """`live` with the saved content where it may take it, else a new object."""
-        if has_state(live):
-            self._adapt(path, live).restore(saved, guide)
+    def merge(self, live: Any, saved: Any, path: str) -> Any:
+        """`live` with the saved content where it can take it, else a new object."""
+        if saved is live or saved is KEEP:
             return live
-        replaced = path != self.name and guide.was_replaced(path)
+        if has_state(live):
+            self._adapt(path, live).restore(saved)
+            return live
         if type(saved) is dict and CLASS in saved:
-            return self._merge_record(live, saved, path, guide, replaced)
+            return self._merge_record(live, saved, path)
         if isinstance(saved, _ARRAYS):
-            return saved if replaced else _merge_array(live, saved, copy=guide.kept is not None)
+            return _merge_array(live, saved)
+        if is_record(saved):  # The table of objects has made it.
+            return saved
         alike = type(live) is type(saved)
-        old = dict(_children(live)) if alike else {}
-        merged = {
-            key: self.merge(old.get(key), each, f"{path}/{key}", guide) for key, each in _children(saved)
-        }
-        saved = _with_items(saved, merged) if merged else saved
+        old = dict(children(live)) if alike else {}
+        merged = {key: self.merge(old.get(key), each, f"{path}/{key}") for key, each in children(saved)}
+        saved = with_items(saved, merged) if merged else saved
         if type(saved) is tuple:
-            return live if alike and path == self.name else saved
-        if replaced or not alike:
+            return live if alike and (path == self.name or all(map(operator.is_, live, saved))) else saved
+        if not alike:
             return saved
         if isinstance(live, GENERATORS):
             set_generator_state(live, generator_state(saved))
@@ -127,21 +114,21 @@ class Container(Adapter):
             return saved
         return live
 
-    def _merge_record(self, live: Any, saved: dict[str, Any], path: str, guide: Guide, replaced: bool) -> Any:
+    def _merge_record(self, live: Any, saved: dict[str, Any], path: str) -> Any:
         fields = {key: each for key, each in saved.items() if key != CLASS}
         alike = is_record(live) and (
             class_name(type(live)) == saved[CLASS] or _fields(live).keys() == fields.keys()
         )
         record, old = live, _fields(live) if alike else {}
-        if replaced or not alike:
-            kind = type(live) if alike else find_class(object, saved[CLASS])
+        if not alike:
+            kind = find_class(object, saved[CLASS])
             if kind not in _NAMESPACES and not dataclasses.is_dataclass(kind):
                 raise Refused(
                     f"{path} was a {saved[CLASS]}, and the script has no such dataclass. Define it before the loop."
                 )
             record = kind() if kind in _NAMESPACES else object.__new__(kind)
         for key, each in fields.items():
-            object.__setattr__(record, key, self.merge(old.get(key), each, f"{path}/{key}", guide))
+            object.__setattr__(record, key, self.merge(old.get(key), each, f"{path}/{key}"))
         return record
 
 
@@ -154,7 +141,18 @@ def _fields(record: Any) -> dict[str, Any]:
     }
 
 
-def _children(value: Any) -> list[tuple[Any, Any]]:
+def _walk(value: Any, path: str, above: set[int]) -> Iterator[tuple[str, Any]]:
+    yield path, value
+    for key, child in () if id(value) in above else _named_children(value):
+        yield from _walk(child, f"{path}/{key}", above | {id(value)})
+
+
+def _named_children(value: Any) -> list[tuple[Any, Any]]:
+    """The items of a long sequence get no names: the table of objects holds them."""
+    return [] if type(value) in (list, deque) and len(value) > LONG else children(value)
+
+
+def children(value: Any) -> list[tuple[Any, Any]]:
     """The keys and items that are more than a number or text."""
     if has_state(value):
         return []
@@ -168,33 +166,23 @@ def _children(value: Any) -> list[tuple[Any, Any]]:
     return [(key, child) for key, child in pairs if type(child) not in _PLAIN]
 
 
-def _with_items(container: Any, items: dict[Any, Any]) -> Any:
+def with_items(container: Any, items: dict[Any, Any]) -> Any:
     result = list(container) if type(container) is tuple else copy.copy(container)
     for key, item in items.items():
         result[key] = item
     return tuple(result) if type(container) is tuple else result
 
 
-def _merge_array(live: Any, saved: Any, *, copy: bool) -> Any:
-    """A restore reads into a live tensor or array when it can. Then the two share their memory already."""
+def _merge_array(live: Any, saved: Any) -> Any:
     if type(live) is not type(saved) or (live.shape, live.dtype) != (saved.shape, saved.dtype):
         return saved
     if isinstance(live, np.ndarray):
-        shared, can_take = np.may_share_memory(live, saved), live.flags.writeable
-    elif live.layout != torch.strided or saved.layout != torch.strided:
-        return saved
+        can_take = live.flags.writeable and not live.dtype.hasobject
     else:
-        copy |= sharded.is_dtensor(live)
-        shared, can_take = live.data_ptr() == saved.data_ptr() != 0, 0 not in live.stride()
-    return live if shared else _copy_into(live, saved) if copy and can_take else saved
-
-
-def _copy_into(live: Any, saved: Any) -> Any:
-    if getattr(saved, "shape", None) != live.shape or saved.dtype != live.dtype:
+        can_take = live.layout == saved.layout == torch.strided and (
+            0 not in live.stride() or not live.numel()
+        )
+    if not can_take:
         return saved
-    with torch.no_grad():
-        if sharded.is_dtensor(live):
-            sharded.local(live).copy_(sharded.local(saved))
-        else:
-            live[...] = saved
+    put_elements(live, saved)
     return live

@@ -16,9 +16,14 @@ from resumer.training.extensions import is_a
 from resumer.training.state import adapters, fsdp
 from resumer.training.state.registry import Registry
 
+SMALL_BYTES = 4 * 1024**2
+
 
 class Gradients:
-    """Tells gradients that an optimizer has used from those that are still pending, and saves the latter."""
+    """Tells gradients that an optimizer has used from those that are still pending.
+
+    Used ones are left out of a checkpoint if they are large, and the script is seen to drop them after every step.
+    """
 
     def __init__(self, tracked: Registry, wrappers: Iterable[Any]) -> None:
         self.tracked, self.wrappers = tracked, wrappers
@@ -26,42 +31,58 @@ class Gradients:
         """Whether an optimizer has stepped in this iteration."""
         self.steps = 0
         """How many times any optimizer has stepped in this attempt."""
+        self._dropped = 0
+        """In how many steps of the run the gradients of the step before were gone."""
+        self._reused = False
+        """Whether in any step they were not."""
         self._used: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}
 
     def after_step(self, optimizer: torch.optim.Optimizer) -> None:
         self.stepped, self.steps = True, self.steps + 1
-        for group in optimizer.param_groups:
-            for parameter in group["params"]:
-                if (grad := parameter.grad) is not None:
-                    self._used[id(parameter)] = (weakref.ref(grad), grad._version)
+        dropped = False
+        for parameter in (each for group in optimizer.param_groups for each in group["params"]):
+            if (grad := parameter.grad) is not None:
+                if (used := self._used.get(id(parameter))) and used[0]() is not grad:
+                    dropped = True
+                elif used and used[1] != grad._version:
+                    self._reused = True
+                self._used[id(parameter)] = (weakref.ref(grad), grad._version)
+        self._dropped += dropped
 
-    def _unused(self, parameter: torch.Tensor) -> bool:
-        """Whether the gradient holds something that no optimizer's step has taken in."""
-        if (grad := parameter.grad) is None:
-            return False
+    def _is_spent(self, parameter: Any) -> bool:
         used, version = self._used.get(id(parameter), (None, 0))
-        if used is not None and used() is grad and version == grad._version:
+        return bool(used and used() is parameter.grad and version == getattr(parameter.grad, "_version", None))
+
+    def unused(self, parameter: torch.Tensor) -> bool:
+        """Whether the gradient holds something that no optimizer's step has taken in."""
+        if (grad := parameter.grad) is None or self._is_spent(parameter):
             return False
         return grad.is_sparse or bool((sharded.local(grad) if sharded.is_dtensor(grad) else grad).any())
 
     def accumulating(self) -> bool:
-        if self.stepped or not self.tracked.targets(adapters.Optimizer):
+        if self.stepped or not (self.steps or self.tracked.has_optimizer()):
             return False
-        return any(self._unused(parameter) for parameter in self.tracked.parameters().values())
+        return any(self.unused(parameter) for parameter in self.tracked.parameters().values())
 
     def out_of_sight(self) -> bool:
         """Whether FSDP2 holds gradients that it has not yet reduced. Those cannot be stored, so a save has to wait."""
         return any(map(fsdp.holds_gradients, self.tracked.targets(adapters.Model).values()))
 
     def get(self) -> dict[str, Any]:
-        # To an optimizer a zero gradient is not an absent one, so a spent gradient is noted, but not stored.
+        # To an optimizer a zero gradient is not an absent one, so one that is not stored is still noted.
         present: dict[str, Any] = {
             name: p for name, p in self.tracked.parameters().items() if p.grad is not None
         }
+        spent = {name: p for name, p in present.items() if self._is_spent(p)}
+        is_small = sum(each.nbytes for each in spent.values()) <= SMALL_BYTES
+        wanted = spent.keys() if is_small or self._reused or self._dropped < 2 else ()
         return {
             "gradients": {
-                name: p.grad if p.grad.is_sparse or self._unused(p) else None for name, p in present.items()
+                name: p.grad if name in wanted or p.grad.is_sparse or self.unused(p) else None
+                for name, p in present.items()
             },
+            "spent": list(spent),
+            "seen": [min(self._dropped, 2), self._reused],
             "views": [name for name, p in present.items() if p.grad._is_view()],
             "ddp": [
                 [ddp.require_forward_param_sync, [adapter.get() for adapter in _hook_states(ddp)]]
@@ -85,6 +106,10 @@ class Gradients:
                 rebuild(ddp)
         for name, grad in restored.items():
             parameters[name].grad = grad
+        for parameter in (parameters[name] for name in saved.get("spent", ()) if name in parameters):
+            if parameter.grad is not None:
+                self._used[id(parameter)] = (weakref.ref(parameter.grad), parameter.grad._version)
+        self._dropped, self._reused = saved.get("seen", (0, False))
         for ddp, (sync_buffers, states) in zip(self.wrappers, saved["ddp"], strict=False):
             ddp.require_forward_param_sync = sync_buffers
             for adapter, state in zip(_hook_states(ddp), states, strict=False):

@@ -44,11 +44,11 @@ class Hyperparameters:
         self._tracked = tracked
         self._built: dict[str, _Built] = {}
 
-    def note(self, restored_too: Iterable[Any]) -> None:
-        """On entering a loop. `restored_too` has a framework's schedulers."""
+    def note(self, others: Iterable[Any]) -> None:
+        """On entering a loop. `others` has schedulers that may have no name."""
         parts = self._tracked.parts()
         objects = (each for part in parts for each in (part.target, getattr(part.target, "scheduler", None)))
-        schedulers = {id(each): each for each in (*objects, *restored_too) if isinstance(each, LRScheduler)}
+        schedulers = {id(each): each for each in (*objects, *others) if isinstance(each, LRScheduler)}
         inner = {id(each) for outer in schedulers.values() for each in getattr(outer, "_schedulers", ())}
         for name, optimizer in self._tracked.targets(adapters.Optimizer).items():
             if name in self._built and self._built[name].optimizer() is optimizer:

@@ -11,14 +11,14 @@ from torch import nn
 from resumer.checkpoint.format import sharded
 from resumer.checkpoint.format.encode import State
 from resumer.errors import Refused
-from resumer.training.state.base import Adapter, Guide, Structure
+from resumer.training.state.base import Adapter
 
 _WRAPPER_NAMES = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _LISTED = 8
 
 
 class Model(Adapter):
-    """Beside its `state_dict`: which parameters are frozen, each module's mode, and the shapes of its buffers."""
+    is_standard = True
 
     def get(self) -> Any:
         return bare_state(self.target)
@@ -32,48 +32,6 @@ class Model(Adapter):
             state.optimizer_owned.add(name := f"{self.name}/{key}")
             if not parameter.requires_grad:
                 state.frozen.add(name)
-
-    def holdings(self) -> Iterator[tuple[str, Any]]:
-        return ((f"{self.name}/{key}", module._buffers[name]) for key, module, name in self._buffers())
-
-    def structure(self) -> Structure:
-        found: Structure = {
-            f"requires_grad {key}": each.requires_grad for key, each in parameters(self.target).items()
-        }
-        found |= {f"training {key}": module.training for key, module in self._modules()}
-        return found | {f"shape {key}": _form(module._buffers[name]) for key, module, name in self._buffers()}
-
-    def restructure(self, guide: Guide) -> None:
-        wanted = {**guide.original.get(self.name, {}), **guide.changes(self.name)}
-        for key, parameter in parameters(self.target).items():
-            parameter.requires_grad_(wanted.get(f"requires_grad {key}", parameter.requires_grad))
-        for key, module in self._modules():
-            module.training = wanted.get(f"training {key}", module.training)
-
-    def restore(self, value: Any, guide: Guide) -> None:
-        for key, module, name in self._buffers():
-            live, saved = module._buffers[name], value.get(key)
-            grown = f"shape {key}" in guide.changes(self.name) and _form(saved) != _form(live)
-            replaced = guide.was_replaced(f"{self.name}/{key}") and _form(saved) == _form(live)
-            if (grown or replaced) and not sharded.is_dtensor(live):
-                module._buffers[name] = saved if live is None or saved is None else saved.to(live.device)
-        self.set(value)
-
-    def _modules(self) -> Iterator[tuple[str, nn.Module]]:
-        """A wrapper and what it wraps have one name."""
-        names = Names(self.target)
-        return (
-            (names.bare(f"{path}.x".lstrip("."))[:-2], module) for path, module in self.target.named_modules()
-        )
-
-    def _buffers(self) -> list[tuple[str, nn.Module, str]]:
-        """Each persistent buffer's key, module and name in that module."""
-        return [
-            (f"{path}.{name}".lstrip("."), module, name)
-            for path, module in self._modules()
-            for name in module._buffers
-            if name not in module._non_persistent_buffers_set
-        ]
 
 
 class Names:
@@ -103,6 +61,12 @@ def _plain(key: str) -> str:
     return ".".join(part for part in key.split(".") if part not in _WRAPPER_NAMES)
 
 
+def bare(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Its modules by their keys. A wrapper comes ahead of what it wraps, and has the same key."""
+    names = Names(model)
+    return ((names.bare(f"{path}.x".lstrip("."))[:-2], module) for path, module in model.named_modules())
+
+
 def parameters(module: nn.Module) -> dict[str, nn.Parameter]:
     names = Names(module)
     return {names.bare(key): parameter for key, parameter in module.named_parameters()}
@@ -126,7 +90,7 @@ def load_bare_state(module: nn.Module, saved: Mapping[str, Any], name: str) -> N
     module.load_state_dict(state)
 
 
-def _form(value: object) -> str | None:
+def form(value: object) -> str | None:
     return f"{list(value.shape)} {str(value.dtype)[6:]}" if isinstance(value, torch.Tensor) else None
 
 
@@ -134,9 +98,9 @@ def _mismatch(saved: Mapping[str, Any], live: Mapping[str, Any]) -> str:
     missing = [key for key in live if key not in saved]
     unexpected = [key for key in saved if key not in live]
     reshaped = [
-        f"{key} (saved {_form(saved[key])}, now {_form(value)})"
+        f"{key} (saved {form(saved[key])}, now {form(value)})"
         for key, value in live.items()
-        if key in saved and not key.endswith("_extra_state") and _form(value) != _form(saved[key])
+        if key in saved and not key.endswith("_extra_state") and form(value) != form(saved[key])
     ]
     groups = {"Missing from the checkpoint": missing, "Unexpected in it": unexpected, "Reshaped": reshaped}
     lines = [f"{title}: {_some(keys)}" for title, keys in groups.items() if keys]

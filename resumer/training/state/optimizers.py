@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import types
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,11 +14,12 @@ from resumer.checkpoint.format.encode import State
 from resumer.errors import Refused
 from resumer.training import extensions
 from resumer.training.extensions import is_a
-from resumer.training.state.base import Adapter, Guide, Structure, class_name, find_class
+from resumer.training.state.base import Adapter
+from resumer.training.state.changes.reader import refill
 
 
 class Optimizer(Adapter):
-    """Its list of groups, the groups and a tensor learning rate all stay the objects that they are."""
+    """Its state, its list of groups, the groups and a tensor learning rate all stay the objects that they are."""
 
     def __init__(self, name: str, target: Any) -> None:
         while (inner := extensions.inner_optimizer.ask(target)) is not None:
@@ -25,65 +27,56 @@ class Optimizer(Adapter):
         super().__init__(name, target)
         # ZeRO's own state_dict gathers everything on one rank. Each rank's inner optimizer has its shard.
         self.inner = target.optim if is_a(target, "ZeroRedundancyOptimizer") else target
+        self.is_standard = _inherits_state(self.inner, torch.optim.Optimizer) and "state" in vars(self.inner)
 
     def get(self) -> Any:
-        state = self.inner.state_dict()
+        if not self.is_standard:
+            return self.inner.state_dict()
+        live = self.inner.state
+        trained = {id(each) for group in self.inner.param_groups for each in group["params"]}
+        others = [each for each in live if isinstance(each, torch.Tensor) and id(each) not in trained]
+        left = {each: live.pop(each) for each in others}  # torch's state_dict fails on these.
+        try:
+            state = self.inner.state_dict()
+        finally:
+            live.update(left)
+        if left:
+            state["left"] = types.SimpleNamespace(state=left)
         if self.inner is not self.target:
             state["zero_groups"] = [
                 {k: v for k, v in g.items() if k != "params"} for g in self.target.param_groups
             ]
         return state
 
-    def holdings(self) -> Iterator[tuple[str, Any]]:
-        for number, group in enumerate(self.inner.param_groups):
-            yield from (
-                (f"{self.name}/param_groups/{number}/{k}", v)
-                for k, v in group.items()
-                if isinstance(v, torch.Tensor)
-            )
-
-    def structure(self) -> Structure:
-        return {"groups": len(self.inner.param_groups)}
-
-    def restore(self, value: Any, guide: Guide) -> None:
-        if added := guide.changes(self.name).get("added"):
-            value = self._with_added_groups(value, added, guide)
-        groups, held = self.inner.param_groups, dict(self.holdings())
-        self.set(value)
-        for number, (group, loaded) in enumerate(zip(groups, self.inner.param_groups, strict=True)):
-            for key, each in list(loaded.items()):
-                path = f"{self.name}/param_groups/{number}/{key}"
-                if path in held and isinstance(each, torch.Tensor) and not guide.was_replaced(path):
-                    loaded[key] = held[path].copy_(each) if held[path].shape == each.shape else each
-            if group is not loaded:
-                group.clear()
-                group.update(loaded)
-        # A wrapper, such as Fabric's, may only pass `param_groups` on from the optimizer that really has them.
-        replacement = self.inner.param_groups
-        for owner in _layers(self.inner):
-            if vars(owner).get("param_groups") is replacement:
-                owner.param_groups = groups
-
-    def _with_added_groups(self, value: Any, added: list[list[str]], guide: Guide) -> Any:
-        """Add the groups that the script had added. Returns the state, less that of any which it will add again."""
-        saved, parameters = value["param_groups"], guide.parameters()
-        built = len(saved) - len(added)
-        for names in added[: guide.groups.get(self.name, len(saved)) - built][
-            max(0, len(self.inner.param_groups) - built) :
-        ]:
-            if self.inner is self.target and parameters.keys() >= set(names):
-                self.inner.add_param_group({"params": [parameters[name] for name in names]})
-        if not guide.groups or (count := len(self.inner.param_groups)) >= len(saved):
-            return value
-        guide.incomplete.add(self.name)
-        numbers = {number for group in saved[:count] for number in group["params"]}
-        return {
-            **value,
-            "param_groups": saved[:count],
-            "state": {k: v for k, v in value["state"].items() if k in numbers},
-        }
+    def set_groups(self, value: Any) -> None:
+        """For one whose state is restored as any other object's is. Its settings still come from the checkpoint."""
+        saved = value.get("param_groups", ()) if isinstance(value, dict) else ()
+        for group, settings in zip(self.inner.param_groups, saved, strict=False):
+            group.update({k: v for k, v in settings.items() if k in group and type(v) in (bool, int, float)})
 
     def set(self, value: Any) -> None:
+        groups, state = self.inner.param_groups, self.inner.state
+        self._load(value)
+        for group, loaded in zip(groups, self.inner.param_groups, strict=True):
+            if group is not loaded:
+                merged = {
+                    key: refill(group.get(key), each) for key, each in loaded.items() if key != "params"
+                }
+                params = group["params"]
+                group.clear()
+                group.update({key: merged.get(key, params) for key in loaded})
+        if (loaded_state := self.inner.state) is not state:
+            state.clear()
+            state.update(loaded_state)
+        state.update(getattr(value.get("left"), "state", {}))
+        # A wrapper, such as Fabric's, may only pass these on from the optimizer that really has them.
+        replacements = {"param_groups": (self.inner.param_groups, groups), "state": (loaded_state, state)}
+        for owner in _layers(self.inner):
+            for name, (new, old) in replacements.items():
+                if vars(owner).get(name) is new:
+                    setattr(owner, name, old)
+
+    def _load(self, value: Any) -> None:
         saved_sizes = [len(group["params"]) for group in value["param_groups"]]
         sizes = [len(group["params"]) for group in self.inner.param_groups]
         if sizes != saved_sizes:
@@ -99,9 +92,12 @@ class Optimizer(Adapter):
             for parameter, number in zip(group["params"], saved["params"], strict=True):
                 for key, stored in value["state"].get(number, {}).items():
                     loaded = self.inner.state[parameter].get(key)
-                    if not isinstance(loaded, torch.Tensor) or not isinstance(stored, torch.Tensor):
+                    if not isinstance(stored, torch.Tensor):
+                        if self.is_standard:  # torch would turn text into a generator's repr, too.
+                            self.inner.state[parameter][key] = stored
+                    elif not isinstance(loaded, torch.Tensor):
                         continue
-                    if (
+                    elif (
                         sharded.is_dtensor(parameter)
                         and not sharded.is_dtensor(stored)
                         and stored.shape == parameter.shape
@@ -113,8 +109,14 @@ class Optimizer(Adapter):
                         self.inner.state[parameter][key] = stored.to(loaded.device)
 
     def classify(self, state: State, added: Iterable[str]) -> None:
-        state.writable.update(added)
-        state.optimizer_owned.update(added)
+        if self.is_standard:
+            state.writable.update(added)
+            state.optimizer_owned.update(added)
+
+
+def _inherits_state(target: Any, base: type) -> bool:
+    methods = (getattr(type(target), name) for name in ("state_dict", "load_state_dict"))
+    return all(each.__module__ == base.__module__ for each in methods) and "state_dict" not in vars(target)
 
 
 def _layers(optimizer: Any) -> list[Any]:
@@ -148,29 +150,6 @@ def by_number(name: str, imported: Any, keys: list[str | None]) -> Any:
 
 
 class Scheduler(Adapter):
-    """If the script replaced its scheduler in an earlier epoch, the one that it has now is turned into that."""
-
-    def structure(self) -> Structure:
-        return {"class": class_name(type(self.target))}
-
-    def restore(self, value: Any, guide: Guide) -> None:
-        wanted = guide.changes(self.name).get("class")
-        if wanted and wanted != class_name(type(self.target)):
-            kind = None if holds_code(value) else find_class(LRScheduler, wanted)
-            if kind is None and guide.groups:  # The code at the start of the epoch may yet make it.
-                guide.incomplete.add(self.name)
-                return
-            if kind is None:
-                raise Refused(
-                    f"{self.name} had been replaced by a {wanted}, which cannot be rebuilt. {REBUILD}"
-                )
-            self.target.__dict__, self.target.__class__ = {"optimizer": self.target.optimizer}, kind
-        self.set(value)
-
-
-REBUILD = "Make all schedulers before the loop and track each, or chain them in a SequentialLR."
-
-
-def holds_code(state: Any) -> bool:
-    """Whether a scheduler with this state needs functions or other schedulers, which no checkpoint has."""
-    return not {"lr_lambdas", "_schedulers"}.isdisjoint(state)
+    def __init__(self, name: str, target: Any) -> None:
+        super().__init__(name, target)
+        self.is_standard = _inherits_state(target, LRScheduler)

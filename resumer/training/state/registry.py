@@ -1,70 +1,130 @@
-"""What the script asked to have saved."""
+"""The objects that have a name in a checkpoint. Their tensors are read and written without a walk."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import nn
 
-from resumer.checkpoint.format.encode import State
+from resumer.checkpoint.format.encode import Fallback, State
 from resumer.errors import InputError
 from resumer.training.state import adapters, modules, randomness, variables
 from resumer.training.state.adapters import Adapter
+from resumer.training.state.changes.contents import Scope
+
+_SERIAL = itertools.count()
+
+
+def _unique(value: object, path: str) -> Any:
+    """In a state that is only compared with others: an object whose content is not known."""
+    return {"object": next(_SERIAL)}
+
+
+def _refuse_tensors(value: object, path: str) -> None:
+    if isinstance(value, torch.Tensor):
+        State().add(path, value)
 
 
 class Registry:
-    """The tracked objects of one rank, by name."""
+    """Of one rank."""
 
     def __init__(self, device: torch.device) -> None:
-        self.common: dict[str, Adapter] = {}
-        self.per_rank: dict[str, Adapter] = {}
+        self.objects: dict[str, Any] = {}
+        self.scope = Scope("tracked ", self.objects)
+        """A name that is given to another object is a change like any other."""
+        self.automatic: set[str] = set()
+        """The names that the script did not give."""
+        self.unnamed: Callable[[Any], dict[str, Any]] = lambda cls: {}
+        """Given Parameter or Optimizer: all of the script's, by their paths."""
         self.variables = variables.Variables()
         self.of_process = randomness.OfProcess(device)
+        self._per_rank: set[str] = set()
 
     @property
     def process_generators(self) -> randomness.Generators:
         return self.of_process.get()
 
     def add(self, objects: Mapping[str, object], *, per_rank: bool) -> None:
-        made = {}
-        for name, target in objects.items():
+        for name in objects:
             if not name.isidentifier():
                 raise InputError(f"{name!r} cannot name tracked state. Use letters, digits and underscores.")
-            made[name] = adapters.adapt(name, target)
-        self.capture(made.values())  # What cannot be stored is refused now, not at the first save.
-        for name in made:
-            (self.common if per_rank else self.per_rank).pop(name, None)
-        (self.per_rank if per_rank else self.common).update(made)
+        self.capture(list(itertools.starmap(adapters.adapt, objects.items())), _refuse_tensors)
+        self.objects.update(objects)
+        self.automatic -= objects.keys()
+        self._per_rank = self._per_rank | objects.keys() if per_rank else self._per_rank - objects.keys()
+
+    def add_automatic(self, name: str, target: object) -> bool:
+        """One whose `state_dict` cannot be stored gets no name. It is saved as any other object is."""
+        adapter = adapters.adapt(name, target)
+        try:
+            self.capture([adapter], _refuse_tensors)
+        except Exception:  # It may be the script's own code.
+            return False
+        self.objects[name] = target
+        self.automatic.add(name)
+        return True
+
+    def drop_automatic(self) -> None:
+        while self.automatic:
+            del self.objects[self.automatic.pop()]
 
     def add_variables(self, frame: FrameType, names: Sequence[str]) -> None:
         self.variables.add(frame, names)
-        self.capture([self.variables])
-        self.common[variables.NAME] = self.variables
+        self.capture([self.variables], _refuse_tensors)
+
+    @property
+    def all(self) -> dict[str, Adapter]:
+        found = {name: adapters.adapt(name, target) for name, target in self.objects.items()}
+        return found | ({variables.NAME: self.variables} if self.variables.in_use else {})
+
+    @property
+    def common(self) -> dict[str, Adapter]:
+        return {name: each for name, each in self.all.items() if name not in self._per_rank}
+
+    @property
+    def per_rank(self) -> dict[str, Adapter]:
+        return {name: adapters.adapt(name, self.objects[name]) for name in sorted(self._per_rank)}
 
     def parts(self) -> list[Adapter]:
         """All adapters, those inside tracked containers too."""
         return [part for _, adapter in sorted(self.all.items()) for part in adapter.parts()]
 
-    @property
-    def all(self) -> dict[str, Adapter]:
-        return {**self.common, **self.per_rank}
-
-    def capture(self, chosen: Iterable[Adapter]) -> State:
-        state = State()
+    def capture(
+        self, chosen: Iterable[Adapter], fallback: Fallback = _unique, state: State | None = None
+    ) -> State:
+        state = state or State()
         # Models first: a tensor that is also in some dict then goes by the model's name for it.
         with randomness.preserved(self.process_generators):  # Saving never changes the run.
             for adapter in sorted(chosen, key=lambda each: (not isinstance(each, adapters.Model), each.name)):
                 try:
-                    adapter.classify(state, state.add(adapter.name, adapter.get()))
-                except RecursionError:
-                    raise InputError(f"{adapter.name} holds itself, so it cannot be stored.") from None
+                    adapter.classify(state, state.add(adapter.name, adapter.get(), fallback))
+                except Exception as error:  # The walk can do without a `state_dict` that fails.
+                    if adapter.is_standard or (isinstance(error, InputError) and fallback is _refuse_tensors):
+                        raise
+                    state.trees[adapter.name] = fallback(adapter.target, adapter.name)
         return state
 
     def targets(self, kind: type[Adapter]) -> dict[str, Any]:
         return {each.name: each.target for each in self.parts() if isinstance(each, kind)}
+
+    def submodules(self) -> dict[str, nn.Module]:
+        """Of all named models, under names that do not depend on wrappers."""
+        models = self.targets(adapters.Model).items()
+        return {
+            f"{name}.{key}".rstrip("."): each for name, model in models for key, each in modules.bare(model)
+        }
+
+    def optimizer_states(self) -> list[Any]:
+        """Those that their adapters restore."""
+        parts = (each for each in self.parts() if isinstance(each, adapters.Optimizer))
+        return [each.inner.state for each in parts if each.is_standard]
+
+    def has_optimizer(self) -> bool:
+        return bool(self.targets(adapters.Optimizer) or self.unnamed(torch.optim.Optimizer))
 
     def generators(self) -> dict[str, Any]:
         found = self.targets(adapters.Generator)
@@ -83,6 +143,9 @@ class Registry:
                 p for group in optimizer.param_groups for p in group["params"]
             ):
                 named.setdefault(id(parameter), (f"{name}.{number}", parameter))
+        for name, parameter in self.unnamed(nn.Parameter).items():
+            if id(parameter) not in named and parameter.requires_grad and not nn.parameter.is_lazy(parameter):
+                named[id(parameter)] = name, parameter
         return dict(named.values())
 
     def layout(self) -> dict[str, Any]:

@@ -1,17 +1,15 @@
-"""Plain variables and attributes of the script as tracked state. A restore rebinds them."""
+"""Variables and attributes that the script has named. They are saved even if the loop leaves them alone."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from types import CodeType, FrameType
+from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any
 
-from resumer.checkpoint.format.encode import State
+from resumer.cpython import frames, liveness
 from resumer.errors import InputError
-from resumer.exactness import frames, liveness
-from resumer.exactness.scope import UNBOUND, Scope
 from resumer.training.state.adapters import adapt
-from resumer.training.state.base import Guide, has_state
+from resumer.training.state.changes.contents import ABSENT
 from resumer.training.state.containers import Container
 
 NAME = "_variables"
@@ -23,43 +21,27 @@ class _Caller:
     def __init__(self, frame: FrameType) -> None:
         self.frame = frame
         self.names: set[str] = set()
-        self.carried = False
-        """Whether all that its loops carry is tracked."""
-        self.last_carried: set[str] = set()
+        self.takes_all = False
+        """It gave no names. The walk saves its variables, but a checkpoint may have them here."""
 
     def values(self) -> dict[str, Any]:
-        scope = Scope(self.frame)
-        # At the end of a loop that was left by `break`, or once the function has returned, the last answer holds.
-        if self.carried and (carried := scope.carried(or_read_later=True)):
-            self.last_carried = set(carried) | (
-                self.last_carried if not scope.flow.targets(scope.position) else set()
-            )
-        found = {name: self.value(name, scope) for name in sorted(self.names | self.last_carried)}
-        return {k: v for k, v in found.items() if v is not UNBOUND and (k in self.names or _can_store(v))}
+        found = {name: self.value(name) for name in sorted(self.names)}
+        return {name: value for name, value in found.items() if value is not ABSENT}
 
-    def value(self, name: str, scope: Scope) -> Any:
+    def value(self, name: str) -> Any:
         variable, *attributes = name.split(".")
-        value = scope.value(variable)
+        is_own = variable in frames.own_names(self.frame.f_code)
+        value = (frames.variables(self.frame) if is_own else self.frame.f_globals).get(variable, ABSENT)
         for attribute in attributes:
-            value = getattr(value, attribute, UNBOUND)
+            value = getattr(value, attribute, ABSENT)
         return value
 
     def assign(self, values: dict[str, Any]) -> None:
         frames.assign(self.frame, {name: value for name, value in values.items() if "." not in name})
-        scope = Scope(self.frame)
         for name, value in values.items():
             owner, _, attribute = name.rpartition(".")
-            if owner and (target := self.value(owner, scope)) is not UNBOUND:
+            if owner and (target := self.value(owner)) is not ABSENT:
                 setattr(target, attribute, value)
-
-
-def _can_store(value: Any) -> bool:
-    """What is left out for this reason is named by the audit."""
-    try:
-        State().add("", Container("", [value], adapt).get())
-    except (InputError, RecursionError):
-        return False
-    return not has_state(value)
 
 
 class Variables(Container):
@@ -68,6 +50,10 @@ class Variables(Container):
     def __init__(self) -> None:
         self.name, self._adapt = NAME, adapt
         self._callers: dict[str, _Caller] = {}
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self._callers)
 
     @property
     def target(self) -> dict[str, dict[str, Any]]:
@@ -90,29 +76,23 @@ class Variables(Container):
         if key not in self._callers or self._callers[key].frame is not frame:
             self._callers[key] = _Caller(frame)
         self._callers[key].names.update(names)
-        self._callers[key].carried |= not names
+        self._callers[key].takes_all |= not names
 
-    def tracked(self) -> Iterator[tuple[CodeType | None, str]]:
-        """Each name, with its function's code, or None for a global."""
-        for caller in self._callers.values():
-            own = frames.own_names(code := caller.frame.f_code)
-            yield from ((code if name.partition(".")[0] in own else None, name) for name in caller.values())
-
-    def attributes(self) -> Iterator[tuple[int, str]]:
-        """Each attribute's name, with the id of the object that has it."""
-        for caller in self._callers.values():
-            for owner, _, attribute in (name.rpartition(".") for name in caller.names if "." in name):
-                yield id(caller.value(owner, Scope(caller.frame))), attribute
-
-    def restore(self, value: Any, guide: Guide) -> None:
+    def rebind(self, replace: Callable[[Any, str], Any]) -> None:
         for key, caller in self._callers.items():
-            scope, saved = Scope(caller.frame), value.get(key, {})
-            if not caller.carried:
-                saved = {name: each for name, each in saved.items() if name in caller.names}
-            path = f"{self.name}/{key}"
             caller.assign(
-                {
-                    name: self.merge(caller.value(name, scope), each, f"{path}/{name}", guide)
-                    for name, each in saved.items()
-                }
+                {name: replace(each, f"{NAME}/{key}/{name}") for name, each in caller.values().items()}
             )
+
+    def set(self, value: Any) -> None:
+        self.set_merged(value, lambda live, path: live)
+
+    def set_merged(self, value: Any, prepare: Callable[[Any, str], Any]) -> None:
+        """`prepare` gets each live value and its path, and gives what the saved one is merged into."""
+        for key, caller in self._callers.items():
+            merged = {}
+            for name, saved in value.get(key, {}).items():
+                if caller.takes_all or name in caller.names:
+                    path = f"{self.name}/{key}/{name}"
+                    merged[name] = self.merge(prepare(caller.value(name), path), saved, path)
+            caller.assign({name: each for name, each in merged.items() if each is not ABSENT})

@@ -14,7 +14,7 @@ import types
 from dataclasses import dataclass, field
 from typing import Any
 
-from resumer.exactness import frames
+from resumer.cpython import frames
 
 _PROGRESS_BARS = ("tqdm", "rich", "fastprogress", "progressbar", "alive_progress")
 _ITERTOOLS = (

@@ -13,6 +13,8 @@ from collections.abc import Iterator, Mapping
 from types import CodeType, FrameType
 from typing import Any
 
+from resumer.cpython import liveness
+
 _OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _LIBRARIES = tuple(
     os.path.join(folder, "")
@@ -72,6 +74,18 @@ def variables(frame: FrameType) -> dict[str, Any]:
         for name in own_names(frame.f_code):  # That dict is a snapshot, and would keep old tensors alive.
             found.pop(name, None)
     return copy
+
+
+def live_variables(frame: FrameType, *, at_end: bool) -> dict[str, Any]:
+    """Those of its own variables that it may still read. `at_end`: its `for` statement may be over."""
+    code = frame.f_code
+    flow = liveness.flow_of(code)
+    if liveness.reads_by_name(code):
+        targets = set() if at_end else flow.targets(frame.f_lasti)
+        return {name: value for name, value in variables(frame).items() if name not in targets}
+    shared = liveness.shared_variables(code) - (set() if at_end else flow.targets(frame.f_lasti))
+    live = flow.live(frame.f_lasti, at_end=at_end) | shared
+    return {name: value for name, value in variables(frame).items() if name in live}
 
 
 def own_names(code: CodeType) -> set[str]:

@@ -1,14 +1,12 @@
-"""Which variables may a piece of code still read, and which does a loop carry? Worked out from its bytecode.
+"""Which variables may a piece of code still read? Worked out from its bytecode.
 
-A variable is *live* at a point if some path from there reads it before assigning it. A loop *carries* a variable
-if it assigns it, and it is live at the start of the loop's body.
+A variable is *live* at a point if some path from there reads it before assigning it.
 """
 
 from __future__ import annotations
 
 import dis
 import functools
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import CodeType
 
@@ -25,16 +23,13 @@ _STORES = tuple(
     f"{verb}_{where}" for verb in ("STORE", "DELETE") for where in ("FAST", "NAME", "GLOBAL", "DEREF")
 )
 _JUMPS = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD_NO_INTERRUPT"}
+_AT_ONCE = ("<listcomp>", "<setcomp>", "<dictcomp>")
 _ENDS = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"}
-
-Indirect = frozenset[tuple[str, frozenset[str]]]
-"""For each variable that holds a function: the variables that a call of it reads."""
 
 
 @dataclass
 class _Instruction:
     name: str
-    line: int | None
     loads: set[str] = field(default_factory=set)
     stores: set[str] = field(default_factory=set)
     following: list[int] = field(default_factory=list)
@@ -48,6 +43,21 @@ def names_used(code: CodeType, *operations: str) -> frozenset[str]:
     own = (each.argval for each in dis.get_instructions(code) if each.opname in operations)
     nested = (names_used(each, *operations) for each in code.co_consts if isinstance(each, CodeType))
     return frozenset(own).union(*nested)
+
+
+@functools.cache
+def shared_variables(code: CodeType) -> frozenset[str]:
+    """Those of its variables that the functions and classes defined in it may read at any time."""
+    if code.co_name != "<module>":
+        return frozenset({*code.co_cellvars, *code.co_freevars})
+    nested = (each for each in code.co_consts if isinstance(each, CodeType) and each.co_name not in _AT_ONCE)
+    return frozenset().union(*map(globals_read, nested))
+
+
+def reads_by_name(code: CodeType) -> bool:
+    """Whether it may read any of its variables without saying which."""
+    dynamic = {"eval", "exec", "globals" if code.co_name == "<module>" else "locals"}
+    return not dynamic.isdisjoint(code.co_names) and not dynamic.isdisjoint(globals_read(code))
 
 
 def globals_read(code: CodeType) -> frozenset[str]:
@@ -66,11 +76,7 @@ class Flow:
         listed = list(dis.get_instructions(code))
         self._offsets = [each.offset for each in listed]
         self._index = {offset: index for index, offset in enumerate(self._offsets)}
-        lines = dict(dis.findlinestarts(code))
-        self._code: list[_Instruction] = []
-        for index, each in enumerate(listed):
-            line = lines.get(each.offset) or (self._code[-1].line if self._code else None)
-            self._code.append(self._decode(each, index, line))
+        self._code = [self._decode(each, index) for index, each in enumerate(listed)]
         for index, instruction in enumerate(self._code):
             instruction.following = [
                 self._past_prefixes(each) for each in instruction.following if each < len(listed)
@@ -81,52 +87,19 @@ class Flow:
             for offset in range(entry.start, entry.end, 2):
                 if offset in self._index:
                     self._code[self._index[offset]].handler = self._index[entry.target]
-        self._solved: dict[tuple[object, ...], list[frozenset[str]]] = {}
+        self._solved: dict[int | None, list[frozenset[str]]] = {}
 
-    def live(
-        self,
-        position: int,
-        indirect: Indirect = frozenset(),
-        *,
-        at_end: bool = False,
-        loops_run: bool = False,
-    ) -> frozenset[str]:
+    def live(self, position: int, *, at_end: bool = False) -> frozenset[str]:
         """The variables that are live once the instruction at this position is done.
 
-        A `for` statement at the position goes into its body, and `at_end` may also leave. With `loops_run`, every
-        other `for` statement is taken to have at least one iteration.
+        A `for` statement at the position goes into its body, and `at_end` may also leave.
         """
         here = self._at(position)
-        live, following = self._solve(here, indirect, loops_run), self._code[here].following
+        live = self._solve(here)
+        following = self._code[here].following
         if self._code[here].name == "FOR_ITER" and not at_end:
             following = following[:1]
         return frozenset().union(*(live[each] for each in following))
-
-    def carried(
-        self, position: int, indirect: Indirect = frozenset(), *, or_read_later: bool = False
-    ) -> dict[str, int | None]:
-        """What the `for` statements around the position carry, each with a line that assigns it.
-
-        `or_read_later` adds what they assign and only the code after them reads.
-        """
-        here = self._at(position)
-        found: dict[str, int | None] = {}
-        live = self._solve(here, indirect, not or_read_later)
-        for head in self._loops_around(here):
-            body, after = self._code[head].following
-            wanted = live[body] | (live[after] | self.live(position, indirect) if or_read_later else set())
-            for index in sorted(self._body(head)):
-                for name in self._code[index].stores & wanted:
-                    found.setdefault(name, self._code[index].line)
-        return found
-
-    def loop_lines(self, position: int) -> set[int | None]:
-        """The lines of the `for` statements around the position."""
-        return {
-            self._code[index].line
-            for head in self._loops_around(self._at(position))
-            for index in self._body(head)
-        }
 
     def targets(self, position: int) -> set[str]:
         """What a `for` statement at this position assigns before its body begins."""
@@ -138,19 +111,9 @@ class Flow:
             found |= each.stores
         return found
 
-    def line_of(self, name: str, position: int) -> int | None:
-        """Where the variable is assigned: in a loop around the position, if it is there."""
-        inside = (
-            index for head in self._loops_around(self._at(position)) for index in sorted(self._body(head))
-        )
-        lines = (
-            self._code[i].line for i in (*inside, *range(len(self._code))) if name in self._code[i].stores
-        )
-        return next(lines, None)
-
-    def _decode(self, each: dis.Instruction, index: int, line: int | None) -> _Instruction:
+    def _decode(self, each: dis.Instruction, index: int) -> _Instruction:
         name, value = each.opname, each.argval
-        made = _Instruction(name, line)
+        made = _Instruction(name)
         names = set(value) if isinstance(value, tuple) else {value} if isinstance(value, str) else set()
         if name == "STORE_FAST_LOAD_FAST":
             made.stores, made.loads = {value[0]}, {value[1]} - {value[0]}
@@ -187,7 +150,7 @@ class Flow:
             position -= 1
         return self._past_prefixes(self._index.get(position, 0))
 
-    def _edges(self, here: int, loops_run: bool) -> list[list[int]]:
+    def _edges(self, here: int) -> list[list[int]]:
         """An exception is followed only into a `try` that the position is not in, and never out of a `with`."""
         around, handler = set(), self._code[here].handler
         while handler is not None and handler not in around:
@@ -196,19 +159,17 @@ class Flow:
         edges = []
         for each in self._code:
             following = list(each.following)
-            if loops_run and each.name == "GET_ITER" and self._code[following[0]].name == "FOR_ITER":
-                following = self._code[following[0]].following[:1]
             if each.handler is not None and each.handler not in around:
                 following += [each.handler] * (self._code[each.handler + 1].name != "WITH_EXCEPT_START")
             edges.append(following)
         return edges
 
-    def _solve(self, here: int, indirect: Indirect, loops_run: bool) -> list[frozenset[str]]:
+    def _solve(self, here: int) -> list[frozenset[str]]:
         """What is live before each instruction."""
-        key = (self._code[here].handler, indirect, loops_run)
+        key = self._code[here].handler
         if key not in self._solved:
-            edges, through = self._edges(here, loops_run), dict(indirect)
-            loads = [_with_indirect(each.loads, through) for each in self._code]
+            edges = self._edges(here)
+            loads = [each.loads for each in self._code]
             live: list[frozenset[str]] = [frozenset()] * len(self._code)
             changed = True
             while changed:
@@ -224,32 +185,3 @@ class Flow:
                         live[index], changed = now, True
             self._solved[key] = live
         return self._solved[key]
-
-    @functools.cache  # noqa: B019  A flow lives as long as the process.
-    def _loops_around(self, here: int) -> list[int]:
-        """Innermost first."""
-        heads = (index for index in range(here, -1, -1) if self._code[index].name == "FOR_ITER")
-        return [head for head in heads if head == here or here in self._body(head)]
-
-    @functools.cache  # noqa: B019
-    def _body(self, head: int) -> frozenset[int]:
-        """Not a range: from Python 3.12 on, exception handlers lie at the end of the code."""
-        start, end = self._code[head].following
-        inside = set(range(start, end))
-        handlers = {self._code[each].handler for each in inside} - {self._code[head].handler}
-        todo = [each for each in handlers if each is not None and each >= end]
-        first_cold = min(todo, default=0)
-        while todo:
-            if (index := todo.pop()) >= first_cold and index not in inside:
-                inside.add(index)
-                todo += self._code[index].following
-        return frozenset(inside)
-
-
-def _with_indirect(names: set[str], through: Mapping[str, frozenset[str]]) -> frozenset[str]:
-    found, todo = set(names), list(names)
-    while todo:
-        new = through.get(todo.pop(), frozenset()) - found
-        found |= new
-        todo += new
-    return frozenset(found)

@@ -11,7 +11,7 @@ import enum
 import inspect
 from types import FrameType
 
-from resumer.exactness import frames
+from resumer.cpython import frames
 
 _CALLING = ("CALL", "CALL_FUNCTION", "CALL_METHOD", "PRECALL", "PUSH_NULL", "RAISE_VARARGS")
 

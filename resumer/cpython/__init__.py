@@ -1,0 +1,1 @@
+"""All that reads the interpreter's frames and bytecode."""

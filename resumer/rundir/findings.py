@@ -1,0 +1,74 @@
+"""What the checks have found about a run's exactness, and the verdict that follows from it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from resumer.rundir.enums import Text
+
+
+class Found(Text):
+    """The kinds of finding."""
+
+    DIFFERS = "differs"
+    """There is evidence that the run differs from an uninterrupted one."""
+    UNRESTORED = "unrestored"
+    """A resume did not bring something back."""
+    UNSEEN = "unseen"
+    """The loop uses state that no checkpoint can hold."""
+    UNCHECKED = "unchecked"
+    """A check could not be made."""
+    CHANGED = "changed"
+    """The code, files, arguments or variables are not those of the attempt before."""
+    RESUMED = "resumed"
+    """The run has trained on after a restore, so it needs a proof."""
+    PROVED = "proved"
+    """A step that two attempts both made gave the same bits on every rank."""
+
+
+DOUBTS = (Found.UNRESTORED, Found.UNSEEN, Found.UNCHECKED)
+NO_PROOF = (
+    "no step was made both before and after an interruption, so there is no proof. "
+    "After a clean stop that needs `prove: true`, and a step that writes no file before the optimizer's step."
+)
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: Found
+    text: str = ""
+    name: str = ""
+    """Of the script's object that it is about, as `run.ignore` takes it."""
+
+
+def verdict(findings: Iterable[Finding], step: int) -> bool | None:
+    """Whether the run is exact. None if that is not known."""
+    kinds = {each.kind for each in findings}
+    if Found.DIFFERS in kinds:
+        return False
+    if step == 0 or kinds & {*DOUBTS, Found.CHANGED} or lacks_proof(findings):
+        return None
+    return True
+
+
+def lacks_proof(findings: Iterable[Finding]) -> bool:
+    kinds = {each.kind for each in findings}
+    return Found.RESUMED in kinds and not kinds & {Found.PROVED, Found.DIFFERS}
+
+
+def texts(findings: Iterable[Finding], *kinds: Found) -> list[str]:
+    return [each.text for each in findings if each.kind in kinds]
+
+
+def migrated(record: Any) -> Any:
+    """A manifest or progress record. Up to format 2 they had three lists of sentences."""
+    if not isinstance(record, dict) or "findings" in record:
+        return record
+    kinds = {"inexact": Found.DIFFERS, "unrestored": Found.UNRESTORED, "changes": Found.CHANGED}
+    lists = ((kind, record[key]) for key, kind in kinds.items() if isinstance(record.get(key), list))
+    return {
+        **record,
+        "findings": [{"kind": kind.value, "text": each} for kind, texts in lists for each in texts],
+    }

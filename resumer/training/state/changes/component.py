@@ -1,0 +1,229 @@
+"""All that the loop has changed, as one component of a checkpoint."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import json
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from resumer.checkpoint.format import tensors
+from resumer.checkpoint.format.columns import OBJECTS
+from resumer.checkpoint.format.encode import State
+from resumer.job import secrets
+from resumer.rundir.findings import Finding, Found
+from resumer.training.state import naming, randomness
+from resumer.training.state.base import Adapter
+from resumer.training.state.changes import digests, entries, unseen
+from resumer.training.state.changes.baseline import ELEMENTS, KEYS, Baseline, Change, name_of_slot
+from resumer.training.state.changes.index import BULK_ITEMS, Index, Node, name_of, steps_to_items
+from resumer.training.state.changes.kinds import Kind
+from resumer.training.state.changes.scopes import Scopes
+from resumer.training.state.changes.setup import Setup
+from resumer.training.state.changes.view import View, owned_by
+from resumer.training.state.changes.writer import Known, Writer
+from resumer.training.state.registry import Registry
+
+EPOCH, PASS = ".epoch", ".pass"
+"""The small changes as they were when the epoch, and the pass, began. Code that runs again then reads the same."""
+SETUP = ".setup"
+_SNAPSHOT_BUDGET = 100_000
+
+
+class Changes:
+    """For one rank, on the training thread."""
+
+    def __init__(
+        self, tracked: Registry, run_id: str, run_dir: str, ignored: set[str], *, is_logical: bool
+    ) -> None:
+        self.tracked = tracked
+        self.ignored = ignored
+        self.more: dict[str, object] = {}
+        """From a framework's adapter: objects that count even if no variable leads to them."""
+        self.stages: Callable[[], Iterable[tuple[Any, bool]]] = list
+        """The parts of the data pipelines in use, and for each whether it saves its own position."""
+        self.baseline = Baseline(Index(), lambda _: False)
+        self.setup = Setup(self.baseline.index, run_id, ())
+        self.snapshots: dict[str, State] = {}
+        self.places = Index()
+        """The objects that the loop had made when the pass began."""
+        hidden = sorted(secrets.among(os.environ).items(), key=lambda pair: -len(pair[1]))
+        self.markers = {value: f"\0env.{name}\0" for name, value in hidden} | {run_dir: "\0run.dir\0"}
+        self._run_id = run_id
+        self._is_logical = is_logical
+        self._scopes = Scopes()
+        self._variables: naming.Variables = {}
+
+    def enter(self) -> None:
+        """At the start of a loop, ahead of any restore."""
+        tracked = self.tracked
+        self.baseline = Baseline(Index(), lambda _: False)
+        self.snapshots = {}
+        self.places = Index()
+        tracked.unnamed = lambda cls: {}
+        with self._scopes.running(at_end=True) as running:
+            self._variables = naming.name_all(tracked, {**self.more, **running}, self.ignored)
+            others = {id(each) for each in self._restored_elsewhere()}
+            index = Index(lambda node: id(node.get()) in others)
+            index.namespaces.update(id(each.namespace) for each in running.values() if each.namespace)
+            index.add({**tracked.submodules(), **running, **self.more, tracked.scope.name: tracked.scope})
+        self.baseline = Baseline(index, owned_by(tracked.capture(tracked.all.values())))
+        named = set(map(id, tracked.parameters().values()))
+        others_of = {
+            cls: {
+                name_of(n.path): n for n in index.nodes if issubclass(n.cls, cls) and id(n.get()) not in named
+            }
+            for cls in (torch.nn.Parameter, torch.optim.Optimizer)
+        }
+        tracked.unnamed = lambda cls: {
+            name: n.get() for name, n in others_of[cls].items() if n.get() is not None
+        }
+        whole = (each for each in tracked.objects.values() if not isinstance(each, torch.nn.Module))
+        self.setup = Setup(index, self._run_id, {node for node in map(index.node_of, whole) if node})
+
+    def of_class(self, cls: Any) -> dict[str, Any]:
+        """The objects that the script had at the loop's entry, by their names."""
+        nodes = (
+            each
+            for each in self.baseline.index.nodes
+            if issubclass(each.cls, cls) and each.kind is not Kind.PROCESS
+        )
+        return {name_of(node.path): node.get() for node in nodes if node.get() is not None}
+
+    def named(self) -> dict[str, Adapter]:
+        """Logical ranks save what belongs to each of them."""
+        return self.tracked.common if self._is_logical else self.tracked.all
+
+    def _restored_elsewhere(self) -> list[Any]:
+        tracked = self.tracked
+        logical = [each.target for each in tracked.per_rank.values()] if self._is_logical else []
+        return [*randomness.GLOBAL.values(), *tracked.optimizer_states(), *logical]
+
+    @contextlib.contextmanager
+    def view(self, *, at_end: bool = False) -> Iterator[View]:
+        with self._scopes.running(at_end=at_end) as running:
+            naming.follow(self.tracked, running, self._variables)
+            self_saving = (stage for stage, saves_itself in self.stages() if saves_itself)
+            yield View(self.baseline, running, self.ignored, self_saving)
+
+    # Snapshots
+
+    def forget(self, moment: str) -> None:
+        self.snapshots = {name: each for name, each in self.snapshots.items() if name not in (moment, PASS)}
+        self.places = Index()
+
+    def note(self, moment: str) -> None:
+        """At the start of an EPOCH or a PASS."""
+        self.baseline.let_go()
+        state = State()
+        with self.view() as view:
+            replaced = self.baseline.hash_all(but=self.baseline.large)
+            changes = view.changes(None)
+            if moment == PASS:
+                self.places = self._places_of(changes)
+            writer = Writer(state, moment, self._known(replaced), _SNAPSHOT_BUDGET)
+            written, left_out = entries.write(
+                writer, (c for c in changes if c.node not in self.baseline.large)
+            )
+        generators = randomness.states(self.tracked.process_generators) if moment == EPOCH else None
+        state.trees[moment] = {
+            "blocks": writer.blocks,
+            "entries": written,
+            "left out": [entry for entry, _ in left_out],
+            "random": state.encode(generators, f"{moment}/random"),
+        }
+        self.snapshots[moment] = state
+
+    def _places_of(self, changes: Iterable[Change]) -> Index:
+        known = self.baseline.index
+        places = Index(lambda node: known.node_of(node.get()) is not None, with_globals=False)
+        roots = {}
+        for node, slot, values in changes:
+            if slot != ELEMENTS and len(values) <= BULK_ITEMS:
+                steps = [slot] if slot.startswith(".") else steps_to_items(node.get(), values)
+                prefix = "".join(node.path) + "+" * (slot == KEYS)
+                roots.update({prefix + step: each for step, each in zip(steps, values, strict=False)})
+        places.add(roots)
+        return places
+
+    def placed(self) -> dict[tuple[str, ...], Any]:
+        """The objects of `places` that still exist, by their paths."""
+        known = self.baseline.index
+        found = ((node, node.get()) for node in self.places.nodes)
+        return {
+            tuple(node.path): each for node, each in found if each is not None and not known.node_of(each)
+        }
+
+    def _known(self, replaced: Collection[int]) -> Known:
+        places = {id(each): (each, list(path)) for path, each in self.placed().items()}
+        owned = set(map(id, self.tracked.parameters().values()))
+        return Known(self.baseline.index, replaced, owned, places, self.markers)
+
+    # Saving
+
+    def capture(self, state: State, *, at_end: bool, hash_all: bool) -> list[Finding]:
+        """Add the tracked objects and all changes. Without `hash_all`, the caller has to call `changed_late`."""
+        self.baseline.let_go()
+        with self.view(at_end=at_end) as view:
+            replaced = self.baseline.hash_all(but=() if hash_all else self.baseline.late)
+            writer = Writer(state, OBJECTS, self._known(replaced))
+            self.tracked.capture(
+                self.named().values(),
+                lambda value, path: {"object": writer.write(path, [value], whole=True)},
+                state,
+            )
+            changes = view.changes(owned_by(state))
+            written, left_out = entries.write(writer, changes)
+        if self._is_logical:
+            _add_digests(written, writer.blocks, state)
+        state.trees[OBJECTS] = {
+            "blocks": writer.blocks,
+            "entries": written,
+            "borrowed": sorted(state.borrowed),
+        }
+        state.add(SETUP, self.setup.digests((each.node, each.slot) for each in changes))
+        for snapshot in () if at_end else self.snapshots.values():
+            state.trees |= snapshot.trees
+            state.tensors |= snapshot.tensors
+        found = {
+            name_of_slot(entry["path"], entry["slot"]): f"cannot be stored: {why}." for entry, why in left_out
+        }
+        found |= self._unseen(view, writer.lost)
+        return [Finding(Found.UNSEEN, f"{name} {text}", name) for name, text in found.items()]
+
+    def changed_late(self) -> Callable[[], bool]:
+        """A check, for another thread, of the objects that `capture` took to be unchanged without looking."""
+        baseline = self.baseline
+        return lambda: bool(baseline.check(baseline.late))
+
+    def _unseen(self, view: View, lost: Iterable[tuple[str, Any, bool]]) -> dict[str, str]:
+        stages = [stage for stage, _ in self.stages()]
+        ours = {id(each) for stage in stages for each in (stage, *getattr(stage, "__dict__", {}).values())}
+        suspects: list[Node] = [*view.nodes, *self.places.nodes]
+        found = {}
+        for node in suspects:
+            if node.kind in (Kind.UNSEEN, Kind.NATIVE) or (
+                node.kind is Kind.LINK and issubclass(node.cls, io.IOBase)
+            ):
+                value = node.get()
+                if node.parent and value is not None and id(value) not in ours and (why := unseen.why(value)):
+                    found[id(value)] = name_of(node.path).rpartition(" .")[2], f"is {why}"
+        for name, value, has_place in lost:
+            if id(value) not in ours and (why := unseen.why(value, is_lost=not has_place)):
+                found.setdefault(id(value), (name, f"holds {why}"))
+        return dict(found.values())
+
+
+def _add_digests(written: list[entries.Entry], blocks: list[dict[str, Any]], state: State) -> None:
+    """So that a resize can name what differs between the processes."""
+    for entry in written:
+        label = f"{OBJECTS}/{name_of_slot(entry['path'], entry['slot'])}"
+        own = {name: each for name, each in state.tensors.items() if name.partition("#")[0] == label}
+        text = json.dumps(
+            [entry, blocks[slice(*entry.get("blocks", (0, 0)))], list(tensors.fingerprint_all(own).values())]
+        )
+        entry["digest"] = digests.of_bytes(text.encode())

@@ -1,0 +1,163 @@
+"""A number that changes when a value does, for what is too large or too closed to compare part by part."""
+
+from __future__ import annotations
+
+import contextlib
+import copyreg
+import io
+import itertools
+import marshal
+import pickle
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from resumer.checkpoint.format import sharded, tensors
+from resumer.training.state.changes import contents, kinds
+from resumer.training.state.changes.kinds import Kind
+
+_CHUNK = 2000
+"""Items between two chances for another thread to run."""
+_LARGE = 16 * 1024**2
+
+
+def of_bytes(data: Any) -> int:
+    return xxhash.xxh3_64_intdigest(data)
+
+
+def size_of(array: Any) -> int:
+    """The bytes of an array, or of this rank's shard. 0 for a tensor that has no plain ones."""
+    plain = array if isinstance(array, np.ndarray) else _plain(array)
+    return 0 if plain is None else int(plain.nbytes)
+
+
+def of_array(array: Any) -> int:
+    if isinstance(array, np.ndarray):
+        return 0 if array.dtype.hasobject else of_bytes(raw(array))
+    plain = _plain(array)
+    if plain is None:
+        return int(array._version)
+    flat = plain.resolve_conj().resolve_neg().contiguous()
+    return hash(tuple(tensors.fingerprint_all({"": flat})[""]))
+
+
+def raw(array: Any) -> Any:
+    """A NumPy array's bytes in C order: its own memory if that has them so."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def _plain(tensor: Any) -> Any:
+    if sharded.is_dtensor(tensor):
+        tensor = sharded.local(tensor)
+    own_storage = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if own_storage or torch.nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided:
+        return None
+    if tensor.is_meta or tensor.is_quantized or tensor.is_nested:
+        return None
+    return tensor.detach() if 0 not in tensor.stride() else tensor.detach()[_once(tensor)]
+
+
+def _once(tensor: Any) -> tuple[slice, ...]:
+    """An expanded tensor repeats its elements."""
+    return tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
+
+
+def is_constant(array: Any) -> bool:
+    """Whether it is read-only or a file's content. Such a file is not the run's state, and may be slow to read."""
+    if isinstance(array, np.ndarray):
+        if not array.flags.writeable or (isinstance(array, np.memmap) and array.mode not in ("c", None)):
+            return True
+        address = array.ctypes.data
+    elif size_of(array) >= _LARGE and array.is_cpu:
+        address = _plain(array).data_ptr()
+    else:
+        return False
+    return size_of(array) >= _LARGE and _is_mapped(address)
+
+
+def _is_mapped(address: int) -> bool:
+    with contextlib.suppress(OSError), open("/proc/self/maps") as lines:
+        for span, rights, *rest in map(str.split, lines):
+            start, end = (int(each, 16) for each in span.split("-"))
+            if start <= address < end:
+                of_file = len(rest) == 4 and rest[3].startswith("/") and not rest[3].startswith("/dev/")
+                return of_file and rights != "rw-p"
+    return False
+
+
+def of_items(container: Any) -> int:
+    """Of a large container and all that is in it."""
+    total = xxhash.xxh3_64()
+    sortable = kinds.of(container).container in (set, frozenset)
+    remaining = iter(contents.items(container)) if sortable else contents.each_item(container)
+    while chunk := list(itertools.islice(remaining, _CHUNK)):
+        try:
+            total.update(marshal.dumps(chunk, 2))
+        except ValueError:  # It holds more than plain values.
+            total.update(_spelled(chunk, strict=False))
+    return total.intdigest()
+
+
+def of_native(value: Any) -> int | None:
+    """None if it does not show its state."""
+    try:
+        return of_bytes(_spelled([value], strict=True))
+    except Exception:
+        return None
+
+
+class Closed(Exception):
+    """An object does not show its state."""
+
+
+def reduced(value: Any) -> Any:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        reduce = copyreg.dispatch_table.get(type(value))
+        return reduce(value) if reduce else value.__reduce_ex__(4)
+
+
+class _Speller(pickle.Pickler):
+    """Its bytes are only hashed, and never loaded."""
+
+    strict = False
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = kinds.of(value).kind
+        if value is str or value is list or kind is Kind.ATOM:
+            return NotImplemented
+        if kind is Kind.ARRAY:
+            return str, (), None, iter([of_array(value), *contents.items(value)])
+        if kind is Kind.NAMESPACE or (callable(value) and kind is not Kind.OBJECT):
+            return str, (getattr(value, "__name__", ""),)
+        if kind in (Kind.OBJECT, Kind.TUPLE, Kind.LINK):
+            return list, (), None, iter([*contents.attributes(value).values(), *contents.items(value)])
+        if self.strict and (
+            kind is Kind.UNSEEN or (hasattr(type(value), "__next__") and kind is Kind.PROCESS)
+        ):
+            raise Closed
+        if kind is Kind.NATIVE:
+            try:
+                return list, (), None, iter(_parts(reduced(value)))
+            except TypeError:
+                if self.strict:
+                    raise
+        return str, ()
+
+
+def _parts(recipe: Any) -> Iterable[Any]:
+    if isinstance(recipe, str):
+        return [recipe]
+    return [*recipe[1:3], *(list(each or ()) for each in recipe[3:5])]
+
+
+def _spelled(values: list[Any], *, strict: bool) -> bytes:
+    file = io.BytesIO()
+    speller = _Speller(file, 4)
+    speller.strict = strict
+    speller.dump(values)
+    return file.getvalue()

@@ -1,0 +1,219 @@
+"""Build the objects of a table in the training process. Those that exist already are filled in place."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import pathlib
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from resumer.checkpoint.format import sharded
+from resumer.checkpoint.format.columns import Table
+from resumer.training.state.changes import contents, digests, kinds, recipes, views
+from resumer.training.state.changes.index import Index, name_of
+
+KEEP: Any = object()
+"""In place of an object that was not stored, or cannot be built. Whatever is in its place stays."""
+
+
+class Reader(Table):
+    def __init__(
+        self,
+        tree: Any,
+        decode: Callable[[Any], Any],
+        index: Index,
+        places: Mapping[tuple[str, ...], Any],
+        markers: Mapping[str, str],
+    ) -> None:
+        """`places` has the objects that the start of the epoch has made again, by their paths."""
+        super().__init__(tree, decode)
+        self._index = index
+        self._places = places
+        self._markers = markers
+        self.label = "an object"
+        """The name of what is being read."""
+        self.may_keep = False
+        """Whether any value so far was KEEP."""
+        self.problems: dict[str, str] = {}
+        """By the name of each object that could not be restored: why."""
+
+    def make(self, block: dict[str, Any]) -> list[Any]:
+        try:
+            made = self._make(block)
+        except recipes.Unstorable as problem:
+            self.problems.setdefault(name_of(block["path"]) if "path" in block else self.label, str(problem))
+            made = [KEEP] * int(block.get("count", 1))
+        self.may_keep |= made[0] is KEEP
+        return made
+
+    def _make(self, block: dict[str, Any]) -> list[Any]:
+        live = self._places.get(tuple(block.get("place", ())), KEEP)
+        if "path" in block and (node := self._index.find(block["path"])) and node.get() is not None:
+            live = node.get()
+        if "name" in block:
+            return [recipes.by_name(*block["name"])]
+        if "class" in block:
+            return self._empty(block, live)
+        if "view" in block:
+            (base,) = self.column(block["of"])
+            return [base if base is KEEP else views.view(base, *block["view"])]
+        if "recipe" in block:
+            return [self._from_recipe(block, live)]
+        if "array" in block and live is not KEEP:
+            saved = self.decode(block["array"])
+            if "place" in block and _form(live) != _form(saved):
+                return [saved]
+            put_elements(live, saved)
+        elif "array" in block or "stacked" in block:
+            return super().make(block)
+        elif "path" in block and live is KEEP:
+            raise recipes.Unstorable("the script no longer has it")
+        return [live]
+
+    def _empty(self, block: dict[str, Any], live: Any) -> list[Any]:
+        (cls,) = self.column(block["class"])
+        if type(live) is cls:
+            return [live]
+        if cls is KEEP or kinds.of_class(cls).kind is not kinds.Kind.OBJECT:
+            raise recipes.Unstorable("the script no longer has its class")
+        base = next(
+            each for each in cls.__mro__ if type(vars(each).get("__new__")) is types.BuiltinFunctionType
+        )
+        made = [base.__new__(cls) for _ in range(block["count"])]
+        for each, option in zip(made, self.column(block.get("options", [])), strict=False):
+            if isinstance(each, collections.deque):
+                collections.deque.__init__(each, (), option)
+            elif option is not KEEP:
+                each.default_factory = option
+        return made
+
+    def _from_recipe(self, block: dict[str, Any], live: Any) -> Any:
+        recipe = self.column(block["recipe"])
+        if (
+            recipe[0] not in recipes.LINKING
+        ):  # Those only refer to their parts, which may refer to them in turn.
+            self.fill_all()
+        if _holds_keep(recipe):
+            return live
+        try:
+            return recipes.build(block["module"], *recipe)
+        except Exception as error:  # It is a library's own code.
+            raise recipes.Unstorable(f"building it failed with {error!r}") from None
+
+    def texts(self, texts: list[str], are_paths: bool) -> list[Any]:
+        joined = "".join(texts)
+        for text, marker in self._markers.items():
+            if marker in joined:
+                texts = [each.replace(marker, text) for each in texts]
+        return list(map(pathlib.Path, texts) if are_paths else texts)
+
+    def tuples(self, cls: Any, rows: Any) -> list[Any]:
+        (cls,) = self.column(cls) if cls else [tuple]
+        if cls in (tuple, KEEP):
+            return list(rows)
+        if hasattr(cls, "n_fields"):  # as the result of torch.max
+            return list(map(cls, rows))
+        return list(map(functools.partial(kinds.of_class(cls).container.__new__, cls), rows))
+
+    def set_attributes(self, owner: Any, found: dict[str, Any], block: dict[str, Any]) -> None:
+        if owner is KEEP:
+            return
+        if any(each is KEEP for each in found.values()):
+            live = contents.attributes(owner)
+            found = {name: live.get(name) if each is KEEP else each for name, each in found.items()}
+        if "array" in block and not owner.is_leaf:
+            found.pop("requires_grad", None)
+        contents.fill(owner, found)
+
+    def set_items(self, owner: Any, items: list[Any]) -> None:
+        if owner is not KEEP:
+            contents.set_items(owner, self.with_live_items(owner, items))
+
+    def with_live_items(self, owner: Any, items: list[Any]) -> list[Any]:
+        return _with_live_items(owner, items) if self.may_keep else items
+
+
+def _form(array: Any) -> tuple[Any, ...]:
+    return type(array), *(getattr(array, name, None) for name in ("shape", "dtype", "requires_grad"))
+
+
+def with_live(saved: Any, live: Any) -> Any:
+    """A state dict in which each KEEP is what the live one has there. Where that has nothing, the entry is left out."""
+    if type(saved) not in (dict, collections.OrderedDict, list, tuple):
+        return live if saved is KEEP else saved
+    is_dict = isinstance(saved, dict)
+    known = dict(live if is_dict else enumerate(live)) if type(live) is type(saved) else {}
+    pairs = saved.items() if is_dict else enumerate(saved)
+    merged = {key: with_live(each, known.get(key, KEEP)) for key, each in pairs}
+    if all(each is saved[key] for key, each in merged.items() if each is not KEEP) and not _holds_keep(
+        merged.values()
+    ):
+        return saved
+    if live is KEEP and _holds_keep(merged.values()):
+        return KEEP
+    kept = {key: each for key, each in merged.items() if each is not KEEP}
+    return type(saved)(kept if is_dict else kept.values())
+
+
+def refill(old: Any, new: Any) -> Any:
+    """`old` with the content of `new`, if it can take that. Else `new`."""
+    if old is new or type(old) is not type(new):
+        return new
+    if isinstance(old, (torch.Tensor, np.ndarray)) and _form(old) == _form(new) and digests.size_of(old):
+        put_elements(old, new)
+    elif type(old) in kinds.CONTAINERS:
+        before, after = contents.items(old), contents.items(new)
+        contents.set_items(old, list(map(refill, before, after)) if len(before) == len(after) else after)
+    else:
+        return new
+    return old
+
+
+def holds_keep(state: Any) -> bool:
+    if type(state) not in (dict, collections.OrderedDict, list, tuple):
+        return state is KEEP
+    return any(map(holds_keep, state.values() if isinstance(state, dict) else state))
+
+
+def _holds_keep(values: Any) -> bool:
+    return any(each is KEEP or (type(each) is tuple and _holds_keep(each)) for each in values)
+
+
+def _with_live_items(owner: Any, items: list[Any]) -> list[Any]:
+    """For each KEEP the item that is there now. Where there is none, the entry is left out."""
+    if not any(each is KEEP for each in items):
+        return items
+    live = contents.items(owner)
+    if not isinstance(owner, dict):
+        merged = (
+            live[index] if each is KEEP and index < len(live) else each for index, each in enumerate(items)
+        )
+        return [each for each in merged if each is not KEEP]
+    now = dict(zip(live[::2], live[1::2], strict=True))
+    pairs = (
+        (key, now.get(key, KEEP) if each is KEEP else each)
+        for key, each in zip(items[::2], items[1::2], strict=True)
+    )
+    return [part for pair in pairs if pair[0] is not KEEP and pair[1] is not KEEP for part in pair]
+
+
+def put_elements(live: Any, saved: Any) -> None:
+    """A restore may have read straight into the live array. A NumPy array may be given as its bytes."""
+    if isinstance(live, np.ndarray):
+        if not np.may_share_memory(live, saved) and live.flags.writeable:
+            if saved.nbytes != live.nbytes:
+                raise recipes.Unstorable("it has another size now")
+            live[...] = digests.raw(saved).view(live.dtype).reshape(live.shape)
+        return
+    if live.shape != saved.shape:
+        raise recipes.Unstorable("it has another shape now")
+    if sharded.is_dtensor(live):
+        live, saved = sharded.local(live), sharded.local(saved)
+    if live.layout != torch.strided or live.data_ptr() != saved.data_ptr():
+        with torch.no_grad():
+            live.detach().copy_(saved)

@@ -1,0 +1,56 @@
+"""State that no checkpoint can hold: it is in another thread or process, or inside an object that does not show it."""
+
+from __future__ import annotations
+
+import inspect
+import io
+import subprocess
+import sys
+import types
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from resumer.training.state.changes import contents, digests, kinds
+from resumer.training.state.changes.kinds import Kind
+
+_STREAM = "If it gives training data, make it with run.stream(iterable)."
+
+
+def why(value: Any, *, is_lost: bool = False) -> str | None:
+    """What the object is, and what to do about it. None if a resume needs nothing of it.
+
+    `is_lost`: the loop has made it, it cannot be stored, and no code that runs again makes it again.
+    """
+    cls = type(value)
+    kind = kinds.of_class(cls).kind
+    if kind is Kind.PROCESS or isinstance(value, subprocess.CompletedProcess):
+        return None
+    if isinstance(value, io.IOBase):
+        is_read = contents.position(value)
+        return (
+            f"a file whose position is not known. {_STREAM}"
+            if is_read == -1 or (is_lost and is_read)
+            else None
+        )
+    if cls is types.GeneratorType:
+        is_open = inspect.getgeneratorstate(value) == inspect.GEN_SUSPENDED
+        return f"a generator, whose position cannot be saved. {_STREAM}" if is_open else None
+    if hasattr(cls, "__next__") and (kind is Kind.UNSEEN or (kind is Kind.NATIVE and _is_closed(value))):
+        return f"an iterator, whose position cannot be saved. {_STREAM}"
+    if kind is Kind.UNSEEN:
+        return (
+            None if _has_ended(value) else f"a {cls.__name__}, whose state is in another thread or process."
+        )
+    if kind is Kind.NATIVE and cls.__module__.partition(".")[0] not in sys.stdlib_module_names:
+        is_lost = is_lost or _is_closed(value)
+    return f"a {cls.__name__}, which cannot be stored." if is_lost else None
+
+
+def _is_closed(value: Any) -> bool:
+    return digests.of_native(value) is None
+
+
+def _has_ended(value: Any) -> bool:
+    if isinstance(value, BaseProcess):
+        return bool(vars(value).get("_closed")) or not value.is_alive()
+    return isinstance(value, subprocess.Popen) and value.returncode is not None

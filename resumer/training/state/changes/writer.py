@@ -1,0 +1,316 @@
+"""Write values as the columns and blocks that `checkpoint/format/columns.py` describes."""
+
+from __future__ import annotations
+
+import collections
+import io
+import itertools
+import operator
+import pathlib
+import types
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from resumer.checkpoint.format.encode import State
+from resumer.errors import InputError
+from resumer.training.state.changes import contents, digests, kinds, recipes, views
+from resumer.training.state.changes.index import Index
+from resumer.training.state.changes.kinds import Kind
+
+_PACKED_ITEMS = 16
+"""From this many on, numbers and small arrays are packed into one array."""
+_SMALL_BYTES = 256 * 1024
+_MOST_FIELDS = 32
+
+
+class TooLarge(Exception):
+    """The writer's budget is used up."""
+
+
+@dataclass(frozen=True)
+class Known:
+    """What a restore can find without its being stored."""
+
+    index: Index
+    replaced: Collection[int] = ()
+    """The ids of objects in the index that have changed, and cannot be changed back in place."""
+    owned: Collection[int] = ()
+    """The ids of tensors whose elements are stored under a tracked name."""
+    places: Mapping[int, tuple[Any, list[str]]] = field(default_factory=dict)
+    """By their ids: newer objects, and the paths that they had when the pass began."""
+    markers: Mapping[str, str] = field(default_factory=dict)
+    """Text that must not be stored as it is, and what stands for it."""
+
+
+class Writer:
+    """One table of objects. Its arrays go into `state`, under names that begin with `name`."""
+
+    def __init__(self, state: State, name: str, known: Known, budget: float = float("inf")) -> None:
+        self._state = state
+        self._name = name
+        self._known = known
+        self.budget = budget
+        """How many more values it takes. 64 bytes of an array count as one."""
+        self.blocks: list[dict[str, Any]] = []
+        self.stored_whole: set[int] = set()
+        self.lost: list[tuple[str, Any, bool]] = []
+        """What could not be stored: the name of the value that it is in, itself, and whether it has a place."""
+        self._numbers: dict[int, int] = {}
+        self._alive: list[object] = []
+        self._todo: collections.deque[tuple[dict[str, Any], list[Any]]] = collections.deque()
+        self._views = views.Bases(known.index)
+        self._label = ""
+        self._whole = False
+
+    def write(self, label: str, values: list[Any], *, whole: bool = False) -> Any:
+        """A column. With `whole`, objects of the index are stored too, for a reader that has none."""
+        self._label = label
+        self._whole = whole
+        blocks = len(self.blocks)
+        numbers = len(self._numbers)
+        try:
+            column = self._column(values)
+            while self._todo:
+                self._add_contents(*self._todo.popleft())
+        except (TooLarge, RecursionError, RuntimeError):  # Another thread may be changing a container.
+            del self.blocks[blocks:]
+            while len(self._numbers) > numbers:
+                self.stored_whole.discard(self._numbers.popitem()[0])
+            self._todo.clear()
+            raise
+        return column
+
+    def array(self, value: Any, label: str | None = None) -> Any:
+        """The tree of a tensor or array. Under a budget it is a copy, as it has to outlast the step."""
+        if self.budget < float("inf"):
+            self._spend(digests.size_of(value) // 64)
+            value = value.copy() if isinstance(value, np.ndarray) else value.detach().clone()
+        return self._state.encode(value, f"{self._name}/{label or self._label}")
+
+    def _spend(self, count: int) -> None:
+        self.budget -= count
+        if self.budget < 0:
+            raise TooLarge
+
+    # Columns
+
+    def _column(self, values: list[Any]) -> Any:
+        self._spend(len(values))
+        classes = set(map(type, values))
+        if classes <= kinds.PLAIN and (len(values) < _PACKED_ITEMS or float not in classes):
+            if str in classes and self._has_marked(each for each in values if type(each) is str):
+                return self._grouped(values, map(type, values), self._of_one_class)
+            return self._integers(values) if classes == {int} else list(values)
+        return self._grouped(values, map(type, values), self._of_one_class, len(classes) == 1)
+
+    def _grouped(
+        self, values: list[Any], keys: Iterable[Any], write: Callable[[list[Any]], Any], alike: bool = False
+    ) -> Any:
+        """Values with the same key are written together."""
+        if alike:
+            return write(values)
+        numbers: dict[Any, int] = collections.defaultdict(itertools.count().__next__)
+        order = list(map(numbers.__getitem__, keys))
+        if len(numbers) == 1:
+            return write(values)
+        groups: list[list[Any]] = [[] for _ in numbers]
+        for number, value in zip(order, values, strict=True):
+            groups[number].append(value)
+        return {"mixed": [self._integers(order), [write(group) for group in groups]]}
+
+    def _integers(self, values: list[int]) -> Any:
+        if len(values) < 16 * _PACKED_ITEMS:
+            return list(values)
+        try:
+            packed = np.array(values, np.int64)
+        except OverflowError:
+            return list(values)
+        return {
+            "numbers": self.array(
+                packed.astype(np.uint8) if 0 <= packed.min() <= packed.max() < 256 else packed
+            )
+        }
+
+    def _of_one_class(self, values: list[Any]) -> Any:
+        cls = type(values[0])
+        kind = kinds.of_class(cls).kind
+        if cls in (str, pathlib.PosixPath):
+            return {"texts": [self._marked(list(map(str, values))), cls is not str]}
+        if cls is float and len(values) >= _PACKED_ITEMS:
+            return {"numbers": self.array(np.array(values, np.float64))}
+        if cls in kinds.PLAIN:
+            return self._integers(values) if cls is int else list(values)
+        if issubclass(cls, (np.number, np.bool_)) and not issubclass(cls, np.timedelta64):
+            return {"scalars": self.array(np.array(values, cls))}
+        if kind is Kind.ATOM:
+            return {"trees": [self._state.encode(each, f"{self._name}/{self._label}") for each in values]}
+        if kind is Kind.TUPLE:
+            return self._grouped(values, map(kinds.of_class(cls).container.__len__, values), self._tuples)
+        return {"objects": self._integers(self._number(values))}
+
+    def _has_marked(self, texts: Iterable[str]) -> bool:
+        joined = "\n".join(texts)
+        return any(text in joined for text in self._known.markers)
+
+    def _marked(self, texts: list[str]) -> list[str]:
+        for text, marker in self._known.markers.items() if self._has_marked(texts) else ():
+            texts = [each.replace(text, marker) for each in texts]
+        return texts
+
+    def _tuples(self, values: list[Any]) -> Any:
+        """Of one class and length. Many short ones are stored field by field."""
+        cls = type(values[0])
+        rows = values if issubclass(cls, tuple) else [contents.items(each) for each in values]
+        width = len(rows[0])
+        name = None if cls is tuple else self._column([cls])
+        if width > _MOST_FIELDS:
+            return {"long tuples": [name, width, self._column(list(itertools.chain.from_iterable(rows)))]}
+        fields = [list(map(operator.itemgetter(field), rows)) for field in range(width)]
+        return {"tuples": [name, len(values), [self._column(field) for field in fields]]}
+
+    # Blocks
+
+    def _number(self, values: list[Any]) -> list[int]:
+        """They are of one class."""
+        ids = list(map(id, values))
+        new = dict(zip(ids, values, strict=True))
+        for key in new.keys() & self._numbers.keys():
+            del new[key]
+        self._alive.append(values)
+        indexed = {id(node.get()): node.path for node in self._known.index.among(new)}
+        special = (indexed.keys() - self._known.replaced) | (new.keys() & self._known.places.keys())
+        for key in [key for key in new if key in special] if special else ():
+            value = new.pop(key)
+            if key in indexed:
+                self._add_indexed(value, indexed[key])
+            else:
+                self._add_new([value], {"place": self._known.places[key][1]})
+        if new:
+            self._add_new(list(new.values()), {})
+        return list(map(self._numbers.__getitem__, ids))
+
+    def _add(self, values: list[Any], block: dict[str, Any]) -> None:
+        self._numbers.update(zip(map(id, values), itertools.count(len(self._numbers))))
+        self.blocks.append(block)
+
+    def _add_indexed(self, value: Any, path: list[str]) -> None:
+        kind = kinds.of(value).kind
+        shared = isinstance(value, (torch.nn.Module, torch.optim.Optimizer)) or id(value) in self._known.owned
+        if not self._whole or shared or kind not in (Kind.OBJECT, Kind.ARRAY):
+            name = recipes.name_of(value) if kind is Kind.NAMESPACE else None
+            self._add([value], {"name": name} if name else {"path": path})
+            return
+        self.stored_whole.add(id(value))
+        if kind is Kind.ARRAY:
+            self._add_array(value, {"path": path})
+        else:
+            self._add_objects([value], {"path": path})
+
+    def _add_new(self, values: list[Any], place: dict[str, Any]) -> None:
+        kind = kinds.of(values[0]).kind
+        if kind is Kind.OBJECT and self._can_name(type(values[0])):
+            self._add_objects(values, place)
+            return
+        if kind is Kind.ARRAY and len(values) >= _PACKED_ITEMS:
+            values = self._add_stacked(values)
+        for value in values:
+            if id(value) in self._numbers:  # The recipe of an earlier one has it as a part.
+                continue
+            if kind is Kind.ARRAY:
+                self._add_array(value, place)
+            elif kind in (Kind.NAMESPACE, Kind.LINK, Kind.NATIVE) and (name := recipes.name_of(value)):
+                self._add([value], {"name": name})
+            elif kind in (Kind.LINK, Kind.NATIVE) and not isinstance(value, io.IOBase):
+                self._add_recipe(value, place)
+            else:
+                self._add_lost(value, place)
+
+    def _can_name(self, cls: type) -> bool:
+        return bool(self._known.index.node_of(cls) or recipes.name_of(cls))
+
+    def _add_lost(self, value: Any, place: dict[str, Any]) -> None:
+        self._add([value], dict(place))
+        self.lost.append((self._label, value, "place" in place))
+
+    def _add_objects(self, values: list[Any], where: dict[str, Any]) -> None:
+        cls = type(values[0])
+        self._spend(sum(map(contents.length, values)) if self.budget < float("inf") else 0)
+        is_sequence = kinds.of_class(cls).container in (list, set, collections.deque)
+        block = {**where, "count": len(values), "is_sequence": is_sequence}
+        self._add(values, block)
+        block["class"] = self._column([cls])
+        if issubclass(cls, (collections.deque, collections.defaultdict)):
+            name = "maxlen" if issubclass(cls, collections.deque) else "default_factory"
+            block["options"] = self._column([getattr(each, name) for each in values])
+        self._todo.append((block, values))
+
+    def _add_contents(self, block: dict[str, Any], values: list[Any]) -> None:
+        known = kinds.of(values[0])
+        if known.has_dict or known.slots or type(values[0]) is types.CellType:
+            pairs = (_attributes(each).items() for each in values)
+            block["attributes"] = self._runs([list(itertools.chain.from_iterable(each)) for each in pairs])
+        if known.container:
+            block["items"] = self._runs([contents.items(each) for each in values])
+
+    def _runs(self, runs: list[list[Any]]) -> list[Any]:
+        flat = runs[0] if len(runs) == 1 else list(itertools.chain.from_iterable(runs))
+        return [self._integers(list(map(len, runs))), self._column(flat)]
+
+    def _add_recipe(self, value: Any, place: dict[str, Any]) -> None:
+        try:
+            recipe = recipes.of(value)
+        except recipes.Unstorable:
+            self._add_lost(value, place)
+            return
+        block = {**place, "module": type(value).__module__}
+        self._add([value], block)
+        block["recipe"] = self._column([*recipe[:3], tuple(recipe[3]), tuple(recipe[4])])
+
+    def _add_array(self, value: Any, where: dict[str, Any]) -> None:
+        view = None if "path" in where else self._views.of(value)
+        if view and (id(view[0]) in self._numbers or self._known.index.node_of(view[0])):
+            block = {"view": view[1]}
+            self._add([value], block)
+            block["of"] = self._column([view[0]])
+            return
+        try:
+            block = {**where, "array": self.array(value)}
+        except InputError:
+            (self._add_recipe if isinstance(value, np.ndarray) else self._add_lost)(value, where)
+            return
+        self._add([value], block)
+        self._views.add(value)
+        if isinstance(value, torch.Tensor) and _has_attributes(value):
+            self._todo.append((block, [value]))
+
+    def _add_stacked(self, values: list[Any]) -> list[Any]:
+        """Stack the small arrays that have one form. Returns the others."""
+        forms: dict[Any, list[Any]] = collections.defaultdict(list)
+        for value, form in zip(values, self._views.forms(values), strict=True):
+            forms[form].append(value)
+        others = forms.pop(None, [])
+        for group in forms.values():
+            first = group[0]
+            if len(group) < _PACKED_ITEMS or first.nbytes > _SMALL_BYTES:
+                others += group
+                continue
+            self._spend(len(group) * first.nbytes // 64)
+            stacked = np.array(group) if isinstance(first, np.ndarray) else torch.stack(group)
+            self._add(group, {"count": len(group), "stacked": self.array(stacked)})
+        return others
+
+
+def _has_attributes(tensor: torch.Tensor) -> bool:
+    return bool(vars(tensor)) or (
+        tensor.is_leaf and (tensor.grad is not None or bool(tensor._backward_hooks))
+    )
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """No other component knows of a parameter that the loop has made."""
+    found = contents.attributes(value)
+    return {**found, "grad": value.grad} if isinstance(value, torch.nn.Parameter) else found
