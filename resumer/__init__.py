@@ -25,6 +25,6 @@ def __getattr__(name: str) -> object:
     """Import on first use, so that the command never pays for torch."""
     if name in _HOMES:
         return getattr(importlib.import_module(_HOMES[name]), name)
-    if name in ("lightning", "transformers"):
+    if name in ("lightning", "ported", "transformers"):
         return importlib.import_module(f"resumer.{name}")
     raise AttributeError(f"module 'resumer' has no attribute {name!r}")

@@ -24,6 +24,10 @@ class Refused(ResumerError):
     """Going on would silently change or lose the run. A retry cannot help."""
 
 
+class Diverged(ResumerError):
+    """The weights, or a watched value, have gone wrong. No checkpoint holds that."""
+
+
 class Stopping(ResumerError):
     """A stop has come during a restore. Nothing is unsaved, so the attempt ends at once."""
 

@@ -50,6 +50,8 @@ def decide(facts: Facts, history: History, retries: int | None) -> Decision:
         history = replace(history, failures=0, stalls=0, advice=None, damage=False)
     free = facts.ranks == Kind.DAMAGED and not history.damage
     history = replace(history, damage=history.damage or free)
+    relaxes = facts.ranks == Kind.NOT_DETERMINISTIC and not history.warn_only
+    history = replace(history, warn_only=history.warn_only or relaxes)
     if facts.ranks == Kind.FINISHED:
         return Decision(Action.COMPLETE, Reason.COMPLETED, replace(history, advice=None))
     if facts.request == Wanted.CANCEL or (
@@ -58,10 +60,14 @@ def decide(facts: Facts, history: History, retries: int | None) -> Decision:
         return Decision(Action.CANCEL, Reason.CANCELLED, history)
     if facts.ranks == Kind.REFUSED:
         return Decision(Action.FAIL, Reason.REFUSED, history)
+    if facts.ranks == Kind.DIVERGED_AGAIN:
+        return Decision(Action.FAIL, Reason.DIVERGED, history)
     if facts.request == Wanted.PAUSE:
         return Decision(Action.PAUSE, Reason.PAUSED, history)
     if retries is None and facts.ranks == Kind.STOPPED:
         return Decision(Action.PAUSE, Reason.PREEMPTED, history)
+    if retries is None and facts.ranks == Kind.DIVERGED:
+        return Decision(Action.FAIL, Reason.DIVERGED, history, "Start the script again for that replay.")
     if retries is None:
         return Decision(Action.FAIL, Reason.CRASHED, history)
     if facts.ranks == Kind.LOST:
@@ -71,9 +77,15 @@ def decide(facts: Facts, history: History, retries: int | None) -> Decision:
     if facts.ranks == Kind.STOPPED:
         timed = facts.status == JobStatus.NEAR_LIMIT and facts.request != Wanted.PREEMPT
         return _interrupted(facts, history, Reason.TIME_LIMIT if timed else Reason.PREEMPTED)
+    again = Action.REQUEUE if facts.status == JobStatus.NEAR_LIMIT else Action.RESTART
     if free:
-        action = Action.REQUEUE if facts.status == JobStatus.NEAR_LIMIT else Action.RESTART
-        return Decision(action, Reason.CRASHED, history, "The next attempt takes the checkpoint before it.")
+        return Decision(again, Reason.CRASHED, history, "The next attempt takes the checkpoint before it.")
+    if facts.ranks == Kind.DIVERGED:
+        after = _blamed(history, facts.suspect)
+        stays = after.excluded == history.excluded and facts.request is None
+        return Decision(again if stays else Action.REQUEUE, Reason.DIVERGED, after)
+    if relaxes:
+        return Decision(again, Reason.CRASHED, history)
     return _failed(facts, history, retries)
 
 

@@ -24,6 +24,11 @@ class Kind(Text):
     """A node cannot start its ranks, as when a GPU is missing."""
     DAMAGED = "damaged"
     """The checkpoint turned out to be damaged while it was being restored."""
+    DIVERGED = "diverged"
+    """The next attempt replays the steps since the checkpoint. The ranks bound how often."""
+    DIVERGED_AGAIN = "diverged_again"
+    NOT_DETERMINISTIC = "not_deterministic"
+    """An operation has no deterministic kernel, and the script had not asked for those."""
 
 
 @dataclass(frozen=True)

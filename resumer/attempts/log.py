@@ -18,7 +18,7 @@ from resumer.rundir.enums import Action, JobStatus, Reason
 from resumer.rundir.layout import AttemptDir, RunDir
 from resumer.rundir.records import Attempt, History, Submission
 
-_FAILURES = (Reason.CRASHED, Reason.HUNG, Reason.REFUSED, Reason.NODE_FAILURE)
+_FAILURES = (Reason.CRASHED, Reason.HUNG, Reason.REFUSED, Reason.NODE_FAILURE, Reason.DIVERGED)
 _RESERVE, _RESERVE_BYTES = ".reserve", 64 * 1024
 
 

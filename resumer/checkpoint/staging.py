@@ -17,6 +17,7 @@ from resumer.checkpoint.format import tensors
 from resumer.checkpoint.format.direct_io import PAGE
 from resumer.checkpoint.format.rankfile import BLOCK, blocks_of, checksum
 from resumer.checkpoint.writer import Changed, FilePlan, Piece
+from resumer.device import fingerprint
 from resumer.device.base import Device
 
 LEAST_LATE_BYTES = 64 * 1024
@@ -29,6 +30,8 @@ class Staging:
         self._buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
         self._unpin: Callable[[], object] = lambda: None
         self._late: list[tuple[Piece, int]] = []
+        self._expected: dict[str, int] = {}
+        """The fingerprints that the late copies from devices must have."""
         self._placed: list[tuple[Piece, int]] = []
 
     def begin(self, files: Sequence[FilePlan], *, late: bool) -> None:
@@ -53,23 +56,34 @@ class Staging:
                 self._placed.append((piece, offset))
                 offset += length
             file.copy = view[start:offset]
+        on_devices = [piece for piece, _ in self._late if not piece.tensor.is_cpu]
+        cut = {
+            p.entry: tensors.as_bytes(p.tensor)[p.start : p.stop]
+            for p in on_devices
+            if p.stop - p.start < p.tensor.nbytes
+        }
+        self._expected = {
+            piece.entry: (piece.fingerprint or [0])[0] for piece in on_devices
+        } | fingerprint.of_each(cut)
         for device in used:
             device.synchronize()
 
-    def finish(self) -> None:
-        """On the saving thread: copy the rest, and give every piece its checksums. Raises Changed."""
-        for device in {piece.tensor.device for piece, _ in self._late if not piece.tensor.is_cpu}:
-            there = [(piece, offset) for piece, offset in self._late if piece.tensor.device == device]
+    def finish(self, copied: Callable[[], object] = bool) -> None:
+        """On the saving thread: copy the rest, call `copied`, and give every piece its checksums. Raises Changed."""
+        on_devices = [(piece, offset) for piece, offset in self._late if not piece.tensor.is_cpu]
+        for device in {piece.tensor.device for piece, _ in on_devices}:
             with devices.of(device).side_stream():
-                for piece, offset in there:
-                    self._from_device(piece, offset)
-                now = tensors.fingerprint_all({piece.entry: piece.tensor for piece, _ in there})
-            for piece, _ in there:
-                if now[piece.entry] != piece.fingerprint:
-                    raise Changed(piece.entry)
+                for piece, offset in on_devices:
+                    if piece.tensor.device == device:
+                        self._from_device(piece, offset)
         for piece, offset in self._late:
             if piece.tensor.is_cpu:
                 self._from_memory(piece, offset)
+        copied()
+        copies = {piece.entry: self._buffer[at : at + piece.stop - piece.start] for piece, at in on_devices}
+        for entry, found in fingerprint.of_each(copies).items():
+            if found != self._expected[entry]:
+                raise Changed(entry)
         for piece, offset in self._placed:
             if piece.sums is None:
                 piece.sums = [checksum(block) for block in blocks_of(self._copy_of(piece, offset))]

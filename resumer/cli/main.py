@@ -62,6 +62,8 @@ def parser() -> argparse.ArgumentParser:
         )
     )  # fmt: skip
 
+    takes_job(command("port", "Print the edit that hands a script's loops to resumer, as a diff."))
+
     sub = command("status", "Show one run, or all of yours.", json=json, watch="keep showing")
     sub.add_argument("run", nargs="?", metavar="RUN", help=_RUN)
     sub.add_argument(

@@ -11,10 +11,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from resumer.cli.output import aside, say
+from resumer.errors import InputError
 from resumer.job import values
 from resumer.job.load import JobFile, load, require_code
 from resumer.job.render import render
 from resumer.job.spec import Job
+from resumer.porting import program
+from resumer.rundir import code_snapshot
 from resumer.rundir.enums import RunState
 from resumer.rundir.layout import RunDir
 
@@ -31,6 +34,10 @@ def main(arguments: Namespace) -> int:
     ]
     for note in (*file.notes, *ignored):
         aside(f"note: {note}")
+    if not file.job.port and not _imports_resumer(file.job):
+        aside(
+            "note: the script does not import resumer, so resumer saves nothing for it. `port: true` changes that."
+        )
     for warning in file.warnings:
         aside(f"warning: {warning}")
     if arguments.dry_run:
@@ -44,6 +51,17 @@ def main(arguments: Namespace) -> int:
     return follow_up([result], [RunDir(member.run_dir) for member in file.members], arguments.wait)
 
 
+def _imports_resumer(job: Job) -> bool:
+    """True if that cannot be told."""
+    try:
+        entry = program.entry_of(job)
+        if entry is None or b"import resumer" in entry.read_bytes():
+            return True
+        return program.uses(program.read(job, code_snapshot.root_of(job)), "resumer")
+    except (InputError, OSError):
+        return True
+
+
 def _dry_run(file: JobFile) -> int:
     from resumer.schedulers.slurm import step
     from resumer.schedulers.slurm.batch import Batch
@@ -51,6 +69,7 @@ def _dry_run(file: JobFile) -> int:
 
     if not RunDir(file.members[0].run_dir).code.exists():
         require_code(file)
+        code_snapshot.edits(file.members[0])
     say("# The job as understood\n" + render(file.job, file.origins))
     if file.is_sweep:
         say("".join(["# Its members\n", *(f"#   {m.name}: {shlex.join(m.args)}\n" for m in file.members)]))

@@ -39,6 +39,11 @@ def main(arguments: Namespace) -> int:
         say(f"identical: {verdict.steps} steps on {verdict.world_size} ranks; {how}.")
     for text in verdict.unrestored:
         say(f"not restored: {text}")
+    if timing := verdict.step_seconds:
+        say(
+            f"a step takes {timing.deterministic * 1000:.3g} ms with deterministic kernels, "
+            f"and {timing.otherwise * 1000:.3g} ms without."
+        )
     for note in verdict.notes:
         say(f"note: {note}")
     return int(not identical)

@@ -19,7 +19,7 @@ from resumer.errors import Damaged, InputError
 from resumer.job import secrets
 from resumer.job.load import load_changed
 from resumer.job.spec import Job
-from resumer.rundir import code_snapshot, files, registry, tickets
+from resumer.rundir import code_snapshot, files, registry, rollbacks, tickets
 from resumer.rundir.enums import Wanted
 from resumer.rundir.layout import RunDir, token
 from resumer.rundir.records import Identity, Origin, Request, Saved, Submission
@@ -135,6 +135,8 @@ def _copy_metrics(parent: RunDir, run: RunDir, step: int) -> None:
 def _record(job: Job, parent: RunDir, run: RunDir, refresh_code: bool) -> None:
     files.replace(run.job_file, prepare.recorded(job))
     prepare.require_fit(job, run)
+    if skipped := rollbacks.read(parent).skipped:
+        rollbacks.write(run, rollbacks.Rollbacks(skipped=skipped))
     if job.code.snapshot and (refresh_code or not parent.code.exists()):
         code_snapshot.take(job, run, secrets.among({**os.environ, **job.env}).values())
     elif job.code.snapshot:

@@ -18,6 +18,7 @@ from resumer.job import secrets
 from resumer.job.load import JobFile, load_recorded, require_code
 from resumer.job.render import render
 from resumer.job.spec import Job
+from resumer.porting import edit
 from resumer.rundir import code_snapshot, files
 from resumer.rundir.enums import RunState
 from resumer.rundir.layout import RunDir
@@ -36,6 +37,10 @@ def prepare(
 ) -> tuple[bool, list[str]]:
     """Whether there is anything to start, and what to tell the user. The caller holds the run's lock."""
     run, notes = RunDir(job.run_dir), []
+    if edit.is_wanted(job) and not job.code.snapshot:
+        raise InputError(
+            "port edits the run's copy of the code, so it needs code.snapshot. Or use: resumer port JOB"
+        )
     if status and status.active:
         if options.fresh or options.refresh_code:
             raise InputError(f"{job.name} is {status.state}. Stop it first: resumer pause {run.path}")
@@ -73,6 +78,10 @@ def prepare(
         raise InputError(
             f"{run.path} is a run of {_entry(before)}, but this job runs {_entry(job)}.\n"
             "Give the job another name, pass --refresh-code to go on with the new script, or pass --fresh."
+        )
+    elif before and edit.is_wanted(before) != edit.is_wanted(job):
+        raise InputError(
+            f"port has changed, so {run.path} needs a new copy of the code. Pass --refresh-code or --fresh."
         )
     elif edited:
         listed = ", ".join(edited[:3]) + (f" and {len(edited) - 3} more" if len(edited) > 3 else "")

@@ -14,15 +14,16 @@ from resumer.control.status import Status, attempts_of, status_of
 from resumer.errors import InputError, ResumerError
 from resumer.exactness import compare
 from resumer.exactness.compare import Difference
-from resumer.exactness.trace import ENV_PROBE, TracedStep, TracePlan
+from resumer.exactness.trace import ENV_PROBE, Timing, TracedStep, TracePlan
 from resumer.job.load import JobFile
 from resumer.job.spec import Checkpointing, Job
 from resumer.job.values import Every, Nodes
 from resumer.patches.sandbox import landlock
-from resumer.rundir import files
+from resumer.rundir import files, findings, typed
 from resumer.rundir.layout import RunDir
 
 LEAST_STEPS = 4
+TIMED_STEPS = 3
 _DENIED = (
     "A trial may not change your files, and this write could not be sent to its scratch copy. Write that file "
     "under run.dir, or open a file that is only read with a read-only mode.\n"
@@ -32,13 +33,14 @@ _DENIED = (
 @dataclass(frozen=True)
 class Verdict:
     result: str
-    """identical, resume_differs, not_deterministic, or not_restored if only the audit found something."""
+    """identical, resume_differs, not_deterministic, or not_restored if only a check of the resume found something."""
     steps: int
     world_size: int
     interruptions: list[dict[str, object]]
     difference: Difference | None
     notes: list[str]
     unrestored: list[str]
+    step_seconds: Timing | None
 
 
 def verify(file: JobFile, steps: int, *, local: bool, tell: Callable[[str], None]) -> Verdict:
@@ -50,7 +52,8 @@ def verify(file: JobFile, steps: int, *, local: bool, tell: Callable[[str], None
         trials = _Trials(file, job, folder, local)
         tell(f"Running {steps} steps without interruption.")
         plain = TracePlan(steps, epoch_batches=steps // 2)
-        reference = trials.run("reference", plain)
+        reference = trials.run("reference", replace(plain, timed_steps=TIMED_STEPS))
+        timing = typed.read(RunDir(folder / "reference").attempt(1).path / "timing.json", Timing)
         reached = max(line.step for line in reference)
         tell("Running them again, with a clean stop, a stop at an epoch's end and a hard kill.")
         first_stop = max(1, reached // 4)
@@ -69,7 +72,7 @@ def verify(file: JobFile, steps: int, *, local: bool, tell: Callable[[str], None
         ]
         result, difference = "identical", compare.first_difference(reference, resumed, resumed=True)
         progress = status_of(RunDir(folder / "interrupted")).progress
-        unrestored = progress.unrestored if progress else []
+        unrestored = findings.texts(progress.findings, *findings.DOUBTS) if progress else []
         if not difference and progress and (unrestored := unrestored + progress.inexact):
             result = "not_restored"
         if difference:
@@ -88,6 +91,7 @@ def verify(file: JobFile, steps: int, *, local: bool, tell: Callable[[str], None
         difference,
         _notes(job, reference),
         unrestored,
+        timing,
     )
 
 
@@ -132,6 +136,7 @@ class _Trials:
             retries=1 if script.kill_at else 0,
             notify=(),
             prove=False,
+            on_divergence="ignore",
         )
         self._share_seed(RunDir(job.run_dir), job.name)
         status = trial.to_the_end(self.file, _resized(job) if resized else job, local=self.local)

@@ -11,6 +11,7 @@ from resumer.rundir import typed
 from resumer.rundir.files import open_plain, parse_json
 from resumer.rundir.layout import RunDir
 
+_KEEP_IN_SIGHT = "keep that state in a variable of the script, and do not name it in run.ignore"
 _AFTER_RESUME = {
     "batch": (
         "the data depends on something that is not restored, such as a counter or cache in the dataset",
@@ -21,29 +22,29 @@ _AFTER_RESUME = {
         "move one-time random draws, such as a lazy initialisation, before the loop",
     ),
     "local gradient": (
-        "the loss uses something that is not restored, such as a counter or a batch that was fetched ahead",
-        "name it in run.track_variables, or pass the object that holds it to run.track or run.track_per_rank",
+        "the loss uses something that is not restored, such as a file, a thread or an ignored variable",
+        _KEEP_IN_SIGHT,
     ),
     "reduced gradient": (
         "the ranks' gradients are the same, but were combined differently: DDP's own reduction order is on, "
         "or a communication hook, scaler or clipping rule has state",
-        "leave exact_reduction on in resumer.start, and track any such state",
+        "leave exact_reduction on in resumer.start, and keep any such state in a variable",
     ),
     "weights": (
         "the same gradients gave other weights: the optimizer, its learning rate or an average is not restored",
-        "pass every optimizer, scheduler and averaged model to run.track",
+        _KEEP_IN_SIGHT,
     ),
     "optimizer state": (
         "the learning rate or another setting follows a schedule that is not restored",
-        "pass the scheduler to run.track, or compute the rate from run.step",
+        _KEEP_IN_SIGHT,
     ),
     "tracked state": (
-        "this object's state_dict leaves something out, or the script changes it by a value that is not restored",
-        "add what is missing to its state_dict, or track that value too",
+        "the script changes this object by a value that is not restored",
+        _KEEP_IN_SIGHT,
     ),
     "logged value": (
         "the value is computed from state that is not restored",
-        "name that state in run.track_variables",
+        _KEEP_IN_SIGHT,
     ),
 }
 _WITHOUT_RESUME = {

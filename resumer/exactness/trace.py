@@ -32,6 +32,16 @@ class TracePlan:
     save_at: int | None = None
     kill_at: int | None = None
     pause_at: int | None = None
+    timed_steps: int = 0
+    """After `steps`: so many more with deterministic kernels, and as many without."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    """timing.json in the attempt's folder: the least seconds that a step took."""
+
+    deterministic: float
+    otherwise: float
 
 
 @dataclass(frozen=True)

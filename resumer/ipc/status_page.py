@@ -15,7 +15,7 @@ ENV_FOLDER = "RESUMER_BOARD"
 ENV_ATTEMPT = "RESUMER_ATTEMPT"
 ENV_SCRATCH = "RESUMER_SCRATCH"
 
-VERSION = 2
+VERSION = 3
 """Of all that a supervisor and its ranks share. They may run in different environments."""
 
 MAX_ERROR_CHARS = 20_000
@@ -53,6 +53,8 @@ class Slot(enum.IntEnum):
     """How many the rank has entered. Updated while it makes no step."""
     NAMESPACE = 14
     """The namespace in which PID holds. A container may have one of its own."""
+    MAY_RELAX = 15
+    """The kernels are strictly deterministic only by default."""
 
 
 class Outcome(enum.IntEnum):
@@ -65,6 +67,11 @@ class Outcome(enum.IntEnum):
     REFUSED = 4
     BAD_NODE = 5
     DAMAGED = 6
+    NOT_DETERMINISTIC = 7
+    DIVERGED = 8
+    DIVERGED_HERE = 9
+    """The evidence points at this rank."""
+    DIVERGED_AGAIN = 10
 
 
 class RankStatus:

@@ -62,6 +62,18 @@ class Preemption:
 
 
 @dataclass(frozen=True)
+class Divergence:
+    watch: str | None = _key(None, "A logged value to watch for a spike, such as loss.")
+    factor: float = _key(
+        5.0, "A spike is more than so many times the median of the last 100 values.", values.factor
+    )
+    patience: int = _key(
+        20, "After so many values in a row that high, it has not recovered.", values.positive
+    )
+    max_skips: int = _key(10, "How often `on_divergence: skip` may skip in a run.", values.whole)
+
+
+@dataclass(frozen=True)
 class Code:
     snapshot: bool = _key(True, "Run a copy of the code, taken at the first submit.", values.switch)
     root: Path | None = _key(None, "The folder to copy.", _path, str)
@@ -77,6 +89,12 @@ class Job:
     script: Path | None = _key(None, "The training script.", _path, str)
     module: str | None = _key(None, "A module to run in place of a script.")
     args: tuple[str, ...] = _key((), "The script's arguments, passed as typed.", str, shape="words")
+    port: tuple[str, ...] = _key(
+        (),
+        "true lets resumer edit its copy of the script. Or the loops to edit, as FILE:LINE.",
+        values.port,
+        shape="words",
+    )
     workdir: Path = _key(Path, "Where the script runs. Default: the job file's folder.", _path, str)
     run_dir: Path = _key(Path, "The run directory. Default: runs/NAME.", _path, str)
     nodes: Nodes = _key(Nodes(), "A number of nodes, or a range such as 1-3.", values.nodes, str)
@@ -93,6 +111,14 @@ class Job:
     checkpoint: Checkpointing = _key(Checkpointing, "When to save and what to keep.", shape="section")
     preemption: Preemption = _key(Preemption, "How the time limit is announced.", shape="section")
     code: Code = _key(Code, "The copy of the code that the job runs.", shape="section")
+    on_divergence: str = _key(
+        "stop",
+        "If a run diverges in a replay too: stop, or skip the offending batches. ignore turns the watching off.",
+        lambda t: values.choice(t, "stop", "skip", "ignore"),
+    )
+    divergence: Divergence = _key(
+        Divergence, "What counts as divergence, beside weights that are not finite.", shape="section"
+    )
     retries: int = _key(3, "Restarts in a row after failures with no new checkpoint.", values.whole)
     restart: str = _key(
         "warm",

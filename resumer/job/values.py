@@ -89,6 +89,21 @@ def switch(text: str) -> bool:
     return spelled in ("true", "yes", "on", "1")
 
 
+def factor(text: str) -> float:
+    if not re.fullmatch(r"\d+(\.\d*)?([eE]\+?\d{1,2})?", text.strip()) or float(text) <= 1:
+        raise ValueError("expected a number above 1")
+    return float(text)
+
+
+def port(text: str) -> str:
+    if re.fullmatch(r".+:\d+", text):
+        return text
+    try:
+        return str(switch(text)).lower()
+    except ValueError:
+        raise ValueError("expected true, false, or loops such as train.py:31") from None
+
+
 def choice(text: str, *allowed: str) -> str:
     spelled = text.strip().lower().replace("-", "_")
     if spelled not in allowed:

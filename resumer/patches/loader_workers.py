@@ -8,6 +8,7 @@ import multiprocessing.process
 import multiprocessing.resource_tracker
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -32,6 +33,14 @@ def install(*, shield: bool = True) -> base.Undo:
             stuck_forks.start_guarded(start, process) if stuck_forks.is_forked(process) else start(process)
 
     return base.replace(multiprocessing.process.BaseProcess, "start", start_protected)
+
+
+def fork_by_default() -> base.Undo:
+    """From Python 3.14 on, a worker would run a script with no `__main__` guard again. The script can still choose."""
+    contexts: Any = multiprocessing.context
+    if sys.platform != "linux" or sys.version_info < (3, 14):
+        return lambda: None
+    return base.replace(contexts._default_context, "_default_context", multiprocessing.get_context("fork"))
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from resumer.control import disk
 from resumer.control.status import Status, attempts_of
 from resumer.errors import InputError
 from resumer.reports import text
+from resumer.rundir import rollbacks
 from resumer.rundir.enums import Reason, RunState
 
 SHOWN_ATTEMPTS = 10
@@ -26,6 +27,7 @@ def finite(values: dict[str, float]) -> dict[str, float | None]:
 
 def as_json(status: Status) -> dict[str, Any]:
     progress, submission, last = status.progress, status.submission, status.last
+    record = rollbacks.read(status.run)
     return {
         "name": status.identity.name,
         "id": status.identity.id,
@@ -49,6 +51,10 @@ def as_json(status: Status) -> dict[str, Any]:
         "forked_from": status.identity.forked_from,
         "swept": status.identity.swept,
         "values": finite(progress.values) if progress else {},
+        "rollbacks": [
+            {**vars(each), "lost_steps": each.noticed_at - each.back_to} for each in record.rollbacks
+        ],
+        "skipped_steps": record.skipped,
         "attempts": [
             {
                 "number": record.number,
@@ -211,6 +217,10 @@ def as_text(status: Status) -> str:
             "",
             text.table(["ATTEMPT", "STARTED", "TOOK", "STEPS", "NODES", "ENDED", "FROM", "PROOF"], rows),
         ]
+    lines += [
+        f"\nrollback: {text.printable(each.what)}. Back to step {each.back_to}: {each.result}."
+        for each in rollbacks.read(status.run).rollbacks[-SHOWN_ATTEMPTS:]
+    ]
     lines += [f"\nunrestored: {text.printable(each)}" for each in (progress.unrestored if progress else [])]
     lines += [f"\nchanged: {text.printable(each)}" for each in (progress.changes if progress else [])]
     lines += [f"\nwarning: {text.printable(warning)}" for warning in status.warnings]

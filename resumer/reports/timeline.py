@@ -137,7 +137,12 @@ def _inside(
     for step, began, ended in pauses:
         marks += [("training", began), ("saving", ended)] if step <= kept_step else []
     last_step = progress.step if record.end_step is None else record.end_step
-    if last_step > kept_step or record.reason in (Reason.CRASHED, Reason.HUNG, Reason.NODE_FAILURE):
+    if last_step > kept_step or record.reason in (
+        Reason.CRASHED,
+        Reason.HUNG,
+        Reason.NODE_FAILURE,
+        Reason.DIVERGED,
+    ):
         return [*marks, ("redone", end)]
     # What a script does after its loop is its work too. After a stop there is only the way out.
     return [*marks, ("training" if record.reason in (None, Reason.COMPLETED) else "stopping", end)]

@@ -6,6 +6,7 @@ Source and small configuration files are copied. Data and ignored files become l
 
 from __future__ import annotations
 
+import contextlib
 import filecmp
 import os
 import shutil
@@ -18,6 +19,7 @@ import pathspec
 from resumer.errors import InputError
 from resumer.job import values
 from resumer.job.spec import Job
+from resumer.porting import edit
 from resumer.rundir import copies
 from resumer.rundir.layout import RunDir, token
 
@@ -45,13 +47,20 @@ def root_of(job: Job) -> Path:
 def take(job: Job, run: RunDir, secrets: Collection[str]) -> Path | None:
     """Replace the run's snapshot. An earlier one is kept as the record of what ran: returns where."""
     root, plan = root_of(job), _plan(job)
+    ported = edits(job)
+    if outside := [path for path in ported if path not in plan.copies]:
+        raise InputError(
+            f"port has to edit {outside[0]}, which .gitignore or code.exclude keeps out of the copy."
+        )
     fresh = run.path / f".code-{token()}"
     try:
         fresh.mkdir()
         for path in [*plan.copies, *plan.links]:
             target = fresh / path.relative_to(root)
             target.parent.mkdir(parents=True, exist_ok=True)
-            if path in plan.copies and not _holds_secret(path, secrets):
+            if path in ported:
+                target.write_bytes(ported[path])
+            elif path in plan.copies and not _holds_secret(path, secrets):
                 shutil.copy2(path, target)
             else:
                 target.symlink_to(path)
@@ -62,6 +71,13 @@ def take(job: Job, run: RunDir, secrets: Collection[str]) -> Path | None:
     earlier = run.code.rename(aside) if run.code.exists() else None
     fresh.rename(run.code)
     return earlier
+
+
+def edits(job: Job) -> dict[Path, bytes]:
+    """What `port` puts in the snapshot in place of these files."""
+    if not edit.is_wanted(job):
+        return {}
+    return {file.path: text.encode(file.encoding) for file, text in edit.ported(job, root_of(job)).items()}
 
 
 def relink(run: RunDir, old_root: Path, new_root: Path) -> None:
@@ -78,11 +94,16 @@ def edited(job: Job, run: RunDir, job_file: Path) -> list[str]:
     root = root_of(job)
     suffixes = copies.SOURCE | (copies.CONFIG if run.identity().reads_snapshot else set())
     found = []
+    ported: dict[Path, bytes] = {}
+    with contextlib.suppress(InputError, OSError):
+        ported = edits(job)
     for folder, _, names in os.walk(run.code):
         for copy in (Path(folder, name) for name in names):
             relative = str(copy.relative_to(run.code))
             original = root / relative
             if copy.suffix not in suffixes or original == job_file or not copies.in_use(run.code, relative):
+                continue
+            if original in ported and ported[original] == copy.read_bytes():
                 continue
             if not os.path.isfile(original) or not filecmp.cmp(copy, original):
                 found.append(relative)

@@ -32,6 +32,7 @@ class Reason(Text):
     HUNG = "hung"
     NODE_FAILURE = "node_failure"
     REFUSED = "refused"
+    DIVERGED = "diverged"
 
 
 class Action(Text):

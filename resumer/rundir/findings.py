@@ -20,6 +20,8 @@ class Found(Text):
     """The loop uses state that no checkpoint can hold."""
     UNCHECKED = "unchecked"
     """A check could not be made."""
+    NOT_REPEATABLE = "not_repeatable"
+    """The kernels do not give the same results twice."""
     CHANGED = "changed"
     """The code, files, arguments or variables are not those of the attempt before."""
     RESUMED = "resumed"
@@ -28,7 +30,7 @@ class Found(Text):
     """A step that two attempts both made gave the same bits on every rank."""
 
 
-DOUBTS = (Found.UNRESTORED, Found.UNSEEN, Found.UNCHECKED)
+DOUBTS = (Found.UNRESTORED, Found.UNSEEN, Found.UNCHECKED, Found.NOT_REPEATABLE)
 NO_PROOF = (
     "no step was made both before and after an interruption, so there is no proof. "
     "After a clean stop that needs `prove: true`, and a step that writes no file before the optimizer's step."

@@ -137,6 +137,8 @@ class History:
     """Which setting to change, while attempts end before they can save."""
     damage: bool = False
     """A restore has run into damage, and no higher step has been saved since."""
+    warn_only: bool = False
+    """An operation had no deterministic kernel, so later attempts only warn of those."""
 
 
 @dataclass(frozen=True)
@@ -251,6 +253,12 @@ class Settings:
     """How often to save to the nodes' memory, as in the job file. None: never."""
     memory_limit: int | None = None
     """The job's bytes per node."""
+    warn_only: bool = False
+    on_divergence: str = _DEFAULTS.on_divergence
+    spike_watch: str | None = None
+    spike_factor: float = _DEFAULTS.divergence.factor
+    spike_patience: int = _DEFAULTS.divergence.patience
+    most_skips: int = _DEFAULTS.divergence.max_skips
 
     @classmethod
     def of(cls, job: Job, **circumstances: Any) -> Settings:
@@ -269,6 +277,11 @@ class Settings:
             reduction=job.reduction,
             memory=None if saving.memory == _DEFAULTS.checkpoint.memory else str(saving.memory),
             memory_limit=job.memory,
+            on_divergence=job.on_divergence,
+            spike_watch=job.divergence.watch,
+            spike_factor=job.divergence.factor,
+            spike_patience=job.divergence.patience,
+            most_skips=job.divergence.max_skips,
             **circumstances,
         )
 

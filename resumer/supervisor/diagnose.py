@@ -27,6 +27,15 @@ def ending(reports: Sequence[RankReport], problems: dict[str, str], *, stopping:
         return Ending(Kind.BAD_NODE, unfit.error, unfit.rank, unfit.node)
     if finder := next((r for r in reports if r.outcome == Outcome.DAMAGED), None):
         return Ending(Kind.DAMAGED, finder.error)
+    if diverged := [r for r in reports if r.outcome >= Outcome.DIVERGED]:
+        first = max(diverged, key=lambda r: r.outcome)
+        if first.outcome == Outcome.DIVERGED_HERE:
+            return Ending(Kind.DIVERGED, first.error, first.rank, first.node)
+        return Ending(
+            Kind.DIVERGED if first.outcome == Outcome.DIVERGED else Kind.DIVERGED_AGAIN, first.error
+        )
+    if strict := next((r for r in reports if r.outcome == Outcome.NOT_DETERMINISTIC), None):
+        return Ending(Kind.NOT_DETERMINISTIC, strict.error)
     outcomes = {Outcome.FINISHED if r.status == 0 and not r.outcome else r.outcome for r in reports}
     if not problems and outcomes <= {Outcome.FINISHED, Outcome.STOPPED}:
         # A script's own handler may leave with status 0 long before the training is done.

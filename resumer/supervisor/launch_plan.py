@@ -27,6 +27,10 @@ def plan(job: Job, run: RunDir, record: Attempt, allocation: Allocation) -> Laun
     # Secrets are not recorded. They reach the ranks in the environment that the job was started with.
     own = {name: value for name, value in job.env.items() if value != secrets.HIDDEN}
     identity = run.identity()
+    if not any(
+        name in {**os.environ, **job.env} for name in ("WANDB_RUN_ID", "WANDB_RESUME", "WANDB_SWEEP_ID")
+    ):
+        env |= {"WANDB_RUN_ID": identity.id, "WANDB_RESUME": "allow"}  # One tracker run over all attempts
     expanded = {}
     for name, value in own.items():
         if identity.expands_env and "$" in value:
@@ -59,6 +63,7 @@ def plan(job: Job, run: RunDir, record: Attempt, allocation: Allocation) -> Laun
             grace_advice=advice,
             earlier_seconds=record.earlier_seconds,
             earlier_losses=record.earlier_losses,
+            warn_only=record.history.warn_only,
             gpus=gpus.are_wanted(job),
         ),
     )

@@ -23,10 +23,11 @@ from resumer.supervisor.torchrun import Agent, Torchrun
 
 # Only the agent, their parent, learns how ranks ended. These are the lines in which it says so.
 _FIRST_FAILURE = re.compile(r"failed \(exitcode: (-?\d+)\) local_rank: (\d+)")
-_NCCL_TRACE = "TORCH_NCCL_DEBUG_INFO_TEMP_FILE"
+_NCCL_TRACE = "TORCH_FR_DUMP_TEMP_FILE"
 _GIVING_UP = re.compile(r"failed \(exitcode:|closing signal")
 _TIMEOUT = re.compile(
-    r"Watchdog caught collective operation timeout|Timed out waiting \d+ms for|dump signal due to a collective timeout"
+    r"Watchdog caught collective operation timeout|Timed out waiting \d+ms for|"
+    r"dump signal due to a collective timeout|Operation timed out after \d+ ms"
 )
 
 

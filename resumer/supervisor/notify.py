@@ -24,6 +24,8 @@ WAIT_SECONDS = {"final": 20.0, "requeue": 3.0}
 
 def notify(job: Job, run: RunDir, record: Attempt) -> None:
     event = _EVENTS.get(record.action) if record.action else None
+    if record.reason == Reason.DIVERGED and record.action != Action.FAIL:
+        event = "diverged"
     if (
         not job.notify
         or not event
@@ -42,7 +44,7 @@ def notify(job: Job, run: RunDir, record: Attempt) -> None:
         "error": record.error,
         "time": record.ended,
     }
-    seconds = WAIT_SECONDS["requeue" if event == "preempted" else "final"]
+    seconds = WAIT_SECONDS["final" if record.action in FINAL_STATES else "requeue"]
     try:
         with tempfile.TemporaryFile() as given:  # A pipe would block if the command does not read.
             given.write(json.dumps(message).encode() + b"\n")

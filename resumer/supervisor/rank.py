@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import os
+import re
 import runpy
 import signal
 import sys
@@ -13,7 +14,7 @@ import time
 import traceback
 from pathlib import Path
 
-from resumer.errors import BadNode, InputError, Refused, explained
+from resumer.errors import BadNode, Diverged, InputError, Refused, explained
 from resumer.exactness.trace import ENV_PROBE
 from resumer.ipc import processes
 from resumer.ipc.status_page import (
@@ -31,6 +32,7 @@ from resumer.rundir.layout import AttemptDir, RunDir
 from resumer.rundir.records import Launch
 
 STACK_SIGNAL = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else signal.SIGXFSZ
+_NOT_DETERMINISTIC = re.compile(r"(\S+) does not have a deterministic implementation")
 TICK_SECONDS = 0.5
 LONGEST_WRITE_SECONDS = 3600.0
 """Up to this, a rank that waits for its disk is not hung, however short the hang_timeout is."""
@@ -90,8 +92,15 @@ def _outcome_of(launch: Launch, attempt: AttemptDir, page: RankStatus) -> tuple[
     except BaseException as error:
         if isinstance(known := explained(error), (Refused, InputError)):
             return Outcome.REFUSED, str(known)
+        if isinstance(error, Diverged):
+            return Outcome(page[Slot.OUTCOME]), str(error)
         if isinstance(error, BadNode):
             return Outcome.BAD_NODE, str(error)
+        if page[Slot.MAY_RELAX] and (lacking := _NOT_DETERMINISTIC.search(str(error))):
+            return (
+                Outcome.NOT_DETERMINISTIC,
+                f"{lacking[1]} has no deterministic kernel. The run goes on without one.",
+            )
         frames = error.__traceback__
         while frames and frames.tb_frame.f_globals.get("__file__") in (__file__, runpy.__file__):
             frames = frames.tb_next

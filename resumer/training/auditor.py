@@ -6,14 +6,12 @@ import time
 from collections import Counter
 from typing import Any
 
-import torch
-
 from resumer.checkpoint.format.manifest import Manifest
 from resumer.cpython import frames
-from resumer.device import cuda
 from resumer.exactness.inputs import Inputs
 from resumer.patches import opened_files
 from resumer.training.checkpointer.capture import TrainingState
+from resumer.training.kernels import Determinism
 from resumer.training.state import adapters
 
 LAST_LOOK_SECONDS = 30.0
@@ -24,7 +22,8 @@ STRAY_STEPS = 3
 class Auditor:
     """Called on the training thread."""
 
-    def __init__(self, state: TrainingState, inputs: Inputs) -> None:
+    def __init__(self, state: TrainingState, inputs: Inputs, determinism: Determinism) -> None:
+        self.determinism = determinism
         self.state = state
         self.reporter = state.reporter
         self.inputs = inputs
@@ -48,10 +47,7 @@ class Auditor:
     def loop_entered(self) -> None:
         opened_files.watching = False
         self._began = time.monotonic()
-        if cuda.in_use() and not torch.are_deterministic_algorithms_enabled() and self.reporter.first:
-            self.reporter.warn(
-                "some GPU kernels are not deterministic. For exact resumes, pass deterministic=True."
-            )
+        self.determinism.loop_entered()
 
     def at_boundary(self) -> None:
         """Try a save without writing it: after the first optimizer step, and again half a minute in."""

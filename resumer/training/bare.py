@@ -17,7 +17,7 @@ from resumer.attempts.ending import NEVER_RESTORED, Ending, Kind
 from resumer.attempts.log import AttemptLog, Rules
 from resumer.errors import InputError, Refused, ResumerError, explained
 from resumer.ipc.processes import STOP_SIGNALS
-from resumer.ipc.status_page import RankStatus, Slot
+from resumer.ipc.status_page import Outcome, RankStatus, Slot
 from resumer.log import log
 from resumer.rundir import lock, presence, registry, states, tickets
 from resumer.rundir.enums import Action, JobStatus, QueueState
@@ -181,6 +181,9 @@ class BareAttempt:
     def _ending(self, stopped: bool) -> Ending:
         if stopped:
             return Ending(Kind.STOPPED)
+        if self.page[Slot.OUTCOME] >= Outcome.DIVERGED:
+            again = self.page[Slot.OUTCOME] == Outcome.DIVERGED_AGAIN or self.attempts.submission.job_id
+            return Ending(Kind.DIVERGED_AGAIN if again else Kind.DIVERGED, self.page.error)
         if (raised := getattr(sys, "last_value", None)) is not None:
             error = explained(raised)
             text = (

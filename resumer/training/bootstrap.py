@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from resumer.checkpoint import check
@@ -28,7 +29,6 @@ from resumer.job import placeholders, secrets
 from resumer.log import log
 from resumer.patches import (
     ddp,
-    determinism,
     exit_status,
     loader_workers,
     opened_files,
@@ -42,7 +42,7 @@ from resumer.rundir.enums import Tier
 from resumer.rundir.findings import Finding, Found
 from resumer.rundir.layout import AttemptDir, RunDir
 from resumer.rundir.records import Identity, Progress, Settings
-from resumer.training import bare, launchers, tracer
+from resumer.training import bare, kernels, launchers, tracer
 from resumer.training.auditor import Auditor
 from resumer.training.bare import BareAttempt
 from resumer.training.checkpointer import memory_tier, select
@@ -57,6 +57,8 @@ from resumer.training.checkpointer.saves import Saves
 from resumer.training.checkpointer.select import Selection
 from resumer.training.checkpointer.unchecked import Unchecked
 from resumer.training.coordination.group import Group
+from resumer.training.divergence.spikes import Spikes
+from resumer.training.divergence.watch import Watch
 from resumer.training.iterators import OpenLoops
 from resumer.training.loop import Loop, Phase
 from resumer.training.prover import Prover
@@ -77,7 +79,7 @@ class Options:
     run_dir: Path | None
     settings: Settings
     seed: int | None
-    deterministic: bool
+    deterministic: bool | None
     exact_reduction: bool
     reseed: bool
 
@@ -88,8 +90,6 @@ def build(options: Options) -> Run:
     if attempt is None:
         plain_errors.install()  # It stays, to print the error with which this function may fail.
     with contextlib.ExitStack() as patches:
-        if options.deterministic:
-            patches.callback(determinism.install())
         page, grouped = RankStatus.of_this_rank(), dist.is_initialized()
         group = Group(settings.gpus, supervised=attempt is not None, store=launchers.meet())
         if attempt:
@@ -115,6 +115,7 @@ def build(options: Options) -> Run:
         )
         check_first = not (attempt and (launch := attempt.launch()) and not launch.check_first)
         choice, own_records = _choose(run, group, settings, now, page, check_first), None
+        own_attempt = attempt is None
         if attempt is None:
             attempt, own_records = _begin_bare_attempt(run, group, page)
             patches.callback(exit_status.install(attempt.exit_statuses))
@@ -126,6 +127,12 @@ def build(options: Options) -> Run:
 
         ranks = settings.logical_ranks or group.size
         reporter = Reporter(run, attempt, group, page, _first_progress(choice, ranks))
+        asked = options.deterministic
+        if asked is None and torch.are_deterministic_algorithms_enabled():  # by the script itself
+            asked = None if torch.is_deterministic_algorithms_warn_only_enabled() else True
+        earlier = choice.manifest.started_with if choice.manifest else {}
+        now |= kernels.choose(asked, earlier, can_be_strict=not own_attempt and not settings.warn_only)
+        determinism = kernels.Determinism(now, reporter, patches, by_default=asked is None)
         memory = _memory_tier(choice, group, settings, reporter)
         changes = group.on_first(lambda: _announce(choice, unfinished, workspace, reporter, now, group))
         new = (Finding(Found.CHANGED, each) for each in changes if each not in reporter.progress.changes)
@@ -144,7 +151,7 @@ def build(options: Options) -> Run:
             randomness.seed_process(seed)
         state = _training_state(options, settings, group, reporter, patches, now, run=run, search=grouped)
         saver.on_failure = state.best.save_failed
-        auditor = Auditor(state, Inputs(run, settings.env))
+        auditor = Auditor(state, Inputs(run, settings.env), determinism)
         stop = StopFlag(page, reporter.warn)
         checkpointer = DistributedCheckpointer(
             Saves(saver, state, settings, reporter.progress.step, memory),
@@ -152,6 +159,7 @@ def build(options: Options) -> Run:
             _restore(choice, state, saver, settings),
             auditor,
             Prover(state, run, choice.manifest),
+            Watch(state, run, settings, reporter.progress.step),
             (lambda: reporter.writer.offer(own_records.poll)) if own_records else lambda: None,
         )
         loops = OpenLoops(loop := Loop(checkpointer, reporter, tracer.observer(checkpointer, patches)))
@@ -261,6 +269,7 @@ def _training_state(
     wrappers, tracked, count = ddp.Wrappers(), Registry(group.device), settings.logical_ranks
     gradients = Gradients(tracked, wrappers)
     patches.callback(loader_workers.install())
+    patches.callback(loader_workers.fork_by_default())
     ordered = Ordered(group, reporter, wanted=started_with["reduction"] == "ordered" and not count)
     fix = options.exact_reduction and not count and not ordered.wanted
     patches.callback(ddp.install(wrappers, fix=fix, search=search, then=ordered.attach))
@@ -280,8 +289,10 @@ def _training_state(
         ordered,
         Best(settings.keep_best, run, reporter, gradients),
         Changes(tracked, run.identity().id, str(run.path), reporter.ignored, is_logical=bool(count)),
+        Spikes(settings.spike_watch, settings.spike_factor, settings.spike_patience),
         reseed=options.reseed,
         keep_streaming=started_with["keep_streaming"],
+        lend_devices=started_with["lend_devices"],
     )
     patches.callback(worker_seeds.install(state.worker_draws))
     return state

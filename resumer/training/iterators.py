@@ -139,10 +139,13 @@ class OpenLoops:
         self.loop, self.pid = loop, os.getpid()
         self._open: list[weakref.ref[LoopIterator[Any]]] = []
 
-    def epochs(self, numbers: range) -> LoopIterator[int]:
+    def epochs(self, numbers: range, goes_on: Callable[[], object] = lambda: True) -> LoopIterator[int]:
         site, loop = Site.here("epochs"), self.loop
         return LoopIterator(
-            self, site, lambda how_left, _: loop.epochs(site, numbers, how_left, self.close_passes), None
+            self,
+            site,
+            lambda how_left, _: loop.epochs(site, numbers, goes_on, how_left, self.close_passes),
+            None,
         )
 
     def one_pass(self, kind: str, source: Source) -> LoopIterator[Any]:

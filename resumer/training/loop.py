@@ -172,21 +172,28 @@ class Loop:
     # Epochs
 
     def epochs(
-        self, site: Site, numbers: range, how_left: Callable[[], Exit], end_pass: Callable[[], None]
+        self,
+        site: Site,
+        numbers: range,
+        goes_on: Callable[[], object],
+        how_left: Callable[[], Exit],
+        end_pass: Callable[[], None],
     ) -> Generator[int, None, None]:
         """`end_pass` closes a pass that the script has left but still holds."""
         if not self.open(site):
             return
         saved, self._epochs = self.saved, numbers
         first = (saved or self.position).epoch or 0
+        if saved and first < numbers.start:  # The script has loaded a later checkpoint of its own.
+            numbers = self._epochs = range(first, numbers.stop, numbers.step)
         try:
             if saved and first not in numbers:
                 raise Refused(
-                    f"the run is in epoch {first} already, but the script asks for {len(numbers)} epochs"
-                    + f" from epoch {numbers.start} on" * bool(numbers.start)
-                    + "."
+                    f"the run is in epoch {first} already, but the script's epochs end before {numbers.stop}."
                 )
             for epoch in numbers[bisect.bisect_left(numbers, first) :]:
+                if not (self.saved or goes_on()):
+                    break
                 self.begin_epoch(epoch)
                 yield epoch
                 end_pass()
@@ -234,7 +241,7 @@ class Loop:
             batch = self._begin_pass(source, outermost, counters)
             while batch is not END:
                 self.phase, self._half_done = Phase.ITERATION, False
-                self.checkpointer.begin_iteration()
+                self.checkpointer.begin_iteration(self.position)
                 self.observer.iteration_begins(batch)
                 yield batch
                 del batch
@@ -270,9 +277,8 @@ class Loop:
         if source.length is not None and (outermost or self._epochs is not None):
             epochs = () if outermost else self._epochs or ()
             epochs_left = len(epochs) - bisect.bisect_right(epochs, position.epoch or 0)
-            self.reporter.progress.total_steps = (
-                position.step + source.length * (1 + epochs_left) - position.iteration
-            )
+            total = position.step + source.length * (1 + epochs_left) - position.iteration
+            self.reporter.progress.total_steps = total if total < 2**48 else None
         batch = self._boundary(source)
         if not saved:
             self.checkpointer.state_changed()

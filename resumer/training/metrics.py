@@ -63,6 +63,8 @@ class Metrics:
         self.path = path
         self.latest: dict[str, float] = {}
         self.trend: deque[float] = deque(maxlen=TREND_POINTS)
+        self.on_record: Callable[[dict[str, Any]], None] = lambda record: None
+        """Gets each step's values once they are on the host, and perhaps again."""
         self._plotted: int | None = None
         self._records: deque[dict[str, Any]] = deque()
         self._offset = 0
@@ -94,6 +96,7 @@ class Metrics:
                 {k: float(v) for k, v in record.items() if k != "step" and isinstance(v, (int, float))}
             )
             self._ready += 1
+            self.on_record(record)
             if not self.trend:
                 self._plot(record["step"])
         if self._ready:

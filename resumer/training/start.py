@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import operator
 import os
 from collections.abc import Sequence
@@ -27,7 +28,7 @@ def start(
     seed: int | None = None,
     *,
     run_dir: str | os.PathLike[str] | None = None,
-    deterministic: bool = False,
+    deterministic: bool | None = None,
     exact_reduction: bool = True,
     reduction: str = _DEFAULTS.reduction,
     reseed: bool = True,
@@ -37,6 +38,7 @@ def start(
     logical_ranks: int | None = None,
     resize: str = _DEFAULTS.resize,
     prove: bool = _DEFAULTS.prove,
+    on_divergence: str = _DEFAULTS.on_divergence,
 ) -> Run:
     """Begin or resume this script's run.
 
@@ -47,7 +49,8 @@ def start(
         seed: Shared by all ranks during set-up. In the loop each rank gets a stream of its own. By default one
             is drawn when the run is created.
         run_dir: The run directory. By default `runs/STEM` beside the script, and in a job array `runs/STEM-TASK`.
-        deterministic: Turn on torch's deterministic kernels. Exact resumes on a GPU need them.
+        deterministic: Exact resumes on a GPU need torch's deterministic kernels. By default a new run has them, and
+            an operation that has none runs all the same. With True it raises. False leaves torch's switches alone.
         exact_reduction: Fix the order in which DDP adds gradients. Without it a resumed run drifts.
         reduction: With "ordered", sum DDP's gradients in a fixed tree, which gives the same bits on any nodes.
         reseed: With False, seed nothing and leave the script's random streams and data order as they are. The
@@ -58,6 +61,7 @@ def start(
         logical_ranks: A world size that holds on any number of processes.
         resize: What to do about another world size: "refuse" or "inexact".
         prove: On a stop, train on up to the next optimizer step, for the resume to compare with.
+        on_divergence: What to do if the weights turn NaN in a replay too: "stop", "skip" or "ignore".
 
     `run_dir` and the arguments from `every` on serve a script under plain `python`, `torchrun`, `srun` or
     submitit. Under `resumer submit` the job file sets them.
@@ -73,6 +77,11 @@ def start(
         model = DistributedDataParallel(Net().to(run.device))
     """
     global _current
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        raise InputError(
+            "a child process has run the script again, up to resumer.start. "
+            'Put the training under `if __name__ == "__main__":`.'
+        )
     if _current:
         raise InputError(
             "resumer.start was called twice in this process. Pass the first `run` around instead."
@@ -86,6 +95,7 @@ def start(
         logical_ranks=None if logical_ranks is None else _parsed("logical_ranks", logical_ranks),
         resize=_parsed("resize", resize),
         prove=_parsed("prove", prove),
+        on_divergence=_parsed("on_divergence", on_divergence),
         reduction=_parsed("reduction", reduction),
     )
     if seed is not None and not (hasattr(seed, "__index__") and 0 <= (seed := operator.index(seed)) < 2**64):

@@ -6,16 +6,18 @@ import contextlib
 import json
 import os
 import signal
+import time
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 import xxhash
 
+from resumer import device as devices
 from resumer.checkpoint.format import sharded, tensors
 from resumer.checkpoint.format.encode import GENERATORS
 from resumer.exactness import trace
-from resumer.exactness.trace import TracedStep, TracePlan, Value
+from resumer.exactness.trace import Timing, TracedStep, TracePlan, Value
 from resumer.ipc.status_page import Slot
 from resumer.patches import optimizer_steps
 from resumer.rundir import typed
@@ -63,9 +65,14 @@ class Tracer(Observer):
         self.traced: dict[int, dict[str, dict[str, Value]]] = {}
         self.hooks, self.epoch_batches = contextlib.ExitStack(), plan.epoch_batches
         self.suspects: dict[str, Any] = {}
+        self._seconds: list[float] | None = None
+        """Of each step after the traced ones."""
+        self._began = 0.0
 
     def note(self, stage: str, name: str, value: Any) -> None:
         """With logical ranks, what lies outside the shares is the same everywhere, and process 0 records it."""
+        if self._seconds is not None:
+            return
         logical = self.state.logical
         rank = self.rank if not logical or logical.current is None else logical.current
         if not logical or logical.current is not None or self.rank == 0:
@@ -76,14 +83,26 @@ class Tracer(Observer):
         self.suspects = self.state.changes.of_class(GENERATORS)
 
     def cuts(self, position: LoopPosition) -> bool:
-        if position.step >= self.plan.steps:
-            self.checkpointer.saves.settle()
-            raise SystemExit(0)
-        return position.epoch is not None and (position.iteration or 0) >= self.plan.epoch_batches
+        if position.step < self.plan.steps:
+            return position.epoch is not None and (position.iteration or 0) >= self.plan.epoch_batches
+        kernels, count = self.checkpointer.auditor.determinism.kernels, self.plan.timed_steps
+        self._seconds = seconds = self._seconds or []
+        if kernels and len(seconds) < 2 * count:
+            kernels.switch(on=len(seconds) < count)
+            return False
+        if seconds and self.rank == 0:
+            typed.write(
+                self.file.with_name("timing.json"), Timing(min(seconds[:count]), min(seconds[count:]))
+            )
+        self.checkpointer.saves.settle()
+        raise SystemExit(0)
 
     def iteration_begins(self, batch: Any) -> None:
         self.traced = {}
         self.hooks.close()
+        self._began = time.perf_counter()
+        if self._seconds is not None:
+            return
         parameters = self.state.tracked.parameters()
         self.hooks.enter_context(
             gradients.recording(parameters, lambda n, g: self.note("local gradient", n, g))
@@ -113,6 +132,10 @@ class Tracer(Observer):
 
     def iteration_ends(self) -> None:
         step, plan = self.state.reporter.page[Slot.STEP], self.plan
+        if self._seconds is not None:
+            devices.of(self.state.group.device).synchronize()
+            self._seconds.append(time.perf_counter() - self._began)
+            return
         for name, adapter in self.state.tracked.all.items():
             if not name.startswith("_"):  # An adapter's own book-keeping has timers in it.
                 kinds = {adapters.Model: "weights", adapters.Optimizer: "optimizer state"}

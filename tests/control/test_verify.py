@@ -35,7 +35,13 @@ def test_a_job_that_is_not_deterministic_is_told_from_one_that_resumes_badly(pro
     )
     assert "not deterministic even uninterrupted. It first does at step 1, on rank 0" in said
     assert "stage  batch" in said and "the clock" in said
-    verdict = verify(project.job({"private_counter": 0}, procs_per_node=1), 1, "--local", "--steps", "4")
+    verdict = verify(
+        project.job({"private_counter": 0, "ignore": ["counter"]}, procs_per_node=1),
+        1,
+        "--local",
+        "--steps",
+        "4",
+    )
     assert (verdict["result"], verdict["difference"]["stage"]) == ("resume_differs", "local gradient")
 
 
@@ -63,14 +69,14 @@ def test_lightning_with_early_stopping(project):
     ("case", "rank", "stage", "name", "fix"),
     [
         (
-            {"schedule": "step", "forget": "scheduler"},
+            {"private_generator": True, "ignore": ["private"]},
             0,
-            "optimizer state",
-            "lr",
-            "run.track(scheduler=scheduler)",
+            "random generator",
+            "private",
+            "do not ignore",
         ),
-        ({"private_generator": True}, 0, "random generator", "private", "run.track(private=private)"),
-        ({"private_counter": 2}, 2, "local gradient", "model.", "track_per_rank"),
+        ({"private_counter": 2, "ignore": ["counter"]}, 2, "local gradient", "model.", "run.ignore"),
+        ({"schedule": "step", "off": "scheduler"}, 0, "optimizer state", "lr", "run.ignore"),
         ({"clock": True}, 0, "batch", "batch.0", "depend only on its index"),
         ({"exact_reduction": False}, 0, "reduced gradient", "model.", "exact_reduction"),
         ({"off": "random_state"}, 0, "random generator", "python", "before the loop"),

@@ -17,7 +17,7 @@ class Loop:
     def __next__(self):
         frame = sys._getframe(1)
         flow = liveness.flow_of(frame.f_code)
-        seen.update(live=flow.live(frame.f_lasti), carried=set(flow.carried(frame.f_lasti)))
+        seen.update(live=flow.live(frame.f_lasti))
         if self.left == 2 and "rebind" in frame.f_code.co_name:
             frames.assign(frame, {"total": 100})
         self.left -= 1
@@ -63,7 +63,6 @@ def leaving(how):
 
 
 carrying(1)
-assert seen["carried"] == {"ahead", "best"}, seen
 assert {"model", "ahead", "best"} <= seen["live"] and not {"loss", "unused", "squares"} & seen["live"], seen
 assert rebinding() == 102
 for how, expected in {

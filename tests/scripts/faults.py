@@ -32,11 +32,12 @@ class Faults:
 
     def turn_off(self, mechanism):
         """To show that the tests can fail."""
+        from resumer.cpython import wrapping
         from resumer.patches import loader_workers, worker_seeds
-        from resumer.training import wrapping
-        from resumer.training.checkpointer import replicas, restore
+        from resumer.training.checkpointer import objects, restore
         from resumer.training.data import indexed
-        from resumer.training.state import gradients
+        from resumer.training.state import adapters, gradients
+        from resumer.training.state.changes import entries
 
         if mechanism == "random_state":
             load = restore.Restore.load_ours
@@ -50,6 +51,9 @@ class Faults:
             indexed._worker_generators = dict
         elif mechanism == "gradients":
             gradients.Gradients.set = lambda *_: None
+        elif mechanism == "scheduler":
+            adapters.Scheduler.restore = lambda *_: None
+            entries.write = lambda *_: ([], [])
         elif mechanism == "enumerate":
             wrapping.set_count = lambda *_: True
         elif mechanism == "worker_protection":
@@ -62,7 +66,7 @@ class Faults:
                 (first, count, self.add(self.nodes.pop()[2], value) if self.nodes else value)
             )
         elif mechanism == "second_restore":
-            replicas.digests = lambda *_: {}
+            objects.replicas.digests = lambda *_: {}
 
     def started(self, run):
         self.run = run

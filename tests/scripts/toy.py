@@ -228,10 +228,11 @@ def main():
     )
     private, counter = torch.Generator().manual_seed(run.rank), {"calls": 0}
     tally = state.pop("tally")
-    run.track(**{name: value for name, value in state.items() if name != option("forget")})
+    run.track(**state)
+    run.ignore(*option("ignore", ()))
     run.track_per_rank(tally=tally)
     validation = td.DataLoader(Samples(), 21, **option("validation")) if "validation" in CASE else []
-    every, epoch = option("accumulate", 1), 0
+    every, epoch, unwritten = option("accumulate", 1), 0, []
 
     def learn(number, x, indices, rank):
         x = x.to(run.device, dtype) * (1 + random.random() / 10 + np.random.rand() / 10)
@@ -250,8 +251,7 @@ def main():
             scaler.scale(loss * (float("inf") if run.step == option("overflow") else 1)).backward()
         tally["loss"] += loss.item()
         seen = [run.step, epoch, number, indices.tolist(), digest(x, loss), optimizer.param_groups[0]["lr"]]
-        with (run.dir / f"seen-{rank}.jsonl").open("a") as file:
-            file.write(json.dumps([*seen, scaler.get_scale()]) + "\n")
+        unwritten.append((rank, json.dumps([*seen, scaler.get_scale()]) + "\n"))
         run.log(loss=loss)
         return steps_now
 
@@ -284,6 +284,10 @@ def main():
                     steps_now = learn(number, *batch, run.rank)
                 if steps_now:
                     update()
+                while unwritten:  # After the optimizer's step, so that a stop has its proof.
+                    rank, line = unwritten.pop(0)
+                    with (run.dir / f"seen-{rank}.jsonl").open("a") as file:
+                        file.write(line)
                 faults.after(run)
                 if number + 1 == option("break_at"):
                     break

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import importlib
 import os
+import sys
 
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # A process that has started CUDA cannot be forked.
@@ -15,4 +16,8 @@ for name in ("torch._dynamo", "resumer.training.start", "resumer.lightning", "tr
     with contextlib.suppress(ImportError):  # The core's tests need no framework.
         importlib.import_module(name)
 
+# Or each rank would read that class's bytecode.
+sys.modules["resumer.training.state.changes.kinds"].of_class(
+    sys.modules["torch.nn.parallel"].DistributedDataParallel
+)
 gc.freeze()  # Or each rank would copy every page that a look at its objects touches.

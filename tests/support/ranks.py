@@ -2,6 +2,8 @@
 
 import atexit
 import contextlib
+import gc
+import io
 import json
 import multiprocessing
 import multiprocessing.connection
@@ -65,6 +67,9 @@ def _rank(script, args, env, log):
     if site := sys.modules.get("sitecustomize"):
         atexit.unregister(site.spare_torchs_modules)
     atexit._run_exitfuncs()
+    for each in gc.get_objects():
+        if type(each) is io.TextIOWrapper and not each.closed:
+            each.flush()
     sys.stdout.flush()
     os._exit(code)
 

@@ -40,9 +40,10 @@ def test_a_difference_that_no_variable_shows_is_found(tmp_path):
     assert "step 7 gave other weights" in stopped.status.progress.inexact[0]
 
 
-def test_without_the_proof_it_is_not(tmp_path):
+def test_without_the_proof_the_run_is_not_called_exact(tmp_path):
     stopped = idioms.run(tmp_path, text(prove=False, scale=HIDDEN), stops=[6])
-    assert (proofs(stopped), stopped.status.exact) == ([None, None], True)
+    assert (proofs(stopped), stopped.status.exact) == ([None, None], None)
+    assert "there is no proof" in stopped.unrestored
 
 
 def test_the_steps_that_are_redone_after_a_kill_prove_it_unasked(tmp_path):
@@ -52,17 +53,47 @@ def test_the_steps_that_are_redone_after_a_kill_prove_it_unasked(tmp_path):
 
 
 def test_a_kill_in_the_extra_step_loses_nothing(tmp_path):
-    stopped = idioms.run(tmp_path, text(), stops=[6], kills=[7])
+    killer = "(os.kill(os.getpid(), signal.SIGKILL) if run.step == 6 and not run.resumed else 1)"
+    stopped = idioms.run(tmp_path, text(scale=killer), stops=[6])
     assert "resuming from step 6" in stopped.logs[1]
-    assert (proofs(stopped), stopped.status.exact) == ([None, None], True)
+    assert (proofs(stopped), stopped.status.exact) == ([None, None], None)
     assert 6 in toy.steps_saved(tmp_path / "run")
+
+
+EFFECTS = """
+    run, model, optimizer, loader = start()
+    file = open(f"lines-{{run.rank}}", "a")
+    for step in run.steps(8):
+        x = torch.randn(4, 4)
+        if run.rank == 1: {before}
+        train(run, model, optimizer, x, 1)
+        print("after", step, file=file)
+    file.close()
+    result(model, open("lines-1").read() if run.rank == 1 else "", sorted(os.listdir("made")))
+"""
+WRITES = {
+    "nothing": "print('to the console', file=sys.stderr)",
+    "print": "print('before', step, file=file)",
+    "write": "file.write(f'before {step}')",
+    "open": "open('made/' + str(len(os.listdir('made'))), 'w').close()",
+    "torch.save": "torch.save(x, 'made/' + str(len(os.listdir('made'))))",
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_a_stop_repeats_none_of_the_scripts_writes(tmp_path, write):
+    """One rank gives the step up, while the others wait for it in the backward pass."""
+    text = idioms.script("os.makedirs('made', exist_ok=True)", EFFECTS.format(before=WRITES[write]))
+    calm, stopped = idioms.both(tmp_path, text, stops=[3])
+    assert stopped.results == calm.results
+    assert stopped.status.exact is (True if write == "nothing" else None)
 
 
 def test_with_too_little_time_it_is_left_out(tmp_path):
     hurried = "from resumer.training.checkpointer import last_step; last_step.LONGEST_SECONDS = 0"
     stopped = idioms.run(tmp_path, text(), stops=[6], SABOTAGE=hurried)
     assert "too little time" in stopped.logs[0]
-    assert (proofs(stopped), stopped.status.exact) == ([None, None], True)
+    assert (proofs(stopped), stopped.status.exact) == ([None, None], None)
 
 
 @pytest.mark.parametrize(

@@ -1,55 +1,67 @@
-"""Scripts that are put together from common idioms at random, and stopped anywhere."""
+"""Scripts with random object graphs and loops, stopped anywhere. `scripts/campaign` runs it with new seeds."""
 
-from hypothesis import given, settings
+import os
+
+from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
 
 from tests.support import idioms
 
-# What each idiom adds before the loop, at an epoch's start and to a step, and the line that makes it exact.
-STATE = {
-    "counter": ("seen = 0", "", "seen += 1; y = y / seen", "run.track_variables('seen')"),
-    "prefetch": (
-        "ahead = torch.randn(4, 4)",
-        "",
-        "x, ahead = x + ahead, torch.randn(4, 4)",
-        "run.track_variables()",
-    ),
-    "sum per epoch": (
-        "",
-        "total = 0.0",
-        "total += y.sum().item(); y = y + total / 9",
-        "run.track_variables()",
-    ),
-    "window": (
-        "recent = collections.deque(maxlen=3)",
-        "",
-        "recent.append(y); y = sum(recent)",
-        "run.track(recent=recent)",
-    ),
-    "generator": ("noise = random.Random(1)", "", "y = y + noise.random()", "run.track(noise=noise)"),
-    "attribute": (
-        "model.heat = 1.0",
-        "model.heat *= 0.5",
-        "y = y * model.heat",
-        "run.track_variables('model.heat')",
-    ),
-    "scheduler": (
-        "scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 20)",
-        "",
-        "scheduler.step()",
-        "run.track(scheduler=scheduler)",
-    ),
-    "set once": ("boost = 1", "if epoch == 1: boost = 3", "y = y * boost", "run.track_variables('boost')"),
-    "dropout": ("", "if epoch == 1: model.module[2].p = 0.5", "", "run.track_variables('model.module.2.p')"),
-    "eval mode": ("", "if epoch == 1: model.module[2].eval()", "", ""),
-    "second loader": (
-        "other = itertools.cycle(batches(12))",
-        "",
-        "x = x + next(other)[0]",
-        "other = run.stream(batches(12))",
-    ),
-    "clock": ("began = time.time()", "", "print(time.time() - began)", ""),
-}
+CLASSES = """
+from tqdm import tqdm
+class Box:
+    def __init__(self, _inner): self._inner = _inner
+class Slots:
+    __slots__ = ("inner",)
+    def __init__(self, inner): self.inner = inner
+@dataclasses.dataclass
+class Record:
+    inner: object
+Pair = collections.namedtuple("Pair", "inner other")
+def closure(inner): return lambda: inner
+def module(inner):
+    made = nn.Identity()
+    made.inner = inner
+    return made
+def ring(inner):
+    made = [inner]
+    made.append(made)
+    return made
+def turn(values):
+    values.append(values[-1] * 0.9 + 0.3)
+    return sum(values) / len(values)
+"""
+
+# How each is made, and an expression that changes it and gives a number.
+LEAVES = [
+    ("[1.0]", "turn({})"),
+    ("collections.deque([1.0], 3)", "turn({})"),
+    ("torch.ones(3)", "{}.mul_(0.9).sum().item()"),
+    ("np.ones(3)", "float(np.multiply({0}, 0.9, out={0})[0])"),
+    ("random.Random(1)", "{}.random()"),
+    ("np.random.default_rng(1)", "{}.random()"),
+    ("torch.Generator().manual_seed(1)", "torch.rand((), generator={}).item()"),
+    ("Box(1.0)", "(setattr({0}, '_inner', {0}._inner * 0.9) or {0}._inner)"),
+    ("Box(torch.ones(1))", "(setattr({0}, '_inner', {0}._inner * 0.9) or {0}._inner.item())"),
+    ("collections.Counter()", "({0}.update([len({0})]) or 1 / len({0}))"),
+    ("itertools.count(1)", "1 / next({})"),
+    ("torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.9)", "({}.step() or 1)"),
+]
+UNSEEN = ("(1 / n for n in itertools.count(1))", "next({})")
+# How each is made around another, and how that is reached.
+HOLDERS = [
+    ("[0, {}]", "{}[1]"),
+    ("{{'key': {}}}", "{}['key']"),
+    ("({},)", "{}[0]"),
+    ("Box({})", "{}._inner"),
+    ("Slots({})", "{}.inner"),
+    ("Record({})", "{}.inner"),
+    ("Pair({}, 2)", "{}.inner"),
+    ("closure({})", "{}()"),
+    ("module({})", "{}.inner"),
+    ("ring({})", "{}[1][0]"),
+]
+MOMENTS = ["before the loop", "in each epoch", "in one epoch", "in one step"]
 LOOPS = {
     "for x, y in run.batches(loader):": True,
     "for i, (x, y) in enumerate(tqdm(run.batches(loader)), 1):\n        y = y / i": True,
@@ -57,31 +69,49 @@ LOOPS = {
     "for x, y in itertools.islice(run.batches(loader), 3):": False,
     "for i, (x, y) in zip(itertools.count(1), run.batches(loader)):\n        y = y / i": False,
 }
+GRAPH = st.tuples(
+    st.sampled_from([*LEAVES, UNSEEN]),
+    st.lists(st.sampled_from(HOLDERS), max_size=3),
+    st.sampled_from(MOMENTS),
+    st.booleans(),
+)
 
 
-def build(chosen, loop, in_function):
-    parts = [STATE[name] for name in chosen]
-    lines = ["run, model, optimizer, loader = start()", *(part[0] for part in parts)]
-    lines += ["run.track(model=model, optimizer=optimizer)"]
-    lines += [STATE[name][3] for name, fixed in chosen.items() if fixed]
-    lines += ["for epoch in run.epochs(3):", *(f"    {part[1]}" for part in parts), f"    {loop}"]
-    lines += [*(f"        {part[2]}" for part in parts), "        train(run, model, optimizer, x, y)"]
-    text = "\n".join([*lines, "result(model, run.step)"])
-    text = "def main():\n    " + text.replace("\n", "\n    ") + "\nmain()" if in_function else text
-    return f"from tqdm import tqdm\n{text}"
+def build(graphs, loop, in_function):
+    before, in_epoch, in_step = [], [], []
+    for number, ((made, change), holders, moment, has_alias) in enumerate(graphs):
+        name = reached = f"graph{number}"
+        for make, _ in holders:
+            made = make.format(made)
+        for _, reach in reversed(holders):
+            reached = reach.format(reached)
+        line = f"{name} = {made}" + f"; alias{number} = {reached}" * has_alias
+        before.append(line)
+        in_epoch += {"in each epoch": [line], "in one epoch": [f"if epoch == 1: {line}"]}.get(moment, [])
+        in_step += [f"if run.step == 2: {line}"] * (moment == "in one step")
+        in_step += [f"y = y * {change.format(each)}" for each in [reached, *[f"alias{number}"] * has_alias]]
+        in_epoch += [f"shift = {change.format(reached)}"] * (number == 0)
+    lines = ["run, model, optimizer, loader = start()", *before, "for epoch in run.epochs(3):"]
+    lines += [*(f"    {each}" for each in in_epoch), f"    {loop}", *(f"        {each}" for each in in_step)]
+    text = "\n".join(
+        [*lines, "        train(run, model, optimizer, x, y + shift)", "result(model, run.step)"]
+    )
+    return CLASSES + (
+        "def main():\n    " + text.replace("\n", "\n    ") + "\nmain()" if in_function else text
+    )
 
 
-@settings(max_examples=14)
+@seed(int(os.environ.get("RANDOM_SCRIPTS_SEED", "0")))
+@settings(max_examples=int(os.environ.get("RANDOM_SCRIPTS", "20")), phases=[Phase.generate])
 @given(
-    chosen=st.dictionaries(st.sampled_from(list(STATE)), st.booleans(), min_size=2, max_size=5),
+    graphs=st.lists(GRAPH, min_size=2, max_size=5),
     loop=st.sampled_from(list(LOOPS)),
     in_function=st.booleans(),
     stops=st.sets(st.integers(1, 8), min_size=1, max_size=2),
-    count=st.sampled_from([3, 1]),
 )
-def test_none_that_differs_is_called_exact(tmp_path_factory, chosen, loop, in_function, stops, count):
+def test_none_that_differs_is_called_exact(tmp_path_factory, graphs, loop, in_function, stops):
     folder = tmp_path_factory.mktemp("script")
-    calm, stopped = idioms.both(folder, build(chosen, loop, in_function), count, sorted(stops))
+    calm, stopped = idioms.both(folder, build(graphs, loop, in_function), 1, sorted(stops))
     assert stopped.results == calm.results or stopped.status.exact is not True
-    if LOOPS[loop] and all(fixed or not STATE[name][3] for name, fixed in chosen.items()):
+    if LOOPS[loop] and all(graph[0] != UNSEEN for graph in graphs):
         assert (stopped.results, stopped.status.exact) == (calm.results, True), stopped.unrestored

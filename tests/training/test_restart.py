@@ -100,8 +100,8 @@ def test_another_world_size_is_refused_with_both_sizes(run, count):
         ({"length": 45}, "dataset length changed from 42 to 45"),
         ({"args": ["--lr", "1"]}, "args changed from [] to ['--lr', '1']"),
         (
-            {"forget": "optimizer"},
-            "the checkpoint holds model, optimizer, scaler, tally, but the script tracks model,",
+            {"ema": True},
+            "the checkpoint holds model, optimizer, scaler, tally, but the script tracks ema, model,",
         ),
         ({"width": 40}, "Reshaped: first.weight (saved [48, 24] float32, now [40, 24] float32)"),
         ({"batchnorm": True}, "Missing from the checkpoint: norm.weight"),

@@ -1,4 +1,4 @@
-"""State that a `state_dict` leaves out, and state in plain variables, on three real ranks."""
+"""State that a `state_dict` leaves out, and state in plain variables."""
 
 import pytest
 
@@ -20,10 +20,7 @@ def begin(epoch): pass
 def step(x, y): train(run, model, optimizer, x, y)
 """
 
-NO_GUIDE = """
-from resumer.training.state import base, lineage
-lineage.Lineage.guide = lambda *_, **__: base.Guide()
-"""
+NO_CHANGES = "from resumer.training.state.changes import entries; entries.write = lambda *_: ([], [])"
 
 STRUCTURE = {
     "a layer is unfrozen": (
@@ -121,13 +118,15 @@ def text_of(case):
 
 
 @pytest.mark.parametrize("case", (STRUCTURE | MORE).values(), ids=STRUCTURE | MORE)
-def test_it_comes_back(tmp_path, case):
-    idioms.assert_exact(tmp_path, text_of(case), stops=(2, 6, 10))
+@pytest.mark.parametrize("tracked", [True, False], ids=["tracked", "not tracked"])
+def test_it_comes_back(tmp_path, case, tracked):
+    text = text_of(case) if tracked else text_of(case).replace("run.track(", "dict(")
+    idioms.assert_exact(tmp_path, text, count=1, stops=(2, 6, 10))
 
 
 @pytest.mark.parametrize("case", STRUCTURE.values(), ids=STRUCTURE)
 def test_it_does_not_with_the_values_alone(tmp_path, case):
-    idioms.assert_differs_without(NO_GUIDE, tmp_path, text_of(case), stops=[10])
+    idioms.assert_differs_without(NO_CHANGES, tmp_path, text_of(case), count=1, stops=[10])
 
 
 FSDP = """
@@ -170,7 +169,7 @@ VARIABLES = """
 @pytest.mark.parametrize("form", ["{}", "def main():{}\nmain()"], ids=["module", "function"])
 def test_variables_are_rebound(tmp_path, form, names):
     text = form.format(VARIABLES.format(track=f"run.track_variables({names})"))
-    idioms.assert_exact(tmp_path, text, stops=[2, 7])
+    idioms.assert_exact(tmp_path, text, count=1, stops=[2, 7])
 
 
 def test_attributes_are_rebound(tmp_path):
@@ -192,4 +191,4 @@ def test_attributes_are_rebound(tmp_path):
             trainer.epoch()
         result(trainer.model, trainer.tokens)
     """
-    idioms.assert_exact(tmp_path, text, stops=[2, 7])
+    idioms.assert_exact(tmp_path, text, count=1, stops=[2, 7])

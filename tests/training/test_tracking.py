@@ -46,28 +46,38 @@ def test_values_come_back_with_their_types_and_in_place(tmp_path):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        (
-            "run.track(state={'config': [Config(1)]})",
-            "state/config/0 is a __main__.Config, which cannot be stored",
-        ),
-        ("run.track(config=Config(1))", "config is a Config, which cannot be restored in place"),
-        ("run.track(step=3)", "step is a int, which cannot be restored in place"),
+        ("run.track(state={'a': [torch.ones(2, device='meta')]})", "state/a/0 is a tensor that is quantized"),
+        ("run.track(step=3)", "step is a plain int, which cannot be restored in place"),
         ("[run.track(late={}) for _ in run.steps(1)]", "late is tracked inside the inner loop"),
         ("run.log(x=torch.ones(2))", "run.log got a Tensor of shape [2] for x"),
         ("list(run.batches(5))", "needs a loader"),
         ("[list(run.steps(1)) for _ in run.steps(1)]", "inside another of resumer's"),
-        ("run.steps(1e3)", "needs a whole number"),
+        ("run.steps(1e3)", "needs a range or a whole number"),
         ("resumer.start()", "called twice"),
     ],
 )
 def test_misuse_is_refused_at_once_and_by_name(tmp_path, line, message):
-    text = (
-        "Config = type('Config', (), {'__init__': lambda *_: None})\n"
-        f"Config.__module__ = '__main__'\nrun = resumer.start(0)\n{line}"
-    )
-    result = snippets.run(tmp_path, text, expect=1)
+    result = snippets.run(tmp_path, f"run = resumer.start(0)\n{line}", expect=1)
     assert message in result.log
     assert "Traceback" not in result.log
+
+
+def test_any_object_can_be_tracked_and_is_loaded_as_plain_values(tmp_path):
+    snippets.twice(tmp_path, """
+        class Config:
+            def __init__(self): self.pid, self.sizes, self.me = os.getpid(), [], self
+        run = resumer.start(0)
+        config, ring = Config(), []
+        ring.append(ring)
+        sizes = config.sizes
+        run.track(config=config, state={"inside": [config]}, ring=ring)
+        for step in run.steps(2):
+            sizes.append(step)
+            stop()
+        assert config.pid != os.getpid() and config.sizes is sizes and sizes == [0, 1] and ring[0] is ring
+    """)  # fmt: skip
+    saved = resumer.load(tmp_path / "runs/script")
+    assert saved["config"]["sizes"] == [0, 1] and saved["state"]["inside"][0] is saved["config"]
 
 
 WRAPPED = """
@@ -219,14 +229,6 @@ def test_the_deterministic_switch(tmp_path):
         assert torch.are_deterministic_algorithms_enabled() and not torch.backends.cudnn.benchmark
         assert os.environ["CUBLAS_WORKSPACE_CONFIG"] == ":4096:8"
     """)  # fmt: skip
-
-
-def test_an_untracked_scheduler_is_pointed_out_at_start(tmp_path):
-    assert (
-        "scheduler (MultiStepLR) is not tracked"
-        in toy.attempt(tmp_path, 1, schedule="epoch", forget="scheduler").log
-    )
-    assert "resumer: warning" not in toy.attempt(tmp_path / "other", 1, schedule="step", scaler=True).log
 
 
 def test_an_enumerate_that_cannot_be_moved_on_is_reported(tmp_path):

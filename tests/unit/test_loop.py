@@ -61,8 +61,11 @@ class InMemory:
         self.save(position)
         return False
 
-    def begin_iteration(self):
+    def begin_iteration(self, position):
         self.stepped = False
+
+    def iteration_ended(self, position):
+        pass
 
     def leave_iteration(self):
         return self.stepped
@@ -107,7 +110,7 @@ def source_of(program):
 
     for kind, length, break_at, passes in program:
         if kind == "epochs":
-            lines.append(f"for epoch in loops.epochs({length}):")
+            lines.append(f"for epoch in loops.epochs(range({length})):")
             lines.append("    trace.append(('epoch', epoch))")
             for inner in passes:
                 one_pass(*inner, "    ")
@@ -176,7 +179,7 @@ def test_a_break_saves_and_an_exception_does_not(disk):
 
 def test_a_break_after_an_exception_in_the_pass_is_no_clean_end(disk):
     loops, _ = attempt(disk)
-    for _ in loops.epochs(3):
+    for _ in loops.epochs(range(3)):
         try:
             for _ in loops.one_pass("steps", Source(9)):
                 raise KeyError
@@ -206,12 +209,12 @@ def test_a_loop_inside_an_iteration_is_refused(disk):
     loops, _ = attempt(disk)
     with pytest.raises(InputError, match="inside another"):
         for _ in loops.one_pass("steps", Source(1)):
-            list(loops.epochs(1))
+            list(loops.epochs(range(1)))
 
 
 def test_a_script_that_lost_the_saved_pass_is_refused(disk):
     def train(loops, passes):
-        for _ in loops.epochs(2):
+        for _ in loops.epochs(range(2)):
             for _ in range(passes):
                 list(loops.one_pass("steps", Source(2)))
 

@@ -10,6 +10,7 @@ from resumer.checkpoint.format import rankfile
 from resumer.checkpoint.format.encode import State
 from resumer.checkpoint.format.manifest import FORMAT, Manifest
 from resumer.ipc.status_page import RankStatus
+from resumer.rundir.findings import Finding, Found
 from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Progress, Settings
 from resumer.training.checkpointer.saver import Capture, Saver
@@ -46,7 +47,10 @@ def test_what_differs_is_stored_per_rank_with_every_ranks_notes(run, background)
 
     assert on_ranks(work) == [(run.checkpoints / "step-000000005", ["values/own"])] * 3
     assert [resumer.load(run.path, rank=rank)["values"]["own"].item() for rank in range(3)] == [0, 1, 2]
-    assert check.newest_manifest(run.checkpoints).inexact == ["only here"] and run.saved().step == 5
+    assert (
+        check.newest_manifest(run.checkpoints).findings == [Finding(Found.DIFFERS, "only here")]
+        and run.saved().step == 5
+    )
 
 
 def test_one_ranks_failure_fails_the_save_on_all_and_the_next_one_works(run, monkeypatch):

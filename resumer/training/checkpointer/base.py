@@ -48,7 +48,7 @@ class Checkpointer(Protocol):
     def after_fetch(self, position: LoopPosition, batch: Any) -> bool:
         """Vote, and save if the ranks agree to. Returns whether training goes on."""
 
-    def begin_iteration(self) -> None: ...
+    def begin_iteration(self, position: LoopPosition) -> None: ...
 
     def optimizer_stepped(self, position: LoopPosition) -> None:
         """It ends the process by `SystemExit` if that was the step for the proof."""

@@ -22,6 +22,7 @@ from resumer.training.data import base, stages
 from resumer.training.data.base import Context, Source, Workers
 from resumer.training.data.choose import source_for
 from resumer.training.data.stream import Streams
+from resumer.training.divergence.spikes import Spikes
 from resumer.training.position import LoopPosition
 from resumer.training.reduction.logical_ranks import LogicalRanks
 from resumer.training.reduction.ordered import Ordered
@@ -37,7 +38,7 @@ LOOP, LOOPS, DATA, NEXT_BATCH = ".loop", ".loops", ".data", ".next_batch"
 RANDOM, GRADIENTS, METRICS = ".random", ".gradients", ".metrics"
 STREAMS, WORKERS, BUILT = ".streams", ".workers", ".built"
 
-IGNORED = ".ignored"
+IGNORED, SPIKES = ".ignored", ".spikes"
 MAX_COPIED_BYTES = 128 * 1024**2
 
 
@@ -53,14 +54,18 @@ class TrainingState:
         ordered: Ordered,
         best: Best,
         changes: Changes,
+        spikes: Spikes,
         *,
         reseed: bool,
         keep_streaming: bool,
+        lend_devices: bool,
     ) -> None:
+        self._lend_devices = lend_devices
         self.group, self.reporter, self.reseed = group, reporter, reseed
         self.ordered, self.best, self.hyperparameters = ordered, best, Hyperparameters(gradients.tracked)
         self.tracked, self.gradients, self.logical = gradients.tracked, gradients, logical
         self.changes = changes
+        self.spikes = spikes
         self.streams = Streams(self.source_for, self.context)
         self.source: Source | None = None
         """Of the pass that is under way."""
@@ -72,8 +77,18 @@ class TrainingState:
         return self.logical.source_for(loader) if self.logical else source_for(loader, reseed=self.reseed)
 
     def context(self, epoch: int, number: int, workers: Workers) -> Context:
+        generators = self.tracked.process_generators if self._lend_devices else {}
+        of_devices = {name: each for name, each in generators.items() if name not in randomness.GLOBAL}
+        group = self.group
         return Context(
-            self.group.rank, self.group.size, epoch, number, self.tracked.generators(), self.reporter, workers
+            group.rank,
+            group.size,
+            epoch,
+            number,
+            self.tracked.generators(),
+            self.reporter,
+            workers,
+            of_devices,
         )
 
     def _stages(self) -> list[tuple[Any, bool]]:
@@ -135,9 +150,14 @@ class TrainingState:
         everyones.add(STREAMS, [stream.position() for stream in self.streams.living()])
         if 0 in own:
             own[0].add(METRICS, self.reporter.metrics.get())
+            own[0].add(SPIKES, self.spikes.get())
         self.reporter.progress.blocked_seconds += time.monotonic() - began
         return Capture(
-            position.step, common, own, changed_late=bool if hash_all else self.changes.changed_late()
+            position.step,
+            common,
+            own,
+            has_stepped=self.gradients.stepped,
+            changed_late=bool if hash_all else self.changes.changed_late(),
         )
 
     def give_own_stream(self, step: int) -> None:

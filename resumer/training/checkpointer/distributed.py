@@ -31,6 +31,7 @@ from resumer.training.coordination.barrier import Barrier, Verdict
 from resumer.training.coordination.vote import SaveRequest, Vote
 from resumer.training.data.base import END, Source
 from resumer.training.data.choose import fingerprint
+from resumer.training.divergence.watch import Watch
 from resumer.training.position import LoopPosition
 from resumer.training.prover import Prover
 from resumer.training.state.changes.component import EPOCH, PASS
@@ -45,6 +46,7 @@ class _Ballot:
 
     request: SaveRequest = SaveRequest.NONE
     mid_accumulation: bool = False
+    has_diverged: bool = False
     capture: Capture | None = None
 
 
@@ -58,6 +60,7 @@ class DistributedCheckpointer:
         restore: Restore | None,
         auditor: Auditor,
         prover: Prover,
+        watch: Watch,
         poll: Callable[[], None],
     ) -> None:
         """`poll` is called on rank 0 about once a second."""
@@ -68,6 +71,9 @@ class DistributedCheckpointer:
             auditor,
             prover,
         )
+        self.watch = watch
+        saves.saver.on_compared = watch.compare_replicas
+        saves.saver.on_committed = watch.committed
         self.first_step = restore.manifest.step if restore else 0
         self.saved_position = restore.position() if restore else None
         self.asked = SaveRequest.NONE
@@ -93,12 +99,16 @@ class DistributedCheckpointer:
         from_memory = first and self.reporter.progress.tier == Tier.MEMORY
         self._entered, self.unsaved = True, saved is None or from_memory
         self._note_loop()
+        self.watch.loop_entered()
         if first:
             self.auditor.loop_entered()
             self._record_platform()
         self.state.rnn_dropout.loop_entered(resuming=self.restore is not None)
         if self.restore:
             self.auditor.compare_inputs(self.restore.manifest)
+            if self.restore.put_numbers():
+                with self.state.looking():
+                    self.state.changes.enter()
         if self.restore and (not saved or saved.iteration is None):
             self._complete_restore()
         elif self.restore and saved and saved.epoch is not None:
@@ -195,7 +205,8 @@ class DistributedCheckpointer:
 
     # Boundaries
 
-    def begin_iteration(self) -> None:
+    def begin_iteration(self, position: LoopPosition) -> None:
+        self.watch.iteration_begins(position.step + 1)
         self.unsaved, self.state.gradients.stepped = True, False
         self.state.rnn_dropout.begin_iteration()
 
@@ -211,6 +222,8 @@ class DistributedCheckpointer:
         self.prover.iteration_ended(position)
         if self._last_step.under_way and not self.prover.waiting:
             self._last_step.end()
+        if not self._last_step.under_way:
+            self.watch.iteration_ended(position.step)
 
     def leave_iteration(self) -> bool:
         if self._last_step.under_way:
@@ -244,15 +257,21 @@ class DistributedCheckpointer:
                 else SaveRequest.NONE
             )
         request = self.asked | self.saves.due_by_step(position.step)
+        if self.watch.wants_save(position.step):
+            request |= SaveRequest.SAVE | SaveRequest.NOW | SaveRequest.WAIT
         request |= SaveRequest.STOP if self.stop.raised else SaveRequest.NONE
         wanted = SaveRequest.NONE if vote.uneven else request | vote.pending
+        is_healthy = bool(wanted) and self.watch.look(position.step)
+        if self.watch.has_diverged:
+            request, wanted = request | SaveRequest.DIVERGED, wanted | SaveRequest.DIVERGED
         self._last_step.at_boundary(stopping=bool(wanted & SaveRequest.STOP))
         if self.reporter.due():
             self.reporter.flush()
             self._poll()
             self.saves.review(position.step)
         self._ballot = ballot = _Ballot(request | self.saves.due_by_clock())
-        if wanted and not (gradients := self.state.gradients).out_of_sight():
+        ballot.has_diverged = bool(wanted & SaveRequest.DIVERGED)
+        if is_healthy and not ballot.has_diverged and not (gradients := self.state.gradients).out_of_sight():
             ballot.mid_accumulation = policy.can_wait(wanted, time.monotonic()) and gradients.accumulating()
             if not ballot.mid_accumulation or wanted & SaveRequest.NOW:
                 began, is_routine = (
@@ -269,10 +288,12 @@ class DistributedCheckpointer:
         ballot, self._ballot = self._ballot, _Ballot()
         if self._expected_batch:
             self._check_batch(batch, self._expected_batch.pop(), position.step)
-        ready = ballot.capture is not None
+        ready = ballot.capture is not None or ballot.has_diverged
         agreed = self._vote.cast(
             ballot.request, ready=ready, mid_accumulation=ballot.mid_accumulation, ended=batch is END
         )
+        if agreed & SaveRequest.DIVERGED:
+            self._conclude_divergence(position)
         if not agreed or not ballot.capture:
             return True
         next(iter(ballot.capture.own.values())).add(NEXT_BATCH, fingerprint(batch))
@@ -290,6 +311,10 @@ class DistributedCheckpointer:
         return (bool(result and result.folder) and self._last_step.begins(position.step)) or self._stopped(
             position
         )
+
+    def _conclude_divergence(self, position: LoopPosition) -> None:
+        self.saves.settle()
+        self.watch.conclude(position.step)
 
     def _audited(self, capture: Capture) -> Capture:
         self.prover.waiting = True
@@ -326,6 +351,9 @@ class DistributedCheckpointer:
                 break
         if verdict is Verdict.MET:
             self._align(position)
+            self.watch.look(position.step)
+            if self.group.maximum([self.watch.has_diverged])[0]:
+                self._conclude_divergence(position)
             if self.group.maximum([self.unsaved or explicit or bool(self.asked)])[0]:
                 self.saves.save_or_raise(self._audited(self.state.capture(position, None)))
             self.saves.settle()

@@ -24,6 +24,7 @@ from resumer.training.checkpointer.capture import (
     METRICS,
     NEXT_BATCH,
     RANDOM,
+    SPIKES,
     STREAMS,
     WORKERS,
     TrainingState,
@@ -32,9 +33,9 @@ from resumer.training.checkpointer.loader import Loader
 from resumer.training.checkpointer.objects import Objects
 from resumer.training.position import LoopPosition
 from resumer.training.state import adapters, variables
-from resumer.training.state.changes import contents
+from resumer.training.state.changes import contents, scopes
 from resumer.training.state.changes.baseline import name_of_slot
-from resumer.training.state.changes.component import SETUP
+from resumer.training.state.changes.component import NUMBERS, SETUP
 from resumer.training.state.changes.index import is_atom
 
 
@@ -62,6 +63,13 @@ class Restore:
         return Objects(
             self.loader, self.state, at_end=self.own(DATA) is None, is_set_up_anew=self._is_set_up_anew()
         )
+
+    def put_numbers(self) -> bool:
+        """Undo what loading a checkpoint of the script's own did to its set-up. Returns whether it did anything."""
+        if self._is_set_up_anew() or not (names := self.state.changes.put_numbers(self.own(NUMBERS) or ())):
+            return False
+        self._reporter.tell(f"{', '.join(names)}: set back to what the run began with, ahead of the restore")
+        return True
 
     def _is_set_up_anew(self) -> bool:
         """Whether the script has a reason to build other things than before."""
@@ -148,6 +156,7 @@ class Restore:
     def load_metrics(self) -> None:
         if self._group.rank == 0 and (metrics := self.own(METRICS)):
             self._reporter.metrics.set(metrics)
+            self.state.spikes.set(self.own(SPIKES))
         self._reporter.live = True
 
     # Checks
@@ -170,7 +179,10 @@ class Restore:
                 )
         elif not self._is_set_up_anew() and (then := self.own(SETUP)) is not None:
             now = self.state.changes.setup.digests(self.objects.overwritten)
-            for name in sorted(name for name in then.keys() & now.keys() if then[name] != now[name]):
+            differing = (name for name in then.keys() & now.keys() if then[name] != now[name])
+            for name in sorted(
+                name for name in differing if not scopes.covers(self._tracked.variables.names, name)
+            ):
                 text = f"{name} is set up otherwise than before step {step}. "
                 found(
                     Found.UNRESTORED,

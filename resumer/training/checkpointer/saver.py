@@ -42,6 +42,8 @@ class Capture:
     """This rank's part of the manifest's."""
     seconds: float = 0.0
     """How long it took to make."""
+    has_stepped: bool = True
+    """Whether an optimizer's hooks ran in this iteration. In a CUDA graph they do not, so no copy can wait."""
     changed_late: Callable[[], bool] = bool
     """Hashes the large objects that were taken to be unchanged, and says whether one is not."""
 
@@ -82,6 +84,9 @@ class Saver:
         self.late_copies = True
         self.on_failure: Callable[[int], None] = lambda step: None
         """Called on rank 0's saving thread."""
+        self.on_committed: Callable[[int], None] = lambda step: None
+        self.on_compared: Callable[[int, list[str], Any], None] = lambda *_: None
+        """Gets the step, the names of what differs between the ranks, and the tensors. It may raise."""
         self.result: Result | None = None
         """Of the save that was begun last, once it is known. Only rank 0 knows before `settle`."""
         self.serial = 0
@@ -130,6 +135,7 @@ class Saver:
         )
         shared, differing = replicas.separate(capture.common, fingerprints, self.group)
         self.differing = [*differing.trees, *differing.tensors]
+        self.on_compared(capture.step, self.differing, capture.common.tensors)
         self._frozen = {name: old for name, old in self._frozen.items() if fingerprints.get(name) == old}
         shared.frozen = shared.frozen & self._frozen.keys()
         self._alike = replicas.assumable(shared, self._frozen)
@@ -147,7 +153,9 @@ class Saver:
             return
         files = [file for part in parts for file in part.files]
         if background:
-            self._staging.begin([file for file in files if not file.frozen], late=self.late_copies)
+            self._staging.begin(
+                [file for file in files if not file.frozen], late=self.late_copies and capture.has_stepped
+            )
             self._copied.clear()
         else:
             for device in {piece.tensor.device for file in files for piece in file.pieces}:
@@ -193,6 +201,7 @@ class Saver:
             raise Superseded
         if result.error is None:
             self._tier.committed(result.folder)
+            self.on_committed(result.step)
         self.late_copies &= result.incomplete or not result.changed
         return result
 
@@ -235,7 +244,7 @@ class Saver:
             try:
                 devices.of(self.group.device).bind_thread()
                 if background:
-                    self._staging.finish()
+                    self._staging.finish(bool if self._assumed_replicated else self._copied.set)
                 digest = (
                     replicas.late_digest(parts, self._assumed_replicated)
                     if self._assumed_replicated

@@ -28,7 +28,7 @@ from resumer.rundir.records import Settings
 from resumer.training.checkpointer import garbage, memory_tier, unchecked
 from resumer.training.coordination.group import Group
 
-_FORMAT_1 = {"reduction": "backend", "reseed": True, "keep_streaming": False}
+_FORMAT_1 = {"reduction": "backend", "reseed": True, "keep_streaming": False, "lend_devices": False}
 """What its runs were started with. These decide the bits, so a run keeps them."""
 
 # What may change results without being the user's choice: worth a mark in `status`, never a refusal.
@@ -66,11 +66,11 @@ def started_with(
         "torch": str(torch.__version__),
         "device": devices.of(group.device).name,
         "threads": torch.get_num_threads(),
-        "deterministic": torch.are_deterministic_algorithms_enabled(),
         "exact_reduction": exact_reduction,
         "reduction": settings.reduction,
         "reseed": seed is not None,
         "keep_streaming": True,
+        "lend_devices": True,
     }
 
 
@@ -218,7 +218,9 @@ def _require_same_start(manifest: Manifest, now: dict[str, Any], settings: Setti
 def carried_on(manifest: Manifest | None, now: dict[str, Any]) -> dict[str, Any]:
     """What this attempt is started with: an older run keeps its own ways."""
     return (
-        now | {key: _then(manifest, now)[key] for key in ("keep_streaming", "reduction")} if manifest else now
+        now | {key: _then(manifest, now)[key] for key in ("keep_streaming", "lend_devices", "reduction")}
+        if manifest
+        else now
     )
 
 

@@ -27,11 +27,13 @@ class SaveRequest(enum.IntFlag):
     """The next iteration starts only after the commit."""
     MEMORY = 16
     """A save to the nodes' memory. Any other save takes its place."""
+    DIVERGED = 32
+    """Nothing is saved, and the attempt ends."""
 
 
-_REQUESTS = 31
-_NOT_WAITING, _MID_ACCUMULATION, _ENDED, _GOING = 32, 64, 128, 256
-_BITS = range(9)
+_REQUESTS = 63
+_NOT_WAITING, _MID_ACCUMULATION, _ENDED, _GOING = 64, 128, 256, 512
+_BITS = range(10)
 
 
 class Vote:

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from resumer.errors import ResumerError
+from resumer.rundir.enums import Text
 
 _PLAIN = frozenset({type(None), bool, int, float, str})
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (tuple, set, frozenset, torch.Size)}
@@ -59,6 +60,8 @@ def _encode(value: Any) -> Any:
             "os error": _items([value.errno, value.strerror, value.filename] if numbered else [str(value)])
         }
     name = [kind.__module__, kind.__name__]
+    if isinstance(value, Text):
+        return {"record": [*name, [value.value]]}
     if isinstance(value, ResumerError):
         return {"record": [*name, [str(value)]]}
     return {"record": [*name, _items(getattr(value, each.name) for each in dataclasses.fields(value))]}
@@ -89,6 +92,6 @@ def _decode(tree: dict[str, Any]) -> Any:
 def _record_class(module: str, name: str) -> Any:
     found = vars(sys.modules[module]).get(name) if module in sys.modules else None
     ours = isinstance(found, type) and found.__module__.startswith("resumer.")
-    if not ours or not (dataclasses.is_dataclass(found) or issubclass(found, ResumerError)):  # type: ignore[arg-type]
+    if not ours or not (dataclasses.is_dataclass(found) or issubclass(found, (ResumerError, Text))):  # type: ignore[arg-type]
         raise ResumerError(f"another rank sent a {module}.{name}, which is no record of resumer's.")
     return found

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,6 +50,8 @@ class Context:
     tracked_generators: Mapping[str, Any]
     reporter: Reporter
     workers: Workers
+    device_generators: Mapping[str, Any]
+    """Those of the GPUs. A run of format 1 or 2 does not lend them to its loaders."""
 
     def skipped_one(self) -> None:
         """Call for each batch that a resume passes over."""
@@ -88,15 +90,27 @@ class Source:
 
 
 class Counting(Source):
-    """The source of `run.steps`."""
+    """The source of `run.steps`. It also ends once `goes_on` says so."""
 
-    def __init__(self, numbers: range) -> None:
-        super().__init__(len(numbers))
+    def __init__(self, numbers: range, goes_on: Callable[[], object] | None = None) -> None:
+        super().__init__(None if goes_on else len(numbers))
         self._numbers = numbers
+        self._goes_on = goes_on
+
+    def begin(self, context: Context, index: int, saved: Mapping[str, Any] | None) -> None:
+        """A script that has loaded a checkpoint of its own may count from there."""
+        super().begin(context, index, saved)
+        self._numbers = range(
+            (saved or {}).get("first", self._numbers.start), self._numbers.stop, self._numbers.step
+        )
+        self.length = None if self._goes_on else len(self._numbers)
+
+    def position(self) -> dict[str, Any]:
+        return {"first": self._numbers.start}
 
     def fetch(self) -> Any:
         index = super().fetch()
-        return END if index is END else self._numbers[index]
+        return END if index is END or (self._goes_on and not self._goes_on()) else self._numbers[index]
 
 
 def length_of(sized: Any) -> int | None:

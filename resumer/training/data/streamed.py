@@ -192,6 +192,8 @@ class Replayed(Replaying):
         # The state of a library's stream is its own affair.
         holders = [each for each in holders if extensions.exact_state.ask(each) is None]
         own = randomness.find([getattr(self.loader, "generator", None), *holders], "data")
+        if not isinstance(self.loader, DataLoader):  # A wrapper may augment on the GPU, a batch ahead.
+            own |= context.device_generators
         self.pass_start = PassStart(context, own, holders if with_holders else [], saved)
 
     def start(self) -> dict[str, Any]:

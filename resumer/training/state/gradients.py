@@ -51,7 +51,9 @@ class Gradients:
 
     def _is_spent(self, parameter: Any) -> bool:
         used, version = self._used.get(id(parameter), (None, 0))
-        return bool(used and used() is parameter.grad and version == getattr(parameter.grad, "_version", None))
+        return bool(
+            used and used() is parameter.grad and version == getattr(parameter.grad, "_version", None)
+        )
 
     def unused(self, parameter: torch.Tensor) -> bool:
         """Whether the gradient holds something that no optimizer's step has taken in."""

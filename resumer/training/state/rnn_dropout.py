@@ -13,7 +13,7 @@ from resumer.training.reporter import Reporter
 from resumer.training.state import adapters, randomness
 from resumer.training.state.registry import Registry
 
-_FIX = "Pass deterministic=True and leave reseed on, or put nn.Dropout between RNNs of one layer."
+_FIX = "Leave deterministic kernels and reseed on, or put nn.Dropout between RNNs of one layer."
 
 
 class RnnDropout:

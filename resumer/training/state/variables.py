@@ -56,6 +56,10 @@ class Variables(Container):
         return bool(self._callers)
 
     @property
+    def names(self) -> list[str]:
+        return [name for caller in self._callers.values() for name in caller.names]
+
+    @property
     def target(self) -> dict[str, dict[str, Any]]:
         return {key: caller.values() for key, caller in self._callers.items()}
 

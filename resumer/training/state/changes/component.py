@@ -18,7 +18,7 @@ from resumer.job import secrets
 from resumer.rundir.findings import Finding, Found
 from resumer.training.state import naming, randomness
 from resumer.training.state.base import Adapter
-from resumer.training.state.changes import digests, entries, unseen
+from resumer.training.state.changes import contents, digests, entries, unseen
 from resumer.training.state.changes.baseline import ELEMENTS, KEYS, Baseline, Change, name_of_slot
 from resumer.training.state.changes.index import BULK_ITEMS, Index, Node, name_of, steps_to_items
 from resumer.training.state.changes.kinds import Kind
@@ -30,7 +30,7 @@ from resumer.training.state.registry import Registry
 
 EPOCH, PASS = ".epoch", ".pass"
 """The small changes as they were when the epoch, and the pass, began. Code that runs again then reads the same."""
-SETUP = ".setup"
+SETUP, NUMBERS = ".setup", ".numbers"
 _SNAPSHOT_BUDGET = 100_000
 
 
@@ -46,6 +46,9 @@ class Changes:
         """From a framework's adapter: objects that count even if no variable leads to them."""
         self.stages: Callable[[], Iterable[tuple[Any, bool]]] = list
         """The parts of the data pipelines in use, and for each whether it saves its own position."""
+        self.keeps_numbers = False
+        """Whether the set-up's plain numbers are saved. An unedited script may load a checkpoint of its own."""
+        self._numbers: list[list[Any]] = []
         self.baseline = Baseline(Index(), lambda _: False)
         self.setup = Setup(self.baseline.index, run_id, ())
         self.snapshots: dict[str, State] = {}
@@ -84,6 +87,18 @@ class Changes:
         }
         whole = (each for each in tracked.objects.values() if not isinstance(each, torch.nn.Module))
         self.setup = Setup(index, self._run_id, {node for node in map(index.node_of, whole) if node})
+        self._numbers = self.setup.numbers(index) if self.keeps_numbers else []
+
+    def put_numbers(self, saved: Iterable[list[Any]]) -> list[str]:
+        """Give the set-up the numbers that it had in the first attempt. Returns the names of those that differed."""
+        differing = []
+        with self.view(at_end=True) as view:
+            for path, name, value in saved:
+                node = view.find(path)
+                if node and name in node.attributes and repr(node.attributes[name]) != repr(value):
+                    contents.set_attribute(node.get(), name, value)
+                    differing.append(name_of([*path, f".{name}"]))
+        return differing
 
     def of_class(self, cls: Any) -> dict[str, Any]:
         """The objects that the script had at the loop's entry, by their names."""
@@ -186,6 +201,7 @@ class Changes:
             "borrowed": sorted(state.borrowed),
         }
         state.add(SETUP, self.setup.digests((each.node, each.slot) for each in changes))
+        state.add(NUMBERS, self._numbers)
         for snapshot in () if at_end else self.snapshots.values():
             state.trees |= snapshot.trees
             state.tensors |= snapshot.tensors

@@ -77,6 +77,7 @@ _LINKS = (
     functools.partial,
     np.random.Generator,
 )
+_C_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
 _HEAP_TYPE = 1 << 9
 
 
@@ -163,11 +164,8 @@ def _kind(cls: Any) -> Kind:
 
 def _is_native(cls: type) -> bool:
     own_new = type(vars(cls).get("__new__")) is types.BuiltinFunctionType
-    in_c = (
-        own_new
-        or not cls.__flags__ & _HEAP_TYPE
-        or type(vars(cls).get("__next__")) is types.WrapperDescriptorType
-    )
+    methods = (each for each in vars(cls).values() if type(each) in _C_METHODS)
+    in_c = own_new or not cls.__flags__ & _HEAP_TYPE or any(each.__objclass__ is cls for each in methods)
     return in_c and cls not in _EXTENDED and cls.__module__ != "typing"
 
 

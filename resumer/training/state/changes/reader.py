@@ -125,6 +125,10 @@ class Reader(Table):
             return
         if any(each is KEEP for each in found.values()):
             live = contents.attributes(owner)
+            if lost := [name for name, each in found.items() if each is KEEP and name not in live]:
+                self.problems.setdefault(
+                    self.label, f"its {lost[0]} could not be stored. Make that before the loop"
+                )
             found = {name: live.get(name) if each is KEEP else each for name, each in found.items()}
         if "array" in block and not owner.is_leaf:
             found.pop("requires_grad", None)

@@ -7,16 +7,25 @@ import enum
 import functools
 import importlib
 import inspect
+import logging
 import sys
+import threading
 import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from resumer.cpython import frames
-from resumer.training.state.changes.kinds import find_class
 from resumer.training.state.changes import digests, kinds
-from resumer.training.state.changes.kinds import Kind
+from resumer.training.state.changes.kinds import Kind, find_class
+
+REMADE: dict[type, Callable[[Any], Any]] = {
+    logging.Logger: logging.getLogger,
+    logging.RootLogger: logging.getLogger,
+    type(threading.Lock()): lambda _: threading.Lock(),
+    type(threading.RLock()): lambda _: threading.RLock(),
+}
+"""What belongs to a process, and a new one is as good."""
 
 
 class Unstorable(Exception):
@@ -53,6 +62,10 @@ def by_name(module: str, name: str) -> Any:
 def of(value: Any) -> list[Any]:
     """A function and its arguments, then the object's state and items, as `__reduce_ex__` gives them."""
     cls = type(value)
+    if cls in REMADE:
+        return [_remade, (cls.__name__, getattr(value, "name", None)), None, [], []]
+    if cls is types.FunctionType and kinds.is_listed(value, kinds.OF_THE_PROCESS):
+        raise Unstorable
     if cls is types.FunctionType:
         return [_function, _function_parts(value), vars(value) or None, [], []]
     if cls is types.MethodType:
@@ -94,6 +107,10 @@ def _may_make(make: Any, module: str) -> bool:
     package = str(getattr(make, "__module__", None)).partition(".")[0]
     from_library = package not in sys.stdlib_module_names or package in ("re", "array")
     return from_library and package == module.partition(".")[0]
+
+
+def _remade(class_name: str, name: str | None) -> Any:
+    return next(make for cls, make in REMADE.items() if cls.__name__ == class_name)(name)
 
 
 def _method(function: Any, owner: Any) -> Any:
@@ -143,4 +160,4 @@ def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _nested(each)
 
 
-LINKING = (_function, _method, _reference)
+LINKING = (_function, _method, _reference, _remade)

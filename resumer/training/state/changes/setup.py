@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import argparse
 import collections
 import os
 import time
+import types
 from collections.abc import Collection, Iterable
 from typing import Any
 
+import torch
 import xxhash
 
+from resumer.training.state.changes import kinds
 from resumer.training.state.changes.baseline import ELEMENTS, ITEMS, KEYS, name_of_slot
+from resumer.training.state.changes.contents import Scope
 from resumer.training.state.changes.index import UNORDERED, Index, Node
 from resumer.training.state.changes.kinds import Kind
 
@@ -71,6 +76,17 @@ class Setup:
         self._slots[node, slot] = name, digest
         self._totals[name] ^= digest
 
+    def numbers(self, index: Index) -> list[list[Any]]:
+        """The path, name and value of each plain number in the script's variables, and in their records."""
+        scopes = [node for node in index.roots.values() if node.cls is Scope]
+        records = (each for node in scopes for each in node.children.values() if _is_record(each))
+        return [
+            [node.path, name, value]
+            for node in dict.fromkeys([*scopes, *records])
+            for name, value in node.attributes.items()
+            if type(value) in (type(None), bool, int, float) and self._repeats(value)
+        ]
+
     def digests(self, overwritten: Iterable[tuple[Node, str]]) -> dict[str, int]:
         """By the name of a variable, or of something directly inside one."""
         totals = dict(self._totals)
@@ -80,3 +96,8 @@ class Setup:
             name, digest = self._slots[key]
             totals[name] ^= digest
         return {name: total % 2**48 for name, total in totals.items() if total}
+
+
+def _is_record(node: Node) -> bool:
+    is_own = kinds.of_class(node.cls).of_script and not issubclass(node.cls, torch.utils.data.Dataset)
+    return node.kind is Kind.OBJECT and (is_own or node.cls in (argparse.Namespace, types.SimpleNamespace))

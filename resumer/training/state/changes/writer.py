@@ -224,7 +224,9 @@ class Writer:
                 self._add_array(value, place)
             elif kind in (Kind.NAMESPACE, Kind.LINK, Kind.NATIVE) and (name := recipes.name_of(value)):
                 self._add([value], {"name": name})
-            elif kind in (Kind.LINK, Kind.NATIVE) and not isinstance(value, io.IOBase):
+            elif (kind in (Kind.LINK, Kind.NATIVE) and not isinstance(value, io.IOBase)) or (
+                type(value) in recipes.REMADE and not place
+            ):
                 self._add_recipe(value, place)
             else:
                 self._add_lost(value, place)

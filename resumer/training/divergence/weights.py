@@ -1,0 +1,77 @@
+"""Whether the weights are still finite."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+
+import torch
+
+from resumer import device as devices
+from resumer.checkpoint.format import sharded
+from resumer.device.base import Event
+from resumer.training.state.changes import digests
+
+SAMPLE_ELEMENTS = 32 * 1024
+_TENSORS_PER_SAMPLE = 4
+
+
+class Weights:
+    """For one rank. Made when a loop is entered: a tensor that has infinities then may keep them."""
+
+    def __init__(self, parameters: Callable[[], Mapping[str, torch.Tensor]]) -> None:
+        self._parameters = parameters
+        self._watched = _floats(parameters())
+        largest = zip(self._watched, _largest(list(self._watched.values())), strict=True)
+        self._exempt = {name: value for name, value in largest if not math.isfinite(value)}
+        self._sample: tuple[torch.Tensor, Event | None] = torch.zeros((), device="cpu"), None
+
+    def first_not_finite(self) -> str | None:
+        """It reads all of them, and waits for the device."""
+        self._watched = _floats(self._parameters())
+        for name, value in zip(self._watched, _largest(list(self._watched.values())), strict=True):
+            was = self._exempt.get(name, 0.0)
+            if not math.isnan(was) and (math.isnan(value) or (math.isinf(value) and not math.isinf(was))):
+                return name
+        return None
+
+    def last_sample_was_finite(self, turn: int) -> bool:
+        """It starts the next sample, and does not wait for that. A NaN reaches the last layer within a step."""
+        was_finite = self._sample_is_finite()
+        names = (
+            [name for name in self._watched if name not in self._exempt]
+            if self._exempt
+            else list(self._watched)
+        )
+        if not names:
+            return True
+        chosen = {names[(turn * _TENSORS_PER_SAMPLE + n) % len(names)] for n in range(_TENSORS_PER_SAMPLE)}
+        last = next((name for name in reversed(names) if self._watched[name].requires_grad), names[-1])
+        parts = [_local(self._watched[name]) for name in {*chosen, last}]
+        parts = [each.view(-1)[:SAMPLE_ELEMENTS] for each in parts if each.is_contiguous()]
+        if not (parts := [each for each in parts if each.device == parts[0].device]):
+            return was_finite
+        total = torch.stack([each.sum(dtype=torch.float32) for each in parts]).sum()
+        self._sample = total.to("cpu", non_blocking=True), devices.of(total.device).event()
+        return was_finite and (not total.is_cpu or self._sample_is_finite())
+
+    def _sample_is_finite(self) -> bool:
+        total, event = self._sample
+        if event:
+            event.synchronize()
+        return math.isfinite(total.item())
+
+
+def _local(parameter: torch.Tensor) -> torch.Tensor:
+    return sharded.local(parameter) if sharded.is_dtensor(parameter) else parameter.detach()
+
+
+def _floats(parameters: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    usual = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+    return {name: each for name, each in parameters.items() if each.dtype in usual and digests.size_of(each)}
+
+
+def _largest(parameters: list[torch.Tensor]) -> list[float]:
+    """The largest magnitude in each. NaN if it has one."""
+    found = [torch.stack(_local(each).aminmax()).abs().max().float() for each in parameters if each.numel()]
+    return torch.stack([each.to(found[0].device) for each in found]).tolist() if found else []

@@ -1,0 +1,263 @@
+"""A resume restores whatever the loop has changed, and names what it cannot."""
+
+import json
+
+import pytest
+import torch
+
+import resumer
+from resumer.cli.main import main
+from tests.support import idioms, ranks
+
+LOOP = """
+for epoch in run.epochs(3):
+    for x, y in run.batches(loader):
+        {}
+result(model)
+"""
+
+
+def whole(set_up, line):
+    return idioms.script("run, model, optimizer, loader = start()", set_up, LOOP.format(line))
+
+
+STEP = "train(run, model, optimizer, x, y * {})"
+HIDING_PLACES = {
+    "count": ("count = 0", "count += 1; " + STEP.format("count")),
+    "model.module.temperature": (
+        "model.module.temperature = 1.0",
+        "model.module.temperature *= 0.9; " + STEP.format("model.module.temperature"),
+    ),
+    "model.heat": ("", "model.heat = getattr(model, 'heat', 1) / 2; " + STEP.format("model.heat")),
+    "model.module[2].p": ("", "model.module[2].p += 0.05; " + STEP.format(1)),
+    "history": ("history = {'losses': [1]}", f"history['losses'].append({STEP.format('len(history[k])')})"),
+    "Meter.total": ("class Meter:\n    total = 0", "Meter.total += 1; " + STEP.format("Meter.total")),
+    "noise": ("noise = np.random.default_rng(1)", STEP.format("noise.random()")),
+    "scale.calls": (
+        "def make():\n    calls = []\n    return lambda: calls.append(0) or len(calls)\nscale = make()",
+        STEP.format("scale()"),
+    ),
+    "scheduler": (
+        "scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 3)",
+        STEP.format(1) + "; scheduler.step()",
+    ),
+    "average": (
+        "average = copy.deepcopy(model.module).eval()",
+        "average[0].bias.data.lerp_(model.module[0].bias.data, 0.5); " + STEP.format("average(x).detach()"),
+    ),
+    "private": (
+        "class Decay:\n    __slots__ = ('_rate',)\ndecay = Decay(); decay._rate = 1.0",
+        "decay._rate *= 0.9; " + STEP.format("decay._rate"),
+    ),
+    "alias": ("a = [1.0]; b = {'same': a}", "a.append(a[-1] * 0.9); " + STEP.format("b['same'][-1]")),
+    "view": (
+        "flat = torch.ones(8); part = None",
+        "flat *= 0.9; part = flat[:1] if part is None else part; " + STEP.format("part"),
+    ),
+    "named tuples": (
+        "Row = collections.namedtuple('Row', 'x y'); rows = collections.deque(maxlen=40)",
+        "rows.extend(Row(a.numpy(), b.item()) for a, b in zip(x, y)); "
+        + STEP.format("random.choice(rows).y"),
+    ),
+    "an object of the loop's": (
+        "import logging, threading\nclass Sum:\n    def __init__(self): self.n, self.log, self.lock = 0, "
+        "logging.getLogger('sum'), threading.Lock()\ntotal = None",
+        "total = total or Sum(); total.log.debug(total.lock.locked()); total.n += 1; "
+        + STEP.format("total.n"),
+    ),
+    "gradients": (
+        "",
+        STEP.format("(1 if (g := model.module[0].bias.grad) is None else 1 + g.norm().item())"),
+    ),
+    "a library's object": (
+        "scaler = torch.amp.GradScaler('cpu', growth_interval=2)",
+        "scaler.scale(model(x).sum()).backward(); scaler.step(optimizer); scaler.update(); disturb(run)",
+    ),
+}
+NO_CHANGES = "from resumer.training.state.changes import entries; entries.write = lambda *_: ([], [])"
+
+
+@pytest.mark.parametrize("name", HIDING_PLACES)
+def test_state_that_nothing_names_comes_back(tmp_path, name):
+    set_up, line = HIDING_PLACES[name]
+    idioms.assert_exact(tmp_path, whole("k = 'losses'\n" + set_up, line), count=1, stops=[2, 5, 8])
+
+
+def test_without_the_changes_it_does_not_and_the_proof_says_so(tmp_path):
+    calm, stopped = idioms.both(tmp_path, whole(*HIDING_PLACES["count"]), 1, stops=[5], SABOTAGE=NO_CHANGES)
+    assert stopped.results != calm.results and stopped.status.exact is False
+
+
+def test_state_on_one_rank_alone_comes_back(tmp_path):
+    idioms.assert_exact(
+        tmp_path, whole("count = 1", "count += run.rank == 2; " + STEP.format("count")), stops=[5]
+    )
+
+
+def test_models_and_optimizers_are_named_after_their_variables(tmp_path):
+    idioms.run(tmp_path, whole(*HIDING_PLACES["scheduler"]), count=1)
+    saved = resumer.load(tmp_path / "run")
+    assert saved.keys() >= {"model", "optimizer", "scheduler"} and saved["scheduler"]["last_epoch"] == 12
+    assert main(["export", str(tmp_path / "run"), "--to", str(tmp_path / "weights.pt")]) == 0
+    assert torch.load(tmp_path / "weights.pt").keys() == saved["model"].keys()
+
+
+def test_a_model_under_another_name_is_no_silent_start_from_zero(tmp_path):
+    script = idioms.write(tmp_path, text := whole("", STEP.format(1)))
+    ranks.launch(script, 1, env={"STOPS": "[5]"})
+    result = ranks.launch(idioms.write(tmp_path, text.replace("model", "net")), 1)
+    assert result.codes == [1] and "the checkpoint holds model, optimizer" in result.log
+
+
+UNSEEN = {
+    "ticks": ("ticks = (n for n in itertools.count(1))", STEP.format("next(ticks)")),
+    "ahead": (
+        "import queue, threading\nahead = queue.Queue(2)\n"
+        "threading.Thread(target=lambda: [ahead.put(n) for n in range(1, 99)], daemon=True).start()",
+        STEP.format("ahead.get()"),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", UNSEEN)
+def test_what_no_checkpoint_can_hold_is_named_at_once(tmp_path, name, capsys):
+    calm, _ = idioms.assert_named(tmp_path, whole(*UNSEEN[name]), f"{name} is ", count=1, stops=[5])
+    assert calm.logs[0].count(f"may not be exact: {name} is ") == 1
+    assert main(["status", str(tmp_path / "calm/run"), "--json"]) == 0
+    status = json.loads(capsys.readouterr().out)
+    assert status["exact"] is None and len(status["unrestored"]) == 1
+
+
+def test_the_advice_for_a_generator_is_enough(tmp_path):
+    set_up, line = UNSEEN["ticks"]
+    fixed = set_up.replace("(n for", "run.stream(n for")
+    idioms.assert_exact(tmp_path, whole(fixed, line), count=1, stops=[5])
+
+
+def test_what_is_ignored_is_neither_saved_nor_named(tmp_path):
+    set_up = UNSEEN["ticks"][0] + "\nseen = []\nrun.ignore('ticks', 'seen')"
+    text = whole(set_up, f"{STEP.format(1)}; seen.append(next(ticks))") + "print('SEEN', len(seen))"
+    assert "SEEN 7" in idioms.assert_exact(tmp_path, text, count=1, stops=[5]).logs[-1]
+
+
+def test_a_set_up_that_does_not_repeat_is_named(tmp_path):
+    text = whole("shift = random.SystemRandom().random()", STEP.format("(shift if run.step > 8 else 1)"))
+    idioms.assert_named(tmp_path, text, "shift is set up otherwise", count=1, stops=[5])
+    tracked = text.replace("shift = ", "run.track_variables('shift'); shift = ")
+    assert idioms.run(tmp_path / "tracked", tracked, count=1, stops=[5]).status.exact is True
+
+
+def test_a_run_that_never_trained_is_not_called_exact(tmp_path):
+    outcome = idioms.run(tmp_path, whole("loader = []", "pass").replace("epochs(3)", "epochs(0)"), count=1)
+    assert (outcome.status.state, outcome.status.exact) == ("completed", None)
+
+
+def test_a_large_array_that_begins_to_change_late_is_in_the_next_checkpoint(tmp_path):
+    set_up = "table = np.ones(1000)"
+    line = "table[0] += run.step > 4; " + STEP.format("table[0]") + "; time.sleep(0.02)"
+    late = "from resumer.training.state.changes import baseline; baseline.AT_ONCE_BYTES = baseline.SMALL_BYTES = 0"
+    text = whole(set_up, line).replace("start()", "start(every='2 steps')")
+    stopped = idioms.assert_exact(tmp_path, text, count=1, stops=[], kills=[10], SABOTAGE=late)
+    assert "a large object has begun to change" in stopped.logs[0]
+
+
+def test_ranges_give_their_own_numbers(tmp_path):
+    text = """
+        run, model, optimizer, loader = start()
+        seen = []
+        for epoch in run.epochs(range(1, 6, 2)):
+            for step in run.steps(range(10, 4, -2)):
+                seen.append((epoch, step))
+                train(run, model, optimizer, torch.randn(4, 4), epoch)
+        assert seen == list(itertools.product([1, 3, 5], [10, 8, 6]))
+        result(model)
+    """
+    idioms.assert_exact(tmp_path, text, count=1, stops=[2, 3, 7])
+
+
+def test_clocks_bars_loggers_files_and_temporary_paths_raise_no_alarm(tmp_path):
+    set_up = """
+        import datetime, logging, tempfile, tqdm
+        began, tick, spent, today = time.time(), time.perf_counter(), 0.0, datetime.datetime.now()
+        log, file, bar = logging.getLogger("train"), open("notes", "a"), tqdm.tqdm()
+        scratch, stamp = tempfile.mkdtemp(), time.strftime("%H%M%S")
+    """
+    line = (
+        f"{STEP.format(1)}; bar.update(); spent += time.perf_counter() - tick; tick = time.perf_counter(); "
+        "log.info('%s', time.time() - began); print(spent, today, scratch, stamp, file=file)"
+    )
+    idioms.assert_exact(tmp_path, whole(set_up, line) + "os.rmdir(scratch)", count=1, stops=[5])
+
+
+def test_what_has_not_changed_is_not_stored_and_no_code_of_the_scripts_runs(tmp_path):
+    set_up = """
+        class Touchy:
+            def __init__(self): self.token = os.environ["PASSPHRASE"]
+            def fail(self, *_): os._exit(9)
+            __repr__ = __eq__ = __hash__ = __len__ = __iter__ = __bool__ = __getattr__ = __reduce__ = fail
+            size = property(fail)
+        touchy, token = Touchy(), os.environ["PASSPHRASE"]
+    """
+    text = whole(set_up, f"{STEP.format(1)}; assert touchy.token == token")
+    idioms.assert_exact(tmp_path, text, stops=[5], PASSPHRASE="open-sesame")
+    written = (path for path in (tmp_path / "stopped/run").rglob("*") if path.is_file())
+    assert not any(b"open-sesame" in path.read_bytes() for path in written)
+
+
+def test_a_million_items_that_stay_as_they_are_take_no_room(tmp_path):
+    set_up = "rows = [{'text': str(n)} for n in range(10**6)]"
+    stopped = idioms.assert_exact(tmp_path, whole(set_up, STEP.format("len(rows)")), count=1, stops=[5])
+    newest = max((tmp_path / "stopped/run/checkpoints").glob("step-*"))
+    assert stopped.status.exact and sum(each.stat().st_size for each in newest.iterdir()) < 200_000
+
+
+def test_if_it_cannot_look_it_says_so_and_training_goes_on(tmp_path):
+    broken = "from resumer.training.state.changes import entries; entries.write = lambda *_, **__: 1 / 0"
+    calm, stopped = idioms.both(tmp_path, whole("", STEP.format(1)), stops=[5], SABOTAGE=broken)
+    assert stopped.results == calm.results
+    assert "could not be looked at (ZeroDivisionError" in calm.logs[0]
+    assert stopped.status.exact is None and "could not be looked at" in stopped.unrestored
+
+
+def test_a_changed_configuration_file_leaves_its_mark(tmp_path):
+    text = whole("scale = json.load(open('config.json'))['scale']", STEP.format(1))
+    script = idioms.write(tmp_path, text)
+    for scale in (1, 2):
+        (tmp_path / "config.json").write_text(json.dumps({"scale": scale}))
+        ranks.launch(script, env={"STOPS": "[5]"})
+    status = idioms.status(tmp_path)
+    assert (status.state, status.exact) == ("completed", None)
+    assert "config.json changed at step" in status.progress.changes[0]
+
+
+VOCABULARY = """
+import os, signal, resumer
+run = resumer.start(0)
+words = list(set("the quick brown fox jumps over a lazy dog".split()))
+run.track(seen=(seen := []))
+for step in run.steps(6):
+    seen.append(words[step])
+    if step in (1, 3): signal.raise_signal(signal.SIGUSR1)
+assert seen == words[:6]
+"""
+
+
+def test_the_hash_seed_is_fixed_for_a_run(project):
+    (project.folder / "words.py").write_text(VOCABULARY)
+    project.job(script="words.py", procs_per_node=1, retries=0).submit()
+    assert project.reasons() == ["preempted", "preempted", "completed"]
+    assert project.status()["exact"] is True
+
+
+def test_changed_args_env_and_code_each_leave_their_mark(project):
+    (project.folder / "short.py").write_text(
+        "import sys, resumer\nrun = resumer.start(0)\nfor step in run.steps(int(sys.argv[1])): pass"
+    )
+    project.job(script="short.py", procs_per_node=1, args="2", env={"MODE": "a"}).submit()
+    assert (project.status()["exact"], project.status()["changes"]) == (True, [])
+    project.job(script="short.py", procs_per_node=1, args="4", env={"MODE": "b"}, allow_changes="args")
+    project.submit("--refresh-code")
+    status = project.status()
+    assert (status["step"], status["exact"]) == (4, None)
+    for mark in ("args changed", "env.MODE changed", "--refresh-code"):
+        assert mark in " ".join(status["changes"])
