@@ -6,8 +6,8 @@ import importlib
 
 TYPE_CHECKING = False  # Importing `typing` would slow down every command and supervisor.
 if TYPE_CHECKING:
-    from resumer.checkpoint.interop.load import load
     from resumer.errors import ResumerError
+    from resumer.loading import load
     from resumer.training.run import Run
     from resumer.training.start import start
 
@@ -16,7 +16,7 @@ __all__ = ["ResumerError", "Run", "load", "start"]
 _HOMES = {
     "ResumerError": "resumer.errors",
     "Run": "resumer.training.run",
-    "load": "resumer.checkpoint.interop.load",
+    "load": "resumer.loading",
     "start": "resumer.training.start",
 }
 

@@ -20,3 +20,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.run }} has run for two hours without a checkpoint."
+
+      - alert: ResumerMirrorBehind
+        expr: >
+          resumer_last_checkpoint_timestamp_seconds - on (run_dir, run) resumer_last_mirrored_timestamp_seconds > 7200
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The mirror of {{ $labels.run }} is two hours behind its checkpoints."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from resumer.checkpoint import check
@@ -12,6 +12,7 @@ from resumer.checkpoint.commit import AttemptWorkspace
 from resumer.checkpoint.format.manifest import Manifest
 from resumer.errors import Damaged, InputError
 from resumer.log import log
+from resumer.rundir import evaluations
 from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Settings
 
@@ -68,8 +69,22 @@ def manifests_of(run: RunDir) -> dict[int, Manifest]:
     found = {}
     for candidate in reversed(check.candidates(run.checkpoints)):
         with contextlib.suppress(Damaged):
-            found[candidate.step] = _with_rules(candidate.manifest(), run)
+            found[candidate.step] = with_results(_with_rules(candidate.manifest(), run), run)
     return found
+
+
+def with_results(manifest: Manifest, run: RunDir) -> Manifest:
+    """What an evaluation has found counts as logged at its step."""
+    evaluation = evaluations.read(run, manifest.step)
+    if not evaluation or not evaluation.values:
+        return manifest
+    here = [*(manifest.values if manifest.logged_here is None else manifest.logged_here), *evaluation.values]
+    return replace(manifest, values={**manifest.values, **evaluation.values}, logged_here=here)
+
+
+def held_for_evaluation(run: RunDir, steps: Iterable[int], settings: Settings) -> set[int]:
+    """Ask this first: one that ends afterwards then stays, and its result is not missed."""
+    return {step for step in steps if evaluations.holds(run, step, settings.evaluate_every)}
 
 
 def _with_rules(manifest: Manifest, run: RunDir) -> Manifest:
@@ -138,7 +153,10 @@ class Pruner:
                 else f"Step {finite} is the last finite one, and stays."
             )
             self.warn(f"the newest checkpoint holds NaN or infinity, in {ours[newest].not_finite}. {stays}")
-        unwanted = ours.keys() - to_keep(ours, newest, self.settings)
+        run = self.workspace.run
+        held = held_for_evaluation(run, ours, self.settings)
+        ours = {step: with_results(each, run) for step, each in ours.items()}
+        unwanted = ours.keys() - held - to_keep(ours, newest, self.settings)
         for candidate in (each for each in found if each.step in unwanted):
             if others := check.other_files(candidate.path):
                 self.warn(

@@ -26,6 +26,7 @@ def main(arguments: Namespace) -> int:
         "qos": [doctoring.of_preemption(site, qos) for qos in site.preemptible_qos],
         "storage": doctoring.of_storage(run.path if run else Path.cwd() / "runs"),
         "run": doctoring.of_run(site, status_of(run)) if run else [],
+        "mirror": doctoring.of_mirror(run) if run else [],
         "probe": doctoring.probe(site, arguments.set, aside) if arguments.probe else [],
     }
     if arguments.json:

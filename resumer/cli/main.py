@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib
 import os
 import sys
@@ -86,11 +87,20 @@ def parser() -> argparse.ArgumentParser:
             json=json,
         ),
         command("pause", "Save, stop and give the nodes back."),
-        command("resume", "Go on with a paused or failed run.", local=local, wait=wait),
+        resume := command("resume", "Go on with a paused or failed run.", local=local, wait=wait),
         command("cancel", "Stop for good. Checkpoints are kept."),
         command("preempt", "A drill: save, requeue and resume."),
     ):
         sub.add_argument("run", metavar="RUN", help=_RUN)
+
+    resume.add_argument(
+        "--set", action="append", default=[], metavar="KEY=VALUE", help="change a key of its job"
+    )
+
+    sub = command("pull", "Rebuild a paused run from its mirror.")
+    sub.add_argument("url", metavar="URL", help="the run's mirror")
+    sub.add_argument("folder", metavar="DIR", help="the new run directory")
+    takes_step(sub)
 
     sub = command(
         "fork", "Make a new, paused run from a checkpoint.", refresh_code="with the code as it is now"
@@ -169,7 +179,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="backslashreplace", line_buffering=True)
     module = "import_" if arguments.command == "import" else arguments.command
     try:
-        return int(importlib.import_module(f"resumer.cli.{module}").main(arguments) or 0)
+        with contextlib.ExitStack() as stack:
+            if module in ("status", "checkpoints", "export") and "://" in (arguments.run or ""):
+                arguments.run = _borrow(arguments, stack)
+            return int(importlib.import_module(f"resumer.cli.{module}").main(arguments) or 0)
     except ResumerError as error:
         return _fail(str(error), error.exit_status)
     except BrokenPipeError:
@@ -179,6 +192,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(f"{error.filename}: {error.strerror}." if error.filename else str(error), 1)
     except KeyboardInterrupt:
         return 130
+
+
+def _borrow(arguments: argparse.Namespace, stack: contextlib.ExitStack) -> str:
+    """A run that is given by the URL of its mirror is read from a temporary copy."""
+    from resumer.mirror import pull
+
+    step, is_export = getattr(arguments, "step", None), arguments.command == "export"
+    borrowed = pull.borrowed(
+        arguments.run.rstrip("/"),
+        step,
+        with_tensors=is_export or getattr(arguments, "check", False),
+        all_steps=arguments.command == "checkpoints",
+    )
+    arguments.step = None
+    return str(stack.enter_context(borrowed).path)
 
 
 def _fail(message: str, status: int) -> int:

@@ -12,4 +12,6 @@ def main(arguments: Namespace) -> int:
     from resumer.control.find import find_runs
 
     runs = find_runs(arguments.run)
-    return follow_up(submitting.resume(runs, local=arguments.local), runs, arguments.wait)
+    return follow_up(
+        submitting.resume(runs, local=arguments.local, overrides=arguments.set), runs, arguments.wait
+    )

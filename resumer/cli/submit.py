@@ -113,6 +113,7 @@ def follow_up(results: Sequence[Submitted], runs: Sequence[RunDir], wait: bool) 
         return 0
     ended = requests.wait(runs if wait else [RunDir(job.run_dir) for job in here])
     for status in ended:
+        requests.wait_for_evaluations(status)
         at = f" at step {status.step}" if status.progress else ""
         hint = (
             f" Go on with: resumer resume {shlex.quote(str(status.run.path))}"

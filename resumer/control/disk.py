@@ -15,6 +15,7 @@ from resumer.control.status import Status
 from resumer.errors import Damaged
 from resumer.rundir import files
 from resumer.rundir.layout import RunDir, token
+from resumer.rundir.records import Settings
 
 
 def held(run: RunDir) -> int:
@@ -37,12 +38,14 @@ def unwanted(status: Status, keep: int, *, everything: bool) -> list[Path]:
     `everything`: the best and the milestones may go too.
     """
     run, found = status.run, check.candidates(status.run.checkpoints)
+    rules = retention.rules_now(run) if status.active else Settings()
+    evaluating = retention.held_for_evaluation(run, (each.step for each in found), rules)
     ours = {
         step: each for step, each in retention.manifests_of(run).items() if each.run_id == status.identity.id
     }
     checked = (each.step for each in found if each.step in ours and _is_whole(each))
     whole = list(itertools.islice(checked, max(keep, status.active)))
-    kept = set(whole)
+    kept = {*whole, *evaluating}
     if whole and all(ours[step].not_finite for step in whole):
         kept.update(itertools.islice((step for step in checked if not ours[step].not_finite), 1))
     if not everything:

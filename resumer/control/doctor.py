@@ -10,12 +10,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from resumer.control import requests, trial
+from resumer.control import mirror, requests, trial
 from resumer.control.init import templates
 from resumer.control.status import Status, attempts_of
+from resumer.errors import InputError
 from resumer.job.load import load, load_recorded
 from resumer.job.values import show_duration
-from resumer.rundir import files
+from resumer.rundir import files, mirrored
 from resumer.rundir.enums import Reason, RunState
 from resumer.rundir.layout import RunDir
 from resumer.schedulers.slurm import commands
@@ -31,6 +32,23 @@ class Finding:
     name: str
     ok: bool
     detail: str
+
+
+def of_mirror(run: RunDir) -> list[Finding]:
+    job = load_recorded(run.job_file) if run.job_file.exists() else None
+    if not job or not job.mirror:
+        return []
+    if mirrored.read(run).may_take_over:
+        return [Finding(job.mirror, True, "This copy takes it over when it is resumed.")]
+    try:
+        problems = mirror.try_out(job)
+    except InputError as error:
+        problems = [str(error)]
+    return [
+        Finding(
+            job.mirror, not problems, " ".join(problems) or "It answers, and this copy of the run owns it."
+        )
+    ]
 
 
 def of_cluster(cluster: Cluster) -> list[Finding]:

@@ -17,7 +17,7 @@ from resumer.checkpoint.format import manifest as manifests
 from resumer.control import prepare, submit
 from resumer.errors import Damaged, InputError
 from resumer.job import secrets
-from resumer.job.load import load_changed
+from resumer.job.load import load_changed, load_recorded
 from resumer.job.spec import Job
 from resumer.rundir import code_snapshot, files, registry, rollbacks, tickets
 from resumer.rundir.enums import Wanted
@@ -84,9 +84,14 @@ def _job(parent: RunDir, run: RunDir, overrides: Sequence[str]) -> Job:
         """A path into the parent's directory would have the fork write there."""
         return moved(text, job.workdir, parent.path, run.path)
 
+    mirror = job.mirror if job.mirror != load_recorded(parent.job_file).mirror else None
     slurm = {name: value for name, value in job.slurm.items() if name not in ("dependency", "begin")}
     return replace(
-        job, args=tuple(map(own, job.args)), env={k: own(v) for k, v in job.env.items()}, slurm=slurm
+        job,
+        mirror=mirror,
+        args=tuple(map(own, job.args)),
+        env={k: own(v) for k, v in job.env.items()},
+        slurm=slurm,
     )
 
 

@@ -22,6 +22,7 @@ from resumer.porting import edit
 from resumer.rundir import code_snapshot, files
 from resumer.rundir.enums import RunState
 from resumer.rundir.layout import RunDir
+from resumer.schedulers import evaluations
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ def prepare(
     if status and options.fresh:
         require_code(file)
         last = run.last_record()
+        evaluations.cancel(run)
         notes.append(f"The old run is now {_set_aside(run, undo)}.")
         _create(file, job, run, undo, path_used_at=last.ended or time.time() if last else None)
         return True, notes
@@ -118,8 +120,7 @@ def relocated(job: Job, run: RunDir, undo: contextlib.ExitStack) -> tuple[Job, C
     if new != old and os.path.exists(there(job.script or job.workdir)):  # The whole project came along.
         root = code_snapshot.root_of(job)
         code_snapshot.relink(run, root, there(root))
-        code = replace(job.code, root=job.code.root and there(job.code.root))
-        job = replace(job, script=job.script and there(job.script), workdir=there(job.workdir), code=code)
+        job = moved(job, there)
     elif run.is_copy_of(job.run_dir):
         raise InputError(
             f"{run.path} is a copy of {job.run_dir}, and would write into its project, {job.workdir}.\n"
@@ -128,6 +129,16 @@ def relocated(job: Job, run: RunDir, undo: contextlib.ExitStack) -> tuple[Job, C
     job = replace(job, run_dir=run.path)
     replace_until_undone(run.job_file, render(job), undo)
     return job, there
+
+
+def moved(job: Job, there: Callable[[Path], Path]) -> Job:
+    """With the paths of its project in another place."""
+    code = replace(job.code, root=job.code.root and there(job.code.root))
+    after = replace(
+        job.after_checkpoint, script=job.after_checkpoint.script and there(job.after_checkpoint.script)
+    )
+    script = job.script and there(job.script)
+    return replace(job, script=script, workdir=there(job.workdir), code=code, after_checkpoint=after)
 
 
 def require_fit(job: Job, run: RunDir) -> None:

@@ -7,10 +7,13 @@ from collections.abc import Callable, Sequence
 
 from resumer.control.status import Status, scheduler_of, statuses
 from resumer.errors import ResumerError
+from resumer.job.load import load_recorded
 from resumer.rundir import tickets
 from resumer.rundir.enums import RunState, Wanted
+from resumer.rundir.evaluations import FOLDER
 from resumer.rundir.layout import RunDir, token
 from resumer.rundir.records import Request, Submission
+from resumer.schedulers import evaluations
 
 LONGEST_PAUSE_SECONDS = 10.0
 SEEN_SECONDS = 2.0
@@ -71,7 +74,20 @@ def cancel(runs: Sequence[RunDir]) -> list[Status]:
             status.run.write_submission(
                 Submission(series, tickets.new(), scheduler, time.time(), job_file=job_file)
             )
-    return wait(runs)
+    ended = wait(runs)
+    for run in runs:
+        evaluations.cancel(run)
+    return ended
+
+
+def wait_for_evaluations(status: Status) -> None:
+    """Of a run that is complete or has failed. With no lead, it is for this command to start lost ones again."""
+    if status.state not in (RunState.COMPLETED, RunState.FAILED) or not (status.run.path / FOLDER).exists():
+        return
+    on_slurm = status.submission is not None and status.submission.scheduler == "slurm"
+    dispatcher = evaluations.Dispatcher(load_recorded(status.run.job_file), status.run, on_slurm=on_slurm)
+    while dispatcher.dispatch():
+        time.sleep(SEEN_SECONDS if on_slurm else 0.2)
 
 
 def preempt(runs: Sequence[RunDir]) -> list[Status]:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from resumer.errors import ResumerError
-from resumer.rundir import states
+from resumer.rundir import evaluations, mirrored, states
 from resumer.rundir.enums import QueueState, RunState
 from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Attempt, Identity, Progress, Saved, Submission
@@ -54,6 +55,12 @@ class Status:
         return [
             *(self.progress.warnings if self.progress else []),
             *filter(None, [advice, self.last.warning if self.last else None]),
+            *(
+                f"step {each.step} was not evaluated: {each.error}"
+                for each in itertools.islice(evaluations.newest_first(self.run), _LOOK_BACK)
+                if each.stage in (evaluations.Stage.FAILED, evaluations.Stage.DROPPED)
+            ),
+            *filter(None, [mirrored.read(self.run).error]),
         ]
 
 
@@ -113,6 +120,8 @@ def _status(
     )
     numbers = range(last.number, max(0, last.number - _LOOK_BACK), -1) if last else ()
     progress = next(filter(None, (run.attempt(number).progress() for number in numbers)), None)
+    if progress and (done := next((each for each in evaluations.newest_first(run) if each.values), None)):
+        progress = replace(progress, values=progress.values | done.values)
     return Status(run, identity, submission, last, name, error, waiting, progress, run.saved())
 
 

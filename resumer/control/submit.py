@@ -9,14 +9,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from resumer.control import prepare
+from resumer.control import mirror, prepare
 from resumer.control.prepare import Options
 from resumer.control.status import statuses
 from resumer.errors import InputError
 from resumer.job import secrets
-from resumer.job.load import JobFile, load, load_recorded
+from resumer.job.load import JobFile, load, load_changed, load_recorded
 from resumer.job.spec import Job
-from resumer.rundir import lock, presence, registry, tickets
+from resumer.rundir import code_snapshot, lock, presence, registry, tickets
 from resumer.rundir.enums import RunState
 from resumer.rundir.layout import RunDir, token
 from resumer.rundir.records import Submission
@@ -47,14 +47,14 @@ def submit(file: JobFile, *, local: bool, options: Options) -> Submitted:
         for member, run in zip(file.members, runs, strict=True):
             start, notes = prepare.prepare(file, member, known.get(run), options, undo)
             result.jobs += [member] * start
-            result.notes += notes
+            result.notes += notes + (mirror.try_out(member) if start else [])
         _hand_over(file.job.name, result, str(file.path), file.parallel, undo)
     if options.listed:
         registry.add(*(RunDir(each.run_dir) for each in result.jobs))
     return result
 
 
-def resume(runs: Sequence[RunDir], *, local: bool) -> list[Submitted]:
+def resume(runs: Sequence[RunDir], *, local: bool, overrides: Sequence[str] = ()) -> list[Submitted]:
     """With the jobs as the runs recorded them, on the schedulers that they were on. A sweep stays one array."""
     groups: dict[object, list[RunDir]] = {}
     for run in runs:
@@ -64,10 +64,10 @@ def resume(runs: Sequence[RunDir], *, local: bool) -> list[Submitted]:
             groups.setdefault((sweep, run.path.parent, before.scheduler, before.job_file), []).append(run)
         else:
             groups[run] = [run]
-    return [_resume(group, local) for group in groups.values()]
+    return [_resume(group, local, overrides) for group in groups.values()]
 
 
-def _resume(runs: Sequence[RunDir], local: bool) -> Submitted:
+def _resume(runs: Sequence[RunDir], local: bool, overrides: Sequence[str]) -> Submitted:
     before = runs[0].recorded_submission()
     result = Submitted(runs_here(local or (before is not None and before.scheduler != "slurm")))
     job_file, parallel = (before.job_file, before.parallel) if before else (None, None)
@@ -85,9 +85,12 @@ def _resume(runs: Sequence[RunDir], local: bool) -> Submitted:
                     f"{name} was cancelled. To go on all the same: resumer submit {recorded or 'JOB'}"
                 )
             job, there = prepare.relocated(load_recorded(run.job_file), run, undo)
+            if overrides:
+                job = _changed(job, run, overrides, undo)
             job_file = recorded and str(there(Path(recorded)))
             result.jobs.append(job := _with_secrets(job, job_file))
             prepare.require_fit(job, run)
+            result.notes += mirror.try_out(job)
         name = result.jobs[0].name if len(result.jobs) == 1 else runs[0].path.parent.name
         _hand_over(name, result, job_file, parallel, undo, busy=sum(status.active for status in found))
     registry.add(*runs)
@@ -159,6 +162,26 @@ def _hand_over(
         after = str(taken[0].job_id).partition("_")[0]
         for run, each in zip(runs, taken, strict=True):
             run.write_submission(each)
+
+
+def _changed(job: Job, run: RunDir, overrides: Sequence[str], undo: contextlib.ExitStack) -> Job:
+    """A new `workdir` is the same project in another place, so the script goes along."""
+    new = replace(load_changed(run.job_file, overrides, run.path), name=job.name)
+    prepare.require_fit(new, run)
+    if new.workdir != job.workdir and new.script == job.script:
+        if not new.workdir.is_dir():
+            raise InputError(f"--set workdir: {new.workdir} is not a folder.")
+
+        def there(path: Path) -> Path:
+            return Path(os.path.normpath(new.workdir / os.path.relpath(path, job.workdir)))
+
+        moved = prepare.moved(replace(new, workdir=job.workdir), there)
+        old_root, new_root = code_snapshot.root_of(job), code_snapshot.root_of(moved)
+        code_snapshot.relink(run, old_root, new_root)
+        undo.callback(code_snapshot.relink, run, new_root, old_root)
+        new = moved
+    prepare.replace_until_undone(run.job_file, prepare.recorded(new), undo)
+    return new
 
 
 def _with_secrets(job: Job, job_file: str | None) -> Job:

@@ -16,7 +16,7 @@ from resumer.exactness import compare
 from resumer.exactness.compare import Difference
 from resumer.exactness.trace import ENV_PROBE, Timing, TracedStep, TracePlan
 from resumer.job.load import JobFile
-from resumer.job.spec import Checkpointing, Job
+from resumer.job.spec import AfterCheckpoint, Checkpointing, Job
 from resumer.job.values import Every, Nodes
 from resumer.patches.sandbox import landlock
 from resumer.rundir import files, findings, typed
@@ -136,6 +136,8 @@ class _Trials:
             retries=1 if script.kill_at else 0,
             notify=(),
             prove=False,
+            after_checkpoint=AfterCheckpoint(),
+            mirror=None,
             on_divergence="ignore",
         )
         self._share_seed(RunDir(job.run_dir), job.name)

@@ -93,6 +93,8 @@ def _canonical(spelled: str, node: Node) -> str:
         return f"env.{rest}"
     if dot and head in ("slurm", "srun"):
         return f"{head}." + rest.lower().replace("_", "-").removeprefix("--")
+    if dot and head == "after_checkpoint" and rest.lower().startswith("slurm."):
+        return f"{head}.{_canonical(rest, node)}"
     name = head + dot + rest.lower().replace("-", "_")
     if name in KEYS:
         return name

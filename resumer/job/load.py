@@ -17,7 +17,7 @@ from resumer.job.document import Node
 from resumer.job.layers import Flat
 from resumer.job.spec import Job, Key
 
-_PATHS = ("script", "workdir", "run_dir", "code.root", "python")
+_PATHS = ("script", "workdir", "run_dir", "code.root", "python", "after_checkpoint.script", "mirror")
 # Quoted text and escaped characters, which stay, or else a backslash at what was the end of a line.
 _CONTINUATION = re.compile(
     r"""('[^']*'|"(?:\\.|[^"\\])*"|(?<=\S)\\ |\\[^\s])|\\[ \t]*(?:\n|$)|(?<=\s)\\ """, re.DOTALL
@@ -69,7 +69,7 @@ def load_changed(recorded: Path, overrides: Sequence[str], run_dir: Path) -> Job
     """A recorded job, for another run directory. Paths in `overrides` are relative to the current folder."""
     here, changes = Path.cwd() / "job.yaml", layers.overridden(overrides)
     if misplaced := changes.keys() & {"run_dir", "sweep", "profile"}:
-        raise InputError(f"--set {misplaced.pop()} does not apply to a fork. Leave it out.")
+        raise InputError(f"--set {misplaced.pop()} does not apply to a run that exists. Leave it out.")
     place = {"name": Node(run_dir.name, "the new folder"), "run_dir": Node(str(run_dir), "the new folder")}
     flat = {**layers.flatten(document.read(recorded)), **place, **_expanded(changes, here)}
     return _concealed(_checked(layers.without_unset(flat), here, []))
@@ -119,7 +119,11 @@ def _concealed(job: Job) -> Job:
     env = {**os.environ, **job.env}
     args, in_args = secrets.conceal(job.args, env, "ARGS")
     container, in_container = secrets.conceal(job.container, env, "CONTAINER")
-    return replace(job, args=tuple(args), container=tuple(container), env=job.env | in_args | in_container)
+    after_args, in_after = secrets.conceal(job.after_checkpoint.args, env, "AFTER")
+    job = replace(job, after_checkpoint=replace(job.after_checkpoint, args=tuple(after_args)))
+    return replace(
+        job, args=tuple(args), container=tuple(container), env=job.env | in_args | in_container | in_after
+    )
 
 
 def load_recorded(path: Path) -> Job:
@@ -135,6 +139,10 @@ def require_code(file: JobFile) -> None:
         hint = layers.suggest(job.script.name, nearby) if nearby else ""
         hint = hint if hint.startswith("Did") else "Paths are relative to the job file; arguments go in args."
         raise InputError(f"{file.origins['script']}: script: {job.script} is not a file. {hint}")
+    if (evaluator := job.after_checkpoint.script) and not os.path.isfile(evaluator):
+        raise InputError(
+            f"{file.origins['after_checkpoint.script']}: after_checkpoint.script: {evaluator} is not a file."
+        )
     for key, folder in (("workdir", job.workdir), ("code.root", job.code.root)):
         if folder and not os.path.isdir(folder):
             raise InputError(f"{file.origins.get(key, file.path)}: {key}: {folder} is not a folder.")
@@ -147,6 +155,12 @@ def _job(flat: Flat, path: Path) -> Job:
     def absolute(relative: Path) -> Path:
         return Path(os.path.normpath(base / relative))
 
+    after = job.after_checkpoint
+    if bool(after.script) != bool(after.every):
+        given = "after_checkpoint.script" if after.script else "after_checkpoint.every"
+        raise flat[given].error(
+            given, "after_checkpoint needs both `script` and `every`, such as `every: 1000 steps`."
+        )
     name = job.name or path.stem
     if "run_dir" not in flat and ("/" in name or name in (".", "..") or len(os.fsencode(name)) > 200):
         raise flat.get("name", Node("", str(path))).error(
@@ -162,6 +176,10 @@ def _job(flat: Flat, path: Path) -> Job:
         python=str(absolute(Path(job.python).expanduser()))
         if job.python and "/" in job.python
         else job.python,
+        after_checkpoint=replace(after, script=after.script and absolute(after.script)),
+        mirror=str(absolute(Path(job.mirror).expanduser()))
+        if job.mirror and "://" not in job.mirror
+        else job.mirror,
         code=replace(job.code, root=job.code.root and absolute(job.code.root)),
     )
 

@@ -33,12 +33,12 @@ def _rows(section: Any, prefix: str) -> Iterator[tuple[str, str | None]]:
             yield f"{item.name}:", None
             yield from _rows(value, f"{item.name}.")
         elif key.shape == "table":
-            yield f"{item.name}:", None
+            yield f"{indent}{item.name}:", None
             hidden = secrets.among(value) if item.name == "env" else {}
             for name, text in value.items():
                 yield (
-                    f"  {name}: {_quoted(secrets.HIDDEN if name in hidden else text)}",
-                    f"{item.name}.{name}",
+                    f"{indent}  {name}: {_quoted(secrets.HIDDEN if name in hidden else text)}",
+                    f"{prefix}{item.name}.{name}",
                 )
         elif key.shape == "scalar":
             yield f"{indent}{item.name}: {_quoted(key.show(value))}", prefix + item.name

@@ -74,6 +74,23 @@ class Divergence:
 
 
 @dataclass(frozen=True)
+class AfterCheckpoint:
+    script: Path | None = _key(None, "A script to run for checkpoints, as a job of its own.", _path, str)
+    args: tuple[str, ...] = _key(
+        (), "Its arguments, with <checkpoint>, <step> and <result>.", str, shape="words"
+    )
+    every: int | None = _key(None, "Which checkpoints: 1000 steps.", values.steps)
+    backlog: int = _key(8, "The most of these jobs that may be queued or running.", values.positive)
+    gpus_per_node: Gpus | None = _key(None, "Its GPUs.", values.gpus, str)
+    cpus_per_proc: int = _key(1, "Its CPUs.", values.positive)
+    memory: int | None = _key(None, "Its memory.", values.size, values.show_size)
+    time: float | None = _key(
+        None, "Its time limit. Default: the job's.", values.time_limit, values.show_time_limit
+    )
+    slurm: dict[str, str] = _key(dict, "sbatch options, beside the job's.", shape="table")
+
+
+@dataclass(frozen=True)
 class Code:
     snapshot: bool = _key(True, "Run a copy of the code, taken at the first submit.", values.switch)
     root: Path | None = _key(None, "The folder to copy.", _path, str)
@@ -109,6 +126,12 @@ class Job:
     container: tuple[str, ...] = _key((), "A command that torchrun runs inside.", str, shape="words")
     network_interface: str | None = _key(None, "The interface for gloo and NCCL.")
     checkpoint: Checkpointing = _key(Checkpointing, "When to save and what to keep.", shape="section")
+    after_checkpoint: AfterCheckpoint = _key(
+        AfterCheckpoint, "Evaluate checkpoints beside training.", shape="section"
+    )
+    mirror: str | None = _key(
+        None, "A second home for the run: s3://bucket/prefix, gs://, az:// or a folder.", values.mirror
+    )
     preemption: Preemption = _key(Preemption, "How the time limit is announced.", shape="section")
     code: Code = _key(Code, "The copy of the code that the job runs.", shape="section")
     on_divergence: str = _key(

@@ -95,6 +95,12 @@ def factor(text: str) -> float:
     return float(text)
 
 
+def mirror(text: str) -> str:
+    if "://" in text and not re.fullmatch(r"(s3|gs|az)://[^/@?#\s]+(/[^?#]*)?", text):
+        raise ValueError("expected s3://bucket/prefix, gs://, az:// or a folder, with no password in it")
+    return word(text).rstrip("/") or "/"
+
+
 def port(text: str) -> str:
     if re.fullmatch(r".+:\d+", text):
         return text

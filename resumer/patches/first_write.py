@@ -94,8 +94,8 @@ def _writes(frame: FrameType, function: Any) -> bool:
     if getattr(function, "__name__", None) not in _METHODS:
         return False
     owner = getattr(function, "__self__", None)
-    if not isinstance(owner, io.IOBase):
-        return True
+    if not isinstance(owner, io.IOBase):  # A library may only be talking to its workers.
+        return frames.is_script_module(frame.f_globals.get("__name__"), frame.f_globals.get("__file__"))
     try:
         return owner.fileno() > 2 and not any(each in str(getattr(owner, "name", "")) for each in _NO_EFFECT)
     except (OSError, ValueError):  # It is in memory.

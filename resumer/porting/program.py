@@ -116,10 +116,9 @@ def values_of(name: str, scope: ast.AST) -> list[ast.expr]:
     """What is assigned to a variable or attribute of this name."""
     found: list[ast.expr] = []
     for node in ast.walk(scope):
-        if (isinstance(node, ast.Assign) and name in map(last_name, node.targets)) or (
-            isinstance(node, ast.AnnAssign) and node.value and last_name(node.target) == name
-        ):
-            found.append(node.value)
+        if isinstance(node, (ast.Assign, ast.AnnAssign)) and node.value:
+            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+            found += [node.value] * (name in map(last_name, targets))
         elif isinstance(node, ast.withitem) and node.optional_vars and last_name(node.optional_vars) == name:
             found.append(node.context_expr)
     return found

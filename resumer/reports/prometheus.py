@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from resumer.control.status import Status
+from resumer.rundir import mirrored
 from resumer.rundir.enums import RunState
 
 _METRICS = {
@@ -20,6 +21,11 @@ _METRICS = {
     "last_checkpoint_step": ("gauge", "The step of the last checkpoint."),
     "last_checkpoint_bytes": ("gauge", "The size of the last checkpoint."),
     "last_checkpoint_duration_seconds": ("gauge", "How long the last save took."),
+    "last_mirrored_step": ("gauge", "The step of the newest checkpoint in the mirror."),
+    "last_mirrored_timestamp_seconds": (
+        "gauge",
+        "When the mirror last took a checkpoint, or else the run began.",
+    ),
     "interruptions_total": ("counter", "Attempts that ended before the run was complete, by reason."),
     "wall_time_seconds": ("gauge", "The run's wall time, by what it went into."),
     "unreadable_runs": ("gauge", "Runs that were skipped because they could not be read."),
@@ -48,6 +54,9 @@ def _values(status: Status, account: dict[str, Any]) -> Iterator[Sample]:
         yield "last_checkpoint_step", {}, saved.step
         yield "last_checkpoint_bytes", {}, saved.bytes
         yield "last_checkpoint_duration_seconds", {}, saved.seconds
+    if (mirror := mirrored.read(status.run)).url:
+        yield "last_mirrored_step", {}, mirror.step or 0
+        yield "last_mirrored_timestamp_seconds", {}, mirror.time or status.identity.created
     for reason, count in Counter(each["reason"] for each in account["interruptions"]).items():
         yield "interruptions_total", {"reason": reason}, count
     yield from (

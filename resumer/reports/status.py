@@ -12,7 +12,7 @@ from resumer.control import disk
 from resumer.control.status import Status, attempts_of
 from resumer.errors import InputError
 from resumer.reports import text
-from resumer.rundir import rollbacks
+from resumer.rundir import evaluations, mirrored, rollbacks
 from resumer.rundir.enums import Reason, RunState
 
 SHOWN_ATTEMPTS = 10
@@ -28,6 +28,7 @@ def finite(values: dict[str, float]) -> dict[str, float | None]:
 def as_json(status: Status) -> dict[str, Any]:
     progress, submission, last = status.progress, status.submission, status.last
     record = rollbacks.read(status.run)
+    mirror = mirrored.read(status.run)
     return {
         "name": status.identity.name,
         "id": status.identity.id,
@@ -55,6 +56,9 @@ def as_json(status: Status) -> dict[str, Any]:
             {**vars(each), "lost_steps": each.noticed_at - each.back_to} for each in record.rollbacks
         ],
         "skipped_steps": record.skipped,
+        "evaluations": list(map(vars, evaluations.newest_first(status.run)))[::-1],
+        "mirror": mirror.url
+        and {"url": mirror.url, "step": mirror.step, "time": mirror.time, "error": mirror.error},
         "attempts": [
             {
                 "number": record.number,
@@ -184,6 +188,8 @@ def as_text(status: Status) -> str:
     )
     values = ", ".join(f"{name} {value:.5g}" for name, value in progress.values.items()) if progress else ""
     origin = status.identity.forked_from
+    mirror = mirrored.read(status.run)
+    stages = Counter(each.stage for each in evaluations.newest_first(status.run))
     facts = {
         "directory": status.run.path,
         "Slurm job": submission and submission.job_id,
@@ -193,6 +199,9 @@ def as_text(status: Status) -> str:
         "checkpoint": saved
         and f"step {saved.step}, {text.size(saved.bytes)}, {text.span(time.time() - saved.time)} ago",
         "on disk": saved and f"{text.size(disk.held(status.run))} of checkpoints",
+        "mirrored": mirror.time
+        and f"step {mirror.step}, {text.span(time.time() - mirror.time)} ago, in {mirror.url}",
+        "evaluations": ", ".join(f"{count} {stage}" for stage, count in stages.items()),
         "forked from": origin and f"step {origin.step} of {origin.name} ({origin.run_dir})",
         "logged": progress and f"{values}  {text.sparkline(progress.trend)}".strip(),
         "exact": _exactness(status),

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from resumer.control.status import Status, attempts_of
+from resumer.rundir import evaluations
 from resumer.rundir.enums import Action, Reason, RunState
 from resumer.rundir.layout import AttemptDir, read_lines
 from resumer.rundir.records import Attempt, Progress
@@ -153,7 +154,8 @@ def curves(status: Status) -> dict[str, list[tuple[int, float]]]:
     found: dict[str, list[tuple[int, float]]] = {}
     strides: dict[str, int] = {}
     counts: Counter[str] = Counter()
-    for record in read_lines(status.run.metrics):
+    results = [{"step": each.step, **each.values} for each in evaluations.newest_first(status.run)]
+    for record in itertools.chain(read_lines(status.run.metrics), reversed(results)):
         step = record.pop("step", None)
         for name, value in record.items() if type(step) is int and abs(step) < 1e15 else ():
             if (

@@ -259,6 +259,7 @@ class Settings:
     spike_factor: float = _DEFAULTS.divergence.factor
     spike_patience: int = _DEFAULTS.divergence.patience
     most_skips: int = _DEFAULTS.divergence.max_skips
+    evaluate_every: int | None = None
 
     @classmethod
     def of(cls, job: Job, **circumstances: Any) -> Settings:
@@ -282,6 +283,7 @@ class Settings:
             spike_factor=job.divergence.factor,
             spike_patience=job.divergence.patience,
             most_skips=job.divergence.max_skips,
+            evaluate_every=job.after_checkpoint.every,
             **circumstances,
         )
 

@@ -31,6 +31,7 @@ from resumer.schedulers.local import LocalAllocation
 from resumer.schedulers.slurm.allocation import SlurmAllocation
 from resumer.schedulers.slurm.queue import LEAD_STARTS
 from resumer.supervisor import diagnose, launch_plan, stalls
+from resumer.supervisor.chores import Chores
 from resumer.supervisor.connection import Connection
 from resumer.supervisor.monitor import Monitor
 from resumer.supervisor.notify import notify
@@ -111,6 +112,7 @@ class Lead:
         if (ours and ours.action in FINAL_STATES) or self.dir.requested(self.submission.series):
             log.info("the run is complete, paused or cancelled, so this job ends")
             return self.end(ours.action if ours else None)
+        self.chores = Chores(self.job, self.dir, on_slurm=bool(self.allocation.job_id))
         while True:
             self.announce(record := self.attempt())
             if record.action in FINAL_STATES:
@@ -180,6 +182,8 @@ class Lead:
         here = action == Action.RESTART or (action == Action.REQUEUE and not self.allocation.job_id)
         if not (stay and here):
             self.close()
+        if action in FINAL_STATES:
+            self.chores.finish(evaluate=action != Action.CANCEL)
 
     def conclude(self, monitor: Monitor, folder: AttemptDir, plan: Launch) -> Attempt:
         attempts, ending, reports = self.attempts, monitor.ending(), monitor.reports

@@ -153,13 +153,14 @@ def build(options: Options) -> Run:
         saver.on_failure = state.best.save_failed
         auditor = Auditor(state, Inputs(run, settings.env), determinism)
         stop = StopFlag(page, reporter.warn)
+        watch = Watch(state, run, settings, reporter.progress.step)
         checkpointer = DistributedCheckpointer(
             Saves(saver, state, settings, reporter.progress.step, memory),
             stop,
             _restore(choice, state, saver, settings),
             auditor,
-            Prover(state, run, choice.manifest),
-            Watch(state, run, settings, reporter.progress.step),
+            Prover(state, run, choice.manifest, is_replay=watch.is_replay),
+            watch,
             (lambda: reporter.writer.offer(own_records.poll)) if own_records else lambda: None,
         )
         loops = OpenLoops(loop := Loop(checkpointer, reporter, tracer.observer(checkpointer, patches)))

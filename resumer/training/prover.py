@@ -31,7 +31,11 @@ KEPT = 4
 class Prover:
     """One rank's side, on the training thread. It never waits for another rank."""
 
-    def __init__(self, state: TrainingState, run: RunDir, resumed_from: Manifest | None) -> None:
+    def __init__(
+        self, state: TrainingState, run: RunDir, resumed_from: Manifest | None, *, is_replay: bool
+    ) -> None:
+        """`is_replay`: the attempt before has diverged, so a step of its that differs was most likely the faulty one."""
+        self._is_replay = is_replay
         self.state, self.reporter, group = state, state.reporter, state.group
         # With logical ranks every process holds the same, and their number may change.
         self._takes_part = not state.logical or group.rank == 0
@@ -68,13 +72,13 @@ class Prover:
                 f"{step} {position.passes} ended", may_record=may_record, with_gradients=True
             )
             if self._expected.pop(f"{step} {position.passes} stepped", None):
-                self.reporter.proved(position.step, matched=False)
+                self._report(position.step, matched=False)
 
     def _compare_and_record(self, key: str, *, may_record: bool, with_gradients: bool) -> None:
         digest = None
         if expected := self._expected.pop(key, None):
             digest = self._fingerprint(with_gradients)
-            self.reporter.proved(_step_of(key) + 1, matched=digest == expected)
+            self._report(_step_of(key) + 1, matched=digest == expected)
         if self.waiting and may_record:
             self.waiting = False
             if self._takes_part:
@@ -82,6 +86,10 @@ class Prover:
                 self._recorded = dict([*self._recorded.items(), newest][-KEPT:])
                 path, text = self.reporter.attempt.path / self._name, json.dumps(self._recorded)
                 self.reporter.writer.submit(lambda: files.replace(path, text, sync=False))
+
+    def _report(self, step: int, *, matched: bool) -> None:
+        if matched or not self._is_replay:
+            self.reporter.proved(step, matched=matched)
 
     def _fingerprint(self, with_gradients: bool) -> str:
         """Of the weights, which the gradients and the optimizer's state have gone into, and of the generators."""

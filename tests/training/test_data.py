@@ -151,7 +151,7 @@ NAMED = {
         for _ in run.steps(12):
             step(*next(endless))
         """,
-        "endless = run.stream(loader)",
+        "make it with run.stream",
     ),
     "islice": (
         """
@@ -179,26 +179,30 @@ def whole(text):
 
 @pytest.mark.parametrize("text", EXACT.values(), ids=EXACT)
 def test_exact(tmp_path, text):
-    idioms.assert_exact(tmp_path, whole(text), stops=[2, 7, 8])
+    idioms.assert_exact(tmp_path, whole(text), count=1, stops=[2, 7, 8])
 
 
 @pytest.mark.parametrize(("text", "advice"), NAMED.values(), ids=NAMED)
 def test_named_in_the_first_attempt_and_after_a_resume(tmp_path, text, advice):
-    calm, _ = idioms.assert_named(tmp_path, whole(text), advice, stops=[5])
+    calm, _ = idioms.assert_named(tmp_path, whole(text), advice, count=1, stops=[5])
     assert advice in calm.logs[0]
 
 
 @pytest.mark.parametrize(
     ("text", "off"),
     [
-        (COUNTING, "from resumer.training import wrapping; wrapping.set_count = lambda *_: True"),
+        (COUNTING, "from resumer.cpython import wrapping; wrapping.set_count = lambda *_: True"),
         (STREAMS, "from resumer.training.data import stream; stream.Stream.restore = lambda *_: None"),
         (
             PERSISTENT,
             "from resumer.training.data import streamed; streamed.Replaying.keeps_workers = "
             "lambda self, context: not os.path.exists('STOPS-7-0')",
         ),
-        (PIPELINE % "", "from resumer.training.data import stages; stages.restore = lambda *_: None"),
+        (
+            PIPELINE % "",
+            "from resumer.training.data import stages; stages.restore = lambda *_: None\n"
+            "from resumer.training.state.changes import entries; entries.write = lambda *_: ([], [])",
+        ),
         (
             ONLY_BEGUN,
             "from resumer.training.data import persistent; persistent.Reseeding.__call__ = lambda *_: None",
@@ -208,7 +212,7 @@ def test_named_in_the_first_attempt_and_after_a_resume(tmp_path, text, advice):
     ids=["enumerate", "streams", "persistent workers", "stages", "reseeding", "new wrappers"],
 )
 def test_the_run_differs_when_a_mechanism_is_off(tmp_path, text, off):
-    idioms.assert_differs_without(off, tmp_path, whole(text), stops=[7])
+    idioms.assert_differs_without(off, tmp_path, whole(text), count=1, stops=[7])
 
 
 def test_training_outside_resumers_loops_is_warned_of(tmp_path):

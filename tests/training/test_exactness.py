@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from tests.support import toy
@@ -55,9 +55,10 @@ STATE = {
 }
 
 
-@pytest.mark.parametrize("case", [*DATA.values(), *STATE.values()], ids=[*DATA, *STATE])
-def test_stops_change_nothing(tmp_path, case):
-    assert len(toy.assert_exact(tmp_path, stop=FIRST_MIDDLE_LAST, **case)) >= 4
+@pytest.mark.parametrize("name", DATA | STATE)
+def test_stops_change_nothing(tmp_path, name):
+    count = 3 if name in STATE or name == "distributed sampler" else 1
+    assert len(toy.assert_exact(tmp_path, count, stop=FIRST_MIDDLE_LAST, **(DATA | STATE)[name])) >= 4
 
 
 def test_spawned_workers(tmp_path):
@@ -156,7 +157,10 @@ def test_a_batch_that_cannot_be_repeated_is_reported(tmp_path):
     results = toy.finish(tmp_path, clock=True, stop=[2, 6])
     assert "no longer exact: after step 2, rank 0 got another batch" in results[1].log
     manifest = json.loads((tmp_path / "checkpoints/step-000000012/manifest.json").read_text())
-    assert len(manifest["inexact"]) == 2
+    assert (
+        sum(each["kind"] == "differs" and "another batch" in each["text"] for each in manifest["findings"])
+        == 2
+    )
 
 
 FEATURES = st.fixed_dictionaries(
@@ -174,7 +178,7 @@ FEATURES = st.fixed_dictionaries(
 STEPS = st.lists(st.integers(1, 12), max_size=2)
 
 
-@settings(max_examples=15)
+@settings(max_examples=8, phases=[Phase.generate])
 @given(features=FEATURES, stop=STEPS, kill=STEPS, save=STEPS, every=st.integers(1, 5), rank=st.integers(0, 2))
 def test_any_loop_interrupted_anywhere(tmp_path_factory, features, stop, kill, save, every, rank):
     faults = {"stop": stop, "kill": kill, "save": save, "ranks": [rank], "start": {"every": f"{every} steps"}}

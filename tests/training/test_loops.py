@@ -164,7 +164,7 @@ def test_without_the_kept_state_that_run_differs_and_is_not_called_exact(tmp_pat
     off = "from resumer.checkpoint import commit; commit.AttemptWorkspace.keep = lambda *_: None"
     calm, stopped = idioms.both(tmp_path, PHASES.replace("LIMIT", "99"), stops=[6], SABOTAGE=off)
     assert stopped.results != calm.results
-    assert stopped.status.exact is None and "was not kept" in stopped.unrestored
+    assert stopped.status.exact is False and "was not kept" in stopped.unrestored
 
 
 def test_a_resume_may_leave_out_an_earlier_loop(tmp_path):

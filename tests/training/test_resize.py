@@ -78,7 +78,7 @@ def test_every_spread_gives_the_same_tree_with_few_partial_sums(logical):
 @pytest.mark.parametrize(
     ("model", "loop", "message"),
     [
-        ("nn.SyncBatchNorm(2)", "run.batches(loader, elastic=True)", "SyncBatchNorm"),
+        ("nn.SyncBatchNorm(2)", "list(run.batches(loader, elastic=True))", "SyncBatchNorm"),
         ("nn.Linear(1, 1)", "run.batches(loader)", "must be run.batches(loader, elastic=True)"),
         ("nn.Linear(1, 1)", "run.batches([1], elastic=True)", "needs a DataLoader over a map-style dataset"),
         ("nn.Linear(1, 1)", "[next(iter(s)) for s in run.batches(loader, elastic=True)]", "left early"),
@@ -109,7 +109,7 @@ def test_an_inexact_resize_repeats_and_drops_no_sample_and_says_so(tmp_path):
             range(60)
         )
     progress = json.loads((tmp_path / "attempts/003/progress.json").read_text())
-    assert len(progress["inexact"]) == 2
+    assert sum("it went from" in each["text"] for each in progress["findings"]) == 2
 
 
 def test_an_inexact_resize_gives_new_ranks_streams_of_their_own(tmp_path):

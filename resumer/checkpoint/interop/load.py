@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
@@ -20,29 +20,6 @@ from resumer.rundir.layout import RunDir
 
 LAYOUT = ".layout"
 """Which objects are models, and the names of each optimizer's parameters."""
-
-
-def load(
-    path: str | os.PathLike[str], *, step: int | Literal["best"] | None = None, rank: int = 0
-) -> dict[str, Any]:
-    """Read the named state in a checkpoint onto the CPU. Needs no process group, and checks every byte.
-
-    Args:
-        path: A run directory, or one checkpoint's folder.
-        step: Which of a run's checkpoints: its step, or "best" by the job's `keep_best`. By default the newest.
-        rank: Whose value to give for state that differs by rank. Sharded tensors are joined.
-
-    Returns:
-        Each object's state, by the name that it was tracked under, or else that of its variable.
-
-    Raises:
-        ResumerError: There is no such checkpoint, or it is damaged.
-
-    Example:
-        model.load_state_dict(resumer.load("runs/gpt")["model"])
-    """
-    checkpoint = find(Path(path), step)
-    return read(checkpoint, rank)
 
 
 def find(path: Path, step: int | str | None = None) -> Checkpoint:

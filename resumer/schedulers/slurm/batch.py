@@ -47,6 +47,9 @@ class Batch:
     ticket: str
     parallel: int | None = None
     exclude: Sequence[str] = ()
+    command: Sequence[str] = ()
+    """In place of the lead."""
+    log: Path | None = None
 
     def options(self) -> dict[str, str | bool]:
         job, count = self.job, len(self.runs)
@@ -64,7 +67,7 @@ class Batch:
             "export": "ALL",
             "chdir": job.workdir,
             "output": _literal(
-                self.runs[0].lead_log if count == 1 else self.runs[0].path.parent / "array.log"
+                (self.log or self.runs[0].lead_log) if count == 1 else self.runs[0].path.parent / "array.log"
             ),
             "open-mode": "append",
             "array": f"0-{count - 1}%{self.parallel or count}" if count > 1 else None,
@@ -86,7 +89,7 @@ class Batch:
 
     def _command(self) -> str:
         if len(self.runs) == 1:
-            return f"exec {shlex.join(lead_command(self.ticket, self.runs))}"
+            return f"exec {shlex.join(self.command or lead_command(self.ticket, self.runs))}"
         return f'exec {shlex.join(lead_command(self.ticket, []))} "$run"'
 
     def _setup(self) -> list[str]:

@@ -57,7 +57,10 @@ class Best:
         return logged_at is not None
 
     def loop_ended(self) -> None:
-        if self._name and self._reporter.first and self._name not in self._reporter.metrics.latest:
+        may_be_evaluated = (
+            retention.rules_now(self._run).evaluate_every if self._name and self._reporter.first else True
+        )
+        if not may_be_evaluated and self._name not in self._reporter.metrics.latest:
             self._warn(sorted(self._reporter.metrics.latest)[:8], "was never logged. These were")
 
     def _look_for_typo(self, values: Mapping[str, Any]) -> None:

@@ -38,7 +38,8 @@ class SavePolicy:
     def due_by_step(self, step: int) -> SaveRequest:
         """All ranks find this at once."""
         every, keep_every = self.settings.every_steps, self.settings.keep_every
-        if keep_every and step > self.step and step % keep_every == 0:
+        exact_steps = (keep_every, self.settings.evaluate_every)
+        if step > self.step and any(count and step % count == 0 for count in exact_steps):
             return SaveRequest.SAVE | SaveRequest.NOW
         due = any(count and step // count > self.step // count for count in (every, keep_every))
         return SaveRequest.SAVE if due else SaveRequest.NONE

@@ -20,7 +20,8 @@ from resumer.checkpoint.format.encode import State
 from resumer.errors import InputError
 from resumer.training.data.base import Context
 from resumer.training.state import randomness
-from resumer.training.state.base import has_state
+from resumer.training.state.base import Adapter, has_state
+from resumer.training.state.changes.reader import refill
 
 
 class PassStart:
@@ -61,8 +62,11 @@ class Holders:
         built = [as_built(each, _orders) for each in holders]
         for number, attributes in enumerate(saved["attributes"][: len(holders)] if saved else ()):
             if saved and (state := saved.get("states", {}).get(number)) is not None:
-                holders[number].load_state_dict(copy.deepcopy(state))
-            vars(holders[number]).update(copy.deepcopy(attributes))
+                Adapter("", holders[number]).set(copy.deepcopy(state))
+            live = vars(holders[number])
+            live.update(
+                {name: refill(live.get(name), each) for name, each in copy.deepcopy(attributes).items()}
+            )
         # Counters are kept always, and a list of indices only once a pass has shuffled it in place.
         now = [
             {

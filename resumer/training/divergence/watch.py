@@ -99,6 +99,12 @@ class Watch:
                 self.look(step)
 
     @property
+    def is_replay(self) -> bool:
+        """Whether an attempt has diverged since it resumed from, or saved, this checkpoint."""
+        last = self._record.rollbacks[-1] if self._record.rollbacks else None
+        return last is not None and last.back_to == self._saved_step
+
+    @property
     def has_diverged(self) -> bool:
         return self._sign is not None
 

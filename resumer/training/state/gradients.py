@@ -16,7 +16,7 @@ from resumer.training.extensions import is_a
 from resumer.training.state import adapters, fsdp
 from resumer.training.state.registry import Registry
 
-SMALL_BYTES = 4 * 1024**2
+SMALL_BYTES = 1024**2
 
 
 class Gradients:

@@ -25,6 +25,13 @@ from resumer.training.state.changes.kinds import Kind
 ABSENT: Any = object()
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 """A module's entries in these count as its own attributes, such as `_buffers:mask`."""
+_SAVING_HOOKS = (
+    "_state_dict_hooks",
+    "_state_dict_pre_hooks",
+    "_load_state_dict_pre_hooks",
+    "_load_state_dict_post_hooks",
+)
+"""Training does not depend on these, and FSDP2 adds its own in every process."""
 _STATE = "<state>"
 
 
@@ -78,8 +85,9 @@ def attributes(value: Any) -> dict[str, Any]:
         with contextlib.suppress(AttributeError):
             found[name] = slot.__get__(value)
     if issubclass(cls, torch.nn.Module):
+        for name in (*_MODULE_PARTS, *_SAVING_HOOKS):
+            found.pop(name, None)
         for part in _MODULE_PARTS:
-            found.pop(part, None)
             for name, each in vars(value).get(part, {}).items():
                 found[f"{part}:{name}"] = each
     elif issubclass(cls, torch.utils.data.DataLoader):
@@ -224,6 +232,8 @@ def fill(owner: Any, found: dict[str, Any]) -> None:
     if isinstance(owner, torch.nn.Module):
         for part in _MODULE_PARTS:
             vars(owner).setdefault(part, {})
+        for name in _SAVING_HOOKS:
+            vars(owner).setdefault(name, collections.OrderedDict())
     for name, value in found.items():
         set_attribute(owner, name, value)
 

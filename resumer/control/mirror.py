@@ -1,0 +1,75 @@
+"""`resumer pull`, and what `submit` and `resume` do about a job's mirror before they start it."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+from resumer.control import prepare
+from resumer.errors import InputError
+from resumer.job.load import load_recorded
+from resumer.job.render import render
+from resumer.job.spec import Job
+from resumer.mirror import pull as pulling
+from resumer.mirror import sender
+from resumer.mirror.bucket import Bucket, Unreachable, is_url
+from resumer.rundir import code_snapshot, files, mirrored, registry
+from resumer.rundir.layout import RunDir, token
+
+
+def try_out(job: Job) -> list[str]:
+    """Claim the mirror. Storage that is down is worth a note, and so is a later owner. Another run's is refused."""
+    if not job.mirror:
+        return []
+    run = RunDir(job.run_dir)
+    try:
+        sender.claim(Bucket(sender.url_of(job, run)), run)
+    except Unreachable as error:
+        return [f"warning: {error} The run starts all the same, and keeps trying."]
+    except sender.TakenOver as error:
+        if not mirrored.read(run).term:
+            raise
+        return [f"warning: {error}"]
+    return []
+
+
+def pull(url: str, folder: Path, step: int | str | None) -> tuple[RunDir, Job]:
+    run = RunDir(Path(os.path.realpath(folder)))
+    if os.path.lexists(run.path) and (not run.path.is_dir() or any(run.path.iterdir())):
+        raise InputError(f"{run.path} exists already. Name a new folder.")
+    if not is_url(url) and not os.path.isdir(url):
+        raise InputError(f"{url} is neither a folder nor a URL such as s3://bucket/prefix.")
+    bucket = Bucket(url.rstrip("/") if is_url(url) else os.path.abspath(url))
+    commit = pulling.choose(bucket, step)
+    draft = RunDir(run.path.with_name(f".pull-{token()}"))
+    draft.path.mkdir(parents=True)
+    try:
+        pulling.download(bucket, commit, draft)
+        job = _at_home(load_recorded(draft.job_file), draft, run.path)
+        job = replace(job, mirror=bucket.url.rpartition("/")[0] if draft.identity().swept else bucket.url)
+        files.replace(draft.job_file, render(job))
+        draft.path.rename(run.path)
+    finally:
+        shutil.rmtree(draft.path, ignore_errors=True)
+    submission = run.recorded_submission()
+    assert submission is not None
+    run.write_submission(submission)  # It names the folder.
+    registry.add(run)
+    return run, job
+
+
+def _at_home(job: Job, draft: RunDir, home: Path) -> Job:
+    """Where the project's folder does not exist, an empty one inside the run takes its place."""
+    job, old, new = replace(job, run_dir=home), code_snapshot.root_of(job), home / "project"
+    if job.workdir.is_dir():
+        return job
+    if not job.code.snapshot:
+        raise InputError(
+            f"the run has no copy of its code, and {job.workdir} does not exist here. Put the project there."
+        )
+    code_snapshot.relink(draft, old, new)
+    job = prepare.moved(job, lambda path: new / path.relative_to(old) if path.is_relative_to(old) else path)
+    (draft.path / job.workdir.relative_to(home)).mkdir(parents=True)
+    return job

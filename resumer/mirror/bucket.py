@@ -1,0 +1,104 @@
+"""The few calls that a mirror needs of its storage. This is the one place that uses obstore."""
+
+from __future__ import annotations
+
+import configparser
+import contextlib
+import os
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+from resumer.errors import InputError, ResumerError
+from resumer.job import secrets
+
+_RETRIES: Any = {"max_retries": 3, "retry_timeout": timedelta(seconds=60)}
+_TIMEOUT = timedelta(seconds=120)
+
+
+class Unreachable(ResumerError):
+    """The storage is down, full or forbidden."""
+
+
+def is_url(text: object) -> bool:
+    return str(text).startswith(("s3://", "gs://", "az://"))
+
+
+class Bucket:
+    """Any thread may use it. Every call may raise Unreachable."""
+
+    def __init__(self, url: str) -> None:
+        try:
+            from obstore import exceptions, store
+        except ImportError:
+            raise InputError(
+                "a mirror needs obstore, and Python 3.11 or later: pip install 'resumer[s3]'"
+            ) from None
+        self.url = url
+        self._errors = exceptions
+        self._store: Any
+        with self._asking():
+            if is_url(url):
+                plain = os.environ.get("AWS_ENDPOINT_URL", os.environ.get("AWS_ENDPOINT", "")).startswith(
+                    "http://"
+                )
+                options: Any = {"allow_http": plain, "timeout": _TIMEOUT}
+                self._store = store.from_url(
+                    url, client_options=options, retry_config=_RETRIES, **_profile(url)
+                )
+            else:
+                self._store = store.LocalStore(url, mkdir=True)
+
+    def names(self, folder: str) -> list[str]:
+        with self._asking():
+            paths = [each["path"] for page in self._store.list(folder) for each in page]
+        return sorted(path.removeprefix(f"{folder}/") for path in paths)
+
+    def get(self, key: str) -> memoryview:
+        with self._asking():
+            return memoryview(self._store.get(key).bytes())
+
+    def put(self, key: str, data: bytes) -> None:
+        with self._asking():
+            self._store.put(key, data, use_multipart=False)
+
+    def create(self, key: str, data: bytes) -> bool:
+        """Whether the object now has this content. A request that was retried may have met its own first try."""
+        with (
+            self._asking(),
+            contextlib.suppress(self._errors.AlreadyExistsError, self._errors.PreconditionError),
+        ):
+            self._store.put(key, data, mode="create", use_multipart=False)
+            return True
+        return self.get(key) == data
+
+    def delete(self, key: str) -> None:
+        with self._asking(), contextlib.suppress(FileNotFoundError):
+            self._store.delete(key)
+
+    @contextlib.contextmanager
+    def _asking(self) -> Iterator[None]:
+        try:
+            yield
+        except (self._errors.BaseError, OSError, NotImplementedError, ValueError) as error:
+            reason = secrets.hide(str(error), os.environ).partition("\n")[0][:300]
+            raise Unreachable(f"the mirror {self.url} cannot be used: {reason}") from None
+
+
+def _profile(url: str) -> dict[str, Any]:
+    """obstore reads AWS's variables, but not its files."""
+    if not url.startswith("s3://") or "AWS_ACCESS_KEY_ID" in os.environ:
+        return {}
+    name = os.environ.get("AWS_PROFILE", "default")
+    paths = {"AWS_CONFIG_FILE": "~/.aws/config", "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials"}
+    parser = configparser.RawConfigParser(strict=False)
+    with contextlib.suppress(configparser.Error):
+        parser.read(os.path.expanduser(os.environ.get(variable, path)) for variable, path in paths.items())
+    found = {
+        key: value
+        for section in (f"profile {name}", name)
+        if section in parser
+        for key, value in parser[section].items()
+    }
+    known = ("aws_access_key_id", "aws_secret_access_key", "aws_session_token", "region")
+    return {key: found[key] for key in known if key in found}

@@ -1,0 +1,106 @@
+"""What is in a mirror: its owner and its commits."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Any, NamedTuple
+
+import xxhash
+
+from resumer.checkpoint.format.manifest import Manifest
+from resumer.errors import Damaged, Refused
+from resumer.mirror.bucket import Bucket
+from resumer.rundir import files, typed
+
+FORMAT = 1
+CHUNK_BYTES = 16 * 1024**2
+THREADS = 8
+
+
+@dataclass(frozen=True)
+class Owner:
+    run_id: str
+    token: str
+    where: str
+    """The host and the run directory."""
+
+
+@dataclass(frozen=True)
+class Commit:
+    format: int
+    manifest: Manifest
+    """Less its large parts, and with the results of evaluations. Retention goes by this."""
+    files: dict[str, list[str]]
+    """By its path in the run directory: the digests of a file's chunks."""
+    links: dict[str, str]
+    """Those in the code snapshot."""
+    executable: list[str]
+
+
+class Place(NamedTuple):
+    """A later term's checkpoints are newer than all of an earlier one's."""
+
+    term: int
+    step: int
+    serial: int
+    """A step may be saved twice."""
+
+    @property
+    def key(self) -> str:
+        return f"commits/{self.term:06}-{self.step:09}-{self.serial}.json"
+
+
+def digest(chunk: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(chunk)
+
+
+def owner_key(term: int) -> str:
+    return f"owners/{term:06}.json"
+
+
+def last_term(bucket: Bucket) -> int:
+    return max(
+        (int(name[:6]) for name in bucket.names("owners") if re.fullmatch(r"[0-9]{6}\.json", name)), default=0
+    )
+
+
+def owner(bucket: Bucket, term: int) -> Owner:
+    return typed.build(Owner, files.parse_json(bytes(bucket.get(owner_key(term))), bucket.url), bucket.url)
+
+
+def places(bucket: Bucket) -> list[Place]:
+    """Oldest first."""
+    names = (
+        re.fullmatch(r"([0-9]{6})-([0-9]{9,18})-([0-9]+)\.json", name) for name in bucket.names("commits")
+    )
+    return sorted(Place(*map(int, name.groups())) for name in names if name)
+
+
+def current(found: list[Place]) -> dict[int, Place]:
+    """By step. An earlier owner may have trained on beyond where the run was taken over, and that does not count."""
+    by_step: dict[int, Place] = {}
+    for place in found:
+        by_step = {
+            step: each for step, each in by_step.items() if step < place.step or each.term == place.term
+        }
+        by_step[place.step] = place
+    return by_step
+
+
+def read(bucket: Bucket, place: Place) -> Commit:
+    what = f"{bucket.url}/{place.key}"
+    commit = typed.build(Commit, files.parse_json(bytes(bucket.get(place.key)), what), what)
+    if commit.format > FORMAT:
+        raise Refused(
+            f"{what} has format {commit.format}, and this resumer reads up to {FORMAT}. Upgrade it."
+        )
+    for path in map(PurePosixPath, [*commit.files, *commit.links, *commit.executable]):
+        if (
+            path.is_absolute()
+            or ".." in path.parts
+            or any(str(each) in commit.links for each in path.parents)
+        ):
+            raise Damaged(f"{what} names {path}, which is outside a run directory")
+    return commit

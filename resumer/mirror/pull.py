@@ -1,0 +1,129 @@
+"""Rebuild a run directory from its mirror alone."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+from resumer.checkpoint import check, retention
+from resumer.checkpoint.format import manifest as manifests
+from resumer.errors import Damaged, InputError
+from resumer.mirror import commits
+from resumer.mirror.bucket import Bucket, is_url
+from resumer.mirror.commits import CHUNK_BYTES, Commit
+from resumer.rundir import mirrored, tickets
+from resumer.rundir.enums import Action, Reason, Wanted
+from resumer.rundir.layout import RunDir, token
+from resumer.rundir.records import Request, Saved, Submission
+
+
+def choose(bucket: Bucket, step: int | str | None) -> Commit:
+    """By its step, "best", or None for the newest."""
+    current = commits.current(commits.places(bucket))
+    if not current:
+        raise InputError(f"{bucket.url} holds no checkpoint. Give the `mirror` of a run that has saved.")
+    if step == "best":
+        found = {number: commits.read(bucket, place).manifest for number, place in current.items()}
+        rule = found[max(found)].keep_best
+        step = retention.best_step(found, rule) if rule else None
+        if step is None:
+            raise InputError(
+                f"{bucket.url} has no best checkpoint. Set checkpoint.keep_best, and log that value."
+            )
+    if step is not None and step not in current:
+        raise InputError(
+            f"{bucket.url} has no checkpoint of step {step}. It has {', '.join(map(str, sorted(current)))}."
+        )
+    return commits.read(bucket, current[max(current) if step is None else int(step)])
+
+
+def download(bucket: Bucket, commit: Commit, run: RunDir, *, with_tensors: bool = True) -> None:
+    """Into an empty folder. The run is then paused at the commit's step."""
+    _fetch(
+        bucket,
+        {
+            name: each
+            for name, each in commit.files.items()
+            if with_tensors or not name.endswith(".safetensors")
+        },
+        run,
+    )
+    for name, target in commit.links.items():
+        (run.path / name).parent.mkdir(parents=True, exist_ok=True)
+        (run.path / name).symlink_to(target)
+    for name in set(commit.executable) & commit.files.keys():
+        if (run.path / name).exists():
+            (run.path / name).chmod(0o755)
+    step = commit.manifest.step
+    manifest = manifests.read(folder := run.checkpoints / check.folder_name(step))
+    if with_tensors:
+        check.check_sizes(folder, manifest.files)
+    run.write_saved(Saved(step, manifest.created, manifest.attempt, 0.0, manifest.size))
+    if last := run.last_record():
+        paused = replace(last, ended=last.ended or manifest.created, end_step=step, error=None)
+        run.attempt(last.number).write_record(replace(paused, reason=Reason.PAUSED, action=Action.PAUSE))
+    submission = Submission(token(), tickets.new(), "slurm", time.time())
+    run.ask(Request(submission.series, Wanted.PAUSE))
+    run.write_submission(submission)
+    mirrored.write(run, mirrored.Mirrored(bucket.url, token(), 0, step, manifest.created, may_take_over=True))
+
+
+def _fetch(bucket: Bucket, wanted: dict[str, list[str]], run: RunDir) -> None:
+    def fetch(work: tuple[str, int, str]) -> None:
+        name, number, digest = work
+        data = bucket.get(f"chunks/{digest}")
+        if commits.digest(data) != digest:
+            raise Damaged(f"{name} is damaged in {bucket.url}. Try an earlier checkpoint, with --step.")
+        with (run.path / name).open("r+b") as file:
+            file.seek(number * CHUNK_BYTES)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+
+    for name in wanted:
+        (run.path / name).parent.mkdir(parents=True, exist_ok=True)
+        (run.path / name).touch()
+    with ThreadPoolExecutor(commits.THREADS) as pool:
+        try:
+            list(
+                pool.map(
+                    fetch, [(name, *each) for name, digests in wanted.items() for each in enumerate(digests)]
+                )
+            )
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+@contextlib.contextmanager
+def borrowed(
+    url: str, step: int | str | None = None, *, with_tensors: bool, all_steps: bool = False
+) -> Iterator[RunDir]:
+    """The mirrored run, in a temporary folder."""
+    if not is_url(url):
+        raise InputError(f"{url} is no mirror's URL. Those begin with s3://, gs:// or az://.")
+    bucket = Bucket(url)
+    with tempfile.TemporaryDirectory(prefix="resumer-") as folder:
+        run = RunDir(Path(folder))
+        download(bucket, choose(bucket, step), run, with_tensors=with_tensors)
+        for number, place in commits.current(commits.places(bucket)).items() if all_steps else ():
+            own = (
+                each
+                for each in commits.read(bucket, place).files.items()
+                if check.folder_name(number) in each[0]
+            )
+            _fetch(
+                bucket,
+                {name: each for name, each in own if with_tensors or not name.endswith(".safetensors")},
+                run,
+            )
+        for candidate in () if with_tensors else check.candidates(run.checkpoints):
+            for entry in candidate.manifest().files:  # Holes of the right sizes
+                with (candidate.path / entry.name).open("wb") as file:
+                    file.truncate(entry.size)
+        yield run

@@ -1,0 +1,132 @@
+"""`python -m resumer.supervisor.evaluation RUN ID STEP`: run the script of `after_checkpoint` for one checkpoint."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from resumer.checkpoint import check
+from resumer.errors import Damaged, ResumerError
+from resumer.ipc import processes
+from resumer.job import placeholders, secrets, variables
+from resumer.job.load import load_recorded
+from resumer.job.spec import Job
+from resumer.rundir import code_snapshot, evaluations, files, presence
+from resumer.rundir.evaluations import MOST_TRIES, Evaluation, Stage
+from resumer.rundir.layout import RunDir
+from resumer.schedulers.base import clean_environment
+from resumer.schedulers.evaluations import carrier_of
+from resumer.schedulers.slurm import commands
+
+MOST_REQUEUES = 20
+MOST_VALUES = 200
+
+
+class _Interrupted(Exception):
+    """A stop signal has come."""
+
+
+def main(run: RunDir, run_id: str, step: int) -> None:
+    def still_open() -> Evaluation | None:
+        """After `--fresh` the path is another run's."""
+        evaluation = evaluations.read(run, step) if run.exists() and run.identity().id == run_id else None
+        return evaluation if evaluation and evaluation.stage == Stage.OPEN else None
+
+    _wait_for_turn(run, step)
+    while still_open():
+        try:
+            values, error = _evaluate(load_recorded(run.job_file), run, step), None
+        except (ResumerError, OSError, variables.Unset) as problem:
+            values, error = {}, secrets.hide(str(problem), os.environ)
+        if evaluation := still_open():
+            failures = evaluation.failures + bool(error)
+            stage = Stage.DONE if error is None else Stage.FAILED if failures >= MOST_TRIES else Stage.OPEN
+            evaluations.write(
+                run, replace(evaluation, stage=stage, failures=failures, error=error, values=values)
+            )
+
+
+def _wait_for_turn(run: RunDir, step: int) -> None:
+    """On one machine they take turns. On Slurm this node may not see the record yet."""
+    deadline = time.monotonic() + files.CACHE_SECONDS
+    while evaluations.read(run, step) is None and time.monotonic() < deadline:
+        time.sleep(0.2)
+    for earlier in (each for each in evaluations.steps_of(run) if each < step):
+        while evaluations.holds(run, earlier, None) and presence.alive(run, carrier_of(run, earlier).process):
+            time.sleep(0.2)
+
+
+def _evaluate(job: Job, run: RunDir, step: int) -> dict[str, float]:
+    folder, wanted, name = evaluations.folder_of(run, step), job.after_checkpoint, run.identity().name
+    result = folder / "result.json"
+    result.unlink(missing_ok=True)
+    own = {"checkpoint": run.checkpoints / check.folder_name(step), "step": step, "result": result}
+    env = clean_environment()
+    for key, value in job.env.items():
+        if value != secrets.HIDDEN:
+            env[key] = placeholders.fill(variables.expand(value, env), run.path, name)
+
+    def fill(found: re.Match[str]) -> str:
+        return (
+            str(own[found[1]])
+            if found[1] in own
+            else placeholders.fill_argument(found[0], run.path, name, env)
+        )
+
+    args = [re.sub(r"<([\w.]+)>", fill, each) for each in secrets.reveal(wanted.args, env)]
+    script, root = Path(str(wanted.script)), code_snapshot.root_of(job)
+    if job.code.snapshot and script.is_relative_to(root):
+        script = run.code / script.relative_to(root)
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(run.code), env.get("PYTHONPATH")]))
+    command = [
+        *secrets.reveal(job.container, env),
+        job.python or ("python3" if job.container else sys.executable),
+        str(script),
+        *args,
+    ]
+    done = subprocess.run(
+        command, cwd=job.workdir, env=env, preexec_fn=lambda: processes.signal_on_parent_death(signal.SIGKILL)
+    )
+    if done.returncode:
+        time.sleep(1)  # Slurm may have signalled the script ahead of this process.
+        raise ResumerError(
+            f"{script.name} ended with status {done.returncode}. Its output is in {folder}/output.log."
+        )
+    found = files.read_json(result) if result.exists() else {}
+    if not isinstance(found, dict):
+        raise Damaged(f'{result} must hold one JSON object, such as {{"accuracy": 0.9}}.')
+    numbers = {
+        key: float(each) for key, each in found.items() if type(each) in (int, float) and abs(each) < 1e300
+    }
+    return dict([(key, each) for key, each in numbers.items() if key != "step"][:MOST_VALUES])
+
+
+def _interrupt(number: int, frame: object) -> None:
+    for each in processes.STOP_SIGNALS:
+        signal.signal(each, signal.SIG_IGN)
+    raise _Interrupted
+
+
+def _requeue() -> None:
+    """A job that is still running was preempted, or warned of its time limit. `scontrol requeue` would revive others."""
+    job_id = os.environ.get("SLURM_JOB_ID")
+    if job_id and int(os.environ.get("SLURM_RESTART_COUNT", "0")) < MOST_REQUEUES:
+        with contextlib.suppress(ResumerError):
+            if "JobState=RUNNING" in commands.run(["scontrol", "--all", "show", "job", job_id]):
+                commands.run(["scontrol", "requeue", job_id])
+
+
+if __name__ == "__main__":
+    for stop in processes.STOP_SIGNALS:
+        signal.signal(stop, _interrupt)
+    try:
+        main(RunDir(Path(sys.argv[1])), sys.argv[2], int(sys.argv[3]))
+    except _Interrupted:
+        _requeue()

@@ -1,0 +1,147 @@
+"""A run's second home, on a real S3 server."""
+
+import itertools
+import json
+import os
+import shutil
+
+import pytest
+import torch
+
+import resumer
+from resumer.checkpoint import check
+from resumer.cli.main import main
+from resumer.errors import Damaged
+from resumer.job.spec import Checkpointing, Job
+from resumer.mirror import commits, pull, sender
+from resumer.mirror.bucket import Bucket, Unreachable
+from resumer.rundir import mirrored
+from resumer.rundir.layout import RunDir
+from tests.support import s3, toy
+from tests.support.project import Project
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    if not s3.PROGRAM:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(
+            "minio is not installed; scripts/test installs it"
+        )
+    server = s3.Server(tmp_path_factory.mktemp("s3") / "data")
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def url(server, monkeypatch, tmp_path):
+    for name, value in server.env.items():
+        monkeypatch.setenv(name, value)
+    return f"s3://bucket/{tmp_path.name}"
+
+
+def test_a_run_goes_on_elsewhere_from_the_bucket_alone_and_the_old_copy_is_fenced(
+    project, url, tmp_path, capsys
+):
+    project.job({"hold": [5]}, mirror=url, procs_per_node=1)
+    process = project.start()
+    project.holding(5, count=1)
+    pausing = project.popen(project.python, "-m", "resumer", "pause", "job.yaml")
+    project.wait_for(lambda: project.run.attempt(1).record().scheduler_word, "the request")
+    project.release(5)
+    assert (pausing.wait(), process.wait(), project.status()["mirror"]["step"]) == (0, 0, 5)
+    assert torch.equal(*(resumer.load(each)["model"]["last.bias"] for each in (url, project.run.path)))
+    assert main(["checkpoints", url, "--json"]) == 0
+    assert [(each["step"], each["ok"]) for each in json.loads(capsys.readouterr().out)] == [(5, True)]
+
+    project.folder.rename(away := tmp_path / "away")
+    other = Project(tmp_path / "other")
+    other.resumer("pull", url, "runs/job")
+    other.release(5)
+    other.resumer("resume", "runs/job", "--local", "--set", "retries=0")
+    assert other.status("runs/job")["exact"] is True
+    expected = toy.reference({}, 1)
+    assert [toy.outcome(other.run.path)[part] for part in ("final", "metrics")] == [
+        expected["final"],
+        expected["metrics"],
+    ]
+    assert json.loads(other.resumer("status", url, "--json").stdout)["step"] == 12
+
+    away.rename(project.folder)
+    before = commits.places(Bucket(url))
+    assert "has taken this run over" in project.submit().stdout
+    assert commits.places(Bucket(url)) == before
+    assert "has taken this run over" in project.status()["warnings"][0]
+    assert "mirror of another run" in project.submit("--fresh", status=2).stderr
+    written = (path for path in tmp_path.rglob("*") if path.is_file())
+    assert not any(b"not-for-any-record" in path.read_bytes() for path in written)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """A run with checkpoints of steps 2 to 12."""
+    toy.finish(folder := tmp_path_factory.mktemp("saved") / "run", 1, start={"every": "2 steps", "keep": 9})
+    return folder
+
+
+def growing(saved, folder):
+    """A copy of that run, which gains its checkpoints one by one."""
+    shutil.copytree(saved, folder, ignore=shutil.ignore_patterns("step-*"))
+    for each in reversed(check.candidates(saved / "checkpoints")):
+        shutil.copytree(each.path, folder / "checkpoints" / each.path.name)
+        yield each.step
+
+
+def assert_whole_and_tidy(url, steps, tidy=True):
+    bucket = Bucket(url)
+    with pull.borrowed(url, with_tensors=True, all_steps=True) as run:
+        found = check.candidates(run.checkpoints)
+        for each in found:
+            check.check_bytes(each.path, each.manifest().files)
+    files = (commits.read(bucket, place).files for place in commits.places(bucket))
+    used = {name for each in files for names in each.values() for name in names}
+    assert not tidy or ([each.step for each in found], set(bucket.names("chunks")) - {"mine"}) == (
+        steps,
+        used,
+    )
+
+
+def test_retention_applies_and_no_outage_tears_a_checkpoint(saved, url, tmp_path, monkeypatch):
+    """The storage fails at each call in turn."""
+    job, run = Job(mirror=url, checkpoint=Checkpointing(keep=1, keep_every=8)), RunDir(tmp_path / "run")
+    Bucket(url).put("chunks/mine", b"not resumer's")
+    left = [0]
+
+    def failing(call):
+        def guarded(*arguments):
+            left[0] -= 1
+            if left[0] < 0:
+                raise Unreachable("it is down.")
+            return call(*arguments)
+
+        return guarded
+
+    for step in growing(saved, run.path):
+        for allowed in itertools.count():
+            with monkeypatch.context() as patch:
+                for name in ("put", "create", "delete"):
+                    patch.setattr(Bucket, name, failing(getattr(Bucket, name)))
+                left[0] = 2 if allowed else 0
+                if sender.Sender(job, run).send():
+                    break
+            assert "it is down" in mirrored.read(run).error
+            if step > 2:
+                assert_whole_and_tidy(url, None, tidy=False)
+        assert (mirrored.read(run).step, mirrored.read(run).error) == (step, None)
+    assert_whole_and_tidy(url, [12, 8])
+    assert Bucket(url).get("chunks/mine") == b"not resumer's"
+
+
+def test_a_damaged_chunk_is_found_and_nothing_is_left(saved, tmp_path, capsys):
+    run, home = RunDir(tmp_path / "run"), tmp_path / "mirror"
+    list(growing(saved, run.path))
+    assert sender.Sender(Job(mirror=str(home)), run).send()
+    largest = max((home / "chunks").iterdir(), key=lambda path: path.stat().st_size)
+    largest.write_bytes(largest.read_bytes()[::-1])
+    assert main(["pull", str(home), str(tmp_path / "new")]) == Damaged.exit_status
+    assert "is damaged in" in capsys.readouterr().err
+    assert sorted(os.listdir(tmp_path)) == ["mirror", "run"]

@@ -1,0 +1,75 @@
+"""`after_checkpoint`: each checkpoint is evaluated once, beside training."""
+
+import resumer
+from tests.support import toy
+from tests.support.slurm import assert_idle, finish, preempt
+
+EVALUATE = """
+import json, os, pathlib, signal, sys, time
+checkpoint, step, result = sys.argv[1], int(sys.argv[2]), sys.argv[3]
+first_time = not os.path.exists(f"began-{step}")
+pathlib.Path(f"began-{step}").touch()
+while os.path.exists("hold"):
+    time.sleep(0.05)
+if step == 6 and first_time and "CRASHES" in os.environ:
+    os.kill(os.getppid(), signal.SIGKILL)
+    time.sleep(9)
+assert step != 9 or "CRASHES" not in os.environ
+assert json.load(open(f"{checkpoint}/manifest.json"))["step"] == step
+print(step, file=open("evaluated", "a"))
+json.dump({"distance": abs(step - 4), "note": "text"}, open(result, "w"))
+"""
+
+
+def job(project, case=None, backlog=8, **keys):
+    (project.folder / "evaluate.py").write_text(EVALUATE)
+    (project.folder / "hold").touch()
+    after = {"script": "evaluate.py", "args": ["<checkpoint>", "<step>", "<result>"], "every": "3 steps"}
+    checkpoint = {"keep": 1, "keep_best": "min distance"}
+    return project.job(case, after_checkpoint={**after, "backlog": backlog}, checkpoint=checkpoint, **keys)
+
+
+def stages(project):
+    return {each["step"]: each["stage"] for each in project.status()["evaluations"]}
+
+
+def test_through_crashes_of_either_job_and_the_results_drive_keep_best(project):
+    process = job(project, {"stop": [4], "kill": [8]}, procs_per_node=1, env={"CRASHES": "1"}).start()
+    project.wait_for(lambda: project.run.exists() and project.status()["state"] == "completed", "training")
+    assert toy.steps_saved(project.run.path) == [3, 6, 9, 12] and process.poll() is None
+    (project.folder / "hold").unlink()
+    assert process.wait() == 0
+    assert stages(project) == {3: "done", 6: "done", 9: "failed", 12: "done"}
+    assert sorted((project.folder / "evaluated").read_text().split()) == ["12", "3", "6"]
+    status = project.status()
+    assert status["values"]["distance"] == 8 and "step 9 was not evaluated" in status["warnings"][0]
+    project.resumer("prune", "job.yaml")
+    assert toy.steps_saved(project.run.path) == [3, 12]
+    assert (
+        resumer.load(project.run.path, step="best")["tally"]
+        == resumer.load(project.run.path, step=3)["tally"]
+    )
+
+
+def test_the_backlog_has_a_bound_and_cancel_ends_the_jobs(project):
+    process = job(project, backlog=2, procs_per_node=1).start()
+    project.wait_for(lambda: project.run.exists() and project.status()["state"] == "completed", "training")
+    project.resumer("cancel", "job.yaml", status=None)
+    process.wait()
+    assert stages(project) == {3: "cancelled", 6: "cancelled", 9: "dropped", 12: "dropped"}
+    assert "the backlog was full" in project.status()["warnings"][0]
+    project.assert_nothing_left()
+
+
+def test_on_slurm_each_is_a_job_that_outlives_a_preemption(lab):
+    job(lab, {"epochs": 2}, nodes=1, procs_per_node=1).submit()
+    lab.wait_for(
+        lambda: lab.status()["state"] == "completed" and (lab.folder / "began-3").exists(), "training"
+    )
+    preempt(lab)
+    lab.wait_for(lambda: "Restarts=1" in lab.call("scontrol", "show", "job").stdout, "the requeue")
+    (lab.folder / "hold").unlink()
+    finish(lab)
+    assert stages(lab) == {3: "done", 6: "done"}
+    assert sorted((lab.folder / "evaluated").read_text().split()) == ["3", "6"]
+    assert_idle(lab)
