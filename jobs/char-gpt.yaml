@@ -6,4 +6,3 @@ procs_per_node: 2
 time: 30m
 checkpoint:
   every: 100 steps
-prove: true

@@ -69,7 +69,6 @@ def main() -> None:
     model = DistributedDataParallel(network)
     optimizer = torch.optim.AdamW(model.parameters())
     scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, total_steps=args.epochs * len(loader))
-    run.track(model=model, optimizer=optimizer, scheduler=scheduler)
 
     for epoch in run.epochs(args.epochs):
         for x, y in run.batches(loader):

@@ -2,4 +2,3 @@
 script: with_logical_ranks.py
 logical_ranks: 12
 nodes: 1-3
-prove: true

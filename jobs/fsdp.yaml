@@ -3,4 +3,3 @@ script: with_fsdp.py
 args: [--replicas, 2]
 nodes: 2
 procs_per_node: 2
-prove: true

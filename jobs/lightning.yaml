@@ -1,3 +1,2 @@
 script: with_lightning.py
 procs_per_node: 3
-prove: true

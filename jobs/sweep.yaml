@@ -6,4 +6,3 @@ sweep:
     --epochs: [1, 2]
     --characters: [20000, 40000]
   parallel: 2
-prove: true

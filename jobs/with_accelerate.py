@@ -1,4 +1,4 @@
-"""The character model under Accelerate: prepared objects go to `run.track` and `run.batches` as they are."""
+"""The character model under Accelerate: prepared objects need nothing more, and go to `run.batches` as they are."""
 
 import torch
 from accelerate import Accelerator
@@ -14,7 +14,6 @@ optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
 scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.995)
 loader = DataLoader(Windows(8_000), batch_size=12, shuffle=True)
 model, optimizer, scheduler, loader = accelerator.prepare(model, optimizer, scheduler, loader)
-run.track(model=model, optimizer=optimizer, scheduler=scheduler, accelerator=accelerator)
 
 for _ in run.epochs(3):
     for x, y in run.batches(loader):

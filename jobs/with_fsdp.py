@@ -23,7 +23,6 @@ for module in (*model.blocks, model):
 optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
 data = Windows(8_000)
 loader = DataLoader(data, sampler=DistributedSampler(data), batch_size=12)
-run.track(model=model, optimizer=optimizer)
 
 for _ in run.epochs(2):
     for x, y in run.batches(loader):

@@ -11,7 +11,6 @@ model = CharGPT().to(run.device)
 optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
 data = Windows(40_000)
 loader = DataLoader(data, sampler=DistributedSampler(data), batch_size=4)  # of one logical rank
-run.track(model=model, optimizer=optimizer)
 
 for _ in run.epochs(2):
     for shares in run.batches(loader, elastic=True):

@@ -9,7 +9,6 @@ import resumer
 run = resumer.start(seed=0)
 model = torch.nn.Linear(8, 1)
 optimizer = torch.optim.SGD(model.parameters(), 0.05)
-run.track(model=model, optimizer=optimizer)
 
 # Steps after the checkpoint are done again: purge_step hides what a killed attempt logged for them.
 board = SummaryWriter(run.dir / "tensorboard", purge_step=run.step)

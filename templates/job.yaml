@@ -12,7 +12,6 @@ time: 30m                 # of one attempt: the run goes on over as many as it n
 checkpoint:
   every: 10m              # or `500 steps`, or auto
   keep: 3
-prove: true               # each resume repeats one step, and checks that it gives the same bits
 
 # setup: [module load cuda]
 # slurm: {partition: low, account: my-lab}

@@ -23,7 +23,6 @@ def main() -> None:
     network = nn.Sequential(nn.Linear(2, 64), nn.ReLU(), nn.Dropout(0.1), nn.Linear(64, 2))
     model = DistributedDataParallel(network.to(run.device))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
-    run.track(model=model, optimizer=optimizer)
 
     for epoch in run.epochs(args.epochs):
         for x, y in run.batches(loader):

@@ -61,15 +61,21 @@ def pull(url: str, folder: Path, step: int | str | None) -> tuple[RunDir, Job]:
 
 
 def _at_home(job: Job, draft: RunDir, home: Path) -> Job:
-    """Where the project's folder does not exist, an empty one inside the run takes its place."""
-    job, old, new = replace(job, run_dir=home), code_snapshot.root_of(job), home / "project"
+    """Where the project's folder does not exist, an empty one beside the run takes its place."""
+    job, old, new = (
+        replace(job, run_dir=home),
+        code_snapshot.root_of(job),
+        home.with_name(f"{home.name}-project"),
+    )
     if job.workdir.is_dir():
         return job
+    if os.path.lexists(new):
+        raise InputError(f"{new} exists already, and the script would write there. Name another folder.")
     if not job.code.snapshot:
         raise InputError(
             f"the run has no copy of its code, and {job.workdir} does not exist here. Put the project there."
         )
     code_snapshot.relink(draft, old, new)
     job = prepare.moved(job, lambda path: new / path.relative_to(old) if path.is_relative_to(old) else path)
-    (draft.path / job.workdir.relative_to(home)).mkdir(parents=True)
+    job.workdir.mkdir(parents=True, exist_ok=True)
     return job

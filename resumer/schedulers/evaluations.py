@@ -61,7 +61,9 @@ class Dispatcher:
             step for step in saved if step not in known and evaluations.holds(run, step, wanted.every)
         ):
             if len(open_) >= wanted.backlog:
-                error = f"the backlog was full, with {len(open_)} evaluations. Raise after_checkpoint.every or .backlog."
+                error = (
+                    f"the backlog was full, with {len(open_)} jobs. Raise after_checkpoint.every or .backlog."
+                )
                 evaluations.write(run, Evaluation(step, Stage.DROPPED, error=error))
             else:
                 open_.append(Evaluation(step))

@@ -115,7 +115,7 @@ def _interrupt(number: int, frame: object) -> None:
 
 
 def _requeue() -> None:
-    """A job that is still running was preempted, or warned of its time limit. `scontrol requeue` would revive others."""
+    """A job that still runs was preempted, or warned of its limit. `scontrol requeue` would revive any other."""
     job_id = os.environ.get("SLURM_JOB_ID")
     if job_id and int(os.environ.get("SLURM_RESTART_COUNT", "0")) < MOST_REQUEUES:
         with contextlib.suppress(ResumerError):

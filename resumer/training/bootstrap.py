@@ -289,7 +289,7 @@ def _training_state(
         logical,
         ordered,
         Best(settings.keep_best, run, reporter, gradients),
-        Changes(tracked, run.identity().id, str(run.path), reporter.ignored, is_logical=bool(count)),
+        Changes(tracked, str(run.path), reporter.ignored, is_logical=bool(count)),
         Spikes(settings.spike_watch, settings.spike_factor, settings.spike_patience),
         reseed=options.reseed,
         keep_streaming=started_with["keep_streaming"],

@@ -34,7 +34,7 @@ class Prover:
     def __init__(
         self, state: TrainingState, run: RunDir, resumed_from: Manifest | None, *, is_replay: bool
     ) -> None:
-        """`is_replay`: the attempt before has diverged, so a step of its that differs was most likely the faulty one."""
+        """`is_replay`: the attempt before has diverged, so if a step differs, the fault was most likely its."""
         self._is_replay = is_replay
         self.state, self.reporter, group = state, state.reporter, state.group
         # With logical ranks every process holds the same, and their number may change.

@@ -24,6 +24,7 @@ from resumer.checkpoint.reader import Checkpoint
 from resumer.training.checkpointer import select
 from resumer.training.checkpointer.loader import Loader
 from resumer.training.checkpointer.restore import Restore
+from resumer.training.state.changes.component import EPOCH
 
 folder, workload, repeats = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])
 run = resumer.start(0, run_dir=folder / "run", every="never", keep=1)
@@ -199,8 +200,8 @@ def restore():
     )
     loader = Loader(Checkpoint(choice.folder, choice.manifest), group)
     restoring = Restore(loader, checkpointer.state, directory, [])
-    restoring.load_tracked("loop", last=False)
-    restoring.load_ours(restoring.load_tracked("pass", last=True)[0])
+    restoring.objects.put(EPOCH)
+    restoring.load_ours(restoring.objects.put(None)[0])
 
 
 for round_ in range(1 + repeats):

@@ -94,10 +94,16 @@ def render(results):
         )
         if (f := results.get(name))
     ]
-    if f := results.get("audit"):
+    if f := results.get("changes"):
         rows.append(
-            ["Milliseconds that the audit adds to a save", 20, _judged(f["seconds"] * 1000, 20, "{:.1f}")]
+            ["Milliseconds to find the changes, per save", 50, _judged(f["finding"] * 1000, 50, "{:.0f}")]
         )
+        title = f"Watching for divergence, percent of a step of {f['step'] * 1000:.0f} ms"
+        rows.append([title, 0.5, _judged(100 * f["watching"] / f["step"], 0.5, "{:.2f}")])
+        for count, times in f["buffers"].items():
+            for ours, peer in (("save", "pickle.dump"), ("restore", "pickle.load")):
+                title = f"A deque of {int(count):,} transitions: {ours}, to the {times[peer]:.2f} s of {peer}"
+                rows.append([title, 3, _judged(times[ours] / times[peer], 3, "{:.1f}")])
     if f := results.get("recovery"):
         for kind, title in (
             (

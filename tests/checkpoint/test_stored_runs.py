@@ -64,3 +64,11 @@ def test_a_paused_run_of_format_2_goes_on_exactly(project, tmp_path):
         and "holds only the objects that the script tracked" in status["unrestored"][0]
     )
     assert all("a fixed matrix product" in reason for reason in status["inexact_because"])
+
+
+def test_a_paused_run_of_format_3_goes_on_exactly(project, tmp_path):
+    """Nothing but `seen` is tracked: it has objects from the set-up, and ones that the loop has made."""
+    status = resume(project, ROOT / "tests/format-3", 8, tmp_path)
+    assert (status["attempts"][1]["proof"], status["unrestored"]) == ("matched", [])
+    assert noted_changes(status, "AVX512") or status["exact"] is not None
+    assert all("a fixed" in reason for reason in status["inexact_because"])

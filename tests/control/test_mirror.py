@@ -42,7 +42,7 @@ def url(server, monkeypatch, tmp_path):
 def test_a_run_goes_on_elsewhere_from_the_bucket_alone_and_the_old_copy_is_fenced(
     project, url, tmp_path, capsys
 ):
-    project.job({"hold": [5]}, mirror=url, procs_per_node=1)
+    project.job({"hold": [5], "length": 16}, mirror=url, procs_per_node=1)
     process = project.start()
     project.holding(5, count=1)
     pausing = project.popen(project.python, "-m", "resumer", "pause", "job.yaml")
@@ -59,7 +59,7 @@ def test_a_run_goes_on_elsewhere_from_the_bucket_alone_and_the_old_copy_is_fence
     other.release(5)
     other.resumer("resume", "runs/job", "--local", "--set", "retries=0")
     assert other.status("runs/job")["exact"] is True
-    expected = toy.reference({}, 1)
+    expected = toy.reference({"length": 16}, 1)
     assert [toy.outcome(other.run.path)[part] for part in ("final", "metrics")] == [
         expected["final"],
         expected["metrics"],
@@ -79,7 +79,12 @@ def test_a_run_goes_on_elsewhere_from_the_bucket_alone_and_the_old_copy_is_fence
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     """A run with checkpoints of steps 2 to 12."""
-    toy.finish(folder := tmp_path_factory.mktemp("saved") / "run", 1, start={"every": "2 steps", "keep": 9})
+    toy.finish(
+        folder := tmp_path_factory.mktemp("saved") / "run",
+        1,
+        length=16,
+        start={"every": "2 steps", "keep": 9},
+    )
     return folder
 
 

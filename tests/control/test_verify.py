@@ -104,26 +104,27 @@ run = resumer.start(0)
 model = torch.nn.Linear(2, 1)
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
 run.track(model=model, optimizer=optimizer)
-completed_steps = 0
+counter = (number for number in range(99))
 os.makedirs("out/logs", exist_ok=True)
 for step in run.steps(100):
     model(torch.randn(2)).sum().backward()
     optimizer.step()
     optimizer.zero_grad()
-    completed_steps += 1
-    if completed_steps == 50:
+    if next(counter) == 50:
         break
     torch.save(model.state_dict(), "out/ckpt.pt")
     safetensors.torch.save_file(model.state_dict(), "out/model.safetensors")
     assert torch.load("out/ckpt.pt", mmap=True)["bias"] == model.bias
     assert safetensors.torch.load_file("out/model.safetensors")["bias"] == model.bias
     pathlib.Path(f"out/logs/{step}.txt").write_text("new")
+    pathlib.Path("out/mark").touch()
+    assert os.path.exists("out/mark")
     shutil.rmtree("out/old", ignore_errors=True)
     subprocess.run("echo child > out/notes.txt", shell=True)
 """
 
 
-def test_trials_change_no_file_and_the_audit_names_a_counter_that_they_never_reach(project, own_home):
+def test_trials_change_no_file_and_name_a_generator_whose_loss_they_never_feel(project, own_home):
     project.job(script="writer.py", procs_per_node=1)
     (project.folder / "writer.py").write_text(WRITER)
     (project.folder / "out/old").mkdir(parents=True)
@@ -137,4 +138,4 @@ def test_trials_change_no_file_and_the_audit_names_a_counter_that_they_never_rea
     assert "cannot be made sure of" in done.stderr.splitlines()[0]
     verdict = json.loads(done.stdout)
     assert (verdict["result"], verdict["identical"], verdict["difference"]) == ("not_restored", False, None)
-    assert [text.split()[0] for text in verdict["unrestored"]] == ["completed_steps"]
+    assert [text.split()[0] for text in verdict["unrestored"]] == ["counter"]

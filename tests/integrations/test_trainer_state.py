@@ -71,7 +71,7 @@ def test_lightning(tmp_path, text):
     idioms.assert_exact(tmp_path, idioms.script(NET, text), stops=[6, 14])
 
 
-def test_a_lightning_modules_own_attribute_is_named(tmp_path):
+def test_a_lightning_modules_own_attribute_comes_back(tmp_path):
     text = """
         class Annealed(Net):
             heat = 1.0
@@ -82,10 +82,7 @@ def test_a_lightning_modules_own_attribute_is_named(tmp_path):
         trainer().fit(model := Annealed(), batches(48))
         result(model)
     """
-    calm, _ = idioms.assert_named(
-        tmp_path, idioms.script(NET, text), "model.heat", "on_save_checkpoint", stops=[6]
-    )
-    assert "warning: model.heat" in calm.logs[0]
+    idioms.assert_exact(tmp_path, idioms.script(NET, text), stops=[6])
 
 
 TRAINER = """
@@ -113,7 +110,7 @@ def make(kind, **options):
 """
 
 
-def test_a_trainer_subclasss_own_attribute_is_named(tmp_path):
+def test_a_trainer_subclasss_own_attribute_comes_back(tmp_path):
     text = """
         class Annealed(Disturbed):
             heat = 1.0
@@ -125,7 +122,7 @@ def test_a_trainer_subclasss_own_attribute_is_named(tmp_path):
         trainer.train()
         result(trainer.model)
     """
-    idioms.assert_named(tmp_path, idioms.script(TRAINER, text), "trainer.heat", stops=[6])
+    idioms.assert_exact(tmp_path, idioms.script(TRAINER, text), stops=[6])
 
 
 def test_a_checkpoint_that_the_script_finds_by_itself_is_ignored_with_a_note(tmp_path):

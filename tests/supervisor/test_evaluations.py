@@ -26,7 +26,12 @@ def job(project, case=None, backlog=8, **keys):
     (project.folder / "hold").touch()
     after = {"script": "evaluate.py", "args": ["<checkpoint>", "<step>", "<result>"], "every": "3 steps"}
     checkpoint = {"keep": 1, "keep_best": "min distance"}
-    return project.job(case, after_checkpoint={**after, "backlog": backlog}, checkpoint=checkpoint, **keys)
+    return project.job(
+        {"length": 16, **(case or {})},
+        after_checkpoint={**after, "backlog": backlog},
+        checkpoint=checkpoint,
+        **keys,
+    )
 
 
 def stages(project):

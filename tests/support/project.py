@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import yaml
 
+from resumer.rundir.findings import NO_PROOF
 from resumer.rundir.layout import RunDir
 from tests.support import toy
 from tests.support.ranks import SCRIPTS
@@ -141,7 +142,10 @@ class Project:
 
     def assert_identical(self, count=3):
         status = self.status()
-        assert (status["state"], status["exact"]) == ("completed", True), self.story()
+        # A crash that comes before the first step after a checkpoint leaves nothing to compare with.
+        stops = {"preempted", "paused", "time_limit"} & {each["reason"] for each in status["attempts"]}
+        exact = None if status["unrestored"] == [NO_PROOF] and not stops else True
+        assert (status["state"], status["exact"]) == ("completed", exact), f"{status}\n{self.story()}"
         assert toy.outcome(self.run.path) == toy.reference(self.case, count)
 
     def close(self):

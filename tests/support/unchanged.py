@@ -29,7 +29,7 @@ def write_unchanged(project, **keys):
     return project.job(
         script="plain.py",
         args=AWKWARD,
-        env={"A": "$HOME `x`"},
+        env={"A": "$$HOME `x`"},
         setup=["echo noise", "export B=$((1+1))"],
         **keys,
     )

@@ -10,6 +10,8 @@ from resumer.rundir.rollbacks import Fault, Result, Rollback, Rollbacks
 from tests.support import idioms, ranks
 
 TEXT = """
+    from resumer.training.divergence import watch
+    watch.can_restart = lambda: True
     run, model, optimizer, loader = start(every="4 steps", {options})
     model.module.mask = nn.Parameter(torch.tensor([0, -float("inf")]), requires_grad=False)
     def once(step, rank):

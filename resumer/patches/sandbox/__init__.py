@@ -11,6 +11,7 @@ import os
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from resumer.patches import base
 from resumer.patches.sandbox import landlock, redirect, seccomp
@@ -37,7 +38,17 @@ def install(run: Path, node_folder: str, *more: str) -> base.Undo:
     if landlock.available():
         landlock.allow_writes_only_in([*writable, "/dev", "/proc"])
     seccomp.ignore_changes_of_attributes()
-    return redirect.install(overlay)
+    undo = contextlib.ExitStack()
+    undo.callback(base.replace(os, "utime", _require_file))
+    undo.callback(redirect.install(overlay))
+    return undo.close
+
+
+def _require_file(
+    path: Any, *_: object, dir_fd: int | None = None, follow_symlinks: bool = True, **__: object
+) -> None:
+    """The kernel's filter lets `utime` succeed on any path, and `Path.touch` would then make no file."""
+    os.stat(path, dir_fd=dir_fd, follow_symlinks=follow_symlinks)
 
 
 def _downloads() -> list[str]:

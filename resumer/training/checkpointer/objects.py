@@ -82,7 +82,7 @@ class Objects:
             result = self._put_named(found, reader.values, last=moment is None)
             put.apply_attributes_again()
             if moment is None:
-                self._conclude(put, reader)
+                self._conclude(put, reader, view)
                 return result
             large = (
                 node
@@ -136,9 +136,14 @@ class Objects:
         if tree["random"] and not self._loader.resized:
             randomness.set_states(self._tracked.process_generators, reader.decode(tree["random"]))
 
-    def _conclude(self, put: Put, reader: Reader) -> None:
+    def _conclude(self, put: Put, reader: Reader, view: View) -> None:
+        """A restored value may happen to be the one of this set-up. The next set-up may have another."""
         self.overwritten = [(node, entry["slot"]) for entry, node in put.entries]
-        self._changes.baseline.sticky.update(each for each in self.overwritten if each[1] != KEYS)
+        seen = {
+            (each.node, each.slot)
+            for each in view.baseline.changes({node for node, _ in self.overwritten}, None)
+        }
+        view.baseline.sticky.update(each for each in self.overwritten if each[1] != KEYS and each not in seen)
         missing = {
             name_of_slot(each["path"], each["slot"]): "the script no longer has it" for each in put.missing
         }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import os
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ import torch
 from resumer.checkpoint import check
 from resumer.checkpoint.format import sharded, tensors
 from resumer.errors import Diverged
-from resumer.ipc.status_page import Outcome
+from resumer.ipc.status_page import ENV_ATTEMPT, Outcome
 from resumer.rundir import rollbacks
 from resumer.rundir.findings import Found
 from resumer.rundir.layout import RunDir
@@ -39,6 +40,10 @@ class _Sign:
     rank: int | None = None
 
 
+def can_restart() -> bool:
+    return ENV_ATTEMPT in os.environ
+
+
 class Watch:
     """For one rank, on the training thread."""
 
@@ -51,6 +56,8 @@ class Watch:
         self._is_on = settings.on_divergence != "ignore"
         self._record: Rollbacks = self._group.on_first(lambda: rollbacks.read(run))
         self._weights: Weights | None = None
+        self._reduced: list[torch.Tensor] = []
+        """The parameters that DDP keeps alike on all ranks."""
         self._sign: _Sign | None = None
         self._updates = collections.deque([first_step], maxlen=2 * settings.spike_patience + 8)
         """The last steps in which an optimizer stepped."""
@@ -71,6 +78,11 @@ class Watch:
     def loop_entered(self) -> None:
         """Ahead of the restore."""
         self._weights = Weights(self._state.tracked.parameters) if self._is_on else None
+        whole = (
+            ddp for ddp in self._state.gradients.wrappers if ddp.process_group.size() == self._group.size
+        )
+        parameters = (each for ddp in whole for each in ddp._module_parameters)
+        self._reduced = [each for each in parameters if each.requires_grad and not sharded.is_dtensor(each)]
 
     def iteration_begins(self, step: int) -> None:
         """`step` is the one that it completes."""
@@ -149,6 +161,11 @@ class Watch:
             ):
                 self._passed(suspect)
             return
+        if not can_restart():  # The script may mean them to, and only a replay could tell.
+            self._reporter.warn(
+                f"{names[0].replace('/', '.')} differs between the ranks, though DDP reduces its gradient."
+            )
+            return
         tensor = saved.get(names[0])
         marks = self._group.gather_any(repr(tensor is not None and tensors.fingerprint_all({"": tensor})))
         odd = [rank for rank, mark in enumerate(marks) if marks.count(mark) == 1]
@@ -156,14 +173,7 @@ class Watch:
         self._go_back(_Sign(Fault.REPLICAS, step, False, names[0].replace("/", "."), rank), step)
 
     def _replicated(self, differing: list[str], saved: Mapping[str, torch.Tensor]) -> list[str]:
-        """Those that DDP keeps alike on all ranks."""
-        whole = (
-            ddp for ddp in self._state.gradients.wrappers if ddp.process_group.size() == self._group.size
-        )
-        trained = (each for ddp in whole for each in ddp._module_parameters if each.requires_grad)
-        addresses = (
-            {each.data_ptr() for each in trained if not sharded.is_dtensor(each)} if differing else set()
-        )
+        addresses = {each.data_ptr() for each in self._reduced} if differing else set()
         return [name for name in differing if name in saved and saved[name].data_ptr() in addresses]
 
     def conclude(self, step: int) -> None:

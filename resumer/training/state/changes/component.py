@@ -37,9 +37,7 @@ _SNAPSHOT_BUDGET = 100_000
 class Changes:
     """For one rank, on the training thread."""
 
-    def __init__(
-        self, tracked: Registry, run_id: str, run_dir: str, ignored: set[str], *, is_logical: bool
-    ) -> None:
+    def __init__(self, tracked: Registry, run_dir: str, ignored: set[str], *, is_logical: bool) -> None:
         self.tracked = tracked
         self.ignored = ignored
         self.more: dict[str, object] = {}
@@ -50,13 +48,12 @@ class Changes:
         """Whether the set-up's plain numbers are saved. An unedited script may load a checkpoint of its own."""
         self._numbers: list[list[Any]] = []
         self.baseline = Baseline(Index(), lambda _: False)
-        self.setup = Setup(self.baseline.index, run_id, ())
+        self.setup = Setup(self.baseline.index, ())
         self.snapshots: dict[str, State] = {}
         self.places = Index()
         """The objects that the loop had made when the pass began."""
         hidden = sorted(secrets.among(os.environ).items(), key=lambda pair: -len(pair[1]))
         self.markers = {value: f"\0env.{name}\0" for name, value in hidden} | {run_dir: "\0run.dir\0"}
-        self._run_id = run_id
         self._is_logical = is_logical
         self._scopes = Scopes()
         self._variables: naming.Variables = {}
@@ -86,7 +83,7 @@ class Changes:
             name: n.get() for name, n in others_of[cls].items() if n.get() is not None
         }
         whole = (each for each in tracked.objects.values() if not isinstance(each, torch.nn.Module))
-        self.setup = Setup(index, self._run_id, {node for node in map(index.node_of, whole) if node})
+        self.setup = Setup(index, {node for node in map(index.node_of, whole) if node})
         self._numbers = self.setup.numbers(index) if self.keeps_numbers else []
 
     def put_numbers(self, saved: Iterable[list[Any]]) -> list[str]:

@@ -89,6 +89,8 @@ def build(module: str, make: Any, arguments: Any, state: Any, items: list[Any], 
     made = make(*arguments)
     if state is not None and hasattr(made, "__setstate__"):
         made.__setstate__(state)
+    elif state is not None and make is _function:
+        made.__dict__ = state  # It may be filled only later.
     elif state is not None:
         vars(made).update(state)
     for item in items:

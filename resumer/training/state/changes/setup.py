@@ -26,11 +26,10 @@ _DEPTH = 2
 
 
 class Setup:
-    """Made when the loop is entered. Slots that a checkpoint overwrites do not count."""
+    """Made when the loop is entered. Slots that a checkpoint overwrites do not count, nor does what they held."""
 
-    def __init__(self, index: Index, salt: str, skipped: Collection[Node]) -> None:
+    def __init__(self, index: Index, skipped: Collection[Node]) -> None:
         self._clocks = (time.time(), time.monotonic(), time.perf_counter())
-        self._salt = salt
         self._slots: dict[tuple[Node, str], tuple[str, int]] = {}
         self._totals: dict[str, int] = collections.defaultdict(int)
         paths: dict[Node | None, list[str]] = {None: []}
@@ -70,9 +69,7 @@ class Setup:
     def _add(self, node: Node, path: list[str], slot: str, value: Any) -> None:
         depth = _DEPTH + path[0].endswith(" ")
         name = name_of_slot(path[:depth], slot if len(path) < depth else ITEMS)
-        digest = xxhash.xxh3_64_intdigest(
-            repr((self._salt, path[depth:], slot, value)).encode(errors="replace")
-        )
+        digest = xxhash.xxh3_64_intdigest(repr((path[depth:], slot, value)).encode(errors="replace"))
         self._slots[node, slot] = name, digest
         self._totals[name] ^= digest
 
@@ -90,9 +87,16 @@ class Setup:
     def digests(self, overwritten: Iterable[tuple[Node, str]]) -> dict[str, int]:
         """By the name of a variable, or of something directly inside one."""
         totals = dict(self._totals)
-        for key in {
-            (node, ITEMS if slot == KEYS else slot) for node, slot in overwritten
-        } & self._slots.keys():
+        slots = {(node, ITEMS if slot == KEYS else slot) for node, slot in overwritten}
+        dropped = [
+            child for node, slot in slots if (child := node.children.get(slot)) and child.parent is node
+        ]
+        for node in dropped:  # It grows meanwhile.
+            dropped += [child for child in dict.fromkeys(node.children.values()) if child.parent is node]
+            slots.update(
+                (node, slot) for slot in (ELEMENTS, ITEMS, *(f".{name}" for name in node.attributes))
+            )
+        for key in slots & self._slots.keys():
             name, digest = self._slots[key]
             totals[name] ^= digest
         return {name: total % 2**48 for name, total in totals.items() if total}
