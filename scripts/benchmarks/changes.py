@@ -1,6 +1,7 @@
 """One rank of the benchmark of saving what has changed, and of watching for divergence."""
 
 import collections
+import functools
 import json
 import os
 import pickle
@@ -41,6 +42,8 @@ def finding():
     )
     optimizer = torch.optim.AdamW(model.parameters())
     loader = DataLoader([{"text": str(number), "label": number} for number in range(10**6)], 8)
+    state, watch = run._state, run._loop.checkpointer.watch
+    capture = functools.partial(state.changes.capture, at_end=False, hash_all=False)
     times = collections.defaultdict(list)
 
     def step():
@@ -51,12 +54,10 @@ def finding():
 
     for _ in run.batches(loader):
         times["step"].append(seconds(step))
-        state, watch = run._state, run._loop.checkpointer.watch
+
         with garbage.paused():
             named = seconds(state.tracked.capture, state.tracked.all.values())
-            times["finding"].append(
-                seconds(lambda: state.changes.capture(State(), at_end=False, hash_all=False)) - named
-            )
+            times["finding"].append(seconds(capture, State()) - named)
         times["watching"].append(sum(seconds(watch.iteration_ended, each) for each in range(4)) / 4)
         if run.step == 4 * repeats:
             break

@@ -1,5 +1,6 @@
 """A run's second home, on a real S3 server."""
 
+import dataclasses
 import itertools
 import json
 import os
@@ -10,6 +11,7 @@ import torch
 
 import resumer
 from resumer.checkpoint import check
+from resumer.checkpoint.format import manifest as manifests
 from resumer.cli.main import main
 from resumer.errors import Damaged
 from resumer.job.spec import Checkpointing, Job
@@ -92,7 +94,8 @@ def growing(saved, folder):
     """A copy of that run, which gains its checkpoints one by one."""
     shutil.copytree(saved, folder, ignore=shutil.ignore_patterns("step-*"))
     for each in reversed(check.candidates(saved / "checkpoints")):
-        shutil.copytree(each.path, folder / "checkpoints" / each.path.name)
+        shutil.copytree(each.path, copy := folder / "checkpoints" / each.path.name)
+        manifests.write(copy, dataclasses.replace(each.manifest(), keep=1))
         yield each.step
 
 

@@ -31,7 +31,7 @@ def name_all(tracked: Registry, roots: Mapping[str, object], ignored: Collection
     found = [node for node in found if not scopes.covers(ignored, name_of(node.path))]
     variables = {}
     for node in [*_models(tracked, found), *_others(tracked, found)]:
-        name = re.sub(r"\W+", "_", name_of(node.path).removeprefix("self.")).strip("_")
+        name = _name_for(node)
         while name in tracked.objects or not name.isidentifier():
             name = f"_{name}"
         if tracked.add_automatic(name, node.get()) and node.parent and node.parent.cls is Scope:
@@ -40,7 +40,7 @@ def name_all(tracked: Registry, roots: Mapping[str, object], ignored: Collection
 
 
 def _models(tracked: Registry, found: list[Node]) -> Iterator[Node]:
-    """The largest first, and none that shares a module with another."""
+    """`model` first, then the largest, and none that shares a module with another."""
     explicit = tracked.targets(adapters.Model).values()
     taken = {id(each) for model in explicit for each in model.modules()}
     optimizers = (node.get() for node in found if issubclass(node.cls, torch.optim.Optimizer))
@@ -57,8 +57,14 @@ def _models(tracked: Registry, found: list[Node]) -> Iterator[Node]:
             yield node
 
 
-def _preference(node: Node) -> tuple[int, bool]:
-    return -len(modules.parameters(node.get())), node.step != ".model"
+def _preference(node: Node) -> tuple[bool, int]:
+    return _name_for(node) != "model", -len(modules.parameters(node.get()))
+
+
+def _name_for(node: Node) -> str:
+    """`lr_scheduler` for `self.lr_scheduler.scheduler`."""
+    words = re.findall(r"\w+", name_of(node.path).removeprefix("self."))
+    return "_".join(words[:-1] if len(words) > 1 and words[-2].endswith(words[-1]) else words)
 
 
 def _others(tracked: Registry, found: list[Node]) -> Iterator[Node]:

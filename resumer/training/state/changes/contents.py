@@ -78,6 +78,8 @@ def attributes(value: Any) -> dict[str, Any]:
         return _of_link(value, found)
     if cls is types.CellType:
         return {} if value == types.CellType() else {"cell_contents": value.cell_contents}
+    if issubclass(cls, torch.optim.Optimizer) and hasattr(found.get("step"), "_wrapped_by_lr_sched"):
+        found = {name: each for name, each in found.items() if name != "step"}  # It only serves a warning.
     if not (known.slots or known.hidden or issubclass(cls, (torch.nn.Module, torch.utils.data.DataLoader))):
         return found
     found = {name: each for name, each in found.items() if name not in known.hidden}

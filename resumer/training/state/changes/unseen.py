@@ -25,6 +25,8 @@ def why(value: Any, *, is_lost: bool = False) -> str | None:
     kind = kinds.of_class(cls).kind
     if kind is Kind.PROCESS or isinstance(value, subprocess.CompletedProcess):
         return None
+    if cls is types.FunctionType and kinds.is_listed(value, kinds.OF_THE_PROCESS):
+        return None
     if isinstance(value, io.IOBase):
         is_read = contents.position(value)
         return (

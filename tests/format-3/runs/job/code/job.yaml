@@ -1,0 +1,2 @@
+script: train.py
+procs_per_node: 3
