@@ -25,7 +25,7 @@ def try_out(job: Job) -> list[str]:
         return []
     run = RunDir(job.run_dir)
     try:
-        sender.claim(Bucket(sender.url_of(job, run)), run)
+        sender.claim(Bucket(sender.url_of(job, run), job.env), run)
     except Unreachable as error:
         return [f"warning: {error} The run starts all the same, and keeps trying."]
     except sender.TakenOver as error:

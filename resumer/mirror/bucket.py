@@ -5,7 +5,7 @@ from __future__ import annotations
 import configparser
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -27,7 +27,12 @@ def is_url(text: object) -> bool:
 class Bucket:
     """Any thread may use it. Every call may raise Unreachable."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, job_env: Mapping[str, str] | None = None) -> None:
+        """The job's own `AWS_*` variables win over those of this process."""
+        env = {
+            **os.environ,
+            **{name: text for name, text in (job_env or {}).items() if text != secrets.HIDDEN},
+        }
         try:
             from obstore import exceptions, store
         except ImportError:
@@ -39,13 +44,10 @@ class Bucket:
         self._store: Any
         with self._asking():
             if is_url(url):
-                plain = os.environ.get("AWS_ENDPOINT_URL", os.environ.get("AWS_ENDPOINT", "")).startswith(
-                    "http://"
-                )
-                options: Any = {"allow_http": plain, "timeout": _TIMEOUT}
-                self._store = store.from_url(
-                    url, client_options=options, retry_config=_RETRIES, **_profile(url)
-                )
+                config = _s3_config(env) if url.startswith("s3://") else {}
+                is_plain = config.get("aws_endpoint", "").startswith("http://")
+                options: Any = {"allow_http": is_plain, "timeout": _TIMEOUT}
+                self._store = store.from_url(url, client_options=options, retry_config=_RETRIES, **config)
             else:
                 self._store = store.LocalStore(url, mkdir=True)
 
@@ -85,20 +87,20 @@ class Bucket:
             raise Unreachable(f"the mirror {self.url} cannot be used: {reason}") from None
 
 
-def _profile(url: str) -> dict[str, Any]:
-    """obstore reads AWS's variables, but not its files."""
-    if not url.startswith("s3://") or "AWS_ACCESS_KEY_ID" in os.environ:
-        return {}
-    name = os.environ.get("AWS_PROFILE", "default")
+def _s3_config(env: Mapping[str, str]) -> dict[str, Any]:
+    """From AWS's variables, and else from its files, which obstore does not read."""
+    name = env.get("AWS_PROFILE", "default")
     paths = {"AWS_CONFIG_FILE": "~/.aws/config", "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials"}
     parser = configparser.RawConfigParser(strict=False)
     with contextlib.suppress(configparser.Error):
-        parser.read(os.path.expanduser(os.environ.get(variable, path)) for variable, path in paths.items())
-    found = {
-        key: value
-        for section in (f"profile {name}", name)
-        if section in parser
-        for key, value in parser[section].items()
-    }
-    known = ("aws_access_key_id", "aws_secret_access_key", "aws_session_token", "region")
-    return {key: found[key] for key in known if key in found}
+        parser.read(os.path.expanduser(env.get(variable, path)) for variable, path in paths.items())
+    found: dict[str, str] = {}
+    for section in (each for each in (f"profile {name}", name) if each in parser):
+        found |= {key.removeprefix("aws_"): value for key, value in parser[section].items()}
+    if "AWS_ACCESS_KEY_ID" in env:
+        found.pop("session_token", None)
+    found |= {key[4:].lower(): value for key, value in env.items() if key.startswith("AWS_")}
+    if "endpoint_url" in found:
+        found["endpoint"] = found["endpoint_url"]
+    known = ("access_key_id", "secret_access_key", "session_token", "region", "endpoint")
+    return {f"aws_{key}": found[key] for key in known if key in found}

@@ -83,6 +83,7 @@ class Sender:
     def __init__(self, job: Job, run: RunDir) -> None:
         self._run = run
         self._url = url_of(job, run)
+        self._env = job.env
         self._settings = Settings.of(job)
         self._lock = threading.Lock()
         self._sent: dict[int, tuple[float, dict[str, float]]] | None = None
@@ -95,7 +96,7 @@ class Sender:
         with self._lock:
             try:
                 if not self._is_fenced and (self._sent is None or self._wanted()):
-                    self._catch_up(Bucket(self._url))
+                    self._catch_up(Bucket(self._url, self._env))
             except (ResumerError, OSError) as error:
                 self._is_fenced, self._sent = isinstance(error, TakenOver), None
                 self._note_error(

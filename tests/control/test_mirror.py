@@ -153,3 +153,15 @@ def test_a_damaged_chunk_is_found_and_nothing_is_left(saved, tmp_path, capsys):
     assert main(["pull", str(home), str(tmp_path / "new")]) == Damaged.exit_status
     assert "is damaged in" in capsys.readouterr().err
     assert sorted(os.listdir(tmp_path)) == ["mirror", "run"]
+
+
+def test_credentials_come_from_a_profile_or_the_job_and_a_wrong_one_is_a_plain_error(
+    server, tmp_path, monkeypatch
+):
+    lines = (f"{name.lower()} = {value}" for name, value in server.env.items())
+    (tmp_path / "credentials").write_text("\n".join(["[lab]", *lines]))
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
+    assert Bucket("s3://bucket/profile", {"AWS_PROFILE": "lab"}).names("chunks") == []
+    assert Bucket("s3://bucket/profile", server.env).names("chunks") == []
+    with pytest.raises(Unreachable, match="cannot be used"):
+        Bucket("s3://bucket/profile", {**server.env, "AWS_SECRET_ACCESS_KEY": "another"}).names("chunks")

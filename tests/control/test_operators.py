@@ -52,6 +52,7 @@ def assert_only_the_unfinished_member_runs_again(project):
     assert [each["values"]["score"] for each in project.status()] == [3, 6, 9]
 
 
+@pytest.mark.long
 def test_here_the_members_of_a_sweep_take_turns(project, own_home):
     profile(own_home / "site.yaml")
     sweep(project, "").submit(status=1)
@@ -95,6 +96,7 @@ def user(lab):
         project.close()
 
 
+@pytest.mark.long
 def test_an_ordinary_user_sweeps_as_one_array_and_uses_every_tool(user):
     sweep(user, "yes").submit()
     ids = [each["job_id"] for each in user.status()]

@@ -134,6 +134,7 @@ def test_a_full_disk_is_named_and_blamed_on_no_node(project):
         subprocess.run(["umount", "--lazy", runs], check=True)
 
 
+@pytest.mark.long
 def test_a_run_that_the_first_release_paused_goes_on_to_that_releases_bits(project, tmp_path):
     archive = subprocess.run(
         ["git", "-C", ROOT, "archive", "-o", tmp_path / "old.tar", FIRST_RELEASE], capture_output=True
@@ -159,7 +160,7 @@ def test_a_run_that_the_first_release_paused_goes_on_to_that_releases_bits(proje
     project.resumer("resume", "job.yaml")
     assert '"format": 3' in (project.run.checkpoints / "step-000000012/manifest.json").read_text()
     assert toy.outcome(project.run.path) == toy.outcome(project.folder / "runs/calm")
-    assert project.status()["exact"] is True
+    assert project.status()["inexact_because"] == project.status()["changes"] == []
 
 
 PAUSES_AT_STEP_6 = """\

@@ -27,6 +27,7 @@ def test_a_sound_job_is_identical_after_a_stop_an_epochs_end_and_a_kill(project)
     assert verdict["interruptions"][2]["reason"] == "crashed"
 
 
+@pytest.mark.long
 def test_a_job_that_is_not_deterministic_is_told_from_one_that_resumes_badly(project):
     said = (
         project.job({"clock": True}, procs_per_node=1)
@@ -45,6 +46,7 @@ def test_a_job_that_is_not_deterministic_is_told_from_one_that_resumes_badly(pro
     assert (verdict["result"], verdict["difference"]["stage"]) == ("resume_differs", "local gradient")
 
 
+@pytest.mark.long
 def test_on_slurm_with_a_resize(lab):
     copy_examples(lab.folder, "elastic.yaml")
     verdict = verify(lab, 0, "--steps", "8")
@@ -55,6 +57,7 @@ def test_on_slurm_with_a_resize(lab):
     )
 
 
+@pytest.mark.long
 def test_lightning_with_early_stopping(project):
     copy_examples(project.folder, "lightning.yaml")
     script = project.folder / "with_lightning.py"

@@ -79,6 +79,7 @@ def test_the_callback_makes_lightnings_own_checkpoints_exact(tmp_path, without):
     )
 
 
+@pytest.mark.long
 def test_lightning_under_real_preemption(lab):
     shutil.copy(ranks.SCRIPTS / "lit.py", lab.folder)
     lab.job({"hold": [6], "workers": 1}, script="lit.py", retries=0).submit()

@@ -82,6 +82,7 @@ def test_dependants_see_the_true_end_of_a_run_that_was_once_preempted(current_la
     assert lab.run.lead_log.read_text().count("lead starts") == 2
 
 
+@pytest.mark.long
 def test_a_job_goes_on_as_a_new_one_where_slurm_would_hold_it_for_its_many_requeues(current_lab):
     """The lab's MaxBatchRequeue is 2."""
     lab, jobs = short(current_lab, env={"HOLD": "0 1"}), []

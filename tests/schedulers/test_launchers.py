@@ -93,6 +93,7 @@ def test_under_submitit(lab):
     assert "Requeued job" in (lab.folder / f"logs/{held}_0_log.out").read_text()
 
 
+@pytest.mark.long
 def test_under_submitit_a_plain_function_outlasts_its_time_limit_and_a_second_submit_goes_on(lab):
     """With so short a limit, submitit takes any signal for the limit's."""
     launch = SUBMITIT.replace("timeout_min=30", "timeout_min=9").replace("(False, True)", "[True]")
@@ -113,6 +114,7 @@ def test_under_submitit_a_plain_function_outlasts_its_time_limit_and_a_second_su
     assert [each["start_step"] for each in runs(lab)[0]["attempts"]] == [0, 2, 4]
 
 
+@pytest.mark.long
 def test_a_hydra_multirun_with_one_member_preempted(lab):
     launcher = ["hydra/launcher=submitit_slurm", "hydra.launcher.tasks_per_node=3"]
     multirun = lab.popen(sys.executable, "app.py", "--multirun", *launcher, "+lr=0.1", "+hold=false,true")
@@ -123,6 +125,7 @@ def test_a_hydra_multirun_with_one_member_preempted(lab):
     assert multirun.wait(100) == 0
 
 
+@pytest.mark.long
 def test_a_sweep_of_a_hydra_script_over_job_keys_keeps_its_limit_on_a_resume(lab):
     members = [{"+hold=": "false", "time": "20m"}, {"+hold=": "true", "time": "20m"}]
     args = ["+lr=0.1", "hydra.run.dir=<run_dir>/hydra"]

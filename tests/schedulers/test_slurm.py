@@ -210,6 +210,7 @@ def test_a_cluster_that_cancels_and_forbids_requeue_gets_a_new_job_with_the_code
     assert toy.outcome(lab.run.path) == toy.reference()
 
 
+@pytest.mark.long
 def test_losing_the_first_node_and_then_another(lab):
     lab.job({"hold": [4, 8]}, checkpoint={"every": "3 steps", "background": False}, retries=0).submit()
     for step, node in ((4, "n1"), (8, "n3")):

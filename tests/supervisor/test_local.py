@@ -253,6 +253,7 @@ def test_a_second_ctrl_c_does_not_wait_for_the_script(project):
     project.assert_nothing_left()
 
 
+@pytest.mark.long
 def test_a_module_can_be_fixed_extended_and_started_afresh(project):
     (project.folder / "package").mkdir()
     (module := project.folder / "package/train.py").write_text(

@@ -61,6 +61,7 @@ def test_crashes_restart_from_memory_on_the_same_supervisors_and_that_is_progres
     assert "<td>memory</td><td>2, 3</td>" in (project.folder / "page.html").read_text()
 
 
+@pytest.mark.long
 def test_the_loss_of_each_node_costs_no_saved_step_and_damage_one_generation(project):
     submit = project.job(
         {"hold": [3, 5, 7, 9, 11], "workers": 1, "persistent": True}, nodes=3, checkpoint=ONLY_MEMORY
@@ -128,6 +129,7 @@ def test_with_no_room_it_turns_itself_off(project):
 
 
 @pytest.mark.parametrize("node", ["n1", "n3"])
+@pytest.mark.long
 def test_the_survivors_write_it_out_when_slurm_loses_a_node(lab, node):
     """n1 has the lead."""
     lab.job({"hold": [5]}, checkpoint=ONLY_MEMORY).submit()

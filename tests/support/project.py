@@ -144,7 +144,10 @@ class Project:
         status = self.status()
         # A crash that comes before the first step after a checkpoint leaves nothing to compare with.
         stops = {"preempted", "paused", "time_limit"} & {each["reason"] for each in status["attempts"]}
-        exact = None if status["unrestored"] == [NO_PROOF] and not stops else True
+        # So does a stop after a step that was held for most of the grace time.
+        logs = self.run.path.glob("attempts/*/rank-00000.log")
+        may_lack_proof = not stops or any("too little time left" in log.read_text() for log in logs)
+        exact = None if status["unrestored"] == [NO_PROOF] and may_lack_proof else True
         assert (status["state"], status["exact"]) == ("completed", exact), f"{status}\n{self.story()}"
         assert toy.outcome(self.run.path) == toy.reference(self.case, count)
 

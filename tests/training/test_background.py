@@ -19,7 +19,7 @@ TRAINING = """
     run.track(model=model, optimizer=optimizer, average=average)
     # The copy starts only once the next turn is under way, which is the worst case.
     turn_begun, finish = threading.Semaphore(0), Staging.finish
-    Staging.finish = lambda self: (turn_begun.acquire(), finish(self))
+    Staging.finish = lambda *arguments: (turn_begun.acquire(), finish(*arguments))
     for step in run.steps(7):
         if run.rank == 0: torch.save(net.weight.data, f"{HERE}/truth-{step}.pt")
         if "CLAMP" in os.environ: net.weight.data.mul_(0.9)

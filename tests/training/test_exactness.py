@@ -61,12 +61,14 @@ def test_stops_change_nothing(tmp_path, name):
     assert len(toy.assert_exact(tmp_path, count, stop=FIRST_MIDDLE_LAST, **(DATA | STATE)[name])) >= 4
 
 
+@pytest.mark.long
 def test_spawned_workers(tmp_path):
     toy.assert_exact(
         tmp_path, stop=[6], workers=1, context="spawn", persistent=True, children=True, signal="SIGTERM"
     )
 
 
+@pytest.mark.long
 def test_compiled_model(tmp_path):
     toy.assert_exact(tmp_path, stop=[6], compile="inductor")
 

@@ -11,7 +11,7 @@ from resumer.cli.main import main
 from tests.support import idioms, ranks, toy
 
 DIVERGING = """
-    run, model, optimizer, loader = start(every="2 steps", keep=2)
+    run, model, optimizer, loader = start(every="2 steps", keep=2, on_divergence="ignore")
     run.track(model=model, optimizer=optimizer)
     for step in run.steps(12):
         x, y = loader.dataset[:4]

@@ -28,7 +28,7 @@ FACTS = st.builds(
 
 @given(st.lists(FACTS, max_size=30), st.integers(0, 3))
 def test_any_history_keeps_the_rules(events, retries):
-    history, failures, damage = History(), 0, False
+    history, failures, damage, relaxed = History(), 0, False, False
     for facts in events:
         decision = decide(facts, history, retries)
         goes_on = decision.action in ("requeue", "restart")
@@ -37,16 +37,28 @@ def test_any_history_keeps_the_rules(events, retries):
         )
         damage = damage and not facts.progressed
         free, damage = facts.ranks == "damaged" and not damage, damage or facts.ranks == "damaged"
+        free = free or (facts.ranks == "not_deterministic" and not relaxed)
+        relaxed = relaxed or facts.ranks == "not_deterministic"
         counted = unfit or (decision.reason in ("crashed", "hung") and not free)
         failures = (0 if facts.progressed else failures) + counted
         assert decision.history.failures == failures
         assert (decision.action == "complete") == (facts.ranks == "finished")
-        if facts.status == "cancelled" or facts.request in ("cancel", "pause") or facts.ranks == "refused":
+        if (
+            facts.status == "cancelled"
+            or facts.request in ("cancel", "pause")
+            or facts.ranks in ("refused", "diverged_again")
+        ):
             assert not goes_on
         elif facts.ranks == "stopped" and facts.progressed:
             assert decision.action == "requeue"
         if decision.action == "restart":
-            assert facts.status in ("running", "unknown") and facts.ranks in ("crashed", "hung", "damaged")
+            assert facts.status in ("running", "unknown") and facts.ranks in (
+                "crashed",
+                "hung",
+                "damaged",
+                "diverged",
+                "not_deterministic",
+            )
         if decision.reason in ("crashed", "hung"):
             assert goes_on == (free or failures <= retries)
         assert set(history.excluded) <= set(decision.history.excluded)

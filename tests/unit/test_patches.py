@@ -30,7 +30,10 @@ PATCHES = {
         lambda: ddp.install(ddp.Wrappers(), fix=True, search=False),
         lambda: DistributedDataParallel.__init__,
     ),
-    "determinism": (determinism.install, torch.are_deterministic_algorithms_enabled),
+    "determinism": (
+        determinism.Kernels(print, warn_only=False).install,
+        torch.are_deterministic_algorithms_enabled,
+    ),
     "loader_workers": (loader_workers.install, lambda: multiprocessing.process.BaseProcess.start),
     "optimizer_steps": (
         lambda: optimizer_steps.install(print),
@@ -87,7 +90,7 @@ def test_nccls_flight_recorder_says_how_many_collectives_have_started(monkeypatc
 
 
 def test_determinism_covers_flash_attention_and_fills_no_memory():
-    undo = determinism.install()
+    undo = determinism.Kernels(print, warn_only=False).install()
     try:
         assert os.environ["FLASH_ATTENTION_DETERMINISTIC"] == "1"
         assert not torch.utils.deterministic.fill_uninitialized_memory

@@ -193,15 +193,11 @@ class SlurmAllocation:
         if self._seen is None or "nodelist" in self.job.slurm:
             return False
         try:
-            command = [
-                "sinfo",
-                "--noheader",
-                "--all",
-                "--Node",
-                "--format=%N",
-                f"--partition={self._seen.partition}",
-            ]
-            return len(set(commands.run(command).split()) - set(nodes)) >= self.job.nodes.least
+            # Slurm 24.11 refuses --all together with --partition.
+            rows = commands.run(["sinfo", "--noheader", "--all", "--Node", "--format=%N %R"]).splitlines()
+            partitions = self._seen.partition.split(",")
+            usable = {row.split()[0] for row in rows if row.split()[1:] and row.split()[1] in partitions}
+            return len(usable - set(nodes)) >= self.job.nodes.least
         except commands.SlurmError:
             return False
 

@@ -13,17 +13,21 @@ from resumer.schedulers.slurm.options import flag_or_text, flags
 
 # srun answers a task's failure with TERM to the others, which looks like a preemption. So the task is a shell, which
 # tells the lead of its supervisor's failure instead, in the form of `ipc.messages`.
-# Under proctrack/cgroup Slurm signals only the task, so the shell passes each stop on. A trap interrupts `wait`.
+# Under proctrack/cgroup Slurm signals only the task, so the shell passes each stop on. A trap interrupts `wait`,
+# which then gives the signal's number even if the child has ended. Once it has given the child's status, it gives 127.
 _WATCH = r"""
-stop= child=
-for name in USR1 USR2 TERM; do trap "stop=$name; kill -$name \$child 2>/dev/null" $name; done
+stop= child= status=
+for name in USR1 USR2 TERM; do trap "stop=$name woken=1; kill -$name \$child 2>/dev/null" $name; done
 exec 3<&0
 "$@" <&3 3<&- &
 child=$!
 [ -z "$stop" ] || kill -$stop $child
-wait $child
-status=$?
-while [ $status -gt 128 ] && kill -0 $child 2>/dev/null; do wait $child; status=$?; done
+while :; do
+  woken=; wait $child; now=$?
+  [ $now = 127 ] && [ -n "$status" ] && break
+  status=$now
+  [ -n "$woken" ] && [ $status -gt 128 ] || break
+done
 [ $status = 0 ] || printf '\n@resumer %d . {"kind": "exited", "status": %d, "name": "%s"}\n' \
   "$SLURM_PROCID" $status "$SLURMD_NODENAME"
 """
