@@ -213,7 +213,7 @@ def test_a_restore_across_nodes_sends_the_replicated_state_once_over_the_trainin
         before = collectives.sent["broadcast_"]
         for step in run.steps(4):
             if step == 2 and run.resumed:
-                size = 3 * sum(each.nbytes for each in model.parameters())
+                size = 4 * sum(each.nbytes for each in model.parameters())  # with two moments, and small gradients
                 assert size <= collectives.sent["broadcast_"] - before < 1.1 * size
             train(run, model, optimizer, *torch.randn(2, 4, 4, device=run.device))
         result(model)

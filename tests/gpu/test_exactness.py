@@ -44,6 +44,7 @@ LOGICAL = """
     own, loader = {"noise": torch.zeros(4, device=run.device)}, batches(64)
     run.track(model=model, optimizer=optimizer)
     run.track_per_rank(own=own)
+    run.ignore("x", "y")  # In a script with `exec`, every variable may be read again.
     for epoch in run.epochs(2):
         for shares in run.batches(loader, elastic=True):
             optimizer.zero_grad()

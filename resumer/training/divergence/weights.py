@@ -37,6 +37,8 @@ class Weights:
 
     def last_sample_was_finite(self, turn: int) -> bool:
         """It starts the next sample, and does not wait for that. A NaN reaches the last layer within a step."""
+        if (event := self._sample[1]) and not event.query():
+            return True
         was_finite = self._sample_is_finite()
         names = (
             [name for name in self._watched if name not in self._exempt]
@@ -56,10 +58,7 @@ class Weights:
         return was_finite and (not total.is_cpu or self._sample_is_finite())
 
     def _sample_is_finite(self) -> bool:
-        total, event = self._sample
-        if event:
-            event.synchronize()
-        return math.isfinite(total.item())
+        return math.isfinite(self._sample[0].item())
 
 
 def _local(parameter: torch.Tensor) -> torch.Tensor:
@@ -73,5 +72,6 @@ def _floats(parameters: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
 
 def _largest(parameters: list[torch.Tensor]) -> list[float]:
     """The largest magnitude in each. NaN if it has one."""
-    found = [torch.stack(_local(each).aminmax()).abs().max().float() for each in parameters if each.numel()]
+    shards = [_local(each) for each in parameters]
+    found = [torch.maximum(each.max(), -each.min()).float() for each in shards]
     return torch.stack([each.to(found[0].device) for each in found]).tolist() if found else []
