@@ -333,6 +333,8 @@ def _at_exit(
         reporter.page.fail(Outcome.RAISED, text)
     if loop.phase in (Phase.LEFT, Phase.DROPPED):
         checkpointer.abandon()
+    if checkpointer.has_stopped:
+        loop.phase = Phase.STOPPED
     if ended_well and checkpointer.unsaved and loop.phase not in (Phase.OUTSIDE, Phase.STOPPED):
         reporter.tell(
             f"step {loop.position.step} is not saved, since the loop neither ended nor was left by `break`."

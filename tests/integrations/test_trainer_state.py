@@ -122,7 +122,8 @@ def test_a_trainer_subclasss_own_attribute_comes_back(tmp_path):
         trainer.train()
         result(trainer.model)
     """
-    idioms.assert_exact(tmp_path, idioms.script(TRAINER, text), stops=[6])
+    stopped = idioms.assert_exact(tmp_path, idioms.script(TRAINER, text), stops=[6])
+    assert "is not saved" not in "".join(stopped.logs)
 
 
 def test_a_checkpoint_that_the_script_finds_by_itself_is_ignored_with_a_note(tmp_path):

@@ -1,4 +1,4 @@
-"""Scripts with random object graphs and loops, stopped anywhere. `scripts/campaign` runs it with new seeds."""
+"""Scripts with random object graphs and loops, stopped anywhere. RANDOM_SCRIPTS_SEED gives other ones."""
 
 import os
 

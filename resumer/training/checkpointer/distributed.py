@@ -89,6 +89,11 @@ class DistributedCheckpointer:
         self.reporter.page[Slot.RESTORING] = int(restore is not None)
 
     @property
+    def has_stopped(self) -> bool:
+        """The checkpoint of a stop is committed. What the script has trained since was for the proof alone."""
+        return self._last_step.under_way
+
+    @property
     def script_saw_stop(self) -> bool:
         return self.stop.seen_by_script or self._last_step.under_way
 
