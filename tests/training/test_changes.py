@@ -134,6 +134,21 @@ def test_the_advice_for_a_generator_is_enough(tmp_path):
     idioms.assert_exact(tmp_path, whole(fixed, line), count=1, stops=[5])
 
 
+@pytest.mark.parametrize(
+    "pair", ["pair", "held[0]", "table['key']", "model.pair"], ids=["variable", "list", "dict", "attribute"]
+)
+def test_a_new_tuple_keeps_the_live_object_that_cannot_be_stored(tmp_path, pair):
+    set_up = f"""
+        Pair = collections.namedtuple("Pair", "ones count")
+        def ones(): return (1 for _ in itertools.count())
+        held, table = [None], {{}}
+        {pair} = Pair(ones(), 0)
+    """
+    line = f"next({pair}.ones); {pair} = Pair(ones(), {pair}.count + 1); " + STEP.format(f"{pair}.count")
+    calm, stopped = idioms.both(tmp_path, whole(set_up, line), 1, [5])
+    assert stopped.results == calm.results
+
+
 def test_what_is_ignored_is_neither_saved_nor_named(tmp_path):
     set_up = UNSEEN["ticks"][0] + "\nseen = []\nrun.ignore('ticks', 'seen')"
     text = whole(set_up, f"{STEP.format(1)}; seen.append(next(ticks))") + "print('SEEN', len(seen))"

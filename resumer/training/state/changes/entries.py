@@ -15,10 +15,10 @@ import torch
 
 from resumer.checkpoint.format.encode import State
 from resumer.errors import InputError
-from resumer.training.state.changes import baseline, digests, recipes
+from resumer.training.state.changes import baseline, contents, digests, recipes
 from resumer.training.state.changes.baseline import ELEMENTS, ITEMS, KEYS, Change, name_of_slot
 from resumer.training.state.changes.index import UNORDERED, Node
-from resumer.training.state.changes.reader import KEEP, Reader, put_elements
+from resumer.training.state.changes.reader import KEEP, Reader, or_live, put_elements
 from resumer.training.state.changes.view import View
 from resumer.training.state.changes.writer import TooLarge, Writer
 
@@ -132,7 +132,9 @@ class Put:
         values = reader.values(entry["values"])
         if slot in (ITEMS, KEYS):
             values = reader.with_live_items(node.get(), values)
-        elif values and values[0] is KEEP:
+        elif values and isinstance(values[0], tuple):
+            values = [or_live(values[0], contents.attributes(node.get()).get(slot[1:], KEEP))]
+        if slot not in (ITEMS, KEYS) and values and values[0] is KEEP:
             return
         baseline.apply(change := Change(node, slot, values))
         if slot.startswith("."):

@@ -123,13 +123,13 @@ class Reader(Table):
     def set_attributes(self, owner: Any, found: dict[str, Any], block: dict[str, Any]) -> None:
         if owner is KEEP:
             return
-        if any(each is KEEP for each in found.values()):
+        if _holds_keep(found.values()):
             live = contents.attributes(owner)
-            if lost := [name for name, each in found.items() if each is KEEP and name not in live]:
+            if lost := [name for name, each in found.items() if _holds_keep([each]) and name not in live]:
                 self.problems.setdefault(
                     self.label, f"its {lost[0]} could not be stored. Make that before the loop"
                 )
-            found = {name: live.get(name) if each is KEEP else each for name, each in found.items()}
+            found = {name: or_live(each, live.get(name)) for name, each in found.items()}
         if "array" in block and not owner.is_leaf:
             found.pop("requires_grad", None)
         contents.fill(owner, found)
@@ -146,10 +146,19 @@ def _form(array: Any) -> tuple[Any, ...]:
     return type(array), *(getattr(array, name, None) for name in ("shape", "dtype", "requires_grad"))
 
 
+def or_live(saved: Any, live: Any) -> Any:
+    """`live` for a KEEP. A tuple cannot be filled in place, so one that holds a KEEP is made again."""
+    if not _holds_keep([saved]):
+        return saved
+    if saved is not KEEP and isinstance(live, tuple) and len(live) == len(saved):
+        return tuple.__new__(type(saved), map(or_live, saved, live))
+    return live
+
+
 def with_live(saved: Any, live: Any) -> Any:
     """A state dict in which each KEEP is what the live one has there. Where that has nothing, the entry is left out."""
     if type(saved) not in (dict, collections.OrderedDict, list, tuple):
-        return live if saved is KEEP else saved
+        return or_live(saved, live)
     is_dict = isinstance(saved, dict)
     known = dict(live if is_dict else enumerate(live)) if type(live) is type(saved) else {}
     pairs = saved.items() if is_dict else enumerate(saved)
@@ -180,28 +189,27 @@ def refill(old: Any, new: Any) -> Any:
 
 def holds_keep(state: Any) -> bool:
     if type(state) not in (dict, collections.OrderedDict, list, tuple):
-        return state is KEEP
+        return _holds_keep([state])
     return any(map(holds_keep, state.values() if isinstance(state, dict) else state))
 
 
 def _holds_keep(values: Any) -> bool:
-    return any(each is KEEP or (type(each) is tuple and _holds_keep(each)) for each in values)
+    return any(each is KEEP or (isinstance(each, tuple) and _holds_keep(each)) for each in values)
 
 
 def _with_live_items(owner: Any, items: list[Any]) -> list[Any]:
     """For each KEEP the item that is there now. Where there is none, the entry is left out."""
-    if not any(each is KEEP for each in items):
+    if not _holds_keep(items):
         return items
     live = contents.items(owner)
     if not isinstance(owner, dict):
         merged = (
-            live[index] if each is KEEP and index < len(live) else each for index, each in enumerate(items)
+            or_live(each, live[index] if index < len(live) else KEEP) for index, each in enumerate(items)
         )
         return [each for each in merged if each is not KEEP]
     now = dict(zip(live[::2], live[1::2], strict=True))
     pairs = (
-        (key, now.get(key, KEEP) if each is KEEP else each)
-        for key, each in zip(items[::2], items[1::2], strict=True)
+        (key, or_live(each, now.get(key, KEEP))) for key, each in zip(items[::2], items[1::2], strict=True)
     )
     return [part for pair in pairs if pair[0] is not KEEP and pair[1] is not KEEP for part in pair]
 
