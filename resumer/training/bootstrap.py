@@ -18,15 +18,11 @@ import torch.distributed as dist
 
 from resumer.checkpoint import check
 from resumer.checkpoint.commit import AttemptWorkspace
-from resumer.checkpoint.format.held import HeldFolder
 from resumer.checkpoint.format.manifest import FORMAT, Manifest
-from resumer.checkpoint.reader import Checkpoint
-from resumer.checkpoint.writer import Previous
-from resumer.errors import Damaged, InputError, Refused, ResumerError
+from resumer.errors import InputError, Refused
 from resumer.exactness.inputs import Inputs
-from resumer.ipc.status_page import ENV_ATTEMPT, Outcome, RankStatus, Slot
+from resumer.ipc.status_page import ENV_ATTEMPT, RankStatus
 from resumer.job import placeholders, secrets
-from resumer.log import log
 from resumer.patches import (
     ddp,
     exit_status,
@@ -38,24 +34,18 @@ from resumer.patches import (
 )
 from resumer.patches.stop_signals import StopFlag
 from resumer.rundir import files
-from resumer.rundir.enums import Tier
 from resumer.rundir.findings import Finding, Found
 from resumer.rundir.layout import AttemptDir, RunDir
-from resumer.rundir.records import Identity, Progress, Settings
-from resumer.training import bare, kernels, launchers, tracer
+from resumer.rundir.records import Identity, Settings
+from resumer.training import bare, kernels, launchers, shutdown, starting_point, tracer
 from resumer.training.auditor import Auditor
 from resumer.training.bare import BareAttempt
-from resumer.training.checkpointer import memory_tier, select
+from resumer.training.checkpointer import select
 from resumer.training.checkpointer.best import Best
 from resumer.training.checkpointer.capture import TrainingState
 from resumer.training.checkpointer.distributed import DistributedCheckpointer
-from resumer.training.checkpointer.loader import Loader
-from resumer.training.checkpointer.memory_tier import MemoryTier
-from resumer.training.checkpointer.restore import Restore
 from resumer.training.checkpointer.saver import Saver
 from resumer.training.checkpointer.saves import Saves
-from resumer.training.checkpointer.select import Selection
-from resumer.training.checkpointer.unchecked import Unchecked
 from resumer.training.coordination.group import Group
 from resumer.training.divergence.spikes import Spikes
 from resumer.training.divergence.watch import Watch
@@ -114,7 +104,7 @@ def build(options: Options) -> Run:
             )
         )
         check_first = not (attempt and (launch := attempt.launch()) and not launch.check_first)
-        choice, own_records = _choose(run, group, settings, now, page, check_first), None
+        choice, own_records = starting_point.choose(run, group, settings, now, page, check_first), None
         own_attempt = attempt is None
         if attempt is None:
             attempt, own_records = _begin_bare_attempt(run, group, page)
@@ -123,18 +113,20 @@ def build(options: Options) -> Run:
         unfinished = group.on_first(workspace.take_over)
         if group.on_first(lambda: check.candidates(run.checkpoints)) != choice.seen:
             # An earlier attempt was still at work.
-            choice = _choose(run, group, settings, now, page, check_first)
+            choice = starting_point.choose(run, group, settings, now, page, check_first)
 
         ranks = settings.logical_ranks or group.size
-        reporter = Reporter(run, attempt, group, page, _first_progress(choice, ranks))
+        reporter = Reporter(run, attempt, group, page, starting_point.first_progress(choice, ranks))
         asked = options.deterministic
         if asked is None and torch.are_deterministic_algorithms_enabled():  # by the script itself
             asked = None if torch.is_deterministic_algorithms_warn_only_enabled() else True
         earlier = choice.manifest.started_with if choice.manifest else {}
         now |= kernels.choose(asked, earlier, can_be_strict=not own_attempt and not settings.warn_only)
         determinism = kernels.Determinism(now, reporter, patches, by_default=asked is None)
-        memory = _memory_tier(choice, group, settings, reporter)
-        changes = group.on_first(lambda: _announce(choice, unfinished, workspace, reporter, now, group))
+        memory = starting_point.open_memory_tier(choice, group, settings, reporter)
+        changes = group.on_first(
+            lambda: starting_point.announce(choice, unfinished, workspace, reporter, now, group)
+        )
         new = (Finding(Found.CHANGED, each) for each in changes if each not in reporter.progress.changes)
         reporter.progress.findings = [*reporter.progress.findings, *new]
         for change in select.allowed_changes(choice.manifest, now) if choice.manifest else ():
@@ -157,7 +149,7 @@ def build(options: Options) -> Run:
         checkpointer = DistributedCheckpointer(
             Saves(saver, state, settings, reporter.progress.step, memory),
             stop,
-            _restore(choice, state, saver, settings),
+            starting_point.prepare_restore(choice, state, saver, settings),
             auditor,
             Prover(state, run, choice.manifest, is_replay=watch.is_replay),
             watch,
@@ -171,7 +163,7 @@ def build(options: Options) -> Run:
         patches.callback(stop.install())
         patches.callback(opened_files.install())
         _note_files_in_arguments()
-        atexit.register(_at_exit, loops, checkpointer, own_records)
+        atexit.register(shutdown.at_exit, loops, checkpointer, own_records)
         return Run(
             identity.id,
             run.path,
@@ -233,29 +225,6 @@ def _begin_bare_attempt(run: RunDir, group: Group, page: RankStatus) -> tuple[At
     return run.attempt(group.on_first(begin)), made[0] if made else None
 
 
-def _memory_tier(
-    choice: Selection, group: Group, settings: Settings, reporter: Reporter
-) -> MemoryTier | None:
-    """Generations that are newer than the choice go: the steps that they came from will be made anew."""
-    if not settings.memory:
-        return None
-    restored = choice.folder.name if isinstance(choice.folder, HeldFolder) else None
-    group.together(lambda: memory_tier.store().keep_only([restored] if restored else []))
-    return MemoryTier(group, settings, reporter, restored)
-
-
-def _first_progress(choice: Selection, ranks: int) -> Progress:
-    if (manifest := choice.manifest) is None:
-        return Progress(world_size=ranks)
-    return Progress(
-        manifest.step,
-        manifest.step,
-        ranks,
-        findings=manifest.findings,
-        tier=Tier.MEMORY if isinstance(choice.folder, HeldFolder) else Tier.DISK,
-    )
-
-
 def _training_state(
     options: Options,
     settings: Settings,
@@ -299,62 +268,6 @@ def _training_state(
     return state
 
 
-def _restore(choice: Selection, state: TrainingState, saver: Saver, settings: Settings) -> Restore | None:
-    if not (folder := choice.folder) or not (manifest := choice.manifest):
-        return None
-    page, unchecked = state.reporter.page, None
-    if isinstance(folder, Path):
-        saver.disk.previous = Previous(
-            folder, {entry.name: entry for entry in manifest.files if entry.content}
-        )
-        if not choice.checked:
-            unchecked = Unchecked(
-                [folder / entry.name for entry in select.own_files(manifest, state.group)], page
-            )
-            unchecked.read_ahead()
-    loader = Loader(Checkpoint(folder, manifest, page.beat), state.group, unchecked)
-    return Restore(loader, state, saver.workspace.run, settings.allow_changes)
-
-
-def _at_exit(
-    loops: OpenLoops, checkpointer: DistributedCheckpointer, own_records: BareAttempt | None
-) -> None:
-    """Make a final save that is still owed, and write the last records."""
-    loop, reporter, workspace = loops.loop, checkpointer.reporter, checkpointer.saves.saver.workspace
-    if os.getpid() != loops.pid or not workspace.run.path.exists():
-        return
-    ended_well = not hasattr(sys, "last_value") and reporter.page[Slot.OUTCOME] <= Outcome.FINISHED
-    loops.close_all()
-    try:
-        if ended_well:
-            loop.finish_if_left()
-    except (ResumerError, RuntimeError) as error:
-        log.error(text := f"the final state could not be saved: {error}")
-        reporter.page.fail(Outcome.RAISED, text)
-    if loop.phase in (Phase.LEFT, Phase.DROPPED):
-        checkpointer.abandon()
-    if checkpointer.has_stopped:
-        loop.phase = Phase.STOPPED
-    if ended_well and checkpointer.unsaved and loop.phase not in (Phase.OUTSIDE, Phase.STOPPED):
-        reporter.tell(
-            f"step {loop.position.step} is not saved, since the loop neither ended nor was left by `break`."
-        )
-    reporter.flush(wait=True)
-    if reporter.first:
-        workspace.leave()
-    if own_records:
-        own_records.close(stopped=loop.phase is Phase.STOPPED, by_submitit=checkpointer.stop.submitits)
-
-
-def _choose(
-    run: RunDir, group: Group, settings: Settings, now: dict[str, object], page: RankStatus, check_first: bool
-) -> Selection:
-    try:
-        return select.choose(run, group, settings, now, page.beat, check_first=check_first)
-    except Damaged as error:
-        raise Refused(str(error)) from None
-
-
 def _require_shared(run: RunDir, identity: Identity, group: Group) -> None:
     deadline = time.monotonic() + files.CACHE_SECONDS
     while not (seen := run.exists() and run.identity().id == identity.id) and time.monotonic() < deadline:
@@ -364,40 +277,3 @@ def _require_shared(run: RunDir, identity: Identity, group: Group) -> None:
             f"{', '.join(sorted(set(apart)))} cannot see the run directory {run.path} as rank 0 does. "
             "Every node must share it: set run_dir to a folder on a shared file system."
         )
-
-
-def _announce(
-    choice: Selection,
-    unfinished: list[int],
-    workspace: AttemptWorkspace,
-    reporter: Reporter,
-    now: dict[str, object],
-    group: Group,
-) -> list[str]:
-    """On rank 0. Returns the run's changes so far, which each rank's restore reads."""
-    for step in unfinished:
-        reporter.tell(f"skipping an incomplete checkpoint of step {step}", "skipped", step=step)
-    for folder, problem in choice.damaged:
-        if isinstance(folder, HeldFolder):
-            reporter.warn(f"step {folder.step} in memory is damaged: {problem}.")
-        else:
-            aside = workspace.set_aside(folder)
-            reporter.warn(f"{folder.name} is damaged: {problem}. It was set aside as {aside.name}.")
-    if manifest := choice.manifest:
-        where = ", in memory" * isinstance(choice.folder, HeldFolder)
-        reporter.tell(f"resuming from step {manifest.step}{where}", "resumed", step=manifest.step)
-        for note in select.differences(manifest, now):
-            reporter.warn(note)
-            reporter.changed(note)
-        if (kept := select.carried_on(manifest, now)["reduction"]) != now["reduction"]:
-            reporter.warn(
-                f"this run began with `reduction: {kept}`, and keeps to that. Pass --fresh to change it."
-            )
-        if not manifest.elastic and manifest.world_size != group.size:
-            reporter.inexact(
-                f"it went from {manifest.world_size} to {group.size} ranks at step {manifest.step}."
-            )
-    else:
-        reporter.tell("starting from step 0", "started")
-    reporter.flush(wait=True)
-    return reporter.progress.changes
