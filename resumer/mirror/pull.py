@@ -45,15 +45,7 @@ def choose(bucket: Bucket, step: int | str | None) -> Commit:
 
 def download(bucket: Bucket, commit: Commit, run: RunDir, *, with_tensors: bool = True) -> None:
     """Into an empty folder. The run is then paused at the commit's step."""
-    _fetch(
-        bucket,
-        {
-            name: each
-            for name, each in commit.files.items()
-            if with_tensors or not name.endswith(".safetensors")
-        },
-        run,
-    )
+    _fetch(bucket, commit.files, run, with_tensors=with_tensors)
     for name, target in commit.links.items():
         (run.path / name).parent.mkdir(parents=True, exist_ok=True)
         (run.path / name).symlink_to(target)
@@ -74,7 +66,11 @@ def download(bucket: Bucket, commit: Commit, run: RunDir, *, with_tensors: bool 
     mirrored.write(run, mirrored.Mirrored(bucket.url, token(), 0, step, manifest.created, may_take_over=True))
 
 
-def _fetch(bucket: Bucket, wanted: dict[str, list[str]], run: RunDir) -> None:
+def _fetch(bucket: Bucket, listed: dict[str, list[str]], run: RunDir, *, with_tensors: bool) -> None:
+    wanted = {
+        name: each for name, each in listed.items() if with_tensors or not name.endswith(".safetensors")
+    }
+
     def fetch(work: tuple[str, int, str]) -> None:
         name, number, digest = work
         data = bucket.get(f"chunks/{digest}")
@@ -112,16 +108,9 @@ def borrowed(
         run = RunDir(Path(folder))
         download(bucket, choose(bucket, step), run, with_tensors=with_tensors)
         for number, place in commits.current(commits.places(bucket)).items() if all_steps else ():
-            own = (
-                each
-                for each in commits.read(bucket, place).files.items()
-                if check.folder_name(number) in each[0]
-            )
-            _fetch(
-                bucket,
-                {name: each for name, each in own if with_tensors or not name.endswith(".safetensors")},
-                run,
-            )
+            listed = commits.read(bucket, place).files
+            own = {name: each for name, each in listed.items() if check.folder_name(number) in name}
+            _fetch(bucket, own, run, with_tensors=with_tensors)
         for candidate in () if with_tensors else check.candidates(run.checkpoints):
             for entry in candidate.manifest().files:  # Holes of the right sizes
                 with (candidate.path / entry.name).open("wb") as file:

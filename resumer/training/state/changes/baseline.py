@@ -33,7 +33,6 @@ AT_ONCE_BYTES = 64 * 1024**2
 """So much is hashed while training waits. What is larger is checked beside it."""
 _BYTES_PER_ITEM = 2000
 """An item of a large container takes as long to hash as so many bytes of an array."""
-_DICTS = (dict, collections.OrderedDict)
 _FIXED = (types.MethodType, types.BuiltinMethodType, functools.partial)
 _LOOKED_INTO = (Kind.OBJECT, Kind.LINK, Kind.ARRAY, Kind.NAMESPACE)
 
@@ -137,12 +136,9 @@ class Baseline:
 
     def _spread_replaced(self) -> None:
         """A tuple or a bound method cannot take a new part."""
-        fixed = [
-            each
-            for each in self.index.nodes
-            if each.kind is Kind.TUPLE or each.cls in _FIXED
-            if self.replaced
-        ]
+        if not self.replaced:
+            return
+        fixed = [each for each in self.index.nodes if each.kind is Kind.TUPLE or each.cls in _FIXED]
         while (
             new := {each for each in fixed if not self.replaced.isdisjoint(each.children.values())}
             - self.replaced
@@ -175,7 +171,7 @@ class Baseline:
     def _of_items(self, node: Node, value: Any, whole: bool) -> Iterator[Change]:
         before = node.items
         now = contents.items(value)
-        is_dict = kinds.of(value).container in _DICTS
+        is_dict = kinds.of(value).container in kinds.DICTS
         if whole or len(now) < len(before) or not is_dict or not all(map(self._same, before[::2], now[::2])):
             if whole or len(now) != len(before) or not all(map(self._same, before, now)):
                 yield Change(node, ITEMS, now)

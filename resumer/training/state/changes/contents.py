@@ -248,7 +248,7 @@ def length(value: Any) -> int:
 def each_item(value: Any) -> Iterator[Any]:
     """Of a dict, its keys and values in turn."""
     container = kinds.of(value).container
-    if container in (dict, collections.OrderedDict):
+    if container in kinds.DICTS:
         return itertools.chain.from_iterable(container.items(value))
     if container is None and type(value) is np.ndarray and value.dtype == object:
         return iter(value.flat)

@@ -132,10 +132,11 @@ class Put:
         values = reader.values(entry["values"])
         if slot in (ITEMS, KEYS):
             values = reader.with_live_items(node.get(), values)
-        elif values and isinstance(values[0], tuple):
-            values = [or_live(values[0], contents.attributes(node.get()).get(slot[1:], KEEP))]
-        if slot not in (ITEMS, KEYS) and values and values[0] is KEEP:
-            return
+        elif values and reader.may_keep:
+            if isinstance(values[0], tuple):
+                values = [or_live(values[0], contents.attributes(node.get()).get(slot[1:], KEEP))]
+            if values[0] is KEEP:
+                return
         baseline.apply(change := Change(node, slot, values))
         if slot.startswith("."):
             self._attributes.append(change)

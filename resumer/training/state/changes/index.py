@@ -85,7 +85,7 @@ def steps_to_items(value: Any, items: list[Any]) -> Iterator[str]:
     container = kinds.of(value).container
     if container in (set, frozenset):
         return (UNORDERED for _ in items)
-    if container not in (dict, collections.OrderedDict):
+    if container not in kinds.DICTS:
         return (f"[{index}]" for index in range(len(items)))
     return (_step_in_dict(items, index) for index in range(len(items)))
 

@@ -68,6 +68,7 @@ OUT_OF_SIGHT = ("queue", "_queue", "multiprocessing", "subprocess", "ray", "zmq"
 PLAIN = frozenset({type(None), bool, int, float, str})
 _ATOMS = (complex, bytes, range, pathlib.PosixPath, torch.dtype, torch.device, torch.Size)
 GENERATORS = (random.Random, np.random.RandomState, np.random.BitGenerator, torch.Generator)
+DICTS = (dict, collections.OrderedDict)
 CONTAINERS: tuple[Any, ...] = (collections.OrderedDict, dict, list, collections.deque, set)
 _EXTENDED = (object, *CONTAINERS, collections.defaultdict, types.SimpleNamespace, types.CellType)
 _LINKS = (

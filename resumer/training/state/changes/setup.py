@@ -11,9 +11,8 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
-import xxhash
 
-from resumer.training.state.changes import kinds
+from resumer.training.state.changes import digests, kinds
 from resumer.training.state.changes.baseline import ELEMENTS, ITEMS, KEYS, name_of_slot
 from resumer.training.state.changes.contents import Scope
 from resumer.training.state.changes.index import UNORDERED, Index, Node
@@ -69,7 +68,7 @@ class Setup:
     def _add(self, node: Node, path: list[str], slot: str, value: Any) -> None:
         depth = _DEPTH + path[0].endswith(" ")
         name = name_of_slot(path[:depth], slot if len(path) < depth else ITEMS)
-        digest = xxhash.xxh3_64_intdigest(repr((path[depth:], slot, value)).encode(errors="replace"))
+        digest = digests.of_bytes(repr((path[depth:], slot, value)).encode(errors="replace"))
         self._slots[node, slot] = name, digest
         self._totals[name] ^= digest
 
