@@ -9,7 +9,7 @@ import torch
 
 from resumer.cpython.exits import Exit
 from resumer.training.data.base import END, Context, Source
-from resumer.training.position import LoopPosition, Site
+from resumer.training.loop.position import LoopPosition, Site
 from resumer.training.run import Run
 
 
@@ -21,7 +21,9 @@ class Driver:
         self._batches: Generator[Any, None, None] | None = None
         self._source: _Endable | None = None
         self._open = False
-        self.reseed, self.source_for, self.group = run._state.reseed, run._state.source_for, run._state.group
+        self.reseed = run._state.random.reseed
+        self.source_for = run._state.data.source_for
+        self.group = run._state.group
 
     def begin(self, total_steps: int | None) -> bool:
         """Restores the tracked state. False if an earlier attempt has been through this training."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import functools
 import os
 import sys
 import time
@@ -37,29 +36,35 @@ from resumer.rundir import files
 from resumer.rundir.findings import Finding, Found
 from resumer.rundir.layout import AttemptDir, RunDir
 from resumer.rundir.records import Identity, Settings
-from resumer.training import bare, kernels, launchers, shutdown, starting_point, tracer
-from resumer.training.auditor import Auditor
+from resumer.training import bare, launchers, shutdown
 from resumer.training.bare import BareAttempt
-from resumer.training.checkpointer import select
-from resumer.training.checkpointer.best import Best
-from resumer.training.checkpointer.capture import TrainingState
-from resumer.training.checkpointer.distributed import DistributedCheckpointer
-from resumer.training.checkpointer.saver import Saver
-from resumer.training.checkpointer.saves import Saves
+from resumer.training.checks import kernels, tracer
+from resumer.training.checks.auditor import Auditor
+from resumer.training.checks.platform import PlatformCheck
+from resumer.training.checks.prover import Prover
 from resumer.training.coordination.group import Group
-from resumer.training.divergence.spikes import Spikes
 from resumer.training.divergence.watch import Watch
-from resumer.training.iterators import OpenLoops
-from resumer.training.loop import Loop, Phase
-from resumer.training.prover import Prover
+from resumer.training.loop.iterators import OpenLoops
+from resumer.training.loop.loop import Loop
+from resumer.training.loop.observer import Observers
+from resumer.training.records.component import LoggedValues
+from resumer.training.records.reporter import Reporter
 from resumer.training.reduction.logical_ranks import LogicalRanks
 from resumer.training.reduction.ordered import Ordered
-from resumer.training.reporter import Reporter
+from resumer.training.restore import select, starting_point
+from resumer.training.restore.restorer import Restorer
 from resumer.training.run import Run
+from resumer.training.save.best import Best
+from resumer.training.save.checkpointer import Checkpointer
+from resumer.training.save.saver import Saver
+from resumer.training.save.schedule import Saves
 from resumer.training.state import randomness
 from resumer.training.state.changes.component import Changes
 from resumer.training.state.gradients import Gradients
+from resumer.training.state.hyperparameters import Hyperparameters
 from resumer.training.state.registry import Registry
+from resumer.training.state.rnn_dropout import RnnDropout
+from resumer.training.state.training_state import TrainingState
 
 
 @dataclass(frozen=True)
@@ -141,44 +146,45 @@ def build(options: Options) -> Run:
         saver = Saver(group, workspace, settings, reporter, template)
         if seed is not None:
             randomness.seed_process(seed)
-        state = _training_state(options, settings, group, reporter, patches, now, run=run, search=grouped)
-        saver.on_failure = state.best.save_failed
-        auditor = Auditor(state, Inputs(run, settings.env), determinism)
-        stop = StopFlag(page, reporter.warn)
-        watch = Watch(state, run, settings, reporter.progress.step)
-        checkpointer = DistributedCheckpointer(
-            Saves(saver, state, settings, reporter.progress.step, memory),
-            stop,
-            starting_point.prepare_restore(choice, state, saver, settings),
-            auditor,
-            Prover(state, run, choice.manifest, is_replay=watch.is_replay),
-            watch,
-            (lambda: reporter.writer.offer(own_records.poll)) if own_records else lambda: None,
+        observers = Observers()
+        ordered = Ordered(
+            group, reporter, wanted=now["reduction"] == "ordered" and not settings.logical_ranks
         )
-        loops = OpenLoops(loop := Loop(checkpointer, reporter, tracer.observer(checkpointer, patches)))
-        if state.logical:
-            state.logical.observer = loop.observer
+        state = _training_state(
+            options, run, group, reporter, observers, ordered, now, patches, search=grouped
+        )
+        saved = starting_point.prepare_restore(choice, state, saver, settings)
+        watch = Watch(state, run, settings, reporter.progress.step)
+        best = Best(settings.keep_best, run, reporter, state.gradients)
+        stop = StopFlag(page, reporter.warn)
+        poll = (lambda: reporter.writer.offer(own_records.poll)) if own_records else lambda: None
+        saves = Saves(saver, state, settings, reporter.progress.step, memory)
+        checkpointer = Checkpointer(saves, stop, watch, best, observers, poll)
+        hyperparameters = Hyperparameters(state.changes, reporter)
+        state.of_the_run += [LoggedValues(reporter.metrics, watch.spikes), hyperparameters]
+        observers.add(
+            hyperparameters,
+            Auditor(state, Inputs(run, settings.env), choice.manifest),
+            determinism,
+            PlatformCheck(state, ordered, choice.manifest),
+            RnnDropout(state.tracked, reporter, reseed=options.reseed),
+        )
+        loop = Loop(Restorer(state, saver, saved), checkpointer, reporter, observers)
         patches.callback(optimizer_steps.install(saver.wait_for_copy, before=True))
-        patches.callback(optimizer_steps.install(functools.partial(_after_step, loop, auditor)))
+        observers.add(
+            *tracer.if_wanted(checkpointer, determinism, patches),
+            Prover(state, run, checkpointer.last_step, choice.manifest, is_replay=watch.is_replay),
+            watch,
+        )
+        patches.callback(optimizer_steps.install(loop.optimizer_stepped))
         patches.callback(stop.install())
         patches.callback(opened_files.install())
         _note_files_in_arguments()
+        loops = OpenLoops(loop)
         atexit.register(shutdown.at_exit, loops, checkpointer, own_records)
         return Run(
-            identity.id,
-            run.path,
-            state,
-            loops,
-            resumed=choice.manifest is not None,
-            patches=patches.pop_all(),
+            identity.id, run.path, state, loops, best, resumed=saved is not None, patches=patches.pop_all()
         )
-
-
-def _after_step(loop: Loop, auditor: Auditor, optimizer: object) -> None:
-    if loop.phase is not Phase.ITERATION:
-        auditor.stray_step(optimizer)
-    if loop.phase in (Phase.ITERATION, Phase.EPOCH):
-        loop.checkpointer.optimizer_stepped(loop.position)
 
 
 def _note_files_in_arguments() -> None:
@@ -227,20 +233,22 @@ def _begin_bare_attempt(run: RunDir, group: Group, page: RankStatus) -> tuple[At
 
 def _training_state(
     options: Options,
-    settings: Settings,
+    run: RunDir,
     group: Group,
     reporter: Reporter,
-    patches: contextlib.ExitStack,
+    observers: Observers,
+    ordered: Ordered,
     started_with: Mapping[str, Any],
+    patches: contextlib.ExitStack,
     *,
-    run: RunDir,
     search: bool,
 ) -> TrainingState:
-    wrappers, tracked, count = ddp.Wrappers(), Registry(group.device), settings.logical_ranks
+    count = started_with["logical_ranks"]
+    wrappers = ddp.Wrappers()
+    tracked = Registry(group.device)
     gradients = Gradients(tracked, wrappers)
     patches.callback(loader_workers.install())
     patches.callback(loader_workers.fork_by_default())
-    ordered = Ordered(group, reporter, wanted=started_with["reduction"] == "ordered" and not count)
     fix = options.exact_reduction and not count and not ordered.wanted
     patches.callback(ddp.install(wrappers, fix=fix, search=search, then=ordered.attach))
     patches.callback(optimizer_steps.install(gradients.after_step))
@@ -250,21 +258,10 @@ def _training_state(
         )
     if not (options.exact_reduction or ordered.wanted) and group.size > 2 and group.rank == 0:
         reporter.warn("exact_reduction is off, so a resumed run will drift from an uninterrupted one.")
-    logical = LogicalRanks(count, group, tracked, wrappers, reporter) if count else None
-    state = TrainingState(
-        group,
-        reporter,
-        gradients,
-        logical,
-        ordered,
-        Best(settings.keep_best, run, reporter, gradients),
-        Changes(tracked, str(run.path), reporter.ignored, is_logical=bool(count)),
-        Spikes(settings.spike_watch, settings.spike_factor, settings.spike_patience),
-        reseed=options.reseed,
-        keep_streaming=started_with["keep_streaming"],
-        lend_devices=started_with["lend_devices"],
-    )
-    patches.callback(worker_seeds.install(state.worker_draws))
+    logical = LogicalRanks(count, group, tracked, wrappers, reporter, observers) if count else None
+    changes = Changes(tracked, str(run.path), reporter.ignored, is_logical=bool(count))
+    state = TrainingState(group, reporter, changes, gradients, logical, started_with)
+    patches.callback(worker_seeds.install(state.data.worker_draws))
     return state
 
 

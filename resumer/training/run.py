@@ -11,12 +11,13 @@ from typing import Any, TypeVar
 import torch
 
 from resumer.errors import InputError
-from resumer.training import metrics
-from resumer.training.checkpointer.capture import TrainingState
 from resumer.training.data.base import Counting
-from resumer.training.iterators import LoopIterator, OpenLoops
-from resumer.training.loop import Phase
+from resumer.training.loop.iterators import LoopIterator, OpenLoops
+from resumer.training.loop.loop import Phase
+from resumer.training.records import metrics
+from resumer.training.save.best import Best
 from resumer.training.state import gradients
+from resumer.training.state.training_state import TrainingState
 
 T = TypeVar("T")
 
@@ -40,12 +41,14 @@ class Run:
         folder: Path,
         state: TrainingState,
         loops: OpenLoops,
+        best: Best,
         *,
         resumed: bool,
         patches: contextlib.ExitStack,
     ) -> None:
         self._id, self._folder, self._resumed = run_id, folder, resumed
         self._state, self._patches = state, patches
+        self._best = best
         self._loops, self._loop = loops, loops.loop
 
     @property
@@ -189,7 +192,7 @@ class Run:
                 train_step(x, y)
         """
         self._require_elastic(elastic)
-        return self._loops.one_pass("batches", self._state.source_for(loader))
+        return self._loops.one_pass("batches", self._state.data.source_for(loader))
 
     def stream(self, loader: Iterable[T]) -> Iterator[T]:
         """An endless iterator over the loader's passes, whose position is saved and restored.
@@ -207,7 +210,7 @@ class Run:
         """
         if self._state.logical:
             raise InputError("run.stream has one position per process, so it cannot serve logical ranks.")
-        return self._state.streams.add(loader)
+        return self._state.data.streams.add(loader)
 
     def _require_elastic(self, elastic: bool) -> None:
         if elastic and not self._state.logical:
@@ -231,11 +234,14 @@ class Run:
         if logical and logical.current:
             return  # With logical ranks, only logical rank 0's values are logged.
         if in_iteration := self._loop.phase is Phase.ITERATION:
-            self._loop.observer.logged(values)
+            for observer in self._loop.observers:
+                observer.logged(values)
         # Until the restore is complete, the code that runs has run before, and its values are recorded.
-        if reporter.first and reporter.live:
+        if not reporter.live:
+            return
+        if reporter.first:
             reporter.metrics.add(self.step + in_iteration, checked)
-            self._state.best.logged(values)
+        self._best.logged(values)
 
     def save(self, *, wait: bool = False) -> None:
         """Ask for a checkpoint at the end of this iteration. Any one rank may.

@@ -9,12 +9,12 @@ from resumer.errors import ResumerError
 from resumer.ipc.status_page import Outcome, Slot
 from resumer.log import log
 from resumer.training.bare import BareAttempt
-from resumer.training.checkpointer.distributed import DistributedCheckpointer
-from resumer.training.iterators import OpenLoops
-from resumer.training.loop import Phase
+from resumer.training.loop.iterators import OpenLoops
+from resumer.training.loop.loop import Phase
+from resumer.training.save.checkpointer import Checkpointer
 
 
-def at_exit(loops: OpenLoops, checkpointer: DistributedCheckpointer, own_records: BareAttempt | None) -> None:
+def at_exit(loops: OpenLoops, checkpointer: Checkpointer, own_records: BareAttempt | None) -> None:
     """Make a final save that is still owed, and write the last records."""
     loop, reporter, workspace = loops.loop, checkpointer.reporter, checkpointer.saves.saver.workspace
     if os.getpid() != loops.pid or not workspace.run.path.exists():
@@ -29,9 +29,7 @@ def at_exit(loops: OpenLoops, checkpointer: DistributedCheckpointer, own_records
         reporter.page.fail(Outcome.RAISED, text)
     if loop.phase in (Phase.LEFT, Phase.DROPPED):
         checkpointer.abandon()
-    if checkpointer.has_stopped:
-        loop.phase = Phase.STOPPED
-    if ended_well and checkpointer.unsaved and loop.phase not in (Phase.OUTSIDE, Phase.STOPPED):
+    if ended_well and checkpointer.unsaved and loop.phase is not Phase.OUTSIDE and not loop.is_stopped:
         reporter.tell(
             f"step {loop.position.step} is not saved, since the loop neither ended nor was left by `break`."
         )
@@ -39,4 +37,4 @@ def at_exit(loops: OpenLoops, checkpointer: DistributedCheckpointer, own_records
     if reporter.first:
         workspace.leave()
     if own_records:
-        own_records.close(stopped=loop.phase is Phase.STOPPED, by_submitit=checkpointer.stop.submitits)
+        own_records.close(stopped=loop.is_stopped, by_submitit=checkpointer.stop.submitits)

@@ -19,9 +19,9 @@ import resumer
 from resumer.checkpoint import check
 from resumer.checkpoint.format.encode import State
 from resumer.checkpoint.reader import Checkpoint
-from resumer.training.checkpointer import garbage
-from resumer.training.checkpointer.loader import Loader
-from resumer.training.checkpointer.restore import Restore
+from resumer.cpython import garbage
+from resumer.training.restore.loader import Loader
+from resumer.training.restore.restorer import Restore
 
 folder, repeats = Path(sys.argv[1]), int(sys.argv[3])
 run = resumer.start(0, run_dir=folder / "run", every="never", keep=1)

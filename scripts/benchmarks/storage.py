@@ -21,9 +21,9 @@ import resumer
 from resumer.checkpoint.format import tensors
 from resumer.checkpoint.format.direct_io import PAGE, DirectWriter
 from resumer.checkpoint.reader import Checkpoint
-from resumer.training.checkpointer import select
-from resumer.training.checkpointer.loader import Loader
-from resumer.training.checkpointer.restore import Restore
+from resumer.training.restore import select
+from resumer.training.restore.loader import Loader
+from resumer.training.restore.restorer import Restore
 from resumer.training.state.changes.component import EPOCH
 
 folder, workload, repeats = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])

@@ -34,23 +34,19 @@ class Faults:
         """To show that the tests can fail."""
         from resumer.cpython import wrapping
         from resumer.patches import loader_workers, worker_seeds
-        from resumer.training.checkpointer import objects, restore
         from resumer.training.data import indexed
-        from resumer.training.state import adapters, gradients
+        from resumer.training.restore import objects
+        from resumer.training.state import adapters, gradients, process_random
         from resumer.training.state.changes import entries
 
         if mechanism == "random_state":
-            load = restore.Restore.load_ours
-
-            def load_and_reseed(self, live):
-                load(self, live)
-                self.state.give_own_stream(self.manifest.step)
-
-            restore.Restore.load_ours = load_and_reseed
+            process_random.ProcessRandom.restore = lambda self, saved: self.give_own_stream(
+                saved.manifest.step
+            )
         elif mechanism == "worker_seeds":
             indexed._worker_generators = dict
         elif mechanism == "gradients":
-            gradients.Gradients.set = lambda *_: None
+            gradients.Gradients.restore = lambda *_: None
         elif mechanism == "scheduler":
             adapters.Scheduler.restore = lambda *_: None
             entries.write = lambda *_: ([], [])

@@ -55,7 +55,8 @@ def test_a_container_with_its_own_process_ids_and_memory(project):
 STALLED = """
 import json, os, threading, time, resumer
 from resumer.rundir import layout
-from resumer.training import metrics, reporter
+from resumer.training.records import metrics
+from resumer.training.records import reporter
 run, over = resumer.start(), threading.Event()
 reporter.FLUSH_SECONDS = 0
 

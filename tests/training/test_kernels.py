@@ -10,7 +10,7 @@ from resumer.checkpoint.format import tensors
 from resumer.checkpoint.staging import Staging
 from resumer.checkpoint.writer import Changed, FilePlan, Piece
 from resumer.device.base import Device
-from resumer.training import kernels
+from resumer.training.checks import kernels
 from tests.support import idioms, snippets
 
 PUT = """

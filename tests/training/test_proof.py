@@ -3,7 +3,7 @@
 import pytest
 
 from resumer.reports.status import as_json
-from resumer.training.checkpointer import last_step
+from resumer.training.save import last_step
 from tests.support import idioms, toy
 
 TEXT = """
@@ -90,7 +90,7 @@ def test_a_stop_repeats_none_of_the_scripts_writes(tmp_path, write):
 
 
 def test_with_too_little_time_it_is_left_out(tmp_path):
-    hurried = "from resumer.training.checkpointer import last_step; last_step.LONGEST_SECONDS = 0"
+    hurried = "from resumer.training.save import last_step; last_step.LONGEST_SECONDS = 0"
     stopped = idioms.run(tmp_path, text(), stops=[6], SABOTAGE=hurried)
     assert "too little time" in stopped.logs[0]
     assert (proofs(stopped), stopped.status.exact) == ([None, None], None)

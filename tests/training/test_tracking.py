@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import resumer
-from resumer.training.metrics import Metrics
+from resumer.training.records.metrics import Metrics
 from tests.support import ranks, snippets, toy
 
 
@@ -202,8 +202,8 @@ def test_save_after_a_break_ends_the_loop_for_good(tmp_path):
 
 def test_save_after_the_loop_on_rank_0_alone_names_the_absent_ranks(tmp_path):
     result = snippets.run(tmp_path, """
-        from resumer.training.checkpointer import distributed
-        distributed.ARRIVE_SECONDS = 1
+        from resumer.training.save import checkpointer
+        checkpointer.ARRIVE_SECONDS = 1
         run = resumer.start(0)
         list(run.steps(1))
         if run.rank == 0: run.save()

@@ -12,11 +12,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from resumer.errors import InputError, Refused
-from resumer.training.checkpointer.base import Verdict
 from resumer.training.data.base import END, Source
-from resumer.training.iterators import OpenLoops
-from resumer.training.loop import Loop, Phase
-from resumer.training.observer import Observer
+from resumer.training.loop.checkpointing import Verdict
+from resumer.training.loop.iterators import OpenLoops
+from resumer.training.loop.loop import Loop, Phase
+from resumer.training.loop.observer import Observers
 
 
 class InMemory:
@@ -52,20 +52,14 @@ class InMemory:
         position, self.trace[:] = copy.deepcopy(self.disk.ends.get(loop, (None, self.trace)))
         return position
 
-    def before_fetch(self, position, source):
-        return True
-
     def after_fetch(self, position, batch):
         if batch is END or position.step < self.stop_after:
             return True
         self.save(position)
         return False
 
-    def begin_iteration(self, position):
+    def begin_iteration(self):
         self.stepped = False
-
-    def iteration_ended(self, position):
-        pass
 
     def leave_iteration(self):
         return self.stepped
@@ -75,6 +69,10 @@ class InMemory:
         return Verdict.MET
 
     def begin_epoch(self, may_have_passes): ...
+    def note_setup(self): ...
+    def loop_entered(self, position, resumed): ...
+    def align(self, position): ...
+    def before_fetch(self, position, source): ...
     def state_changed(self): ...
     def request(self, *, wait): ...
     def abandon(self): ...
@@ -86,7 +84,7 @@ class Letters(Source):
 
 def attempt(disk, stop_after=float("inf")):
     checkpointer = InMemory(disk, stop_after)
-    return OpenLoops(Loop(checkpointer, mock.Mock(), Observer())), checkpointer
+    return OpenLoops(Loop(checkpointer, checkpointer, mock.Mock(), Observers())), checkpointer
 
 
 @pytest.fixture

@@ -73,7 +73,8 @@ class Fetcher(_DataFetcher):
                 "a training_step that takes dataloader_iter fetches by itself, so resumer cannot follow it."
             )
         self.driver, self.progress = driver, fit_loop.epoch_loop.batch_progress
-        self.limit = min(fit_loop.max_batches, driver.loop.observer.epoch_batches or math.inf)
+        cuts = (each.epoch_batches or math.inf for each in driver.loop.observers)
+        self.limit = min(fit_loop.max_batches, *cuts)
         if self.limit < fit_loop.max_batches and fit_loop.trainer.val_check_batch:
             # `resumer verify` cuts epochs short. Callbacks such as EarlyStopping still need their validation.
             fit_loop.trainer.val_check_batch = min(fit_loop.trainer.val_check_batch, self.limit)

@@ -32,8 +32,13 @@ class SaveRequest(enum.IntFlag):
 
 
 _REQUESTS = 63
-_NOT_WAITING, _MID_ACCUMULATION, _ENDED, _GOING = 64, 128, 256, 512
-_BITS = range(10)
+_NOT_WAITING = 64
+_MID_ACCUMULATION = 128
+_ENDED = 256
+_GOING = 512
+_WITH_REASON = 1024
+_WITHOUT_REASON = 2048
+_BITS = range(12)
 
 
 class Vote:
@@ -45,6 +50,10 @@ class Vote:
         """What some rank has asked for, and the ranks have yet to do."""
         self.uneven = False
         """Some rank has run out of data while others go on. No votes are cast for the rest of the pass."""
+        self.all_take_part = False
+        """Whether every rank has had a reason for each extra vote so far. Then only those with one call for it."""
+        self._some_stay_out = False
+        self._has_voted = False
         self._ballot = torch.zeros(len(_BITS), dtype=torch.uint8, device="cpu")
         self._bits = self._ballot.numpy()
         self._wait: Callable[[], object] | None = None
@@ -58,25 +67,41 @@ class Vote:
         result = sum(value << bit for bit, value in enumerate(self._bits.tolist()))
         self.pending |= SaveRequest(result & _REQUESTS)
         self.uneven |= bool(result & _ENDED and result & _GOING)
+        if result & _WITH_REASON:
+            self._some_stay_out |= bool(result & _WITHOUT_REASON)
+            self.all_take_part = not self._some_stay_out
         return result
 
-    def ask_now(self, request: SaveRequest) -> None:
-        """An extra vote, for which every rank waits. What any has asked for is then `pending` on all."""
-        self.cast(request, ready=False)
-        self.collect()
+    def ask_now(self, request: SaveRequest, *, has_reason: bool) -> bool:
+        """An extra vote, for which this rank waits. What any has asked for is then `pending`.
+
+        Returns whether all ranks came. If not, the others have taken this for the boundary's one vote.
+        """
+        was_optional = self.all_take_part
+        if not self.uneven:
+            self._post(
+                int(request) | _NOT_WAITING | _GOING | (_WITH_REASON if has_reason else _WITHOUT_REASON)
+            )
+        self._has_voted = bool(self.collect() & _WITHOUT_REASON) and was_optional
+        return not self._has_voted
+
+    def _post(self, bits: int) -> None:
+        self._bits[:] = [bits >> bit & 1 for bit in _BITS]
+        self._wait = self.group.start_maximum(self._ballot)
 
     def cast(
         self, request: SaveRequest, *, ready: bool, mid_accumulation: bool = False, ended: bool = False
     ) -> SaveRequest:
         """Returns what all ranks do at this boundary. Only a rank that is `ready` to save waits."""
         self.collect()
-        if self.uneven:
+        has_voted = self._has_voted
+        self._has_voted = False
+        if self.uneven or has_voted:
             return SaveRequest.NONE
         ready = ready and not ended
         bits = int(request) | _NOT_WAITING * (not ready) | _MID_ACCUMULATION * mid_accumulation
         bits |= _ENDED if ended else _GOING
-        self._bits[:] = [bits >> bit & 1 for bit in _BITS]
-        self._wait = self.group.start_maximum(self._ballot)
+        self._post(bits | _WITHOUT_REASON)
         if not ready:
             return SaveRequest.NONE
         result = self.collect()

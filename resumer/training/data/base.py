@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from resumer.errors import Stopping
-from resumer.training.reporter import Reporter
+from resumer.training.records.reporter import Reporter
 
 END = object()
 

@@ -20,10 +20,13 @@ from resumer.rundir.findings import Found
 from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Settings
 from resumer.rundir.rollbacks import Fault, Result, Rollback, Rollbacks
-from resumer.training.checkpointer.capture import TrainingState
 from resumer.training.divergence import skipping
+from resumer.training.divergence.spikes import Spikes
 from resumer.training.divergence.weights import Weights
+from resumer.training.loop.observer import Observer
+from resumer.training.loop.position import LoopPosition
 from resumer.training.state import adapters
+from resumer.training.state.training_state import TrainingState
 
 SAMPLE_EVERY = 4
 _TELLS_NOTHING = "The kernels are not deterministic, so a replay tells nothing about the cause."
@@ -44,15 +47,14 @@ def can_restart() -> bool:
     return ENV_ATTEMPT in os.environ
 
 
-class Watch:
-    """For one rank, on the training thread."""
-
+class Watch(Observer):
     def __init__(self, state: TrainingState, run: RunDir, settings: Settings, first_step: int) -> None:
         self._state = state
         self._group = state.group
         self._reporter = state.reporter
         self._run = run
         self._settings = settings
+        self.spikes = Spikes(settings.spike_watch, settings.spike_factor, settings.spike_patience)
         self._is_on = settings.on_divergence != "ignore"
         self._record: Rollbacks = self._group.on_first(lambda: rollbacks.read(run))
         self._weights: Weights | None = None
@@ -70,13 +72,12 @@ class Watch:
 
     def _logged(self, record: dict[str, object]) -> None:
         if record["step"] not in self._record.skipped:
-            self._state.spikes.add(record)
+            self.spikes.add(record)
 
     def committed(self, step: int) -> None:
         self._saved_step = step
 
     def loop_entered(self) -> None:
-        """Ahead of the restore."""
         self._weights = Weights(self._state.tracked.parameters) if self._is_on else None
         whole = (
             ddp for ddp in self._state.gradients.wrappers if ddp.process_group.size() == self._group.size
@@ -84,16 +85,18 @@ class Watch:
         parameters = (each for ddp in whole for each in ddp._module_parameters)
         self._reduced = [each for each in parameters if each.requires_grad and not sharded.is_dtensor(each)]
 
-    def iteration_begins(self, step: int) -> None:
-        """`step` is the one that it completes."""
+    def iteration_begins(self, position: LoopPosition, batch: object) -> None:
         self._skipping.close()
-        if step in self._record.skipped:
+        if position.step + 1 in self._record.skipped:
             self._skipping.enter_context(
                 skipping.dropped(self._state.tracked.targets(adapters.Model).values())
             )
 
-    def iteration_ended(self, step: int) -> None:
+    def iteration_ended(self, position: LoopPosition) -> None:
+        step = position.step
         self._skipping.close()
+        if not self._reporter.live:  # It was the step for the proof.
+            return
         if self._state.gradients.stepped:
             self._updates.append(step)
         suspect = self._record.replaying
@@ -102,12 +105,9 @@ class Watch:
         if suspect and suspect.fault != Fault.REPLICAS:
             self.look(step)
         elif step % SAMPLE_EVERY == 0:
-            if self._state.spikes.name and self._reporter.live:
+            if self.spikes.name:
                 self._reporter.metrics.take_in(wait=False)
-            if (
-                not self._weights.last_sample_was_finite(step // SAMPLE_EVERY)
-                or self._state.spikes.is_confirmed
-            ):
+            if not self._weights.last_sample_was_finite(step // SAMPLE_EVERY) or self.spikes.is_confirmed:
                 self.look(step)
 
     @property
@@ -122,7 +122,7 @@ class Watch:
 
     def look(self, step: int) -> bool:
         """At everything that this rank has, as before a save. Returns whether that is healthy beyond doubt."""
-        spikes = self._state.spikes
+        spikes = self.spikes
         if self._weights is None or self._sign:
             return self._sign is None
         if spikes.name and self._reporter.first and self._reporter.live:

@@ -14,14 +14,15 @@ from resumer.checkpoint.format import sharded
 from resumer.checkpoint.format.encode import State
 from resumer.errors import InputError, Refused
 from resumer.patches.ddp import Wrappers
-from resumer.training.checkpointer.loader import Loader
 from resumer.training.coordination.group import Group
 from resumer.training.data.logical import LogicalRankSource
 from resumer.training.extensions import is_a
-from resumer.training.observer import Observer
+from resumer.training.loop.observer import Observers
+from resumer.training.records.reporter import Reporter
 from resumer.training.reduction import tree_sum
-from resumer.training.reporter import Reporter
+from resumer.training.restore.saved import SavedState
 from resumer.training.state import adapters, modules, randomness
+from resumer.training.state.component import Capture
 from resumer.training.state.registry import Registry
 
 LOGICAL = ".logical"
@@ -42,13 +43,21 @@ class Shares(tuple[Any, ...]):
 
 
 class LogicalRanks:
-    """The logical ranks that this process hosts."""
+    """The logical ranks that this process hosts. Implements `Component`."""
 
     def __init__(
-        self, count: int, group: Group, tracked: Registry, wrappers: Wrappers, reporter: Reporter
+        self,
+        count: int,
+        group: Group,
+        tracked: Registry,
+        wrappers: Wrappers,
+        reporter: Reporter,
+        observers: Observers,
     ) -> None:
         self.count, self.group, self.tracked = count, group, tracked
-        self.wrappers, self.reporter, self.observer = wrappers, reporter, Observer()
+        self.wrappers = wrappers
+        self.reporter = reporter
+        self._observers = observers
         self.hosted = plan.hosted(group.rank, group.size, count)
         self.current: int | None = None
         self._states: dict[int, dict[str, Any]] = {}
@@ -136,7 +145,8 @@ class LogicalRanks:
                     self._give(self._states[rank])
                 randomness.set_states(generators, self._states[rank]["random"])
                 self.current = rank
-                self.observer.share_begins(rank, batch)
+                for observer in self._observers:
+                    observer.share_begins(rank, batch)
                 yield batch
                 self._states[rank] = {**self._take(), "random": randomness.states(generators)}
                 tree.push(rank, 1, _take_gradients(parameters))
@@ -176,24 +186,23 @@ class LogicalRanks:
         if self.current is not None:
             raise InputError("the loop over the shares was left early, so their gradients were never summed.")
 
-    def capture(self) -> dict[int, State]:
+    def collect(self, capture: Capture) -> None:
         self._survey()
         self._refresh()
-        own = {rank: State() for rank in self.hosted}
-        for rank, state in own.items():
+        for rank, state in capture.own.items():
             state.add(LOGICAL, self._states[rank])
-        return own
 
-    def restore(self, loader: Loader, *, strict: bool) -> None:
+    def restore(self, saved: SavedState) -> None:
         self._survey()
-        if LOGICAL in loader.index.trees:
-            self._states = {rank: loader.small(LOGICAL, rank) for rank in self.hosted}
-            saved, now = self._states[self.hosted[0]]["objects"].keys(), self.tracked.per_rank.keys()
-            if saved != now and strict:
-                raise Refused(
-                    f"the checkpoint holds {sorted(saved)} per rank, but the script tracks {sorted(now)}."
-                )
-            self._give(self._states[self.hosted[0]])
+        if not saved.has(LOGICAL):
+            return
+        self._states = {rank: saved.loader.small(LOGICAL, rank) for rank in self.hosted}
+        first = self._states[self.hosted[0]]
+        then = sorted(first["objects"])
+        now = sorted(self.tracked.per_rank)
+        if then != now and "tracked" not in saved.allow_changes:
+            raise Refused(f"the checkpoint holds {then} per rank, but the script tracks {now}.")
+        self._give(first)
 
     def check_replicated(self, differing: Iterable[str]) -> None:
         if odd := [name for name in differing if name not in self._buffers and not name.startswith(".")]:

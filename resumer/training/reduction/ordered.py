@@ -19,7 +19,7 @@ from resumer.checkpoint.format import sharded
 from resumer.errors import InputError
 from resumer.patches import ddp as wrappers
 from resumer.training.coordination.group import Group
-from resumer.training.reporter import Reporter
+from resumer.training.records.reporter import Reporter
 from resumer.training.state.registry import Registry
 
 

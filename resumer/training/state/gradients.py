@@ -11,16 +11,20 @@ from typing import Any
 import torch
 
 from resumer.checkpoint.format import sharded, tensors
+from resumer.cpython import garbage
 from resumer.patches.ddp import hook_states, rebuild
 from resumer.training.extensions import is_a
+from resumer.training.restore.saved import SavedState
 from resumer.training.state import adapters, fsdp
+from resumer.training.state.component import Capture
 from resumer.training.state.registry import Registry
 
+GRADIENTS = ".gradients"
 SMALL_BYTES = 1024**2
 
 
 class Gradients:
-    """Tells gradients that an optimizer has used from those that are still pending.
+    """Implements `Component`. It tells gradients that an optimizer has used from those that are still pending.
 
     Used ones are left out of a checkpoint if they are large, and the script is seen to drop them after every step.
     """
@@ -70,7 +74,16 @@ class Gradients:
         """Whether FSDP2 holds gradients that it has not yet reduced. Those cannot be stored, so a save has to wait."""
         return any(map(fsdp.holds_gradients, self.tracked.targets(adapters.Model).values()))
 
-    def get(self) -> dict[str, Any]:
+    def collect(self, capture: Capture) -> None:
+        capture.common.add(GRADIENTS, self._get())
+        capture.has_stepped = self.stepped
+
+    @garbage.paused()
+    def restore(self, saved: SavedState) -> None:
+        if saved.has(GRADIENTS):
+            self._set(saved.loader.load(GRADIENTS, saved.live))
+
+    def _get(self) -> dict[str, Any]:
         # To an optimizer a zero gradient is not an absent one, so one that is not stored is still noted.
         present: dict[str, Any] = {
             name: p for name, p in self.tracked.parameters().items() if p.grad is not None
@@ -92,8 +105,7 @@ class Gradients:
             ],
         }
 
-    def set(self, saved: Mapping[str, Any]) -> None:
-        """Collective."""
+    def _set(self, saved: Mapping[str, Any]) -> None:
         parameters, views = self.tracked.parameters(), set(saved["views"])
         restored = {
             name: tensors.zeros_like(parameter) if grad is None else grad.to(parameter.device)

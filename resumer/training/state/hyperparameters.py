@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import warnings
 import weakref
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,9 +17,15 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from resumer.errors import Refused
+from resumer.training.loop.observer import Observer
+from resumer.training.records.reporter import Reporter
+from resumer.training.restore.saved import SavedState
 from resumer.training.state import adapters
-from resumer.training.state.registry import Registry
+from resumer.training.state.changes.component import Changes
+from resumer.training.state.component import Capture
 
+BUILT = ".built"
+IGNORED = ".ignored"
 Settings = dict[str, Any]
 _DERIVED = ("params", "param_names", "initial_lr", "base_lrs", "last_epoch")
 
@@ -37,15 +43,17 @@ class _Built:
     """The script's own, where the checkpoint's won."""
 
 
-class Hyperparameters:
-    """For one rank, on the training thread."""
+class Hyperparameters(Observer):
+    """Also implements `Component`. It is restored last."""
 
-    def __init__(self, tracked: Registry) -> None:
-        self._tracked = tracked
+    def __init__(self, changes: Changes, reporter: Reporter) -> None:
+        self._changes = changes
+        self._tracked = changes.tracked
+        self._reporter = reporter
         self._built: dict[str, _Built] = {}
 
-    def note(self, others: Iterable[Any]) -> None:
-        """On entering a loop. `others` has schedulers that may have no name."""
+    def loop_entered(self) -> None:
+        others = self._changes.of_class(LRScheduler).values()  # They may have no name.
         parts = self._tracked.parts()
         objects = (each for part in parts for each in (part.target, getattr(part.target, "scheduler", None)))
         schedulers = {id(each): each for each in (*objects, *others) if isinstance(each, LRScheduler)}
@@ -64,16 +72,35 @@ class Hyperparameters:
             ]
             self._built[name] = _Built(weakref.ref(optimizer), groups, own, _settings(groups, own))
 
-    def get(self) -> dict[str, Settings]:
-        return {name: built.settings for name, built in self._built.items()}
+    def collect(self, capture: Capture) -> None:
+        capture.common.add(BUILT, {name: built.settings for name, built in self._built.items()})
+        capture.common.add(
+            IGNORED, {name: each.ignored for name, each in self._built.items() if each.ignored}
+        )
 
-    def ignored(self) -> dict[str, Settings]:
-        return {name: built.ignored for name, built in self._built.items() if built.ignored}
+    def restore(self, saved: SavedState) -> None:
+        """A checkpoint of format 1 does not say how things were built, so it takes changed inputs too."""
+        origin = saved.loader.group.on_first(saved.run.identity).forked_from
+        if not saved.has(BUILT) and (saved.is_import or not saved.has_new_inputs):
+            return
+        allowed = "hyperparameters" in saved.allow_changes
+        # A fork takes the values that are new in it, and not those that its parent has ignored.
+        ignored = {} if allowed else saved.get(IGNORED) or {}
+        apply = allowed or (origin is not None and origin.changed)
+        for change, applied in self._settle(saved.get(BUILT), ignored, apply=apply).items():
+            if applied:
+                self._reporter.changed(
+                    f"{change}. The script's value holds from step {saved.manifest.step} on."
+                )
+            elif self._reporter.first:
+                self._reporter.warn(
+                    f"{change}. The checkpoint's value wins, unless allow_changes has hyperparameters."
+                )
 
-    def settle(
+    def _settle(
         self, saved: Mapping[str, Settings] | None, ignored: Mapping[str, Settings], *, apply: bool
     ) -> dict[str, bool]:
-        """After the restore. Returns each difference, and whether the script's value was applied.
+        """Returns each difference, and whether the script's value was applied.
 
         With no `saved`, the restored values stand in for it. Values in `ignored` are never applied.
         """

@@ -9,31 +9,33 @@ from __future__ import annotations
 import torch
 
 from resumer.device import cuda
-from resumer.training.reporter import Reporter
+from resumer.training.loop.observer import Observer
+from resumer.training.loop.position import LoopPosition
+from resumer.training.records.reporter import Reporter
 from resumer.training.state import adapters, randomness
 from resumer.training.state.registry import Registry
 
 _FIX = "Leave deterministic kernels and reseed on, or put nn.Dropout between RNNs of one layer."
 
 
-class RnnDropout:
-    """For one rank, on the training thread."""
-
+class RnnDropout(Observer):
     def __init__(self, tracked: Registry, reporter: Reporter, *, reseed: bool) -> None:
-        self._tracked, self._reporter, self._reseed = tracked, reporter, reseed
+        self._tracked = tracked
+        self._reporter = reporter
+        self._reseed = reseed
         self._generators: randomness.Generators = {}
 
-    def loop_entered(self, *, resuming: bool) -> None:
+    def loop_entered(self) -> None:
         models = self._tracked.targets(adapters.Model)
         found = [name for name, model in models.items() if any(map(cuda.has_hidden_dropout, model.modules()))]
         if found and self._reseed and torch.are_deterministic_algorithms_enabled():
             self._generators = {
                 k: v for k, v in self._tracked.process_generators.items() if k not in randomness.GLOBAL
             }
-        elif found and resuming:
+        elif found and not self._reporter.live:
             self._reporter.inexact(f"cuDNN's dropout state for the RNN in {found[0]} started anew. {_FIX}")
         elif found:
             self._reporter.warn(f"cuDNN's dropout state for the RNN in {found[0]} cannot be saved. {_FIX}")
 
-    def begin_iteration(self) -> None:
+    def iteration_begins(self, position: LoopPosition, batch: object) -> None:
         randomness.set_states(self._generators, randomness.states(self._generators))

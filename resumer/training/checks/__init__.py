@@ -1,0 +1,1 @@
+"""The observers whose findings decide whether a run is called exact."""

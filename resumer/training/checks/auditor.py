@@ -1,0 +1,68 @@
+"""Say early what would keep a resume from being exact, and compare the run's inputs after one."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from typing import Any
+
+from resumer.checkpoint.format.manifest import Manifest
+from resumer.cpython import frames
+from resumer.exactness.inputs import Inputs
+from resumer.patches import opened_files
+from resumer.training.loop.observer import Observer
+from resumer.training.state import adapters
+from resumer.training.state.component import Capture
+from resumer.training.state.training_state import TrainingState
+
+LAST_LOOK_SECONDS = 30.0
+STRAY_STEPS = 3
+"""So many optimizer steps in a row outside any iteration are training that resumer does not see."""
+
+
+class Auditor(Observer):
+    def __init__(self, state: TrainingState, inputs: Inputs, resumed_from: Manifest | None) -> None:
+        self.state = state
+        self.reporter = state.reporter
+        self._inputs = inputs
+        self._resumed_from = resumed_from
+        if self.reporter.first:
+            inputs.note_modules()
+        self._began: float | None = None
+        self._looks = 0
+        self._stray_steps: Counter[int] = Counter()
+
+    def saving(self, capture: Capture) -> None:
+        if self.reporter.first:
+            capture.notes["audit"] = {"inputs": self._inputs.get()}
+
+    def loop_entered(self) -> None:
+        if self._began is not None:
+            return
+        opened_files.watching = False
+        self._began = time.monotonic()
+        if manifest := self._resumed_from:
+            then = manifest.audit.get("inputs", {})
+            for change in self.state.group.on_first(lambda: self._inputs.changes(then)):
+                self.reporter.changed(f"{change} at step {manifest.step}.")
+
+    def at_boundary(self) -> None:
+        """Try a save without writing it: after the first optimizer step, and again half a minute in."""
+        self._stray_steps.clear()
+        if self._looks == 2:
+            return
+        is_late = time.monotonic() - (self._began or 0.0) > LAST_LOOK_SECONDS
+        if is_late or (self.state.gradients.steps and not self._looks):
+            self._looks = 1 + is_late
+            self.state.objects.rehearse()
+
+    def stray_step(self, optimizer: Any) -> None:
+        self._stray_steps[id(optimizer)] += 1
+        if self._stray_steps[id(optimizer)] != STRAY_STEPS:
+            return
+        if any(optimizer is each for each in self.state.tracked.targets(adapters.Optimizer).values()):
+            places = (frames.where(each.f_code.co_filename, each.f_lineno) for each in frames.script_frames())
+            self.reporter.warn(
+                f"an optimizer steps again and again at {next(places, '')}, in a loop that is not resumer's, so the "
+                "run can neither save nor stop there. Iterate the loader as `for batch in run.batches(loader)`."
+            )

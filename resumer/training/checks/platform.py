@@ -1,0 +1,104 @@
+"""What each rank computes on, and the bits that it gives. A requeued job lands on other nodes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+import torch
+import torch.distributed as dist
+import xxhash
+
+from resumer import device as devices
+from resumer.checkpoint.format.manifest import Manifest
+from resumer.device import cuda
+from resumer.training.coordination.group import Group
+from resumer.training.loop.observer import Observer
+from resumer.training.reduction.ordered import Ordered
+from resumer.training.state.component import Capture
+from resumer.training.state.training_state import TrainingState
+
+Platform = Mapping[str, Sequence[tuple[str, int]]]
+
+_SUM, _PRODUCT = "all-reduce", "matrix product"
+_SAME_NODES = "Keep the run on nodes of one kind, with slurm.constraint, and with the same software."
+_ORDERED = (
+    "Start runs with `reduction: ordered`, whose sums do not depend on the nodes. This run keeps the reduction "
+    "that it began with."
+)
+
+
+class PlatformCheck(Observer):
+    """It measures when the first loop is entered, since the script has set its precision switches by then."""
+
+    def __init__(self, state: TrainingState, ordered: Ordered, resumed_from: Manifest | None) -> None:
+        self._state = state
+        self._ordered = ordered
+        self._resumed_from = resumed_from
+        self._now: Platform | None = None
+
+    def loop_entered(self) -> None:
+        state = self._state
+        if self._now is not None:
+            return
+        is_ordered = bool(state.logical) or self._ordered.is_in_charge(state.tracked)
+        self._now = measure(state.group, with_all_reduce=not is_ordered)
+        if then := self._resumed_from:
+            for text in differences(then.platform, self._now):
+                state.reporter.inexact(f"at step {then.step}, {text}")
+
+    def saving(self, capture: Capture) -> None:
+        capture.notes["platform"] = self._now
+
+
+def measure(group: Group, *, with_all_reduce: bool) -> dict[str, list[tuple[str, int]]]:
+    """Collective. It draws no random number."""
+    used = sorted(cuda.in_use())
+    device = torch.device("cuda", used[0]) if used and group.device.index not in used else group.device
+    on_gpu, facts = device.type == "cuda", devices.of(device).describe()
+    # NCCL picks its algorithm by size, so on a GPU the sum has the size of DDP's buckets.
+    count, side = (25 * 1024**2 // 4, 1024) if on_gpu else (16 * 1024, 128)
+    with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        matrix = _numbers(side * side, 0).view(side, side).to(device)
+        facts[_PRODUCT] = _checksum(matrix @ matrix)
+        reachable = dist.is_initialized() and device.type in dist.get_backend_config()
+        if not group.maximum([not (with_all_reduce and reachable and group.size > 2)])[0]:
+            dist.all_reduce(total := _numbers(count, group.rank).to(device))
+            facts[_SUM] = _checksum(total)
+        else:
+            facts.pop("NCCL", None)
+    everyones = group.gather_any(facts)
+    return {
+        key: [
+            (value, len(list(run)))
+            for value, run in itertools.groupby(each.get(key, "") for each in everyones)
+        ]
+        for key in everyones[0]
+    }
+
+
+def differences(then: Platform, now: Platform) -> list[str]:
+    """A sentence for each, with its remedy. After a resize, only the kinds of value are compared."""
+    found = []
+    for key in (key for key in now if key in then):
+        old, new = ([value for value, count in runs[key] for _ in range(count)] for runs in (then, now))
+        if old == new or (len(old) != len(new) and (key == _SUM or set(old) == set(new))):
+            continue
+        rank = next((n for n, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), None)
+        was, is_now = (old[rank], new[rank]) if rank is not None else (old[-1], new[-1])
+        if key in (_SUM, _PRODUCT):
+            what = f"a fixed {key} gave other bits on rank {rank or 0}."
+        else:
+            what = f"the {key} of rank {rank or 0} changed from {was} to {is_now}."
+        found.append(f"{what} {_ORDERED if key in (_SUM, 'NCCL') else _SAME_NODES}")
+    return found
+
+
+def _numbers(count: int, seed: int) -> torch.Tensor:
+    """The same on every machine, and with all their digits in use, so that their sums round."""
+    words = torch.arange(seed * count, (seed + 1) * count, device="cpu") * 0x2545F4914F6CDD1D
+    return ((words ^ words >> 29) * 0x2545F4914F6CDD1D >> 33).to(torch.float32) / 2**30
+
+
+def _checksum(tensor: torch.Tensor) -> str:
+    return xxhash.xxh3_64_hexdigest(tensor.cpu().numpy().data)

@@ -1,0 +1,1 @@
+"""What a rank tells the outside: its log, progress, findings and metrics."""

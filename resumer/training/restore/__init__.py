@@ -1,0 +1,1 @@
+"""Choose a checkpoint, read it, and put its state back."""

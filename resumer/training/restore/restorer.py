@@ -1,0 +1,96 @@
+"""Bring a rank to where its checkpoint was made, step by step as the script comes to that place."""
+
+from __future__ import annotations
+
+from resumer.checkpoint import check
+from resumer.checkpoint.format import manifest as manifests
+from resumer.checkpoint.format.held import HeldFolder
+from resumer.checkpoint.reader import Checkpoint
+from resumer.errors import Damaged
+from resumer.ipc.status_page import Slot
+from resumer.training.data.base import Source
+from resumer.training.loop.position import LoopPosition
+from resumer.training.restore import select
+from resumer.training.restore.loader import Loader
+from resumer.training.restore.saved import SavedState
+from resumer.training.save.saver import Saver
+from resumer.training.state.changes.component import EPOCH, PASS
+from resumer.training.state.training_state import TrainingState
+
+
+class Restorer:
+    """Implements `checkpointing.Restoring`, which describes each method."""
+
+    def __init__(self, state: TrainingState, saver: Saver, saved: SavedState | None) -> None:
+        self._state = state
+        self._saver = saver
+        self._saved = saved
+        """None once it is restored."""
+        self._is_fresh = saved is None
+        self.first_step = saved.manifest.step if saved else 0
+        self.saved_position = saved.position() if saved else None
+        state.reporter.live = saved is None
+        state.reporter.page[Slot.RESTORING] = int(saved is not None)
+
+    def note_setup(self) -> None:
+        self._state.data.close()
+        self._state.objects.note_setup()
+
+    def enter(self, position: LoopPosition, saved: LoopPosition | None) -> None:
+        state = self._state
+        if self._is_fresh:
+            self._is_fresh = False
+            self._saver.note_frozen(state.tracked.capture(state.tracked.common.values()))
+            state.random.give_own_stream(position.step)
+        if self._saved is None:
+            return
+        state.objects.reset_numbers(self._saved)
+        if saved is None or saved.iteration is None:
+            self._complete(self._saved)
+        elif saved.epoch is not None:
+            state.objects.rewind(self._saved, EPOCH)
+
+    def begin_epoch(self, *, may_have_passes: bool) -> None:
+        self._state.data.close()
+        self._state.objects.note(EPOCH, wanted=may_have_passes)
+
+    def begin_pass(self, position: LoopPosition, source: Source) -> None:
+        state = self._state
+        state.data.open(source, position)
+        state.objects.note(PASS)
+        if self._saved is None:
+            state.data.begin()
+            return
+        state.data.require_same(self._saved)
+        if source.loader is not None or state.data.streams.living():
+            state.objects.rewind(self._saved, PASS)
+            state.objects.note(PASS)
+        self._complete(self._saved)
+
+    def _complete(self, saved: SavedState) -> None:
+        self._state.restore(saved)
+        self._saver.note_frozen(saved.live, saved.fingerprints)
+        self._saved = None
+        if isinstance(folder := saved.loader.checkpoint.folder, HeldFolder):
+            folder.close()  # Left to the garbage collector, it could stay as a third generation.
+        self._state.reporter.live = True
+        self._state.reporter.page[Slot.RESTORING] = 0
+
+    def restore_loop_end(self, loop: int) -> LoopPosition | None:
+        assert self._saved is not None
+        state = self._state
+        group = state.group
+        beat = state.reporter.page.beat
+        folder = self._saved.run.checkpoints / check.loop_end_name(loop)
+        try:
+            manifest = group.on_first(lambda: manifests.read(folder))
+        except Damaged:
+            return None
+        is_ours = manifest.run_id == self._saved.manifest.run_id
+        if not is_ours or group.gather_any(select.check_mine(folder, manifest, group, beat)):
+            return None
+        loader = Loader(Checkpoint(folder, manifest, beat), group)
+        ended = SavedState(loader, self._saved.run, state.reporter, ["tracked"])
+        self.note_setup()
+        state.restore(ended, is_earlier_loop=True)
+        return ended.position()

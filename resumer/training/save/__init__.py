@@ -1,0 +1,1 @@
+"""Decide with the other ranks when to save, and write the checkpoint."""

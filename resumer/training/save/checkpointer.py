@@ -1,0 +1,268 @@
+"""At each boundary: vote with the other ranks, and save and stop with them."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from resumer.checkpoint import check
+from resumer.errors import ResumerError
+from resumer.patches.stop_signals import StopFlag
+from resumer.rundir.enums import Tier
+from resumer.training.coordination.barrier import Barrier, Verdict
+from resumer.training.coordination.vote import SaveRequest, Vote
+from resumer.training.data.base import END, Source
+from resumer.training.divergence.watch import Watch
+from resumer.training.loop.observer import Observers
+from resumer.training.loop.position import LoopPosition
+from resumer.training.save.best import Best
+from resumer.training.save.last_step import LastStep
+from resumer.training.save.schedule import Saves
+from resumer.training.state.component import Capture
+
+ARRIVE_SECONDS = 120.0
+"""How long a rank that has left the loop by itself waits for the others."""
+
+_AT_ONCE = SaveRequest.SAVE | SaveRequest.NOW
+
+
+@dataclass
+class _Ballot:
+    """What a rank has prepared before the fetch, for the vote after it."""
+
+    request: SaveRequest = SaveRequest.NONE
+    mid_accumulation: bool = False
+    has_diverged: bool = False
+    capture: Capture | None = None
+
+
+class Checkpointer:
+    """Implements `checkpointing.Saving`, which describes each method."""
+
+    def __init__(
+        self,
+        saves: Saves,
+        stop: StopFlag,
+        watch: Watch,
+        best: Best,
+        observers: Observers,
+        poll: Callable[[], None],
+    ) -> None:
+        """`poll` is called on rank 0 about once a second."""
+        self.saves = saves
+        self.stop = stop
+        self.watch = watch
+        self.state = saves.state
+        self.group = saves.state.group
+        self.reporter = saves.state.reporter
+        self.last_step = LastStep(saves.settings, self.reporter, self.group)
+        self.asked = SaveRequest.NONE
+        self.unsaved = False
+        """Whether the state has changed since the run directory last had it."""
+        self._best = best
+        self._observers = observers
+        self._poll = poll
+        self._vote = Vote(self.group)
+        self._ends = Barrier(self.group, "ended")
+        self._meetings = 0
+        self._ballot = _Ballot()
+        self._owes_vote = False
+        self._is_first_loop = True
+        saves.saver.on_compared = watch.compare_replicas
+        saves.saver.on_committed = watch.committed
+        saves.saver.on_failure = best.save_failed
+
+    @property
+    def has_stopped(self) -> bool:
+        return self.last_step.under_way
+
+    @property
+    def script_saw_stop(self) -> bool:
+        return self.stop.seen_by_script or self.has_stopped
+
+    def loop_entered(self, position: LoopPosition, *, resumed: bool) -> None:
+        from_memory = self._is_first_loop and self.reporter.progress.tier == Tier.MEMORY
+        self.unsaved = from_memory or not resumed
+        if self._is_first_loop:
+            self._is_first_loop = False
+            self.saves.start_clocks(position.step, from_memory=from_memory)
+
+    def begin_iteration(self) -> None:
+        self.unsaved = True
+        self.state.gradients.stepped = False
+
+    def leave_iteration(self) -> bool:
+        if self.has_stopped:
+            self.last_step.must_end = True
+            return False
+        self._owes_vote = True
+        return self.state.gradients.stepped
+
+    def state_changed(self) -> None:
+        self.unsaved = True
+
+    def request(self, *, wait: bool) -> None:
+        if self.reporter.live:
+            self.asked |= _AT_ONCE | SaveRequest.WAIT if wait else _AT_ONCE
+
+    # Boundaries
+
+    def before_fetch(self, position: LoopPosition, source: Source) -> None:
+        if self.state.logical:
+            self.state.logical.require_played()
+        if self.has_stopped:
+            return
+        for observer in self._observers:
+            observer.at_boundary()
+        self._vote.collect()
+        self._best.ask(self._vote, position.step)
+        request = self._own_request(position.step)
+        wanted = SaveRequest.NONE if self._vote.uneven else request | self._vote.pending
+        is_healthy = bool(wanted) and self.watch.look(position.step)
+        if self.watch.has_diverged:
+            request |= SaveRequest.DIVERGED
+            wanted |= SaveRequest.DIVERGED
+        self.last_step.at_boundary(stopping=bool(wanted & SaveRequest.STOP))
+        if self.reporter.due():
+            self.reporter.flush()
+            self._poll()
+            self.saves.review(position.step)
+        self._ballot = ballot = _Ballot(request | self.saves.due_by_clock())
+        ballot.has_diverged = bool(wanted & SaveRequest.DIVERGED)
+        gradients = self.state.gradients
+        if not is_healthy or ballot.has_diverged or gradients.out_of_sight():
+            return
+        can_wait = self.saves.policy.can_wait(wanted, time.monotonic())
+        ballot.mid_accumulation = can_wait and gradients.accumulating()
+        if not ballot.mid_accumulation or wanted & SaveRequest.NOW:
+            is_routine = not wanted & ~(SaveRequest.SAVE | SaveRequest.MEMORY)
+            ballot.capture = self.state.capture(position, source, is_routine=is_routine)
+
+    def _own_request(self, step: int) -> SaveRequest:
+        self.stop.rearm()
+        request = self.asked | self.saves.due_by_step(step)
+        if self.watch.wants_save(step):
+            request |= _AT_ONCE | SaveRequest.WAIT
+        if self.stop.raised:
+            request |= SaveRequest.STOP
+        return request
+
+    def after_fetch(self, position: LoopPosition, batch: Any) -> bool:
+        if self.has_stopped:
+            if batch is END:
+                self.last_step.give_up()
+            return True
+        ballot = self._ballot
+        self._ballot = _Ballot()
+        self.state.data.check_next_batch(batch, position.step)
+        agreed = self._vote.cast(
+            ballot.request,
+            ready=ballot.capture is not None or ballot.has_diverged,
+            mid_accumulation=ballot.mid_accumulation,
+            ended=batch is END,
+        )
+        if agreed & SaveRequest.DIVERGED:
+            self._conclude_divergence(position)
+        if not agreed or not ballot.capture:
+            return True
+        self.state.data.note_next_batch(ballot.capture, batch)
+        if agreed & SaveRequest.STOP:
+            return self._stop(ballot.capture, agreed)
+        self._announce(ballot.capture, to_disk=agreed != SaveRequest.MEMORY)
+        if agreed == SaveRequest.MEMORY:
+            self.saves.save_to_memory(ballot.capture)
+        elif agreed & SaveRequest.WAIT:
+            self.saves.save_or_raise(ballot.capture)
+        else:
+            self.saves.save_periodic(ballot.capture)
+        return True
+
+    def _stop(self, capture: Capture, agreed: SaveRequest) -> bool:
+        """Returns whether training goes on, for the proof. If the save fails, the checkpoint before it serves."""
+        if self.unsaved or agreed & SaveRequest.NOW:
+            self._announce(capture, to_disk=True)
+            result = self.saves.save(capture, background=False)
+            if result and result.error is None and self.last_step.begins(capture.step):
+                return True
+        self.reporter.tell(f"stopped at step {capture.step}", "stopped", step=capture.step)
+        return False
+
+    def _announce(self, capture: Capture, *, to_disk: bool) -> None:
+        if to_disk:
+            self.unsaved = False
+            self.asked = SaveRequest.NONE
+        for observer in self._observers:
+            observer.saving(capture)
+
+    def _conclude_divergence(self, position: LoopPosition) -> None:
+        self.saves.settle()
+        self.watch.conclude(position.step)
+
+    # The end of a pass, and of a loop
+
+    def align(self, position: LoopPosition) -> None:
+        self._cast_last_vote()
+        self._vote.collect()
+        if self._vote.uneven:
+            self._vote.uneven = False
+            position.step = self.group.maximum([position.step])[0]
+            self.reporter.stepped(position.step)
+            self.reporter.warn(
+                "the ranks' data ends at different steps. Saves and stops wait while some have none left."
+            )
+
+    def _cast_last_vote(self) -> None:
+        if self._owes_vote:
+            self._owes_vote = False
+            self._vote.cast(SaveRequest.NONE, ready=False, ended=True)
+
+    def finish(self, position: LoopPosition, *, patient: bool, explicit: bool) -> Verdict:
+        if self.has_stopped:
+            self.last_step.give_up()
+        self.state.data.close()
+        self._cast_last_vote()
+        self.saves.saver.wait()  # Its thread needs the store, which a meeting holds.
+        verdict = self._meet(patient=patient, explicit=explicit)
+        if verdict is not Verdict.MET:
+            return verdict
+        self.align(position)
+        self.watch.look(position.step)
+        if self.group.maximum([self.watch.has_diverged])[0]:
+            self._conclude_divergence(position)
+        if self.group.maximum([self.unsaved or explicit or bool(self.asked)])[0]:
+            capture = self.state.capture(position, None)
+            self._announce(capture, to_disk=False)  # Until the commit, the state counts as unsaved.
+            self.saves.save_or_raise(capture)
+        self.saves.settle()
+        self.unsaved = False
+        self.asked = SaveRequest.NONE
+        self._vote.pending &= SaveRequest.STOP
+        self._best.loop_ended(position.step)
+        return verdict
+
+    def _meet(self, *, patient: bool, explicit: bool) -> Verdict:
+        deadline = time.monotonic() + self.group.patience
+        while True:
+            self._meetings += 1
+            verdict = self._ends.meet(self._meetings, self.group.patience if patient else ARRIVE_SECONDS)
+            if verdict is Verdict.LATE and (explicit or time.monotonic() > deadline):
+                doing = "call run.save(), which after the loop all ranks must" if explicit else "end the loop"
+                self._ends.require_all(self._meetings, doing)
+            elif verdict is not Verdict.LATE or not patient:
+                return verdict
+
+    def keep_loop_end(self, loop: int) -> None:
+        try:
+            if self.group.rank == 0:
+                self.saves.saver.keep(check.loop_end_name(loop))
+        except (OSError, ResumerError) as error:
+            self.reporter.warn(f"the state at the end of loop {loop + 1} could not be kept: {error}")
+
+    def abandon(self) -> None:
+        self._meetings += 1
+        try:
+            self._ends.decide(self._meetings, Verdict.ABANDONED)
+        except RuntimeError:  # The store has gone, and with it whoever could wait.
+            return

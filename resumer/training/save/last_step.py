@@ -1,0 +1,132 @@
+"""After the commit of a stop, train on up to the next optimizer step, for the resume to compare with.
+
+That step must leave no trace, since the resume makes it again. It ends inside the optimizer's `step`, and is given
+up before its first write to a file. A rank that gives up takes the others with it: they may be waiting for it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import io
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+from resumer.ipc.status_page import STOPPED_STATUS, Outcome, Slot
+from resumer.patches import first_write
+from resumer.rundir.records import Settings
+from resumer.training.coordination.group import Group
+from resumer.training.records.reporter import Reporter
+
+LONGEST_SECONDS = 120.0
+"""The most that a stop may take with it, however long the scheduler would wait."""
+
+SHARE_OF_GRACE = 0.75
+_POLL_SECONDS = 0.1
+_PATIENCE_SECONDS = 1.0
+"""How long a rank has to come out by itself once the step is given up."""
+_MEETING_SECONDS = 10.0
+_GIVEN_UP, _ENDED = "last step/given up", "last step/ended"
+
+
+def seconds_allowed(grace: float | None) -> float:
+    return LONGEST_SECONDS if grace is None else min(LONGEST_SECONDS, SHARE_OF_GRACE * grace)
+
+
+def fits(elapsed: float, iteration_seconds: float, grace: float | None) -> bool:
+    """Whether there is time for one more iteration. The stop may have come as long ago as the last one began."""
+    return elapsed + 2 * iteration_seconds < seconds_allowed(grace)
+
+
+class LastStep:
+    """On every rank, on the training thread."""
+
+    def __init__(self, settings: Settings, reporter: Reporter, group: Group) -> None:
+        self._settings = settings
+        self._reporter = reporter
+        self._group = group
+        self._boundary_at: float | None = None
+        self._iteration_seconds = 0.0
+        self._stop_seen_at: float | None = None
+        self._saved_step: int | None = None
+        self._unwatch: Callable[[], object] = bool
+        self._ending = threading.Lock()
+        self.must_end = False
+        """The script is to be stopped at its next call."""
+
+    @property
+    def under_way(self) -> bool:
+        return self._saved_step is not None
+
+    def at_boundary(self, *, stopping: bool) -> None:
+        now = time.monotonic()
+        if self._stop_seen_at is None:
+            self._iteration_seconds, self._boundary_at = now - (self._boundary_at or now), now
+            self._stop_seen_at = now if stopping else None
+
+    def begins(self, step: int) -> bool:
+        """Collective, after the commit of a stop. Returns whether training goes on."""
+        if not self._settings.prove:
+            return False
+        elapsed, grace = time.monotonic() - (self._stop_seen_at or time.monotonic()), self._settings.grace
+        if self._group.maximum([not fits(elapsed, self._iteration_seconds, grace)])[0]:
+            self._reporter.tell("there is too little time left to train one step more for the proof")
+            return False
+        self._saved_step = step
+        self._reporter.flush(wait=True)
+        self._reporter.live = False
+        deadline = time.monotonic() + seconds_allowed(grace) - elapsed - self._iteration_seconds
+        threading.Thread(target=self._watch, args=(deadline,), name="resumer-last-step", daemon=True).start()
+        self._unwatch = first_write.install(self.give_up, lambda: self.give_up() if self.must_end else None)
+        return True
+
+    def end(self) -> NoReturn:
+        """This rank's step is made."""
+        self._leave(given_up=False)
+
+    def give_up(self) -> NoReturn:
+        self._leave(given_up=True)
+
+    def _leave(self, *, given_up: bool) -> NoReturn:
+        self._unwatch()
+        self.must_end = True
+        if self._ending.acquire(blocking=False):
+            self._conclude(given_up=given_up)
+        raise SystemExit(STOPPED_STATUS)
+
+    def _conclude(self, *, given_up: bool) -> None:
+        step, store = self._saved_step or 0, self._group.store
+        self._reporter.stepped(step)
+        if given_up:
+            self._reporter.tell(
+                "the step for the proof was given up, since it would have left a trace or taken too long"
+            )
+        self._reporter.tell(f"stopped at step {step}", "stopped", step=step)
+        self._reporter.flush(wait=True)
+        with contextlib.suppress(RuntimeError):  # The store has gone, and with it whoever could wait.
+            if given_up:
+                store.set(_GIVEN_UP, "")
+            store.add(_ENDED, 1)
+            deadline = time.monotonic() + _MEETING_SECONDS
+            # A rank that is still in a collective would take this one's exit for a crash.
+            while store.add(_ENDED, 0) < self._group.size and time.monotonic() < deadline:
+                time.sleep(_POLL_SECONDS / 10)
+
+    def _watch(self, deadline: float) -> None:
+        """On a thread of its own. It ends a process whose training thread waits for a rank that has given up."""
+        with contextlib.suppress(RuntimeError):
+            while not (self.must_end or time.monotonic() > deadline or self._group.store.check([_GIVEN_UP])):
+                time.sleep(_POLL_SECONDS)
+        self.must_end = True
+        time.sleep(_PATIENCE_SECONDS)
+        if self._ending.acquire(blocking=False):
+            for each in gc.get_objects():
+                if type(each) in (io.TextIOWrapper, io.BufferedWriter):
+                    with contextlib.suppress(OSError, ValueError):
+                        each.flush()
+            self._reporter.page[Slot.OUTCOME] = Outcome.STOPPED
+            self._conclude(given_up=True)
+            os._exit(STOPPED_STATUS)

@@ -1,0 +1,55 @@
+"""The global random generators of a process, and the stream that each rank gets when the loop begins."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from resumer.training.coordination.group import Group
+from resumer.training.records.reporter import Reporter
+from resumer.training.restore.saved import SavedState
+from resumer.training.state import randomness
+from resumer.training.state.component import Capture
+from resumer.training.state.registry import Registry
+
+RANDOM = ".random"
+
+
+class ProcessRandom:
+    """Implements `Component`."""
+
+    def __init__(
+        self, tracked: Registry, group: Group, reporter: Reporter, started_with: Mapping[str, Any]
+    ) -> None:
+        self.tracked = tracked
+        self.reseed: bool = started_with["reseed"]
+        self._group = group
+        self._reporter = reporter
+        self._is_logical = bool(started_with["logical_ranks"])
+
+    def stream_rank(self) -> int:
+        return self._group.rank
+
+    def give_own_stream(self, step: int) -> None:
+        """Seed this rank apart from the others. With logical ranks, every process gets the same stream."""
+        if self.reseed:
+            rank = None if self._is_logical else self.stream_rank()
+            seed = randomness.derive(torch.initial_seed(), rank, step)
+            randomness.seed_each(self.tracked.process_generators, seed)
+
+    def collect(self, capture: Capture) -> None:
+        capture.of_process.add(RANDOM, randomness.states(self.tracked.process_generators))
+
+    def restore(self, saved: SavedState) -> None:
+        step = saved.manifest.step
+        is_new_rank = saved.loader.resized and self._group.rank != saved.loader.home
+        if is_new_rank or not saved.has(RANDOM):
+            self.give_own_stream(step)
+            return
+        for name in self.tracked.of_process.set(saved.get(RANDOM)):
+            self._reporter.unrestored(
+                f"the checkpoint of step {step} lacks the random generator of {name}, which the "
+                "script uses. Set gpus_per_node in the job, and use run.device."
+            )

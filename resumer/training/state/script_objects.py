@@ -1,0 +1,179 @@
+"""The script's own objects: those that have a name, and all that the loop has changed."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from resumer.checkpoint import plan
+from resumer.checkpoint.format.columns import OBJECTS
+from resumer.checkpoint.format.encode import State
+from resumer.checkpoint.interop.load import LAYOUT
+from resumer.cpython import garbage
+from resumer.errors import InputError, Refused
+from resumer.rundir.findings import Found
+from resumer.training.coordination.group import Group
+from resumer.training.data.component import Data
+from resumer.training.records.reporter import Reporter
+from resumer.training.restore.objects import Objects
+from resumer.training.restore.saved import SavedState
+from resumer.training.state import adapters, variables
+from resumer.training.state.changes import scopes
+from resumer.training.state.changes.baseline import name_of_slot
+from resumer.training.state.changes.component import NUMBERS, SETUP, Changes
+from resumer.training.state.component import Capture
+
+MAX_COPIED_BYTES = 128 * 1024**2
+
+
+class ScriptObjects:
+    """Implements `Component`."""
+
+    def __init__(self, changes: Changes, data: Data, group: Group, reporter: Reporter) -> None:
+        self._changes = changes
+        self._tracked = changes.tracked
+        self._data = data
+        self._group = group
+        self._reporter = reporter
+        self._restoring: Objects | None = None
+        changes.stages = data.stages
+
+    @contextlib.contextmanager
+    def _looking(self) -> Iterator[None]:
+        """The walk meets arbitrary objects, which other threads may be changing. It must never end the run."""
+        try:
+            with garbage.paused():
+                yield
+        except InputError:
+            raise
+        except Exception as error:
+            text = f"the script's variables could not be looked at ({type(error).__name__}: {error})."
+            self._reporter.found(Found.UNCHECKED, text, "variables")
+
+    def note_setup(self) -> None:
+        with self._looking():
+            self._changes.enter()
+
+    def note(self, moment: str, *, wanted: bool = True) -> None:
+        """At the start of an EPOCH or a PASS."""
+        self._changes.forget(moment)
+        if wanted:
+            with self._looking():
+                self._changes.note(moment)
+
+    # Saving
+
+    def collect(self, capture: Capture) -> None:
+        source = capture.source
+        found = self._find(at_end=source is None, hash_all=not capture.is_routine)
+        if source and source.loader is not None:
+            _copy_what_a_fetch_may_change(found)
+        found.trees |= capture.common.trees
+        found.tensors |= capture.common.tensors
+        capture.common = found
+        if capture.is_routine:
+            capture.changed_late = self._changes.changed_late()
+        capture.common.add(LAYOUT, self._tracked.layout())
+
+    def rehearse(self) -> None:
+        """Report now what a save could not store."""
+        self._find(at_end=False, hash_all=True)
+
+    def _find(self, *, at_end: bool, hash_all: bool) -> State:
+        with self._looking():
+            state = State()
+            for each in self._changes.capture(state, at_end=at_end, hash_all=hash_all):
+                self._reporter.found(each.kind, each.text, each.name)
+            return state
+        return self._tracked.capture(self._changes.named().values())
+
+    # Restoring
+
+    def reset_numbers(self, saved: SavedState) -> None:
+        """Undo what loading a checkpoint of the script's own did to its set-up."""
+        if saved.is_set_up_anew:
+            return
+        if names := self._changes.put_numbers(saved.get(NUMBERS) or ()):
+            self._reporter.tell(
+                f"{', '.join(names)}: set back to what the run began with, ahead of the restore"
+            )
+            self.note_setup()
+
+    def rewind(self, saved: SavedState, moment: str | None) -> Objects:
+        """Collective. The objects as they were at the start of the saved EPOCH or PASS, or else at the save."""
+        objects = self._restoring = self._restoring or Objects(saved, self._changes, self._reporter)
+        saved.live, saved.fingerprints = objects.put(moment)
+        return objects
+
+    def restore(self, saved: SavedState) -> None:
+        objects = self.rewind(saved, None)
+        self._restoring = None
+        self._data.keep_iterators()
+        self._group.together(lambda: self._require_same_names(saved))
+        step = saved.manifest.step
+        if not saved.has(OBJECTS) and not saved.is_import:
+            text = f"the checkpoint of step {step} holds only the objects that the script tracked."
+            self._reporter.found(Found.UNCHECKED, text)
+        elif saved.manifest.elastic and not saved.has_same_processes:
+            self._compare_processes(saved)
+        elif saved.has(SETUP) and not saved.is_set_up_anew:
+            self._compare_setup(saved, objects)
+
+    def _compare_setup(self, saved: SavedState, objects: Objects) -> None:
+        """What the loop has not changed is not restored, so the set-up has to have built it as before."""
+        then = saved.get(SETUP)
+        now = self._changes.setup.digests(objects.overwritten)
+        for name in sorted(then.keys() & now.keys()):
+            if then[name] != now[name] and not scopes.covers(self._tracked.variables.names, name):
+                self._reporter.found(
+                    Found.UNRESTORED,
+                    f"{name} is set up otherwise than before step {saved.manifest.step}. "
+                    "Make it the same in every attempt, for example with a seed.",
+                    name,
+                )
+
+    def _compare_processes(self, saved: SavedState) -> None:
+        ranks = (0, *plan.hosted(self._group.rank, self._group.size, saved.manifest.world_size))
+        with saved.loader.reading():
+            tables = [saved.loader.checkpoint.own(rank).trees.get(OBJECTS, {"entries": []}) for rank in ranks]
+        first, *mine = (
+            {(name_of_slot(each["path"], each["slot"]), each["digest"]) for each in table["entries"]}
+            for table in tables
+        )
+        for name in sorted({name for each in mine for name, _ in each ^ first}):
+            self._reporter.found(
+                Found.UNRESTORED,
+                f"{name} differed between the processes at step {saved.manifest.step}, and their number has "
+                "changed. Use run.track_per_rank, or run.ignore if it is only logged.",
+                name,
+            )
+
+    def _require_same_names(self, saved: SavedState) -> None:
+        """A name that resumer gave may be new: the checkpoint has that object in its table, or not at all."""
+        then = {name for name in saved.loader.index.trees if not name.startswith(".")}
+        now = set(self._changes.named())
+        optional = {variables.NAME} if saved.has(OBJECTS) else set()
+        unused = then - now - optional
+        fresh = now - then - self._tracked.automatic - {variables.NAME}
+        if not unused and not fresh and (then or not saved.is_import):
+            return
+        # An import brings what it can, but one that matches nothing would be a silent start from zero.
+        has_model = then & self._tracked.targets(adapters.Model).keys()
+        if "tracked" not in saved.allow_changes and not (saved.is_import and has_model):
+            raise Refused(
+                f"the checkpoint holds {', '.join(sorted(then))}, but the script tracks "
+                f"{', '.join(sorted(now)) or 'nothing'}.\n"
+                "Give the same names with run.track, accept it with `allow_changes: [tracked]`, or pass --fresh."
+            )
+        lacking = ", ".join(sorted(now - then)) or "nothing"
+        left = ", ".join(sorted(unused)) or "nothing"
+        self._reporter.warn(f"tracked, but not in the checkpoint: {lacking}. In it, but not tracked: {left}.")
+
+
+def _copy_what_a_fetch_may_change(state: State) -> None:
+    """A dataset may count its samples in a tensor."""
+    room = MAX_COPIED_BYTES
+    for name, tensor in state.tensors.items():
+        if name not in state.optimizer_owned and tensor.nbytes <= room:
+            state.tensors[name] = tensor.clone()
+            room -= tensor.nbytes
