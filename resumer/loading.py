@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from pathlib import Path
 from typing import Any, Literal
 
 from resumer.checkpoint.interop.load import find, read
+from resumer.checkpoint.reader import Checkpoint
 from resumer.mirror import pull
-from resumer.mirror.bucket import is_url
+from resumer.mirror.bucket import Bucket, is_url
 
 
 def load(
@@ -32,5 +34,5 @@ def load(
     """
     if not is_url(path):
         return read(find(Path(path), step), rank)
-    with pull.borrowed(str(path), step, with_tensors=True) as run:
-        return read(find(run.path), rank)
+    with contextlib.closing(pull.choose(Bucket(str(path).rstrip("/")), step)) as folder:
+        return read(Checkpoint(folder, folder.manifest()), rank)

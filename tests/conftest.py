@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("tests.support")
 
+from tests.support import s3  # noqa: E402
 from tests.support.project import LAB, ROOT, Project, wait_for  # noqa: E402
 
 settings.register_profile(
@@ -98,3 +99,21 @@ def current_lab(second_lab):
     wait_until_idle(project)
     yield project
     project.close()
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    if not s3.PROGRAM:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(
+            "minio is not installed; scripts/test installs it"
+        )
+    server = s3.Server(tmp_path_factory.mktemp("s3") / "data")
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def url(server, monkeypatch, tmp_path):
+    for name, value in server.env.items():
+        monkeypatch.setenv(name, value)
+    return f"s3://bucket/{tmp_path.name}"

@@ -7,12 +7,11 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
 from resumer.checkpoint.format import manifest as manifests
-from resumer.checkpoint.format.held import Folder
+from resumer.checkpoint.format.folder import DiskFolder, Folder
 from resumer.checkpoint.format.manifest import FileEntry, Manifest
 from resumer.checkpoint.format.rankfile import BLOCK, Block, RankFile, adjacent, over
 from resumer.errors import Damaged
@@ -29,21 +28,7 @@ def folder_name(step: int) -> str:
     return f"step-{step:09}"
 
 
-@dataclass(frozen=True, order=True)
-class Candidate:
-    """A checkpoint's folder, not yet checked."""
-
-    step: int
-    path: Path
-
-    def manifest(self) -> Manifest:
-        manifest = manifests.read(self.path)
-        if manifest.step != self.step:
-            raise Damaged(f"{manifests.NAME} is misplaced: it is of step {manifest.step}")
-        return manifest
-
-
-def candidates(checkpoints: Path) -> list[Candidate]:
+def candidates(checkpoints: Path) -> list[DiskFolder]:
     """Newest first. A replacement of a step comes before what it replaces."""
     if checkpoints.is_symlink():
         raise Damaged(f"{checkpoints} is a link. To keep checkpoints elsewhere, set run_dir.")
@@ -52,8 +37,9 @@ def candidates(checkpoints: Path) -> list[Candidate]:
     except FileNotFoundError:
         return []
     matches = (re.fullmatch(rf"step-([0-9]{{9,18}})({re.escape(REPLACEMENT)})?", name) for name in names)
-    found = (Candidate(int(match[1]), checkpoints / match[0]) for match in matches if match)
-    return sorted((candidate for candidate in found if is_ours(candidate.path)), reverse=True)
+    found = (DiskFolder(checkpoints / match[0], int(match[1])) for match in matches if match)
+    ours = (each for each in found if is_ours(each.path))
+    return sorted(ours, key=lambda each: (each.step, each.path), reverse=True)
 
 
 def is_ours(folder: Path) -> bool:

@@ -13,7 +13,7 @@ import torch
 from resumer.checkpoint import check
 from resumer.checkpoint.format import tensors
 from resumer.checkpoint.format.decode import dtype_named
-from resumer.checkpoint.format.held import Folder
+from resumer.checkpoint.format.folder import Folder
 from resumer.checkpoint.format.manifest import Manifest, file_name
 from resumer.checkpoint.format.rankfile import BLOCK, INDEX, Block, RankFile, adjacent, over
 from resumer.checkpoint.writer import MAX_INFLATION, OWN

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from resumer.checkpoint import check
-from resumer.checkpoint.commit import AttemptWorkspace
+from resumer.checkpoint.format.folder import DiskFolder
 from resumer.checkpoint.format.manifest import Manifest
+from resumer.checkpoint.stores.directory import DirectoryStore
 from resumer.errors import Damaged, InputError
 from resumer.log import log
 from resumer.rundir import evaluations
@@ -69,8 +70,13 @@ def manifests_of(run: RunDir) -> dict[int, Manifest]:
     found = {}
     for candidate in reversed(check.candidates(run.checkpoints)):
         with contextlib.suppress(Damaged):
-            found[candidate.step] = with_results(_with_rules(candidate.manifest(), run), run)
+            found[candidate.step] = completed(candidate.manifest(), run)
     return found
+
+
+def completed(manifest: Manifest, run: RunDir) -> Manifest:
+    """With all that retention goes by."""
+    return with_results(_with_rules(manifest, run), run)
 
 
 def with_results(manifest: Manifest, run: RunDir) -> Manifest:
@@ -112,7 +118,7 @@ def rules_now(run: RunDir) -> Settings:
     return launch.settings if launch else Settings()
 
 
-def choose(run: RunDir, step: int | str | None) -> check.Candidate:
+def choose(run: RunDir, step: int | str | None) -> DiskFolder:
     """The checkpoint that a user means: by its step, "best", or None for the newest."""
     if step == "best":
         if (best := best_of(run)) is None:
@@ -133,14 +139,14 @@ class Pruner:
     """Removes this run's checkpoints that are no longer wanted, and nothing else."""
 
     def __init__(
-        self, workspace: AttemptWorkspace, settings: Settings, warn: Callable[[str], None] = log.warning
+        self, workspace: DirectoryStore, settings: Settings, warn: Callable[[str], None] = log.warning
     ) -> None:
         self.workspace, self.settings, self.warn = workspace, settings, warn
         self._known: dict[int, Manifest] = {}
 
     def prune(self, newest: int) -> None:
         """Call only after `newest` has been committed, so that a good checkpoint always remains."""
-        found = check.candidates(self.workspace.run.checkpoints)
+        found = self.workspace.list()
         self._known.pop(newest, None)
         self._known = {each.step: self._known.get(each.step) or self._read(each) for each in found}
         run_id = self._known[newest].run_id if newest in self._known else ""
@@ -164,9 +170,9 @@ class Pruner:
                     "Keep your own files in folders of your own."
                 )
             else:
-                self.workspace.remove(candidate.path)
+                self.workspace.delete(candidate)
 
-    def _read(self, candidate: check.Candidate) -> Manifest:
+    def _read(self, candidate: DiskFolder) -> Manifest:
         """Less its large parts. A damaged one belongs to no run, and does not count as finite."""
         with contextlib.suppress(Damaged):
             return replace(_with_rules(candidate.manifest(), self.workspace.run), files=[], audit={})

@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import json
-import os
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
 import xxhash
 
-from resumer.checkpoint import check, plan
+from resumer.checkpoint import plan
 from resumer.checkpoint.format import rankfile, tensors
 from resumer.checkpoint.format.encode import State
-from resumer.checkpoint.format.held import Folder, HeldFile, HeldFolder
+from resumer.checkpoint.format.folder import Folder
 from resumer.checkpoint.format.manifest import FORMAT, FileEntry, file_name
-from resumer.checkpoint.format.rankfile import BLOCK, INDEX, Entry, RankFile
-from resumer.errors import Damaged
+from resumer.checkpoint.format.rankfile import BLOCK, INDEX, Entry
+from resumer.checkpoint.stores.base import LocalDraft
 
 OWN = "@"
 """Starts the name of each entry that is one rank's own."""
@@ -103,12 +101,17 @@ class Part:
         return Part(self.shared, known, own, self.world_size)
 
     def write(
-        self, draft: Folder, step: int, previous: Previous | None, background: bool, beat: Callable[[], None]
+        self,
+        draft: LocalDraft,
+        step: int,
+        previous: Previous | None,
+        background: bool,
+        beat: Callable[[], None],
     ) -> list[FileEntry]:
         return [self._write(file, draft, step, previous, background, beat) for file in self.files]
 
     def _write(
-        self, file: FilePlan, draft: Folder, step: int, previous: Previous | None, background: bool,
+        self, file: FilePlan, draft: LocalDraft, step: int, previous: Previous | None, background: bool,
         beat: Callable[[], None],
     ) -> FileEntry:  # fmt: skip
         name, content = file_name(file.rank, file.frozen), None
@@ -119,7 +122,12 @@ class Part:
             ]
             content = xxhash.xxh3_128_hexdigest(json.dumps(facts).encode())
             old = previous.files.get(name) if previous else None
-            if previous and old and old.content == content and _link(previous.folder, draft, old, background):
+            if (
+                previous
+                and old
+                and old.content == content
+                and draft.link(previous.folder, old, thorough=background)
+            ):
                 return old
         # Frozen tensors are written from live memory even in the background, so they are checked as they go.
         read = _watched if background else _live
@@ -130,8 +138,7 @@ class Part:
                 Entry(INDEX, "U8", [len(index)], len(index), rankfile.blocks_of(memoryview(index)))
             )
         metadata = {"resumer": str(FORMAT), "step": str(step), "rank": str(file.rank)}
-        target = draft / name if isinstance(draft, Path) else draft.files.setdefault(name, HeldFile.new())
-        size, checksum = rankfile.write(target, metadata, entries, beat, file.copy)
+        size, checksum = rankfile.write(draft.place_for(name), metadata, entries, beat, file.copy)
         return FileEntry(name, file.rank, size, checksum, content)
 
     def _index(self, rank: int, own: State) -> bytes:
@@ -182,19 +189,3 @@ def _watched(piece: Piece) -> Iterable[memoryview]:
         yield block
     if sums is None and tensors.fingerprint_all({"": piece.tensor})[""] != piece.fingerprint:
         raise Changed(piece.entry)
-
-
-def _link(source: Folder, draft: Folder, entry: FileEntry, thorough: bool) -> bool:
-    """Linked checkpoints share the file's fate, so it is read again first whenever there is time."""
-    if isinstance(source, HeldFolder) and isinstance(draft, HeldFolder):
-        draft.files[entry.name] = source.files[entry.name]
-        return True
-    assert isinstance(source, Path) and isinstance(draft, Path)
-    try:
-        file = RankFile(source, entry)
-        if thorough:
-            check.check_blocks(file, file.all_blocks())
-        os.link(source / entry.name, draft / entry.name)
-    except (OSError, Damaged):
-        return False
-    return True

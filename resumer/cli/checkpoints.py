@@ -28,7 +28,9 @@ def main(arguments: Namespace) -> int:
         try:
             manifest = candidate.manifest()
             row |= {"world_size": manifest.world_size, "bytes": manifest.size, "time": manifest.created}
-            (check.check_bytes if arguments.check else check.check_sizes)(candidate.path, manifest.files)
+            check.check_sizes(candidate.path, manifest.files)
+            if arguments.check:
+                check.check_bytes(candidate, manifest.files)
             rows.append({**row, "ok": True, "checked": arguments.check, "problem": None})
         except Damaged as problem:
             if candidate.path.exists():  # Otherwise it was pruned just now.

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from resumer.checkpoint import check, retention
+from resumer.checkpoint.format.folder import DiskFolder
 from resumer.control.status import Status
 from resumer.errors import Damaged
 from resumer.rundir import files
@@ -72,9 +73,9 @@ def remove(folder: Path) -> None:
         shutil.rmtree(folder.rename(folder.with_name(f".pruned-{token()}")))
 
 
-def _is_whole(candidate: check.Candidate) -> bool:
+def _is_whole(candidate: DiskFolder) -> bool:
     try:
-        check.check_bytes(candidate.path, candidate.manifest().files)
+        check.check_bytes(candidate, candidate.manifest().files)
     except Damaged:
         return False
     return True

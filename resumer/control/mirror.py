@@ -13,7 +13,7 @@ from resumer.job.load import load_recorded
 from resumer.job.render import render
 from resumer.job.spec import Job
 from resumer.mirror import pull as pulling
-from resumer.mirror import sender
+from resumer.mirror import sender, store
 from resumer.mirror.bucket import Bucket, Unreachable, is_url
 from resumer.rundir import code_snapshot, files, mirrored, registry
 from resumer.rundir.layout import RunDir, token
@@ -25,10 +25,10 @@ def try_out(job: Job) -> list[str]:
         return []
     run = RunDir(job.run_dir)
     try:
-        sender.claim(Bucket(sender.url_of(job, run), job.env), run)
+        store.claim(Bucket(sender.url_of(job, run), job.env), run)
     except Unreachable as error:
         return [f"warning: {error} The run starts all the same, and keeps trying."]
-    except sender.TakenOver as error:
+    except store.TakenOver as error:
         if not mirrored.read(run).term:
             raise
         return [f"warning: {error}"]
@@ -42,7 +42,7 @@ def pull(url: str, folder: Path, step: int | str | None) -> tuple[RunDir, Job]:
     if not is_url(url) and not os.path.isdir(url):
         raise InputError(f"{url} is neither a folder nor a URL such as s3://bucket/prefix.")
     bucket = Bucket(url.rstrip("/") if is_url(url) else os.path.abspath(url))
-    commit = pulling.choose(bucket, step)
+    commit = pulling.choose(bucket, step).commit
     draft = RunDir(run.path.with_name(f".pull-{token()}"))
     draft.path.mkdir(parents=True)
     try:

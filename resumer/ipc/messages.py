@@ -106,6 +106,13 @@ class WrittenOut(_Message, frozen=True):
     """The answer to `WriteOut`, whether or not that worked."""
 
 
+class Uploaded(_Message, frozen=True):
+    """The answer to `Upload`: the digests of the chunks of each file that was sent."""
+
+    folder: str
+    files: dict[str, list[str]]
+
+
 class Go(_Message, frozen=True):
     """Start torchrun, with this address for the rendezvous."""
 
@@ -128,6 +135,13 @@ class WriteOut(_Message, frozen=True):
     """Write the newest checkpoint in memory to the run directory."""
 
 
+class Upload(_Message, frozen=True):
+    """Send this node's share of a checkpoint's files to the mirror."""
+
+    url: str
+    folder: str
+
+
 class Next(_Message, frozen=True):
     """Go on to another attempt, and say `Hello` for it."""
 
@@ -139,10 +153,10 @@ class Dismiss(_Message, frozen=True):
     """No attempt follows on these supervisors."""
 
 
-Report = Hello | Pulse | Signal | Ended | WrittenOut | Exited
+Report = Hello | Pulse | Signal | Ended | WrittenOut | Uploaded | Exited
 """From a node to the lead."""
 
-Order = Go | Stop | Kill | WriteOut | Next | Dismiss
+Order = Go | Stop | Kill | WriteOut | Upload | Next | Dismiss
 """From the lead to every node."""
 
 Message = Report | Order

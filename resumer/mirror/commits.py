@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import Any, NamedTuple
-
-import xxhash
+from typing import NamedTuple
 
 from resumer.checkpoint.format.manifest import Manifest
 from resumer.errors import Damaged, Refused
@@ -15,8 +14,6 @@ from resumer.mirror.bucket import Bucket
 from resumer.rundir import files, typed
 
 FORMAT = 1
-CHUNK_BYTES = 16 * 1024**2
-THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -52,10 +49,6 @@ class Place(NamedTuple):
         return f"commits/{self.term:06}-{self.step:09}-{self.serial}.json"
 
 
-def digest(chunk: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(chunk)
-
-
 def owner_key(term: int) -> str:
     return f"owners/{term:06}.json"
 
@@ -78,7 +71,7 @@ def places(bucket: Bucket) -> list[Place]:
     return sorted(Place(*map(int, name.groups())) for name in names if name)
 
 
-def current(found: list[Place]) -> dict[int, Place]:
+def current(found: Sequence[Place]) -> dict[int, Place]:
     """By step. An earlier owner may have trained on beyond where the run was taken over, and that does not count."""
     by_step: dict[int, Place] = {}
     for place in found:

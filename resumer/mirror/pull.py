@@ -3,33 +3,32 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import tempfile
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
 from resumer.checkpoint import check, retention
 from resumer.checkpoint.format import manifest as manifests
-from resumer.errors import Damaged, InputError
-from resumer.mirror import commits
+from resumer.errors import InputError
+from resumer.mirror import chunks, store
 from resumer.mirror.bucket import Bucket, is_url
-from resumer.mirror.commits import CHUNK_BYTES, Commit
+from resumer.mirror.commits import Commit
+from resumer.mirror.store import BucketFolder
 from resumer.rundir import mirrored, tickets
 from resumer.rundir.enums import Action, Reason, Wanted
 from resumer.rundir.layout import RunDir, token
 from resumer.rundir.records import Request, Saved, Submission
 
 
-def choose(bucket: Bucket, step: int | str | None) -> Commit:
+def choose(bucket: Bucket, step: int | str | None) -> BucketFolder:
     """By its step, "best", or None for the newest."""
-    current = commits.current(commits.places(bucket))
+    current = {each.step: each for each in store.listed(bucket)}
     if not current:
         raise InputError(f"{bucket.url} holds no checkpoint. Give the `mirror` of a run that has saved.")
     if step == "best":
-        found = {number: commits.read(bucket, place).manifest for number, place in current.items()}
+        found = {number: each.commit.manifest for number, each in current.items()}
         rule = found[max(found)].keep_best
         step = retention.best_step(found, rule) if rule else None
         if step is None:
@@ -40,7 +39,7 @@ def choose(bucket: Bucket, step: int | str | None) -> Commit:
         raise InputError(
             f"{bucket.url} has no checkpoint of step {step}. It has {', '.join(map(str, sorted(current)))}."
         )
-    return commits.read(bucket, current[max(current) if step is None else int(step)])
+    return current[max(current) if step is None else int(step)]
 
 
 def download(bucket: Bucket, commit: Commit, run: RunDir, *, with_tensors: bool = True) -> None:
@@ -70,30 +69,7 @@ def _fetch(bucket: Bucket, listed: dict[str, list[str]], run: RunDir, *, with_te
     wanted = {
         name: each for name, each in listed.items() if with_tensors or not name.endswith(".safetensors")
     }
-
-    def fetch(work: tuple[str, int, str]) -> None:
-        name, number, digest = work
-        data = bucket.get(f"chunks/{digest}")
-        if commits.digest(data) != digest:
-            raise Damaged(f"{name} is damaged in {bucket.url}. Try an earlier checkpoint, with --step.")
-        with (run.path / name).open("r+b") as file:
-            file.seek(number * CHUNK_BYTES)
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-
-    for name in wanted:
-        (run.path / name).parent.mkdir(parents=True, exist_ok=True)
-        (run.path / name).touch()
-    with ThreadPoolExecutor(commits.THREADS) as pool:
-        try:
-            list(
-                pool.map(
-                    fetch, [(name, *each) for name, digests in wanted.items() for each in enumerate(digests)]
-                )
-            )
-        finally:
-            pool.shutdown(cancel_futures=True)
+    chunks.fetch(bucket, wanted, run.path)
 
 
 @contextlib.contextmanager
@@ -106,10 +82,9 @@ def borrowed(
     bucket = Bucket(url)
     with tempfile.TemporaryDirectory(prefix="resumer-") as folder:
         run = RunDir(Path(folder))
-        download(bucket, choose(bucket, step), run, with_tensors=with_tensors)
-        for number, place in commits.current(commits.places(bucket)).items() if all_steps else ():
-            listed = commits.read(bucket, place).files
-            own = {name: each for name, each in listed.items() if check.folder_name(number) in name}
+        download(bucket, choose(bucket, step).commit, run, with_tensors=with_tensors)
+        for each in store.listed(bucket) if all_steps else ():
+            own = {name: digests for name, digests in each.commit.files.items() if each.name in name}
             _fetch(bucket, own, run, with_tensors=with_tensors)
         for candidate in () if with_tensors else check.candidates(run.checkpoints):
             for entry in candidate.manifest().files:  # Holes of the right sizes

@@ -136,10 +136,16 @@ def link_or_copy(source: Path, target: Path) -> None:
     try:
         os.link(source, target)
     except OSError:
-        with open_plain(source) as original, target.open("xb") as copy:
-            shutil.copyfileobj(original, copy, 8 * 1024**2)
-            copy.flush()
-            os.fsync(copy.fileno())
+        with open_plain(source) as original:
+            copy(original, target)
+
+
+def copy(original: BinaryIO, target: Path) -> None:
+    """Into a new file, which is synced."""
+    with target.open("xb") as file:
+        shutil.copyfileobj(original, file, 8 * 1024**2)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def sync_directory(path: Path) -> None:

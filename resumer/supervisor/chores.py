@@ -11,6 +11,7 @@ from resumer.log import log
 from resumer.mirror.sender import Sender
 from resumer.rundir.layout import RunDir
 from resumer.schedulers.evaluations import Dispatcher
+from resumer.supervisor.uploads import Helpers
 
 POLL_SECONDS = 1.0
 ASK_SLURM_SECONDS = 30.0
@@ -26,7 +27,8 @@ class Chores:
         self._ask_every = ASK_SLURM_SECONDS if on_slurm else 0.0
         self._asked = 0.0
         self._has_ended = False
-        self._sender = Sender(job, run) if job.mirror else None
+        self.helpers = Helpers()
+        self._sender = Sender(job, run, self.helpers.ask) if job.mirror else None
         if self._dispatcher:
             threading.Thread(target=self._keep_dispatching, daemon=True).start()
         if self._sender:

@@ -12,8 +12,8 @@ import time
 
 from resumer.attempts.ending import NEVER_RESTORED, Ending, Kind
 from resumer.attempts.log import AttemptLog, Rules
-from resumer.checkpoint.commit import AttemptWorkspace
 from resumer.checkpoint.memory import write_out
+from resumer.checkpoint.stores.directory import DirectoryStore
 from resumer.errors import Damaged, ResumerError
 from resumer.ipc.processes import STOP_SIGNALS, signal_name
 from resumer.ipc.signals import SignalQueue
@@ -170,6 +170,8 @@ class Lead:
         except OSError as error:
             self.close()
             return attempts.close(Ending(Kind.CRASHED, f"the lead failed: {error}"), self.status)
+        finally:
+            self.chores.helpers.attempt_ended()
         return self.conclude(monitor, folder, plan)
 
     def prepare_for(self, action: Action, monitor: Monitor, folder: AttemptDir) -> None:
@@ -178,7 +180,7 @@ class Lead:
         if self.connection and not (stay and action == Action.RESTART):
             self.connection.write_out()
             with contextlib.suppress(OSError):
-                write_out.tidy(AttemptWorkspace(self.dir, folder.number))
+                write_out.tidy(DirectoryStore(self.dir, folder.number))
         here = action == Action.RESTART or (action == Action.REQUEUE and not self.allocation.job_id)
         if not (stay and here):
             self.close()
@@ -238,6 +240,7 @@ class Lead:
                     monitor.cancel() if request == Wanted.CANCEL else monitor.stop()
         if not monitor.stopping and self.allocation.due():
             monitor.stop()
+        self.chores.helpers.attend(monitor)
         connection.send_orders()  # The ranks must not wait for Slurm's answer below.
         if monitor.names and not attempts.record.nodes:
             attempts.note(nodes=monitor.names, warning=monitor.warning)

@@ -57,6 +57,7 @@ class Monitor:
         self._memory, self._write_outs = memory, 0
         self.nodes = [_Node(f"node {index}") for index in range(nodes)]
         self.orders: list[Order] = []
+        self.uploaded: list[messages.Uploaded] = []
         self.stopping = False
         self.job_is_ending = False
         self.hang: str | None = None
@@ -145,6 +146,8 @@ class Monitor:
                 node.hello, node.name = report, report.name
             case Pulse():
                 node.pulse = report
+            case messages.Uploaded():
+                self.uploaded.append(report)
             case messages.Signal(number):
                 self.stop(number)
             case messages.Exited(status, name):

@@ -13,6 +13,7 @@ from resumer.ipc.signals import SignalQueue
 from resumer.ipc.status_page import Outcome, Slot
 from resumer.supervisor.keeper import Keeper
 from resumer.supervisor.launcher import Launcher
+from resumer.supervisor.uploads import Uploader
 
 POLL_SECONDS = 0.05
 PULSE_SECONDS = 1.0
@@ -36,6 +37,7 @@ class Supervision:
     ) -> None:
         self.signal_queue, self.orders, self.ranks, self.keeper = signal_queue, orders, ranks, keeper
         self.index = ranks.node
+        self.uploader = Uploader(ranks.node, ranks.launch.nodes, ranks.launch.env)
         self.next: messages.Next | None = None
         self.at_risk_since: float | None = None
         self.owed_answers = 0
@@ -59,6 +61,8 @@ class Supervision:
             if not self.next:
                 self.watch()
                 self.guard_memory()
+                while self.uploader.answers:
+                    self.tell(self.uploader.answers.popleft())
 
     def obey(self, order: Message) -> None:
         match order:
@@ -78,6 +82,8 @@ class Supervision:
                 if stacks:
                     self.ranks.record_stacks()
                 self.end()
+            case messages.Upload():
+                self.uploader.begin(order)
             case messages.Dismiss():
                 self.dismissed = True
 

@@ -16,8 +16,8 @@ import torch
 import torch.distributed as dist
 
 from resumer.checkpoint import check
-from resumer.checkpoint.commit import AttemptWorkspace
 from resumer.checkpoint.format.manifest import FORMAT, Manifest
+from resumer.checkpoint.stores.directory import DirectoryStore
 from resumer.errors import InputError, Refused
 from resumer.exactness.inputs import Inputs
 from resumer.ipc.status_page import ENV_ATTEMPT, RankStatus
@@ -114,8 +114,8 @@ def build(options: Options) -> Run:
         if attempt is None:
             attempt, own_records = _begin_bare_attempt(run, group, page)
             patches.callback(exit_status.install(attempt.exit_statuses))
-        workspace = AttemptWorkspace(run, attempt.number)
-        unfinished = group.on_first(workspace.take_over)
+        workspace = DirectoryStore(run, attempt.number)
+        unfinished = group.on_first(workspace.fence)
         if group.on_first(lambda: check.candidates(run.checkpoints)) != choice.seen:
             # An earlier attempt was still at work.
             choice = starting_point.choose(run, group, settings, now, page, check_first)

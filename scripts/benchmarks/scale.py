@@ -18,17 +18,17 @@ def _measure(folder, ranks, repeats):
     import torch.distributed as dist
 
     from resumer.checkpoint import check
-    from resumer.checkpoint.commit import AttemptWorkspace
     from resumer.checkpoint.format import tensors
     from resumer.checkpoint.format.encode import State
     from resumer.checkpoint.format.manifest import FileEntry, Manifest, file_name
     from resumer.checkpoint.reader import Checkpoint
+    from resumer.checkpoint.stores.directory import DirectoryStore
     from resumer.checkpoint.writer import Part
     from resumer.rundir.layout import RunDir
     from resumer.training.coordination.barrier import Barrier
 
     (run := RunDir(folder)).create("scale")
-    (workspace := AttemptWorkspace(run, 1)).take_over()
+    (workspace := DirectoryStore(run, 1)).fence()
     (state := State()).add("model", {str(number): torch.zeros(4096) for number in range(2000)})
     marks, store = tensors.fingerprint_all(state.tensors), dist.TCPStore("127.0.0.1", 0, is_master=True)
     times = {"planning": [], "commit": [], "restart checks": []}
@@ -37,14 +37,14 @@ def _measure(folder, ranks, repeats):
         part = Part(state, marks, {0: State()}, ranks)
         times["planning"].append(time.perf_counter() - began)
 
-        draft = workspace.open_draft(step, step)
+        draft = workspace.begin(step, step)
         for rank in range(ranks):
             entries = (
                 part.write(draft, step, None, False, lambda: None)
                 if rank == 0
                 else [FileEntry(file_name(rank), rank, 2**20, "0" * 16)]
             )
-            with (draft / file_name(rank)).open("ab") as file:
+            with (draft.path / file_name(rank)).open("ab") as file:
                 file.truncate(entries[0].size)
             Barrier(types.SimpleNamespace(store=store, rank=rank, size=ranks), "written").arrive(
                 step, entries
@@ -55,13 +55,13 @@ def _measure(folder, ranks, repeats):
         )
         barrier.wait(step, 1, "write")
         entries = [FileEntry(**entry) for receipt in barrier.receipts(step) for entry in receipt]
-        workspace.commit(draft, Manifest(1, "id", step, ranks, 0.0, entries))
+        draft.commit(Manifest(1, "id", step, ranks, 0.0, entries))
         times["commit"].append(time.perf_counter() - began)
 
         began = time.perf_counter()
         candidate = check.candidates(run.checkpoints)[0]
         manifest = pickle.loads(pickle.dumps(candidate.manifest()))  # as its broadcast does
-        check.check_bytes(candidate.path, [entry for entry in manifest.files if entry.rank == 0])
-        Checkpoint(candidate.path, manifest).shared()
+        check.check_bytes(candidate, [entry for entry in manifest.files if entry.rank == 0])
+        Checkpoint(candidate, manifest).shared()
         times["restart checks"].append(time.perf_counter() - began)
     return {name: statistics.median(values) for name, values in times.items()}

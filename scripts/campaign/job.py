@@ -1,5 +1,6 @@
 """The job of the fault campaign: dropout, BatchNorm, augmenting workers, a schedule and frequent saves."""
 
+import json
 import os
 import random
 import time
@@ -10,6 +11,8 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 import resumer
+from resumer.rundir import rollbacks
+from resumer.rundir.layout import RunDir
 
 
 class Noisy(Dataset):
@@ -20,6 +23,19 @@ class Noisy(Dataset):
         return torch.sin(torch.arange(64.0) * index) + torch.randn(64) * random.random() + np.random.rand()
 
 
+def is_due(kind):
+    """A passing fault comes until a rollback has answered it: a kill may wipe it out before that."""
+    step = run.step + 1
+    if PLANNED.get(str(step)) != [kind, run.rank]:
+        return False
+    answered = any(
+        each.back_to < step <= each.noticed_at for each in rollbacks.read(RunDir(run.dir)).rollbacks
+    )
+    return not answered or kind in ("NaN for ever", "poisoned batch")
+
+
+PLANNED = json.loads(os.environ.get("PLANNED", "{}"))
+"""By step: the kind of divergence, and the rank that has it."""
 run = resumer.start(seed=0)
 layers = nn.Linear(64, 400), nn.BatchNorm1d(400), nn.Dropout(0.1), nn.Tanh(), nn.Linear(400, 64)
 model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers))
@@ -30,11 +46,17 @@ loader = DataLoader(data, sampler=DistributedSampler(data), batch_size=8, num_wo
 run.track(model=model, optimizer=optimizer, scheduler=scheduler)
 for _ in run.epochs(int(os.environ["EPOCHS"])):
     for x in run.batches(loader):
+        if is_due("poisoned batch"):
+            x[0, 0] = float("inf")
         loss = (model(x) - x).pow(2).mean()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
         scheduler.step()
+        if is_due("NaN once") or is_due("NaN for ever"):
+            layers[0].weight.data[0, 0] = float("nan")
+        if is_due("flipped bit"):
+            layers[0].weight.data.view(torch.int32)[0, 0] ^= 1 << 20
         run.log(loss=loss)
         if os.path.exists(os.environ["BRAKE"]):  # so that the run outlasts its share of the faults
             time.sleep(0.1)

@@ -21,7 +21,7 @@ HANG_TIMEOUT = "6s"
 
 
 class Victim:
-    def __init__(self, folder, name, epochs, *, lab, spread=False, memory=False):
+    def __init__(self, folder, name, epochs, *, lab, spread=False, memory=False, more=""):
         self.lab, self.run, self.brake = lab, RunDir(folder / "runs" / name), folder / f"{name}.brake"
         self.job = folder / f"{name}.yaml"
         shutil.copy(Path(__file__).with_name("job.py"), folder)
@@ -29,7 +29,7 @@ class Victim:
         self.job.write_text(
             f"script: job.py\n{'nodes' if lab or spread else 'procs_per_node'}: 3\nretries: 100\n"
             f"hang_timeout: {HANG_TIMEOUT}\ncheckpoint: {{{saving}, keep: 4}}\n"
-            f"env: {{OMP_NUM_THREADS: 1, EPOCHS: {epochs}, BRAKE: {self.brake}}}\n"
+            f"env: {{OMP_NUM_THREADS: 1, EPOCHS: {epochs}, BRAKE: {self.brake}}}\n{more}"
         )
 
     def command(self, *words):
@@ -57,9 +57,13 @@ class Victim:
 
     def wait_for(self, condition, what):
         deadline = time.monotonic() + PATIENCE_SECONDS
+        look_at_nodes = time.monotonic() + 30
         while (began := time.monotonic()) and not condition():
             if time.monotonic() > deadline:
                 sys.exit(f"FAILED: {self.run.path} hung while the campaign waited for {what}.")
+            if self.lab and began > look_at_nodes:
+                look_at_nodes = began + 30
+                resume_drained_nodes()
             time.sleep(0.05 + 3 * (time.monotonic() - began))
 
     def attempt(self):
@@ -113,6 +117,14 @@ class Victim:
             subprocess.run(
                 self.command(sys.executable, "-m", "resumer", "cancel", str(self.run.path)), timeout=120
             )
+
+
+def resume_drained_nodes():
+    """As an operator would. A controller that is killed may forget a job, start it twice, and drain its node."""
+    ask = [LAB, "root", "sinfo", "--noheader", "--partition=low", "--states=drain", "--format=%N"]
+    if nodes := subprocess.run(ask, capture_output=True, text=True).stdout.strip():
+        print(f"Slurm has drained {nodes}.", flush=True)
+        subprocess.run([LAB, "root", "scontrol", "update", f"NodeName={nodes}", "State=RESUME"])
 
 
 def files_in_memory(process):

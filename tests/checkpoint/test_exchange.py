@@ -167,6 +167,6 @@ def test_a_reader_whose_checkpoint_is_pruned_gets_a_clear_error(run, tmp_path):
 
     checkpoint = load.find(shutil.copytree(run, tmp_path / "copy"), 1)
     checkpoint.shared()
-    shutil.rmtree(checkpoint.folder)
+    shutil.rmtree(checkpoint.folder.path)
     with pytest.raises(resumer.ResumerError, match="removed while it was being read"):
         load.read(checkpoint)

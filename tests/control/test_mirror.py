@@ -19,26 +19,8 @@ from resumer.mirror import commits, pull, sender
 from resumer.mirror.bucket import Bucket, Unreachable
 from resumer.rundir import mirrored
 from resumer.rundir.layout import RunDir
-from tests.support import s3, toy
+from tests.support import toy
 from tests.support.project import Project
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    if not s3.PROGRAM:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(
-            "minio is not installed; scripts/test installs it"
-        )
-    server = s3.Server(tmp_path_factory.mktemp("s3") / "data")
-    yield server
-    server.stop()
-
-
-@pytest.fixture
-def url(server, monkeypatch, tmp_path):
-    for name, value in server.env.items():
-        monkeypatch.setenv(name, value)
-    return f"s3://bucket/{tmp_path.name}"
 
 
 def test_a_run_goes_on_elsewhere_from_the_bucket_alone_and_the_old_copy_is_fenced(
@@ -78,6 +60,28 @@ def test_a_run_goes_on_elsewhere_from_the_bucket_alone_and_the_old_copy_is_fence
     assert not any(b"not-for-any-record" in path.read_bytes() for path in written)
 
 
+def test_each_node_sends_the_files_of_its_ranks(project, tmp_path):
+    spy = """
+import os, sys
+def note(event, arguments):
+    if event == "open" and ".mirroring-" in str(arguments[0]) and str(arguments[0]).endswith(".safetensors"):
+        name = f"{os.environ.get('RESUMER_NODE')} {str(arguments[0])[-17:-12]}"
+        os.close(os.open(os.path.join(os.environ["SEEN"], name), os.O_CREAT))
+sys.addaudithook(note)
+"""
+    (tmp_path / "seen").mkdir()
+    (tmp_path / "sitecustomize.py").write_text(spy)
+    project.env = {"SEEN": str(tmp_path / "seen"), "PYTHONPATH": f"{tmp_path}:{os.environ['PYTHONPATH']}"}
+    project.job({"save": [2], "hold": [4], "length": 16}, mirror=str(tmp_path / "mirror"), nodes=2)
+    project.start()
+    project.wait_for(lambda: mirrored.read(project.run).step == 2, "the upload")
+    assert sorted(os.listdir(tmp_path / "seen")) == ["0 00000", "1 00001"]
+    assert main(["pull", str(tmp_path / "mirror"), str(tmp_path / "pulled")]) == 0
+    assert torch.equal(
+        *(resumer.load(each)["model"]["last.bias"] for each in (tmp_path / "pulled", project.run.path))
+    )
+
+
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     """A run with checkpoints of steps 2 to 12."""
@@ -104,7 +108,7 @@ def assert_whole_and_tidy(url, steps, tidy=True):
     with pull.borrowed(url, with_tensors=True, all_steps=True) as run:
         found = check.candidates(run.checkpoints)
         for each in found:
-            check.check_bytes(each.path, each.manifest().files)
+            check.check_bytes(each, each.manifest().files)
     files = (commits.read(bucket, place).files for place in commits.places(bucket))
     used = {name for each in files for names in each.values() for name in names}
     assert not tidy or ([each.step for each in found], set(bucket.names("chunks")) - {"mine"}) == (

@@ -9,11 +9,12 @@ import torch
 
 import resumer
 from resumer.checkpoint import check
-from resumer.checkpoint.commit import AttemptWorkspace, Superseded
 from resumer.checkpoint.format import tensors
 from resumer.checkpoint.format.encode import State
 from resumer.checkpoint.format.manifest import Manifest
 from resumer.checkpoint.retention import Pruner, to_keep
+from resumer.checkpoint.stores.base import Superseded
+from resumer.checkpoint.stores.directory import DirectoryStore
 from resumer.checkpoint.writer import Part
 from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Settings
@@ -24,17 +25,21 @@ SERIALS = itertools.count()
 def write(workspace, step, value, **values):
     (state := State()).add("value", torch.full([100], value))
     part = Part(state, tensors.fingerprint_all(state.tensors), {rank: State() for rank in range(2)}, 2)
-    entries = part.write(draft := workspace.open_draft(next(SERIALS), step), step, None, False, lambda: None)
+    entries = part.write(draft := workspace.begin(next(SERIALS), step), step, None, False, lambda: None)
     return draft, Manifest(1, "id", step, 2, 0.0, entries, values=values)
 
 
+def commit(draft, manifest):
+    draft.commit(manifest)
+
+
 def save(workspace, step, value, keep=1):
-    workspace.commit(*write(workspace, step, value))
+    commit(*write(workspace, step, value))
     Pruner(workspace, Settings(keep=keep)).prune(step)
 
 
 def take_over(run):
-    (workspace := AttemptWorkspace(run, run.new_attempt().number)).take_over()
+    (workspace := DirectoryStore(run, run.new_attempt().number)).fence()
     return workspace
 
 
@@ -113,7 +118,7 @@ def survivors(run, tmp_path, monkeypatch, step):
     for number, image in enumerate(disk.images()):
         (after := RunDir(tmp_path / f"cut-{number}")).create("run")
         disk.build(image, after.checkpoints)
-        AttemptWorkspace(after, 2).take_over()
+        DirectoryStore(after, 2).fence()
         try:
             values.append(resumer.load(after.path)["value"][0].item())
         except resumer.ResumerError:
@@ -141,13 +146,13 @@ def test_a_superseded_attempt_can_neither_commit_nor_prune(run):
     for step in (1, 2):
         save(stale, step, 1.0, keep=2)
     draft, manifest = write(stale, 3, 1.0)
-    asleep_since_start = AttemptWorkspace(run, run.new_attempt().number)
+    asleep_since_start = DirectoryStore(run, run.new_attempt().number)
     current = take_over(run)
     for act in (
-        lambda: stale.commit(draft, manifest),
+        lambda: draft.commit(manifest),
         lambda: write(stale, 4, 1.0),
         lambda: Pruner(stale, Settings(keep=1)).prune(2),
-        asleep_since_start.take_over,
+        asleep_since_start.fence,
     ):
         with pytest.raises(Superseded):
             act()
@@ -158,7 +163,7 @@ def test_a_superseded_attempt_can_neither_commit_nor_prune(run):
 def test_pruning_goes_on_when_someone_deletes_an_old_checkpoint_meanwhile(run, monkeypatch):
     workspace, rename = take_over(run), os.rename
     save(workspace, 1, 1.0)
-    workspace.commit(*write(workspace, 2, 2.0))
+    commit(*write(workspace, 2, 2.0))
     monkeypatch.setattr(os, "rename", lambda source, target: (shutil.rmtree(source), rename(source, target)))
     Pruner(workspace, Settings(keep=1)).prune(2)
     assert [candidate.step for candidate in check.candidates(run.checkpoints)] == [2]
@@ -168,7 +173,7 @@ def test_retention_keeps_the_last_every_nth_and_the_best(run):
     workspace = take_over(run)
     pruner = Pruner(workspace, Settings(keep=2, keep_every=4, keep_best="min val loss"))
     for step, loss in enumerate([5, float("nan"), 1, 3, 1, 4, 4, 4, 4, 4], 1):
-        workspace.commit(*write(workspace, step, 0.0, **{"val loss": loss}))
+        commit(*write(workspace, step, 0.0, **{"val loss": loss}))
         pruner.prune(step)
     assert [candidate.step for candidate in check.candidates(run.checkpoints)] == [10, 9, 8, 4, 3]
     found = {1: saved(accuracy=2.0), 2: saved(accuracy=1.0), 3: saved()}
@@ -192,9 +197,9 @@ def test_a_checkpoint_that_only_repeats_the_best_value_is_not_the_best():
 
 
 def test_a_file_that_never_shows_is_not_committed(run, monkeypatch):
-    monkeypatch.setattr("resumer.checkpoint.commit.VISIBLE_SECONDS", 0.2)
-    draft, manifest = write(workspace := take_over(run), 1, 1.0)
-    (draft / "rank-00001.safetensors").unlink()
+    monkeypatch.setattr("resumer.checkpoint.stores.directory.VISIBLE_SECONDS", 0.2)
+    draft, manifest = write(take_over(run), 1, 1.0)
+    (draft.path / "rank-00001.safetensors").unlink()
     with pytest.raises(resumer.ResumerError, match=r"rank 1 wrote its file.*Every node must share"):
-        workspace.commit(draft, manifest)
+        draft.commit(manifest)
     assert check.candidates(run.checkpoints) == []

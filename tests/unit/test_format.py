@@ -20,6 +20,7 @@ from hypothesis import strategies as st
 import resumer
 from resumer.checkpoint import check, plan
 from resumer.checkpoint.format import manifest, rankfile, tensors
+from resumer.checkpoint.format.folder import DiskFolder
 from resumer.checkpoint.format.rankfile import BLOCK
 from resumer.checkpoint.interop.adopt import adopt
 from resumer.device import fingerprint
@@ -128,7 +129,7 @@ def test_any_damage_to_any_file_is_found(small, data):
     path.write_bytes(damaged)
     try:
         with contextlib.suppress(Damaged):
-            check.check_bytes(small, manifest.read(small).files)
+            check.check_bytes(DiskFolder(small), manifest.read(small).files)
             assert damaged == whole or json.loads(damaged) == json.loads(whole)
     finally:
         path.write_bytes(whole)
@@ -144,7 +145,7 @@ def test_thousands_of_small_tensors_are_read_together(tmp_path, monkeypatch, mos
         return min(most, preadv(descriptor, views, offset))
 
     monkeypatch.setattr(os, "preadv", read)
-    check.check_bytes(folder, manifest.read(folder).files)
+    check.check_bytes(DiskFolder(folder), manifest.read(folder).files)
     assert (len(calls) == 3) == (most > 7)
     loaded = resumer.load(folder)["model"]
     assert all(loaded[str(n)].tolist() == [n, n + 1, n + 2] for n in range(2500))
@@ -217,7 +218,7 @@ def test_a_header_that_claims_to_be_huge_is_not_read(small, tmp_path):
     entry = manifest.read(small).files[0]
     (tmp_path / entry.name).write_bytes(struct.pack("<Q", 2**60).ljust(entry.size, b"x"))
     with pytest.raises(Damaged, match="header"):
-        rankfile.RankFile(tmp_path, entry)
+        rankfile.RankFile(DiskFolder(tmp_path), entry)
 
 
 def test_device_fingerprints_notice_what_sums_of_rows_and_columns_would_not():

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from resumer.checkpoint.check import Candidate
+from resumer.checkpoint.format.folder import DiskFolder
 from resumer.errors import InputError, Refused, ResumerError
 from resumer.ipc.network import GLOO, NCCL, Interface, choose
 from resumer.training.coordination import wire
@@ -44,7 +44,7 @@ def test_an_interface_that_the_node_lacks_is_named():
 
 
 def test_values_cross_the_wire_unchanged():
-    value = [{1: (2.5, None), "a": {2**70}}, Candidate(3, Path("/a b")), torch.bfloat16, torch.Size([2])]
+    value = [{1: (2.5, None), "a": {2**70}}, DiskFolder(Path("/a b"), 3), torch.bfloat16, torch.Size([2])]
     assert wire.loads(wire.dumps(value) + b"  ") == value
     for error in (Refused("no"), FileNotFoundError(2, "gone", "/a")):
         found = wire.loads(wire.dumps(error))

@@ -5,10 +5,11 @@ import torch
 
 import resumer
 from resumer.checkpoint import check
-from resumer.checkpoint.commit import AttemptWorkspace, Superseded
 from resumer.checkpoint.format import rankfile
 from resumer.checkpoint.format.encode import State
 from resumer.checkpoint.format.manifest import FORMAT, Manifest
+from resumer.checkpoint.stores.base import Superseded
+from resumer.checkpoint.stores.directory import DirectoryStore
 from resumer.ipc.status_page import RankStatus
 from resumer.rundir.findings import Finding, Found
 from resumer.rundir.layout import RunDir
@@ -22,14 +23,14 @@ from tests.support.threads import on_ranks
 @pytest.fixture
 def run(tmp_path):
     (run := RunDir(tmp_path / "run")).create("run")
-    AttemptWorkspace(run, run.new_attempt().number).take_over()
+    DirectoryStore(run, run.new_attempt().number).fence()
     return run
 
 
 def saver_of(run, group):
     reporter = Reporter(run, run.attempt(1), group, RankStatus(), Progress())
     template = Manifest(FORMAT, run.identity().id, 0, group.size, 0.0, [], 1)
-    return Saver(group, AttemptWorkspace(run, 1), Settings(), reporter, template)
+    return Saver(group, DirectoryStore(run, 1), Settings(), reporter, template)
 
 
 def save(saver, step, background=False):
@@ -44,7 +45,7 @@ def test_what_differs_is_stored_per_rank_with_every_ranks_notes(run, background)
         saver = saver_of(run, group)
         if group.rank == 2:
             saver.reporter.inexact("only here")
-        return save(saver, 5, background).folder, saver.differing
+        return save(saver, 5, background).folder.path, saver.differing
 
     assert on_ranks(work) == [(run.checkpoints / "step-000000005", ["values/own"])] * 3
     assert [resumer.load(run.path, rank=rank)["values"]["own"].item() for rank in range(3)] == [0, 1, 2]
@@ -72,7 +73,7 @@ def test_one_ranks_failure_fails_the_save_on_all_and_the_next_one_works(run, mon
 
 
 def test_every_rank_of_a_superseded_attempt_is_told(run):
-    AttemptWorkspace(run, run.new_attempt().number).take_over()
+    DirectoryStore(run, run.new_attempt().number).fence()
 
     def work(group):
         with pytest.raises(Superseded):

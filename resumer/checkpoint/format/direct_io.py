@@ -18,7 +18,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 from resumer.checkpoint import threads
-from resumer.checkpoint.format.held import HeldFile
 
 PAGE = 4096
 BUFFER_BYTES = 8 * 1024**2
@@ -27,18 +26,15 @@ _LARGE = 256 * 1024
 
 
 class DirectWriter:
-    """One new file, written in order."""
+    """One file, written in order. One that exists keeps its pages."""
 
-    def __init__(self, file: Path | HeldFile, start: int, beat: Callable[[], None]) -> None:
+    def __init__(self, file: Path, start: int, beat: Callable[[], None]) -> None:
         """Writing begins at `start`, a multiple of PAGE. `finish` fills in what lies before it."""
-        self.beat, self._file = beat, file
+        self.beat = beat
         self._direct: int | None = None
-        if isinstance(file, HeldFile):
-            self._cached = file.descriptor
-        else:
-            self._cached = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-            with contextlib.suppress(OSError, AttributeError):
-                self._direct = os.open(file, os.O_WRONLY | os.O_DIRECT)
+        self._cached = os.open(file, os.O_WRONLY | os.O_CREAT, 0o666)
+        with contextlib.suppress(OSError, AttributeError):
+            self._direct = os.open(file, os.O_WRONLY | os.O_DIRECT)
         self._buffer, self._other = _aligned(), _aligned()
         self._filled, self._offset = 0, start
         self._writer: threading.Thread | None = None
@@ -72,6 +68,7 @@ class DirectWriter:
         self._wait()
         _write_all(self._cached, self._buffer[: self._filled], self._offset)
         _write_all(self._cached, memoryview(head), 0)
+        os.ftruncate(self._cached, max(len(head), self._offset + self._filled))
         os.fsync(self._cached)
 
     def close(self) -> None:
@@ -79,8 +76,7 @@ class DirectWriter:
             self._writer.join()
         if self._direct is not None:
             os.close(self._direct)
-        if isinstance(self._file, Path):
-            os.close(self._cached)
+        os.close(self._cached)
 
     def _put(self, data: memoryview | bytes) -> None:
         target = self._buffer[self._filled : self._filled + len(data)]

@@ -10,7 +10,6 @@ from typing import Any
 
 import xxhash
 
-from resumer.checkpoint.format.held import Folder, HeldFolder, open_in
 from resumer.errors import Damaged, Refused
 from resumer.rundir import files, typed
 from resumer.rundir.findings import Finding, migrated
@@ -103,17 +102,17 @@ def write(folder: Path, manifest: Manifest) -> None:
     files.replace(folder / NAME, text_of(manifest))
 
 
-def read(folder: Folder) -> Manifest:
-    """Checks the manifest against itself, and that it has one file for every rank."""
-    if isinstance(folder, HeldFolder):
-        with open_in(folder, NAME) as file:
-            body = files.parse_json(file.read(), NAME)
-    elif folder.is_symlink():
+def read(folder: Path) -> Manifest:
+    if folder.is_symlink():
         raise Damaged(f"{folder.name} is a link, not a folder")
-    else:
-        body = files.read_json(folder / NAME)
+    body = files.read_json(folder / NAME)
     if body is None:
         raise Damaged(f"{NAME} is missing")
+    return checked(body, folder)
+
+
+def checked(body: Any, folder: object) -> Manifest:
+    """Checks the manifest against itself, and that it has one file for every rank."""
     if not isinstance(body, dict) or body.pop("checksum", None) != _checksum(body):
         raise Damaged(f"{NAME} does not match its own checksum")
     if isinstance(body.get("format"), int) and body["format"] > FORMAT:

@@ -20,7 +20,7 @@ from typing import TypeVar
 import xxhash
 
 from resumer.checkpoint.format.direct_io import PAGE, DirectWriter
-from resumer.checkpoint.format.held import Folder, HeldFile, open_in
+from resumer.checkpoint.format.folder import Folder
 from resumer.checkpoint.format.manifest import FileEntry
 from resumer.errors import Damaged
 from resumer.rundir import files
@@ -58,7 +58,7 @@ def _count(size: int) -> int:
 
 
 def write(
-    path: Path | HeldFile,
+    path: Path,
     metadata: dict[str, str],
     entries: Sequence[Entry],
     beat: Callable[[], None],
@@ -134,7 +134,7 @@ class RankFile:
     def __init__(self, folder: Folder, entry: FileEntry) -> None:
         self.folder, self.name = folder, entry.name
         try:
-            file = open_in(self.folder, self.name)
+            file = self.folder.open(self.name)
         except FileNotFoundError:
             raise Damaged(f"{entry.name} is missing") from None
         with file:
@@ -186,7 +186,7 @@ class RankFile:
     def read(self, groups: Iterable[Sequence[tuple[Block, memoryview]]]) -> None:
         """Fill each view with its block. Each group is `adjacent`, and is checked before the next is taken."""
         try:
-            file = open_in(self.folder, self.name)
+            file = self.folder.open(self.name)
         except FileNotFoundError:
             raise Damaged(f"{self.name} was removed while it was being read") from None
         with file:

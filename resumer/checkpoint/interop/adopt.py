@@ -6,10 +6,10 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from resumer.checkpoint.commit import AttemptWorkspace
 from resumer.checkpoint.format import tensors
 from resumer.checkpoint.format.encode import State
 from resumer.checkpoint.format.manifest import FORMAT, Manifest
+from resumer.checkpoint.stores.directory import DirectoryStore
 from resumer.checkpoint.writer import Part
 from resumer.errors import InputError
 from resumer.rundir.layout import RunDir
@@ -29,14 +29,14 @@ def adopt(run: RunDir, objects: Mapping[str, Any], ranks: int, logical: bool, no
     part = Part(
         state, tensors.fingerprint_all(state.tensors), {rank: State() for rank in range(ranks)}, ranks
     )
-    workspace = AttemptWorkspace(run, 0)
-    workspace.take_over()
-    entries = part.write(draft := workspace.open_draft(0, 0), 0, None, False, lambda: None)
+    workspace = DirectoryStore(run, 0)
+    workspace.fence()
+    entries = part.write(draft := workspace.begin(0, 0), 0, None, False, lambda: None)
     started_with = {"imported": True, "logical_ranks": ranks if logical else None}
     manifest = Manifest(
         FORMAT, run.identity().id, 0, ranks, time.time(), entries, 0, nodes, ranks, started_with
     )
-    workspace.commit(draft, manifest)
+    draft.commit(manifest)
     workspace.leave()
     run.write_saved(Saved(0, manifest.created, 0, 0.0, manifest.size))
     return notes

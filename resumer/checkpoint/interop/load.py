@@ -13,7 +13,7 @@ from resumer.checkpoint import check, retention
 from resumer.checkpoint.format import manifest, sharded
 from resumer.checkpoint.format.columns import OBJECTS, Table
 from resumer.checkpoint.format.decode import Decoder
-from resumer.checkpoint.format.held import Folder
+from resumer.checkpoint.format.folder import DiskFolder, Folder
 from resumer.checkpoint.reader import Checkpoint
 from resumer.errors import Damaged, InputError
 from resumer.rundir.layout import RunDir
@@ -31,10 +31,10 @@ def find(path: Path, step: int | str | None = None) -> Checkpoint:
             f"{path} is neither a run directory nor a checkpoint: it has no run.json or {manifest.NAME}."
         )
     try:
-        checkpoint = Checkpoint(folder, manifest.read(folder))
+        checkpoint = Checkpoint(DiskFolder(folder), manifest.read(folder))
         check.check_sizes(folder, checkpoint.manifest.files)
     except Damaged as error:
-        raise _explained(folder, error) from None
+        raise _explained(DiskFolder(folder), error) from None
     return checkpoint
 
 
@@ -62,7 +62,7 @@ def internal(checkpoint: Checkpoint, name: str) -> Any:
 
 
 def _explained(folder: Folder, error: Damaged) -> Damaged:
-    if isinstance(folder, Path) and not folder.exists():
+    if isinstance(folder, DiskFolder) and not folder.path.exists():
         return Damaged(
             f"{folder} was removed while it was being read, most likely by pruning. Read a newer one."
         )

@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from resumer.checkpoint.format.held import MOUNT
+from resumer.checkpoint.memory.held import MOUNT
 
 _CGROUPS = Path("/sys/fs/cgroup")
 

@@ -13,15 +13,12 @@ import time
 from collections.abc import Container, Sequence
 from pathlib import Path
 
-from resumer.checkpoint import check
-from resumer.checkpoint.commit import AttemptWorkspace
-from resumer.checkpoint.format import manifest as manifests
 from resumer.checkpoint.format.manifest import FileEntry, Manifest
-from resumer.checkpoint.memory.store import Generation
+from resumer.checkpoint.memory.held import Generation
+from resumer.checkpoint.stores.directory import DirectoryStore, DiskDraft
 from resumer.errors import Damaged
 from resumer.log import log
 from resumer.rundir import files
-from resumer.rundir.layout import token
 from resumer.rundir.records import Saved
 
 PATIENCE_SECONDS = 10.0
@@ -31,28 +28,29 @@ _PREFIX = "memory-"
 
 
 def write_out(
-    generations: Sequence[Generation], workspace: AttemptWorkspace, own_ranks: Container[int]
+    generations: Sequence[Generation], workspace: DirectoryStore, own_ranks: Container[int]
 ) -> None:
     """`generations` are newest first. It does nothing if the run directory has as new a checkpoint."""
     for generation in generations:
         if _is_on_disk(generation, workspace):
             return
-        began, draft = time.monotonic(), workspace.path / f"{_PREFIX}{generation.name}"
-        draft.mkdir(parents=True, exist_ok=True)
+        began = time.monotonic()
+        draft = DiskDraft(workspace, workspace.path / f"{_PREFIX}{generation.name}")
+        draft.path.mkdir(parents=True, exist_ok=True)
         workspace.require_current()
         try:
             for entry in sorted(generation.entries.values(), key=lambda each: each.rank not in own_ranks):
-                if entry.name not in os.listdir(draft):
+                if entry.name not in os.listdir(draft.path):
                     _copy(generation, entry, draft)
             if generation.committed:
-                _commit(generation, manifests.read(generation), draft, workspace, began)
+                _commit(generation, generation.manifest(), draft, workspace, began)
         except Damaged as problem:
             log.warning(f"step {generation.step} in memory is damaged: {problem}")
         except FileNotFoundError:  # Another node has committed the draft.
             workspace.require_current()
 
 
-def tidy(workspace: AttemptWorkspace) -> None:
+def tidy(workspace: DirectoryStore) -> None:
     """Once all nodes are done."""
     for name in files.folders(workspace.path):
         if name.startswith(_PREFIX):
@@ -60,32 +58,25 @@ def tidy(workspace: AttemptWorkspace) -> None:
     workspace.leave()
 
 
-def _is_on_disk(generation: Generation, workspace: AttemptWorkspace) -> bool:
-    return any(each.step >= generation.step for each in check.candidates(workspace.run.checkpoints))
+def _is_on_disk(generation: Generation, workspace: DirectoryStore) -> bool:
+    return any(each.step >= generation.step for each in workspace.list())
 
 
-def _copy(generation: Generation, entry: FileEntry, draft: Path) -> None:
+def _copy(generation: Generation, entry: FileEntry, draft: DiskDraft) -> None:
     try:
-        check.check_bytes(generation, [entry])
+        draft.add(generation, [entry])
     except Damaged as problem:  # The other copy may be whole.
         log.warning(f"step {generation.step} in memory is damaged: {problem}")
-        return
-    (parts := draft.with_name(f"{_PREFIX}parts")).mkdir(exist_ok=True)
-    with generation.files[entry.name].open() as source, (part := parts / token()).open("xb") as copy:
-        shutil.copyfileobj(source, copy, 8 * 1024**2)
-        copy.flush()
-        os.fsync(copy.fileno())
-    os.rename(part, draft / entry.name)
 
 
 def _commit(
-    generation: Generation, manifest: Manifest, draft: Path, workspace: AttemptWorkspace, began: float
+    generation: Generation, manifest: Manifest, draft: DiskDraft, workspace: DirectoryStore, began: float
 ) -> None:
     """Returns when some node has committed the draft, or none is going to."""
     names, seen, since = {entry.name for entry in manifest.files}, None, time.monotonic()
     while not _is_on_disk(generation, workspace) and time.monotonic() - since < PATIENCE_SECONDS:
-        if names <= set(there := os.listdir(draft)) and _claim(draft):
-            workspace.commit(draft, manifest)
+        if names <= set(there := os.listdir(draft.path)) and _claim(draft.path):
+            draft.commit(manifest)
             if (last := workspace.run.saved()) is None or last.step < manifest.step:
                 seconds = time.monotonic() - began
                 workspace.run.write_saved(
@@ -105,7 +96,7 @@ def _claim(draft: Path) -> bool:
     return False
 
 
-def _bytes_under_way(draft: Path) -> int:
+def _bytes_under_way(draft: DiskDraft) -> int:
     with contextlib.suppress(OSError):
-        return sum(each.stat().st_size for each in draft.with_name(f"{_PREFIX}parts").iterdir())
+        return sum(each.stat().st_size for each in draft.parts.glob("*/*"))
     return 0

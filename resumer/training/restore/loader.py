@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,7 +21,6 @@ from resumer.cpython import garbage
 from resumer.device import cuda
 from resumer.device.base import HOST
 from resumer.errors import Refused
-from resumer.rundir import files
 from resumer.training.coordination.group import Group
 from resumer.training.coordination.spread import Spread
 from resumer.training.restore.unchecked import Unchecked
@@ -41,11 +39,9 @@ class Loader:
         hosted = plan.hosted(group.rank, group.size, manifest.world_size)
         self.home = hosted[0] if manifest.elastic else group.rank % manifest.world_size
         # From one machine's own disk the page cache reads each byte once. A network file system may have none.
-        folder = checkpoint.folder
-        if isinstance(folder, Path):
-            one_host = group.same(xxhash.xxh3_64_intdigest(group.host.encode()))
-            one_disk = one_host and group.on_first(lambda: files.is_local(folder))
-        else:
+        one_host = group.same(xxhash.xxh3_64_intdigest(group.host.encode()))
+        one_disk = one_host and group.on_first(lambda: checkpoint.folder.is_local)
+        if checkpoint.folder.is_in_memory:
             one_disk = group.nodes == 1
         self.over_network = group.size > 1 and not one_disk
         with self.reading():

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from resumer.checkpoint import check
-from resumer.checkpoint.format import manifest as manifests
-from resumer.checkpoint.format.held import HeldFolder
+from resumer.checkpoint.format.folder import DiskFolder
 from resumer.checkpoint.reader import Checkpoint
 from resumer.errors import Damaged
 from resumer.ipc.status_page import Slot
@@ -71,8 +70,7 @@ class Restorer:
         self._state.restore(saved)
         self._saver.note_frozen(saved.live, saved.fingerprints)
         self._saved = None
-        if isinstance(folder := saved.loader.checkpoint.folder, HeldFolder):
-            folder.close()  # Left to the garbage collector, it could stay as a third generation.
+        saved.loader.checkpoint.folder.close()  # Or memory could hold a third generation.
         self._state.reporter.live = True
         self._state.reporter.page[Slot.RESTORING] = 0
 
@@ -81,9 +79,9 @@ class Restorer:
         state = self._state
         group = state.group
         beat = state.reporter.page.beat
-        folder = self._saved.run.checkpoints / check.loop_end_name(loop)
+        folder = DiskFolder(self._saved.run.checkpoints / check.loop_end_name(loop))
         try:
-            manifest = group.on_first(lambda: manifests.read(folder))
+            manifest = group.on_first(folder.manifest)
         except Damaged:
             return None
         is_ours = manifest.run_id == self._saved.manifest.run_id

@@ -15,11 +15,11 @@ import torch
 
 from resumer import device as devices
 from resumer.checkpoint import check, plan
-from resumer.checkpoint.check import Candidate
 from resumer.checkpoint.format import manifest as manifests
-from resumer.checkpoint.format.held import Folder, HeldFolder
+from resumer.checkpoint.format.folder import DiskFolder, Folder
 from resumer.checkpoint.format.manifest import FileEntry, Manifest, require_world_size
 from resumer.checkpoint.format.rankfile import RankFile
+from resumer.checkpoint.memory.held import Generation
 from resumer.cpython import garbage
 from resumer.errors import Damaged, Refused
 from resumer.job import secrets
@@ -48,13 +48,18 @@ _CIRCUMSTANCES = {
 class Selection:
     """The checkpoint to go on from, if any, and the newer ones that are damaged."""
 
-    seen: list[Candidate]
+    seen: list[DiskFolder]
     """All that are in the run directory."""
     damaged: list[tuple[Folder, str]]
     folder: Folder | None = None
     manifest: Manifest | None = None
     checked: bool = True
     """If not, only its files' sizes and headers were."""
+
+    @property
+    def in_memory(self) -> str | None:
+        """The name of the generation, if one is chosen."""
+        return self.folder.name if self.folder and self.folder.is_in_memory else None
 
 
 def started_with(
@@ -89,11 +94,10 @@ def choose(
     """Changes nothing on disk. Each file is checked by the process that hosts its rank."""
     seen = group.on_first(lambda: check.candidates(run.checkpoints))
     damaged: list[tuple[Folder, str]] = []
-    on_disk = [(each.step, each.path, each.manifest) for each in seen]
     in_memory = _in_memory(group, settings)
-    for _, folder, read in sorted([*on_disk, *in_memory], key=lambda each: -each[0]):
+    for folder in sorted([*seen, *in_memory], key=lambda each: -each.step):
         try:
-            manifest = group.on_first(read)
+            manifest = group.on_first(folder.manifest)
         except Damaged as problem:
             damaged.append((folder, str(problem)))
             continue
@@ -109,20 +113,18 @@ def choose(
             damaged.append((folder, "; ".join(problems[:4])))
         else:
             return Selection(seen, damaged, folder, manifest, whole)
-    group.on_first(
-        lambda: _require_nothing_lost(run, [(f, why) for f, why in damaged if isinstance(f, Path)])
-    )
+    on_disk = [(folder, why) for folder, why in damaged if folder in seen]
+    group.on_first(lambda: _require_nothing_lost(run, on_disk))
     return Selection(seen, damaged)
 
 
-def _in_memory(group: Group, settings: Settings) -> list[tuple[int, Folder, Callable[[], Manifest]]]:
+def _in_memory(group: Group, settings: Settings) -> list[Generation]:
     """Those that are committed on rank 0's node, each as this rank's node has it."""
     if not settings.memory:
         return []
-    here = memory_tier.store().generations()
+    here = memory_tier.store(0).generations()
     committed = group.broadcast([(each.name, each.step) for each in here.values() if each.committed])
-    folders = [here.get(name, HeldFolder(name, step)) for name, step in committed]
-    return [(each.step, each, functools.partial(manifests.read, each)) for each in folders]
+    return [here.get(name, Generation(name, step)) for name, step in committed]
 
 
 def own_files(manifest: Manifest, group: Group) -> list[FileEntry]:
@@ -135,8 +137,8 @@ def check_mine(
 ) -> str | None:
     """Collective. Returns what is wrong with this process's files, or only with their sizes and headers."""
     mine = own_files(manifest, group)
-    if isinstance(folder, Path):
-        _await_files(folder, [entry.name for entry in mine], group, beat)
+    if isinstance(folder, DiskFolder):
+        _await_files(folder.path, [entry.name for entry in mine], group, beat)
     try:
         if whole:
             check.check_bytes(folder, mine, beat)
@@ -169,10 +171,12 @@ def _require_own(folder: Folder, manifest: Manifest, run: RunDir) -> None:
         )
 
 
-def _require_nothing_lost(run: RunDir, damaged: list[tuple[Path, str]]) -> None:
+def _require_nothing_lost(run: RunDir, damaged: list[tuple[DiskFolder, str]]) -> None:
     saved = run.saved()
     # A folder with no manifest, in a run that never committed, was never a checkpoint.
-    if not saved and not any(os.path.lexists(folder / "manifest.json") for folder, _ in damaged):
+    if not saved and not any(
+        os.path.lexists(run.checkpoints / folder.name / manifests.NAME) for folder, _ in damaged
+    ):
         return
     found = "".join(f"\n  {folder.name}: {problem}" for folder, problem in damaged)
     what = f"no checkpoint of {run.path} is whole:{found}" if damaged else (

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from pathlib import Path
+from collections.abc import Sequence
 
-from resumer.checkpoint.commit import AttemptWorkspace
-from resumer.checkpoint.format.held import HeldFolder
+from resumer.checkpoint.format.folder import DiskFolder
 from resumer.checkpoint.reader import Checkpoint
+from resumer.checkpoint.stores.directory import DirectoryStore
 from resumer.checkpoint.writer import Previous
 from resumer.errors import Damaged, Refused
 from resumer.ipc.status_page import RankStatus
@@ -43,7 +43,7 @@ def first_progress(choice: Selection, ranks: int) -> Progress:
         manifest.step,
         ranks,
         findings=manifest.findings,
-        tier=Tier.MEMORY if isinstance(choice.folder, HeldFolder) else Tier.DISK,
+        tier=Tier.MEMORY if choice.in_memory else Tier.DISK,
     )
 
 
@@ -53,15 +53,16 @@ def open_memory_tier(
     """Generations that are newer than the choice go: the steps that they came from will be made anew."""
     if not settings.memory:
         return None
-    restored = choice.folder.name if isinstance(choice.folder, HeldFolder) else None
-    group.together(lambda: memory_tier.store().keep_only([restored] if restored else []))
+    restored = choice.in_memory
+    store = memory_tier.store(reporter.attempt.number)
+    group.together(lambda: store.keep_only([restored] if restored else []))
     return MemoryTier(group, settings, reporter, restored)
 
 
 def announce(
     choice: Selection,
-    unfinished: list[int],
-    workspace: AttemptWorkspace,
+    unfinished: Sequence[int],
+    workspace: DirectoryStore,
     reporter: Reporter,
     now: dict[str, object],
     group: Group,
@@ -70,13 +71,13 @@ def announce(
     for step in unfinished:
         reporter.tell(f"skipping an incomplete checkpoint of step {step}", "skipped", step=step)
     for folder, problem in choice.damaged:
-        if isinstance(folder, HeldFolder):
-            reporter.warn(f"step {folder.step} in memory is damaged: {problem}.")
+        if folder.is_in_memory:
+            reporter.warn(f"{folder} is damaged: {problem}.")
         else:
-            aside = workspace.set_aside(folder)
+            aside = workspace.set_aside(workspace.run.checkpoints / folder.name)
             reporter.warn(f"{folder.name} is damaged: {problem}. It was set aside as {aside.name}.")
     if manifest := choice.manifest:
-        where = ", in memory" * isinstance(choice.folder, HeldFolder)
+        where = ", in memory" if choice.in_memory else ""
         reporter.tell(f"resuming from step {manifest.step}{where}", "resumed", step=manifest.step)
         for note in select.differences(manifest, now):
             reporter.warn(note)
@@ -101,13 +102,13 @@ def prepare_restore(
     if not (folder := choice.folder) or not (manifest := choice.manifest):
         return None
     page, unchecked = state.reporter.page, None
-    if isinstance(folder, Path):
+    if isinstance(folder, DiskFolder):
         saver.disk.previous = Previous(
             folder, {entry.name: entry for entry in manifest.files if entry.content}
         )
         if not choice.checked:
             unchecked = Unchecked(
-                [folder / entry.name for entry in select.own_files(manifest, state.group)], page
+                [folder.path / entry.name for entry in select.own_files(manifest, state.group)], page
             )
             unchecked.read_ahead()
     loader = Loader(Checkpoint(folder, manifest, page.beat), state.group, unchecked)

@@ -10,17 +10,17 @@ import os
 import time
 import zlib
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import torch
 
 from resumer.checkpoint.format import manifest as manifests
 from resumer.checkpoint.format import tensors
 from resumer.checkpoint.format.encode import State
-from resumer.checkpoint.format.held import HeldFile
+from resumer.checkpoint.format.folder import DiskFolder
 from resumer.checkpoint.format.manifest import FileEntry, Manifest
 from resumer.checkpoint.memory import room
-from resumer.checkpoint.memory.store import Client, Generation
+from resumer.checkpoint.memory.held import HeldFile
+from resumer.checkpoint.stores.memory import MemoryStore
 from resumer.checkpoint.writer import Part, Previous
 from resumer.ipc.status_page import ENV_FOLDER
 from resumer.rundir.records import Settings
@@ -33,8 +33,8 @@ _MARGIN = 1.25
 _VERDICT = "memory/verdict"
 
 
-def store() -> Client:
-    return Client(os.path.dirname(os.environ[ENV_FOLDER]))
+def store(attempt: int) -> MemoryStore:
+    return MemoryStore(os.path.dirname(os.environ[ENV_FOLDER]), attempt)
 
 
 class MemoryTier:
@@ -46,23 +46,30 @@ class MemoryTier:
         self._per_node = group.size // group.nodes
         self._whole = [restored] if restored else []
         self._copies_made = len(self._whole)
-        self._draft = Generation("", 0)
+        self._store = store(reporter.attempt.number)
+        self._draft = self._store.begin(0, 0)
+        self._has_written = False
+        self._own_files: dict[str, dict[str, HeldFile]] = {}
+        """By generation: this rank's, but for the frozen ones, which generations share."""
         self._previous: Previous | None = None
         self.on = True
 
     def turn_off(self, why: str) -> None:
         """On all ranks."""
-        self.on, self._previous = False, None
+        self.on = False
+        self._previous = None
+        self._own_files = {}
+        self._draft = self._store.begin(0, 0)
         if self._reporter.first:
             self._reporter.warn(f"checkpoint.memory is off for this attempt: {why}")
         with contextlib.suppress(OSError):
-            store().keep_only(self._whole)
+            self._store.keep_only(self._whole)
 
     def parts(self, part: Part, own: Mapping[int, State]) -> list[Part]:
         if lacking := self._group.gather_any(self._lack_of_room(part)):
             self.turn_off(lacking[0])
             return []
-        self._copies_made = min(_COPIES, self._copies_made + 1 + (not self._draft.name))
+        self._copies_made = min(_COPIES, self._copies_made + 1 + (not self._has_written))
         return [part, part.of_other_ranks(self._exchange(own))] if self._group.nodes > 1 else [part]
 
     def _lack_of_room(self, part: Part) -> str | None:
@@ -107,20 +114,25 @@ class MemoryTier:
         return theirs
 
     def write(self, parts: Sequence[Part], serial: int, step: int, background: bool) -> list[FileEntry]:
-        self._draft = draft = Generation(f"{self._reporter.attempt.number}-{serial}", step)
-        store().keep_only([*self._whole, draft.name])
-        for part in parts:
-            written = part.write(draft, step, self._previous, background, self._reporter.page.beat)
-            draft.entries |= {entry.name: entry for entry in written}
-        store().put(draft)
-        # Only frozen files are used again. The others must go when the store lets go of them.
-        draft.files = {name: file for name, file in draft.files.items() if draft.entries[name].content}
-        return list(draft.entries.values())
+        self._has_written = True
+        self._draft = draft = self._store.begin(serial, step)
+        generation = draft.generation
+        self._store.keep_only([*self._whole, generation.name])
+        for name in self._own_files.keys() - set(self._whole):
+            draft.spare = self._own_files.pop(name)
+        beat = self._reporter.page.beat
+        entries = [
+            entry for part in parts for entry in part.write(draft, step, self._previous, background, beat)
+        ]
+        draft.hand_in(entries)
+        self._own_files[generation.name] = {
+            entry.name: generation.files.pop(entry.name) for entry in entries if not entry.content
+        }
+        return entries
 
-    def commit(self, serial: int, manifest: Manifest, began: float) -> Path | None:
+    def commit(self, serial: int, manifest: Manifest, began: float) -> None:
         self._group.store.set(_VERDICT, zlib.compress(manifests.text_of(manifest).encode(), 1))
         self._group.store.add(f"{_VERDICT}/serial", serial - self._last_verdict())
-        return None
 
     def conclude(self, serial: int, step: int, failed: bool) -> None:
         """The first rank of each node hands the manifest to its store."""
@@ -133,9 +145,7 @@ class MemoryTier:
         while self._last_verdict() < serial:
             time.sleep(pause := min(1.5 * pause, 0.02))
         if text := zlib.decompress(self._group.store.get(_VERDICT)):
-            with (manifest := HeldFile.new()).open("wb") as file:
-                file.write(text)
-            store().put(Generation(self._draft.name, step, {manifests.NAME: manifest}))
+            self._draft.commit_text(text)
 
     def _last_verdict(self) -> int:
         return int(self._group.store.add(f"{_VERDICT}/serial", 0))
@@ -143,5 +153,7 @@ class MemoryTier:
     def prune(self, step: int) -> None:
         """The next save does that, as it begins."""
 
-    def committed(self, folder: Path | None) -> None:
-        self._whole, self._previous = [self._draft.name], Previous(self._draft, self._draft.entries)
+    def committed(self, folder: DiskFolder | None) -> None:
+        generation = self._draft.generation
+        self._whole = [generation.name]
+        self._previous = Previous(generation, generation.entries)

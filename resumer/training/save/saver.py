@@ -7,16 +7,17 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from resumer import device as devices
-from resumer.checkpoint import finite, threads
-from resumer.checkpoint.commit import AttemptWorkspace, Superseded
+from resumer.checkpoint import check, finite, threads
 from resumer.checkpoint.format import tensors
 from resumer.checkpoint.format.encode import State
+from resumer.checkpoint.format.folder import DiskFolder
 from resumer.checkpoint.format.manifest import FileEntry, Manifest
 from resumer.checkpoint.staging import Staging
+from resumer.checkpoint.stores.base import Superseded
+from resumer.checkpoint.stores.directory import DirectoryStore
 from resumer.checkpoint.writer import Changed, Part
 from resumer.ipc.status_page import Slot
 from resumer.rundir.records import Settings
@@ -35,7 +36,7 @@ class Result:
     """How a save ended. One that went to memory has no folder."""
 
     step: int
-    folder: Path | None = None
+    folder: DiskFolder | None = None
     error: str | None = None
     changed: bool = False
     """It has to be made again."""
@@ -54,7 +55,7 @@ class Saver:
     def __init__(
         self,
         group: Group,
-        workspace: AttemptWorkspace,
+        workspace: DirectoryStore,
         settings: Settings,
         reporter: Reporter,
         template: Manifest,
@@ -166,9 +167,11 @@ class Saver:
 
     def keep(self, name: str) -> None:
         """On rank 0: keep the last commit under this name too, out of the reach of pruning."""
-        if (previous := self.disk.previous) and isinstance(previous.folder, Path):
+        if previous := self.disk.previous:
             with self._changing_folders:
-                self.workspace.keep(previous.folder, name)
+                self.workspace.keep(
+                    self.workspace.run.checkpoints / check.folder_name(previous.folder.step), name
+                )
 
     def settle(self) -> Result | None:
         """Collective. Wait for the save in flight, if there is one, and give every rank its result."""

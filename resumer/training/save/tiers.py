@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import shutil
 import time
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Protocol
 
-from resumer.checkpoint.commit import AttemptWorkspace
 from resumer.checkpoint.format.encode import State
+from resumer.checkpoint.format.folder import DiskFolder
 from resumer.checkpoint.format.manifest import FileEntry, Manifest
 from resumer.checkpoint.retention import Pruner
+from resumer.checkpoint.stores.directory import DirectoryStore
 from resumer.checkpoint.writer import Part, Previous
 from resumer.errors import ResumerError
 from resumer.rundir.records import Saved, Settings
@@ -28,8 +27,8 @@ class Tier(Protocol):
     def write(self, parts: Sequence[Part], serial: int, step: int, background: bool) -> list[FileEntry]:
         """This and the next two run on the saving thread."""
 
-    def commit(self, serial: int, manifest: Manifest, began: float) -> Path | None:
-        """On rank 0, once all have written. Returns the checkpoint's folder, if it has one."""
+    def commit(self, serial: int, manifest: Manifest, began: float) -> DiskFolder | None:
+        """On rank 0, once all have written. Returns the checkpoint's folder, if that is on disk."""
 
     def conclude(self, serial: int, step: int, failed: bool) -> None:
         """Only rank 0 knows whether it has `failed`."""
@@ -37,14 +36,14 @@ class Tier(Protocol):
     def prune(self, step: int) -> None:
         """On rank 0, after a commit. Training does not wait for it."""
 
-    def committed(self, folder: Path | None) -> None:
+    def committed(self, folder: DiskFolder | None) -> None:
         """On the training thread, once all ranks know."""
 
 
 class DiskTier:
     """Implements `Tier`."""
 
-    def __init__(self, workspace: AttemptWorkspace, settings: Settings, reporter: Reporter) -> None:
+    def __init__(self, workspace: DirectoryStore, settings: Settings, reporter: Reporter) -> None:
         self._workspace, self._reporter = workspace, reporter
         self._pruner = Pruner(workspace, settings, reporter.warn)
         self._entries: list[FileEntry] = []
@@ -54,13 +53,13 @@ class DiskTier:
         return [part]
 
     def write(self, parts: Sequence[Part], serial: int, step: int, background: bool) -> list[FileEntry]:
-        draft = self._workspace.open_draft(serial, step)
+        draft = self._workspace.begin(serial, step)
         self._entries = parts[0].write(draft, step, self.previous, background, self._reporter.page.beat)
         return self._entries
 
-    def commit(self, serial: int, manifest: Manifest, began: float) -> Path:
+    def commit(self, serial: int, manifest: Manifest, began: float) -> DiskFolder:
         workspace, step = self._workspace, manifest.step
-        folder = workspace.commit(workspace.draft(serial, step), manifest)
+        folder = workspace.draft(serial, step).commit(manifest)
         seconds = time.monotonic() - began
         with contextlib.suppress(OSError):
             workspace.run.write_saved(Saved(step, time.time(), workspace.attempt, seconds, manifest.size))
@@ -70,7 +69,7 @@ class DiskTier:
 
     def conclude(self, serial: int, step: int, failed: bool) -> None:
         if failed:
-            shutil.rmtree(self._workspace.draft(serial, step), ignore_errors=True)
+            self._workspace.draft(serial, step).abort()
 
     def prune(self, step: int) -> None:
         try:
@@ -78,6 +77,6 @@ class DiskTier:
         except (OSError, ResumerError) as error:
             self._reporter.warn(f"old checkpoints could not be removed: {error}")
 
-    def committed(self, folder: Path | None) -> None:
+    def committed(self, folder: DiskFolder | None) -> None:
         assert folder is not None
         self.previous = Previous(folder, {entry.name: entry for entry in self._entries})

@@ -1,4 +1,4 @@
-"""A node's store of checkpoints in memory. The ranks pass descriptors to it and back, over a socket in its folder."""
+"""The holder of a node's checkpoints in memory. The ranks pass descriptors to it and back, over a socket."""
 
 from __future__ import annotations
 
@@ -8,33 +8,23 @@ import os
 import socket
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 from resumer.checkpoint.format import manifest as manifests
-from resumer.checkpoint.format.held import HeldFile, HeldFolder
 from resumer.checkpoint.format.manifest import FileEntry
+from resumer.checkpoint.memory.held import Generation, HeldFile
+from resumer.checkpoint.stores.base import Superseded
 
 _LONGEST_MESSAGE = 4096
 
 
-@dataclass
-class Generation(HeldFolder):
-    """It is committed once it has the manifest, which comes after every node has got all its files."""
-
-    entries: dict[str, FileEntry] = field(default_factory=dict)
-    """Of all files but the manifest."""
-
-    @property
-    def committed(self) -> bool:
-        return manifests.NAME in self.files
-
-
-class Store:
+class Holder:
     """The supervisor's side. It answers on a thread of its own."""
 
     def __init__(self, folder: str) -> None:
         self._generations: dict[str, Generation] = {}
+        self._attempt = 0
         self._lock = threading.Lock()
         with _socket(folder) as (listener, address):
             listener.bind(address)
@@ -55,49 +45,59 @@ class Store:
             with contextlib.suppress(OSError), listener.accept()[0] as client:
                 client.settimeout(10)  # A frozen rank must not keep the next attempt's waiting.
                 for request, file in _messages(client):
-                    with self._lock:
-                        if file:
-                            _add(self._generations, request, file)
-                        elif (names := request.get("keep")) is not None:
-                            self._generations = {k: v for k, v in self._generations.items() if k in names}
                     for generation in self.newest_first() if "list" in request else ():
                         _send_all(client, generation)
-                    client.send(b"{}")
+                    client.send(json.dumps({"done": self._obey(request, file)}).encode())
+
+    def _obey(self, request: dict[str, Any], file: HeldFile | None) -> bool:
+        with self._lock:
+            if request.get("attempt", self._attempt) < self._attempt:
+                return False
+            self._attempt = request.get("attempt", self._attempt)
+            if file:
+                _add(self._generations, request, file)
+            elif (names := request.get("keep")) is not None:
+                self._generations = {name: each for name, each in self._generations.items() if name in names}
+        return True
 
 
 class Client:
-    """A rank's side. Each call returns once the store has done it."""
+    """A rank's side. Each call returns once the holder has done it. A superseded attempt can change nothing."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, attempt: int) -> None:
         self._folder = folder
+        self.attempt = attempt
 
     def put(self, generation: Generation) -> None:
-        with self._connected() as store:
+        with self._connected() as holder:
             for name in generation.files:
-                _send(store, generation, name)
-                self._answer(store)
+                _send(holder, generation, name, attempt=self.attempt)
+                self._answer(holder)
 
-    def keep_only(self, names: Sequence[str]) -> None:
-        with self._connected() as store:
-            store.send(json.dumps({"keep": names}).encode())
-            self._answer(store)
+    def keep_only(self, names: Sequence[str] | None) -> None:
+        """None keeps all."""
+        with self._connected() as holder:
+            holder.send(json.dumps({"keep": names, "attempt": self.attempt}).encode())
+            self._answer(holder)
 
     def generations(self) -> dict[str, Generation]:
         """Newest first."""
-        with self._connected() as store:
-            store.send(b'{"list": true}')
-            return self._answer(store)
+        with self._connected() as holder:
+            holder.send(b'{"list": true}')
+            return self._answer(holder)
 
     @contextlib.contextmanager
     def _connected(self) -> Iterator[socket.socket]:
-        with _socket(self._folder) as (store, address):
-            store.connect(address)
-            yield store
+        with _socket(self._folder) as (holder, address):
+            holder.connect(address)
+            yield holder
 
     @staticmethod
-    def _answer(store: socket.socket) -> dict[str, Generation]:
+    def _answer(holder: socket.socket) -> dict[str, Generation]:
         found: dict[str, Generation] = {}
-        for message, file in _messages(store):
+        for message, file in _messages(holder):
+            if not file and not message["done"]:
+                raise Superseded
             if not file:
                 return found
             _add(found, message, file)
@@ -115,8 +115,8 @@ def _socket(folder: str) -> Iterator[tuple[socket.socket, str]]:
         os.close(descriptor)
 
 
-def _send(peer: socket.socket, generation: Generation, name: str) -> None:
-    message = {"of": generation.name, "step": generation.step, "entry": generation.entries.get(name)}
+def _send(peer: socket.socket, generation: Generation, name: str, **more: int) -> None:
+    message = {**more, "of": generation.name, "step": generation.step, "entry": generation.entries.get(name)}
     socket.send_fds(peer, [json.dumps(message, default=vars).encode()], [generation.files[name].descriptor])
 
 

@@ -1,4 +1,4 @@
-"""The commit rule.
+"""The run directory as a store, and its commit rule.
 
 Each attempt has a workspace of its own, `checkpoints/.attempt-N`. The ranks write and sync their files
 in a folder there. One rank then checks that it sees every file, renames the manifest into that folder,
@@ -16,13 +16,18 @@ import errno
 import os
 import re
 import shutil
+import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from resumer.checkpoint import check
 from resumer.checkpoint.format import manifest as manifests
-from resumer.checkpoint.format.manifest import Manifest
-from resumer.errors import Damaged, Refused, ResumerError
+from resumer.checkpoint.format.folder import DiskFolder, Folder
+from resumer.checkpoint.format.manifest import FileEntry, Manifest
+from resumer.checkpoint.format.rankfile import RankFile
+from resumer.checkpoint.stores.base import Superseded
+from resumer.errors import Damaged, ResumerError
 from resumer.rundir import files
 from resumer.rundir.layout import RunDir, token
 
@@ -30,19 +35,14 @@ VISIBLE_SECONDS = 90.0
 """How long a file that another node has synced may take to show here. NFS caches for up to 60 s."""
 
 
-class Superseded(Refused):
-    def __init__(self) -> None:
-        super().__init__("a later attempt has taken over this run, so this one ends without saving.")
-
-
-class AttemptWorkspace:
-    """The folder through which one attempt makes every change to `checkpoints/`."""
+class DirectoryStore:
+    """Implements `Store`. One attempt makes every change to `checkpoints/` through its workspace."""
 
     def __init__(self, run: RunDir, attempt: int) -> None:
         self.run, self.attempt = run, attempt
         self.path = run.checkpoints / f".attempt-{attempt:03}"
 
-    def take_over(self) -> list[int]:
+    def fence(self) -> Sequence[int]:
         """Called by one rank. Returns the steps of the unfinished checkpoints that were thrown away."""
         self.run.checkpoints.mkdir(exist_ok=True)
         files.sync_directory(self.run.path)
@@ -51,12 +51,12 @@ class AttemptWorkspace:
         if max(self.run.attempt_numbers(), default=0) > self.attempt:
             self.path.rmdir()
             raise Superseded
-        unfinished = []
+        unfinished: list[int] = []
         for name in files.folders(self.run.checkpoints):
             if (match := re.fullmatch(r"\.attempt-([0-9]+)", name)) and int(match[1]) < self.attempt:
                 drafts = files.folders(self.run.checkpoints / name)
                 unfinished += [int(m[1]) for d in drafts if (m := re.fullmatch(r"draft-\d+-step-(\d+)", d))]
-                self.remove(self.run.checkpoints / name)
+                self._remove(self.run.checkpoints / name)
         for candidate in check.candidates(self.run.checkpoints):
             if candidate.path.suffix == check.REPLACEMENT:
                 self._promote(candidate.path)
@@ -66,15 +66,20 @@ class AttemptWorkspace:
         with contextlib.suppress(OSError):
             self.path.rmdir()
 
-    def draft(self, serial: int, step: int) -> Path:
-        return self.path / f"draft-{serial}-{check.folder_name(step)}"
+    def list(self) -> Sequence[DiskFolder]:
+        return check.candidates(self.run.checkpoints)
 
-    def open_draft(self, serial: int, step: int) -> Path:
+    def draft(self, serial: int, step: int) -> DiskDraft:
+        """It may not be begun yet."""
+        return DiskDraft(self, self.path / f"draft-{serial}-{check.folder_name(step)}")
+
+    def begin(self, serial: int, step: int) -> DiskDraft:
         """Called by every rank."""
-        draft, deadline = self.draft(serial, step), time.monotonic() + VISIBLE_SECONDS
+        draft = self.draft(serial, step)
+        deadline = time.monotonic() + VISIBLE_SECONDS
         while True:
             try:
-                draft.mkdir(exist_ok=True)
+                draft.path.mkdir(exist_ok=True)
                 return draft
             except OSError as error:
                 self.require_current()
@@ -84,7 +89,7 @@ class AttemptWorkspace:
                     raise
                 time.sleep(0.1)
 
-    def commit(self, draft: Path, manifest: Manifest) -> Path:
+    def commit(self, draft: Path, manifest: Manifest) -> DiskFolder:
         """Called by one rank, once all have synced their files."""
         final = self.run.checkpoints / check.folder_name(manifest.step)
         _require_ours(final)
@@ -100,7 +105,7 @@ class AttemptWorkspace:
         files.sync_directory(self.run.checkpoints)
         if target != final:
             self._promote(target)
-        return final
+        return DiskFolder(final, manifest.step)
 
     def keep(self, checkpoint: Path, name: str) -> None:
         """Called by one rank. Give a committed checkpoint a second name, by links where that is possible."""
@@ -110,7 +115,7 @@ class AttemptWorkspace:
         for file in filter(manifests.is_our_file, os.listdir(checkpoint)):
             files.link_or_copy(checkpoint / file, draft / file)
         files.sync_directory(draft)
-        self.remove(final)
+        self._remove(final)
         os.rename(draft, final)
         files.sync_directory(self.run.checkpoints)
 
@@ -118,7 +123,10 @@ class AttemptWorkspace:
         if max(self.run.attempt_numbers(), default=0) > self.attempt:
             raise Superseded
 
-    def remove(self, folder: Path) -> None:
+    def delete(self, folder: DiskFolder) -> None:
+        self._remove(folder.path)
+
+    def _remove(self, folder: Path) -> None:
         doomed = self.path / f"removed-{token()}"
         try:
             os.rename(folder, doomed)
@@ -137,7 +145,7 @@ class AttemptWorkspace:
     def _promote(self, replacement: Path) -> None:
         for name in check.other_files(final := replacement.with_suffix("")):
             os.rename(final / name, replacement / name)
-        self.remove(final)
+        self._remove(final)
         os.rename(replacement, final)
         files.sync_directory(self.run.checkpoints)
 
@@ -155,6 +163,49 @@ class AttemptWorkspace:
                         f"Every node must share {self.run.checkpoints}."
                     ) from None
                 time.sleep(0.1)
+
+
+class DiskDraft:
+    """Implements `LocalDraft`."""
+
+    def __init__(self, store: DirectoryStore, path: Path) -> None:
+        self._store = store
+        self.path = path
+        self.parts = path.with_name(f"{path.name}-parts")
+        """Copies that are under way. Several nodes may add the same file at once."""
+
+    def place_for(self, name: str) -> Path:
+        return self.path / name
+
+    def link(self, source: DiskFolder, entry: FileEntry, *, thorough: bool) -> bool:
+        """Linked checkpoints share the file's fate, so it is read again first whenever there is time."""
+        try:
+            file = RankFile(source, entry)
+            if thorough:
+                check.check_blocks(file, file.all_blocks())
+            os.link(source.path / entry.name, self.path / entry.name)
+        except (OSError, Damaged):
+            return False
+        return True
+
+    def add(self, source: Folder, entries: Sequence[FileEntry]) -> None:
+        self.parts.mkdir(exist_ok=True)
+        for entry in entries:
+            with tempfile.TemporaryDirectory(dir=self.parts, ignore_cleanup_errors=True) as folder:
+                with source.open(entry.name) as original:
+                    files.copy(original, Path(folder, entry.name))
+                check.check_bytes(DiskFolder(Path(folder)), [entry])
+                os.rename(Path(folder, entry.name), self.path / entry.name)
+
+    def commit(self, manifest: Manifest) -> DiskFolder:
+        folder = self._store.commit(self.path, manifest)
+        with contextlib.suppress(OSError):
+            self.parts.rmdir()
+        return folder
+
+    def abort(self) -> None:
+        for folder in (self.path, self.parts):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _require_ours(folder: Path) -> None:

@@ -1,0 +1,202 @@
+"""A bucket as a store. Each of its checkpoints comes with the run's code and records."""
+
+from __future__ import annotations
+
+import functools
+import os
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import BinaryIO
+
+from resumer.checkpoint import check
+from resumer.checkpoint.format import manifest as manifests
+from resumer.checkpoint.format.folder import Folder
+from resumer.checkpoint.format.manifest import FileEntry, Manifest
+from resumer.checkpoint.stores.base import Superseded
+from resumer.errors import InputError
+from resumer.mirror import chunks, commits
+from resumer.mirror.bucket import Bucket, Unreachable
+from resumer.mirror.chunks import Chunks, Digests
+from resumer.mirror.commits import Commit, Owner, Place
+from resumer.rundir import files, mirrored, typed
+from resumer.rundir.layout import RunDir, token
+from resumer.rundir.mirrored import Mirrored
+
+_RECORDS = (
+    "run.json",
+    "job.yaml",
+    "metrics.jsonl",
+    "rollbacks.json",
+    "attempts/*/*.json*",
+    "evaluations/*/evaluation.json",
+)
+
+
+class TakenOver(Superseded, InputError):
+    """The mirror belongs to another run, or to another copy of this one."""
+
+
+class BucketFolder(Folder):
+    """A file is fetched when it is first opened, and kept until `close`."""
+
+    def __init__(self, bucket: Bucket, place: Place) -> None:
+        self.bucket = bucket
+        self.place = place
+        self.step = place.step
+        self.name = check.folder_name(place.step)
+        self._copies: dict[str, tempfile.TemporaryDirectory[str]] = {}
+
+    @functools.cached_property
+    def commit(self) -> Commit:
+        return commits.read(self.bucket, self.place)
+
+    def __str__(self) -> str:
+        return f"step {self.step} in {self.bucket.url}"
+
+    def open(self, name: str) -> BinaryIO:
+        digests = self.commit.files.get(f"checkpoints/{self.name}/{name}")
+        if digests is None:
+            raise FileNotFoundError(name)
+        if name not in self._copies:
+            copy = tempfile.TemporaryDirectory(prefix="resumer-")
+            chunks.fetch(self.bucket, {name: digests}, Path(copy.name))
+            self._copies[name] = copy
+        return Path(self._copies[name].name, name).open("rb")
+
+    def close(self) -> None:
+        while self._copies:
+            self._copies.popitem()[1].cleanup()
+
+
+def listed(bucket: Bucket) -> list[BucketFolder]:
+    """Newest first."""
+    current = commits.current(commits.places(bucket))
+    return [BucketFolder(bucket, current[step]) for step in sorted(current, reverse=True)]
+
+
+class BucketStore:
+    """Implements `Store`, for one copy of a run."""
+
+    def __init__(self, bucket: Bucket, run: RunDir) -> None:
+        self.bucket = bucket
+        self.run = run
+
+    def fence(self) -> Mirrored:
+        return claim(self.bucket, self.run)
+
+    def begin(self, serial: int, step: int) -> BucketDraft:
+        return BucketDraft(self, serial, step)
+
+    def list(self) -> Sequence[BucketFolder]:
+        return listed(self.bucket)
+
+    def delete(self, folder: BucketFolder) -> None:
+        """With the commits that it has replaced, which would otherwise count again. `sweep` frees the chunks."""
+        self.fence()
+        self._drop_replaced(commits.places(self.bucket))
+        self.bucket.delete(folder.place.key)
+
+    def _drop_replaced(self, places: Sequence[Place]) -> set[Place]:
+        """Returns the others."""
+        current = set(commits.current(places).values())
+        for place in places:
+            if place not in current:
+                self.bucket.delete(place.key)
+        return current
+
+    def sweep(self) -> None:
+        """Remove the commits that no longer count, and then the chunks of none. No draft may be open."""
+        present = Chunks(self.bucket)  # Listed ahead of the check of the owner, none is a later owner's.
+        term = self.fence().term
+        places = commits.places(self.bucket)
+        if not places or places[-1].term != term:
+            return
+        current = self._drop_replaced(places)
+        lists = (each for place in current for each in commits.read(self.bucket, place).files.values())
+        present.keep_only({digest for each in lists for digest in each})
+
+
+class BucketDraft:
+    """Implements `Draft`."""
+
+    def __init__(self, store: BucketStore, serial: int, step: int) -> None:
+        self._store = store
+        self._serial = serial
+        self._step = step
+        self.sent: Digests = {}
+        """The checkpoint's files that are in the bucket. Other nodes may have sent them."""
+
+    @functools.cached_property
+    def _chunks(self) -> Chunks:
+        return Chunks(self._store.bucket)
+
+    def add(self, source: Folder, entries: Sequence[FileEntry]) -> None:
+        self.sent |= self._chunks.send_checked(source, entries)
+
+    def commit(self, manifest: Manifest) -> BucketFolder:
+        bucket = self._store.bucket
+        run = self._store.run
+        text = manifests.text_of(manifest).encode()
+        size = chunks.CHUNK_BYTES
+        pieces = [self._chunks.put(text[start : start + size]) for start in range(0, len(text), size)]
+        own = {**self.sent, manifests.NAME: pieces}
+        paths, links = _other_files(run)
+        sent = self._chunks.send(
+            {name: functools.partial(files.open_plain, path) for name, path in paths.items()}
+        )
+        sent |= {f"checkpoints/{check.folder_name(self._step)}/{name}": each for name, each in own.items()}
+        executable = [name for name, path in paths.items() if os.access(path, os.X_OK)]
+        brief = replace(manifest, files=[], audit={}, platform={})
+        place = Place(self._store.fence().term, self._step, self._serial)
+        if not bucket.create(
+            place.key, typed.dumps(Commit(commits.FORMAT, brief, sent, links, executable)).encode()
+        ):
+            raise Unreachable(f"something else writes to the mirror {bucket.url}.")
+        return BucketFolder(bucket, place)
+
+    def abort(self) -> None:
+        """Its chunks serve the next try, or go with the next sweep."""
+
+
+def _other_files(run: RunDir) -> tuple[dict[str, Path], dict[str, str]]:
+    """The code, the records and the ends of earlier loops, by their paths in the run. Also the code's links."""
+    code = [Path(folder, name) for folder, inner, names in os.walk(run.code) for name in (*inner, *names)]
+    records = [
+        path for pattern in _RECORDS for path in run.path.glob(pattern) if not path.name.startswith(".")
+    ]
+    ends = [path for path in run.checkpoints.glob("end-of-loop-*/*") if manifests.is_our_file(path.name)]
+    plain = (path for path in (*code, *records, *ends) if path.is_file() and not path.is_symlink())
+    paths = {str(path.relative_to(run.path)): path for path in plain if "__pycache__" not in path.parts}
+    links = {str(path.relative_to(run.path)): str(path.readlink()) for path in code if path.is_symlink()}
+    return paths, links
+
+
+def claim(bucket: Bucket, run: RunDir) -> Mirrored:
+    """Make sure that this copy of the run owns the mirror. Raises TakenOver."""
+    record, identity = mirrored.read(run), run.identity()
+    if record.url != bucket.url:
+        mirrored.write(run, record := Mirrored(bucket.url, token()))
+    ours = Owner(identity.id, record.token, f"{os.uname().nodename}:{run.path}")
+    term = commits.last_term(bucket)
+    owner = commits.owner(bucket, term) if term else None
+    if owner is None or (owner.run_id == ours.run_id and owner.token != ours.token and record.may_take_over):
+        term += 1
+        if not bucket.create(commits.owner_key(term), typed.dumps(ours).encode()):
+            return claim(bucket, run)
+        if bucket.create(commits.owner_key(term), typed.dumps(ours).encode() + b" "):
+            raise InputError(
+                f"{bucket.url} ignores create-only writes, which a mirror needs. Use other storage."
+            )
+    elif owner.run_id != ours.run_id:
+        raise TakenOver(
+            f"{bucket.url} is the mirror of another run, {owner.where}. Give this one a prefix of its own."
+        )
+    elif owner.token != ours.token:
+        raise TakenOver(
+            f"{owner.where} has taken this run over, so this copy no longer writes to {bucket.url}."
+        )
+    if (record.term, record.may_take_over) != (term, False):
+        mirrored.write(run, record := replace(record, term=term, may_take_over=False))
+    return record
