@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from resumer import device as devices
 from resumer.checkpoint import check
-from resumer.checkpoint.format import tensors
+from resumer.checkpoint.format import lanes, tensors
 from resumer.checkpoint.format.decode import dtype_named
 from resumer.checkpoint.format.folder import Folder
 from resumer.checkpoint.format.manifest import Manifest, file_name
@@ -94,7 +95,7 @@ class Checkpoint:
             if not all(type(length) is int and 0 <= length < 2**48 for length in shape):
                 raise ValueError
             size = math.prod(shape) * dtype.itemsize
-            frozen, parts = place if rank is None else (False, [(rank, size)])
+            frozen, parts = place if rank is None else (False, [((place or [rank])[0], size)])
             if sum(length for _, length in parts) != size or any(
                 type(r) is not int or n < 0 for r, n in parts
             ):
@@ -104,7 +105,7 @@ class Checkpoint:
             )
             total += size
         # Nothing is allocated for an index that promises more bytes than the files can hold.
-        if total > (self.manifest.size if rank is None else self._entries[file_name(rank)].size):
+        if total > self.manifest.size:
             raise ValueError
         return Index(dict(data["trees"]), table)
 
@@ -129,24 +130,24 @@ class Checkpoint:
             for file, all_ in reads.items()
             for batch in check.batched(sorted(all_, key=lambda r: r[0].offset), lambda r: r[0].size)
         ]
+        for device in {tensor.device for _, tensor in targets}:
+            devices.of(device).synchronize()
         check.in_parallel(self._read, batches)
 
     def _read(self, work: tuple[RankFile, list[_Read]]) -> None:
-        spare = memoryview(bytearray(0 if all(tensor.is_cpu for _, tensor, _ in work[1]) else BLOCK))
-
-        def groups() -> Iterator[list[tuple[Block, memoryview]]]:
-            for reads in adjacent(work[1], lambda read: read[0]):
-                places = over(spare, [block for block, _, _ in reads])
-                group = [
-                    (block, tensors.memory(tensor)[offset : offset + block.size]) if tensor.is_cpu else place
-                    for (block, tensor, offset), place in zip(reads, places, strict=True)
-                ]
-                yield group
-                for (_, tensor, offset), (_, view) in zip(reads, group, strict=True):
-                    if not tensor.is_cpu:
-                        tensors.put(tensor, offset, view)
-
-        work[0].read(groups())
+        file, reads = work
+        on_host = adjacent((read for read in reads if read[1].is_cpu), lambda read: read[0])
+        file.read(
+            [(block, tensors.memory(tensor)[at : at + block.size]) for block, tensor, at in group]
+            for group in on_host
+        )
+        groups = list(adjacent((read for read in reads if not read[1].is_cpu), lambda read: read[0]))
+        if groups:
+            with lanes.borrowed(groups[0][0][1].device) as lane:
+                places = lane.slab.split(BLOCK)
+                for first in range(0, len(groups), len(places)):
+                    with lane.working():
+                        file.read(_through(lane, zip(groups[first:], places, strict=False)))
         self.beat()
 
     def on_demand(self, index: Index, device: torch.device = HOST) -> Mapping[str, torch.Tensor]:
@@ -163,3 +164,16 @@ class Checkpoint:
                 return tensor
 
         return Tensors()
+
+
+def _through(
+    lane: lanes.Lane, groups: Iterable[tuple[list[_Read], torch.Tensor]]
+) -> Iterator[list[tuple[Block, memoryview]]]:
+    """Each group is read into its place in the slab. Once checked, it goes to the device while the next is read."""
+    for reads, place in groups:
+        yield over(tensors.memory(place), [block for block, _, _ in reads])
+        for block, tensor, at in reads:
+            start = block.offset - reads[0][0].offset
+            lane.copy(
+                place[start : start + block.size], tensors.as_bytes(tensor.detach())[at : at + block.size]
+            )

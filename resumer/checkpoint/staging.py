@@ -106,7 +106,7 @@ class Staging:
 
     def _from_device(self, piece: Piece, offset: int) -> None:
         source = tensors.as_bytes(piece.tensor)[piece.start : piece.stop]
-        devices.of(source.device).copy_to_host(source, self._buffer[offset : offset + len(source)])
+        devices.of(source.device).copy(source, self._buffer[offset : offset + len(source)])
 
     def _from_memory(self, piece: Piece, offset: int) -> None:
         assert piece.sums is not None

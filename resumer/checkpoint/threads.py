@@ -4,6 +4,10 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 def start(work: Callable[[], None], name: str) -> threading.Thread | None:
@@ -15,3 +19,13 @@ def start(work: Callable[[], None], name: str) -> threading.Thread | None:
         work()
         return None
     return thread
+
+
+def submit(pool: ThreadPoolExecutor, work: Callable[[], T]) -> Future[T]:
+    """No pool takes work once the script has ended. It is then done here."""
+    try:
+        return pool.submit(work)
+    except RuntimeError:
+        done: Future[T] = Future()
+        done.set_result(work())
+        return done

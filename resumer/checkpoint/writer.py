@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import json
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +14,7 @@ import torch
 import xxhash
 
 from resumer.checkpoint import plan
-from resumer.checkpoint.format import rankfile, tensors
+from resumer.checkpoint.format import lanes, rankfile, tensors
 from resumer.checkpoint.format.encode import State
 from resumer.checkpoint.format.folder import Folder
 from resumer.checkpoint.format.manifest import FORMAT, FileEntry, file_name
@@ -85,6 +87,7 @@ class Part:
             files[rank, False].pieces += [
                 _piece(OWN + name, name, state, 0, tensor.nbytes, fingerprints)
                 for name, tensor in state.tensors.items()
+                if name not in state.written_by
             ]
         self.files = list(files.values())
         for file in self.files:
@@ -129,20 +132,28 @@ class Part:
                 and draft.link(previous.folder, old, thorough=background)
             ):
                 return old
-        # Frozen tensors are written from live memory even in the background, so they are checked as they go.
-        read = _watched if background else _live
-        entries = [_entry(piece, read(piece) if file.copy is None else ()) for piece in file.pieces]
-        if file.own is not None:
-            index = self._index(file.rank, file.own)
-            entries.append(
-                Entry(INDEX, "U8", [len(index)], len(index), rankfile.blocks_of(memoryview(index)))
-            )
-        metadata = {"resumer": str(FORMAT), "step": str(step), "rank": str(file.rank)}
-        size, checksum = rankfile.write(draft.place_for(name), metadata, entries, beat, file.copy)
+        on_devices = [piece for piece in file.pieces if file.copy is None and not piece.tensor.is_cpu]
+        with contextlib.closing(lanes.to_host(_device_blocks(on_devices))) as fetched:
+            entries = []
+            for piece in file.pieces:
+                blocks = () if file.copy is not None else _live(piece, fetched)
+                # Frozen tensors are written from live memory even in the background, so they are checked as they go.
+                entries.append(
+                    _entry(piece, _watched(piece, blocks) if background and file.copy is None else blocks)
+                )
+            if file.own is not None:
+                index = self._index(file.rank, file.own)
+                entries.append(
+                    Entry(INDEX, "U8", [len(index)], len(index), rankfile.blocks_of(memoryview(index)))
+                )
+            metadata = {"resumer": str(FORMAT), "step": str(step), "rank": str(file.rank)}
+            size, checksum = rankfile.write(draft.place_for(name), metadata, entries, beat, file.copy)
         return FileEntry(name, file.rank, size, checksum, content)
 
     def _index(self, rank: int, own: State) -> bytes:
         index: dict[str, Any] = {"own": {"trees": own.trees, "tensors": _table(own)}}
+        for name, writer in own.written_by.items():
+            index["own"]["tensors"][name].append(writer)
         if rank == 0:
             table = _table(self.shared)
             for name, row in table.items():
@@ -176,16 +187,33 @@ def _entry(piece: Piece, blocks: Iterable[memoryview]) -> Entry:
     return Entry(piece.entry, dtype or "U8", shape, size, blocks, piece.sums)
 
 
-def _live(piece: Piece) -> Iterable[memoryview]:
-    return tensors.blocks(piece.tensor, piece.start, piece.stop)
+def _device_blocks(pieces: Iterable[Piece]) -> Iterator[torch.Tensor]:
+    for piece in pieces:
+        if piece.stop > piece.start:
+            yield from tensors.as_bytes(piece.tensor)[piece.start : piece.stop].split(BLOCK)
 
 
-def _watched(piece: Piece) -> Iterable[memoryview]:
-    sums = piece.sums
-    for number, live in enumerate(_live(piece)):
-        block = memoryview(bytes(live))
-        if sums is not None and rankfile.checksum(block) != sums[number]:
+def _live(piece: Piece, fetched: Iterator[lanes.Checked]) -> Iterable[memoryview]:
+    """The blocks of a device come from `fetched`, in the order of the pieces, and so do their checksums."""
+    if piece.tensor.is_cpu:
+        return tensors.blocks(piece.tensor, piece.start, piece.stop)
+    sums: list[int] = []
+    piece.sums = sums
+
+    def blocks() -> Iterator[memoryview]:
+        for block, checksum in itertools.islice(fetched, len(range(piece.start, piece.stop, BLOCK))):
+            sums.append(checksum)
+            yield block
+
+    return blocks()
+
+
+def _watched(piece: Piece, blocks: Iterable[memoryview]) -> Iterator[memoryview]:
+    has_sums = piece.tensor.is_cpu and piece.sums is not None
+    for number, live in enumerate(blocks):
+        block = memoryview(bytes(live)) if piece.tensor.is_cpu else live
+        if has_sums and piece.sums and rankfile.checksum(block) != piece.sums[number]:
             raise Changed(piece.entry)
         yield block
-    if sums is None and tensors.fingerprint_all({"": piece.tensor})[""] != piece.fingerprint:
+    if not has_sums and tensors.fingerprint_all({"": piece.tensor})[""] != piece.fingerprint:
         raise Changed(piece.entry)

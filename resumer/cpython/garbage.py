@@ -1,10 +1,11 @@
-"""Keep Python's garbage collector out of a save or a restore."""
+"""Python's garbage collector: keep it out of a save or a restore, and ask it for objects."""
 
 from __future__ import annotations
 
 import contextlib
 import gc
 from collections.abc import Iterator
+from typing import Any
 
 
 @contextlib.contextmanager
@@ -17,3 +18,8 @@ def paused() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+def instances(cls: Any) -> list[Any]:
+    """All in this process, whether or not a variable leads to them. It runs none of their code."""
+    return [each for each in gc.get_objects() if issubclass(type(each), cls)]

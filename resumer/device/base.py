@@ -36,8 +36,8 @@ class Device:
         """Make copies into this host memory fast. Returns the function to call before the memory is freed."""
         return lambda: None
 
-    def copy_to_host(self, source: torch.Tensor, target: torch.Tensor) -> None:
-        """The copy is complete once the calling thread's work is: see `synchronize`, `event` and `side_stream`."""
+    def copy(self, source: torch.Tensor, target: torch.Tensor) -> None:
+        """To or from the host, as part of the thread's work: see `synchronize`, `event` and `side_stream`."""
         target.copy_(source)
 
     def synchronize(self) -> None:
@@ -48,8 +48,8 @@ class Device:
         return None
 
     @contextlib.contextmanager
-    def side_stream(self) -> Iterator[None]:
-        """Work in the block runs beside training. The end of the block waits for it."""
+    def side_stream(self, number: int = 0) -> Iterator[None]:
+        """Work in the block runs beside training, and beside other numbers'. The end of the block waits for it."""
         yield
 
     def in_background(self, work: Callable[[], torch.Tensor]) -> torch.futures.Future[torch.Tensor]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,10 @@ _PORTABLE = 1  # cudaHostRegisterPortable
 class Cuda(Device):
     """One GPU. `Device` describes each method."""
 
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._copies: dict[int, torch.cuda.Stream] = {}
+
     def bind_thread(self) -> None:
         # A new thread's device is 0, and using a stream from there would make a context on GPU 0.
         torch.cuda.set_device(self.torch)
@@ -37,7 +42,7 @@ class Cuda(Device):
         log.warning("host memory could not be pinned, so saves copy from the GPU more slowly.")
         return lambda: None
 
-    def copy_to_host(self, source: torch.Tensor, target: torch.Tensor) -> None:
+    def copy(self, source: torch.Tensor, target: torch.Tensor) -> None:
         target.copy_(source, non_blocking=True)
 
     def synchronize(self) -> None:
@@ -48,11 +53,16 @@ class Cuda(Device):
         return event
 
     @contextlib.contextmanager
-    def side_stream(self) -> Iterator[None]:
-        self.bind_thread()
-        with torch.cuda.stream(self._copies):
-            yield
-        self._copies.synchronize()
+    def side_stream(self, number: int = 0) -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread():
+            self.bind_thread()
+        if number not in self._copies:
+            self._copies[number] = torch.cuda.Stream(self.torch)
+        try:
+            with torch.cuda.stream(self._copies[number]):
+                yield
+        finally:
+            self._copies[number].synchronize()
 
     def in_background(self, work: Callable[[], torch.Tensor]) -> torch.futures.Future[torch.Tensor]:
         self._reductions.wait_stream(torch.cuda.current_stream(self.torch))
@@ -91,10 +101,6 @@ class Cuda(Device):
             torch.ones(8, device=self.torch).sum().item()
         except RuntimeError as error:
             raise BadNode(f"{self.torch} on {os.uname().nodename} does not work: {error}") from None
-
-    @functools.cached_property
-    def _copies(self) -> torch.cuda.Stream:
-        return torch.cuda.Stream(self.torch)
 
     @functools.cached_property
     def _reductions(self) -> torch.cuda.Stream:

@@ -7,10 +7,15 @@ row of 1,024 words is summed. The folding keeps changes from cancelling, as two 
 from __future__ import annotations
 
 import functools
+import importlib.util
+import itertools
 from collections.abc import Iterator, Mapping
 
 import torch
 import xxhash
+
+from resumer.device import cuda
+from resumer.log import log
 
 _WORDS = 1024
 _ROW = 8 * _WORDS
@@ -19,7 +24,58 @@ CHUNK = 8 * 1024**2
 
 
 def of_each(raw: Mapping[str, torch.Tensor]) -> dict[str, int]:
-    """The tensors are flat bytes. The host waits for the device once per CHUNK of results, not once per tensor."""
+    """The tensors are flat bytes."""
+    used = {each.device for each in raw.values()}
+    device = used.pop() if len(used) == 1 else None
+    if device and device.type == "cuda" and device == cuda.current() and has_kernel(device):
+        return in_one_launch(raw)
+    return reference(raw)
+
+
+@functools.cache
+def has_kernel(device: torch.device) -> bool:
+    """Whether Triton is there, and its kernel gives what the reference gives."""
+    if not importlib.util.find_spec("triton"):
+        return False
+    data = (torch.arange(3 * _WORDS + 1, device=device) * 0x2545F4914F6CDD1D).view(torch.uint8)
+    sample = {"whole": data, "unaligned": data[3:], "short": data[:9]}
+    try:
+        problem = None if in_one_launch(sample) == reference(sample) else "it gave another result"
+    except Exception as error:  # It needs a C compiler, among other things.
+        problem = repr(error)[:200]
+    if problem:
+        log.warning(f"the Triton kernel for fingerprints is not used, so saves block for longer: {problem}")
+    return problem is None
+
+
+def in_one_launch(raw: Mapping[str, torch.Tensor]) -> dict[str, int]:
+    """All are on one device. One kernel reads them, and the host waits once."""
+    from resumer.device.triton_rows import row_sums
+
+    aligned = [each.clone() if each.data_ptr() % 8 else each for each in raw.values()]
+    rows = [len(each) // _ROW for each in aligned]
+    if not any(rows):
+        return reference(raw)
+    device = aligned[0].device
+    *firsts, total = itertools.accumulate(rows, initial=0)
+    bases = [each.data_ptr() - first * _ROW for each, first in zip(aligned, firsts, strict=True)]
+    table = torch.tensor([bases, rows], device="cpu").to(device)
+    addresses = table[0].repeat_interleave(table[1], output_size=total)
+    addresses += torch.arange(0, total * _ROW, _ROW, device=device)
+    tails = [each[count * _ROW :] for each, count in zip(aligned, rows, strict=True)]
+    results = torch.cat([row_sums(addresses, _constants(device)).view(torch.uint8), *tails]).cpu().numpy()
+    found = {}
+    end = 8 * total
+    for name, first, count, tail in zip(raw, firsts, rows, tails, strict=True):
+        digest = xxhash.xxh3_64(results[8 * first : 8 * (first + count)].data)
+        digest.update(results[end : end + len(tail)].data)
+        end += len(tail)
+        found[name] = digest.intdigest()
+    return found
+
+
+def reference(raw: Mapping[str, torch.Tensor]) -> dict[str, int]:
+    """With torch's own kernels. The host waits for the device once per CHUNK of results, not once per tensor."""
     digests = {name: xxhash.xxh3_64() for name in raw}
     waiting: list[tuple[str, torch.Tensor]] = []
 

@@ -46,10 +46,8 @@ def attach(trainer: Any, **start_options: Any) -> Run:
     """
     if not all(hasattr(trainer, name) for name in ("_run_epoch", "_init_training_state")):
         raise InputError("attach needs a Trainer of transformers 5.20 or a later 5.x. Upgrade transformers.")
-    if trainer.is_deepspeed_enabled or trainer.args.auto_find_batch_size:
-        raise InputError(
-            "resumer cannot follow a Trainer that uses DeepSpeed or auto_find_batch_size. Turn that off."
-        )
+    if trainer.args.auto_find_batch_size:
+        raise InputError("resumer cannot follow a Trainer that uses auto_find_batch_size. Turn that off.")
     seed = trainer.args.seed if start_options.get("reseed", True) else None
     run = runs.current() or runs.start(**{"seed": seed, **start_options})
     if trainer.args.world_size != run.world_size:

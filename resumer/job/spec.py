@@ -81,6 +81,10 @@ class AfterCheckpoint:
     )
     every: int | None = _key(None, "Which checkpoints: 1000 steps.", values.steps)
     backlog: int = _key(8, "The most of these jobs that may be queued or running.", values.positive)
+    nodes: int = _key(1, "Its nodes.", values.positive)
+    procs_per_node: int = _key(
+        1, "With more than one process in all, it runs under torchrun.", values.positive
+    )
     gpus_per_node: Gpus | None = _key(None, "Its GPUs.", values.gpus, str)
     cpus_per_proc: int = _key(1, "Its CPUs.", values.positive)
     memory: int | None = _key(None, "Its memory.", values.size, values.show_size)

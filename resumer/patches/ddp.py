@@ -12,7 +12,6 @@ All private names of DDP that resumer needs are in this file.
 from __future__ import annotations
 
 import functools
-import gc
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,6 +19,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from resumer.cpython import garbage
 from resumer.patches import base
 
 _DDP_NAMES = (
@@ -97,9 +97,8 @@ def install(
         construct(ddp, *args, **kwargs)
         adopt(ddp)
 
-    for each in gc.get_objects() if search else ():
-        if issubclass(type(each), DistributedDataParallel):
-            adopt(each)
+    for each in garbage.instances(DistributedDataParallel) if search else ():
+        adopt(each)
     return base.replace(DistributedDataParallel, "__init__", construct_and_adopt)
 
 

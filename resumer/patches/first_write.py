@@ -9,6 +9,7 @@ import dis
 import io
 import itertools
 import os
+import subprocess
 import sys
 import threading
 from collections.abc import Callable
@@ -69,11 +70,7 @@ def install(before_write: Callable[[], None], in_script: Callable[[], None]) -> 
         if event not in ("call", "c_call") or not is_ours():
             return
         module = frame.f_globals.get("__name__")
-        if (
-            _writes(frame, called)
-            if event == "c_call"
-            else f"{module}.{frame.f_code.co_name}".startswith(_WRITERS)
-        ):
+        if _writes(frame, called) if event == "c_call" else _is_writer(frame):
             before_write()
         if frames.is_script_module(module, frame.f_globals.get("__file__")):
             in_script()
@@ -86,6 +83,15 @@ def install(before_write: Callable[[], None], in_script: Callable[[], None]) -> 
     sys.addaudithook(torch.compiler.disable(audit))
     sys.setprofile(torch.compiler.disable(profile))
     return undo
+
+
+def _is_writer(frame: FrameType) -> bool:
+    """A library that wants a program's output is only asking something, as DeepSpeed asks for the CPUs."""
+    if not f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}".startswith(_WRITERS):
+        return False
+    caller = frame.f_back
+    asks = caller and caller.f_code is subprocess.check_output.__code__ and caller.f_back
+    return not asks or frames.is_script(asks)
 
 
 def _writes(frame: FrameType, function: Any) -> bool:

@@ -113,12 +113,12 @@ def tail(path: Path, count: int = 4000) -> str:
         return ""
 
 
-def replace(path: Path, text: str, *, sync: bool = True) -> None:
+def replace(path: Path, text: str | bytes, *, sync: bool = True) -> None:
     """Readers see the old content or the new, never a part."""
     temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
         with temporary.open("xb") as file:
-            file.write(text.encode(errors="surrogateescape"))
+            file.write(text if isinstance(text, bytes) else text.encode(errors="surrogateescape"))
             if sync:
                 file.flush()
                 os.fsync(file.fileno())

@@ -194,6 +194,7 @@ class Progress:
     proof: Proof | None = None
     tier: Tier | None = None
     """Where the checkpoint was that the attempt went on from."""
+    mlflow_run: str | None = None
 
     @property
     def exact(self) -> bool | None:

@@ -115,7 +115,8 @@ class Dispatcher:
         slurm = {
             name: value for name, value in job.slurm.items() if name not in _OF_THE_TRAINING
         } | wanted.slurm
-        own = replace(job, name=f"{job.name}-step-{step}", nodes=Nodes(), procs_per_node=1, slurm=slurm)
+        own = replace(job, name=f"{job.name}-step-{step}", slurm=slurm)
+        own = replace(own, nodes=Nodes(wanted.nodes, wanted.nodes), procs_per_node=wanted.procs_per_node)
         own = replace(own, gpus_per_node=wanted.gpus_per_node, cpus_per_proc=wanted.cpus_per_proc)
         own = replace(own, memory=wanted.memory, time=wanted.time or job.time)
         log = evaluations.folder_of(self._run, step) / "output.log"

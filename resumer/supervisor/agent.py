@@ -1,12 +1,14 @@
 """The fork server: it imports torch once, and forks torchrun's agent and the ranks for each attempt on its node.
 
-`python -m resumer.supervisor.agent MODULE...` imports those modules. Each line on stdin is a request to start, as
-JSON, or an empty one to kill the agent. It answers `started`, and later with the agent's exit status.
+`python -m resumer.supervisor.agent MODULE...` runs the script's leading imports, and then imports those modules.
+If the script has not come to torch by then, the ranks start cold. Each line on stdin is a request to start, as JSON, or
+an empty one to kill the agent. It answers `started`, and later with the agent's exit status.
 """
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import gc
 import importlib
 import json
@@ -18,7 +20,7 @@ from typing import Any
 
 from resumer.ipc import processes
 from resumer.patches import forked_ranks
-from resumer.supervisor import rank
+from resumer.supervisor import preload, rank
 
 _POLL_SECONDS = 0.02
 
@@ -29,7 +31,16 @@ def main(modules: list[str]) -> int:
     os.dup2(2, 1)
     os.close(null)
     first = sys.path.pop(0)  # The working directory, whose modules are not the code snapshot's.
-    for name in modules:
+    plan = preload.Plan(**json.loads(os.environ.pop(preload.ENV_PLAN, "{}")))
+    environment = dict(os.environ)
+    harmless = preload.run(plan)
+    if harmless < len(plan.imports):
+        os.dup2(requests.fileno(), 0)
+        os.dup2(answers, 1)
+        shorter = dataclasses.replace(plan, imports=plan.imports[:harmless])
+        os.execve(sys.executable, sys.orig_argv, environment | shorter.as_env())
+    is_warm = "torch" in sys.modules
+    for name in modules if is_warm else ():
         importlib.import_module(name)
     sys.path.insert(0, first)
     gc.freeze()  # Or the first collection in each rank would copy most of the pages that they share.
@@ -48,23 +59,31 @@ def main(modules: list[str]) -> int:
                 requests.close()
                 os.close(answers)
                 processes.signal_on_parent_death(signal.SIGKILL)
-                return _become_agent(json.loads(line)) if os.getppid() == server else 1
+                return (
+                    _become_agent(json.loads(line), environment, is_warm=is_warm)
+                    if os.getppid() == server
+                    else 1
+                )
         while agent and (ended := os.waitpid(-1, os.WNOHANG))[0]:  # In a container it adopts orphans too.
             if ended[0] == agent:
                 agent = 0
                 os.write(answers, b"%d\n" % os.waitstatus_to_exitcode(ended[1]))
 
 
-def _become_agent(request: dict[str, Any]) -> int:
-    from resumer.supervisor import bound_torchrun
-
+def _become_agent(request: dict[str, Any], environment: dict[str, str], *, is_warm: bool) -> int:
+    """`environment` is this process's as it was ahead of any import."""
     log = os.open(request["log"], os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.close(log)
-    os.environ.update(request["env"])
-    if _has_opened_a_gpu():
-        os.execv(sys.executable, [sys.executable, "-m", bound_torchrun.__name__, *request["arguments"]])
+    if not is_warm or preload.has_opened_a_gpu():
+        command = [sys.executable, "-m", "resumer.supervisor.bound_torchrun", *request["arguments"]]
+        os.execve(sys.executable, command, environment | request["env"])
+    from resumer.supervisor import bound_torchrun
+
+    os.environ.update(
+        {name: value for name, value in request["env"].items() if value != environment.get(name)}
+    )
     waiting: list[forked_ranks.Waiting] = []
     for _ in range(request["ranks"]):
         reading, writing = os.pipe()
@@ -79,12 +98,6 @@ def _become_agent(request: dict[str, Any]) -> int:
     return 0
 
 
-def _has_opened_a_gpu() -> bool:
-    """If an import has started the driver, no child could use it."""
-    paths = (os.path.realpath(f"/proc/self/fd/{each}") for each in os.listdir("/proc/self/fd"))
-    return any(path.startswith(("/dev/nvidia", "/dev/kfd")) for path in paths)
-
-
 def _become_rank(pipe: int) -> int:
     import torch
 
@@ -97,6 +110,7 @@ def _become_rank(pipe: int) -> int:
         if not (text := file.read()):  # The agent has ended.
             return 1
     os.environ.update(json.loads(text))
+    preload.tell_rank()
     return rank.main()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 import signal
@@ -14,10 +15,10 @@ from pathlib import Path
 
 from resumer.checkpoint import check
 from resumer.errors import Damaged, ResumerError
-from resumer.ipc import processes
+from resumer.ipc import network, processes
 from resumer.job import placeholders, secrets, variables
 from resumer.job.load import load_recorded
-from resumer.job.spec import Job
+from resumer.job.spec import AfterCheckpoint, Job
 from resumer.rundir import code_snapshot, evaluations, files, presence
 from resumer.rundir.evaluations import MOST_TRIES, Evaluation, Stage
 from resumer.rundir.layout import RunDir
@@ -85,20 +86,15 @@ def _evaluate(job: Job, run: RunDir, step: int) -> dict[str, float]:
     if job.code.snapshot and script.is_relative_to(root):
         script = run.code / script.relative_to(root)
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(run.code), env.get("PYTHONPATH")]))
-    command = [
+    python = [
         *secrets.reveal(job.container, env),
         job.python or ("python3" if job.container else sys.executable),
-        str(script),
-        *args,
     ]
-    done = subprocess.run(
-        command, cwd=job.workdir, env=env, preexec_fn=lambda: processes.signal_on_parent_death(signal.SIGKILL)
-    )
-    if done.returncode:
+    if job.network_interface and "SLURM_JOB_ID" in os.environ:
+        env |= dict.fromkeys((network.GLOO, network.NCCL), job.network_interface)
+    if status := _run_all(_commands(python, [str(script), *args], wanted, env), job.workdir):
         time.sleep(1)  # Slurm may have signalled the script ahead of this process.
-        raise ResumerError(
-            f"{script.name} ended with status {done.returncode}. Its output is in {folder}/output.log."
-        )
+        raise ResumerError(f"{script.name} ended with status {status}. Its output is in {folder}/output.log.")
     found = files.read_json(result) if result.exists() else {}
     if not isinstance(found, dict):
         raise Damaged(f'{result} must hold one JSON object, such as {{"accuracy": 0.9}}.')
@@ -106,6 +102,51 @@ def _evaluate(job: Job, run: RunDir, step: int) -> dict[str, float]:
         key: float(each) for key, each in found.items() if type(each) in (int, float) and abs(each) < 1e300
     }
     return dict([(key, each) for key, each in numbers.items() if key != "step"][:MOST_VALUES])
+
+
+def _commands(
+    python: list[str], target: list[str], wanted: AfterCheckpoint, env: dict[str, str]
+) -> list[tuple[list[str], dict[str, str]]]:
+    """Each with its variables: this node's, and an `srun` for any others. Without Slurm this node has all ranks."""
+    if wanted.nodes == wanted.procs_per_node == 1:
+        return [([*python, *target], env)]
+    nodes = wanted.nodes if "SLURM_JOB_ID" in os.environ else 1
+    address = network.of_this_node(env).address if nodes > 1 else "127.0.0.1"
+    with network.bound_socket(address, 0) as reserved:
+        port = reserved.getsockname()[1]
+    options = [f"--nnodes={nodes}", f"--nproc-per-node={wanted.nodes * wanted.procs_per_node // nodes}"]
+    options += [f"--master-addr={address}", f"--master-port={port}"]
+    torchrun = [*python, "-m", "resumer.supervisor.bound_torchrun", *options, *target]
+    if nodes == 1:
+        return [(torchrun, {network.GLOO: "lo", **env})]
+    others = [
+        "srun",
+        f"--nodes={nodes - 1}",
+        f"--ntasks={nodes - 1}",
+        f"--exclude={os.environ['SLURMD_NODENAME']}",
+    ]
+    others += [f"--cpus-per-task={wanted.procs_per_node * wanted.cpus_per_proc}", "--kill-on-bad-exit=1"]
+    numbered = ["/bin/sh", "-c", 'PET_NODE_RANK=$((SLURM_PROCID + 1)) exec "$@"', "node"]
+    return [(torchrun, env), ([*others, *numbered, *torchrun], {**os.environ, **env})]
+
+
+def _run_all(commands: list[tuple[list[str], dict[str, str]]], workdir: Path) -> int:
+    """Returns the first status that is not 0. On TERM, torchrun and srun take their ranks along."""
+    follow = functools.partial(processes.signal_on_parent_death, signal.SIGTERM)
+    children = [
+        subprocess.Popen(command, cwd=workdir, env=env, preexec_fn=follow) for command, env in commands
+    ]
+    try:
+        while not any(statuses := [each.poll() for each in children]) and None in statuses:
+            time.sleep(0.1)
+        return next(filter(None, statuses), 0)
+    finally:
+        for each in children:
+            each.terminate()
+        for each in children:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                each.wait(5)
+            each.kill()
 
 
 def _interrupt(number: int, frame: object) -> None:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
+from resumer.errors import Damaged
 from resumer.job import gpus, placeholders, secrets, variables
 from resumer.job.spec import Job
 from resumer.rundir import code_snapshot
@@ -27,10 +30,7 @@ def plan(job: Job, run: RunDir, record: Attempt, allocation: Allocation) -> Laun
     # Secrets are not recorded. They reach the ranks in the environment that the job was started with.
     own = {name: value for name, value in job.env.items() if value != secrets.HIDDEN}
     identity = run.identity()
-    if not any(
-        name in {**os.environ, **job.env} for name in ("WANDB_RUN_ID", "WANDB_RESUME", "WANDB_SWEEP_ID")
-    ):
-        env |= {"WANDB_RUN_ID": identity.id, "WANDB_RESUME": "allow"}  # One tracker run over all attempts
+    env |= _trackers(run, {**os.environ, **job.env})
     expanded = {}
     for name, value in own.items():
         if identity.expands_env and "$" in value:
@@ -67,3 +67,18 @@ def plan(job: Job, run: RunDir, record: Attempt, allocation: Allocation) -> Laun
             gpus=gpus.are_wanted(job),
         ),
     )
+
+
+def _trackers(run: RunDir, given: Mapping[str, str]) -> dict[str, str]:
+    """One tracker run over all attempts, unless the user has seen to that."""
+    env: dict[str, str] = {}
+    if given.keys().isdisjoint(("WANDB_RUN_ID", "WANDB_RESUME", "WANDB_SWEEP_ID")):
+        env |= {"WANDB_RUN_ID": run.identity().id, "WANDB_RESUME": "allow"}
+    if "MLFLOW_RUN_ID" not in given:
+        with contextlib.suppress(Damaged):
+            earlier = (
+                run.attempt(number).progress() for number in sorted(run.attempt_numbers(), reverse=True)
+            )
+            if last := next((each for each in earlier if each and each.mlflow_run), None):
+                env["MLFLOW_RUN_ID"] = str(last.mlflow_run)
+    return env

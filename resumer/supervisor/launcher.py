@@ -23,7 +23,7 @@ from resumer.supervisor.torchrun import Agent, Torchrun
 
 # Only the agent, their parent, learns how ranks ended. These are the lines in which it says so.
 _FIRST_FAILURE = re.compile(r"failed \(exitcode: (-?\d+)\) local_rank: (\d+)")
-_NCCL_TRACE = "TORCH_FR_DUMP_TEMP_FILE"
+_FLIGHT_RECORDER = {"TORCH_FR_BUFFER_SIZE": "2000", "TORCH_NCCL_DUMP_ON_TIMEOUT": "1"}
 _GIVING_UP = re.compile(r"failed \(exitcode:|closing signal")
 _TIMEOUT = re.compile(
     r"Watchdog caught collective operation timeout|Timed out waiting \d+ms for|"
@@ -66,8 +66,8 @@ class Launcher:
         ]
         env = {ENV_ATTEMPT: str(self.attempt.path), ENV_FOLDER: self.folder, ENV_SCRATCH: self._scratch}
         # On a timeout NCCL's flight recorder writes a file per rank, by default on the node's own disk.
-        if _NCCL_TRACE not in {**os.environ, **launch.env}:
-            env[_NCCL_TRACE] = str(self.attempt.path / "nccl-trace-")
+        recorder = {**_FLIGHT_RECORDER, "TORCH_FR_DUMP_TEMP_FILE": str(self.attempt.path / "nccl-trace-")}
+        env |= {name: value for name, value in recorder.items() if name not in {**os.environ, **launch.env}}
         try:
             self.agent = self._torchrun.start(launch, options, env, self.attempt.node_log(self.node))
         except OSError as error:

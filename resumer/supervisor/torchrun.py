@@ -8,10 +8,12 @@ import os
 import select
 import signal
 import subprocess
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
+from resumer.exactness.trace import ENV_PROBE
 from resumer.ipc import processes
 from resumer.rundir.records import Launch
 from resumer.supervisor import warm_start
@@ -36,16 +38,24 @@ class Torchrun:
         self._server: _Process | None = None
 
     def start(self, launch: Launch, options: Sequence[str], env: Mapping[str, str], log: Path) -> Agent:
-        """`env` has the variables of this attempt. The job's are the same in all."""
+        """`env` has the variables of this attempt."""
         arguments = [*options, "--module", _RANK]
-        if launch.cold or not warm_start.is_safe(launch):
+        plan = warm_start.plan(launch, is_trial=ENV_PROBE in {**os.environ, **launch.env})
+        if launch.cold or all(package in sys.stdlib_module_names for package, _ in plan.imports):
             return _Process(
                 [*self._python, "-m", _TORCHRUN, *arguments], launch, env, log, subprocess.DEVNULL
             )
         if self._server is None or self._server.poll() is not None:
             command = ["-u", "-m", "resumer.supervisor.agent", _TORCHRUN, _RANK, *warm_start.extras(launch)]
-            self._server = _Process([*self._python, *command], launch, env, log, subprocess.PIPE)
-        request = {"arguments": arguments, "ranks": launch.procs_per_node, "env": dict(env), "log": str(log)}
+            self._server = _Process(
+                [*self._python, *command], launch, {**env, **plan.as_env()}, log, subprocess.PIPE
+            )
+        request = {
+            "arguments": arguments,
+            "ranks": launch.procs_per_node,
+            "env": {**launch.env, **env},
+            "log": str(log),
+        }
         return _Forked(self._server, json.dumps(request))
 
     def close(self) -> None:

@@ -1,47 +1,41 @@
-"""Whether a script can start in a process that has imported torch already, and not notice."""
+"""What the fork server may import ahead of a script, so that the script does not notice."""
 
 from __future__ import annotations
 
 import ast
-import os
 import re
 import sys
 import warnings
 from pathlib import Path
 
 from resumer.rundir.records import Launch
+from resumer.supervisor.preload import Plan
 
-_LEAVE_NO_TRACE = {*sys.stdlib_module_names, "numpy", "resumer"}
-_IMPORTED_BY_TORCH = {
-    *sys.stdlib_module_names,
-    "numpy",
-    "torch",
-    "torchgen",
-    "typing_extensions",
-    "tqdm",
-    "dill",
-}
+_WRITE_NOTHING = {*sys.stdlib_module_names, "numpy", "resumer", "torch"}
 
 
-def is_safe(launch: Launch) -> bool:
-    """Only if nothing but such imports comes before that of torch. Other code might set a variable that torch reads."""
+def plan(launch: Launch, *, is_trial: bool) -> Plan:
+    """The script's leading imports of installed packages. Any other code might set a variable that they read.
+
+    In a trial of `verify` a package must not write outside the sandbox, so there the list ends sooner.
+    """
     kind, name, *_ = launch.target
-    path = Path(name) if kind == "script" else Path(launch.import_from, f"{name}.py")
+    folder = Path(launch.import_from)
+    path = Path(name) if kind == "script" else folder / f"{name}.py"
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             statements = ast.parse(path.read_bytes()).body
-        own = {
-            entry.removesuffix(".py")
-            for entry in os.listdir(launch.import_from)
-            if entry.endswith(".py") or entry in ("torch", "numpy")
-        }
+        own = [each.stem for each in folder.glob("*.py")]
+        own += [each.parent.name for each in folder.glob("*/__init__.py")]
     except (OSError, SyntaxError, ValueError):
-        return False
-    for package in (each for statement in statements for each in _packages(statement)):
-        if package not in _LEAVE_NO_TRACE:
-            return package == "torch" and own.isdisjoint(_IMPORTED_BY_TORCH)
-    return False
+        return Plan()
+    imports = []
+    for package, text in (each for statement in statements for each in _imports(statement)):
+        if not package or package in own or (is_trial and package not in _WRITE_NOTHING):
+            break
+        imports.append((package, text))
+    return Plan(imports, own, launch.code_root or launch.workdir)
 
 
 def extras(launch: Launch) -> list[str]:
@@ -57,10 +51,11 @@ def extras(launch: Launch) -> list[str]:
     return [] if names_one else ["torch._dynamo", "resumer.training.start"]
 
 
-def _packages(statement: ast.stmt) -> list[str]:
-    """What it imports. An empty name stands for any other code."""
+def _imports(statement: ast.stmt) -> list[tuple[str, str]]:
+    """Each package, with the statement that imports it. An empty name stands for any other code."""
     if isinstance(statement, ast.Import):
-        return [each.name.partition(".")[0] for each in statement.names]
+        return [(each.name.partition(".")[0], f"import {each.name}") for each in statement.names]
     if isinstance(statement, ast.ImportFrom) and statement.module and not statement.level:
-        return [statement.module.partition(".")[0]]
-    return [] if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant) else [""]
+        return [(statement.module.partition(".")[0], ast.unparse(statement))]
+    is_docstring = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+    return [] if is_docstring else [("", "")]

@@ -42,6 +42,7 @@ from resumer.training.checks import kernels, tracer
 from resumer.training.checks.auditor import Auditor
 from resumer.training.checks.platform import PlatformCheck
 from resumer.training.checks.prover import Prover
+from resumer.training.compiled import CompiledCode
 from resumer.training.coordination.group import Group
 from resumer.training.divergence.watch import Watch
 from resumer.training.loop.iterators import OpenLoops
@@ -49,6 +50,7 @@ from resumer.training.loop.loop import Loop
 from resumer.training.loop.observer import Observers
 from resumer.training.records.component import LoggedValues
 from resumer.training.records.reporter import Reporter
+from resumer.training.records.trackers import MlflowRun
 from resumer.training.reduction.logical_ranks import LogicalRanks
 from resumer.training.reduction.ordered import Ordered
 from resumer.training.restore import select, starting_point
@@ -62,6 +64,7 @@ from resumer.training.state import randomness
 from resumer.training.state.changes.component import Changes
 from resumer.training.state.gradients import Gradients
 from resumer.training.state.hyperparameters import Hyperparameters
+from resumer.training.state.pipelines import TrialPasses
 from resumer.training.state.registry import Registry
 from resumer.training.state.rnn_dropout import RnnDropout
 from resumer.training.state.training_state import TrainingState
@@ -162,10 +165,15 @@ def build(options: Options) -> Run:
         checkpointer = Checkpointer(saves, stop, watch, best, observers, poll)
         hyperparameters = Hyperparameters(state.changes, reporter)
         state.of_the_run += [LoggedValues(reporter.metrics, watch.spikes), hyperparameters]
+        compiled = CompiledCode(run, group.rank, reporter)
+        compiled.load()
         observers.add(
             hyperparameters,
+            compiled,
+            MlflowRun(reporter),
             Auditor(state, Inputs(run, settings.env), choice.manifest),
             determinism,
+            TrialPasses(state.tracked),
             PlatformCheck(state, ordered, choice.manifest),
             RnnDropout(state.tracked, reporter, reseed=options.reseed),
         )

@@ -6,7 +6,9 @@ resumer an object of its package.
 
 from __future__ import annotations
 
+import functools
 import importlib
+import sys
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -32,11 +34,18 @@ class Extension(Generic[T]):
         return function
 
     def ask(self, value: object, *arguments: Any) -> T | None:
-        for package in {base.__module__.partition(".")[0] for base in type(value).__mro__}:
-            if package in _INTEGRATIONS:
-                importlib.import_module(f"resumer.integrations.{_INTEGRATIONS[package]}")
+        cls: Any = type(value)
+        _import_integrations(cls)
+        if "deepspeed.runtime.engine" in sys.modules:  # It changes the script's own models and optimizers.
+            importlib.import_module("resumer.integrations.deepspeed")
         answers = (function(value, *arguments) for function in self._functions)
         return next((answer for answer in answers if answer is not None), None)
+
+
+@functools.cache
+def _import_integrations(cls: Any) -> None:
+    for package in {base.__module__.partition(".")[0] for base in cls.__mro__} & _INTEGRATIONS.keys():
+        importlib.import_module(f"resumer.integrations.{_INTEGRATIONS[package]}")
 
 
 def is_a(value: object, class_name: str) -> bool:
@@ -58,3 +67,6 @@ indexed: Extension[bool] = Extension()
 
 exact_state: Extension[bool] = Extension()
 """Given a library's dataset: whether its `state_dict` holds all of its position."""
+
+own_state: Extension[dict[str, Any]] = Extension()
+"""Given None, when a loop is entered: what a library holds that has to be tracked, by name."""

@@ -20,8 +20,10 @@ from resumer.checkpoint import check
 from resumer.checkpoint.format.encode import State
 from resumer.checkpoint.reader import Checkpoint
 from resumer.cpython import garbage
+from resumer.rundir.layout import RunDir
+from resumer.training.loop.position import LoopPosition
 from resumer.training.restore.loader import Loader
-from resumer.training.restore.restorer import Restore
+from resumer.training.restore.saved import SavedState
 
 folder, repeats = Path(sys.argv[1]), int(sys.argv[3])
 run = resumer.start(0, run_dir=folder / "run", every="never", keep=1)
@@ -58,7 +60,9 @@ def finding():
         with garbage.paused():
             named = seconds(state.tracked.capture, state.tracked.all.values())
             times["finding"].append(seconds(capture, State()) - named)
-        times["watching"].append(sum(seconds(watch.iteration_ended, each) for each in range(4)) / 4)
+        times["watching"].append(
+            sum(seconds(watch.iteration_ended, LoopPosition(each)) for each in range(4)) / 4
+        )
         if run.step == 4 * repeats:
             break
     return {name: statistics.median(each) for name, each in times.items()}
@@ -74,8 +78,9 @@ def pickled(buffer):
 def restored():
     checkpointer = run._loop.checkpointer
     newest = check.candidates(run.dir / "checkpoints")[0]
-    loader = Loader(Checkpoint(newest.path, newest.manifest()), checkpointer.group)
-    Restore(loader, checkpointer.state, checkpointer.saves.saver.workspace.run, []).objects.put(None)
+    loader = Loader(Checkpoint(newest, newest.manifest()), checkpointer.group)
+    saved = SavedState(loader, RunDir(run.dir), checkpointer.reporter, [])
+    checkpointer.state.objects.restore(saved)
 
 
 def buffer_of(count):

@@ -15,7 +15,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+from peers import PEERS
+from torch import nn
 
 import resumer
 from resumer.checkpoint.format import tensors
@@ -23,7 +24,7 @@ from resumer.checkpoint.format.direct_io import PAGE, DirectWriter
 from resumer.checkpoint.reader import Checkpoint
 from resumer.training.restore import select
 from resumer.training.restore.loader import Loader
-from resumer.training.restore.restorer import Restore
+from resumer.training.restore.saved import SavedState
 from resumer.training.state.changes.component import EPOCH
 
 folder, workload, repeats = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])
@@ -33,34 +34,53 @@ checkpointer, cuda = run._loop.checkpointer, run.device.type == "cuda"
 saver = checkpointer.saves.saver
 
 
-def shapes():
-    if workload == "small":
-        return [(4096,)] * 5000  # With two moments and a step count each, 20,000 tensors.
-    width, words = (768, 50257) if workload == "gpt2" else (240, 16384)
-    block = [(width,)] * 6 + [
-        (3 * width, width),
-        (3 * width,),
-        (width, width),
-        (4 * width, width),
-        (4 * width,),
-        (width, 4 * width),
-    ]
-    return [(words, width), (1024, width), *block * 12, (width,), (width,)]
+class Decoder(nn.Module):
+    """GPT-2's shapes."""
+
+    def __init__(self, width, words):
+        super().__init__()
+        self.words = nn.Embedding(words, width)
+        self.places = nn.Embedding(1024, width)
+        layers = (nn.TransformerEncoderLayer(width, 12, 4 * width, batch_first=True) for _ in range(12))
+        self.layers = nn.Sequential(*layers)
+
+    def forward(self):
+        rows, length = (8, 512) if cuda else (1, 16)
+        places = torch.arange(length, device=run.device).expand(rows, -1)
+        with torch.autocast("cuda", torch.bfloat16, enabled=cuda):
+            return (
+                (self.layers(self.words(places) + self.places(places)) @ self.words.weight.T)
+                .logsumexp(2)
+                .mean()
+            )
 
 
-model = torch.nn.ParameterList(torch.randn(shape) for shape in shapes()).to(run.device)
-optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+class ManyTensors(nn.ParameterList):
+    """With two moments and a step count each, 20,000 tensors."""
+
+    def __init__(self):
+        super().__init__(torch.randn(4096) for _ in range(5000))
+
+    def forward(self):
+        return torch.stack(list(self)).square().mean()
+
+
+SIZES = {"gpt2": (768, 50257), "tenth": (240, 16384), "large": (2208, 50257)}
+model = (Decoder(*SIZES[workload]) if workload in SIZES else ManyTensors()).to(run.device)
+optimizer = torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
 for parameter in model.parameters():
     parameter.grad = torch.full_like(parameter, 0.01)
 optimizer.step()
 run.track(model=model, optimizer=optimizer)
 steps = iter(run.steps(10**9))
 next(steps)
-control, background = dist.new_group(backend="gloo"), dist.new_group(backend="gloo")
-stager = DefaultStager(StagingOptions(cuda, False, cuda, cuda))
-work = torch.randn(1024, 1024, device=run.device)
+control = dist.new_group(backend="gloo")
+peers = {name: peer(folder, cuda) for name, peer in PEERS.items()}
 size = 3 * sum(parameter.nbytes for parameter in model.parameters())
 raw = tensors.host_buffer(size // run.world_size).random_(256).numpy()
+if cuda:
+    on_device = torch.zeros(len(raw), dtype=torch.uint8, device=run.device)
+    pinned = torch.empty(len(raw), dtype=torch.uint8, pin_memory=True)
 figures = defaultdict(list)
 
 
@@ -100,15 +120,15 @@ def timed(name, action):
     figures[f"memory: {name}"].append(slowest(memory("VmHWM") - max(before, memory("VmRSS"))))
 
 
-def step():
-    """Stands in for a forward and a backward pass. The optimizer's step is real."""
-    for _ in range(400 if cuda else 12):
-        work @ work
+def step(before_update=bool):
+    optimizer.zero_grad()
+    model().backward()
+    before_update()
     optimizer.step()
 
 
 def beside_training(name, begin):
-    """`begin` starts a save, and returns a function that says whether it is over.
+    """`begin` starts a save, and returns two functions: one waits for its copy, and one says whether it is over.
 
     The result is how far the save raised the peak of memory above that of plain steps.
     """
@@ -119,10 +139,10 @@ def beside_training(name, begin):
         slowest(0)
     usual, waited = (now() - began) / 2, checkpointer.reporter.progress
     peak, began = memory("VmHWM"), now()
-    over = begin()
+    copied, over = begin()
     blocked, gate, count = now() - began, waited.blocked_seconds, 0
     while not count or slowest(not over()):
-        step()
+        step(copied)
         count += 1
     figures[f"lost: {name}"].append(slowest(now() - began - count * usual))
     figures[f"blocked: {name}"].append(slowest(blocked + waited.blocked_seconds - gate))
@@ -132,16 +152,13 @@ def beside_training(name, begin):
 def ours(wait):
     run.save(wait=wait)
     next(steps)
-    return lambda: not saver.busy and not saver._changing_folders.locked()
+    return bool, lambda: not saver.busy and not saver._changing_folders.locked()
 
 
-def async_save():
-    response = dcp.async_save(
-        state(), checkpoint_id=folder / "async", process_group=background, async_stager=stager
-    )
-    if staged := getattr(response, "staging_completion", None):
-        staged.result()
-    return getattr(response, "upload_completion", response)
+def to_the_end(peer):
+    _, over = peer.save(state())
+    while not over():
+        time.sleep(0.005)
 
 
 def synced(path, write):
@@ -154,7 +171,7 @@ def synced(path, write):
 def clear():
     slowest(0)
     if run.rank == 0:
-        for name in ("async", "dcp"):
+        for name in (*peers, "dcp"):
             shutil.rmtree(folder / name, ignore_errors=True)
         for path in folder.glob("*.bin"):
             path.unlink()
@@ -199,20 +216,26 @@ def restore():
         check_first=False,
     )
     loader = Loader(Checkpoint(choice.folder, choice.manifest), group)
-    restoring = Restore(loader, checkpointer.state, directory, [])
-    restoring.objects.put(EPOCH)
-    restoring.load_ours(restoring.objects.put(None)[0])
+    saved = SavedState(loader, directory, checkpointer.reporter, [])
+    checkpointer.state.objects.rewind(saved, EPOCH)
+    for component in checkpointer.state.components[
+        1:
+    ]:  # Not the data: the benchmark's own loop is under way.
+        component.restore(saved)
 
 
 for round_ in range(1 + repeats):
     timed("write: raw", write_raw)
+    if cuda:
+        timed("copy: raw", lambda: pinned.copy_(on_device))
     timed("write: resumer", lambda: ours(wait=True))
     timed(
         "write: torch.save",
         lambda: run.rank or synced(folder / "torch.bin", lambda file: torch.save(state(), file)),
     )
     timed("write: dcp.save", lambda: dcp.save(state(), checkpoint_id=folder / "dcp", process_group=control))
-    timed("write: async_save", lambda: async_save().result())
+    for name, peer in peers.items():
+        timed(f"write: {name}", lambda peer=peer: to_the_end(peer))
     cold("read: raw", read_raw)
     cold("read: dcp.load", lambda: dcp.load(state(), checkpoint_id=folder / "dcp", process_group=control))
     for name, action in (("read: torch.load", torch_load), ("read: resumer", restore)):
@@ -221,7 +244,8 @@ for round_ in range(1 + repeats):
     clear()
     kept = saver._staging._buffer.nbytes  # from the round before
     figures["memory: background"].append(slowest(kept + beside_training("resumer", lambda: ours(wait=False))))
-    beside_training("async_save", lambda: async_save().done)
+    for name, peer in peers.items():
+        beside_training(name, lambda peer=peer: peer.save(state()))
     clear()
     if round_ == 0:  # It made everyone's buffers.
         figures.clear()
@@ -231,4 +255,5 @@ if run.rank == 0:
     stored = sum(path.stat().st_size for path in run.dir.glob("checkpoints/step-*/*"))
     facts = {"bytes": size, "stored": stored, "share": size / run.world_size}
     (folder / "figures.json").write_text(json.dumps({**medians, **facts, "device": run.device.type}))
-stager.close()
+for peer in peers.values():
+    peer.close()

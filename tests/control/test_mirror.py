@@ -19,8 +19,9 @@ from resumer.mirror import commits, pull, sender
 from resumer.mirror.bucket import Bucket, Unreachable
 from resumer.rundir import mirrored
 from resumer.rundir.layout import RunDir
-from tests.support import toy
+from tests.support import s3, toy
 from tests.support.project import Project
+from tests.support.slurm import preempt
 
 
 def test_a_run_goes_on_elsewhere_from_the_bucket_alone_and_the_old_copy_is_fenced(
@@ -80,6 +81,35 @@ sys.addaudithook(note)
     assert torch.equal(
         *(resumer.load(each)["model"]["last.bias"] for each in (tmp_path / "pulled", project.run.path))
     )
+
+
+@pytest.mark.long
+def test_a_run_that_is_preempted_on_one_lab_is_finished_on_the_other(lab, current_lab, tmp_path):
+    """The labs have no network in common, so the server moves from one to the other with its data."""
+    first = s3.Server(tmp_path / "s3", [lab.prefix[0], "root"])
+    try:
+        lab.env |= first.env
+        lab.job({"hold": [5]}, mirror="s3://bucket/run").submit()
+        lab.holding(5)
+        preempt(lab, seconds=600)
+        lab.wait_for(lambda: lab.run.attempt(1).record().ended, "the stop")
+        lab.resumer("pause", "job.yaml")
+        assert (lab.reasons(), lab.status()["mirror"]["step"]) == (["preempted"], 5)
+    finally:
+        first.stop()
+    lab.folder.rename(tmp_path / "gone")
+    lab.folder.mkdir()
+    second = s3.Server(tmp_path / "s3", [*current_lab.prefix[:-1], "root"])
+    try:
+        current_lab.env |= second.env
+        current_lab.resumer("pull", "s3://bucket/run", "runs/job")
+        current_lab.release(5)
+        current_lab.resumer("resume", "runs/job", "--wait", "--set", f"workdir={current_lab.folder}")
+    finally:
+        second.stop()
+    assert current_lab.status("runs/job")["exact"] is True
+    ours, expected = toy.outcome(current_lab.run.path), toy.reference()
+    assert (ours["final"], ours["metrics"]) == (expected["final"], expected["metrics"])
 
 
 @pytest.fixture(scope="module")

@@ -11,6 +11,11 @@ LAYOUTS = {
     "NCCL": (min(GPUS, 3), ""),
     "one GPU over gloo": (3, 'torch.distributed.init_process_group("gloo"); torch.cuda.set_device(0)'),
 }
+if not MOCK:  # With a host id each, NCCL takes the ranks for three nodes, and lets them share a GPU.
+    LAYOUTS["three ranks over NCCL on one GPU"] = (
+        3,
+        'os.environ.update(NCCL_HOSTID=os.environ["RANK"], GROUP_RANK=os.environ["RANK"], LOCAL_RANK="0")',
+    )
 """The number of ranks, and the lines that come before `resumer.start`."""
 
 SET_UP = """

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.gpu.machine import SET_UP
+from tests.gpu.machine import MOCK, SET_UP
 from tests.support import idioms, ranks
 
 mock = pytest.mark.mock
@@ -25,7 +25,10 @@ def test_no_rank_makes_a_context_on_another_gpu_and_only_what_is_needed_is_pinne
         run, model, optimizer, loader = start(width=600)
         loop(run, model, optimizer, loader)
         assert runtime.contexts == {run.rank}, runtime.contexts
-        (size,), share = runtime.pinned.values(), sum(each.nbytes for each in model.parameters())
+        from resumer.checkpoint.format import lanes
+        size, slabs = runtime.pinned.values()
+        assert slabs == lanes.LANES * lanes.SLAB_BYTES
+        share = sum(each.nbytes for each in model.parameters())
         assert size < 3 * share + 200_000, (size, share)
     """
     passes(tmp_path, text, 3)
@@ -89,7 +92,7 @@ def test_a_copy_on_the_side_stream_is_complete_only_after_the_block(tmp_path):
         from resumer import device
         gpu, target = device.of(torch.device("cuda", 1)), torch.zeros(2)
         with gpu.side_stream():
-            gpu.copy_to_host(torch.ones(2, device=gpu.torch), target)
+            gpu.copy(torch.ones(2, device=gpu.torch), target)
             assert target.tolist() != [1, 1]
         assert target.tolist() == [1, 1]
     """
@@ -244,3 +247,43 @@ def test_fsdp1_is_refused(tmp_path):
         run.track(model=FullyShardedDataParallel(network().to(run.device)))
     """
     assert "Shard it with torch.distributed.fsdp.fully_shard" in attempt(tmp_path, text).log
+
+
+LARGE_STATE = """
+    from resumer.device.cuda import Cuda
+    {}
+    run = resumer.start(0, run_dir="run", every="never")
+    sizes = [0, 5, 2**20, 2**20 + 3, 5 * 2**22, 7, 2**21]  # More than all lanes hold at once.
+    state = [torch.zeros(size, dtype=torch.int32, device=run.device) for size in sizes] + [torch.zeros(9)]
+    run.track(state=state)
+    for step in run.steps(2):
+        for number, each in enumerate(state):
+            expected = torch.arange(len(each), dtype=each.dtype, device=each.device) + number
+            assert not step or torch.equal(each, expected)
+            each.copy_(expected)
+        disturb(run)
+"""
+
+
+def test_a_stop_and_a_restore_move_every_byte_through_the_lanes(tmp_path):
+    text = LARGE_STATE.format("")
+    assert attempt(tmp_path, text, STOPS="[1]").codes == [ranks.STOPPED]
+    assert "warning" not in passes(tmp_path, text).log
+
+
+@mock
+def test_lanes_whose_copies_are_wrong_are_found_out_and_not_used(tmp_path):
+    text = LARGE_STATE.format("Cuda.copy = lambda *_: None")
+    assert "plain ones are used" in attempt(tmp_path, text, STOPS="[1]").log
+    passes(tmp_path, text)
+
+
+@pytest.mark.skipif(MOCK, reason="the fixture has no Triton")
+def test_the_triton_kernel_gives_the_references_fingerprints(tmp_path):
+    text = """
+        from resumer.device import fingerprint
+        raw = {str(size): torch.randint(256, [size], dtype=torch.uint8, device="cuda") for size in (0, 9, 8192, 10**8)}
+        assert fingerprint.has_kernel(raw["9"].device)
+        assert fingerprint.in_one_launch(raw) == fingerprint.reference(raw)
+    """
+    passes(tmp_path, text)

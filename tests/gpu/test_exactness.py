@@ -172,3 +172,69 @@ def test_a_preemption_on_two_nodes(lab):
     assert lab.reasons() == ["preempted", "completed"]
     lab.assert_identical(4)
     assert toy.steps_saved(lab.run.path)[-1] == 12
+
+
+ATTENTION = """
+    run = resumer.start(0, run_dir="run", deterministic=True, every="3 steps")
+    model = nn.TransformerEncoderLayer(128, 2, 256, batch_first=True).to(run.device)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3, capturable=True)
+    x = torch.zeros(4, 256, 128, device=run.device)
+    def step(forward=model):
+        optimizer.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
+            loss = forward(x).square().mean()
+        loss.backward()
+        optimizer.step()
+    {}
+    for _ in run.steps(24):
+        x.normal_()
+        step()
+        disturb(run)
+    result(model)
+"""
+IN_A_GRAPH = """
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for _ in range(3):
+            step()
+    torch.cuda.current_stream().wait_stream(side)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        step()
+    step = graph.replay
+"""
+ONLY_ON_A_GPU = {
+    "fused attention": "",
+    "a whole step in a CUDA graph": IN_A_GRAPH,
+    "reduce-overhead": "step.__defaults__ = (torch.compile(model, mode='reduce-overhead', dynamic=False),)",
+}
+
+
+@pytest.mark.skipif(MOCK, reason="the fixture has no such kernels")
+@pytest.mark.parametrize("lines", ONLY_ON_A_GPU.values(), ids=ONLY_ON_A_GPU)
+def test_real_kernels(tmp_path, lines):
+    stopped = idioms.assert_exact(tmp_path, ATTENTION.format(lines), 1, stops=[7], kills=[20])
+    assert "was not saved" not in "".join(stopped.logs)
+
+
+PREFETCHING = """
+    class AheadOnTheGpu:
+        def __init__(self, loader): self.loader = loader
+        def __len__(self): return len(self.loader)
+        def __iter__(self):
+            ready = None
+            for x, y in self.loader:
+                following = x.to(run.device) + torch.randn(4, 4, device=run.device), y
+                if ready: yield ready
+                ready = following
+            yield ready
+    torch.backends.cudnn.benchmark = True
+    run, model, optimizer, loader = start(deterministic=None)
+    torch.backends.cudnn.benchmark = True
+    loop(run, model, optimizer, AheadOnTheGpu(loader))
+    assert not torch.backends.cudnn.benchmark
+"""
+
+
+def test_a_loader_that_augments_on_the_gpu_one_batch_ahead(tmp_path):
+    idioms.assert_exact(tmp_path, idioms.script(SET_UP, PREFETCHING), 1, stops=[2, 6])

@@ -109,3 +109,32 @@ def test_ranks_are_forked_only_where_the_script_cannot_notice(project, first, ke
         *(path.read_text().split() for path in project.folder.glob("how-*")), strict=True
     )
     assert ways == (str(forked),) * 2 and len(set(seeds)) == len(set(numbers)) == 2
+
+
+TRACKED = """\
+import lightning
+import mlflow
+import os, signal, sys, torch, resumer
+from lightning.fabric.utilities import rank_zero_only
+
+run = resumer.start(0)
+assert "resumer.supervisor.agent" in sys.orig_argv and rank_zero_only.rank == run.rank
+if run.rank == 0:
+    mlflow.start_run()
+for step in run.steps(4):
+    if run.rank == 0:
+        mlflow.log_metric("number", step, step=step)
+    if step == 1 and not run.resumed:
+        signal.raise_signal(signal.SIGUSR1)
+"""
+
+
+def test_ranks_are_forked_after_lightning_and_all_attempts_are_one_mlflow_run(project):
+    (project.folder / "tracked.py").write_text(TRACKED)
+    env = {"MLFLOW_TRACKING_URI": f"file:{project.folder}/mlruns", "MLFLOW_ALLOW_FILE_STORE": "true"}
+    project.job(
+        script="tracked.py", procs_per_node=2, retries=0, env={**env, "MLFLOW_DISABLE_TELEMETRY": "true"}
+    ).submit()
+    assert project.reasons() == ["preempted", "completed"]
+    (values,) = project.folder.glob("mlruns/*/*/metrics/number")
+    assert [line.split()[2] for line in values.read_text().splitlines()] == ["0", "1", "2", "3"]

@@ -1,5 +1,7 @@
 """`after_checkpoint`: each checkpoint is evaluated once, beside training."""
 
+import pytest
+
 import resumer
 from tests.support import toy
 from tests.support.slurm import assert_idle, finish, preempt
@@ -77,4 +79,44 @@ def test_on_slurm_each_is_a_job_that_outlives_a_preemption(lab):
     finish(lab)
     assert stages(lab) == {3: "done", 6: "done"}
     assert sorted((lab.folder / "evaluated").read_text().split()) == ["3", "6"]
+    assert_idle(lab)
+
+
+ON_SEVERAL_RANKS = """
+import json, os, sys, torch.distributed as dist
+dist.init_process_group("gloo")
+hosts = [None] * dist.get_world_size()
+dist.all_gather_object(hosts, os.uname().nodename)
+if dist.get_rank() == 0:
+    json.dump({"ranks": len(hosts), "hosts": len(set(hosts))}, open(sys.argv[1], "w"))
+"""
+
+
+@pytest.mark.long
+def test_one_may_have_several_nodes_and_ranks(lab):
+    (lab.folder / "evaluate.py").write_text(ON_SEVERAL_RANKS)
+    after = {
+        "script": "evaluate.py",
+        "args": "<result>",
+        "every": "12 steps",
+        "nodes": 2,
+        "procs_per_node": 2,
+    }
+    finish(lab.job({"length": 16}, after_checkpoint=after, nodes=1, procs_per_node=1))
+    assert [lab.status()["values"].get(name) for name in ("ranks", "hosts")] == [4, 2], lab.status()
+    assert_idle(lab)
+
+
+@pytest.mark.long
+def test_through_ten_preemptions_each_is_evaluated_once(lab):
+    holds = list(range(2, 22, 2))
+    job(lab, {"length": 32, "hold": holds}, nodes=1, procs_per_node=1).submit()
+    (lab.folder / "hold").unlink()
+    for step in holds:
+        lab.holding(step, count=1)
+        preempt(lab)
+    finish(lab)
+    assert lab.reasons() == ["preempted"] * 10 + ["completed"]
+    assert stages(lab) == dict.fromkeys(range(3, 25, 3), "done")
+    assert sorted(map(int, (lab.folder / "evaluated").read_text().split())) == list(range(3, 25, 3))
     assert_idle(lab)

@@ -2,11 +2,13 @@
 
 import atexit
 import contextlib
+import functools
 import gc
 import io
 import json
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.forkserver
 import os
 import runpy
 import signal
@@ -22,7 +24,14 @@ SCRIPTS = Path(__file__).parent.parent / "scripts"
 STOPPED = 75
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["tests.support.preload"])
+
+
+@functools.cache
+def _server(package):
+    """A package that changes torch as it is imported gets a fork server of its own."""
+    server = multiprocessing.forkserver.ForkServer()
+    server.set_forkserver_preload([f"tests.support.{package}"] * bool(package) + ["tests.support.preload"])
+    return server
 
 
 @dataclass
@@ -102,6 +111,11 @@ def launch(script, count=3, *, case=None, args=(), env=None, timeout=240):
             )
             for rank, log in enumerate(logs)
         ]
+        text = (SCRIPTS / script).read_text()
+        server = _server(
+            next((f"with_{each}" for each in ("deepspeed", "trl") if f"import {each}" in text), None)
+        )
+        multiprocessing.forkserver.connect_to_new_process = server.connect_to_new_process
         for process in processes:
             process.start()
         deadline, failed = time.monotonic() + timeout, False

@@ -1,25 +1,27 @@
 """A real S3 server on loopback."""
 
-import contextlib
 import os
 import shutil
+import signal
 import socket
 import subprocess
-import urllib.request
 from pathlib import Path
 
 from tests.support.project import wait_for
 
+LOGIN_HOST = "10.77.0.254"
 PROGRAM = shutil.which("minio", path=f"/var/tmp/resumer-minio/bin:{os.environ['PATH']}")
 
 
 class Server:
-    def __init__(self, folder):
+    def __init__(self, folder, lab=None):
+        """`lab` is the command that runs another on a lab's login host. The server then listens there."""
         self.folder = Path(folder)
-        (self.folder / "bucket").mkdir(parents=True)
+        self.prefix = lab or []
+        (self.folder / "bucket").mkdir(parents=True, exist_ok=True)
         with socket.socket() as holder:
             holder.bind(("127.0.0.1", 0))
-            self.address = f"127.0.0.1:{holder.getsockname()[1]}"
+            self.address = f"{LOGIN_HOST if lab else '127.0.0.1'}:{holder.getsockname()[1]}"
         self.env = {
             "AWS_ENDPOINT_URL": f"http://{self.address}",
             "AWS_ACCESS_KEY_ID": "resumer-tests",
@@ -34,18 +36,19 @@ class Server:
             "MINIO_ROOT_PASSWORD": self.env["AWS_SECRET_ACCESS_KEY"],
         }
         env |= {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "HOME": str(self.folder.parent)}
-        command = [PROGRAM, "server", "--quiet", "--address", self.address, self.folder]
+        env["PATH"] = os.environ["PATH"]
+        command = [*self.prefix, PROGRAM, "server", "--quiet", "--address", self.address, self.folder]
         self.process = subprocess.Popen(
-            command, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+            command, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, start_new_session=True
         )
         wait_for(self._is_ready, "the S3 server")
 
     def _is_ready(self):
-        with contextlib.suppress(OSError):
-            return (
-                urllib.request.urlopen(f"http://{self.address}/minio/health/cluster", timeout=5).status == 200
-            )
+        host, _, port = self.address.partition(":")
+        request = "GET /minio/health/cluster HTTP/1.0\r\n\r\n"
+        ask = f"exec 3<>/dev/tcp/{host}/{port} && printf '{request}' >&3 && head -n 1 <&3"
+        return b" 200 " in subprocess.run([*self.prefix, "bash", "-c", ask], capture_output=True).stdout
 
     def stop(self):
-        self.process.kill()
+        os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()

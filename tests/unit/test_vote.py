@@ -70,3 +70,26 @@ def test_among_many_ranks_each_learns_of_every_other_in_a_few_rounds():
         return [group.maximum([group.rank == sender, -group.rank]) for sender in range(group.size)]
 
     assert on_ranks(work, 11) == [[[1, 0]] * 11] * 11
+
+
+@pytest.mark.parametrize("silent", [None, 2], ids=["all log", "one stops logging"])
+def test_once_all_ranks_log_the_value_only_those_boundaries_have_an_extra_vote(silent):
+    def work(group):
+        vote, extra, agreed = Vote(group), [], []
+        for step in range(10):
+            vote.collect()
+            logged = step in (2, 5, 8) and not (step == 5 and group.rank == silent)
+            if logged or not vote.all_take_part:
+                wish = SaveRequest.SAVE if logged and group.rank == 0 else SaveRequest.NONE
+                vote.ask_now(wish, has_reason=logged)
+                extra.append(step)
+            if vote.cast(SaveRequest.NONE, ready=bool(vote.pending)):
+                agreed.append(step)
+        vote.collect()
+        return extra, agreed
+
+    first, *_, last = on_ranks(work)
+    if silent is None:
+        assert first == last == ([0, 1, 2, 5, 8], [2, 5, 8])
+    else:
+        assert (first, last) == (([0, 1, 2, 5, 6, 7, 8, 9], [2, 6, 8]), ([0, 1, 2, 6, 7, 8, 9], [2, 6, 8]))

@@ -69,6 +69,8 @@ class State:
     """The DTensors, by the name of their local shard."""
     from_device: set[str] = field(default_factory=set)
     """In a copy of another rank's state: the tensors that are on a device there."""
+    written_by: dict[str, int] = field(default_factory=dict)
+    """In one rank's own state: the tensors that another rank has too, and writes for both."""
     borrowed: set[str] = field(default_factory=set)
     """Tensors of named objects that the table of objects refers to as well."""
     _seen: dict[object, tuple[str, torch.Tensor]] = field(default_factory=dict)
@@ -130,6 +132,8 @@ class State:
 
     def _other(self, value: Any, path: str) -> Any:
         kind = type(value)
+        if kind is sharded.Flat:
+            return {"dtensor": [path, value.description(), self._tensor(value.local, path)]}
         if kind is defaultdict and value.default_factory in FACTORIES.values():
             return {"defaultdict": [value.default_factory.__name__, self._pairs(value, path)]}
         if kind is deque:

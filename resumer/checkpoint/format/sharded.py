@@ -1,13 +1,33 @@
-"""DTensors: each rank stores its own shard, with where that shard lies in the whole."""
+"""DTensors and flat shards: each rank stores its own shard, with where that shard lies in the whole."""
 
 from __future__ import annotations
 
 import functools
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+
+FLAT = "flat"
+
+
+@dataclass(frozen=True)
+class Flat:
+    """A run of a flattened tensor's elements, as FSDP1 and ZeRO 3 keep them."""
+
+    local: torch.Tensor
+    offset: int
+    shape: torch.Size
+
+    def description(self) -> dict[str, Any]:
+        return {
+            "shape": [self.shape.numel()],
+            "layout": FLAT,
+            "offset": [self.offset],
+            "form": list(self.shape),
+        }
 
 
 def is_dtensor(value: object) -> bool:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import mmap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
-from resumer.checkpoint.format.rankfile import BLOCK, blocks_of, checksum
+from resumer.checkpoint.format.rankfile import blocks_of, checksum
 from resumer.device import fingerprint
 
 SAFETENSORS_DTYPES = {
@@ -34,19 +34,8 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def blocks(tensor: torch.Tensor, start: int, stop: int) -> Iterable[memoryview]:
-    return blocks_of(memory(tensor)[start:stop]) if tensor.is_cpu else _device_blocks(tensor, start, stop)
-
-
-def _device_blocks(tensor: torch.Tensor, start: int, stop: int) -> Iterator[memoryview]:
-    for offset in range(start, stop, BLOCK):
-        yield as_bytes(tensor)[offset : min(offset + BLOCK, stop)].cpu().numpy().data
-
-
-def put(tensor: torch.Tensor, offset: int, data: memoryview) -> None:
-    if tensor.is_cpu:
-        memory(tensor)[offset : offset + len(data)] = data
-    else:
-        as_bytes(tensor)[offset : offset + len(data)].copy_(torch.frombuffer(data, dtype=torch.uint8))
+    """Of a CPU tensor."""
+    return blocks_of(memory(tensor)[start:stop])
 
 
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:

@@ -39,12 +39,16 @@ def export(checkpoint: Checkpoint, target: Path, name: str | None) -> str:
             "or a name with no suffix for a torch.distributed.checkpoint folder."
         )
     if target.suffix not in (".safetensors", *TORCH_SUFFIXES):
+        if len(load.stages(checkpoint)) > 1 or _layout(checkpoint).get("is_flat"):
+            raise InputError(
+                "the optimizers of this run cannot be joined. Export its weights to a .safetensors file."
+            )
         state = {k: v for k, v in load.read(checkpoint, only=name).items() if not k.startswith("_")}
         with _whole_or_nothing(target) as draft:
             _write_folder(_by_parameter_name(state, checkpoint), draft)
         return ", ".join(state)
     name = name or _only_model(checkpoint)
-    weights = load.read(checkpoint, only=name).get(name)
+    weights = load.read_weights(checkpoint, name)
     if not isinstance(weights, Mapping) or not any(
         isinstance(value, torch.Tensor) for value in weights.values()
     ):

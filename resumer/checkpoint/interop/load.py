@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,7 @@ def read(checkpoint: Checkpoint, rank: int = 0, only: str | None = None) -> dict
         )
     try:
         index = checkpoint.shared().under(checkpoint.own(rank))
-        joiner = Joiner(checkpoint)
+        joiner = Joiner(checkpoint, next(each for each in stages(checkpoint) if rank in each))
         decode = Decoder(checkpoint.on_demand(index), lambda path, *_: joiner.join(path))
         if OBJECTS in index.trees:
             decode.objects = Table(index.trees[OBJECTS], lambda tree: decode(tree, OBJECTS)).values
@@ -55,9 +56,30 @@ def read(checkpoint: Checkpoint, rank: int = 0, only: str | None = None) -> dict
         raise _explained(checkpoint.folder, error) from None
 
 
-def internal(checkpoint: Checkpoint, name: str) -> Any:
+def stages(checkpoint: Checkpoint) -> list[list[int]]:
+    """The ranks of each stage of a pipeline. Any other run has one stage."""
+    ranks = range(checkpoint.manifest.world_size)
+    if (internal(checkpoint, LAYOUT) or {}).get("stage") is None:
+        return [list(ranks)]
+    found: dict[int, list[int]] = {}
+    for rank in ranks:
+        found.setdefault(internal(checkpoint, LAYOUT, rank)["stage"], []).append(rank)
+    return [found[stage] for stage in sorted(found)]
+
+
+def read_weights(checkpoint: Checkpoint, name: str) -> Any:
+    """Of all stages. If two stages have the same key, each key gets its stage's number in front."""
+    parts = [read(checkpoint, ranks[0], only=name).get(name) for ranks in stages(checkpoint)]
+    if len(parts) == 1 or not all(isinstance(each, dict) for each in parts):
+        return parts[0]
+    pairs = [(stage, key, value) for stage, part in enumerate(parts) for key, value in (part or {}).items()]
+    is_numbered = len({key for _, key, _ in pairs}) < len(pairs)
+    return {f"{stage}.{key}" if is_numbered else key: value for stage, key, value in pairs}
+
+
+def internal(checkpoint: Checkpoint, name: str, rank: int = 0) -> Any:
     """One of resumer's own records, or None."""
-    index = checkpoint.shared().under(checkpoint.own(0))
+    index = checkpoint.shared().under(checkpoint.own(rank))
     return Decoder(checkpoint.on_demand(index), lambda *_: None)(index.trees.get(name), name)
 
 
@@ -72,13 +94,15 @@ def _explained(folder: Folder, error: Damaged) -> Damaged:
 class Joiner:
     """Puts a DTensor together from all ranks' shards, one tensor at a time."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, ranks: Iterable[int] | None = None) -> None:
         self.checkpoint = checkpoint
+        self._ranks = list(ranks or range(checkpoint.manifest.world_size))
         self._nodes: dict[int, dict[str, Any]] = {}
 
     def join(self, path: str) -> torch.Tensor:
         whole, placed, count = None, set(), 0
-        for rank in range(self.checkpoint.manifest.world_size):
+        form = None
+        for rank in self._ranks:
             index = self.checkpoint.shared().under(self.checkpoint.own(rank))
             if rank not in self._nodes:
                 self._nodes[rank] = {node[0]: node for node in sharded.nodes(list(index.trees.values()))}
@@ -87,6 +111,7 @@ class Joiner:
             _, description, tree = self._nodes[rank][path]
             if description["offset"] is None:
                 raise InputError(f"{path} holds partial sums, which have no meaning outside their mesh.")
+            form = description.get("form")
             if tuple(description["offset"]) in placed:
                 continue
             shard = Decoder(self.checkpoint.on_demand(index), lambda *_: None)(tree, path)
@@ -105,4 +130,4 @@ class Joiner:
                 count += shard.numel()
         if whole is None or count != whole.numel():
             raise Damaged(f"the shards of {path} do not add up to the whole tensor")
-        return whole
+        return whole if form is None else whole.view(form)

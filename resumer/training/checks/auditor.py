@@ -11,6 +11,7 @@ from resumer.cpython import frames
 from resumer.exactness.inputs import Inputs
 from resumer.patches import opened_files
 from resumer.training.loop.observer import Observer
+from resumer.training.loop.position import LoopPosition
 from resumer.training.state import adapters
 from resumer.training.state.component import Capture
 from resumer.training.state.training_state import TrainingState
@@ -55,6 +56,14 @@ class Auditor(Observer):
         if is_late or (self.state.gradients.steps and not self._looks):
             self._looks = 1 + is_late
             self.state.objects.rehearse()
+
+    def iteration_begins(self, position: LoopPosition, batch: object) -> None:
+        if self.state.gradients.were_lost:
+            self.state.gradients.were_lost = False
+            self.reporter.unrestored(
+                f"the loop had ended at step {position.step} in the middle of a gradient accumulation, and the "
+                "sharding library's gradients could not be stored."
+            )
 
     def stray_step(self, optimizer: Any) -> None:
         self._stray_steps[id(optimizer)] += 1

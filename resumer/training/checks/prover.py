@@ -80,11 +80,12 @@ class Prover(Observer):
         if self._last_step.must_end:
             self._last_step.give_up()
         step = position.step - 1
+        gradients = self.state.gradients
         if self._needs_proof:
             self._needs_proof = False
             self.reporter.found(Found.RESUMED)
         if self._waiting or self._expected:
-            may_record = self._waiting and not self.state.gradients.accumulating()
+            may_record = self._waiting and not (gradients.accumulating() or gradients.out_of_sight())
             self._compare_and_record(
                 f"{step} {position.passes} ended", may_record=may_record, with_gradients=True
             )

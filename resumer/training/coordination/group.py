@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from resumer.device import cuda
 from resumer.errors import InputError, Refused, ResumerError, Stopping
 from resumer.patches import collectives
 from resumer.training.coordination import gloo_exit, wire
@@ -23,6 +24,7 @@ T = TypeVar("T")
 LONGEST_RING = 8
 """Up to this many ranks, gloo's all-reduce costs less than a thread in Python."""
 
+_NEW_NCCL = torch.__version__ >= "2.15"
 _c10d: Any = dist  # Its type stubs leave some public classes out.
 
 
@@ -155,11 +157,17 @@ def _portable(error: Exception) -> Exception:
 
 def _join(gpus: bool, store: Any) -> None:
     backend = "cpu:gloo,cuda:nccl" if gpus else "gloo"
+    # From torch 2.15 on, NCCL takes the GPU of the local rank unless it is told of the script's choice.
+    options: dict[str, Any] = (
+        {"device_id": cuda.current()} if gpus and _NEW_NCCL and cuda.current().index else {}
+    )
     if store is not None:
         size = int(os.environ["WORLD_SIZE"])
-        dist.init_process_group(backend, store=store, rank=int(os.environ["RANK"]), world_size=size)
+        dist.init_process_group(
+            backend, store=store, rank=int(os.environ["RANK"]), world_size=size, **options
+        )
     elif "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        dist.init_process_group(backend)
+        dist.init_process_group(backend, **options)
     else:  # A group of one, so that a script written for DDP also runs under bare `python`.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-        dist.init_process_group(backend, store=_c10d.HashStore(), rank=0, world_size=1)
+        dist.init_process_group(backend, store=_c10d.HashStore(), rank=0, world_size=1, **options)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -52,6 +53,8 @@ class Context:
     workers: Workers
     device_generators: Mapping[str, Any]
     """Those of the GPUs. A run of format 1 or 2 does not lend them to its loaders."""
+    seed_source: random.Random | None = None
+    """Gives the pass its seeds, in place of the global generators."""
 
     def skipped_one(self) -> None:
         """Call for each batch that a resume passes over."""

@@ -18,7 +18,6 @@ from resumer.training.records.reporter import Reporter
 from resumer.training.reduction.logical_ranks import LogicalRanks
 from resumer.training.restore import select
 from resumer.training.restore.saved import DATA, SavedState
-from resumer.training.state import randomness
 from resumer.training.state.changes import contents
 from resumer.training.state.changes.index import is_atom
 from resumer.training.state.component import Capture
@@ -60,15 +59,17 @@ class Data:
     def _context(self, epoch: int, number: int, workers: Workers) -> Context:
         tracked = self._random.tracked
         generators = tracked.process_generators if self._lends_devices else {}
+        rank, seed_source = self._random.stream()
         return Context(
-            self._random.stream_rank(),
+            rank,
             self._group.size,
             epoch,
             number,
             tracked.generators(),
             self._reporter,
             workers,
-            {name: each for name, each in generators.items() if name not in randomness.GLOBAL},
+            {name: each for name, each in generators.items() if name.startswith("cuda")},
+            seed_source,
         )
 
     def stages(self) -> list[tuple[Any, bool]]:

@@ -41,7 +41,9 @@ class PassStart:
         if saved:
             self.seeds = saved["seeds"]
         else:
-            self.seeds = {name: randomness.draw(each) for name, each in randomness.GLOBAL.items()}
+            self.seeds = {
+                name: randomness.draw(context.seed_source or each) for name, each in randomness.GLOBAL.items()
+            }
             # Read, but not moved: nothing would bring an untracked generator back to where it was.
             with randomness.preserved(private):
                 self.seeds |= {

@@ -168,6 +168,8 @@ class Loader:
         twins = {_form(each[1]): live.distributed[each[0]] for each in saved if each[0] in live.distributed}
 
         def make(path: str, description: dict[str, Any], shard: Callable[[], torch.Tensor]) -> Any:
+            if not self.resized and description["layout"] == sharded.FLAT:
+                return shard()
             if not self.resized and description["layout"] in by_layout:
                 return sharded.like(by_layout[description["layout"]], shard(), description)
             # An optimizer's state is laid out as the parameter is that had the same shape and layout.

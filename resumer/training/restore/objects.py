@@ -18,7 +18,6 @@ from resumer.checkpoint.format.encode import State
 from resumer.cpython import garbage
 from resumer.errors import Refused
 from resumer.rundir.findings import Found
-from resumer.training.extensions import is_a
 from resumer.training.records.reporter import Reporter
 from resumer.training.restore import older
 from resumer.training.restore.saved import SavedState
@@ -46,6 +45,7 @@ class Objects:
         self._tracked = changes.tracked
         self._at_end = saved.at_end
         self._trees = trees = loader.index.trees
+        self._require_movable()
         self._older = None
         if OBJECTS not in trees:
             self._older = older.Older(
@@ -59,6 +59,18 @@ class Objects:
         self._named_digests: dict[str, int] | None = None
         self._array_digests: dict[Node, int] = {}
         self.overwritten: list[tuple[Node, str]] = []
+
+    def _require_movable(self) -> None:
+        for part in self._tracked.parts():
+            if part.is_split_by_rank and self._loader.resized:
+                raise Refused(
+                    f"{part.name} is split by rank, and cannot be resized. Go back to the old world size."
+                )
+            if part.is_flat and self._saved.is_import:
+                raise Refused(
+                    f"{part.name} is kept in flat buffers, which an import cannot fill. Pass --fresh, and load the "
+                    "weights in the script, ahead of sharding them."
+                )
 
     def _entries(self, table: str) -> list[Entry]:
         return self._trees[table]["entries"] if table in self._trees else []
@@ -198,10 +210,6 @@ class Objects:
             self._older.incomplete = set()
         for name in sorted(values, key=lambda each: (not isinstance(chosen[each], first), each)):
             adapter, value = chosen[name], values[name]
-            if self._loader.resized and is_a(adapter.target, "ZeroRedundancyOptimizer"):
-                raise Refused(
-                    f"{name} is split by rank, and cannot be resized. Go back to the old world size."
-                )
             if self._older and self._saved.is_import and isinstance(adapter, adapters.Optimizer):
                 value = adapters.by_number(name, value, self._tracked.layout()["optimizers"][name])
             if self._older:

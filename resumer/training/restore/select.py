@@ -30,8 +30,8 @@ from resumer.training.coordination.group import Group
 from resumer.training.restore import unchecked
 from resumer.training.save import memory_tier
 
-_FORMAT_1 = {"reduction": "backend", "reseed": True, "keep_streaming": False, "lend_devices": False}
-"""What its runs were started with. These decide the bits, so a run keeps them."""
+_OLDER_WAYS = {"reduction": "backend", "keep_streaming": False, "lend_devices": False, "share_streams": False}
+"""Of a run that began before one of these was recorded. They decide the bits, so a run keeps its own."""
 
 # What may change results without being the user's choice: worth a mark in `status`, never a refusal.
 _CIRCUMSTANCES = {
@@ -78,6 +78,7 @@ def started_with(
         "reseed": seed is not None,
         "keep_streaming": True,
         "lend_devices": True,
+        "share_streams": True,
     }
 
 
@@ -200,7 +201,7 @@ def refuse_change(what: str, old: object, new: object, run: RunDir) -> Refused:
 
 def _then(manifest: Manifest, now: dict[str, Any]) -> dict[str, Any]:
     """An earlier release knew fewer secrets, so its arguments are hidden anew."""
-    defaults = {} if manifest.started_with.get("imported") else _FORMAT_1
+    defaults = {} if manifest.started_with.get("imported") else {**_OLDER_WAYS, "reseed": True}
     then = {**now, **defaults, **manifest.started_with}
     return {**then, "args": secrets.hide_arguments(then["args"], os.environ)}
 
@@ -223,11 +224,7 @@ def _require_same_start(manifest: Manifest, now: dict[str, Any], settings: Setti
 
 def carried_on(manifest: Manifest | None, now: dict[str, Any]) -> dict[str, Any]:
     """What this attempt is started with: an older run keeps its own ways."""
-    return (
-        now | {key: _then(manifest, now)[key] for key in ("keep_streaming", "lend_devices", "reduction")}
-        if manifest
-        else now
-    )
+    return now | {key: _then(manifest, now)[key] for key in _OLDER_WAYS} if manifest else now
 
 
 def allowed_changes(manifest: Manifest, now: dict[str, Any]) -> list[str]:

@@ -8,6 +8,7 @@ rank vouches for its own share as it was at the step. If another holds something
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -18,6 +19,9 @@ from resumer.checkpoint.format.encode import State
 from resumer.checkpoint.format.rankfile import BLOCK, blocks_of, checksum
 from resumer.checkpoint.writer import Part
 from resumer.training.coordination.group import Group
+
+LEAST_BYTES = 64 * 1024
+"""A smaller object is written by each rank that has it."""
 
 Fingerprints = Mapping[str, list[int]]
 
@@ -55,6 +59,33 @@ def separate(state: State, fingerprints: Fingerprints, group: Group) -> tuple[St
     own.trees = {name: tree for name, tree in state.trees.items() if name not in shared.trees}
     own.tensors = {name: tensor for name, tensor in state.tensors.items() if name not in shared.tensors}
     return shared, own
+
+
+def writers_of(own: State, fingerprints: Fingerprints, group: Group) -> dict[str, int]:
+    """Collective. Ranks that have the same shards of an object, as under hybrid sharding, take turns to write them.
+
+    Returns the tensors that another rank writes, each with that rank.
+    """
+    by_object: dict[str, list[str]] = {}
+    for name in sorted(
+        own.tensors.keys() & fingerprints.keys(), key=lambda each: (-own.tensors[each].nbytes, each)
+    ):
+        by_object.setdefault(name.partition("/")[0], []).append(name)
+    large = {
+        key: names
+        for key, names in by_object.items()
+        if sum(own.tensors[each].nbytes for each in names) >= LEAST_BYTES
+    }
+    known = digests(State(tensors=own.tensors), fingerprints)
+    mine = {
+        key: checksum(repr([(name, known[name]) for name in names]).encode()) for key, names in large.items()
+    }
+    everyones = group.gather_any((group.rank, mine) if mine else None)
+    found: dict[str, int] = {}
+    for key, names in large.items():
+        alike = [rank for rank, theirs in everyones if theirs.get(key) == mine[key]]
+        found.update(zip(names, itertools.cycle(alike)))
+    return {name: rank for name, rank in found.items() if rank != group.rank}
 
 
 def assumable(shared: State, frozen: Iterable[str]) -> set[str]:

@@ -122,11 +122,15 @@ class Saver:
         self._frozen = {name: old for name, old in self._frozen.items() if fingerprints.get(name) == old}
         shared.frozen = shared.frozen & self._frozen.keys()
         self._alike = replicas.assumable(shared, self._frozen)
+        # In memory a node can read only its own files, and a logical rank's file must stand alone.
+        can_refer = tier is None and not capture.has_logical_ranks
+        written_by = replicas.writers_of(differing, fingerprints, self.group) if can_refer else {}
         own = {
             rank: State(
                 differing.trees | s.trees,
                 differing.tensors | s.tensors,
                 differing.optimizer_owned | s.optimizer_owned,
+                written_by=written_by,
             )
             for rank, s in capture.own.items()
         }

@@ -59,9 +59,10 @@ class Whole(Adapter):
 
 
 def adapt(name: str, target: Any) -> Adapter:
+    if isinstance(known := extensions.adapter.ask(target, name), Adapter):
+        return known
     if isinstance(target, nn.Module):
-        fsdp.refuse_first_version(name, target)
-        return Model(name, target)
+        return fsdp.FirstVersion(name, target) if fsdp.is_first_version(target) else Model(name, target)
     if isinstance(target, torch.optim.Optimizer):
         return Optimizer(name, target)
     if isinstance(target, GENERATORS):
@@ -74,8 +75,6 @@ def adapt(name: str, target: Any) -> Adapter:
         return Container(name, target, adapt)
     if is_a(target, "PowerSGDState"):
         return Attributes(name, target, (slot for slot in target.__slots__ if slot != "process_group"))
-    if isinstance(known := extensions.adapter.ask(target, name), Adapter):
-        return known
     if is_atom(target):
         raise InputError(
             f"{name} is a plain {type(target).__qualname__}, which cannot be restored in place.\n"

@@ -15,6 +15,10 @@ class Adapter:
 
     is_standard = False
     """Whether its `state_dict` is torch's own."""
+    is_split_by_rank = False
+    """Whether it fits only the world size that saved it."""
+    is_flat = False
+    """Whether a library keeps it in flat buffers. Nothing can be imported into those, nor their gradients stored."""
 
     def __init__(self, name: str, target: Any) -> None:
         self.name = name
@@ -38,6 +42,10 @@ class Adapter:
 
     def classify(self, state: State, added: Iterable[str]) -> None:
         """Say what may be assumed of the tensors that `get` returned."""
+
+    def managed(self) -> list[Any]:
+        """The objects that only this adapter may look into."""
+        return []
 
     def parts(self) -> Iterator[Adapter]:
         """This adapter, and those of the objects inside its target."""

@@ -1,24 +1,83 @@
-"""The private names of FSDP2 that resumer needs."""
+"""The private names of FSDP, in both its versions, that resumer needs."""
 
 from __future__ import annotations
 
 import sys
+import weakref
 from typing import Any
 
 from torch import nn
 
-from resumer.errors import InputError
+from resumer.checkpoint.format import sharded
+from resumer.cpython import garbage
 from resumer.patches import base
+from resumer.training.state.modules import FlatModel, Names
+
+_WRAPPERS: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def refuse_first_version(name: str, model: nn.Module) -> None:
-    """FSDP1's `state_dict` is a collective, which ranks would enter at different times."""
+def is_first_version(model: nn.Module) -> bool:
     package = sys.modules.get("torch.distributed.fsdp")
-    if package and any(isinstance(module, package.FullyShardedDataParallel) for module in model.modules()):
-        raise InputError(
-            f"{name} is wrapped in FullyShardedDataParallel, which resumer cannot save.\n"
-            "Shard it with torch.distributed.fsdp.fully_shard instead."
-        )
+    if package is None or not any(hasattr(each, "_fsdp_flattened") for each in model.parameters()):
+        return False
+    if {id(each.module) for each in _WRAPPERS}.isdisjoint(map(id, model.modules())):
+        _WRAPPERS.update(garbage.instances(package.FullyShardedDataParallel))
+    return True
+
+
+class FirstVersion(FlatModel):
+    """FSDP1's own `state_dict` is a collective, which ranks would enter at different times."""
+
+    def _flat_parameters(self) -> list[Any]:
+        """The script may name the model inside the outermost wrapper, which holds its remaining parameters."""
+        own = {id(each) for each in self.target.modules()}
+        wrappers = [each for each in _WRAPPERS if id(each.module) in own]
+        return [each._handle.flat_param for each in wrappers if each._handle]
+
+    def get(self) -> Any:
+        shards = {}
+        for flat in self._flat_parameters():
+            base.require(flat, "_param_infos", "_shard_param_infos", "_shapes", "_shared_param_infos")
+            data = getattr(flat, "_local_shard", flat.data)
+            for info, place, shape in zip(
+                flat._param_infos, flat._shard_param_infos, flat._shapes, strict=True
+            ):
+                start = place.offset_in_shard or 0
+                local = data[start : start + (place.numel_in_shard or 0)]
+                shards[id(info.module), info.param_name] = sharded.Flat(
+                    local, place.intra_param_start_idx or 0, shape
+                )
+            for tied in flat._shared_param_infos:
+                shards[id(tied.module), tied.param_name] = shards[id(tied.prim_module), tied.prim_param_name]
+        by_module: dict[int, dict[str, Any]] = {}
+        for (module, name), shard in shards.items():
+            by_module.setdefault(module, {})[name] = shard
+        names = Names(self.target)
+        found: dict[str, Any] = {}
+        for path, module in self.target.named_modules(remove_duplicate=False):
+            own = {name: each for name, each in module._parameters.items() if name != "_flat_param"}
+            own |= {k: v for k, v in module._buffers.items() if k not in module._non_persistent_buffers_set}
+            own |= by_module.get(id(module), {})
+            found |= {
+                names.bare(f"{path}.{k}".lstrip(".")): own[k] for k in sorted(own) if own[k] is not None
+            }
+        return found
+
+    def managed(self) -> list[Any]:
+        found = []
+        for flat in self._flat_parameters():
+            infos = (*flat._param_infos, *flat._shared_param_infos)
+            found += [
+                flat,
+                *(flat._params or ()),
+                *(getattr(each.module, each.param_name, None) for each in infos),
+            ]
+        return found
+
+
+def mesh_of(module: Any) -> Any:
+    """The ranks over which FSDP2 shards or replicates this module. None if it has no parameters."""
+    return next((group.mesh_info.mesh for group in _groups(module._get_fsdp_state())), None)
 
 
 def holds_gradients(model: nn.Module) -> bool:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from resumer.checkpoint.format import sharded, tensors
 from resumer.cpython import garbage
-from resumer.patches.ddp import hook_states, rebuild
+from resumer.patches.ddp import Wrappers, hook_states, rebuild
 from resumer.training.extensions import is_a
 from resumer.training.restore.saved import SavedState
 from resumer.training.state import adapters, fsdp
@@ -29,12 +29,14 @@ class Gradients:
     Used ones are left out of a checkpoint if they are large, and the script is seen to drop them after every step.
     """
 
-    def __init__(self, tracked: Registry, wrappers: Iterable[Any]) -> None:
+    def __init__(self, tracked: Registry, wrappers: Wrappers) -> None:
         self.tracked, self.wrappers = tracked, wrappers
         self.stepped = False
         """Whether an optimizer has stepped in this iteration."""
         self.steps = 0
         """How many times any optimizer has stepped in this attempt."""
+        self.were_lost = False
+        """Whether the restored checkpoint is of a loop that ended with gradients out of sight."""
         self._dropped = 0
         """In how many steps of the run the gradients of the step before were gone."""
         self._reused = False
@@ -71,8 +73,11 @@ class Gradients:
         return any(self.unused(parameter) for parameter in self.tracked.parameters().values())
 
     def out_of_sight(self) -> bool:
-        """Whether FSDP2 holds gradients that it has not yet reduced. Those cannot be stored, so a save has to wait."""
-        return any(map(fsdp.holds_gradients, self.tracked.targets(adapters.Model).values()))
+        """Whether a library may hold gradients that no parameter leads to. A save then has to wait."""
+        parts = self.tracked.parts()
+        if not self.stepped and any(each.is_flat for each in parts):
+            return True
+        return any(fsdp.holds_gradients(each.target) for each in parts if isinstance(each, adapters.Model))
 
     def collect(self, capture: Capture) -> None:
         capture.common.add(GRADIENTS, self._get())
@@ -96,6 +101,7 @@ class Gradients:
                 name: p.grad if name in wanted or p.grad.is_sparse or self.unused(p) else None
                 for name, p in present.items()
             },
+            "out of sight": self.out_of_sight() and self.steps > 0,
             "spent": list(spent),
             "seen": [min(self._dropped, 2), self._reused],
             "views": [name for name, p in present.items() if p.grad._is_view()],
@@ -123,6 +129,7 @@ class Gradients:
         for parameter in (parameters[name] for name in saved.get("spent", ()) if name in parameters):
             if parameter.grad is not None:
                 self._used[id(parameter)] = (weakref.ref(parameter.grad), parameter.grad._version)
+        self.were_lost = saved.get("out of sight", False)
         self._dropped, self._reused = saved.get("seen", (0, False))
         for ddp, (sync_buffers, states) in zip(self.wrappers, saved["ddp"], strict=False):
             ddp.require_forward_param_sync = sync_buffers

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from resumer.errors import Refused
 from resumer.training.state.base import Adapter
 
 _WRAPPER_NAMES = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+_WRAPPERS = ("DistributedDataParallel", "DataParallel", "DeepSpeedEngine")
 _LISTED = 8
 
 
@@ -34,15 +36,38 @@ class Model(Adapter):
                 state.frozen.add(name)
 
 
+class FlatModel(Model):
+    """A model whose parameters a library has flattened and split. `get` gives `sharded.Flat` for each of those."""
+
+    is_split_by_rank = True
+    is_flat = True
+
+    def set(self, value: Any) -> None:
+        live = {
+            key: each.local if isinstance(each, sharded.Flat) else each for key, each in self.get().items()
+        }
+        _require_fit(self.name, value, live)
+        with torch.no_grad():
+            for key, each in live.items():
+                if isinstance(each, torch.Tensor) and each.data_ptr() != value[key].data_ptr():
+                    each.copy_(value[key])
+
+    def classify(self, state: State, added: Iterable[str]) -> None:
+        state.writable.update(added)
+        names = Names(self.target)
+        buffers = {
+            f"{self.name}/{names.bare(key)}" for key, _ in self.target.named_buffers(remove_duplicate=False)
+        }
+        state.optimizer_owned.update(name for name in added if name not in buffers)
+
+
 class Names:
     """Turns a key of a wrapped model into that of the bare one."""
 
     def __init__(self, module: nn.Module) -> None:
         # "module" is dropped only below a real wrapper: an AveragedModel has a child of that name too.
-        kinds = (nn.parallel.DistributedDataParallel, nn.DataParallel)
-        paths = (
-            path for path, child in module.named_modules(remove_duplicate=False) if isinstance(child, kinds)
-        )
+        children = module.named_modules(remove_duplicate=False)
+        paths = (path for path, child in children if _is_wrapper(child.__class__))
         self._prefixes = sorted(
             (_plain(f"{path}.module.".lstrip(".")) for path in paths), key=len, reverse=True
         )
@@ -53,6 +78,11 @@ class Names:
             if key.startswith(prefix):
                 key = prefix.removesuffix("module.") + key[len(prefix) :]
         return key
+
+
+@functools.cache
+def _is_wrapper(cls: Any) -> bool:
+    return any(base.__name__ in _WRAPPERS for base in cls.__mro__)
 
 
 def _plain(key: str) -> str:
@@ -80,14 +110,18 @@ def bare_state(module: nn.Module) -> dict[str, Any]:
 def load_bare_state(module: nn.Module, saved: Mapping[str, Any], name: str) -> None:
     names, state = Names(module), module.state_dict()
     live = {names.bare(key): value for key, value in state.items()}
-    if problems := _mismatch(saved, live):
-        raise Refused(f"the checkpoint's {name} does not fit the script's.\n{problems}")
+    _require_fit(name, saved, live)
     for key in state:
         value = saved[names.bare(key)]
         if sharded.is_dtensor(state[key]) and not sharded.is_dtensor(value):  # as after an import
             value = sharded.cut_like(state[key], value)
         state[key] = value
     module.load_state_dict(state)
+
+
+def _require_fit(name: str, saved: Mapping[str, Any], live: Mapping[str, Any]) -> None:
+    if problems := _mismatch(saved, live):
+        raise Refused(f"the checkpoint's {name} does not fit the script's.\n{problems}")
 
 
 def form(value: object) -> str | None:

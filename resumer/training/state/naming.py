@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
+from resumer.training import extensions
 from resumer.training.state import adapters, modules
 from resumer.training.state.changes import scopes
 from resumer.training.state.changes.contents import Scope
@@ -25,6 +26,7 @@ _NAMED = (nn.Module, torch.optim.Optimizer, LRScheduler)
 def name_all(tracked: Registry, roots: Mapping[str, object], ignored: Collection[str]) -> Variables:
     """It takes back the names that it gave at an earlier loop."""
     tracked.drop_automatic()
+    tracked.add(extensions.own_state.ask(None) or {}, per_rank=False)
     index = Index(lambda node: issubclass(node.cls, (nn.Module, torch.Tensor)))
     index.add(roots)
     found = [node for node in index.nodes if issubclass(node.cls, _NAMED) and UNORDERED not in node.path]

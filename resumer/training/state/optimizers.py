@@ -27,7 +27,14 @@ class Optimizer(Adapter):
         super().__init__(name, target)
         # ZeRO's own state_dict gathers everything on one rank. Each rank's inner optimizer has its shard.
         self.inner = target.optim if is_a(target, "ZeroRedundancyOptimizer") else target
+        self.is_split_by_rank = self.inner is not target
         self.is_standard = _inherits_state(self.inner, torch.optim.Optimizer) and "state" in vars(self.inner)
+
+    def parameters(self) -> list[Any]:
+        return [each for group in self.target.param_groups for each in group["params"]]
+
+    def managed(self) -> list[Any]:
+        return [self.inner.state] if self.is_standard else []
 
     def get(self) -> Any:
         if not self.is_standard:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from resumer.training.records.reporter import Reporter
 from resumer.training.restore.saved import SavedState
 from resumer.training.state import randomness
 from resumer.training.state.component import Capture
+from resumer.training.state.parallelism import Parallelism
 from resumer.training.state.registry import Registry
 
 RANDOM = ".random"
@@ -21,21 +23,35 @@ class ProcessRandom:
     """Implements `Component`."""
 
     def __init__(
-        self, tracked: Registry, group: Group, reporter: Reporter, started_with: Mapping[str, Any]
+        self,
+        tracked: Registry,
+        group: Group,
+        reporter: Reporter,
+        parallelism: Parallelism,
+        started_with: Mapping[str, Any],
     ) -> None:
         self.tracked = tracked
         self.reseed: bool = started_with["reseed"]
+        self._seed = started_with["seed"]
         self._group = group
         self._reporter = reporter
         self._is_logical = bool(started_with["logical_ranks"])
+        self._parallelism = parallelism if started_with["share_streams"] and self.reseed else None
 
-    def stream_rank(self) -> int:
-        return self._group.rank
+    def stream(self) -> tuple[int, random.Random | None]:
+        """What tells this rank's random numbers and data from another's, and any generator for its data's seeds.
+
+        The stages of a pipeline draw different amounts of random numbers, and must get the same batches.
+        """
+        replica = self._parallelism.replica if self._parallelism else None
+        if replica is None:
+            return self._group.rank, None
+        return replica, self.tracked.of_process.more.setdefault("data", random.Random(self._seed))
 
     def give_own_stream(self, step: int) -> None:
         """Seed this rank apart from the others. With logical ranks, every process gets the same stream."""
         if self.reseed:
-            rank = None if self._is_logical else self.stream_rank()
+            rank = None if self._is_logical else self.stream()[0]
             seed = randomness.derive(torch.initial_seed(), rank, step)
             randomness.seed_each(self.tracked.process_generators, seed)
 
@@ -44,6 +60,7 @@ class ProcessRandom:
 
     def restore(self, saved: SavedState) -> None:
         step = saved.manifest.step
+        self.stream()  # It may add a generator.
         is_new_rank = saved.loader.resized and self._group.rank != saved.loader.home
         if is_new_rank or not saved.has(RANDOM):
             self.give_own_stream(step)

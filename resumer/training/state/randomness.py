@@ -61,11 +61,13 @@ class OfProcess:
     def __init__(self, device: torch.device) -> None:
         self._own = device.index if device.type == "cuda" else None
         self._gpus = {self._own} - {None}
+        self.more: dict[str, Any] = {}
 
     def get(self) -> Generators:
         self._gpus |= cuda.in_use()
         gpus = sorted(index for index in self._gpus if index is not None)
-        return {**GLOBAL, **{"cuda" if i == self._own else f"cuda:{i}": cuda.generator(i) for i in gpus}}
+        of_gpus = {"cuda" if i == self._own else f"cuda:{i}": cuda.generator(i) for i in gpus}
+        return {**GLOBAL, **of_gpus, **self.more}
 
     def set(self, saved: Mapping[str, Any]) -> list[str]:
         """Returns the names of those in use that `saved` lacks. The script may come to a saved one only later."""

@@ -118,11 +118,6 @@ class Registry:
             f"{name}.{key}".rstrip("."): each for name, model in models for key, each in modules.bare(model)
         }
 
-    def optimizer_states(self) -> list[Any]:
-        """Those that their adapters restore."""
-        parts = (each for each in self.parts() if isinstance(each, adapters.Optimizer))
-        return [each.inner.state for each in parts if each.is_standard]
-
     def has_optimizer(self) -> bool:
         return bool(self.targets(adapters.Optimizer) or self.unnamed(torch.optim.Optimizer))
 
@@ -138,11 +133,11 @@ class Registry:
         for name, model in self.targets(adapters.Model).items():
             for key, parameter in modules.parameters(model).items():
                 named.setdefault(id(parameter), (f"{name}.{key}", parameter))
-        for name, optimizer in self.targets(adapters.Optimizer).items():
+        for part in self.parts():
             for number, parameter in enumerate(
-                p for group in optimizer.param_groups for p in group["params"]
+                part.parameters() if isinstance(part, adapters.Optimizer) else ()
             ):
-                named.setdefault(id(parameter), (f"{name}.{number}", parameter))
+                named.setdefault(id(parameter), (f"{part.name}.{number}", parameter))
         for name, parameter in self.unnamed(nn.Parameter).items():
             if id(parameter) not in named and parameter.requires_grad and not nn.parameter.is_lazy(parameter):
                 named[id(parameter)] = name, parameter
@@ -158,4 +153,9 @@ class Registry:
             ]
             for name, optimizer in self.targets(adapters.Optimizer).items()
         }
-        return {"models": [name for name in models if "/" not in name], "optimizers": optimizers}
+        names = [name for name in models if "/" not in name]
+        return {
+            "models": names,
+            "optimizers": optimizers,
+            "is_flat": any(each.is_flat for each in self.parts()),
+        }

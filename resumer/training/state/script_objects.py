@@ -22,6 +22,7 @@ from resumer.training.state.changes import scopes
 from resumer.training.state.changes.baseline import name_of_slot
 from resumer.training.state.changes.component import NUMBERS, SETUP, Changes
 from resumer.training.state.component import Capture
+from resumer.training.state.parallelism import Parallelism
 
 MAX_COPIED_BYTES = 128 * 1024**2
 
@@ -29,7 +30,10 @@ MAX_COPIED_BYTES = 128 * 1024**2
 class ScriptObjects:
     """Implements `Component`."""
 
-    def __init__(self, changes: Changes, data: Data, group: Group, reporter: Reporter) -> None:
+    def __init__(
+        self, changes: Changes, data: Data, group: Group, reporter: Reporter, parallelism: Parallelism
+    ) -> None:
+        self._parallelism = parallelism
         self._changes = changes
         self._tracked = changes.tracked
         self._data = data
@@ -73,7 +77,7 @@ class ScriptObjects:
         capture.common = found
         if capture.is_routine:
             capture.changed_late = self._changes.changed_late()
-        capture.common.add(LAYOUT, self._tracked.layout())
+        capture.common.add(LAYOUT, {**self._tracked.layout(), "stage": self._parallelism.stage})
 
     def rehearse(self) -> None:
         """Report now what a save could not store."""

@@ -18,6 +18,7 @@ from resumer.training.restore.saved import SavedState
 from resumer.training.state.changes.component import Changes
 from resumer.training.state.component import Capture, Component
 from resumer.training.state.gradients import Gradients
+from resumer.training.state.parallelism import Parallelism
 from resumer.training.state.process_random import ProcessRandom
 from resumer.training.state.script_objects import ScriptObjects
 
@@ -40,9 +41,10 @@ class TrainingState:
         self.tracked = changes.tracked
         self.gradients = gradients
         self.logical = logical
-        self.random = ProcessRandom(self.tracked, group, reporter, started_with)
+        parallelism = Parallelism(group.rank, group.size, gradients.wrappers)
+        self.random = ProcessRandom(self.tracked, group, reporter, parallelism, started_with)
         self.data = Data(group, reporter, self.random, logical, started_with)
-        self.objects = ScriptObjects(changes, self.data, group, reporter)
+        self.objects = ScriptObjects(changes, self.data, group, reporter, parallelism)
         self.components: list[Component] = [self.data, self.objects, gradients, self.random]
         """In the order of a restore. Replaying the data may change objects and draw random numbers."""
         if logical:

@@ -158,7 +158,8 @@ class Baseline:
             if (differs or (sticky and f".{name}" in sticky)) and not _is_sharded_parameter(was):
                 yield Change(node, f".{name}", [each])
         if node.cls is not Scope:
-            yield from (Change(node, f".{name}", []) for name in before if name not in now)
+            gone = (name for name in before if name not in now and not _is_sharded_parameter(before[name]))
+            yield from (Change(node, f".{name}", []) for name in gone)
         if isinstance(value, torch.nn.Module) and (order := _parts(now)) != _parts(before):
             yield Change(node, ORDER, order)
         if node.bulk is not None:
@@ -237,5 +238,9 @@ def _parts(attributes: dict[str, Any]) -> list[str]:
 
 
 def _is_sharded_parameter(was: Any) -> bool:
-    """FSDP2 puts whole copies in their place for a while."""
-    return type(was) is Node and was.step.startswith("._parameters:") and sharded.is_dtensor(was.get())
+    """FSDP puts whole copies in their place for a while."""
+    if type(was) is not Node or not issubclass(was.cls, torch.Tensor):
+        return False
+    return was.kind is Kind.PROCESS or (
+        was.step.startswith("._parameters:") and sharded.is_dtensor(was.get())
+    )

@@ -113,7 +113,8 @@ class Changes:
     def _restored_elsewhere(self) -> list[Any]:
         tracked = self.tracked
         logical = [each.target for each in tracked.per_rank.values()] if self._is_logical else []
-        return [*randomness.GLOBAL.values(), *tracked.optimizer_states(), *logical]
+        managed = (each for part in tracked.parts() for each in part.managed())
+        return [*randomness.GLOBAL.values(), *managed, *logical]
 
     @contextlib.contextmanager
     def view(self, *, at_end: bool = False) -> Iterator[View]:

@@ -80,6 +80,9 @@ def attributes(value: Any) -> dict[str, Any]:
         return {} if value == types.CellType() else {"cell_contents": value.cell_contents}
     if issubclass(cls, torch.optim.Optimizer) and hasattr(found.get("step"), "_wrapped_by_lr_sched"):
         found = {name: each for name, each in found.items() if name != "step"}  # It only serves a warning.
+    if known.is_wrapper:
+        children = {f"_modules:{name}": each for name, each in found.get("_modules", {}).items()}
+        return {name: found[name] for name in kinds.WRAPPED if name in found} | children
     if not (known.slots or known.hidden or issubclass(cls, (torch.nn.Module, torch.utils.data.DataLoader))):
         return found
     found = {name: each for name, each in found.items() if name not in known.hidden}
@@ -87,6 +90,10 @@ def attributes(value: Any) -> dict[str, Any]:
         with contextlib.suppress(AttributeError):
             found[name] = slot.__get__(value)
     if issubclass(cls, torch.nn.Module):
+        if "ds_id" in found:
+            found = {
+                name: each for name, each in found.items() if not name.startswith(kinds.ADDED_TO_MODULES)
+            }
         for name in (*_MODULE_PARTS, *_SAVING_HOOKS):
             found.pop(name, None)
         for part in _MODULE_PARTS:

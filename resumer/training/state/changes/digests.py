@@ -58,6 +58,8 @@ def _plain(tensor: Any) -> Any:
         return None
     if tensor.is_meta or tensor.is_quantized or tensor.is_nested:
         return None
+    if tensor.numel() and not tensor.untyped_storage().nbytes():  # FSDP frees the memory under its tensors.
+        return None
     return tensor.detach() if 0 not in tensor.stride() else tensor.detach()[_once(tensor)]
 
 

@@ -56,12 +56,29 @@ OF_THE_PROCESS = (
     *("torch.utils.tensorboard", "accelerate.tracking", "accelerate.logging"),
     # What resumer, or its adapter for the framework, takes care of
     *("resumer", "lightning", "lightning_fabric", "pytorch_lightning", "datasets", "pyarrow"),
+    *("deepspeed", "accelerate.utils.deepspeed", "torch.distributed.pipelining"),
     *("accelerate.state", "accelerate.data_loader", "torchdata.stateful_dataloader.stateful_dataloader"),
     *("transformers.trainer", "transformers.trainer_callback", "transformers.training_args"),
     *("transformers.tokenization_utils_base", "transformers.integrations"),
 )
 """Modules and classes whose objects each attempt has anew. A subclass from elsewhere keeps its own attributes."""
-_EXCEPTIONS = ("lightning.fabric.wrappers", "lightning_fabric.wrappers", "typing.Generic", "typing.Protocol")
+_EXCEPTIONS: tuple[str, ...] = (
+    "lightning.fabric.wrappers",
+    "lightning_fabric.wrappers",
+    "typing.Generic",
+    "typing.Protocol",
+)
+_EXCEPTIONS += ("deepspeed.runtime.lr_schedules", "deepspeed.runtime.dataloader")
+WRAPPERS = (
+    "torch.distributed.fsdp.fully_sharded_data_parallel",
+    "torch.distributed.pipelining.stage",
+    "torch.distributed.pipelining.schedules",
+    "deepspeed.runtime.engine",
+)
+"""Of their objects, and of their subclasses', only the attributes in `WRAPPED` and a module's children count."""
+WRAPPED = ("submod", "_stage", "_stages", "lr_scheduler")
+ADDED_TO_MODULES = ("ds_", "applied_pre_backward", "pre_bwd_fn", "post_bwd_fn", "_external_params")
+"""DeepSpeed keeps its book-keeping in attributes of the script's modules that begin so."""
 OUT_OF_SIGHT = ("queue", "_queue", "multiprocessing", "subprocess", "ray", "zmq")
 """Their state is in another thread or process."""
 
@@ -111,6 +128,7 @@ class Class:
     hidden: frozenset[str] = frozenset()
     """The attributes that a base in `OF_THE_PROCESS` assigns."""
     of_script: bool = False
+    is_wrapper: bool = False
 
 
 def of(value: object) -> Class:
@@ -130,6 +148,7 @@ def _describe(cls: Any) -> Class:
         type(dictionary) in (types.GetSetDescriptorType, types.MemberDescriptorType),
         frozenset().union(*map(_assigned_by, bases[bases.index(foreign[0]) :] if foreign else ())),
         is_of_script(cls),
+        any(is_listed(base, WRAPPERS) for base in bases),
     )
 
 
@@ -149,7 +168,7 @@ def _kind(cls: Any) -> Kind:
         return Kind.LINK
     if issubclass(cls, (tuple, frozenset)):
         return Kind.TUPLE
-    if issubclass(cls, (torch.nn.Module, torch.optim.Optimizer)):
+    if issubclass(cls, (torch.nn.Module, torch.optim.Optimizer)) or is_listed(cls, WRAPPERS):
         return Kind.OBJECT
     if is_listed(cls, OF_THE_PROCESS) and not cls.__name__.endswith("Process"):
         return Kind.PROCESS

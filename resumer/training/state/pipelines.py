@@ -1,0 +1,35 @@
+"""A pipeline's stage finds its shapes by a trial pass in the first step, and so once more in each attempt."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from resumer.patches import base
+from resumer.training.loop.observer import Observer
+from resumer.training.state import parallelism, randomness
+from resumer.training.state.registry import Registry
+
+_TRIAL = "_prepare_forward_infra"
+
+
+class TrialPasses(Observer):
+    """It has those passes leave no trace in the buffers and the random generators."""
+
+    def __init__(self, tracked: Registry) -> None:
+        self._tracked = tracked
+
+    def loop_entered(self) -> None:
+        for stage in parallelism.stages():
+            base.require(stage, _TRIAL)
+            if _TRIAL not in vars(stage):
+                setattr(stage, _TRIAL, functools.partial(self._without_trace, stage, getattr(stage, _TRIAL)))
+
+    def _without_trace(self, stage: Any, trial: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        buffers = [(each, each.clone()) for each in stage.submod.buffers()]
+        with randomness.preserved(self._tracked.process_generators):
+            result = trial(*args, **options)
+        for live, before in buffers:
+            live.data.copy_(before)  # The trial's backward pass must not see a change.
+        return result
