@@ -1,5 +1,6 @@
 import os
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -10,6 +11,7 @@ pytest.register_assert_rewrite("tests.support")
 
 from tests.support import s3  # noqa: E402
 from tests.support.project import LAB, ROOT, Project, wait_for  # noqa: E402
+from tests.support.site.warm_torch import ENV_SOCKET, READ_AT_IMPORT  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
@@ -39,9 +41,22 @@ def own_home(tmp_path_factory, monkeypatch):
     return home
 
 
+@pytest.fixture(scope="session")
+def warm_torch(tmp_path_factory):
+    """The variables with which a local job's fork server need not import torch."""
+    path = tmp_path_factory.mktemp("warm") / "socket"
+    env = {**os.environ, **READ_AT_IMPORT, "PYTHONPATH": f"{ROOT}/tests/support/site:{ROOT}"}
+    command = [sys.executable, "-u", "-m", "warm_torch", path]
+    with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+        server.stdout.readline()
+        yield {ENV_SOCKET: str(path)}
+
+
 @pytest.fixture
-def project(tmp_path):
+def project(tmp_path, request):
     project = Project(tmp_path / "project")
+    if request.node.get_closest_marker("warm"):
+        project.env |= request.getfixturevalue("warm_torch")
     yield project
     project.close()
 

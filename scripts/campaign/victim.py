@@ -63,7 +63,7 @@ class Victim:
                 sys.exit(f"FAILED: {self.run.path} hung while the campaign waited for {what}.")
             if self.lab and began > look_at_nodes:
                 look_at_nodes = began + 30
-                resume_drained_nodes()
+                act_as_operator()
             time.sleep(0.05 + 3 * (time.monotonic() - began))
 
     def attempt(self):
@@ -119,12 +119,19 @@ class Victim:
             )
 
 
-def resume_drained_nodes():
-    """As an operator would. A controller that is killed may forget a job, start it twice, and drain its node."""
-    ask = [LAB, "root", "sinfo", "--noheader", "--partition=low", "--states=drain", "--format=%N"]
-    if nodes := subprocess.run(ask, capture_output=True, text=True).stdout.strip():
+def act_as_operator():
+    """After a crash Slurm may launch a job twice. It then drains the node, and holds the job."""
+
+    def ask(*words):
+        return subprocess.run([LAB, "root", *words], capture_output=True, text=True).stdout.strip()
+
+    if nodes := ask("sinfo", "--noheader", "--partition=low", "--states=drain", "--format=%N"):
         print(f"Slurm has drained {nodes}.", flush=True)
-        subprocess.run([LAB, "root", "scontrol", "update", f"NodeName={nodes}", "State=RESUME"])
+        ask("scontrol", "update", f"NodeName={nodes}", "State=RESUME")
+    for line in ask("squeue", "--noheader", "--format=%i %r").splitlines():
+        if "launch failed" in line.replace("_", " "):
+            print(f"Slurm has held job {line}.", flush=True)
+            ask("scontrol", "release", line.split()[0])
 
 
 def files_in_memory(process):

@@ -12,6 +12,8 @@ import pytest
 from tests.support import toy
 from tests.support.project import ROOT, Project
 
+pytestmark = pytest.mark.warm
+
 FIRST_RELEASE = "b1149aa"
 
 

@@ -18,19 +18,19 @@ from tests.support.slurm import finish, preempt
 FAULTS = ("stop", "kill", "save", "ranks", "signal")
 
 
-def finals(folder):
+def finals(folder, count=3):
     found = {path.name: json.loads(path.read_text()) for path in Path(folder).glob("final-*")}
-    assert len(found) >= 3
+    assert len(found) == count
     return found
 
 
-def assert_exact(script, tmp_path, **case):
+def assert_exact(script, tmp_path, count, **case):
     calm = {key: value for key, value in case.items() if key not in FAULTS}
-    (reference,) = ranks.until_done(script, case={**calm, "run_dir": str(tmp_path / "calm")})
-    results = ranks.until_done(script, case={**case, "run_dir": str(tmp_path / "run")})
+    (reference,) = ranks.until_done(script, count, case={**calm, "run_dir": str(tmp_path / "calm")})
+    results = ranks.until_done(script, count, case={**case, "run_dir": str(tmp_path / "run")})
     assert len(results) > 2
     assert "resumer: warning" not in reference.log + results[-1].log
-    assert finals(tmp_path / "run") == finals(tmp_path / "calm")
+    assert finals(tmp_path / "run", count) == finals(tmp_path / "calm", count)
     assert (tmp_path / "run/metrics.jsonl").read_text() == (tmp_path / "calm/metrics.jsonl").read_text() != ""
 
 
@@ -50,9 +50,10 @@ LIGHTNING = {
 }
 
 
-@pytest.mark.parametrize("case", LIGHTNING.values(), ids=LIGHTNING)
-def test_lightning(tmp_path, case):
-    assert_exact("lit.py", tmp_path, **{"stop": [2, 4, 7], **case})
+@pytest.mark.parametrize("name", LIGHTNING)
+def test_lightning(tmp_path, name):
+    count = 3 if name in ("accumulation", "manual optimization", "validation in mid-epoch") else 1
+    assert_exact("lit.py", tmp_path, count, **{"stop": [2, 4, 7], **LIGHTNING[name]})
 
 
 def test_a_finished_lightning_fit_makes_no_further_step_and_can_be_extended(tmp_path):
@@ -102,13 +103,13 @@ def test_lightning_under_real_preemption(lab):
     ids=["full", "LoRA", "iterable"],
 )
 def test_transformers(tmp_path, case):
-    assert_exact("hub.py", tmp_path, **{"stop": [4, 6], **case})
+    assert_exact("hub.py", tmp_path, 1 if case.get("lora") else 3, **{"stop": [4, 6], **case})
 
 
 def test_exported_weights_load_with_from_pretrained(tmp_path):
     from transformers import AutoModelForCausalLM
 
-    ranks.until_done("hub.py", case={"run_dir": str(tmp_path)})
+    ranks.until_done("hub.py", 1, case={"run_dir": str(tmp_path)})
     assert main(["export", str(tmp_path), "--to", str(tmp_path / "pretrained/model.safetensors")]) == 0
     model, report = AutoModelForCausalLM.from_pretrained(tmp_path / "pretrained", output_loading_info=True)
     assert not report["missing_keys"] and not report["unexpected_keys"]

@@ -10,7 +10,7 @@ from resumer.cli.main import main
 from tests.support import idioms, ranks
 
 DEEPSPEED = """
-    sys.path.append(f"{sys.prefix}/deepspeed")
+    sys.path.append(f"{sys.prefix}/apart/site-packages")
     import deepspeed, accelerate
     # Accelerate looks for a GPU before it lets DeepSpeed have several ranks.
     accelerate.PartialState._prepare_backend = lambda *_: ("gloo", accelerate.DistributedType.MULTI_CPU)

@@ -45,7 +45,7 @@ class Server:
 
     def _is_ready(self):
         host, _, port = self.address.partition(":")
-        request = "GET /minio/health/cluster HTTP/1.0\r\n\r\n"
+        request = "GET /minio/health/cluster HTTP/1.0\r\nHost: localhost\r\n\r\n"
         ask = f"exec 3<>/dev/tcp/{host}/{port} && printf '{request}' >&3 && head -n 1 <&3"
         return b" 200 " in subprocess.run([*self.prefix, "bash", "-c", ask], capture_output=True).stdout
 

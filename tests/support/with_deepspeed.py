@@ -5,7 +5,7 @@ import os
 import sys
 
 os.environ.update(DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1")
-sys.path.append(f"{sys.prefix}/deepspeed")
+sys.path.append(f"{sys.prefix}/apart/site-packages")
 importlib.import_module("deepspeed.ops").__compatible_ops__["deepspeed_shm_comm"] = (
     False  # It spares a compile.
 )

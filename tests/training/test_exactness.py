@@ -1,4 +1,4 @@
-"""Three ranks, stopped and restarted, end bit for bit where they would have. An epoch has four steps."""
+"""A run that is stopped and restarted ends bit for bit where it would have. An epoch has four steps."""
 
 import json
 
@@ -33,32 +33,39 @@ DATA = {
     "break out of each epoch": {"break_at": 3},
 }
 
-STATE = {
-    "accumulation": {"accumulate": 3, "last_batch": 4},
+REDUCTION = {
     "accumulation across epochs": {"accumulate": 3},
     "accumulation with no_sync": {"accumulate": 2, "no_sync": True, "batchnorm": True},
-    "scaler that overflowed two steps before the stop": {"scaler": True, "overflow": 3, "clip": True},
-    "warm-up then cosine": {"schedule": "step"},
-    "milestones per epoch": {"schedule": "epoch"},
-    "average and batch norm": {"ema": True, "batchnorm": True},
-    "tied weights": {"tied": True},
-    "bf16 weights": {"bf16": "weights"},
-    "bf16 autocast": {"bf16": "autocast"},
-    "two models and optimizers": {"critic": True},
     "zero redundancy": {"zero": True, "schedule": "step"},
     "own communication hook": {"hook": "fp16"},
     "wrapped before resumer.start": {"own_group": True, "hook": "fp16"},
     "static graph": {"static_graph": True},
     "unused parameters": {"find_unused": True, "keep_grads": True},
     "gradients as bucket views": {"bucket_view": True, "keep_grads": True},
+    "two models and optimizers": {"critic": True},
+    "tied weights": {"tied": True},
+}
+"""These bear on the order of reduction, so they have three ranks."""
+
+STATE = {
+    "accumulation": {"accumulate": 3, "last_batch": 4},
+    "scaler that overflowed two steps before the stop": {"scaler": True, "overflow": 3, "clip": True},
+    "warm-up then cosine": {"schedule": "step"},
+    "milestones per epoch": {"schedule": "epoch"},
+    "average and batch norm": {"ema": True, "batchnorm": True},
+    "bf16 weights": {"bf16": "weights"},
+    "bf16 autocast": {"bf16": "autocast"},
     "code at both ends of the epoch": {"epoch_code": True},
 }
 
 
-@pytest.mark.parametrize("name", DATA | STATE)
+@pytest.mark.parametrize("name", DATA | REDUCTION | STATE)
 def test_stops_change_nothing(tmp_path, name):
-    count = 3 if name in STATE or name == "distributed sampler" else 1
-    assert len(toy.assert_exact(tmp_path, count, stop=FIRST_MIDDLE_LAST, **(DATA | STATE)[name])) >= 4
+    count = 3 if name in REDUCTION or name == "distributed sampler" else 1
+    assert (
+        len(toy.assert_exact(tmp_path, count, stop=FIRST_MIDDLE_LAST, **(DATA | REDUCTION | STATE)[name]))
+        >= 4
+    )
 
 
 @pytest.mark.long
@@ -76,7 +83,7 @@ def test_compiled_model(tmp_path):
 @pytest.mark.parametrize("data", ["hub_shuffled", "stateful_hub", "stateful_hub_shuffled"])
 def test_streaming_hugging_face_dataset(tmp_path, data):
     (file := tmp_path / "rows.jsonl").write_text("".join(json.dumps({"index": i}) + "\n" for i in range(14)))
-    results = toy.assert_exact(tmp_path / "run", stop=[6], data=data, files=str(file))
+    results = toy.assert_exact(tmp_path / "run", 1, stop=[6], data=data, files=str(file))
     assert ("replaying 2 batches" in results[1].log) == data.endswith("shuffled")
 
 
@@ -116,8 +123,9 @@ def test_ranks_whose_data_ends_at_different_steps(tmp_path):
 )
 def test_the_run_differs_when_a_mechanism_is_off(tmp_path, case):
     case = case if "kill" in case else {**case, "stop": [6]}
-    toy.finish(tmp_path, **case)
-    assert toy.outcome(tmp_path)["final"] != toy.reference(case)["final"]
+    count = 1 if "off" in case else 3
+    toy.finish(tmp_path, count, **case)
+    assert toy.outcome(tmp_path)["final"] != toy.reference(case, count)["final"]
 
 
 def test_ranks_keep_distinct_streams_and_each_epoch_has_its_own_order(tmp_path):
@@ -146,9 +154,9 @@ def test_batches_do_not_depend_on_the_number_of_workers():
 
 
 def test_each_step_is_logged_once_after_a_hard_kill(tmp_path):
-    toy.attempt(tmp_path, epochs=8, save=[20], kill=[27], pace=0.05)
+    toy.attempt(tmp_path, 1, epochs=8, save=[20], kill=[27], pace=0.05)
     run_id = json.loads((tmp_path / "run.json").read_text())["id"]
-    toy.assert_exact(tmp_path, epochs=8)
+    toy.assert_exact(tmp_path, 1, epochs=8)
     records = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
     assert [record["step"] for record in records] == list(range(1, 33))
     assert [record["step"] for record in records if "epoch" in record] == list(range(4, 33, 4))

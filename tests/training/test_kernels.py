@@ -87,14 +87,15 @@ def test_a_late_copy_of_weights_that_were_swapped_out_and_back_is_refused(monkey
 
 COMPILED = """
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.abspath(f"cache-{os.getpid()}")
-    from torch._dynamo.utils import counters
     run, model, optimizer, loader = start(wrap=lambda _: torch.compile(nn.Linear(4, 1, bias=False), dynamic=False))
     for x, y in run.batches(loader):
         train(run, model, optimizer, x, y)
+    from torch._dynamo.utils import counters
     result(model, counters["inductor"]["fxgraph_cache_hit"], counters["inductor"]["fxgraph_cache_miss"])
 """
 
 
+@pytest.mark.long
 def test_a_node_with_an_empty_cache_compiles_no_graph_again(tmp_path):
     stopped = idioms.run(tmp_path, COMPILED, 1, stops=[2])
     assert stopped.results["result-0"].endswith("(2, 0)") and stopped.status.exact

@@ -26,6 +26,10 @@ weakref.finalize.__init__ = _spare_torchs_operators
 gc.set_threshold(1_000_000)
 
 forks_ranks = "resumer.supervisor.agent" in sys.orig_argv
+if forks_ranks and "TEST_WARM_TORCH" in os.environ:
+    import warm_torch
+
+    warm_torch.hand_over()
 if os.environ.get("MOCK_CUDA") and (forks_ranks or "LOCAL_RANK" in os.environ):
     import mock_cuda
 
