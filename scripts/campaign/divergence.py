@@ -3,6 +3,7 @@
 import itertools
 import json
 import sys
+import time
 from collections import Counter
 
 from campaign.faults import Injector
@@ -17,7 +18,7 @@ APART = 14
 """Steps between two faults, so that each has a rollback of its own."""
 RUNS = {"passing": 20, "poisoned batch": 9, "NaN for ever": 1}
 """The kinds of run, in turn, with the number of faults in each."""
-DISTURBANCES = {"kill of a rank": 1, "stop signal to every process": 1}
+DISTURBANCES = ["kill of a rank", "stop signal to a rank"]
 
 
 def plan(kind, count, chance):
@@ -43,12 +44,17 @@ def is_classed_rightly(step, kind, rank, record):
 
 def one_run(victim, kind, planned, chance, expected):
     """Returns the kills and stops."""
-    injector = Injector(victim, chance, DISTURBANCES)
+    injector = Injector(victim, chance, {})
     counts = Counter()
     victim.start(held=True)
     try:
-        while counts.total() < len(planned) and victim.active():
-            counts.update(injector.strike(1))
+        for step in planned:
+            victim.wait_for(
+                lambda step=step: victim.step() > step - APART or not victim.active(), f"step {step}"
+            )
+            time.sleep(chance.uniform(0, 1.5))
+            disturbance = chance.choice(DISTURBANCES)
+            counts[disturbance] += victim.training() and injector.inject(disturbance)
         if kind == "NaN for ever":
             victim.brake.unlink()
             victim.wait_for(lambda: victim.submit.poll() is not None, "its failure")

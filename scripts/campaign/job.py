@@ -24,9 +24,12 @@ class Noisy(Dataset):
 
 
 def is_due(kind):
-    """A passing fault comes until a rollback has answered it: a kill may wipe it out before that."""
+    """PLANNED has, by step, the kind of divergence and the rank that has it.
+
+    A passing fault comes until a rollback has answered it: a kill may wipe it out before that.
+    """
     step = run.step + 1
-    if PLANNED.get(str(step)) != [kind, run.rank]:
+    if json.loads(os.environ.get("PLANNED", "{}")).get(str(step)) != [kind, run.rank]:
         return False
     answered = any(
         each.back_to < step <= each.noticed_at for each in rollbacks.read(RunDir(run.dir)).rollbacks
@@ -34,8 +37,6 @@ def is_due(kind):
     return not answered or kind in ("NaN for ever", "poisoned batch")
 
 
-PLANNED = json.loads(os.environ.get("PLANNED", "{}"))
-"""By step: the kind of divergence, and the rank that has it."""
 run = resumer.start(seed=0)
 layers = nn.Linear(64, 400), nn.BatchNorm1d(400), nn.Dropout(0.1), nn.Tanh(), nn.Linear(400, 64)
 model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers))

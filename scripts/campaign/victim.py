@@ -69,6 +69,10 @@ class Victim:
     def attempt(self):
         return max(self.run.attempt_numbers(), default=0)
 
+    def step(self):
+        progress = self.run.attempt(self.attempt()).progress()
+        return progress.step if progress else 0
+
     def training(self):
         record, progress = self.run.last_record(), self.run.attempt(self.attempt()).progress()
         return bool(record and not record.ended and progress and progress.loop_entered)

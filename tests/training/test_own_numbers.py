@@ -106,3 +106,25 @@ def test_with_reseeding_it_does_not(tmp_path):
 
 def test_three_ranks_resume_exactly(tmp_path):
     idioms.assert_exact(tmp_path, idioms.script(SET_UP, SCRIPTS["no workers"]), stops=[2, 7], kills=[10])
+
+
+CYCLING = """
+    class Cycle:
+        def __init__(self, loader): self.loader, self.batches = loader, iter(())
+        def __iter__(self): return self
+        def __next__(self):
+            for batch in self.batches: return batch
+            self.batches = (batch for batch in self.loader)
+            return next(self.batches)
+    torch.manual_seed(0)
+    run, model = resumer.start(run_dir="run", reseed=False), network()
+    optimizer, cycle = torch.optim.AdamW(model.parameters()), Cycle(batches())
+    for x, y in run.batches(cycle):
+        if run.step == 10: break
+        train(run, model, optimizer, x, y)
+    result(model, cycle.loader.batch_size)
+"""
+
+
+def test_an_endless_iterator_that_is_left_by_break_raises_no_doubt(tmp_path):
+    idioms.assert_exact(tmp_path, CYCLING, 1, stops=[2, 6])

@@ -55,6 +55,8 @@ class Changes:
         hidden = sorted(secrets.among(os.environ).items(), key=lambda pair: -len(pair[1]))
         self.markers = {value: f"\0env.{name}\0" for name, value in hidden} | {run_dir: "\0run.dir\0"}
         self._is_logical = is_logical
+        self._last_stages: list[Node] = []
+        """Of the newest pass. An iterator that they still hold after its end is no state."""
         self._scopes = Scopes()
         self._variables: naming.Variables = {}
 
@@ -63,6 +65,7 @@ class Changes:
         tracked = self.tracked
         self.baseline = Baseline(Index(), lambda _: False)
         self.snapshots = {}
+        self._last_stages = []
         self.places = Index()
         tracked.unnamed = lambda cls: {}
         with self._scopes.running(at_end=True) as running:
@@ -138,6 +141,7 @@ class Changes:
             changes = view.changes(None)
             if moment == PASS:
                 self.places = self._places_of(changes)
+                self._last_stages = view.index.among({id(stage): stage for stage, _ in self.stages()})
             writer = Writer(state, moment, self._known(replaced), _SNAPSHOT_BUDGET)
             written, left_out = entries.write(
                 writer, (c for c in changes if c.node not in self.baseline.large)
@@ -215,7 +219,7 @@ class Changes:
         return lambda: bool(baseline.check(baseline.late))
 
     def _unseen(self, view: View, lost: Iterable[tuple[str, Any, bool]]) -> dict[str, str]:
-        stages = [stage for stage, _ in self.stages()]
+        stages = [stage for stage, _ in self.stages()] + [node.get() for node in self._last_stages]
         ours = {id(each) for stage in stages for each in (stage, *getattr(stage, "__dict__", {}).values())}
         suspects: list[Node] = [*view.nodes, *self.places.nodes]
         found = {}
