@@ -84,6 +84,8 @@ class Bucket:
             yield
         except (self._errors.BaseError, OSError, NotImplementedError, ValueError) as error:
             reason = secrets.hide(str(error), os.environ).partition("\n")[0][:300]
+            if "builder error" in reason:
+                reason += ". This machine may lack root certificates: install them, or set SSL_CERT_FILE."
             raise Unreachable(f"the mirror {self.url} cannot be used: {reason}") from None
 
 

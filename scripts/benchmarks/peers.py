@@ -43,10 +43,13 @@ class AsyncSave:
 class TorchCheckpointing:
     def __init__(self, folder, cuda):
         from torch_checkpointing import CheckpointManager
+        from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
 
         self.folder = folder / "torch-checkpointing"
         self.serials = itertools.count()
-        self.manager = CheckpointManager.Config.with_async_save().build()
+        # Its direct writes are not aligned, and ext4 refuses them.
+        storage = LocalFileSystemStorageConfig(use_direct_io=False)
+        self.manager = CheckpointManager.Config(storage_config=storage).build()
 
     def save(self, state):
         written = self.manager.save(str(self.folder / str(next(self.serials))), state)

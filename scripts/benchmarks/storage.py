@@ -27,6 +27,7 @@ from resumer.training.restore.loader import Loader
 from resumer.training.restore.saved import SavedState
 from resumer.training.state.changes.component import EPOCH
 
+del __file__  # Or the peers' processes would run this file again.
 folder, workload, repeats = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])
 run = resumer.start(0, run_dir=folder / "run", every="never", keep=1)
 checkpointer, cuda = run._loop.checkpointer, run.device.type == "cuda"
@@ -72,6 +73,7 @@ for parameter in model.parameters():
     parameter.grad = torch.full_like(parameter, 0.01)
 optimizer.step()
 run.track(model=model, optimizer=optimizer)
+run.ignore("peers", "peer")
 steps = iter(run.steps(10**9))
 next(steps)
 control = dist.new_group(backend="gloo")

@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 
+import certifi
 import pytest
 import torch
 
@@ -103,7 +104,7 @@ def test_a_run_that_is_preempted_on_one_lab_is_finished_on_the_other(lab, curren
     lab.folder.mkdir()
     second = s3.Server(tmp_path / "s3", [*current_lab.prefix[:-1], "root"])
     try:
-        current_lab.env |= second.env
+        current_lab.env |= {**second.env, "SSL_CERT_FILE": certifi.where()}
         current_lab.resumer("pull", "s3://bucket/run", "runs/job")
         current_lab.release(5)
         current_lab.resumer("resume", "runs/job", "--wait", "--set", f"workdir={current_lab.folder}")

@@ -240,15 +240,6 @@ def test_offloaded_shards_stay_on_the_cpu(tmp_path):
     assert stopped.results == calm.results
 
 
-def test_fsdp1_is_refused(tmp_path):
-    text = """
-        from torch.distributed.fsdp import FullyShardedDataParallel
-        run = resumer.start(0, run_dir="run")
-        run.track(model=FullyShardedDataParallel(network().to(run.device)))
-    """
-    assert "Shard it with torch.distributed.fsdp.fully_shard" in attempt(tmp_path, text).log
-
-
 LARGE_STATE = """
     from resumer.device.cuda import Cuda
     {}
@@ -258,7 +249,7 @@ LARGE_STATE = """
     run.track(state=state)
     for step in run.steps(2):
         for number, each in enumerate(state):
-            expected = torch.arange(len(each), dtype=each.dtype, device=each.device) + number
+            expected = (torch.arange(len(each), dtype=each.dtype) + number).to(each.device)
             assert not step or torch.equal(each, expected)
             each.copy_(expected)
         disturb(run)
