@@ -15,6 +15,7 @@ import xxhash
 from resumer.checkpoint import check
 from resumer.checkpoint.format.folder import Folder
 from resumer.checkpoint.format.manifest import FileEntry
+from resumer.checkpoint.format.rankfile import RankFile
 from resumer.errors import Damaged
 from resumer.mirror.bucket import Bucket
 
@@ -35,9 +36,14 @@ class Chunks:
         self.known = {name for name in bucket.names("chunks") if re.fullmatch(r"[0-9a-f]{32}", name)}
 
     def send_checked(self, folder: Folder, entries: Sequence[FileEntry]) -> Digests:
-        """Raises Damaged, ahead of sending anything."""
-        check.check_bytes(folder, entries)
-        return self.send({entry.name: functools.partial(folder.open, entry.name) for entry in entries})
+        """Raises Damaged. The files are checked beside the upload."""
+        for entry in entries:
+            RankFile(folder, entry)
+        with ThreadPoolExecutor(1) as pool:
+            checking = pool.submit(check.check_bytes, folder, entries)
+            sent = self.send({entry.name: functools.partial(folder.open, entry.name) for entry in entries})
+            checking.result()
+        return sent
 
     def send(self, files: Mapping[str, Callable[[], BinaryIO]]) -> Digests:
         """Each file is given by a function that opens it."""

@@ -42,7 +42,7 @@ class Decoder(nn.Module):
         super().__init__()
         self.words = nn.Embedding(words, width)
         self.places = nn.Embedding(1024, width)
-        layers = (nn.TransformerEncoderLayer(width, 12, 4 * width, batch_first=True) for _ in range(12))
+        layers = (nn.TransformerEncoderLayer(width, 12, 4 * width, 0.0, batch_first=True) for _ in range(12))
         self.layers = nn.Sequential(*layers)
 
     def forward(self):
@@ -72,8 +72,9 @@ optimizer = torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
 for parameter in model.parameters():
     parameter.grad = torch.full_like(parameter, 0.01)
 optimizer.step()
+optimizer.zero_grad()
 run.track(model=model, optimizer=optimizer)
-run.ignore("peers", "peer")
+run.ignore("peers", "peer", "raw", "pinned", "on_device", "figures")
 steps = iter(run.steps(10**9))
 next(steps)
 control = dist.new_group(backend="gloo")
@@ -123,10 +124,10 @@ def timed(name, action):
 
 
 def step(before_update=bool):
-    optimizer.zero_grad()
     model().backward()
     before_update()
     optimizer.step()
+    optimizer.zero_grad()
 
 
 def beside_training(name, begin):
