@@ -1,16 +1,13 @@
-"""From `resumer.start` to a run: join the ranks, find the run directory, select a checkpoint, build the parts."""
+"""From `resumer.start` to a run: join the ranks, find the run directory, and select a checkpoint."""
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import os
 import sys
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,55 +16,27 @@ from resumer.checkpoint import check
 from resumer.checkpoint.format.manifest import FORMAT, Manifest
 from resumer.checkpoint.stores.directory import DirectoryStore
 from resumer.errors import InputError, Refused
-from resumer.exactness.inputs import Inputs
 from resumer.ipc.status_page import ENV_ATTEMPT, RankStatus
 from resumer.job import placeholders, secrets
 from resumer.patches import (
-    ddp,
     exit_status,
-    loader_workers,
     opened_files,
-    optimizer_steps,
     plain_errors,
-    worker_seeds,
 )
-from resumer.patches.stop_signals import StopFlag
 from resumer.rundir import files
 from resumer.rundir.findings import Finding, Found
 from resumer.rundir.layout import AttemptDir, RunDir
 from resumer.rundir.records import Identity, Settings
-from resumer.training import bare, launchers, shutdown
+from resumer.training import bare, launchers
+from resumer.training.assembly import Started, assemble
 from resumer.training.bare import BareAttempt
-from resumer.training.checks import kernels, tracer
-from resumer.training.checks.auditor import Auditor
-from resumer.training.checks.platform import PlatformCheck
-from resumer.training.checks.prover import Prover
-from resumer.training.compiled import CompiledCode
+from resumer.training.checks import kernels
 from resumer.training.coordination.group import Group
-from resumer.training.divergence.watch import Watch
-from resumer.training.loop.iterators import OpenLoops
-from resumer.training.loop.loop import Loop
-from resumer.training.loop.observer import Observers
-from resumer.training.records.component import LoggedValues
 from resumer.training.records.reporter import Reporter
-from resumer.training.records.trackers import MlflowRun
-from resumer.training.reduction.logical_ranks import LogicalRanks
-from resumer.training.reduction.ordered import Ordered
 from resumer.training.restore import select, starting_point
-from resumer.training.restore.restorer import Restorer
 from resumer.training.run import Run
-from resumer.training.save.best import Best
-from resumer.training.save.checkpointer import Checkpointer
 from resumer.training.save.saver import Saver
-from resumer.training.save.schedule import Saves
 from resumer.training.state import randomness
-from resumer.training.state.changes.component import Changes
-from resumer.training.state.gradients import Gradients
-from resumer.training.state.hyperparameters import Hyperparameters
-from resumer.training.state.pipelines import TrialPasses
-from resumer.training.state.registry import Registry
-from resumer.training.state.rnn_dropout import RnnDropout
-from resumer.training.state.training_state import TrainingState
 
 
 @dataclass(frozen=True)
@@ -149,50 +118,15 @@ def build(options: Options) -> Run:
         saver = Saver(group, workspace, settings, reporter, template)
         if seed is not None:
             randomness.seed_process(seed)
-        observers = Observers()
-        ordered = Ordered(
-            group, reporter, wanted=now["reduction"] == "ordered" and not settings.logical_ranks
+        if not options.reseed and options.seed is not None:
+            reporter.warn(
+                "with reseed=False resumer seeds nothing, so the seed that resumer.start got is not used."
+            )
+        started = Started(
+            run, settings, now, choice, saver, memory, determinism, own_records, had_group=grouped
         )
-        state = _training_state(
-            options, run, group, reporter, observers, ordered, now, patches, search=grouped
-        )
-        saved = starting_point.prepare_restore(choice, state, saver, settings)
-        watch = Watch(state, run, settings, reporter.progress.step)
-        best = Best(settings.keep_best, run, reporter, state.gradients)
-        stop = StopFlag(page, reporter.warn)
-        poll = (lambda: reporter.writer.offer(own_records.poll)) if own_records else lambda: None
-        saves = Saves(saver, state, settings, reporter.progress.step, memory)
-        checkpointer = Checkpointer(saves, stop, watch, best, observers, poll)
-        hyperparameters = Hyperparameters(state.changes, reporter)
-        state.of_the_run += [LoggedValues(reporter.metrics, watch.spikes), hyperparameters]
-        compiled = CompiledCode(run, group.rank, reporter)
-        compiled.load()
-        observers.add(
-            hyperparameters,
-            compiled,
-            MlflowRun(reporter),
-            Auditor(state, Inputs(run, settings.env), choice.manifest),
-            determinism,
-            TrialPasses(state.tracked),
-            PlatformCheck(state, ordered, choice.manifest),
-            RnnDropout(state.tracked, reporter, reseed=options.reseed),
-        )
-        loop = Loop(Restorer(state, saver, saved), checkpointer, reporter, observers)
-        patches.callback(optimizer_steps.install(saver.wait_for_copy, before=True))
-        observers.add(
-            *tracer.if_wanted(checkpointer, determinism, patches),
-            Prover(state, run, checkpointer.last_step, choice.manifest, is_replay=watch.is_replay),
-            watch,
-        )
-        patches.callback(optimizer_steps.install(loop.optimizer_stepped))
-        patches.callback(stop.install())
-        patches.callback(opened_files.install())
         _note_files_in_arguments()
-        loops = OpenLoops(loop)
-        atexit.register(shutdown.at_exit, loops, checkpointer, own_records)
-        return Run(
-            identity.id, run.path, state, loops, best, resumed=saved is not None, patches=patches.pop_all()
-        )
+        return assemble(started, patches)
 
 
 def _note_files_in_arguments() -> None:
@@ -237,40 +171,6 @@ def _begin_bare_attempt(run: RunDir, group: Group, page: RankStatus) -> tuple[At
         return made[0].folder.number
 
     return run.attempt(group.on_first(begin)), made[0] if made else None
-
-
-def _training_state(
-    options: Options,
-    run: RunDir,
-    group: Group,
-    reporter: Reporter,
-    observers: Observers,
-    ordered: Ordered,
-    started_with: Mapping[str, Any],
-    patches: contextlib.ExitStack,
-    *,
-    search: bool,
-) -> TrainingState:
-    count = started_with["logical_ranks"]
-    wrappers = ddp.Wrappers()
-    tracked = Registry(group.device)
-    gradients = Gradients(tracked, wrappers)
-    patches.callback(loader_workers.install())
-    patches.callback(loader_workers.fork_by_default())
-    fix = options.exact_reduction and not count and not ordered.wanted
-    patches.callback(ddp.install(wrappers, fix=fix, search=search, then=ordered.attach))
-    patches.callback(optimizer_steps.install(gradients.after_step))
-    if not options.reseed and options.seed is not None:
-        reporter.warn(
-            "with reseed=False resumer seeds nothing, so the seed that resumer.start got is not used."
-        )
-    if not (options.exact_reduction or ordered.wanted) and group.size > 2 and group.rank == 0:
-        reporter.warn("exact_reduction is off, so a resumed run will drift from an uninterrupted one.")
-    logical = LogicalRanks(count, group, tracked, wrappers, reporter, observers) if count else None
-    changes = Changes(tracked, str(run.path), reporter.ignored, is_logical=bool(count))
-    state = TrainingState(group, reporter, changes, gradients, logical, started_with)
-    patches.callback(worker_seeds.install(state.data.worker_draws))
-    return state
 
 
 def _require_shared(run: RunDir, identity: Identity, group: Group) -> None:
