@@ -195,6 +195,8 @@ class Progress:
     tier: Tier | None = None
     """Where the checkpoint was that the attempt went on from."""
     mlflow_run: str | None = None
+    mlflow_path: str | None = None
+    """Of its store, if that is a folder or a file. A run that has moved to another cluster lacks it."""
 
     @property
     def exact(self) -> bool | None:

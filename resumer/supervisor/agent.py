@@ -39,9 +39,9 @@ def main(modules: list[str]) -> int:
         os.dup2(answers, 1)
         shorter = dataclasses.replace(plan, imports=plan.imports[:harmless])
         os.execve(sys.executable, sys.orig_argv, environment | shorter.as_env())
-    is_warm = "torch" in sys.modules
-    for name in modules if is_warm else ():
+    for name in modules if "torch" in sys.modules else ():
         importlib.import_module(name)
+    is_warm = "torch" in sys.modules and sys.modules.keys().isdisjoint(plan.own)
     sys.path.insert(0, first)
     gc.freeze()  # Or the first collection in each rank would copy most of the pages that they share.
     agent, server = 0, os.getpid()
@@ -59,11 +59,9 @@ def main(modules: list[str]) -> int:
                 requests.close()
                 os.close(answers)
                 processes.signal_on_parent_death(signal.SIGKILL)
-                return (
-                    _become_agent(json.loads(line), environment, is_warm=is_warm)
-                    if os.getppid() == server
-                    else 1
-                )
+                if os.getppid() != server:
+                    return 1
+                return _become_agent(json.loads(line), environment, is_warm=is_warm)
         while agent and (ended := os.waitpid(-1, os.WNOHANG))[0]:  # In a container it adopts orphans too.
             if ended[0] == agent:
                 agent = 0

@@ -79,6 +79,7 @@ def _trackers(run: RunDir, given: Mapping[str, str]) -> dict[str, str]:
             earlier = (
                 run.attempt(number).progress() for number in sorted(run.attempt_numbers(), reverse=True)
             )
-            if last := next((each for each in earlier if each and each.mlflow_run), None):
+            last = next((each for each in earlier if each and each.mlflow_run), None)
+            if last and os.path.exists(last.mlflow_path or "/"):
                 env["MLFLOW_RUN_ID"] = str(last.mlflow_run)
     return env

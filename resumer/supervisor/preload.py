@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import random
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from resumer.cpython import frames
+from resumer.patches import base
 
 ENV_PLAN = "RESUMER_PRELOAD"
 
@@ -20,6 +22,8 @@ _SURVIVE_A_FORK = ("jemalloc_bg_thd",)
 
 _rank_marks: dict[Any, str] = {}
 """Lightning's and torchmetrics' `rank_zero_only`, each with the variable that it takes its rank from."""
+_unseeded: list[random.Random] = []
+"""The packages' generators that would begin otherwise in each process, as that of datasets' file names."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ def run(plan: Plan) -> int:
     for count, (_, statement) in enumerate(plan.imports):
         before = set(sys.modules)
         try:
-            with _readers_of_rank_variables() as readers:
+            with _readers_of_rank_variables() as readers, _noting_generators():
                 exec(statement, {"__name__": "__main__"})
         except BaseException:  # The rank will meet it too, and report it.
             return count
@@ -55,6 +59,8 @@ def tell_rank() -> None:
     """In a rank, once it has its variables."""
     for mark, variable in _rank_marks.items():
         mark.rank = int(os.environ[variable])
+    for generator in _unseeded:
+        generator.seed()
 
 
 def has_opened_a_gpu() -> bool:
@@ -82,6 +88,22 @@ def _readers_of_rank_variables() -> Iterator[list[tuple[dict[str, Any], str]]]:
         yield readers
     finally:
         environment.__getitem__ = plain
+
+
+@contextlib.contextmanager
+def _noting_generators() -> Iterator[None]:
+    plain = random.Random.__init__
+
+    def construct(generator: random.Random, x: Any = None) -> None:
+        plain(generator, x)
+        if x is None:
+            _unseeded.append(generator)
+
+    undo = base.replace(random.Random, "__init__", construct)
+    try:
+        yield
+    finally:
+        undo()
 
 
 def _can_be_told(reader: tuple[dict[str, Any], str]) -> bool:

@@ -63,3 +63,19 @@ def test_the_list_ends_at_the_first_code_of_the_script(tmp_path, text, is_trial,
         target=["script", tmp_path / "train.py"], import_from=tmp_path, code_root="/"
     )
     assert [package for package, _ in warm_start.plan(launch, is_trial=is_trial).imports] == expected
+
+
+def test_each_rank_gets_its_own_numbers_from_a_generator_that_a_package_has_not_seeded(tmp_path):
+    (tmp_path / "package.py").write_text("import random; own = random.Random(); fixed = random.Random(1)")
+    text = """
+import os, sys
+from resumer.supervisor import preload
+sys.path.insert(0, sys.argv[1])
+preload.run(preload.Plan([("package", "import package")], [], "/none"))
+child = os.fork()
+preload.tell_rank()
+os.write(1, f"{sys.modules['package'].own.random()} {sys.modules['package'].fixed.random()} ".encode())
+child and os.wait()
+"""
+    numbers = subprocess.check_output([sys.executable, "-c", text, tmp_path]).split()
+    assert numbers[0] != numbers[2] and numbers[1] == numbers[3]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import sys
+import urllib.parse
 
 from resumer.training.loop.observer import Observer
 from resumer.training.records.reporter import Reporter
@@ -17,4 +19,8 @@ class MlflowRun(Observer):
         fluent = sys.modules.get("mlflow.tracking.fluent")
         if fluent and self._reporter.first and not progress.mlflow_run and (run := fluent.active_run()):
             progress.mlflow_run = run.info.run_id
+            uri = urllib.parse.urlsplit(sys.modules["mlflow"].get_tracking_uri())
+            if uri.scheme in ("", "file", "sqlite"):
+                path = urllib.parse.unquote(uri.path)
+                progress.mlflow_path = os.path.abspath(path[1:] if uri.scheme == "sqlite" else path)
             self._reporter.flush(wait=True)
