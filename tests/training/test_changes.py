@@ -71,6 +71,24 @@ HIDING_PLACES = {
         "",
         STEP.format("(1 if (g := model.module[0].bias.grad) is None else 1 + g.norm().item())"),
     ),
+    "a file in memory": (
+        "import io; kept = io.BytesIO(b'1')",
+        STEP.format("kept.getvalue()[0]") + "; kept = io.BytesIO(bytes([run.step + 1]))",
+    ),
+    "a table": (
+        "import pandas; table = pandas.DataFrame({'loss': [1.0], 'phase': ['start']})",
+        f"row = {{'loss': {STEP.format('float(table.loss.mean())')}, 'phase': 'train'}}; "
+        "table = pandas.concat([table, pandas.DataFrame([row])], ignore_index=True)",
+    ),
+    "a new mapped file": (
+        "scores = np.memmap('scores', 'f4', 'w+', shape=2)",
+        "scores += 1; " + STEP.format("float(scores[0])"),
+    ),
+    "a thread's own": (
+        "import threading, contextvars; own = threading.local(); own.n = 0\n"
+        "rate = contextvars.ContextVar('rate', default=1)",
+        "own.n += 1; rate.set(rate.get() * 0.9); " + STEP.format("own.n * rate.get()"),
+    ),
     "a library's object": (
         "scaler = torch.amp.GradScaler('cpu', growth_interval=2)",
         "scaler.scale(model(x).sum()).backward(); scaler.step(optimizer); scaler.update(); disturb(run)",
@@ -88,6 +106,30 @@ def test_state_that_nothing_names_comes_back(tmp_path, name):
 def test_without_the_changes_it_does_not_and_the_proof_says_so(tmp_path):
     calm, stopped = idioms.both(tmp_path, whole(*HIDING_PLACES["count"]), 1, stops=[5], SABOTAGE=NO_CHANGES)
     assert stopped.results != calm.results and stopped.status.exact is False
+
+
+SWITCHES = """
+    run, model, optimizer, loader = start()
+    torch.set_float32_matmul_precision("high")
+    seen = []
+    for epoch in run.epochs(4):
+        if epoch == 1:
+            torch.set_float32_matmul_precision("highest")
+            torch.backends.cudnn.conv.fp32_precision = "ieee"
+        for x, y in run.batches(loader):
+            train(run, model, optimizer, x, y)
+            if run.step == 9:
+                torch.set_default_dtype(torch.float64)
+            seen.append((torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.conv.fp32_precision))
+            seen.append(torch.ones(1).div(3).item())
+    result(model, seen)
+"""
+
+
+def test_torchs_switches_come_back(tmp_path):
+    idioms.assert_exact(tmp_path, SWITCHES, count=1, stops=[2, 6, 14])
+    off = "from resumer.training.state.switches import Switches; Switches.restore = lambda *_: None"
+    idioms.assert_differs_without(off, tmp_path / "off", SWITCHES, count=1, stops=[14])
 
 
 def test_state_on_one_rank_alone_comes_back(tmp_path):
@@ -113,6 +155,7 @@ def test_a_model_under_another_name_is_no_silent_start_from_zero(tmp_path):
 
 UNSEEN = {
     "ticks": ("ticks = (n for n in itertools.count(1))", STEP.format("next(ticks)")),
+    "rows": ("import csv; rows = csv.reader(map(str, range(99)))", STEP.format("int(next(rows)[0])")),
     "ahead": (
         "import queue, threading\nahead = queue.Queue(2)\n"
         "threading.Thread(target=lambda: [ahead.put(n) for n in range(1, 99)], daemon=True).start()",

@@ -28,7 +28,7 @@ LONG = 2000
 Fallback = Callable[[Any, str], Any]
 """Given a value that has no tree of its own, and its path: the tree that stands for it."""
 
-_PLAIN = frozenset({type(None), bool, int, float, str})
+PLAIN = frozenset({type(None), bool, int, float, str})
 _SEQUENCES: dict[type, str] = {tuple: "tuple", set: "set", frozenset: "frozenset", torch.Size: "size"}
 _MAPPINGS: dict[type, str] = {dict: "dict", OrderedDict: "ordered", Counter: "counter"}
 
@@ -100,12 +100,12 @@ class State:
 
     def _encode(self, value: Any, path: str) -> Any:
         kind = type(value)
-        if kind in _PLAIN:
+        if kind in PLAIN:
             return value
         if isinstance(value, torch.Tensor):
             return self._tensor(value, path)
         is_long = kind in (list, deque, set) and len(value) > LONG
-        if is_long and self._fallback and not set(map(type, value)) <= _PLAIN:
+        if is_long and self._fallback and not set(map(type, value)) <= PLAIN:
             return self._fallback(value, path)
         if kind in _MAPPINGS:
             return {_MAPPINGS[kind]: self._pairs(value, path)}
@@ -118,16 +118,15 @@ class State:
 
     def _items(self, items: Any, path: str) -> list[Any]:
         return [
-            item if type(item) in _PLAIN else self._encode(item, f"{path}/{i}")
-            for i, item in enumerate(items)
+            item if type(item) in PLAIN else self._encode(item, f"{path}/{i}") for i, item in enumerate(items)
         ]
 
     def _pairs(self, mapping: Any, path: str) -> list[Any]:
         """Keys and values in turn, since JSON's own keys can only be text."""
         flat: list[Any] = []
         for key, value in mapping.items():
-            flat.append(key if type(key) in _PLAIN else self._encode(key, f"{path}/(a key)"))
-            flat.append(value if type(value) in _PLAIN else self._encode(value, f"{path}/{key}"))
+            flat.append(key if type(key) in PLAIN else self._encode(key, f"{path}/(a key)"))
+            flat.append(value if type(value) in PLAIN else self._encode(value, f"{path}/{key}"))
         return flat
 
     def _other(self, value: Any, path: str) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import json
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -18,7 +17,7 @@ from resumer.job import secrets
 from resumer.rundir.findings import Finding, Found
 from resumer.training.state import naming, randomness
 from resumer.training.state.base import Adapter
-from resumer.training.state.changes import contents, digests, entries, unseen
+from resumer.training.state.changes import contents, digests, entries, kinds, unseen
 from resumer.training.state.changes.baseline import ELEMENTS, KEYS, Baseline, Change, name_of_slot
 from resumer.training.state.changes.index import BULK_ITEMS, Index, Node, name_of, steps_to_items
 from resumer.training.state.changes.kinds import Kind
@@ -225,7 +224,7 @@ class Changes:
         found = {}
         for node in suspects:
             if node.kind in (Kind.UNSEEN, Kind.NATIVE) or (
-                node.kind is Kind.LINK and issubclass(node.cls, io.IOBase)
+                node.kind is Kind.LINK and kinds.is_file(node.cls)
             ):
                 value = node.get()
                 if node.parent and value is not None and id(value) not in ours and (why := unseen.why(value)):

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import contextvars
 import functools
 import io
 import itertools
 import json
 import random
 import sys
+import threading
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -152,6 +154,10 @@ def _of_link(value: Any, own: dict[str, Any]) -> dict[str, Any]:
         return {"<bits>": value.bit_generator}
     if issubclass(cls, io.IOBase):
         return {_STATE: position(value)}
+    if issubclass(cls, threading.local):
+        return dict(vars(value))
+    if cls is contextvars.ContextVar:
+        return {_STATE: value.get()} if value in contextvars.copy_context() else {}
     return {_STATE: _random_state(value), **own}
 
 
@@ -180,6 +186,8 @@ def _set_state(value: Any, state: Any) -> None:
     if isinstance(value, io.IOBase):
         if state is not None and not value.closed:
             value.seek(state)
+    elif isinstance(value, contextvars.ContextVar):
+        value.set(state)
     elif isinstance(value, torch.Generator):
         value.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
     elif isinstance(value, random.Random):
@@ -200,7 +208,8 @@ def set_attribute(owner: Any, name: str, value: Any) -> None:
         if value is not ABSENT:
             owner.assign(name, value)
     elif name == _STATE:
-        _set_state(owner, value)
+        if value is not ABSENT:
+            _set_state(owner, value)
     elif name == "<form>":
         _reshape(owner, value)
     elif name == "<defaults>":
@@ -209,6 +218,8 @@ def set_attribute(owner: Any, name: str, value: Any) -> None:
         return  # It cannot change.
     elif known.kind is Kind.ARRAY and name in ("grad", "_backward_hooks"):
         setattr(owner, name, None if value is ABSENT else value)
+    elif issubclass(cls, threading.local):
+        _set_entry(vars(owner), name, value)
     elif part in _MODULE_PARTS and key:
         _set_entry(vars(owner).setdefault(part, {}), key, value)
     elif known.has_dict and known.kind in (Kind.OBJECT, Kind.LINK) and name not in dict(known.slots):

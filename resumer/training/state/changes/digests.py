@@ -71,8 +71,10 @@ def _once(tensor: Any) -> tuple[slice, ...]:
 def is_constant(array: Any) -> bool:
     """Whether it is read-only or a file's content. Such a file is not the run's state, and may be slow to read."""
     if isinstance(array, np.ndarray):
-        if not array.flags.writeable or (isinstance(array, np.memmap) and array.mode not in ("c", None)):
+        if not array.flags.writeable or (isinstance(array, np.memmap) and array.mode in ("r", "r+")):
             return True
+        if getattr(array, "mode", None) == "w+":  # Each attempt's set-up empties that file.
+            return False
         address = array.ctypes.data
     elif size_of(array) >= _LARGE and array.is_cpu:
         address = _plain(array).data_ptr()

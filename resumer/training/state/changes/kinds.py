@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import collections
+import contextvars
 import enum
 import functools
 import io
 import pathlib
 import random
 import sys
+import threading
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,13 +19,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from resumer.checkpoint.format import encode
 from resumer.cpython import frames, liveness
 
 OF_THE_PROCESS = (
     # Processes, threads and files
     *("os", "posix", "threading", "_thread", "concurrent", "asyncio", "socket", "_socket", "ssl", "signal"),
-    *("multiprocessing.synchronize", "multiprocessing.context", "tempfile", "contextlib", "_contextvars"),
-    *("mmap", "ctypes", "_ctypes", "_csv", "csv", "sqlite3", "zipfile", "tarfile", "h5py", "lmdb", "fsspec"),
+    *("multiprocessing.synchronize", "multiprocessing.context", "tempfile", "contextlib"),
+    *("_contextvars", "mmap", "ctypes", "_ctypes", "_csv.writer", "_csv.Dialect", "csv.DictWriter"),
+    *("sqlite3", "zipfile", "tarfile", "h5py", "lmdb", "fsspec"),
     *("psutil", "urllib3", "requests", "httpx", "botocore", "huggingface_hub", "filelock"),
     # Caches, types and compiled code
     *("weakref.WeakKeyDictionary", "weakref.WeakValueDictionary", "weakref.finalize", "_weakrefset"),
@@ -81,8 +85,10 @@ ADDED_TO_MODULES = ("ds_", "applied_pre_backward", "pre_bwd_fn", "post_bwd_fn", 
 """DeepSpeed keeps its book-keeping in attributes of the script's modules that begin so."""
 OUT_OF_SIGHT = ("queue", "_queue", "multiprocessing", "subprocess", "ray", "zmq")
 """Their state is in another thread or process."""
+_AS_PICKLED = ("_io.BytesIO", "_io.StringIO", "pandas.Index", "pandas.core.indexes.base.Index")
+"""Their attributes hide their state, or mix it with caches. `__reduce_ex__` shows it."""
 
-PLAIN = frozenset({type(None), bool, int, float, str})
+PLAIN = encode.PLAIN
 _ATOMS = (complex, bytes, range, pathlib.PosixPath, torch.dtype, torch.device, torch.Size)
 GENERATORS = (random.Random, np.random.RandomState, np.random.BitGenerator, torch.Generator)
 DICTS = (dict, collections.OrderedDict)
@@ -94,6 +100,8 @@ _LINKS = (
     types.BuiltinMethodType,
     functools.partial,
     np.random.Generator,
+    threading.local,
+    contextvars.ContextVar,
 )
 _C_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
 _HEAP_TYPE = 1 << 9
@@ -164,6 +172,8 @@ def _kind(cls: Any) -> Kind:
         return Kind.NAMESPACE
     if issubclass(cls, random.SystemRandom):
         return Kind.PROCESS
+    if any(is_listed(base, _AS_PICKLED) for base in cls.__mro__):
+        return Kind.NATIVE
     if issubclass(cls, (*GENERATORS, *_LINKS, io.IOBase)):
         return Kind.LINK
     if issubclass(cls, (tuple, frozenset)):
@@ -180,6 +190,10 @@ def _kind(cls: Any) -> Kind:
     if any(is_listed(base, OF_THE_PROCESS) for base in native):
         return Kind.PROCESS
     return Kind.NATIVE if native else Kind.OBJECT
+
+
+def is_file(cls: type) -> bool:
+    return issubclass(cls, io.IOBase) and of_class(cls).kind is Kind.LINK
 
 
 def _is_native(cls: type) -> bool:

@@ -28,6 +28,13 @@ REMADE: dict[type, Callable[[Any], Any]] = {
 """What belongs to a process, and a new one is as good."""
 
 
+def can_remake(cls: type) -> bool:
+    """Of the classes that each attempt has anew. pandas keeps its text in Arrow's arrays."""
+    return cls in REMADE or (
+        cls.__module__ == "pyarrow.lib" and not cls.__name__.endswith(("Table", "Batch"))
+    )
+
+
 class Unstorable(Exception):
     """A resume could not get this object again."""
 
@@ -76,7 +83,11 @@ def of(value: Any) -> list[Any]:
         recipe = digests.reduced(value)
     except Exception as error:
         raise Unstorable from error
-    if isinstance(recipe, str) or not _may_make(recipe[0], cls.__module__):
+    if isinstance(recipe, str):  # The only one of its kind, such as pandas.NA
+        if by_name(module := getattr(value, "__module__", cls.__module__), recipe) is not value:
+            raise Unstorable
+        return [by_name, (module, recipe), None, [], []]
+    if not _may_make(recipe[0], cls.__module__):
         raise Unstorable
     make, arguments, state, items, pairs = (*recipe, None, None, None)[:5]
     return [make, arguments, state, list(items or ()), list(pairs or ())]
@@ -102,7 +113,7 @@ def build(module: str, make: Any, arguments: Any, state: Any, items: list[Any], 
 
 def _may_make(make: Any, module: str) -> bool:
     """A checkpoint names the function to call, so only those are allowed that an extension type has a use for."""
-    if make in (*LINKING, iter, reversed, getattr, copyreg.__newobj__):  # type: ignore[attr-defined]
+    if make in (*LINKING, by_name, iter, reversed, getattr, copyreg.__newobj__):  # type: ignore[attr-defined]
         return True
     if isinstance(make, type):
         return kinds.of_class(make).kind in (Kind.NATIVE, Kind.LINK) and make is not types.FunctionType

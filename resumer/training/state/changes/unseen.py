@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import io
 import subprocess
 import sys
 import types
@@ -27,7 +26,7 @@ def why(value: Any, *, is_lost: bool = False) -> str | None:
         return None
     if cls is types.FunctionType and kinds.is_listed(value, kinds.OF_THE_PROCESS):
         return None
-    if isinstance(value, io.IOBase):
+    if kinds.is_file(cls):
         is_read = contents.position(value)
         return (
             f"a file whose position is not known. {_STREAM}"

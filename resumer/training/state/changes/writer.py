@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import io
 import itertools
 import operator
 import pathlib
@@ -224,8 +223,8 @@ class Writer:
                 self._add_array(value, place)
             elif kind in (Kind.NAMESPACE, Kind.LINK, Kind.NATIVE) and (name := recipes.name_of(value)):
                 self._add([value], {"name": name})
-            elif (kind in (Kind.LINK, Kind.NATIVE) and not isinstance(value, io.IOBase)) or (
-                type(value) in recipes.REMADE and not place
+            elif (kind in (Kind.LINK, Kind.NATIVE) and not kinds.is_file(type(value))) or (
+                recipes.can_remake(type(value)) and not place
             ):
                 self._add_recipe(value, place)
             else:
