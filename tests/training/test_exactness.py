@@ -123,7 +123,7 @@ def test_ranks_whose_data_ends_at_different_steps(tmp_path):
 )
 def test_the_run_differs_when_a_mechanism_is_off(tmp_path, case):
     case = case if "kill" in case else {**case, "stop": [6]}
-    count = 1 if "off" in case else 3
+    count = 3 if case.get("off") in (None, "worker_protection") else 1
     toy.finish(tmp_path, count, **case)
     assert toy.outcome(tmp_path)["final"] != toy.reference(case, count)["final"]
 
@@ -158,8 +158,8 @@ def test_each_step_is_logged_once_after_a_hard_kill(tmp_path):
     run_id = json.loads((tmp_path / "run.json").read_text())["id"]
     toy.assert_exact(tmp_path, 1, epochs=8)
     records = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
-    assert [record["step"] for record in records] == list(range(1, 33))
-    assert [record["step"] for record in records if "epoch" in record] == list(range(4, 33, 4))
+    assert [record["step"] for record in records] == list(range(1, 89))
+    assert [record["step"] for record in records if "epoch" in record] == list(range(11, 89, 11))
     assert json.loads((tmp_path / "run.json").read_text())["id"] == run_id
 
 
