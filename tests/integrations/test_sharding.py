@@ -14,7 +14,7 @@ DEEPSPEED = """
     import deepspeed, accelerate
     # Accelerate looks for a GPU before it lets DeepSpeed have several ranks.
     accelerate.PartialState._prepare_backend = lambda *_: ("gloo", accelerate.DistributedType.MULTI_CPU)
-    STAGE = int(os.environ["STAGE"])
+    STAGE = int(os.environ.get("STAGE", 2))
     CONFIG = {
         "train_micro_batch_size_per_gpu": 4,
         "gradient_accumulation_steps": 2,
@@ -111,6 +111,11 @@ def assert_exported(folder, parts=(0,)):
         key: each for rank in parts for key, each in torch.load(folder / f"weights-{rank}.pt").items()
     }
     assert expected and all(torch.equal(exported[key], each) for key, each in expected.items())
+
+
+def test_without_the_engines_state_the_run_differs(tmp_path):
+    off = "from resumer.integrations.deepspeed import EngineState; EngineState.set = lambda *_: None"
+    idioms.assert_differs_without(off, tmp_path, idioms.script(DEEPSPEED, BY_ITSELF), 1, stops=[3])
 
 
 @pytest.mark.parametrize(("text", "stage"), CASES)
@@ -284,6 +289,33 @@ LIGHTNING = {
     "Fabric with FSDP2": FABRIC.format("ModelParallelStrategy(shard, 3, 1)"),
     "a Trainer with FSDP2": LIGHTNING_FSDP2,
 }
+
+
+FABRIC_FSDP1 = """
+    import lightning as L
+    from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+    strategy = L.fabric.strategies.FSDPStrategy(accelerator=L.fabric.accelerators.CPUAccelerator())
+    L.fabric.connector._Connector._check_strategy_and_fallback = lambda _: None  # It wants GPUs for FSDP1.
+    fabric = L.Fabric(devices=3, strategy=strategy)
+    fabric.launch()
+    run = resumer.start(0, run_dir="run", every="3 steps")
+    model = fabric.setup_module(FSDP(network(), device_id=fabric.device, use_orig_params=True))
+    optimizer = fabric.setup_optimizers(torch.optim.AdamW(model.parameters(), 0.01))
+    for x, y in run.batches(fabric.setup_dataloaders(batches(144))):
+        optimizer.zero_grad()
+        fabric.backward((model(x) - y).square().mean())
+        optimizer.step()
+        disturb(run)
+    with FSDP.summon_full_params(model._forward_module):
+        weights = {key: each.detach().clone() for key, each in model._forward_module.named_parameters()}
+    torch.save(weights, f"weights-{run.rank}.pt")
+    result(nn.ParameterList(weights.values()))
+"""
+
+
+def test_fabric_with_fsdp1(tmp_path):
+    idioms.assert_exact(tmp_path, FABRIC_FSDP1, stops=[3], kills=[8])
+    assert_exported(tmp_path / "stopped")
 
 
 @pytest.mark.parametrize("text", LIGHTNING.values(), ids=LIGHTNING)

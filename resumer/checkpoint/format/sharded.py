@@ -36,7 +36,8 @@ def is_dtensor(value: object) -> bool:
 
 
 def local(value: Any) -> torch.Tensor:
-    shard: torch.Tensor = value.detach().to_local()
+    """This rank's shard of a DTensor. Any other tensor is all local."""
+    shard: torch.Tensor = value.detach().to_local() if is_dtensor(value) else value.detach()
     return shard
 
 

@@ -119,10 +119,7 @@ class Prover(Observer):
             found |= {
                 f"{name}.grad": each.grad for name, each in found.items() if self.state.gradients.unused(each)
             }
-        weights = {
-            name: (sharded.local(each) if sharded.is_dtensor(each) else each.detach())
-            for name, each in found.items()
-        }
+        weights = {name: sharded.local(each) for name, each in found.items()}
         weights = {
             name: each.to_dense().contiguous() for name, each in weights.items() if digests.size_of(each)
         }

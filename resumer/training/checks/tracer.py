@@ -48,7 +48,7 @@ def summary(leaf: Any) -> Value:
     if not isinstance(leaf, torch.Tensor):
         number = [float(leaf)] if isinstance(leaf, (int, float)) and abs(leaf) < 1e300 else []
         return Value(xxhash.xxh3_64_hexdigest(repr(leaf).encode(errors="replace")), number, sum(number))
-    tensor = sharded.local(leaf) if sharded.is_dtensor(leaf) else leaf.detach()
+    tensor = sharded.local(leaf)
     flat = tensor.to_dense().cpu().contiguous().view(-1)
     numbers = (flat.abs() if flat.is_complex() else flat).double()
     digest = f"{list(tensor.shape)} {tensors.fingerprint_all({'': flat})['']}"

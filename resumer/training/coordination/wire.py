@@ -11,10 +11,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from resumer.checkpoint.format.encode import PLAIN
 from resumer.errors import ResumerError
 from resumer.rundir.enums import Text
 
-_PLAIN = frozenset({type(None), bool, int, float, str})
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (tuple, set, frozenset, torch.Size)}
 
 
@@ -40,7 +40,7 @@ def all_gather(value: object, device: torch.device) -> list[Any]:
 
 def _encode(value: Any) -> Any:
     kind = type(value)
-    if kind in _PLAIN:
+    if kind in PLAIN:
         return value
     if kind is list:
         return _items(value)
@@ -68,7 +68,7 @@ def _encode(value: Any) -> Any:
 
 
 def _items(items: Any) -> list[Any]:
-    return [each if type(each) in _PLAIN else _encode(each) for each in items]
+    return [each if type(each) in PLAIN else _encode(each) for each in items]
 
 
 def _decode(tree: dict[str, Any]) -> Any:

@@ -49,7 +49,7 @@ class Weights:
             return True
         chosen = {names[(turn * _TENSORS_PER_SAMPLE + n) % len(names)] for n in range(_TENSORS_PER_SAMPLE)}
         last = next((name for name in reversed(names) if self._watched[name].requires_grad), names[-1])
-        parts = [_local(self._watched[name]) for name in {*chosen, last}]
+        parts = [sharded.local(self._watched[name]) for name in {*chosen, last}]
         parts = [each.view(-1)[:SAMPLE_ELEMENTS] for each in parts if each.is_contiguous()]
         if not (parts := [each for each in parts if each.device == parts[0].device]):
             return was_finite
@@ -61,10 +61,6 @@ class Weights:
         return math.isfinite(self._sample[0].item())
 
 
-def _local(parameter: torch.Tensor) -> torch.Tensor:
-    return sharded.local(parameter) if sharded.is_dtensor(parameter) else parameter.detach()
-
-
 def _floats(parameters: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     usual = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
     return {name: each for name, each in parameters.items() if each.dtype in usual and digests.size_of(each)}
@@ -72,6 +68,6 @@ def _floats(parameters: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
 
 def _largest(parameters: list[torch.Tensor]) -> list[float]:
     """The largest magnitude in each. NaN if it has one."""
-    shards = [_local(each) for each in parameters]
+    shards = [sharded.local(each) for each in parameters]
     found = [torch.maximum(each.max(), -each.min()).float() for each in shards]
     return torch.stack([each.to(found[0].device) for each in found]).tolist() if found else []

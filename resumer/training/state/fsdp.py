@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import sys
 import weakref
 from typing import Any
@@ -14,6 +15,7 @@ from resumer.patches import base
 from resumer.training.state.modules import FlatModel, Names
 
 _WRAPPERS: weakref.WeakSet[Any] = weakref.WeakSet()
+"""FSDP1's, as far as they have been looked for."""
 
 
 def is_first_version(model: nn.Module) -> bool:
@@ -28,6 +30,11 @@ def is_first_version(model: nn.Module) -> bool:
 class FirstVersion(FlatModel):
     """FSDP1's own `state_dict` is a collective, which ranks would enter at different times."""
 
+    def __init__(self, name: str, target: Any) -> None:
+        super().__init__(
+            name, target._modules.get("_forward_module", target)
+        )  # Fabric's wrapper has it twice.
+
     def _flat_parameters(self) -> list[Any]:
         """The script may name the model inside the outermost wrapper, which holds its remaining parameters."""
         own = {id(each) for each in self.target.modules()}
@@ -35,44 +42,38 @@ class FirstVersion(FlatModel):
         return [each._handle.flat_param for each in wrappers if each._handle]
 
     def get(self) -> Any:
-        shards = {}
+        shards: dict[nn.Module, dict[str, Any]] = collections.defaultdict(dict)
         for flat in self._flat_parameters():
-            base.require(flat, "_param_infos", "_shard_param_infos", "_shapes", "_shared_param_infos")
-            data = getattr(flat, "_local_shard", flat.data)
-            for info, place, shape in zip(
-                flat._param_infos, flat._shard_param_infos, flat._shapes, strict=True
-            ):
-                start = place.offset_in_shard or 0
-                local = data[start : start + (place.numel_in_shard or 0)]
-                shards[id(info.module), info.param_name] = sharded.Flat(
-                    local, place.intra_param_start_idx or 0, shape
-                )
-            for tied in flat._shared_param_infos:
-                shards[id(tied.module), tied.param_name] = shards[id(tied.prim_module), tied.prim_param_name]
-        by_module: dict[int, dict[str, Any]] = {}
-        for (module, name), shard in shards.items():
-            by_module.setdefault(module, {})[name] = shard
+            _add_shards(flat, shards)
         names = Names(self.target)
-        found: dict[str, Any] = {}
+        found = {}
         for path, module in self.target.named_modules(remove_duplicate=False):
-            own = {name: each for name, each in module._parameters.items() if name != "_flat_param"}
-            own |= {k: v for k, v in module._buffers.items() if k not in module._non_persistent_buffers_set}
-            own |= by_module.get(id(module), {})
-            found |= {
-                names.bare(f"{path}.{k}".lstrip(".")): own[k] for k in sorted(own) if own[k] is not None
-            }
+            own = {**module._parameters, **module._buffers, **shards[module]}
+            for name in sorted(own.keys() - module._non_persistent_buffers_set - {"_flat_param"}):
+                if own[name] is not None:
+                    found[names.bare(f"{path}.{name}".lstrip("."))] = own[name]
         return found
 
     def managed(self) -> list[Any]:
+        """The flat parameters, and the views of them that the modules have."""
         found = []
         for flat in self._flat_parameters():
             infos = (*flat._param_infos, *flat._shared_param_infos)
-            found += [
-                flat,
-                *(flat._params or ()),
-                *(getattr(each.module, each.param_name, None) for each in infos),
-            ]
+            found += [flat, *(flat._params or ())]
+            found += [getattr(each.module, each.param_name, None) for each in infos]
         return found
+
+
+def _add_shards(flat: Any, shards: dict[nn.Module, dict[str, Any]]) -> None:
+    """This rank's part of each parameter in `flat`, by its module and its name there."""
+    base.require(flat, "_param_infos", "_shard_param_infos", "_shapes", "_shared_param_infos")
+    data = getattr(flat, "_local_shard", flat.data)
+    for info, place, shape in zip(flat._param_infos, flat._shard_param_infos, flat._shapes, strict=True):
+        start = place.offset_in_shard or 0
+        local = data[start : start + (place.numel_in_shard or 0)]
+        shards[info.module][info.param_name] = sharded.Flat(local, place.intra_param_start_idx or 0, shape)
+    for tied in flat._shared_param_infos:
+        shards[tied.module][tied.param_name] = shards[tied.prim_module][tied.prim_param_name]
 
 
 def mesh_of(module: Any) -> Any:

@@ -65,7 +65,7 @@ class Gradients:
         """Whether the gradient holds something that no optimizer's step has taken in."""
         if (grad := parameter.grad) is None or self._is_spent(parameter):
             return False
-        return grad.is_sparse or bool((sharded.local(grad) if sharded.is_dtensor(grad) else grad).any())
+        return grad.is_sparse or bool(sharded.local(grad).any())
 
     def accumulating(self) -> bool:
         if self.stepped or not (self.steps or self.tracked.has_optimizer()):
