@@ -75,6 +75,7 @@ optimizer.step()
 optimizer.zero_grad()
 run.track(model=model, optimizer=optimizer)
 run.ignore("peers", "peer", "raw", "pinned", "on_device", "figures")
+run.ignore("name", "action", "before", "began")  # Or a restore would put back those of the save.
 steps = iter(run.steps(10**9))
 next(steps)
 control = dist.new_group(backend="gloo")
