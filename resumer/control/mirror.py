@@ -67,7 +67,7 @@ def _at_home(job: Job, draft: RunDir, home: Path) -> Job:
         code_snapshot.root_of(job),
         home.with_name(f"{home.name}-project"),
     )
-    if job.workdir.is_dir():
+    if os.path.isdir(job.workdir):  # False too where this user may not look.
         return job
     if os.path.lexists(new):
         raise InputError(f"{new} exists already, and the script would write there. Name another folder.")
