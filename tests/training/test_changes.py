@@ -321,3 +321,22 @@ def test_changed_args_env_and_code_each_leave_their_mark(project):
     assert (status["step"], status["exact"]) == (4, None)
     for mark in ("args changed", "env.MODE changed", "--refresh-code"):
         assert mark in " ".join(status["changes"])
+
+
+def test_a_loader_that_applies_its_state_late_is_not_asked_before_its_first_batch(tmp_path):
+    set_up = """
+        class Late:
+            rows, at, loaded = torch.randn(4, 4, 5), 0, None
+            def __iter__(self):
+                self.at, self.loaded = self.loaded or 0, None
+                while self.at < 4:
+                    self.at += 1
+                    yield self.rows[self.at - 1].split(4, 1)
+            def state_dict(self):
+                self.loaded = None
+                return {"at": self.at}
+            def load_state_dict(self, saved):
+                self.loaded = saved["at"]
+        loader = Late()
+    """
+    idioms.assert_exact(tmp_path, whole(set_up, STEP.format(1)), count=1, stops=[2, 7])

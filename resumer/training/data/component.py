@@ -100,7 +100,8 @@ class Data:
             epoch = position.passes - 1 if position.epoch is None else position.epoch
             context = self._context(epoch, position.passes, self._workers)
             source.begin(context, position.iteration or 0, saved)
-            State().add("the loader's state", source.position())  # What cannot be stored is refused now.
+            if saved is None:  # Asking for its state would spoil one that it applies late, as litdata does.
+                State().add("the loader's state", source.position())  # What cannot be stored is refused now.
 
     def close(self) -> None:
         self._pass = None
