@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from resumer.errors import Damaged
+from resumer.ipc import network
 from resumer.job import gpus, placeholders, secrets, variables
 from resumer.job.spec import Job
 from resumer.rundir import code_snapshot
@@ -26,7 +27,7 @@ def plan(job: Job, run: RunDir, record: Attempt, allocation: Allocation) -> Laun
     # Otherwise the order of a set of strings, and so of a vocabulary built from one, differs in each attempt.
     env["PYTHONHASHSEED"] = os.environ.get("PYTHONHASHSEED") or "0"
     if job.network_interface and allocation.job_id:
-        env |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), job.network_interface)
+        env |= dict.fromkeys((network.GLOO, network.NCCL), job.network_interface)
     # Secrets are not recorded. They reach the ranks in the environment that the job was started with.
     own = {name: value for name, value in job.env.items() if value != secrets.HIDDEN}
     identity = run.identity()

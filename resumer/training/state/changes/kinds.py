@@ -66,13 +66,14 @@ OF_THE_PROCESS = (
     *("transformers.tokenization_utils_base", "transformers.integrations"),
 )
 """Modules and classes whose objects each attempt has anew. A subclass from elsewhere keeps its own attributes."""
-_EXCEPTIONS: tuple[str, ...] = (
+_EXCEPTIONS = (
     "lightning.fabric.wrappers",
     "lightning_fabric.wrappers",
     "typing.Generic",
     "typing.Protocol",
+    "deepspeed.runtime.lr_schedules",
+    "deepspeed.runtime.dataloader",
 )
-_EXCEPTIONS += ("deepspeed.runtime.lr_schedules", "deepspeed.runtime.dataloader")
 WRAPPERS = (
     "torch.distributed.fsdp.fully_sharded_data_parallel",
     "torch.distributed.pipelining.stage",
