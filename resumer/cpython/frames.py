@@ -10,7 +10,7 @@ import site
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from resumer.cpython import liveness
@@ -40,6 +40,12 @@ def is_script_module(name: object, file: object) -> bool:
         return True
     main_package = getattr(sys.modules.get("__main__"), "__package__", None) or ""
     return isinstance(name, str) and name.partition(".")[0] == main_package.partition(".")[0] != "resumer"
+
+
+def is_script_function(function: object) -> bool:
+    if type(function) is not FunctionType:
+        return False
+    return is_script_module(function.__globals__.get("__name__"), function.__code__.co_filename)
 
 
 def stack() -> Iterator[FrameType]:

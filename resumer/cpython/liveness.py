@@ -46,6 +46,25 @@ def names_used(code: CodeType, *operations: str) -> frozenset[str]:
 
 
 @functools.cache
+def dotted_names(code: CodeType) -> frozenset[tuple[tuple[str, ...], bool]]:
+    """Each name such as `a.b.c` in the code and in all that is nested in it, and whether it is assigned."""
+    found = set()
+    name: tuple[str, ...] = ()
+    for each in dis.get_instructions(code):
+        if each.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "DELETE_ATTR") and name:
+            name = (*name, each.argval)
+            is_assigned = not each.opname.startswith("LOAD")
+            found.add((name, is_assigned))
+            name = () if is_assigned else name
+        elif each.opname.startswith((*_LOADS, "STORE_FAST_LOAD_FAST")):
+            name = (each.argval[-1] if isinstance(each.argval, tuple) else each.argval,)
+        elif each.opname not in ("EXTENDED_ARG", "COPY", "DUP_TOP"):
+            name = ()
+    nested = (dotted_names(each) for each in code.co_consts if isinstance(each, CodeType))
+    return frozenset(found).union(*nested)
+
+
+@functools.cache
 def shared_variables(code: CodeType) -> frozenset[str]:
     """Those of its variables that the functions and classes defined in it may read at any time."""
     if code.co_name != "<module>":

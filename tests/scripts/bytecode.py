@@ -1,8 +1,10 @@
 """Checks of all that reads frames and bytecode. It needs no torch, so any version of Python can run it."""
 
+import functools
+import itertools
 import sys
 
-from resumer.cpython import exits, frames, liveness, wrapping
+from resumer.cpython import caches, exits, frames, liveness, wrapping
 
 seen = {}
 
@@ -79,3 +81,29 @@ for how, expected in {
     assert seen.pop("exit") == expected, (how, expected)
 counter = enumerate("abc", 5)
 assert wrapping.set_count(counter, 40) and next(counter) == (40, "a")
+
+
+def naming(a):
+    a.b.c += 1
+    a.d = sys.path.copy()
+
+
+assert liveness.dotted_names(naming.__code__) >= {
+    (("a", "b", "c"), False),
+    (("a", "d"), True),
+    (("sys", "path"), False),
+}
+
+
+def counting(size, typed):
+    calls = itertools.count()
+    return functools.lru_cache(size, typed)(lambda *arguments, **keywords: next(calls))
+
+
+CALLS = [((), {}), ((1,), {}), (("a", 2.0), {}), (((1, 2),), {}), ((), {"x": 1}), ((1, 2), {"x": 1, "y": 2})]
+for size, typed in itertools.product([None, 6], [False, True]):
+    first, second = counting(size, typed), counting(size, typed)
+    results = [first(*arguments, **keywords) for arguments, keywords in CALLS]
+    caches.fill(second, caches.entries(first))
+    assert [second(*arguments, **keywords) for arguments, keywords in CALLS[::-1]] == results[::-1]
+    assert second("new") == 0, "its own code is back"

@@ -89,6 +89,31 @@ HIDING_PLACES = {
         "rate = contextvars.ContextVar('rate', default=1)",
         "own.n += 1; rate.set(rate.get() * 0.9); " + STEP.format("own.n * rate.get()"),
     ),
+    "a weak dict": (
+        "import weakref; ages = weakref.WeakKeyDictionary(); seen = weakref.WeakSet(); later = None",
+        "later = weakref.WeakValueDictionary() if later is None else later; later[run.step] = model; "
+        "seen.add(layer := model.module[run.step % 3]); ages[layer] = ages.get(layer, 0) + 1; "
+        + STEP.format("(ages[layer] + len(seen) + len(later))"),
+    ),
+    "a cached function": (
+        "import functools\n@functools.lru_cache(2)\ndef mask(n, *, of): return torch.rand(of)\n"
+        "class Noise:\n    @functools.cache\n    def at(self, n): return random.random()\nnoise = Noise()",
+        STEP.format("mask(run.step // 2 % 3, of=1) * noise.at(run.step % 3)"),
+    ),
+    "a shared number": (
+        "import multiprocessing; shared = multiprocessing.Value('i', 0)",
+        "shared.value += 1; " + STEP.format("shared.value"),
+    ),
+    "a progress bar": ("import tqdm; bar = tqdm.tqdm()", "bar.update(); " + STEP.format("bar.n")),
+    "the environment": (
+        "os.environ['EARLY'] = '1'",
+        "os.environ['N'] = os.getenv('N', '') + '1'; run.step == 3 and os.environ.pop('EARLY'); "
+        + STEP.format("(len(os.environ['N']) + ('EARLY' in os.environ))"),
+    ),
+    "an attribute given to a module": (
+        "import builtins, math; builtins.K = 1",
+        "builtins.K += 1; math.heat = getattr(math, 'heat', 1) / 2; " + STEP.format("K * math.heat"),
+    ),
     "a library's object": (
         "scaler = torch.amp.GradScaler('cpu', growth_interval=2)",
         "scaler.scale(model(x).sum()).backward(); scaler.step(optimizer); scaler.update(); disturb(run)",
@@ -108,6 +133,56 @@ def test_without_the_changes_it_does_not_and_the_proof_says_so(tmp_path):
     assert stopped.results != calm.results and stopped.status.exact is False
 
 
+def test_a_parametrization_that_the_loop_adds_comes_back(tmp_path):
+    line = "run.step == 3 and nn.utils.parametrizations.spectral_norm(model[0]); " + STEP.format(1)
+    text = whole("", line).replace("start()", "start(lambda bare: bare)")
+    idioms.assert_exact(tmp_path, text, count=1, stops=[2, 5, 8])
+
+
+LIBRARY = """
+import itertools, os, random
+TABLE, MODE = {"seen": []}, "a"
+_calls, _ids, _record, _noise, _lazy = 0, itertools.count(), {"steps": 0}, random.Random(0), None
+_ready, _handle = False, None
+
+class Ramp:
+    made = 0
+    def __call__(self):
+        Ramp.made += 1
+        return Ramp.made
+
+def draw():
+    global _calls, _lazy, _ready, _handle, MODE
+    if not _ready:
+        _ready, _handle = True, os.open(__file__, os.O_RDONLY)
+    os.fstat(_handle)
+    _calls += 1
+    _record["steps"] += 1
+    _lazy = _lazy or random.Random(1)
+    MODE += "a"
+    return _calls + next(_ids) + _record["steps"] + _noise.random() + _lazy.random()
+"""
+
+
+def test_a_librarys_counters_and_generators_come_back_and_its_flags_and_handles_do_not(tmp_path):
+    (packages := tmp_path / "site-packages/library").mkdir(parents=True)
+    (packages / "__init__.py").write_text("from library.core import Ramp, draw")
+    (packages / "core.py").write_text(LIBRARY)
+    set_up = f"sys.path.append({str(packages.parent)!r}); import library; ramp = library.Ramp()"
+    scale = "(library.draw() + ramp() + len(library.core.TABLE['seen']) + len(library.core.MODE))"
+    text = whole(set_up, "library.core.TABLE['seen'].append(1); " + STEP.format(scale))
+    idioms.assert_exact(tmp_path, text, count=1, stops=[2, 5, 8])
+    off = "from resumer.training.state.changes import outside; outside.roots = lambda _: {}"
+    idioms.assert_differs_without(off, tmp_path / "off", text, count=1, stops=[5])
+
+
+def test_a_secret_that_the_loop_puts_in_the_environment_is_not_stored(tmp_path):
+    line = "os.environ['API_TOKEN'] = 'sesame'[::-1] + str(run.step); " + STEP.format(1)
+    idioms.assert_exact(tmp_path, whole("", line), count=1, stops=[5])
+    written = (path for path in (tmp_path / "stopped/run").rglob("*") if path.is_file())
+    assert not any(b"emases" in path.read_bytes() for path in written)
+
+
 SWITCHES = """
     run, model, optimizer, loader = start()
     torch.set_float32_matmul_precision("high")
@@ -120,6 +195,10 @@ SWITCHES = """
             train(run, model, optimizer, x, y)
             if run.step == 9:
                 torch.set_default_dtype(torch.float64)
+                torch.set_num_threads(2)
+                torch.set_flush_denormal(True)
+                torch.set_autocast_dtype("cpu", torch.float16)
+            seen.append((torch.get_num_threads(), torch.tensor(1e-320).item() > 0, torch.get_autocast_dtype("cpu")))
             seen.append((torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.conv.fp32_precision))
             seen.append(torch.ones(1).div(3).item())
     result(model, seen)
@@ -156,6 +235,11 @@ def test_a_model_under_another_name_is_no_silent_start_from_zero(tmp_path):
 UNSEEN = {
     "ticks": ("ticks = (n for n in itertools.count(1))", STEP.format("next(ticks)")),
     "rows": ("import csv; rows = csv.reader(map(str, range(99)))", STEP.format("int(next(rows)[0])")),
+    "digest": ("digest = hashlib.sha256()", "digest.update(b'1'); " + STEP.format("digest.digest()[0]")),
+    "table": (
+        "import sqlite3; table = sqlite3.connect(':memory:'); table.execute('create table t (n)')",
+        STEP.format("table.execute('insert into t values (1)').lastrowid"),
+    ),
     "ahead": (
         "import queue, threading\nahead = queue.Queue(2)\n"
         "threading.Thread(target=lambda: [ahead.put(n) for n in range(1, 99)], daemon=True).start()",
@@ -237,14 +321,15 @@ def test_ranges_give_their_own_numbers(tmp_path):
 
 def test_clocks_bars_loggers_files_and_temporary_paths_raise_no_alarm(tmp_path):
     set_up = """
-        import datetime, logging, tempfile, tqdm
+        import datetime, logging, sqlite3, tempfile, tqdm
         began, tick, spent, today = time.time(), time.perf_counter(), 0.0, datetime.datetime.now()
         log, file, bar = logging.getLogger("train"), open("notes", "a"), tqdm.tqdm()
+        records = sqlite3.connect("records")
         scratch, stamp = tempfile.mkdtemp(), time.strftime("%H%M%S")
     """
     line = (
         f"{STEP.format(1)}; bar.update(); spent += time.perf_counter() - tick; tick = time.perf_counter(); "
-        "log.info('%s', time.time() - began); print(spent, today, scratch, stamp, file=file)"
+        "log.info('%s', time.time() - began); print(spent, today, records, scratch, stamp, file=file)"
     )
     idioms.assert_exact(tmp_path, whole(set_up, line) + "os.rmdir(scratch)", count=1, stops=[5])
 

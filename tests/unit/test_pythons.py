@@ -16,7 +16,7 @@ def find(version):
     return next((path for path in found if path.exists()), None)
 
 
-@pytest.mark.parametrize("version", ["3.10", "3.11", "3.12", "3.13"])
+@pytest.mark.parametrize("version", ["3.10", "3.11", "3.12", "3.13", "3.14"])
 def test_liveness_rebinding_and_exits(version):
     if (python := find(version)) is None:
         pytest.skip(f"Python {version} is not installed")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -24,11 +25,9 @@ def index_of(roots: Mapping[str, object]) -> Index:
     seen: set[types.FunctionType] = set()
     for node in index.nodes:  # It grows meanwhile.
         for function in _functions(node):
-            namespace = function.__globals__
-            if function in seen or not frames.is_script_module(
-                namespace.get("__name__"), namespace.get("__file__")
-            ):
+            if function in seen or not frames.is_script_function(function):
                 continue
+            namespace = function.__globals__
             seen.add(function)
             names = sorted(liveness.names_used(function.__code__, "LOAD_GLOBAL") & namespace.keys())
             name = f"{function.__qualname__} "
@@ -58,7 +57,7 @@ def settings(roots: Mapping[str, object]) -> dict[str, Any]:
     """The plain values and small arrays, by their names. Memory that processes share is left out."""
     found: dict[str, Any] = {}
     for node in index_of(roots).nodes:
-        if issubclass(node.cls, (*kinds.GENERATORS, np.random.Generator)):
+        if issubclass(node.cls, (*kinds.GENERATORS, np.random.Generator, ctypes._SimpleCData)):
             continue
         name, value = name_of(node.path), node.get()
         for key, each in node.attributes.items():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +33,22 @@ def _attention(kernel: str) -> Switch:
     return getattr(cuda, f"{kernel}_sdp_enabled"), getattr(cuda, f"enable_{kernel}_sdp")
 
 
+def _autocast(device: str) -> dict[str, Switch]:
+    pairs: dict[str, tuple[Any, Any]] = {
+        "enabled": (torch.is_autocast_enabled, torch.set_autocast_enabled),
+        "dtype": (torch.get_autocast_dtype, torch.set_autocast_dtype),
+    }
+    return {
+        f"{device} autocast {name}": (functools.partial(get, device), functools.partial(set_to, device))
+        for name, (get, set_to) in pairs.items()
+    }
+
+
+def _flushes_denormals() -> bool:
+    """torch has no getter. The processor's flag holds for Python's numbers too."""
+    return sys.float_info.min / 2 == 0
+
+
 _ATTRIBUTES = (
     "cudnn.allow_tf32",
     "cudnn.conv.fp32_precision",
@@ -52,6 +69,10 @@ def _table() -> dict[str, Switch]:
     return {
         "default dtype": (torch.get_default_dtype, torch.set_default_dtype),
         "matmul precision": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+        "threads": (torch.get_num_threads, torch.set_num_threads),
+        "flush denormal": (_flushes_denormals, torch.set_flush_denormal),
+        **_autocast("cpu"),
+        **_autocast("cuda"),
         **{path: _attribute(path) for path in _ATTRIBUTES},
         **{f"{kernel} attention": _attention(kernel) for kernel in ("flash", "mem_efficient", "math")},
     }

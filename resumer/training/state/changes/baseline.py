@@ -117,11 +117,8 @@ class Baseline:
     def let_go(self) -> None:
         """Of the objects that the script has let go of. Holders come first, so what they held goes too."""
         for node in self.index.nodes:
-            if (
-                node.cls is not Scope
-                and type(node.get) is types.FunctionType
-                and sys.getrefcount(node.get()) <= 2
-            ):
+            is_held = type(node.get) is types.FunctionType and not issubclass(node.cls, Scope)
+            if is_held and sys.getrefcount(node.get()) <= 2:
                 node.get = type(None)
 
     def _has_new_elements(

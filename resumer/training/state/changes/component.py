@@ -17,7 +17,7 @@ from resumer.job import secrets
 from resumer.rundir.findings import Finding, Found
 from resumer.training.state import naming, randomness
 from resumer.training.state.base import Adapter
-from resumer.training.state.changes import contents, digests, entries, kinds, unseen
+from resumer.training.state.changes import contents, digests, entries, kinds, outside, unseen
 from resumer.training.state.changes.baseline import ELEMENTS, KEYS, Baseline, Change, name_of_slot
 from resumer.training.state.changes.index import BULK_ITEMS, Index, Node, name_of, steps_to_items
 from resumer.training.state.changes.kinds import Kind
@@ -73,6 +73,7 @@ class Changes:
             index = Index(lambda node: id(node.get()) in others)
             index.namespaces.update(id(each.namespace) for each in running.values() if each.namespace)
             index.add({**tracked.submodules(), **running, **self.more, tracked.scope.name: tracked.scope})
+            index.add(beyond := outside.roots(index))
         self.baseline = Baseline(index, owned_by(tracked.capture(tracked.all.values())))
         named = set(map(id, tracked.parameters().values()))
         others_of = {
@@ -85,7 +86,7 @@ class Changes:
             name: n.get() for name, n in others_of[cls].items() if n.get() is not None
         }
         whole = (each for each in tracked.objects.values() if not isinstance(each, torch.nn.Module))
-        self.setup = Setup(index, {node for node in map(index.node_of, whole) if node})
+        self.setup = Setup(index, {node for node in map(index.node_of, (*whole, *beyond.values())) if node})
         self._numbers = self.setup.numbers(index) if self.keeps_numbers else []
 
     def put_numbers(self, saved: Iterable[list[Any]]) -> list[str]:

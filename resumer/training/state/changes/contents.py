@@ -4,13 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import contextvars
-import functools
-import io
 import itertools
-import json
-import random
-import sys
 import threading
 import types
 from collections.abc import Iterable, Iterator
@@ -21,7 +15,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from resumer.cpython import frames
-from resumer.training.state.changes import kinds
+from resumer.training.state.changes import kinds, links
 from resumer.training.state.changes.kinds import Kind
 
 ABSENT: Any = object()
@@ -34,7 +28,6 @@ _SAVING_HOOKS = (
     "_load_state_dict_post_hooks",
 )
 """Training does not depend on these, and FSDP2 adds its own in every process."""
-_STATE = "<state>"
 
 
 class Scope:
@@ -59,6 +52,8 @@ class Scope:
         return {name: value for name, value in found.items() if not name.startswith("__")}
 
     def assign(self, name: str, value: object) -> None:
+        if value is ABSENT:
+            return
         if self.frame:
             frames.assign(self.frame, {name: value})
         elif self.namespace is not None:
@@ -68,7 +63,7 @@ class Scope:
 def attributes(value: Any) -> dict[str, Any]:
     """Do not change the result: it may be the object's own dict."""
     cls = type(value)
-    if cls is Scope:
+    if issubclass(cls, Scope):
         return value.variables()  # type: ignore[no-any-return]
     known = kinds.of_class(cls)
     if known.kind is Kind.ARRAY:
@@ -76,8 +71,8 @@ def attributes(value: Any) -> dict[str, Any]:
     if known.kind is Kind.NAMESPACE:
         return _of_class(value) if issubclass(cls, type) else {}
     found: dict[str, Any] = object.__getattribute__(value, "__dict__") if known.has_dict else {}
-    if known.kind is Kind.LINK:
-        return _of_link(value, found)
+    if known.link:
+        return _of_link(value, known.link, found)
     if cls is types.CellType:
         return {} if value == types.CellType() else {"cell_contents": value.cell_contents}
     if issubclass(cls, torch.optim.Optimizer) and hasattr(found.get("step"), "_wrapped_by_lr_sched"):
@@ -128,75 +123,18 @@ def _of_class(cls: type) -> dict[str, Any]:
         return {}
     found: dict[str, Any] = {"<bases>": cls.__bases__}
     for name, member in vars(cls).items():
+        is_data = not name.startswith(("__", "_abc_")) and not hasattr(type(member), "__get__")
         if type(member) in (staticmethod, classmethod):
             found[f"<{name}>"] = member.__func__
-        elif (not name.startswith(("__", "_abc_")) and not hasattr(type(member), "__get__")) or type(
-            member
-        ) is types.FunctionType:
+        elif is_data or kinds.of(member).link:
             found[name] = member
     return found
 
 
-def _of_link(value: Any, own: dict[str, Any]) -> dict[str, Any]:
-    """Names in angle brackets stand for what is no ordinary attribute."""
-    cls = type(value)
-    if cls is types.FunctionType:
-        if kinds.is_listed(value, kinds.OF_THE_PROCESS):
-            return {}
-        return {"<closure>": value.__closure__, "<defaults>": value.__defaults__, **own}
-    if cls is types.MethodType:
-        return {"<self>": value.__self__, "<function>": value.__func__}
-    if cls is types.BuiltinMethodType:
-        return {"<self>": value.__self__}
-    if issubclass(cls, functools.partial):
-        return {"<function>": value.func, "<arguments>": value.args, "<keywords>": value.keywords}
-    if issubclass(cls, np.random.Generator):
-        return {"<bits>": value.bit_generator}
-    if issubclass(cls, io.IOBase):
-        return {_STATE: position(value)}
-    if issubclass(cls, threading.local):
-        return dict(vars(value))
-    if cls is contextvars.ContextVar:
-        return {_STATE: value.get()} if value in contextvars.copy_context() else {}
-    return {_STATE: _random_state(value), **own}
-
-
-def position(file: Any) -> int | None:
-    """Of a file that the script only reads. -1 if it cannot be told, as after `next` on a text file."""
-    try:
-        if file is sys.stdin or file.closed or file.writable() or not file.seekable():
-            return None
-        return int(file.tell())
-    except (OSError, ValueError):
-        return -1
-
-
-def _random_state(generator: Any) -> str | bytes:
-    if isinstance(generator, torch.Generator):
-        return generator.get_state().numpy().tobytes()
-    if isinstance(generator, random.Random):
-        return json.dumps(random.Random.getstate(generator))
-    state = (
-        generator.get_state(legacy=False) if isinstance(generator, np.random.RandomState) else generator.state
-    )
-    return json.dumps(state, default=lambda each: each.tolist())
-
-
-def _set_state(value: Any, state: Any) -> None:
-    if isinstance(value, io.IOBase):
-        if state is not None and not value.closed:
-            value.seek(state)
-    elif isinstance(value, contextvars.ContextVar):
-        value.set(state)
-    elif isinstance(value, torch.Generator):
-        value.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
-    elif isinstance(value, random.Random):
-        version, words, spare = json.loads(state)
-        random.Random.setstate(value, (version, tuple(words), spare))
-    elif isinstance(value, np.random.RandomState):
-        value.set_state(json.loads(state))
-    else:
-        value.state = json.loads(state)
+def _of_link(value: Any, link: links.Link, own: dict[str, Any]) -> dict[str, Any]:
+    if type(value) is types.FunctionType and kinds.is_listed(value, kinds.OF_THE_PROCESS):
+        return {}
+    return link.read(value) | own if link.has_attributes else link.read(value)
 
 
 def set_attribute(owner: Any, name: str, value: Any) -> None:
@@ -204,12 +142,11 @@ def set_attribute(owner: Any, name: str, value: Any) -> None:
     cls = type(owner)
     known = kinds.of_class(cls)
     part, _, key = name.partition(":")
-    if cls is Scope:
+    if issubclass(cls, Scope):
+        owner.assign(name, value)
+    elif known.link and name == links.STATE:
         if value is not ABSENT:
-            owner.assign(name, value)
-    elif name == _STATE:
-        if value is not ABSENT:
-            _set_state(owner, value)
+            known.link.write(owner, value)
     elif name == "<form>":
         _reshape(owner, value)
     elif name == "<defaults>":

@@ -33,7 +33,7 @@ class Node:
 
     def __init__(self, value: Any, parent: Node | None, step: str) -> None:
         self.cls = type(value)
-        self.kind = Kind.OBJECT if self.cls is Scope else kinds.of_class(self.cls).kind
+        self.kind = Kind.OBJECT if issubclass(self.cls, Scope) else kinds.of_class(self.cls).kind
         self.parent = parent
         self.step = step
         self.get: Callable[[], Any] = lambda: value

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import collections
-import contextvars
 import enum
 import functools
 import io
 import pathlib
 import random
 import sys
-import threading
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,6 +19,7 @@ import torch
 
 from resumer.checkpoint.format import encode
 from resumer.cpython import frames, liveness
+from resumer.training.state.changes import links
 
 OF_THE_PROCESS = (
     # Processes, threads and files
@@ -30,8 +29,7 @@ OF_THE_PROCESS = (
     *("sqlite3", "zipfile", "tarfile", "h5py", "lmdb", "fsspec"),
     *("psutil", "urllib3", "requests", "httpx", "botocore", "huggingface_hub", "filelock"),
     # Caches, types and compiled code
-    *("weakref.WeakKeyDictionary", "weakref.WeakValueDictionary", "weakref.finalize", "_weakrefset"),
-    *("functools._lru_cache_wrapper", "typing", "_abc", "_frozen_importlib", "_frozen_importlib_external"),
+    *("weakref.finalize", "typing", "_abc", "_frozen_importlib", "_frozen_importlib_external"),
     *("argparse.ArgumentParser", "dataclasses.Field", "dataclasses._DataclassParams", "numpy.ufunc"),
     *("torch._C", "torch._ops", "torch._dynamo", "torch._inductor", "torch.fx.graph", "triton", "numba"),
     *(
@@ -69,6 +67,7 @@ OF_THE_PROCESS = (
 _EXCEPTIONS = (
     "lightning.fabric.wrappers",
     "lightning_fabric.wrappers",
+    "sqlite3.Connection",
     "typing.Generic",
     "typing.Protocol",
     "deepspeed.runtime.lr_schedules",
@@ -95,15 +94,6 @@ GENERATORS = (random.Random, np.random.RandomState, np.random.BitGenerator, torc
 DICTS = (dict, collections.OrderedDict)
 CONTAINERS: tuple[Any, ...] = (collections.OrderedDict, dict, list, collections.deque, set)
 _EXTENDED = (object, *CONTAINERS, collections.defaultdict, types.SimpleNamespace, types.CellType)
-_LINKS = (
-    types.FunctionType,
-    types.MethodType,
-    types.BuiltinMethodType,
-    functools.partial,
-    np.random.Generator,
-    threading.local,
-    contextvars.ContextVar,
-)
 _C_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
 _HEAP_TYPE = 1 << 9
 
@@ -118,7 +108,7 @@ class Kind(enum.Enum):
     NAMESPACE = enum.auto()
     """A class, a module or an enum's member, which its name finds again."""
     LINK = enum.auto()
-    """A function, a generator of random numbers or a file: open to look into, but not to make empty."""
+    """One of those in `links.py`, such as a function or a file: open to look into, but not to make empty."""
     NATIVE = enum.auto()
     """An extension type, which shows its state only through `__reduce_ex__`."""
     PROCESS = enum.auto()
@@ -138,6 +128,7 @@ class Class:
     """The attributes that a base in `OF_THE_PROCESS` assigns."""
     of_script: bool = False
     is_wrapper: bool = False
+    link: links.Link | None = None
 
 
 def of(value: object) -> Class:
@@ -150,14 +141,16 @@ def _describe(cls: Any) -> Class:
     in_python = [base for base in bases if "__slots__" in vars(base)]
     members = [each for base in in_python for each in vars(base).items()]
     foreign = [base for base in bases if is_listed(base, OF_THE_PROCESS)]
+    kind = _kind(cls)
     return Class(
-        _kind(cls),
+        kind,
         next((each for each in (*CONTAINERS, tuple, frozenset) if issubclass(cls, each)), None),
         tuple((name, each) for name, each in members if type(each) is types.MemberDescriptorType),
         type(dictionary) in (types.GetSetDescriptorType, types.MemberDescriptorType),
         frozenset().union(*map(_assigned_by, bases[bases.index(foreign[0]) :] if foreign else ())),
         is_of_script(cls),
         any(is_listed(base, WRAPPERS) for base in bases),
+        links.of_class(cls) if kind is Kind.LINK else None,
     )
 
 
@@ -175,7 +168,7 @@ def _kind(cls: Any) -> Kind:
         return Kind.PROCESS
     if any(is_listed(base, _AS_PICKLED) for base in cls.__mro__):
         return Kind.NATIVE
-    if issubclass(cls, (*GENERATORS, *_LINKS, io.IOBase)):
+    if links.of_class(cls):
         return Kind.LINK
     if issubclass(cls, (tuple, frozenset)):
         return Kind.TUPLE
@@ -206,7 +199,11 @@ def _is_native(cls: type) -> bool:
 
 def is_listed(named: Any, table: tuple[str, ...]) -> bool:
     """Whether a class or function is in the table, by itself or by its module."""
-    name = f"{named.__module__}.{named.__qualname__}."
+    return has_name(table, f"{named.__module__}.{named.__qualname__}")
+
+
+def has_name(table: tuple[str, ...], name: str) -> bool:
+    name += "."
     return name.startswith(_prefixes(table)) and not name.startswith(_prefixes(_EXCEPTIONS))
 
 

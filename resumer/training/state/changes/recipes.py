@@ -15,6 +15,9 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+from torch.nn.utils import parametrize
+
 from resumer.cpython import frames
 from resumer.training.state.changes import digests, kinds
 from resumer.training.state.changes.kinds import Kind, find_class
@@ -35,6 +38,12 @@ def can_remake(cls: type) -> bool:
     )
 
 
+def is_parametrized(value: Any) -> bool:
+    """torch makes a class for each module that gets a parametrization."""
+    is_its = isinstance(value, type) and value.__module__ == parametrize.__name__
+    return is_its and value.__name__.startswith("Parametrized")
+
+
 class Unstorable(Exception):
     """A resume could not get this object again."""
 
@@ -43,6 +52,8 @@ def name_of(value: Any) -> list[str] | None:
     """Its module and its name there, if those lead back to it."""
     if isinstance(value, types.ModuleType):
         return [value.__name__, ""]
+    if is_parametrized(value):
+        return None
     if isinstance(value, enum.Enum):
         name = [type(value).__module__, f"{type(value).__qualname__}.{value._name_}"]
     else:
@@ -77,6 +88,11 @@ def of(value: Any) -> list[Any]:
         return [_function, _function_parts(value), vars(value) or None, [], []]
     if cls is types.MethodType:
         return [_method, (value.__func__, value.__self__), None, [], []]
+    if is_parametrized(value):
+        names = [name for name, each in vars(value).items() if type(each) is property]
+        return [_parametrized, (value.__base__, *names), None, [], []]
+    if cls in (weakref.WeakKeyDictionary, weakref.WeakValueDictionary):
+        return [cls, (), None, [], list(value.items())]
     if cls is weakref.ReferenceType:
         return [_reference, (value(),), None, [], []]
     try:
@@ -130,6 +146,15 @@ def _method(function: Any, owner: Any) -> Any:
     return types.MethodType(function, owner)
 
 
+def _parametrized(base: Any, *names: str) -> type:
+    module = object.__new__(base)
+    torch.nn.Module.__init__(module)
+    for name in names:
+        module.register_buffer(name, torch.zeros(1))
+        parametrize.register_parametrization(module, name, torch.nn.Identity())
+    return type(module)
+
+
 def _reference(target: Any) -> Any:
     return weakref.ref(set() if target is None else target)
 
@@ -139,7 +164,7 @@ def _function_parts(function: types.FunctionType) -> tuple[Any, ...]:
     module = function.__globals__.get("__name__", "")
     for frame in frames.script_frames():
         shares_variables = set(code.co_freevars) & set(frame.f_code.co_cellvars)
-        if shares_variables and any(each is code for each in _nested(frame.f_code)):
+        if shares_variables and any(each is code for each in nested(frame.f_code)):
             raise Unstorable  # A new closure would not share them with the running function.
     alike = _codes(module, code.co_name)
     number = next((number for number, each in enumerate(alike) if each is code), None)
@@ -162,15 +187,15 @@ def _codes(module: str, name: str) -> list[types.CodeType]:
     members += [each for cls in members if isinstance(cls, type) for each in vars(cls).values()]
     functions = [inspect.unwrap(each) for each in members if type(each) is types.FunctionType]
     own = [each.__code__ for each in functions if getattr(each, "__module__", None) == module]
-    found = {id(code): code for outer in (*running, *own) for code in _nested(outer) if code.co_name == name}
+    found = {id(code): code for outer in (*running, *own) for code in nested(outer) if code.co_name == name}
     return sorted(found.values(), key=lambda code: code.co_firstlineno)
 
 
-def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+def nested(code: types.CodeType) -> Iterator[types.CodeType]:
     yield code
     for each in code.co_consts:
         if isinstance(each, types.CodeType):
-            yield from _nested(each)
+            yield from nested(each)
 
 
-LINKING = (_function, _method, _reference, _remade)
+LINKING = (_function, _method, _parametrized, _reference, _remade)

@@ -9,10 +9,12 @@ import types
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from resumer.training.state.changes import contents, digests, kinds
+from resumer.training.state.changes import digests, kinds, links
 from resumer.training.state.changes.kinds import Kind
 
 _STREAM = "If it gives training data, make it with run.stream(iterable)."
+_WITH_STATE = ("_hash", "_blake2", "_sha", "_md5", "zlib", "_bz2", "_lzma", "_zstd", "pyexpat")
+"""The standard library's other types that cannot be pickled never change, or belong to the process."""
 
 
 def why(value: Any, *, is_lost: bool = False) -> str | None:
@@ -27,7 +29,7 @@ def why(value: Any, *, is_lost: bool = False) -> str | None:
     if cls is types.FunctionType and kinds.is_listed(value, kinds.OF_THE_PROCESS):
         return None
     if kinds.is_file(cls):
-        is_read = contents.position(value)
+        is_read = links.position(value)
         return (
             f"a file whose position is not known. {_STREAM}"
             if is_read == -1 or (is_lost and is_read)
@@ -42,9 +44,28 @@ def why(value: Any, *, is_lost: bool = False) -> str | None:
         return (
             None if _has_ended(value) else f"a {cls.__name__}, whose state is in another thread or process."
         )
-    if kind is Kind.NATIVE and cls.__module__.partition(".")[0] not in sys.stdlib_module_names:
+    if any(kinds.class_name(base) == "sqlite3.Connection" for base in cls.__mro__):
+        return "a database in memory, which cannot be stored." if _is_in_memory(value) else None
+    if kind is Kind.NATIVE and _may_hold_state(value):
         is_lost = is_lost or _is_closed(value)
     return f"a {cls.__name__}, which cannot be stored." if is_lost else None
+
+
+def _may_hold_state(value: Any) -> bool:
+    if type(value) is memoryview:
+        return "released" not in repr(value) and not value.readonly
+    package = type(value).__module__.partition(".")[0]
+    return package not in sys.stdlib_module_names or package.startswith(_WITH_STATE)
+
+
+def _is_in_memory(connection: Any) -> bool:
+    try:
+        cursor = connection.cursor()
+        cursor.row_factory = None
+        _, _, file = cursor.execute("PRAGMA database_list").fetchall()[0]
+    except connection.Error:  # It is closed, or another thread's.
+        return False
+    return not file
 
 
 def _is_closed(value: Any) -> bool:

@@ -223,15 +223,13 @@ class Writer:
                 self._add_array(value, place)
             elif kind in (Kind.NAMESPACE, Kind.LINK, Kind.NATIVE) and (name := recipes.name_of(value)):
                 self._add([value], {"name": name})
-            elif (kind in (Kind.LINK, Kind.NATIVE) and not kinds.is_file(type(value))) or (
-                recipes.can_remake(type(value)) and not place
-            ):
+            elif (kind in (Kind.LINK, Kind.NATIVE) and not kinds.is_file(type(value))) or recipes.is_parametrized(value) or (recipes.can_remake(type(value)) and not place):
                 self._add_recipe(value, place)
             else:
                 self._add_lost(value, place)
 
     def _can_name(self, cls: type) -> bool:
-        return bool(self._known.index.node_of(cls) or recipes.name_of(cls))
+        return bool(self._known.index.node_of(cls) or recipes.name_of(cls) or recipes.is_parametrized(cls))
 
     def _add_lost(self, value: Any, place: dict[str, Any]) -> None:
         self._add([value], dict(place))
