@@ -38,9 +38,14 @@ class _Instruction:
 
 
 @functools.cache
+def _listing(code: CodeType) -> list[dis.Instruction]:
+    return list(dis.get_instructions(code))
+
+
+@functools.cache
 def names_used(code: CodeType, *operations: str) -> frozenset[str]:
     """The names that these operations have in the code, and in all that is nested in it."""
-    own = (each.argval for each in dis.get_instructions(code) if each.opname in operations)
+    own = (each.argval for each in _listing(code) if each.opname in operations)
     nested = (names_used(each, *operations) for each in code.co_consts if isinstance(each, CodeType))
     return frozenset(own).union(*nested)
 
@@ -50,7 +55,7 @@ def dotted_names(code: CodeType) -> frozenset[tuple[tuple[str, ...], bool]]:
     """Each name such as `a.b.c` in the code and in all that is nested in it, and whether it is assigned."""
     found = set()
     name: tuple[str, ...] = ()
-    for each in dis.get_instructions(code):
+    for each in _listing(code):
         if each.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "DELETE_ATTR") and name:
             name = (*name, each.argval)
             is_assigned = not each.opname.startswith("LOAD")
@@ -92,7 +97,7 @@ class Flow:
     """The control flow of one function or module. A position is a frame's `f_lasti`."""
 
     def __init__(self, code: CodeType) -> None:
-        listed = list(dis.get_instructions(code))
+        listed = _listing(code)
         self._offsets = [each.offset for each in listed]
         self._index = {offset: index for index, offset in enumerate(self._offsets)}
         self._code = [self._decode(each, index) for index, each in enumerate(listed)]

@@ -223,7 +223,7 @@ class Writer:
                 self._add_array(value, place)
             elif kind in (Kind.NAMESPACE, Kind.LINK, Kind.NATIVE) and (name := recipes.name_of(value)):
                 self._add([value], {"name": name})
-            elif (kind in (Kind.LINK, Kind.NATIVE) and not kinds.is_file(type(value))) or recipes.is_parametrized(value) or (recipes.can_remake(type(value)) and not place):
+            elif _has_recipe(value, has_place=bool(place)):
                 self._add_recipe(value, place)
             else:
                 self._add_lost(value, place)
@@ -301,6 +301,12 @@ class Writer:
             stacked = np.array(group) if isinstance(first, np.ndarray) else torch.stack(group)
             self._add(group, {"count": len(group), "stacked": self.array(stacked)})
         return others
+
+
+def _has_recipe(value: Any, *, has_place: bool) -> bool:
+    if kinds.of(value).kind in (Kind.LINK, Kind.NATIVE):
+        return not kinds.is_file(type(value))
+    return recipes.is_parametrized(value) or (recipes.can_remake(type(value)) and not has_place)
 
 
 def _has_attributes(tensor: torch.Tensor) -> bool:
