@@ -17,6 +17,8 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
 )
 settings.load_profile("seeded")
+# With more ranks than cores, gloo's thread would wake, take the core from a lock's holder, and spin on that lock.
+os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -55,7 +57,7 @@ def warm_torch(tmp_path_factory):
 @pytest.fixture
 def project(tmp_path, request):
     project = Project(tmp_path / "project")
-    if request.node.get_closest_marker("warm"):
+    if not request.node.get_closest_marker("cold"):
         project.env |= request.getfixturevalue("warm_torch")
     yield project
     project.close()

@@ -8,8 +8,6 @@ import pytest
 from resumer.cli.main import parser
 from tests.support.project import ROOT
 
-pytestmark = pytest.mark.warm
-
 SCRIPT = """
 import argparse, torch, resumer
 parser = argparse.ArgumentParser()

@@ -10,8 +10,6 @@ import resumer
 from tests.support import idioms, ranks, toy
 from tests.support.project import contents
 
-pytestmark = pytest.mark.warm
-
 SCRIPT = """
 import argparse, os, torch, resumer
 parser = argparse.ArgumentParser()

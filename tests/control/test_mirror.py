@@ -24,8 +24,6 @@ from tests.support import s3, toy
 from tests.support.project import Project
 from tests.support.slurm import preempt
 
-pytestmark = pytest.mark.warm
-
 
 def test_a_run_goes_on_elsewhere_from_the_bucket_alone_and_the_old_copy_is_fenced(
     project, url, tmp_path, capsys

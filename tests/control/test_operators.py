@@ -53,7 +53,6 @@ def assert_only_the_unfinished_member_runs_again(project):
 
 
 @pytest.mark.long
-@pytest.mark.warm
 def test_here_the_members_of_a_sweep_take_turns(project, own_home):
     profile(own_home / "site.yaml")
     sweep(project, "").submit(status=1)

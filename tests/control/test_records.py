@@ -12,8 +12,6 @@ import pytest
 from tests.support import toy
 from tests.support.project import ROOT, Project
 
-pytestmark = pytest.mark.warm
-
 FIRST_RELEASE = "b1149aa"
 
 

@@ -10,8 +10,6 @@ from resumer.rundir.layout import RunDir
 from tests.support import ranks
 from tests.support.project import contents, copy_examples
 
-pytestmark = pytest.mark.warm
-
 
 def verify(project, status, *args):
     verdict = json.loads(project.resumer("verify", "job.yaml", "--json", *args, status=status).stdout)

@@ -9,6 +9,10 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "mock: looks into the fixture, or needs it to plant a fault")
 
 
+def pytest_itemcollected(item):
+    item.add_marker(pytest.mark.cold)
+
+
 def pytest_runtest_setup(item):
     if not GPUS:
         pytest.fail("there is no GPU. `scripts/gpu-check --mock` runs these tests without one.")

@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.cold
+
 SAYS_ITS_PYTHON = "import sys; open('python', 'w').write(sys.prefix)"
 
 

@@ -2,12 +2,8 @@
 
 import re
 
-import pytest
-
 from resumer.rundir import files
 from tests.support import ranks
-
-pytestmark = pytest.mark.warm
 
 SIZE = 68 * 1024**2
 SCRIPT = f"""

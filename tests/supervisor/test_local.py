@@ -17,6 +17,7 @@ from tests.support.project import Project
 from tests.support.unchanged import assert_unchanged_ran, write_unchanged
 
 
+@pytest.mark.cold
 def test_signals_to_any_part_of_the_job_cost_no_retry_and_change_nothing(project):
     project.job({"hold": [1, 3, 5, 7], "workers": 1, "late": [3], "late_seconds": 5}, nodes=3, retries=0)
     submit = project.start()
@@ -41,7 +42,6 @@ def test_signals_to_any_part_of_the_job_cost_no_retry_and_change_nothing(project
     assert logs.count("saved step") == 1 and "attempt 1" not in logs
 
 
-@pytest.mark.warm
 def test_a_signal_during_start_up_costs_no_retry(project):
     gate = project.folder / "gate"
     project.job({"hold_at_start": str(gate)}, retries=0)
@@ -84,7 +84,6 @@ def test_ctrl_c_pauses_and_the_code_as_submitted_goes_on(project):
     assert [(each["step"], each["ok"]) for each in listed] == [(5, True), (12, True)]
 
 
-@pytest.mark.warm
 def test_a_script_that_always_raises_stops_after_retries_with_its_traceback(project):
     project.job({"always_raise": 3, "ranks": [1]}, retries=1, env={"MY_TOKEN": "s3cr3t-v4lu3"})
     error = project.submit(status=1).stderr
@@ -121,6 +120,7 @@ def test_a_rank_that_dies_or_hangs_is_named_and_the_restart_is_identical(project
     project.assert_nothing_left()
 
 
+@pytest.mark.cold
 def test_a_killed_agent_or_supervisor_leaves_no_process_and_the_run_goes_on(project):
     project.job({"hold": [3, 7], "workers": 1}, nodes=3, checkpoint={"every": "2 steps"})
     submit = project.start()
@@ -139,7 +139,6 @@ def test_a_killed_agent_or_supervisor_leaves_no_process_and_the_run_goes_on(proj
     project.assert_nothing_left()
 
 
-@pytest.mark.warm
 def test_a_save_of_45_s_commits_though_every_process_got_term(project):
     project.job(
         {"hold": [4], "writing": {"kind": "slow", "seconds": 45, "steps": [4]}}, retries=0, hang_timeout="30s"
@@ -257,7 +256,6 @@ def test_a_second_ctrl_c_does_not_wait_for_the_script(project):
 
 
 @pytest.mark.long
-@pytest.mark.warm
 def test_a_module_can_be_fixed_extended_and_started_afresh(project):
     (project.folder / "package").mkdir()
     (module := project.folder / "package/train.py").write_text(
@@ -310,7 +308,6 @@ for step in run.steps(3):
 """
 
 
-@pytest.mark.warm
 def test_ranks_whose_collective_times_out_are_not_blamed(project):
     (project.folder / "waits.py").write_text(WAITS_IN_ITS_OWN_LINE)
     project.job(script="waits.py", nodes=3, retries=0).submit(status=1)

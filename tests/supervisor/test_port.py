@@ -4,13 +4,9 @@ import shutil
 import subprocess
 import sys
 
-import pytest
-
 from tests.support import ranks
 from tests.support.ranks import SCRIPTS
 from tests.support.slurm import ONE_NODE, finish, preempt
-
-pytestmark = pytest.mark.warm
 
 
 def unedited(project, **keys):

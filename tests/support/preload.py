@@ -12,9 +12,12 @@ os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # Or each rank would try every ins
 if os.environ.get("MOCK_CUDA"):
     importlib.import_module("mock_cuda").install()
 
-MODULES = ["torch._dynamo", "resumer.training.start", "resumer.lightning", "transformers.trainer"]
-MODULES += ["transformers.models.gpt2.modeling_gpt2", "transformers.models.llama.modeling_llama"]
-MODULES += ["torchdata.stateful_dataloader", "torch.distributed.optim"]
+MODULES = [
+    "torch._dynamo",
+    "resumer.training.start",
+    "torchdata.stateful_dataloader",
+    "torch.distributed.optim",
+]
 for name in MODULES:
     with contextlib.suppress(ImportError):  # The core's tests need no framework.
         importlib.import_module(name)

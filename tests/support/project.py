@@ -125,6 +125,7 @@ class Project:
             with contextlib.suppress(psutil.Error):
                 line = " ".join(process.cmdline())
                 ours = f"{self.folder}/runs/" in line + process.environ().get("RESUMER_ATTEMPT", "")
+                ours |= "warm_torch" in line and process.cwd() == str(self.folder)
                 if ours and word in line and process.status() != psutil.STATUS_ZOMBIE:
                     found.append(process)
         return found

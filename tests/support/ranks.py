@@ -10,6 +10,7 @@ import multiprocessing
 import multiprocessing.connection
 import multiprocessing.forkserver
 import os
+import re
 import runpy
 import signal
 import socket
@@ -27,11 +28,17 @@ _context = multiprocessing.get_context("forkserver")
 
 
 @functools.cache
-def _server(package):
-    """A package that changes torch as it is imported gets a fork server of its own."""
+def _server(*modules):
     server = multiprocessing.forkserver.ForkServer()
-    server.set_forkserver_preload([f"tests.support.{package}"] * bool(package) + ["tests.support.preload"])
+    server.set_forkserver_preload([f"tests.support.{name}" for name in modules])
     return server
+
+
+def _server_for(text):
+    """A package that changes torch as it is imported gets a fork server of its own. A small one forks faster."""
+    own = [f"with_{each}" for each in ("deepspeed", "trl") if f"import {each}" in text][:1]
+    is_large = own or re.search("lightning|transformers|accelerate", text)
+    return _server(*own, "with_frameworks" if is_large else "preload")
 
 
 @dataclass
@@ -111,10 +118,7 @@ def launch(script, count=3, *, case=None, args=(), env=None, timeout=240):
             )
             for rank, log in enumerate(logs)
         ]
-        text = (SCRIPTS / script).read_text()
-        server = _server(
-            next((f"with_{each}" for each in ("deepspeed", "trl") if f"import {each}" in text), None)
-        )
+        server = _server_for((SCRIPTS / script).read_text())
         multiprocessing.forkserver.connect_to_new_process = server.connect_to_new_process
         for process in processes:
             process.start()

@@ -9,8 +9,6 @@ import resumer
 from resumer.cli.main import main
 from tests.support import idioms, ranks
 
-pytestmark = pytest.mark.warm
-
 LOOP = """
 for epoch in run.epochs(3):
     for x, y in run.batches(loader):

@@ -14,8 +14,6 @@ import resumer
 from resumer.cli.main import main
 from tests.support import idioms, ranks, toy
 
-pytestmark = pytest.mark.warm
-
 SET_UP = "run, model, optimizer, loader = start()\nrun.track(model=model, optimizer=optimizer)\n"
 
 
