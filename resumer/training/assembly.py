@@ -90,7 +90,7 @@ def assemble(started: Started, patches: contextlib.ExitStack) -> Run:
     hyperparameters = Hyperparameters(state.changes, reporter)
     state.of_the_run += [LoggedValues(reporter.metrics, watch.spikes), hyperparameters]
     compiled = CompiledCode(started.run, saver.group.rank, reporter)
-    compiled.load()
+    compiled.load(patches)
 
     patches.callback(optimizer_steps.install(saver.wait_for_copy, before=True))
     observers.add(
