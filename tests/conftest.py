@@ -30,6 +30,8 @@ def pytest_collection_modifyitems(items):
         if "current_lab" in item.fixturenames:
             item.add_marker(pytest.mark.slurm)
             item.add_marker(pytest.mark.xdist_group("current lab"))
+        if item.path.parent.name == "integrations" and not item.get_closest_marker("slurm"):
+            item.add_marker(pytest.mark.xdist_group("frameworks"))  # Only one worker has to import them.
 
 
 @pytest.fixture(autouse=True)

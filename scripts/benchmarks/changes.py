@@ -27,6 +27,7 @@ from resumer.training.restore.saved import SavedState
 
 folder, repeats = Path(sys.argv[1]), int(sys.argv[3])
 run = resumer.start(0, run_dir=folder / "run", every="never", keep=1)
+run.ignore("began", "work", "arguments", "figures")  # Or a restore would put back those of the save.
 Transition = collections.namedtuple("Transition", "state action reward following done")
 
 
@@ -68,11 +69,17 @@ def finding():
     return {name: statistics.median(each) for name, each in times.items()}
 
 
+@garbage.paused()
 def pickled(buffer):
     with (folder / "buffer.pickle").open("wb") as file:
         pickle.dump(buffer, file, protocol=5)
         file.flush()
         os.fsync(file.fileno())
+
+
+@garbage.paused()
+def unpickled():
+    return pickle.loads((folder / "buffer.pickle").read_bytes())
 
 
 def restored():
@@ -90,7 +97,7 @@ def buffer_of(count):
         buffer.extend(Transition(states[n], n % 2, n / 7, states[n + 1], n % 50 == 0) for n in range(count))
         del states
     figures = {"save": seconds(run.save), "pickle.dump": seconds(pickled, buffer)}
-    figures["pickle.load"] = seconds(lambda: pickle.loads((folder / "buffer.pickle").read_bytes()))
+    figures["pickle.load"] = seconds(unpickled)
     buffer.clear()
     figures["restore"] = seconds(restored)
     assert len(buffer) == count

@@ -9,6 +9,7 @@ import threading
 
 import pytest
 import torch
+from torch._inductor import codecache
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import dataloader
 
@@ -18,6 +19,7 @@ from resumer.patches import (
     collectives,
     ddp,
     determinism,
+    inductor,
     loader_workers,
     optimizer_steps,
     plain_errors,
@@ -34,6 +36,7 @@ PATCHES = {
         determinism.Kernels(print, warn_only=False).install,
         torch.are_deterministic_algorithms_enabled,
     ),
+    "inductor": (inductor.skip_preparations, lambda: codecache._precompile_header),
     "loader_workers": (loader_workers.install, lambda: multiprocessing.process.BaseProcess.start),
     "optimizer_steps": (
         lambda: optimizer_steps.install(print),
