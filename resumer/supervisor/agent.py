@@ -7,6 +7,7 @@ an empty one to kill the agent. It answers `started`, and later with the agent's
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import dataclasses
 import gc
@@ -100,6 +101,7 @@ def _become_rank(pipe: int) -> int:
     import torch
 
     os.setsid()
+    atexit.register(gc.unfreeze)  # Or Triton would fill the log with the objects that it finds leaked.
     # A new process would have drawn seeds of its own. `random` does so after a fork by itself.
     torch.default_generator.seed()
     if numpy_random := sys.modules.get("numpy.random"):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import torch
 
@@ -35,9 +36,10 @@ def resume(project, stored, step, scratch):
     return status
 
 
-def noted_changes(status, processor):
+def noted_changes(status, processor, knows_python=False):
     """What differs from where the run was stored has to be said, and nothing else."""
     expected = {
+        "Python changed from 3.11": knows_python and sys.version_info[:2] != (3, 11),
         "from 2.13.0+cpu": torch.__version__ != "2.13.0+cpu",
         f"from cpu ({processor})": torch.backends.cpu.get_cpu_capability() != processor,
     }
@@ -70,5 +72,5 @@ def test_a_paused_run_of_format_3_goes_on_exactly(project, tmp_path):
     """Nothing but `seen` is tracked: it has objects from the set-up, and ones that the loop has made."""
     status = resume(project, ROOT / "tests/format-3", 8, tmp_path)
     assert (status["attempts"][1]["proof"], status["unrestored"]) == ("matched", [])
-    assert noted_changes(status, "AVX512") or status["exact"] is not None
+    assert noted_changes(status, "AVX512", knows_python=True) or status["exact"] is not None
     assert all("a fixed" in reason for reason in status["inexact_because"])

@@ -63,6 +63,7 @@ def test_ranks_read_the_snapshot_get_expanded_variables_and_listen_on_loopback(p
     recorded = [path for path in project.run.path.rglob("*") if path.is_file() and not path.is_symlink()]
     assert [path.name for path in recorded if b"s3cr3t" in path.read_bytes()] == ["seen"]
     assert project.status()["changes"] == []
+    assert "leaked" not in project.resumer("logs", "job.yaml").stdout  # Triton says so of frozen objects.
     said = project.submit("--set", "env.PRICE=$NOWHERE", status=1)
     assert "config.yaml, gone.json, more.py changed since" in said.stdout
     assert "env.PRICE uses $NOWHERE, which is not set" in said.stderr

@@ -9,6 +9,8 @@ import weakref
 
 @atexit.register
 def spare_torchs_modules():
+    if "triton" in sys.modules:  # It would list what is left as leaked.
+        return
     gc.freeze()
     if "torch" in sys.modules and "ctypes" in sys.modules:
         ctypes, names = sys.modules["ctypes"], ("torch.", "sympy", "transformers", "lightning")

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import copyreg
 import io
 import itertools
 import marshal
 import pickle
+import re
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -119,6 +121,8 @@ class Closed(Exception):
 
 
 def reduced(value: Any) -> Any:
+    if type(value) is itertools.count and (shown := re.fullmatch(r"count\(([-+.\de, ]+)\)", repr(value))):
+        return itertools.count, ast.literal_eval(f"{shown[1]},")  # Python 3.14 pickles nothing of itertools.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         reduce = copyreg.dispatch_table.get(type(value))
