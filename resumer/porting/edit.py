@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from resumer.errors import InputError
 from resumer.job.spec import Job
 from resumer.porting import loops, program
-from resumer.porting.program import File, last_name, values_of
+from resumer.porting.program import File, last_name
 
 _FRAMEWORKS = ("lightning", "pytorch_lightning", "transformers", "trl", "sentence_transformers")
 
@@ -58,25 +58,20 @@ def diff(edited: dict[File, str]) -> str:
 
 
 def _attributes(file: File, *names: str) -> Iterator[ast.Attribute]:
-    return (node for node in ast.walk(file.tree) if isinstance(node, ast.Attribute) and node.attr in names)
+    return (node for node in file.find(ast.Attribute) if node.attr in names)
 
 
 def _trainers(files: list[File]) -> Iterator[tuple[File, ast.expr]]:
     """The objects whose `fit` or `train` is called, if the program makes a framework's trainer."""
-    nodes = [node for file in files for node in ast.walk(file.tree)]
-    own = {
-        node.name
-        for node in nodes
-        if isinstance(node, ast.ClassDef) and not any(map(_is_trainer, node.bases))
-    }
-    makes_one = any(
-        isinstance(node, ast.Call) and _is_trainer(node) and last_name(node) not in own for node in nodes
-    )
+    classes = (node for file in files for node in file.find(ast.ClassDef))
+    own = {each.name for each in classes if not any(map(_is_trainer, each.bases))}
+    calls = (node for file in files for node in file.find(ast.Call))
+    makes_one = any(_is_trainer(each) and last_name(each) not in own for each in calls)
     for file in files if makes_one and program.uses(files, *_FRAMEWORKS) else ():
         for method in _attributes(file, "fit", "train"):
             owner = method.value
             is_called = isinstance(file.parents[method], ast.Call)
-            if is_called and any(map(_is_trainer, [owner, *values_of(last_name(owner), file.tree)])):
+            if is_called and any(map(_is_trainer, [owner, *file.values_of(last_name(owner))])):
                 yield file, owner
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from resumer.errors import InputError
-from resumer.porting.program import File, Function, last_name, values_of
+from resumer.porting.program import File, Function, last_name
 
 WRAPPERS = ("enumerate", "tqdm")
 """They stay around resumer's iterator."""
@@ -42,7 +42,7 @@ class Loop:
             return True
         found = [self.iterable]
         if not isinstance(self.iterable, ast.Call):
-            found = values_of(last_name(self.iterable), self.file.scope_of(self.node))
+            found = self.file.values_of(last_name(self.iterable), self.file.scope_of(self.node))
         calls = map(_unwrapped, found)
         return bool(found) and all(
             isinstance(each, ast.Call) and last_name(each) in _COUNTERS for each in calls
@@ -113,7 +113,7 @@ def _pick(chain: Chain) -> Chain:
 
 
 def _named(files: list[File], chains: list[Chain], named: Sequence[str]) -> list[Chain]:
-    nodes = ((file, node) for file in files for node in ast.walk(file.tree))
+    nodes = ((file, node) for file in files for node in file.parents)
     known = {
         str(Loop(file, node)): Loop(file, node)
         for file, node in nodes
@@ -144,7 +144,7 @@ def _roles(picks: Sequence[Chain]) -> dict[Loop, str]:
 
 def _steps(file: File) -> Iterator[ast.Call]:
     """The calls that step an optimizer, also through a gradient scaler."""
-    for call in (each for each in ast.walk(file.tree) if isinstance(each, ast.Call)):
+    for call in file.find(ast.Call):
         gets_one = any(_is_optimizer(file, each) for each in call.args)
         if isinstance(call.func, ast.Attribute) and call.func.attr in ("step", "optimizer_step"):
             if gets_one or _is_optimizer(file, call.func.value):
@@ -157,7 +157,7 @@ def _is_optimizer(file: File, node: ast.expr) -> bool:
     name = last_name(node)
     if not name or isinstance(node, ast.Call) or "sched" in name.lower():
         return False
-    makers = (ast.unparse(each.func) for each in values_of(name, file.tree) if isinstance(each, ast.Call))
+    makers = (ast.unparse(each.func) for each in file.values_of(name) if isinstance(each, ast.Call))
     return bool(_OPTIMIZER.search(name)) or any(
         _OPTIMIZER_CLASS.search(each) and "LR" not in each for each in makers
     )
@@ -196,29 +196,23 @@ def _uses(files: list[File], home: File, function: Function) -> Iterator[tuple[F
     if function.decorator_list and home is files[0] and owner is home.tree:  # A command line may call it.
         yield home, function
     for file in [home] if isinstance(owner, Function) else files:
-        imported = (
-            each for node in ast.walk(file.tree) if isinstance(node, ast.ImportFrom) for each in node.names
-        )
+        imported = (each for node in file.find(ast.ImportFrom) for each in node.names)
         own_names = {each.asname or function.name for each in imported if each.name in (*names, "*")}
         own_names |= names if file is home else set()
-        for node in ast.walk(file.tree):
-            if isinstance(node, ast.Name) and node.id in own_names and isinstance(node.ctx, ast.Load):
-                if not is_method or node.id != function.name:
-                    yield file, node
-            elif isinstance(node, ast.Attribute) and node.attr in names and _may_own(file, node, home, owner):
-                yield file, node
+        for variable in file.find(ast.Name):
+            is_read = variable.id in own_names and isinstance(variable.ctx, ast.Load)
+            if is_read and (not is_method or variable.id != function.name):
+                yield file, variable
+        for attribute in file.find(ast.Attribute):
+            if attribute.attr in names and _may_own(file, attribute, home, owner):
+                yield file, attribute
 
 
 def _may_own(file: File, node: ast.Attribute, home: File, owner: ast.AST) -> bool:
     """Whether the object before the dot may be the function's module, or of its class."""
     name = last_name(node.value)
     if not isinstance(owner, ast.ClassDef):
-        aliases = (
-            each
-            for n in ast.walk(file.tree)
-            if isinstance(n, (ast.Import, ast.ImportFrom))
-            for each in n.names
-        )
+        aliases = file.find(ast.alias)
         modules = {each.name.rpartition(".")[2] for each in aliases if each.asname == name} | {name}
         return not modules.isdisjoint((home.path.stem, home.path.parent.name))
     if (
@@ -227,4 +221,4 @@ def _may_own(file: File, node: ast.Attribute, home: File, owner: ast.AST) -> boo
         or re.search("trainer|agent|learner", name, re.I)
     ):
         return True
-    return (name == "self" and file is home) or owner.name in map(last_name, values_of(name, file.tree))
+    return (name == "self" and file is home) or owner.name in map(last_name, file.values_of(name))

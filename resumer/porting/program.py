@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import ast
+import collections
 import io
 import tokenize
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any, TypeVar
 
 from resumer.errors import InputError
 from resumer.job.spec import Job
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
+Node = TypeVar("Node", bound=ast.AST)
 
 
 @dataclass(eq=False)
@@ -24,7 +28,8 @@ class File:
     encoding: str
     lines: list[str]
     tree: ast.Module
-    parents: dict[ast.AST, ast.AST] = field(default_factory=dict)
+    parents: dict[ast.AST, ast.AST]
+    """Of every node but the root."""
 
     def around(self, node: ast.AST) -> Iterator[ast.AST]:
         """The nodes that hold this one, innermost first."""
@@ -35,14 +40,39 @@ class File:
     def scope_of(self, node: ast.AST) -> ast.AST:
         return next((each for each in self.around(node) if isinstance(each, Function)), self.tree)
 
+    def find(self, kind: type[Node]) -> list[Node]:
+        """All nodes of this kind."""
+        return self._by_kind.get(kind, [])
+
+    @cached_property
+    def _by_kind(self) -> dict[type, list[Any]]:
+        found = collections.defaultdict(list)
+        for node in self.parents:
+            found[type(node)].append(node)
+        return found
+
+    def values_of(self, name: str, scope: ast.AST | None = None) -> list[ast.expr]:
+        """What is assigned to a variable or attribute of this name, by default anywhere in the file."""
+        values = self._assignments.get(name, [])
+        return [each for each in values if scope is None or scope in self.around(each)]
+
+    @cached_property
+    def _assignments(self) -> dict[str, list[ast.expr]]:
+        found = collections.defaultdict(list)
+        for node in self.parents:
+            if isinstance(node, (ast.Assign, ast.AnnAssign)) and node.value:
+                for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+                    found[last_name(target)].append(node.value)
+            elif isinstance(node, ast.withitem) and node.optional_vars:
+                found[last_name(node.optional_vars)].append(node.context_expr)
+        return found
+
     def imports(self) -> Iterator[tuple[int, str]]:
         """Each module that may be meant, with the number of its leading dots."""
-        for node in ast.walk(self.tree):
-            if isinstance(node, ast.Import):
-                yield from ((0, each.name) for each in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                module = node.module or ""
-                yield from ((node.level, f"{module}.{each.name}".strip(".")) for each in node.names)
+        yield from ((0, each.name) for node in self.find(ast.Import) for each in node.names)
+        for node in self.find(ast.ImportFrom):
+            module = node.module or ""
+            yield from ((node.level, f"{module}.{each.name}".strip(".")) for each in node.names)
 
 
 def entry_of(job: Job) -> Path | None:
@@ -110,15 +140,3 @@ def last_name(node: ast.AST) -> str:
     if isinstance(node, ast.Attribute):
         return node.attr
     return node.id if isinstance(node, ast.Name) else ""
-
-
-def values_of(name: str, scope: ast.AST) -> list[ast.expr]:
-    """What is assigned to a variable or attribute of this name."""
-    found: list[ast.expr] = []
-    for node in ast.walk(scope):
-        if isinstance(node, (ast.Assign, ast.AnnAssign)) and node.value:
-            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-            found += [node.value] * (name in map(last_name, targets))
-        elif isinstance(node, ast.withitem) and node.optional_vars and last_name(node.optional_vars) == name:
-            found.append(node.context_expr)
-    return found

@@ -1,6 +1,7 @@
 """Which loops `port: true` edits, and when it refuses."""
 
 import ast
+import cProfile
 import subprocess
 import textwrap
 
@@ -120,6 +121,16 @@ def test_it_never_guesses(tmp_path, text, words):
     with pytest.raises(InputError) as raised:
         port(tmp_path, text)
     assert [word for word in words if word not in str(raised.value)] == []
+
+
+def test_the_work_grows_linearly_with_the_source(tmp_path):
+    def calls_for(lines):
+        text = "y = layer(x)\n" * lines + f"for batch in loader:\n    {STEP}"
+        with cProfile.Profile() as profile:
+            assert port(tmp_path, text) == ["for batch in R.batches(loader):"]
+        return sum(each.callcount for each in profile.getstats())
+
+    assert calls_for(300) < 11 * calls_for(30)
 
 
 def test_the_user_can_choose(tmp_path):
