@@ -45,6 +45,7 @@ LEAVES = [
     ("Box(torch.ones(1))", "(setattr({0}, '_inner', {0}._inner * 0.9) or {0}._inner.item())"),
     ("collections.Counter()", "({0}.update([len({0})]) or 1 / len({0}))"),
     ("itertools.count(1)", "1 / next({})"),
+    ("(n for n in (0.5,))", "(1 + sum({}))"),
     ("torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.9)", "({}.step() or 1)"),
 ]
 UNSEEN = ("(1 / n for n in itertools.count(1))", "next({})")

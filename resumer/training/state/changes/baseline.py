@@ -85,7 +85,7 @@ class Baseline:
                 continue
             if node not in self.replaced and digest_of(node, value) != node.digest:
                 found.append(node)
-                if node.kind in (Kind.NATIVE, Kind.TUPLE):
+                if node.kind in (Kind.NATIVE, Kind.TUPLE, Kind.UNSEEN):
                     self.replaced.add(node)
                 else:
                     self.sticky.add((node, slot))

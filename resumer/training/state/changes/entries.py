@@ -130,6 +130,7 @@ class Put:
             put_elements(node.get(), reader.decode(entry["array"]))
             return
         values = reader.values(entry["values"])
+        before = reader.parts_to_keep(node.get())
         if slot in (ITEMS, KEYS):
             values = reader.with_live_items(node.get(), values)
         elif values and reader.may_keep:
@@ -138,6 +139,7 @@ class Put:
             if values[0] is KEEP:
                 return
         baseline.apply(change := Change(node, slot, values))
+        reader.fill_gaps(node.get(), before)
         if slot.startswith("."):
             self._attributes.append(change)
 

@@ -193,4 +193,6 @@ def digest_of(node: Node, value: Any) -> int | None:
         return digests.of_items(value)
     if node.kind is Kind.ARRAY:
         return None if digests.is_constant(value) else digests.of_array(value)
+    if node.cls is types.GeneratorType:
+        return int(kinds.is_finished_generator(value))
     return digests.of_native(value) if node.kind is Kind.NATIVE else None

@@ -190,6 +190,11 @@ def is_file(cls: type) -> bool:
     return issubclass(cls, io.IOBase) and of_class(cls).kind is Kind.LINK
 
 
+def is_finished_generator(value: Any) -> bool:
+    """In no other state can a generator be stored."""
+    return type(value) is types.GeneratorType and value.gi_frame is None
+
+
 def _is_native(cls: type) -> bool:
     own_new = type(vars(cls).get("__new__")) is types.BuiltinFunctionType
     methods = (each for each in vars(cls).values() if type(each) in _C_METHODS)

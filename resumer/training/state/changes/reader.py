@@ -15,7 +15,7 @@ import torch
 from resumer.checkpoint.format import sharded
 from resumer.checkpoint.format.columns import Table
 from resumer.training.state.changes import contents, digests, kinds, recipes, views
-from resumer.training.state.changes.index import Index, name_of
+from resumer.training.state.changes.index import BULK_ITEMS, Index, name_of, steps_to_items
 
 KEEP: Any = object()
 """In place of an object that was not stored, or cannot be built. Whatever is in its place stays."""
@@ -41,6 +41,8 @@ class Reader(Table):
         """Whether any value so far was KEEP."""
         self.problems: dict[str, str] = {}
         """By the name of each object that could not be restored: why."""
+        self._gaps: dict[int, list[Callable[[Any], None]]] = collections.defaultdict(list)
+        """By the id of an object that was to hold a KEEP: what fills it again, with the parts of another."""
 
     def make(self, block: dict[str, Any]) -> list[Any]:
         try:
@@ -73,6 +75,8 @@ class Reader(Table):
             return super().make(block)
         elif "path" in block and live is KEEP:
             raise recipes.Unstorable("the script no longer has it")
+        elif "needed" in block and live is KEEP:
+            raise recipes.Unstorable(f"it holds {block['needed'].rstrip('.')}")
         return [live]
 
     def _empty(self, block: dict[str, Any], live: Any) -> list[Any]:
@@ -129,14 +133,38 @@ class Reader(Table):
                 self.problems.setdefault(
                     self.label, f"its {lost[0]} could not be stored. Make that before the loop"
                 )
-            found = {name: or_live(each, live.get(name)) for name, each in found.items()}
+            saved = found
+            self._gaps[id(owner)].append(lambda old: contents.fill(owner, _with_live_attributes(old, saved)))
+            found = _with_live_attributes(owner, found)
         if "array" in block and not owner.is_leaf:
             found.pop("requires_grad", None)
         contents.fill(owner, found)
 
     def set_items(self, owner: Any, items: list[Any]) -> None:
-        if owner is not KEEP:
-            contents.set_items(owner, self.with_live_items(owner, items))
+        if owner is KEEP:
+            return
+        merged = self.with_live_items(owner, items)
+        if merged is not items:
+            self._gaps[id(owner)].append(lambda old: contents.set_items(owner, _with_live_items(old, items)))
+        contents.set_items(owner, merged)
+
+    def parts_to_keep(self, owner: Any) -> dict[str, Any]:
+        """For `fill_gaps`, ahead of a change to `owner`."""
+        return _parts(owner) if self._gaps else {}
+
+    def fill_gaps(self, owner: Any, before: dict[str, Any]) -> None:
+        """For each KEEP in a new part of `owner`, at any depth, take what the old part has in that place."""
+        todo = [(owner, before)]
+        seen = {}
+        while todo and self._gaps:
+            owner, before = todo.pop()
+            for step, new in _parts(owner).items():
+                old = before.get(step, new)
+                if new is not old and type(new) is type(old) and id(new) not in seen:
+                    seen[id(new)] = new
+                    for fill in self._gaps.pop(id(new), ()):
+                        fill(old)
+                    todo.append((new, _parts(old)))
 
     def with_live_items(self, owner: Any, items: list[Any]) -> list[Any]:
         return _with_live_items(owner, items) if self.may_keep else items
@@ -144,6 +172,11 @@ class Reader(Table):
 
 def _form(array: Any) -> tuple[Any, ...]:
     return type(array), *(getattr(array, name, None) for name in ("shape", "dtype", "requires_grad"))
+
+
+def _parts(value: Any) -> dict[str, Any]:
+    items = contents.items(value) if contents.length(value) <= BULK_ITEMS else []
+    return contents.attributes(value) | dict(zip(steps_to_items(value, items), items, strict=True))
 
 
 def or_live(saved: Any, live: Any) -> Any:
@@ -195,6 +228,11 @@ def holds_keep(state: Any) -> bool:
 
 def _holds_keep(values: Any) -> bool:
     return any(each is KEEP or (isinstance(each, tuple) and _holds_keep(each)) for each in values)
+
+
+def _with_live_attributes(owner: Any, found: dict[str, Any]) -> dict[str, Any]:
+    live = contents.attributes(owner)
+    return {name: or_live(each, live.get(name)) for name, each in found.items()}
 
 
 def _with_live_items(owner: Any, items: list[Any]) -> list[Any]:

@@ -86,6 +86,8 @@ def of(value: Any) -> list[Any]:
         raise Unstorable
     if cls is types.FunctionType:
         return [_function, _function_parts(value), vars(value) or None, [], []]
+    if kinds.is_finished_generator(value):
+        return [_finished_generator, (), None, [], []]
     if cls is types.MethodType:
         return [_method, (value.__func__, value.__self__), None, [], []]
     if is_parametrized(value):
@@ -140,6 +142,12 @@ def _may_make(make: Any, module: str) -> bool:
 
 def _remade(class_name: str, name: str | None) -> Any:
     return next(make for cls, make in REMADE.items() if cls.__name__ == class_name)(name)
+
+
+def _finished_generator() -> Iterator[Any]:
+    made = (each for each in [None])
+    made.close()
+    return made
 
 
 def _method(function: Any, owner: Any) -> Any:
@@ -198,4 +206,4 @@ def nested(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from nested(each)
 
 
-LINKING = (_function, _method, _parametrized, _reference, _remade)
+LINKING = (_function, _method, _parametrized, _reference, _remade, _finished_generator)

@@ -36,7 +36,8 @@ def why(value: Any, *, is_lost: bool = False) -> str | None:
             else None
         )
     if cls is types.GeneratorType:
-        is_open = inspect.getgeneratorstate(value) == inspect.GEN_SUSPENDED
+        state = inspect.getgeneratorstate(value)
+        is_open = state == inspect.GEN_SUSPENDED or (is_lost and state == inspect.GEN_CREATED)
         return f"a generator, whose position cannot be saved. {_STREAM}" if is_open else None
     if hasattr(cls, "__next__") and (kind is Kind.UNSEEN or (kind is Kind.NATIVE and _is_closed(value))):
         return f"an iterator, whose position cannot be saved. {_STREAM}"

@@ -16,7 +16,7 @@ import torch
 
 from resumer.checkpoint.format.encode import State
 from resumer.errors import InputError
-from resumer.training.state.changes import contents, digests, kinds, recipes, views
+from resumer.training.state.changes import contents, digests, kinds, recipes, unseen, views
 from resumer.training.state.changes.index import Index
 from resumer.training.state.changes.kinds import Kind
 
@@ -232,7 +232,9 @@ class Writer:
         return bool(self._known.index.node_of(cls) or recipes.name_of(cls) or recipes.is_parametrized(cls))
 
     def _add_lost(self, value: Any, place: dict[str, Any]) -> None:
-        self._add([value], dict(place))
+        """One with a place is missed only if the start of the epoch does not make it again."""
+        why = unseen.why(value, is_lost=True) if "place" in place else None
+        self._add([value], {**place, "needed": why} if why else dict(place))
         self.lost.append((self._label, value, "place" in place))
 
     def _add_objects(self, values: list[Any], where: dict[str, Any]) -> None:
@@ -306,7 +308,9 @@ class Writer:
 def _has_recipe(value: Any, *, has_place: bool) -> bool:
     if kinds.of(value).kind in (Kind.LINK, Kind.NATIVE):
         return not kinds.is_file(type(value))
-    return recipes.is_parametrized(value) or (recipes.can_remake(type(value)) and not has_place)
+    if recipes.is_parametrized(value) or kinds.is_finished_generator(value):
+        return True
+    return recipes.can_remake(type(value)) and not has_place
 
 
 def _has_attributes(tensor: torch.Tensor) -> bool:
