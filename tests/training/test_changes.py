@@ -255,6 +255,27 @@ def test_what_no_checkpoint_can_hold_is_named_at_once(tmp_path, name, capsys):
     assert status["exact"] is None and len(status["unrestored"]) == 1
 
 
+def test_a_shard_that_was_opened_just_before_the_stop_is_named(tmp_path):
+    set_up = "open('a', 'w').write('1' * 20); open('b', 'w').write('5' * 20); shard = open('a', 'rb')"
+    line = STEP.format("(int(shard.read(1)) if run.step > 6 else 1)")
+    line += "\n        if run.step == 4: shard = open('b', 'rb')"
+    idioms.assert_named(tmp_path, whole(set_up, line), "shard holds a file", count=1, stops=[5])
+
+
+POOL = "from concurrent.futures import ThreadPoolExecutor; pool = ThreadPoolExecutor(1); job = pool.submit(int, 1)"
+
+
+def test_a_shard_that_a_pool_loads_ahead_is_named(tmp_path):
+    line = STEP.format("(job.result() if run.step > 6 else 1)")
+    line += "\n        if run.step == 2: job = pool.submit(int, 5)"
+    idioms.assert_named(tmp_path, whole(POOL, line), "job ", "holds a Future", count=1, stops=[5])
+
+
+def test_work_that_a_pool_has_done_with_no_result_raises_no_alarm(tmp_path):
+    line = "job.result(); job = pool.submit(print); job.result(); " + STEP.format(1)
+    idioms.assert_exact(tmp_path, whole(POOL, line), count=1, stops=[5])
+
+
 def test_the_advice_for_a_generator_is_enough(tmp_path):
     set_up, line = UNSEEN["ticks"]
     fixed = set_up.replace("(n for", "run.stream(n for")

@@ -6,6 +6,7 @@ import inspect
 import subprocess
 import sys
 import types
+from concurrent.futures import Future
 from multiprocessing.process import BaseProcess
 from typing import Any
 
@@ -24,17 +25,16 @@ def why(value: Any, *, is_lost: bool = False) -> str | None:
     """
     cls = type(value)
     kind = kinds.of_class(cls).kind
+    if is_lost and isinstance(value, Future) and _may_give_something(value):
+        return "a Future, whose result comes from another thread or process."
     if kind is Kind.PROCESS or isinstance(value, subprocess.CompletedProcess):
         return None
     if cls is types.FunctionType and kinds.is_listed(value, kinds.OF_THE_PROCESS):
         return None
     if kinds.is_file(cls):
-        is_read = links.position(value)
-        return (
-            f"a file whose position is not known. {_STREAM}"
-            if is_read == -1 or (is_lost and is_read)
-            else None
-        )
+        position = links.position(value)
+        is_unknown = position == -1 or (is_lost and position is not None)
+        return f"a file whose position is not known. {_STREAM}" if is_unknown else None
     if cls is types.GeneratorType:
         state = inspect.getgeneratorstate(value)
         is_open = state == inspect.GEN_SUSPENDED or (is_lost and state == inspect.GEN_CREATED)
@@ -50,6 +50,12 @@ def why(value: Any, *, is_lost: bool = False) -> str | None:
     if kind is Kind.NATIVE and _may_hold_state(value):
         is_lost = is_lost or _is_closed(value)
     return f"a {cls.__name__}, which cannot be stored." if is_lost else None
+
+
+def _may_give_something(future: Future[Any]) -> bool:
+    if not future.done():
+        return True
+    return not future.cancelled() and future.exception() is None and future.result() is not None
 
 
 def _may_hold_state(value: Any) -> bool:
