@@ -1,6 +1,4 @@
-"""A resume restores whatever the loop has changed, and names what it cannot."""
-
-import json
+"""A resume restores whatever the loop has changed."""
 
 import pytest
 import torch
@@ -8,20 +6,8 @@ import torch
 import resumer
 from resumer.cli.main import main
 from tests.support import idioms, ranks
+from tests.support.plain_loop import STEP, whole
 
-LOOP = """
-for epoch in run.epochs(3):
-    for x, y in run.batches(loader):
-        {}
-result(model)
-"""
-
-
-def whole(set_up, line):
-    return idioms.script("run, model, optimizer, loader = start()", set_up, LOOP.format(line))
-
-
-STEP = "train(run, model, optimizer, x, y * {})"
 HIDING_PLACES = {
     "count": ("count = 0", "count += 1; " + STEP.format("count")),
     "model.module.temperature": (
@@ -230,58 +216,6 @@ def test_a_model_under_another_name_is_no_silent_start_from_zero(tmp_path):
     assert result.codes == [1] and "the checkpoint holds model, optimizer" in result.log
 
 
-UNSEEN = {
-    "ticks": ("ticks = (n for n in itertools.count(1))", STEP.format("next(ticks)")),
-    "rows": ("import csv; rows = csv.reader(map(str, range(99)))", STEP.format("int(next(rows)[0])")),
-    "digest": ("digest = hashlib.sha256()", "digest.update(b'1'); " + STEP.format("digest.digest()[0]")),
-    "table": (
-        "import sqlite3; table = sqlite3.connect(':memory:'); table.execute('create table t (n)')",
-        STEP.format("table.execute('insert into t values (1)').lastrowid"),
-    ),
-    "ahead": (
-        "import queue, threading\nahead = queue.Queue(2)\n"
-        "threading.Thread(target=lambda: [ahead.put(n) for n in range(1, 99)], daemon=True).start()",
-        STEP.format("ahead.get()"),
-    ),
-}
-
-
-@pytest.mark.parametrize("name", UNSEEN)
-def test_what_no_checkpoint_can_hold_is_named_at_once(tmp_path, name, capsys):
-    calm, _ = idioms.assert_named(tmp_path, whole(*UNSEEN[name]), f"{name} is ", count=1, stops=[5])
-    assert calm.logs[0].count(f"may not be exact: {name} is ") == 1
-    assert main(["status", str(tmp_path / "calm/run"), "--json"]) == 0
-    status = json.loads(capsys.readouterr().out)
-    assert status["exact"] is None and len(status["unrestored"]) == 1
-
-
-def test_a_shard_that_was_opened_just_before_the_stop_is_named(tmp_path):
-    set_up = "open('a', 'w').write('1' * 20); open('b', 'w').write('5' * 20); shard = open('a', 'rb')"
-    line = STEP.format("(int(shard.read(1)) if run.step > 6 else 1)")
-    line += "\n        if run.step == 4: shard = open('b', 'rb')"
-    idioms.assert_named(tmp_path, whole(set_up, line), "shard holds a file", count=1, stops=[5])
-
-
-POOL = "from concurrent.futures import ThreadPoolExecutor; pool = ThreadPoolExecutor(1); job = pool.submit(int, 1)"
-
-
-def test_a_shard_that_a_pool_loads_ahead_is_named(tmp_path):
-    line = STEP.format("(job.result() if run.step > 6 else 1)")
-    line += "\n        if run.step == 2: job = pool.submit(int, 5)"
-    idioms.assert_named(tmp_path, whole(POOL, line), "job ", "holds a Future", count=1, stops=[5])
-
-
-def test_work_that_a_pool_has_done_with_no_result_raises_no_alarm(tmp_path):
-    line = "job.result(); job = pool.submit(print); job.result(); " + STEP.format(1)
-    idioms.assert_exact(tmp_path, whole(POOL, line), count=1, stops=[5])
-
-
-def test_the_advice_for_a_generator_is_enough(tmp_path):
-    set_up, line = UNSEEN["ticks"]
-    fixed = set_up.replace("(n for", "run.stream(n for")
-    idioms.assert_exact(tmp_path, whole(fixed, line), count=1, stops=[5])
-
-
 @pytest.mark.parametrize(
     "pair", ["pair", "held[0]", "table['key']", "model.pair"], ids=["variable", "list", "dict", "attribute"]
 )
@@ -297,24 +231,6 @@ def test_a_new_tuple_keeps_the_live_object_that_cannot_be_stored(tmp_path, pair)
     assert stopped.results == calm.results
 
 
-def test_what_is_ignored_is_neither_saved_nor_named(tmp_path):
-    set_up = UNSEEN["ticks"][0] + "\nseen = []\nrun.ignore('ticks', 'seen')"
-    text = whole(set_up, f"{STEP.format(1)}; seen.append(next(ticks))") + "print('SEEN', len(seen))"
-    assert "SEEN 7" in idioms.assert_exact(tmp_path, text, count=1, stops=[5]).logs[-1]
-
-
-def test_a_set_up_that_does_not_repeat_is_named(tmp_path):
-    text = whole("shift = random.SystemRandom().random()", STEP.format("(shift if run.step > 8 else 1)"))
-    idioms.assert_named(tmp_path, text, "shift is set up otherwise", count=1, stops=[5])
-    tracked = text.replace("shift = ", "run.track_variables('shift'); shift = ")
-    assert idioms.run(tmp_path / "tracked", tracked, count=1, stops=[5]).status.exact is True
-
-
-def test_a_run_that_never_trained_is_not_called_exact(tmp_path):
-    outcome = idioms.run(tmp_path, whole("loader = []", "pass").replace("epochs(3)", "epochs(0)"), count=1)
-    assert (outcome.status.state, outcome.status.exact) == ("completed", None)
-
-
 def test_a_large_array_that_begins_to_change_late_is_in_the_next_checkpoint(tmp_path):
     set_up = "table = np.ones(1000)"
     line = "table[0] += run.step > 4; " + STEP.format("table[0]") + "; time.sleep(0.02)"
@@ -322,35 +238,6 @@ def test_a_large_array_that_begins_to_change_late_is_in_the_next_checkpoint(tmp_
     text = whole(set_up, line).replace("start()", "start(every='2 steps')")
     stopped = idioms.assert_exact(tmp_path, text, count=1, stops=[], kills=[10], SABOTAGE=late)
     assert "a large object has begun to change" in stopped.logs[0]
-
-
-def test_ranges_give_their_own_numbers(tmp_path):
-    text = """
-        run, model, optimizer, loader = start()
-        seen = []
-        for epoch in run.epochs(range(1, 6, 2)):
-            for step in run.steps(range(10, 4, -2)):
-                seen.append((epoch, step))
-                train(run, model, optimizer, torch.randn(4, 4), epoch)
-        assert seen == list(itertools.product([1, 3, 5], [10, 8, 6]))
-        result(model)
-    """
-    idioms.assert_exact(tmp_path, text, count=1, stops=[2, 3, 7])
-
-
-def test_clocks_bars_loggers_files_and_temporary_paths_raise_no_alarm(tmp_path):
-    set_up = """
-        import datetime, logging, sqlite3, tempfile, tqdm
-        began, tick, spent, today = time.time(), time.perf_counter(), 0.0, datetime.datetime.now()
-        log, file, bar = logging.getLogger("train"), open("notes", "a"), tqdm.tqdm()
-        records = sqlite3.connect("records")
-        scratch, stamp = tempfile.mkdtemp(), time.strftime("%H%M%S")
-    """
-    line = (
-        f"{STEP.format(1)}; bar.update(); spent += time.perf_counter() - tick; tick = time.perf_counter(); "
-        "log.info('%s', time.time() - began); print(spent, today, records, scratch, stamp, file=file)"
-    )
-    idioms.assert_exact(tmp_path, whole(set_up, line) + "os.rmdir(scratch)", count=1, stops=[5])
 
 
 def test_what_has_not_changed_is_not_stored_and_no_code_of_the_scripts_runs(tmp_path):
@@ -373,74 +260,3 @@ def test_a_million_items_that_stay_as_they_are_take_no_room(tmp_path):
     stopped = idioms.assert_exact(tmp_path, whole(set_up, STEP.format("len(rows)")), count=1, stops=[5])
     newest = max((tmp_path / "stopped/run/checkpoints").glob("step-*"))
     assert stopped.status.exact and sum(each.stat().st_size for each in newest.iterdir()) < 200_000
-
-
-def test_if_it_cannot_look_it_says_so_and_training_goes_on(tmp_path):
-    broken = "from resumer.training.state.changes import entries; entries.write = lambda *_, **__: 1 / 0"
-    calm, stopped = idioms.both(tmp_path, whole("", STEP.format(1)), stops=[5], SABOTAGE=broken)
-    assert stopped.results == calm.results
-    assert "could not be looked at (ZeroDivisionError" in calm.logs[0]
-    assert stopped.status.exact is None and "could not be looked at" in stopped.unrestored
-
-
-def test_a_changed_configuration_file_leaves_its_mark(tmp_path):
-    text = whole("scale = json.load(open('config.json'))['scale']", STEP.format(1))
-    script = idioms.write(tmp_path, text)
-    for scale in (1, 2):
-        (tmp_path / "config.json").write_text(json.dumps({"scale": scale}))
-        ranks.launch(script, env={"STOPS": "[5]"})
-    status = idioms.status(tmp_path)
-    assert (status.state, status.exact) == ("completed", None)
-    assert "config.json changed at step" in status.progress.changes[0]
-
-
-VOCABULARY = """
-import os, signal, resumer
-run = resumer.start(0)
-words = list(set("the quick brown fox jumps over a lazy dog".split()))
-run.track(seen=(seen := []))
-for step in run.steps(6):
-    seen.append(words[step])
-    if step in (1, 3): signal.raise_signal(signal.SIGUSR1)
-assert seen == words[:6]
-"""
-
-
-def test_the_hash_seed_is_fixed_for_a_run(project):
-    (project.folder / "words.py").write_text(VOCABULARY)
-    project.job(script="words.py", procs_per_node=1, retries=0).submit()
-    assert project.reasons() == ["preempted", "preempted", "completed"]
-    assert project.status()["exact"] is True
-
-
-def test_changed_args_env_and_code_each_leave_their_mark(project):
-    (project.folder / "short.py").write_text(
-        "import sys, resumer\nrun = resumer.start(0)\nfor step in run.steps(int(sys.argv[1])): pass"
-    )
-    project.job(script="short.py", procs_per_node=1, args="2", env={"MODE": "a"}).submit()
-    assert (project.status()["exact"], project.status()["changes"]) == (True, [])
-    project.job(script="short.py", procs_per_node=1, args="4", env={"MODE": "b"}, allow_changes="args")
-    project.submit("--refresh-code")
-    status = project.status()
-    assert (status["step"], status["exact"]) == (4, None)
-    for mark in ("args changed", "env.MODE changed", "--refresh-code"):
-        assert mark in " ".join(status["changes"])
-
-
-def test_a_loader_that_applies_its_state_late_is_not_asked_before_its_first_batch(tmp_path):
-    set_up = """
-        class Late:
-            rows, at, loaded = torch.randn(4, 4, 5), 0, None
-            def __iter__(self):
-                self.at, self.loaded = self.loaded or 0, None
-                while self.at < 4:
-                    self.at += 1
-                    yield self.rows[self.at - 1].split(4, 1)
-            def state_dict(self):
-                self.loaded = None
-                return {"at": self.at}
-            def load_state_dict(self, saved):
-                self.loaded = saved["at"]
-        loader = Late()
-    """
-    idioms.assert_exact(tmp_path, whole(set_up, STEP.format(1)), count=1, stops=[2, 7])

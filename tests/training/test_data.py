@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import idioms
+from tests.support import idioms, plain_loop
 
 SET_UP = """
 from tqdm import tqdm
@@ -223,3 +223,22 @@ def test_training_outside_resumers_loops_is_warned_of(tmp_path):
             step(x, y)
     """
     assert "in a loop that is not resumer's" in idioms.run(tmp_path, whole(text), 1).logs[0]
+
+
+def test_a_loader_that_applies_its_state_late_is_not_asked_before_its_first_batch(tmp_path):
+    set_up = """
+        class Late:
+            rows, at, loaded = torch.randn(4, 4, 5), 0, None
+            def __iter__(self):
+                self.at, self.loaded = self.loaded or 0, None
+                while self.at < 4:
+                    self.at += 1
+                    yield self.rows[self.at - 1].split(4, 1)
+            def state_dict(self):
+                self.loaded = None
+                return {"at": self.at}
+            def load_state_dict(self, saved):
+                self.loaded = saved["at"]
+        loader = Late()
+    """
+    idioms.assert_exact(tmp_path, plain_loop.whole(set_up, plain_loop.STEP.format(1)), count=1, stops=[2, 7])

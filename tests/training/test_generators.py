@@ -53,9 +53,8 @@ NOT_BEGUN = {
 
 @pytest.mark.parametrize("name", NOT_BEGUN)
 def test_one_that_the_loop_has_made_and_not_begun_is_named(tmp_path, name):
-    calm, stopped = idioms.both(tmp_path, NOT_BEGUN[name], count=1, stops=[6])
-    assert stopped.results != calm.results and stopped.status.exact is not True
-    assert stopped.unrestored.startswith("extra ") and "a generator" in stopped.unrestored
+    _, stopped = idioms.assert_named(tmp_path, NOT_BEGUN[name], "a generator", count=1, stops=[6])
+    assert stopped.unrestored.startswith("extra ")
 
 
 @pytest.mark.parametrize(

@@ -295,3 +295,17 @@ def test_a_checkpoint_of_another_run_is_refused(tmp_path):
 def test_starting_a_process_group_after_resumer_is_explained(tmp_path):
     log = attempt(tmp_path, SET_UP + "torch.distributed.init_process_group('gloo')").log
     assert "Call resumer.start after init_process_group" in log and "Traceback" not in log
+
+
+def test_ranges_give_their_own_numbers(tmp_path):
+    text = """
+        run, model, optimizer, loader = start()
+        seen = []
+        for epoch in run.epochs(range(1, 6, 2)):
+            for step in run.steps(range(10, 4, -2)):
+                seen.append((epoch, step))
+                train(run, model, optimizer, torch.randn(4, 4), epoch)
+        assert seen == list(itertools.product([1, 3, 5], [10, 8, 6]))
+        result(model)
+    """
+    idioms.assert_exact(tmp_path, text, count=1, stops=[2, 3, 7])

@@ -1,0 +1,101 @@
+"""What a resume cannot vouch for is named, and what is harmless is not."""
+
+import json
+
+import pytest
+
+from resumer.cli.main import main
+from tests.support import idioms
+from tests.support.plain_loop import STEP, whole
+
+UNSEEN = {
+    "ticks": ("ticks = (n for n in itertools.count(1))", STEP.format("next(ticks)")),
+    "rows": ("import csv; rows = csv.reader(map(str, range(99)))", STEP.format("int(next(rows)[0])")),
+    "digest": ("digest = hashlib.sha256()", "digest.update(b'1'); " + STEP.format("digest.digest()[0]")),
+    "table": (
+        "import sqlite3; table = sqlite3.connect(':memory:'); table.execute('create table t (n)')",
+        STEP.format("table.execute('insert into t values (1)').lastrowid"),
+    ),
+    "ahead": (
+        "import queue, threading\nahead = queue.Queue(2)\n"
+        "threading.Thread(target=lambda: [ahead.put(n) for n in range(1, 99)], daemon=True).start()",
+        STEP.format("ahead.get()"),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", UNSEEN)
+def test_what_no_checkpoint_can_hold_is_named_at_once(tmp_path, name, capsys):
+    calm, _ = idioms.assert_named(tmp_path, whole(*UNSEEN[name]), f"{name} is ", count=1, stops=[5])
+    assert calm.logs[0].count(f"may not be exact: {name} is ") == 1
+    assert main(["status", str(tmp_path / "calm/run"), "--json"]) == 0
+    status = json.loads(capsys.readouterr().out)
+    assert status["exact"] is None and len(status["unrestored"]) == 1
+
+
+def test_a_shard_that_was_opened_just_before_the_stop_is_named(tmp_path):
+    set_up = "open('a', 'w').write('1' * 20); open('b', 'w').write('5' * 20); shard = open('a', 'rb')"
+    line = STEP.format("(int(shard.read(1)) if run.step > 6 else 1)")
+    line += "\n        if run.step == 4: shard = open('b', 'rb')"
+    idioms.assert_named(tmp_path, whole(set_up, line), "shard holds a file", count=1, stops=[5])
+
+
+POOL = "from concurrent.futures import ThreadPoolExecutor; pool = ThreadPoolExecutor(1); job = pool.submit(int, 1)"
+
+
+def test_a_shard_that_a_pool_loads_ahead_is_named(tmp_path):
+    line = STEP.format("(job.result() if run.step > 6 else 1)")
+    line += "\n        if run.step == 2: job = pool.submit(int, 5)"
+    idioms.assert_named(tmp_path, whole(POOL, line), "job ", "holds a Future", count=1, stops=[5])
+
+
+def test_work_that_a_pool_has_done_with_no_result_raises_no_alarm(tmp_path):
+    line = "job.result(); job = pool.submit(print); job.result(); " + STEP.format(1)
+    idioms.assert_exact(tmp_path, whole(POOL, line), count=1, stops=[5])
+
+
+def test_the_advice_for_a_generator_is_enough(tmp_path):
+    set_up, line = UNSEEN["ticks"]
+    fixed = set_up.replace("(n for", "run.stream(n for")
+    idioms.assert_exact(tmp_path, whole(fixed, line), count=1, stops=[5])
+
+
+def test_what_is_ignored_is_neither_saved_nor_named(tmp_path):
+    set_up = UNSEEN["ticks"][0] + "\nseen = []\nrun.ignore('ticks', 'seen')"
+    text = whole(set_up, f"{STEP.format(1)}; seen.append(next(ticks))") + "print('SEEN', len(seen))"
+    assert "SEEN 7" in idioms.assert_exact(tmp_path, text, count=1, stops=[5]).logs[-1]
+
+
+def test_a_set_up_that_does_not_repeat_is_named(tmp_path):
+    text = whole("shift = random.SystemRandom().random()", STEP.format("(shift if run.step > 8 else 1)"))
+    idioms.assert_named(tmp_path, text, "shift is set up otherwise", count=1, stops=[5])
+    tracked = text.replace("shift = ", "run.track_variables('shift'); shift = ")
+    assert idioms.run(tmp_path / "tracked", tracked, count=1, stops=[5]).status.exact is True
+
+
+def test_a_run_that_never_trained_is_not_called_exact(tmp_path):
+    outcome = idioms.run(tmp_path, whole("loader = []", "pass").replace("epochs(3)", "epochs(0)"), count=1)
+    assert (outcome.status.state, outcome.status.exact) == ("completed", None)
+
+
+def test_clocks_bars_loggers_files_and_temporary_paths_raise_no_alarm(tmp_path):
+    set_up = """
+        import datetime, logging, sqlite3, tempfile, tqdm
+        began, tick, spent, today = time.time(), time.perf_counter(), 0.0, datetime.datetime.now()
+        log, file, bar = logging.getLogger("train"), open("notes", "a"), tqdm.tqdm()
+        records = sqlite3.connect("records")
+        scratch, stamp = tempfile.mkdtemp(), time.strftime("%H%M%S")
+    """
+    line = (
+        f"{STEP.format(1)}; bar.update(); spent += time.perf_counter() - tick; tick = time.perf_counter(); "
+        "log.info('%s', time.time() - began); print(spent, today, records, scratch, stamp, file=file)"
+    )
+    idioms.assert_exact(tmp_path, whole(set_up, line) + "os.rmdir(scratch)", count=1, stops=[5])
+
+
+def test_if_it_cannot_look_it_says_so_and_training_goes_on(tmp_path):
+    broken = "from resumer.training.state.changes import entries; entries.write = lambda *_, **__: 1 / 0"
+    calm, stopped = idioms.both(tmp_path, whole("", STEP.format(1)), stops=[5], SABOTAGE=broken)
+    assert stopped.results == calm.results
+    assert "could not be looked at (ZeroDivisionError" in calm.logs[0]
+    assert stopped.status.exact is None and "could not be looked at" in stopped.unrestored
