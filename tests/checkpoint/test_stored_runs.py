@@ -3,10 +3,14 @@
 import json
 import shutil
 import sys
+from types import SimpleNamespace
 
+import pytest
 import torch
 
 import resumer
+from resumer.checkpoint.format import manifest
+from resumer.training.checks import platform
 from tests.support import ranks
 from tests.support.project import ROOT
 
@@ -36,12 +40,12 @@ def resume(project, stored, step, scratch):
     return status
 
 
-def noted_changes(status, processor, knows_python=False):
+def noted_changes(status, processor, knows_python=False, asked_for=None):
     """What differs from where the run was stored has to be said, and nothing else."""
     expected = {
         "Python changed from 3.11": knows_python and sys.version_info[:2] != (3, 11),
         "from 2.13.0+cpu": torch.__version__ != "2.13.0+cpu",
-        f"from cpu ({processor})": torch.backends.cpu.get_cpu_capability() != processor,
+        f"from cpu ({processor})": (asked_for or torch.backends.cpu.get_cpu_capability()) != processor,
     }
     assert len(status["changes"]) == sum(expected.values())
     assert {text: text in str(status["changes"]) for text in expected} == expected
@@ -68,9 +72,44 @@ def test_a_paused_run_of_format_2_goes_on_exactly(project, tmp_path):
     assert all("a fixed matrix product" in reason for reason in status["inexact_because"])
 
 
+def stored_on_this_processor(stored, copy):
+    """Copy a run of whole numbers, with this processor's marks in place of those of the one that made it."""
+    shutil.copytree(stored, copy)
+    alone = SimpleNamespace(device=torch.device("cpu"), maximum=list, gather_any=lambda facts: [facts] * 3)
+    for path in copy.rglob("manifest.json"):
+        body = json.loads(path.read_text())
+        del body["checksum"]
+        body["started_with"]["device"] = f"cpu ({torch.backends.cpu.get_cpu_capability()})"
+        body["platform"] |= platform.measure(alone, with_all_reduce=False)
+        path.write_text(manifest.seal(body))
+    return copy
+
+
 def test_a_paused_run_of_format_3_goes_on_exactly(project, tmp_path):
     """Nothing but `seen` is tracked: it has objects from the set-up, and ones that the loop has made."""
-    status = resume(project, ROOT / "tests/format-3", 8, tmp_path)
+    stored = stored_on_this_processor(ROOT / "tests/format-3", tmp_path / "stored")
+    status = resume(project, stored, 8, tmp_path)
     assert (status["attempts"][1]["proof"], status["unrestored"]) == ("matched", [])
-    assert noted_changes(status, "AVX512", knows_python=True) or status["exact"] is not None
-    assert all("a fixed" in reason for reason in status["inexact_because"])
+    changes = noted_changes(status, torch.backends.cpu.get_cpu_capability(), knows_python=True)
+    assert status["exact"] is (None if changes else True)
+
+
+@pytest.mark.parametrize("kind", ["workers", "own-checkpoint", "lightning", "transformers", "fsdp2"])
+def test_a_paused_run_of_an_unedited_script_goes_on_exactly(project, kind):
+    """The file `uninterrupted` has the results that the same release gave with no pause."""
+    shutil.copytree(ROOT / f"tests/format-3-{kind}", project.folder, dirs_exist_ok=True)
+    paused = project.status()
+    assert paused["state"] == "paused" and 6 < paused["step"] < 12  # The second of three epochs.
+
+    project.submit()
+    status = project.status()
+    resumed = status["attempts"][1]
+    assert (status["state"], status["step"], resumed["start_step"]) == ("completed", 18, paused["step"])
+    assert status["unrestored"] == []
+    changes = noted_changes(status, "DEFAULT", knows_python=True, asked_for="DEFAULT")
+    if torch.__version__ != "2.13.0+cpu":  # Other kernels may round otherwise.
+        assert status["exact"] is not True
+        return
+    results = "".join((project.folder / f"result-{rank}").read_text() for rank in range(3))
+    assert results == (project.folder / "uninterrupted").read_text()
+    assert (resumed["proof"], status["exact"]) == ("matched", None if changes else True)
