@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
+from resumer.integrations.lightning import packages
 from resumer.training import start as runs
 from resumer.training.data.base import Counting
 from resumer.training.extensions import is_a
@@ -40,6 +41,7 @@ def trainer(theirs: Any) -> Any:
     if vars(theirs).setdefault("_has_resumer", mark := object()) is not mark:
         return theirs
     if hasattr(theirs, "fit_loop"):
+        packages.of(theirs)  # It refuses one that the callback could not follow.
         theirs.callbacks.insert(0, importlib.import_module("resumer.lightning").Resumer(reseed=False))
     else:
         importlib.import_module("resumer.transformers").attach(theirs, reseed=False)

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from lightning.pytorch.trainer import call
-
 from resumer.patches import base
 
 
-def install(prepare: Callable[[Any], None]) -> base.Undo:
+def install(package: Any, prepare: Callable[[Any], None]) -> base.Undo:
+    """Patch `lightning.pytorch` or `pytorch_lightning`."""
+    call = package.trainer.call
     base.require(call, "_call_setup_hook")
     setup = call._call_setup_hook
 

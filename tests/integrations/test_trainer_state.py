@@ -55,6 +55,15 @@ LIGHTNING = {
         trainer(callbacks.StochasticWeightAveraging(0.05, 2, 2, device=None)).fit(model := Net(), batches(48))
         result(model)
     """,
+    "weight averaging that replaces a scheduler": """
+        class Scheduled(Net):
+            def configure_optimizers(self):
+                optimizer = super().configure_optimizers()
+                return [optimizer], [torch.optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: 0.9**epoch)]
+
+        trainer(callbacks.StochasticWeightAveraging(0.05, 2, 3)).fit(model := Scheduled(), batches(48))
+        result(model)
+    """,
     "reloaded loaders": """
         stages = [batches(48) for _ in range(2)]
         class Staged(Net):
@@ -69,6 +78,12 @@ LIGHTNING = {
 @pytest.mark.parametrize("text", LIGHTNING.values(), ids=LIGHTNING)
 def test_lightning(tmp_path, text):
     idioms.assert_exact(tmp_path, idioms.script(NET, text), stops=[6, 14])
+
+
+def test_the_callback_serves_pytorch_lightning_beside_lightning(tmp_path):
+    other = NET.replace("import lightning", "import lightning, pytorch_lightning")
+    other = other.replace("from lightning.pytorch", "from pytorch_lightning")
+    idioms.assert_exact(tmp_path, idioms.script(other, LIGHTNING["one CSV row per step"]), stops=[6])
 
 
 def test_a_lightning_modules_own_attribute_comes_back(tmp_path):

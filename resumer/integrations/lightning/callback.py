@@ -10,14 +10,13 @@ import functools
 import itertools
 import math
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from lightning.pytorch import Callback, LightningModule, Trainer
 
 from resumer.errors import InputError
 from resumer.integrations.driver import Driver
-from resumer.integrations.lightning import loggers
+from resumer.integrations.lightning import loggers, packages
 from resumer.integrations.lightning.data import Fetcher
 from resumer.integrations.lightning.state import FitState
 from resumer.ipc.status_page import ENV_ATTEMPT
@@ -28,6 +27,11 @@ from resumer.training.coordination import wire
 from resumer.training.run import Run
 from resumer.training.state import randomness
 
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback, LightningModule, Trainer
+else:
+    Callback = packages.first().Callback
+
 _KEY = "resumer_random_states"
 _FITS = itertools.count()
 
@@ -36,7 +40,7 @@ class Resumer(Callback):
     """A callback that makes a fit save, stop and resume exactly, under `resumer submit` or with a `run_dir`.
 
     With neither, it keeps no run. It then adds every rank's random state to Lightning's own `.ckpt` files, and
-    fixes DDP's order of reduction.
+    fixes DDP's order of reduction. It serves both `lightning` and `pytorch_lightning`.
 
     Args:
         start_options: Passed on to `resumer.start`, unless the script has called that by itself.
@@ -52,7 +56,8 @@ class Resumer(Callback):
         self._driver: Driver | None = None
         self._loaded: list[Any] | None = None
         self._patches: contextlib.ExitStack = contextlib.ExitStack()
-        _watch_for_fits()
+        for package in packages.imported():
+            _join(package)
 
     def prepare_fit(self, trainer: Trainer) -> None:
         """Ahead of every `setup` hook, and of the loggers' making their folders."""
@@ -167,13 +172,17 @@ class Resumer(Callback):
 
 
 @functools.cache
-def _watch_for_fits() -> None:
+def _join(package: Any) -> None:
+    """Make the callback one of this package's, as its Trainer demands, and watch for its fits."""
+    if not issubclass(Resumer, package.Callback):
+        Resumer.__bases__ += (package.Callback,)
+
     def prepare(trainer: Any) -> None:
         for callback in trainer.callbacks if trainer.state.fn == "fit" else ():
             if isinstance(callback, Resumer):
                 callback.prepare_fit(trainer)
 
-    lightning_setup.install(prepare)
+    lightning_setup.install(package, prepare)
 
 
 def _plain(value: Any) -> Any:

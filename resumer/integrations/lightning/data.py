@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lightning.pytorch.loops.fetchers import _DataFetcher, _DataLoaderIterDataFetcher
 from torch.utils._pytree import tree_unflatten
 
 from resumer.errors import InputError
 from resumer.integrations.driver import Driver, Wrapped
+from resumer.integrations.lightning import packages
 from resumer.training.data.base import END, Context, Source
 from resumer.training.data.native import Native
+
+if TYPE_CHECKING:
+    from lightning.pytorch.loops.fetchers import _DataFetcher
+else:
+    _DataFetcher = packages.first().loops.fetchers._DataFetcher
 
 
 class _LooksAhead(Wrapped):
@@ -68,7 +73,7 @@ class Fetcher(_DataFetcher):
     def __init__(self, fit_loop: Any, driver: Driver) -> None:
         super().__init__()
         previous, combined = fit_loop._data_fetcher, fit_loop._combined_loader
-        if isinstance(previous, _DataLoaderIterDataFetcher):
+        if isinstance(previous, packages.of(fit_loop.trainer).loops.fetchers._DataLoaderIterDataFetcher):
             raise InputError(
                 "a training_step that takes dataloader_iter fetches by itself, so resumer cannot follow it."
             )

@@ -9,10 +9,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from lightning.fabric.loggers.csv_logs import _ExperimentWriter
-from lightning.pytorch.loggers import CSVLogger
-
 from resumer.integrations.driver import Driver
+from resumer.integrations.lightning import packages
 from resumer.patches import base
 from resumer.rundir import files
 
@@ -35,12 +33,13 @@ def keep_folders(trainer: Any, driver: Driver, fit: int) -> None:
             files.replace(path, json.dumps(known | versions))
         return versions, bool(versions.keys() & known.keys()) or driver.run.resumed
 
+    csv_logs = packages.of(trainer).loggers.csv_logs
     versions, again = driver.group.on_first(choose)
     for key, logger in loggers.items():
         if logger._version != versions[key]:
             logger._version, logger._experiment = versions[key], None
-        if isinstance(logger, CSVLogger) and driver.run.resumed and trainer.is_global_zero:
-            _open_without_deleting(logger)
+        if isinstance(logger, csv_logs.CSVLogger) and driver.run.resumed and trainer.is_global_zero:
+            _open_without_deleting(logger, csv_logs.ExperimentWriter)
     for callback in trainer.callbacks if again else ():
         if hasattr(
             callback, "config_filename"
@@ -48,8 +47,8 @@ def keep_folders(trainer: Any, driver: Driver, fit: int) -> None:
             callback.overwrite = True
 
 
-def _open_without_deleting(logger: Any) -> None:
-    undo = base.replace(_ExperimentWriter, "_check_log_dir_exists", lambda _: None)
+def _open_without_deleting(logger: Any, writer_class: type) -> None:
+    undo = base.replace(writer_class, "_check_log_dir_exists", lambda _: None)
     try:
         writer = logger.experiment
     finally:
@@ -73,7 +72,7 @@ class CsvRows:
         self._writers = [
             each.experiment
             for each in trainer.loggers
-            if isinstance(each, CSVLogger) and trainer.is_global_zero
+            if isinstance(each, packages.of(trainer).loggers.CSVLogger) and trainer.is_global_zero
         ]
 
     def state_dict(self) -> dict[int, Any]:

@@ -9,21 +9,20 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule
-from lightning.pytorch.loops.loop import _Loop
-from lightning.pytorch.loops.progress import _BaseProgress
 from torchmetrics import Metric
 
+from resumer.integrations.lightning import packages
 from resumer.integrations.lightning.loggers import CsvRows
 
 _METRIC_DICTS = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
 
 
 def _trackers(loop: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    loops = packages.of(loop.trainer).loops
     for name, value in vars(loop).items():
-        if isinstance(value, _BaseProgress):
+        if isinstance(value, loops.progress._BaseProgress):
             yield prefix + name, value
-        elif isinstance(value, _Loop):
+        elif isinstance(value, loops.loop._Loop):
             yield from _trackers(value, f"{prefix}{name}.")
 
 
@@ -42,7 +41,8 @@ def _set_metric_state(metric: Any, state: dict[str, Any]) -> None:
 class FitState:
     """Tracked as `_lightning`."""
 
-    def __init__(self, trainer: Any, ours: Callback, rows: CsvRows) -> None:
+    def __init__(self, trainer: Any, ours: object, rows: CsvRows) -> None:
+        self.package = packages.of(trainer)
         self.rows = rows
         self.trainer, self.module, self.ours = trainer, trainer.lightning_module, ours
         self.epoch_loop = trainer.fit_loop.epoch_loop
@@ -68,9 +68,8 @@ class FitState:
     def _with_hooks(self) -> list[Any]:
         """Callbacks that keep state through the checkpoint hooks, as weight averaging does."""
         callbacks = (each for each in self.trainer.callbacks if each is not self.ours)
-        return [
-            each for each in callbacks if type(each).on_save_checkpoint is not Callback.on_save_checkpoint
-        ]
+        default = self.package.Callback.on_save_checkpoint
+        return [callback for callback in callbacks if type(callback).on_save_checkpoint is not default]
 
     def _reloading(self) -> list[tuple[Any, str]]:
         return [
@@ -105,7 +104,8 @@ class FitState:
 
     def _from_hooks(self) -> dict[str, Any] | None:
         trainer, module = self.trainer, self.module
-        if not self._with_hooks() and type(module).on_save_checkpoint is LightningModule.on_save_checkpoint:
+        default = self.package.LightningModule.on_save_checkpoint
+        if not self._with_hooks() and type(module).on_save_checkpoint is default:
             return None
         checkpoint = {"epoch": trainer.current_epoch, "global_step": trainer.global_step}
         checkpoint["state_dict"] = module.state_dict()  # The same tensors as the model's, so stored once.
@@ -114,8 +114,17 @@ class FitState:
         module.on_save_checkpoint(checkpoint)
         return checkpoint
 
+    def _drop_replaced_scheduler(self, parts: dict[str, Any]) -> None:
+        """Make way for weight averaging's scheduler, which that callback builds again as the epoch starts."""
+        for callback in self.trainer.callbacks:
+            if isinstance(callback, self.package.callbacks.StochasticWeightAveraging):
+                saved = parts.get(f"callback {callback.state_key}", {})
+                if saved.get("scheduler_state") and not callback._initialized:
+                    self.trainer.lr_scheduler_configs.clear()
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
         trainer = self.trainer
+        self._drop_replaced_scheduler(state["parts"])
         for name, each in self._stateful().items():
             if name in state["parts"]:
                 each.load_state_dict(state["parts"][name])
