@@ -10,6 +10,15 @@ NEVER_RESTORED = (
     "the script ended without reaching the loop in which its checkpoint was saved, so nothing was restored "
     "and the run is not complete.\nLet a resumed script reach that loop, or pass --fresh to start a new run."
 )
+USE_THE_EDITED_COPY = (
+    "If the project is also installed, install it with `pip install -e`, "
+    "or put its source folder on PYTHONPATH."
+)
+NEVER_IN_A_LOOP = (
+    "the script ended without reaching a loop or trainer that port has edited, so nothing was saved.\n"
+    f"{USE_THE_EDITED_COPY} Otherwise see what `resumer port JOB` edits, and name the loop that trains, "
+    "as in `port: [train.py:LINE]`."
+)
 
 
 class Kind(Text):

@@ -10,7 +10,7 @@ import os
 import signal
 import time
 
-from resumer.attempts.ending import NEVER_RESTORED, Ending, Kind
+from resumer.attempts.ending import NEVER_IN_A_LOOP, NEVER_RESTORED, Ending, Kind
 from resumer.attempts.log import AttemptLog, Rules
 from resumer.checkpoint.memory import write_out
 from resumer.checkpoint.stores.directory import DirectoryStore
@@ -22,6 +22,7 @@ from resumer.job import gpus
 from resumer.job.load import load_recorded
 from resumer.job.spec import Job
 from resumer.log import log, show_times
+from resumer.porting import edit
 from resumer.rundir import files, presence, tickets
 from resumer.rundir.enums import FINAL_STATES, Action, JobStatus, Reason, Wanted
 from resumer.rundir.layout import AttemptDir, RunDir
@@ -198,6 +199,8 @@ class Lead:
             self.ask_scheduler()
         elif not armed and self.dir.saved():
             ending = Ending(Kind.REFUSED, NEVER_RESTORED)
+        elif not armed and edit.is_wanted(self.job):
+            ending = Ending(Kind.REFUSED, NEVER_IN_A_LOOP)
         # A script that was left to run, and never called `resumer.start`, keeps its own checkpoints.
         if armed or (attempts.record.uses_resumer is None and ending.kind == Kind.FINISHED):
             attempts.note(uses_resumer=armed)

@@ -30,6 +30,7 @@ from resumer.job import placeholders, secrets
 from resumer.patches import collectives, opened_files, sandbox, snapshot_reads
 from resumer.rundir.layout import AttemptDir, RunDir
 from resumer.rundir.records import Launch
+from resumer.supervisor import unedited
 
 STACK_SIGNAL = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else signal.SIGXFSZ
 _NOT_DETERMINISTIC = re.compile(r"(\S+) does not have a deterministic implementation")
@@ -61,7 +62,8 @@ def main() -> int:
         sandbox.install(path.parent.parent, os.environ[ENV_SCRATCH], os.environ[ENV_FOLDER])
     faulthandler.enable()
     faulthandler.register(STACK_SIGNAL, os.open(page.stack_file, os.O_WRONLY | os.O_CREAT, 0o600))
-    threading.Thread(target=_show_life, args=[page], name="resumer-life", daemon=True).start()
+    snapshot = RunDir(path.parent.parent).code
+    threading.Thread(target=_show_life, args=[page, snapshot], name="resumer-life", daemon=True).start()
     page[Slot.NAMESPACE] = processes.namespace()
     page[Slot.PID] = os.getpid()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, processes.STOP_SIGNALS)
@@ -133,7 +135,7 @@ def _in_snapshot(entry: str, root: str, snapshot: Path) -> str:
     return str(copy) if copy != path and copy.is_dir() else entry
 
 
-def _show_life(page: RankStatus) -> None:
+def _show_life(page: RankStatus, snapshot: Path) -> None:
     """A main thread that keeps turning up in new places is working, even if no step ends."""
     main_thread, last, writing = threading.main_thread().ident or 0, None, 0.0
     beats = -1
@@ -142,6 +144,8 @@ def _show_life(page: RankStatus) -> None:
             page[Slot.COLLECTIVES] = max(page[Slot.COLLECTIVES], collectives.entered())
         frame = sys._current_frames().get(main_thread)
         place = frame and (id(frame.f_code), frame.f_lasti)
+        if not page[Slot.ARMED]:
+            unedited.refuse(frame, snapshot, page)
         del frame
         page[Slot.MOVES] += place != last
         page[Slot.TICKS] += 1

@@ -3,8 +3,14 @@
 import shutil
 import subprocess
 import sys
+import venv
+from pathlib import Path
+
+import pytest
+import torch
 
 from tests.support import ranks
+from tests.support.project import ROOT
 from tests.support.ranks import SCRIPTS
 from tests.support.slurm import ONE_NODE, finish, preempt
 
@@ -60,3 +66,91 @@ def test_an_ambiguous_script_is_refused_before_anything_is_made(project):
     assert "two.py:2  for a in b:" in said and "two.py:4" in said
     assert not (project.folder / "runs").exists()
     assert "`port: true`" in project.job(script="two.py").submit("--dry-run").stderr
+
+
+OLD_LIGHTNING = """
+import importlib.util, os, signal
+import pytorch_lightning as pl, torch
+
+class Model(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(4, 1))
+    def configure_optimizers(self): return torch.optim.Adam(self.parameters(), 0.1)
+    def training_step(self, batch):
+        if self.global_step == 5 and os.path.exists("stop"):
+            os.remove("stop")
+            signal.raise_signal(signal.SIGUSR2)
+        return self.net(batch).square().mean()
+
+pl.seed_everything(0)
+loader = torch.utils.data.DataLoader(torch.randn(16, 4), 4, shuffle=True)
+model = Model()
+pl.Trainer(accelerator="cpu", max_epochs=3, enable_checkpointing=False).fit(model, loader)
+assert importlib.util.find_spec("lightning") is None
+open("result", "w").write(str(model.net[1].weight.tolist()))
+"""
+
+
+def python_without(package, folder):
+    """Make an environment that has all of this one's packages but one."""
+    venv.create(folder, symlinks=True)
+    site = next(folder.glob("lib/*/site-packages"))
+    for path in Path(torch.__file__).parent.parent.iterdir():
+        if path.name.partition("-")[0] != package:
+            (site / path.name).symlink_to(path)
+    (site / "0-checkout.pth").write_text(str(ROOT))
+    return str(folder / "bin/python")
+
+
+@pytest.mark.cold
+def test_pytorch_lightning_is_ported_where_lightning_is_not_installed(project, tmp_path):
+    project.python = python_without("lightning", tmp_path / "environment")
+    (project.folder / "train.py").write_text(OLD_LIGHTNING)
+    project.call(project.python, "train.py")
+    plain = (project.folder / "result").read_text()
+    (project.folder / "result").unlink()
+    (project.folder / "stop").touch()
+    project.job(script="train.py", port=True, procs_per_node=1, retries=0).submit()
+    assert (project.reasons(), project.status()["exact"]) == (["preempted", "completed"], True)
+    assert (project.folder / "result").read_text() == plain
+
+
+ENGINE = """
+import torch
+def train():
+    optimizer = torch.optim.SGD([torch.nn.Parameter(torch.zeros(1))])
+    for step in range({steps}):
+        optimizer.step()
+"""
+
+
+def packaged(project, steps):
+    (project.folder / "src/package").mkdir(parents=True)
+    (project.folder / "src/package/__init__.py").touch()
+    (project.folder / "src/package/engine.py").write_text(ENGINE.format(steps=steps))
+    (project.folder / "train.py").write_text(
+        "import sys, package.engine\nif sys.argv[1:]: package.engine.train()"
+    )
+
+
+def test_an_installed_copy_of_the_loop_fails_the_run_while_it_trains(project, tmp_path):
+    packaged(project, steps=10**12)
+    installed = shutil.copytree(project.folder / "src", tmp_path / "site-packages")
+    keys = {"args": ["train"], "env": {"PYTHONPATH": str(installed)}}
+    project.job(script="train.py", port=True, procs_per_node=1, **keys).submit(status=None, timeout=200)
+    status = project.status()
+    assert (status["state"], project.reasons()) == ("failed", ["refused"])
+    assert f"{installed}/package/engine.py" in status["error"] and "pip install -e" in status["error"]
+
+
+def test_a_ported_run_that_never_reaches_its_loop_fails_and_one_that_does_completes(project):
+    packaged(project, steps=3)
+    keys = {"script": "train.py", "port": True, "procs_per_node": 1}
+    keys["env"] = {"PYTHONPATH": str(project.folder / "src")}
+    project.job(**keys).submit(status=None)
+    status = project.status()
+    assert (status["state"], project.reasons()) == ("failed", ["refused"])
+    assert "nothing was saved" in status["error"] and "resumer port" in status["error"]
+    project.job(args=["train"], **keys).submit()
+    assert (project.status()["checkpoint_step"], project.status()["exact"]) == (3, True)
