@@ -14,7 +14,10 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def first_not_finite(files: Iterable[FilePlan]) -> str | None:
-    """Buffers are left out: a mask may be infinite on purpose. So are weights that never change."""
+    """Name the first tensor with NaN or plus infinity. Minus infinity may be a mask: the watch judges that.
+
+    Buffers are left out, and so are weights that never change.
+    """
     for file in files:
         offset = 0
         for piece in file.pieces if not file.frozen else ():
@@ -24,7 +27,7 @@ def first_not_finite(files: Iterable[FilePlan]) -> str | None:
                     data = tensors.as_bytes(piece.tensor)[piece.start : piece.stop]
                 else:
                     data = torch.frombuffer(file.copy[offset : offset + size], dtype=torch.uint8)
-                if not all(math.isfinite(each) for each in data.view(piece.tensor.dtype).aminmax()):
+                if not data.view(piece.tensor.dtype).max().item() < math.inf:
                     return piece.entry
             offset += size
     return None

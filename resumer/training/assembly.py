@@ -93,6 +93,7 @@ def assemble(started: Started, patches: contextlib.ExitStack) -> Run:
     compiled.load(patches)
 
     patches.callback(optimizer_steps.install(saver.wait_for_copy, before=True))
+    patches.callback(optimizer_steps.install(watch.after_step))
     observers.add(
         hyperparameters,
         compiled,

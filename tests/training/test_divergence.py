@@ -67,7 +67,7 @@ def test_one_that_comes_again_stops_the_run_and_no_checkpoint_holds_it(tmp_path)
     status, found = attempts(tmp_path, count=1, poison=POISON)
     assert (status["state"], [each[2] for each in found]) == ("failed", ["repeated", "stopped"])
     assert "model.0.weight was not finite at step 6" in status["error"] and "--step 4" in status["error"]
-    assert status["checkpoint_step"] == 4
+    assert (status["checkpoint_step"], status["exact"]) == (4, None)
 
 
 def test_skip_passes_over_the_batch_in_every_later_attempt(tmp_path):
@@ -85,6 +85,66 @@ def test_ignore_turns_it_off(tmp_path):
 def test_replicas_that_the_script_keeps_apart_cost_one_replay(tmp_path):
     status, found = attempts(tmp_path, fault="model.module[0].bias.data += run.rank / 99")
     assert (status["state"], found) == ("completed", [("replicas", None, "repeated")])
+
+
+CLASSES = """
+    run = resumer.start(0, run_dir="run", every="4 steps")
+    model = nn.Linear(4, 3)
+    optimizer = torch.optim.{optimizer}
+    for step in run.steps(16):
+        {before}
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(torch.randn(2, 4)), torch.tensor([0, 1])).backward()
+        {after}
+        optimizer.step()
+        disturb(run)
+    result(model)
+"""
+PLAIN, MOMENTUM = "SGD(model.parameters(), 0.1)", "SGD(model.parameters(), 0.1, 0.9)"
+MASK = "if step == 5: model.bias.data[2] = -float('inf')"
+OVERFLOW = "if step == 9: model.bias.grad[2], optimizer.param_groups[0]['lr'] = 1e38, 10"
+
+
+@pytest.mark.parametrize("optimizer", [PLAIN, "AdamW(model.parameters())"])
+def test_a_bias_that_the_script_sets_to_minus_infinity_is_no_divergence(tmp_path, optimizer):
+    text = CLASSES.format(optimizer=optimizer, before=MASK, after="")
+    idioms.assert_exact(tmp_path, text, count=1, stops=[9])
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "before", "after"),
+    [
+        (PLAIN, "", "if step == 9: model.bias.grad[2] = float('inf')"),
+        (MOMENTUM, "", "if step == 9: model.bias.grad[2] = float('inf')"),
+        (PLAIN, "", OVERFLOW),
+        (MOMENTUM, "", OVERFLOW),
+        (MOMENTUM, MASK, "if step == 11: model.bias.grad[1] = float('inf')"),
+        (PLAIN, MASK, "if step == 11: model.bias.data[1] = float('nan')"),
+    ],
+)
+def test_an_infinity_that_a_step_makes_is_divergence_and_so_is_nan_beside_a_mask(
+    tmp_path, optimizer, before, after
+):
+    ranks.launch(idioms.write(tmp_path, CLASSES.format(optimizer=optimizer, before=before, after=after)), 1)
+    status = as_json(idioms.status(tmp_path))
+    assert (status["state"], status["checkpoint_step"]) == ("failed", 8)
+    assert "model.bias was not finite" in status["error"]
+
+
+def test_fsdp2_trains_on_after_a_save_that_follows_an_evaluation(tmp_path):
+    text = """
+        from torch.distributed.fsdp import fully_shard
+        def shard(model):
+            fully_shard(model[0])
+            return fully_shard(model)
+        run, model, optimizer, _ = start(shard, every="6 steps")
+        for step in run.steps(18):
+            train(run, model, optimizer, torch.randn(4, 4), 1)
+            if step in (5, 11):
+                with torch.no_grad(): model(torch.randn(4, 4))
+        result(model)
+    """
+    idioms.assert_exact(tmp_path, text, stops=[12])
 
 
 SPIKE = """

@@ -22,6 +22,7 @@ from resumer.rundir.records import Settings
 from resumer.rundir.rollbacks import Fault, Result, Rollback, Rollbacks
 from resumer.training.divergence import skipping
 from resumer.training.divergence.spikes import Spikes
+from resumer.training.divergence.updates import Updates
 from resumer.training.divergence.weights import Weights
 from resumer.training.loop.observer import Observer
 from resumer.training.loop.position import LoopPosition
@@ -58,6 +59,7 @@ class Watch(Observer):
         self._is_on = settings.on_divergence != "ignore"
         self._record: Rollbacks = self._group.on_first(lambda: rollbacks.read(run))
         self._weights: Weights | None = None
+        self._update_sizes = Updates()
         self._reduced: list[torch.Tensor] = []
         """The parameters that DDP keeps alike on all ranks."""
         self._sign: _Sign | None = None
@@ -74,11 +76,15 @@ class Watch(Observer):
         if record["step"] not in self._record.skipped:
             self.spikes.add(record)
 
+    def after_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._is_on:
+            self._update_sizes.after_step(optimizer)
+
     def committed(self, step: int) -> None:
         self._saved_step = step
 
     def loop_entered(self) -> None:
-        self._weights = Weights(self._state.tracked.parameters) if self._is_on else None
+        self._weights = Weights(self._state.tracked.parameters, self._update_sizes) if self._is_on else None
         whole = (
             ddp for ddp in self._state.gradients.wrappers if ddp.process_group.size() == self._group.size
         )
