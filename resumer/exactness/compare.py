@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import collections
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from resumer.exactness.trace import STAGES, SUSPECTS, TracedStep, Value
+from resumer.exactness.trace import STAGES, SUSPECTS, TracedStep
 from resumer.rundir import typed
 from resumer.rundir.files import open_plain, parse_json
 from resumer.rundir.layout import RunDir
+
+_Place = tuple[int, str, str]
+"""A rank, a stage and a name."""
 
 _KEEP_IN_SIGHT = "keep that state in a variable of the script, and do not name it in run.ignore"
 _AFTER_RESUME = {
@@ -103,13 +107,15 @@ def first_difference(
 ) -> Difference | None:
     expected = {(line.step, line.rank): line for line in reference}
     traced = sorted(other, key=lambda line: (line.step, line.rank))
+    idle = _idle_generators(expected.values())
+    idle_in_both = idle & _idle_generators(traced)
     found, suspects = [], []
     for line in traced:
         twin = expected.get((line.step, line.rank), TracedStep(0, 0, {}))
         for order, stage in enumerate(STAGES):
-            if hit := _differs(twin.stages.get(stage, {}), line.stages.get(stage, {})):
+            if hit := _differs(twin, line, stage, idle_in_both):
                 found.append((line.step, order, line.rank, *hit))
-        if hit := _differs(twin.stages.get(SUSPECTS, {}), line.stages.get(SUSPECTS, {})):
+        if hit := _differs(twin, line, SUSPECTS, idle):
             suspects.append((line.step, line.rank, hit[0]))
     absent = expected.keys() - {(line.step, line.rank) for line in traced}
     found += [(step, 0, rank, "batch", None) for step, rank in absent]
@@ -127,8 +133,23 @@ def first_difference(
     return Difference(step, rank, stage, name, size, cause, fix)
 
 
-def _differs(expected: Mapping[str, Value], found: Mapping[str, Value]) -> tuple[str, float | None] | None:
+def _idle_generators(traced: Iterable[TracedStep]) -> set[_Place]:
+    """Find those that nothing draws from. Their states differ if they are not seeded, and cause nothing."""
+    states = collections.defaultdict(set)
+    for line in traced:
+        for stage in ("random generator", SUSPECTS):
+            for name, value in line.stages.get(stage, {}).items():
+                states[line.rank, stage, name].add(value.digest)
+    return {place for place, digests in states.items() if len(digests) == 1}
+
+
+def _differs(
+    twin: TracedStep, line: TracedStep, stage: str, left_out: set[_Place]
+) -> tuple[str, float | None] | None:
+    expected, found = twin.stages.get(stage, {}), line.stages.get(stage, {})
     for name in {**expected, **found}:
+        if (line.rank, stage, name) in left_out:
+            continue
         one, other = expected.get(name), found.get(name)
         if one is None or other is None:
             return name, None

@@ -142,3 +142,24 @@ def test_trials_change_no_file_and_name_a_generator_whose_loss_they_never_feel(p
     verdict = json.loads(done.stdout)
     assert (verdict["result"], verdict["identical"], verdict["difference"]) == ("not_restored", False, None)
     assert [text.split()[0] for text in verdict["unrestored"]] == ["counter"]
+
+
+UNSEEDED = """
+import random, numpy, torch
+torch.manual_seed(0)
+unused = numpy.random.default_rng()
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.Adam(model.parameters())
+for step in range(100):
+    (model(torch.randn(2)) * {scale}).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+@pytest.mark.parametrize(("scale", "blamed"), [("1", None), ("random.random()", "python")])
+def test_an_unseeded_generator_is_blamed_only_if_the_script_draws_from_it(project, scale, blamed):
+    (project.folder / "train.py").write_text(UNSEEDED.format(scale=scale))
+    project.job(script="train.py", port=True, procs_per_node=1)
+    verdict = verify(project, int(bool(blamed)), "--local", "--steps", "4")
+    assert (verdict["difference"] or {}).get("name") == blamed

@@ -140,7 +140,8 @@ class Tracer(Observer):
             self._seconds.append(time.perf_counter() - self._began)
             return
         for name, adapter in self.state.tracked.all.items():
-            if not name.startswith("_"):  # An adapter's own book-keeping has timers in it.
+            # An adapter's own book-keeping has timers in it, and generators have a stage of their own.
+            if not name.startswith("_") and not isinstance(adapter, adapters.Generator):
                 kinds = {adapters.Model: "weights", adapters.Optimizer: "optimizer state"}
                 self.note(kinds.get(type(adapter), "tracked state"), name, adapter.get())
         with self.file.open("a") as file:
