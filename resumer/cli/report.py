@@ -32,7 +32,8 @@ def main(arguments: Namespace) -> None:
                     each["goodput"] and f"{each['goodput']:.1%}",
                 ),
                 *(text.span(seconds) if seconds else "" for seconds in each["seconds"].values()),
+                f"{each['proved_resumes']} of {each['resumes']}" if each["resumes"] else "",
             ]
             for each in accounts
         ]
-        say(text.table(["NAME", "WALL", "GOODPUT", *map(str.upper, timeline.KINDS)], rows))
+        say(text.table(["NAME", "WALL", "GOODPUT", *map(str.upper, timeline.KINDS), "RESUMES PROVED"], rows))

@@ -46,8 +46,11 @@ class Status:
 
     @property
     def exact(self) -> bool | None:
-        """None if that is not known, as for a script that does not use resumer."""
-        return self.progress.exact if self.progress else None
+        """None if that is not known, as for a script that does not use resumer, or a run that has failed."""
+        exact = self.progress.exact if self.progress else None
+        if exact and self.state == RunState.FAILED:
+            return None
+        return exact
 
     @property
     def warnings(self) -> list[str]:

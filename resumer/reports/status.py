@@ -39,6 +39,8 @@ def as_json(status: Status) -> dict[str, Any]:
         "world_size": world_size(status),
         "error": status.error,
         "exact": status.exact,
+        "resumes": progress.resumes if progress else 0,
+        "proved_resumes": progress.proved_resumes if progress else 0,
         "inexact_because": progress.inexact if progress else [],
         "unrestored": progress.unrestored if progress else [],
         "changes": progress.changes if progress else [],
@@ -205,6 +207,9 @@ def as_text(status: Status) -> str:
         "forked from": origin and f"step {origin.step} of {origin.name} ({origin.run_dir})",
         "logged": progress and f"{values}  {text.sparkline(progress.trend)}".strip(),
         "exact": _exactness(status),
+        "resumes": progress
+        and progress.resumes
+        and f"{progress.proved_resumes} of {progress.resumes} proved",
     }
     lines = [f"{text.printable(status.identity.name)}: {status.state}"]
     lines += [f"  {label:11} {text.printable(str(fact))}" for label, fact in facts.items() if fact]
@@ -243,6 +248,8 @@ def _exactness(status: Status) -> str | None:
         return "no: " + " ".join(status.progress.inexact)
     if status.progress and not status.progress.step:
         return "not known, since it has not trained"
+    if status.progress and status.state == RunState.FAILED:
+        return "not known, since it has failed"
     if status.progress:
         return "yes, as far as resumer can see" if status.exact else "not known; see below"
     if (

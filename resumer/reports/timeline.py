@@ -49,6 +49,8 @@ def account(status: Status, now: float) -> dict[str, Any]:
         "state": status.state,
         "step": status.step,
         "exact": status.exact,
+        "resumes": status.progress.resumes if status.progress else 0,
+        "proved_resumes": status.progress.proved_resumes if status.progress else 0,
         "inexact_because": status.progress.inexact if status.progress else [],
         "unrestored": status.progress.unrestored if status.progress else [],
         "changes": status.progress.changes if status.progress else [],

@@ -57,7 +57,7 @@ class AttemptDir:
 
     def progress(self) -> Progress | None:
         try:
-            record = findings.migrated(files.read_json(path := self.path / "progress.json"))
+            record = findings.migrated(files.read_json(path := self.path / "progress.json"), self.number)
             return None if record is None else typed.build(Progress, record, path)
         except Damaged:  # It is not synced, so a node's crash may leave it empty.
             return None

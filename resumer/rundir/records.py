@@ -191,6 +191,9 @@ class Progress:
     warnings: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     """Of the whole run. Checkpoints carry them on."""
+    resumes: Count = 0
+    """How often the run has trained on after a restore. One whose steps were all lost does not count."""
+    proved_resumes: Count = 0
     proof: Proof | None = None
     tier: Tier | None = None
     """Where the checkpoint was that the attempt went on from."""

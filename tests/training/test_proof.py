@@ -1,8 +1,11 @@
 """A step that two attempts both make must give the same bits in each."""
 
+import time
+
 import pytest
 
-from resumer.reports.status import as_json
+from resumer.reports import page, timeline
+from resumer.reports.status import as_json, as_text
 from resumer.training.save import last_step
 from tests.support import idioms, toy
 
@@ -26,9 +29,15 @@ def proofs(outcome):
     return [attempt["proof"] for attempt in as_json(outcome.status)["attempts"]]
 
 
+def counts(outcome):
+    status = as_json(outcome.status)
+    return status["proved_resumes"], status["resumes"]
+
+
 def test_a_stop_trains_one_step_more_and_the_resume_matches_it(tmp_path):
     stopped = idioms.assert_exact(tmp_path, text(), stops=[2, 6])
     assert proofs(stopped) == [None, "matched", "matched"]
+    assert counts(stopped) == (2, 2)
     assert (tmp_path / "stopped/run/metrics.jsonl").read_text() == (
         tmp_path / "calm/run/metrics.jsonl"
     ).read_text()
@@ -37,6 +46,7 @@ def test_a_stop_trains_one_step_more_and_the_resume_matches_it(tmp_path):
 def test_a_difference_that_no_variable_shows_is_found(tmp_path):
     stopped = idioms.run(tmp_path, text(scale=HIDDEN), stops=[6])
     assert (proofs(stopped), stopped.status.exact) == ([None, "differed"], False)
+    assert counts(stopped) == (0, 1)
     assert "step 7 gave other weights" in stopped.status.progress.inexact[0]
 
 
@@ -44,6 +54,14 @@ def test_without_the_proof_the_run_is_not_called_exact(tmp_path):
     stopped = idioms.run(tmp_path, text(prove=False, scale=HIDDEN), stops=[6])
     assert (proofs(stopped), stopped.status.exact) == ([None, None], None)
     assert "there is no proof" in stopped.unrestored
+
+
+def test_a_resume_with_no_proof_is_counted_and_shown(tmp_path):
+    writes = "(open('log', 'a').close() or 1 if run.step == 6 else 1)"
+    stopped = idioms.run(tmp_path, text(scale=writes), count=1, stops=[2, 6, 9])
+    assert (proofs(stopped), counts(stopped)) == ([None, "matched", None, "matched"], (2, 3))
+    assert "resumes     2 of 3 proved" in as_text(stopped.status)
+    assert "<dd>2 of 3</dd>" in page.page([(timeline.account(stopped.status, time.time()), {})])
 
 
 def test_the_steps_that_are_redone_after_a_kill_prove_it_unasked(tmp_path):

@@ -71,6 +71,8 @@ class Manifest:
     """Which of `values` were logged at this very step. None if that was not recorded."""
     not_finite: str | None = None
     """The first weight, or tensor of an optimizer, that holds NaN or infinity."""
+    resumes: int = 0
+    proved_resumes: int = 0
 
     @property
     def size(self) -> int:
@@ -119,7 +121,7 @@ def checked(body: Any, folder: object) -> Manifest:
         raise Refused(
             f"{folder} has format {body['format']}, and this resumer reads up to {FORMAT}. Upgrade it."
         )
-    manifest = typed.build(Manifest, migrated(body), NAME)
+    manifest = typed.build(Manifest, migrated(body, body.get("attempt")), NAME)
     names = {entry.name for entry in manifest.files}
     for entry in manifest.files:
         known = entry.name in (file_name(entry.rank), file_name(entry.rank, frozen=True))

@@ -16,7 +16,6 @@ from resumer.checkpoint.format import sharded, tensors
 from resumer.checkpoint.format.manifest import Manifest
 from resumer.errors import Damaged
 from resumer.rundir import files
-from resumer.rundir.findings import Found
 from resumer.rundir.layout import RunDir
 from resumer.training.data.choose import fingerprint
 from resumer.training.loop.observer import Observer
@@ -83,7 +82,7 @@ class Prover(Observer):
         gradients = self.state.gradients
         if self._needs_proof:
             self._needs_proof = False
-            self.reporter.found(Found.RESUMED)
+            self.reporter.resumed()
         if self._waiting or self._expected:
             may_record = self._waiting and not (gradients.accumulating() or gradients.out_of_sight())
             self._compare_and_record(

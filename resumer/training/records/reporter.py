@@ -30,7 +30,10 @@ _EVENTS = {Found.DIFFERS: "inexact", Found.CHANGED: "changes", **dict.fromkeys(f
 
 
 class Reporter:
-    """Every rank has one. What another rank finds about exactness is passed on to rank 0, which records it."""
+    """Every rank has one. What another rank finds about exactness is passed on to rank 0, which records it.
+
+    Any thread may warn, or report and collect findings.
+    """
 
     def __init__(
         self, run: RunDir, attempt: AttemptDir, group: Group, page: RankStatus, progress: Progress
@@ -40,7 +43,12 @@ class Reporter:
         self.live = False
         """False until a restore is complete. Before that the metrics on disk must not be touched."""
         self.proofs_needed = group.size
-        """How many ranks have yet to match before the proof has."""
+        """How many ranks have to match before the proof has."""
+        self._rank = str(group.rank)
+        self._compared: set[str] = set()
+        self._has_resumed = False
+        self._proved_before = progress.proved_resumes
+        self._lock = threading.RLock()
         self.ignored: set[str] = set()
         """The names that the script gave to `run.ignore`."""
         self._mailbox, self._written = Mailbox(group), threading.Event()
@@ -61,10 +69,11 @@ class Reporter:
 
     def warn(self, text: str) -> None:
         text = secrets.hide(text, os.environ)
-        if text not in self.progress.warnings:
-            log.warning(text)
-            self.progress.warnings = [*self.progress.warnings, text][-MAX_NOTES:]
-            self.event("warning", text=text)
+        with self._lock:
+            if text not in self.progress.warnings:
+                log.warning(text)
+                self.progress.warnings = [*self.progress.warnings, text][-MAX_NOTES:]
+                self.event("warning", text=text)
 
     def inexact(self, text: str) -> None:
         """There is evidence that the run differs from an uninterrupted one. Checkpoints carry this on."""
@@ -86,25 +95,45 @@ class Reporter:
                 "`resumer verify` shows more."
             )
         result = Proof.MATCHED if matched else Proof.DIFFERED
-        self._count_proof(result) if self.first else self._mailbox.send("proof", result, "")
+        if self.first:
+            self._count_proof(result, self._rank)
+        else:
+            self._mailbox.send("proof", result, self._rank)
 
-    def _count_proof(self, result: str) -> None:
-        self.proofs_needed -= result == Proof.MATCHED
-        if result == Proof.DIFFERED:
-            self.progress.proof = Proof.DIFFERED
-        elif self.proofs_needed == 0 and self.progress.proof is None:
-            self.progress.proof = Proof.MATCHED
-            self.found(Found.PROVED)
-            self.tell("a step that was made before the interruption gave the same bits again")
+    def _count_proof(self, result: str, rank: str) -> None:
+        """Count each rank once, though it may make several recorded steps again."""
+        with self._lock:
+            self._compared.add(rank)
+            if result == Proof.DIFFERED:
+                self.progress.proof = Proof.DIFFERED
+            elif len(self._compared) == self.proofs_needed and self.progress.proof is None:
+                self.progress.proof = Proof.MATCHED
+                self.found(Found.PROVED)
+                self.tell("a step that was made before the interruption gave the same bits again")
+            self._count_proved_resumes()
+
+    def resumed(self) -> None:
+        """Count this attempt as a resume: it has ended its first step after a restore."""
+        with self._lock:
+            self.progress.resumes += 1
+            self._has_resumed = True
+            self.found(Found.RESUMED)
+            self._count_proved_resumes()
+
+    def _count_proved_resumes(self) -> None:
+        is_proved = self._has_resumed and self.progress.proof == Proof.MATCHED
+        self.progress.proved_resumes = self._proved_before + is_proved
 
     def found(self, kind: Found, text: str = "", name: str = "") -> None:
         """Checkpoints carry it on. An object gets one finding, and none if the script ignores it."""
-        finding, known = Finding(kind, secrets.hide(text, os.environ), name), self.progress.findings
-        if finding in known or sum(each.kind == kind for each in known) >= MAX_NOTES:
-            return
-        if name and (scopes.covers(self.ignored, name) or any(each.name == name for each in known)):
-            return
-        self.progress.findings = [*known, finding]
+        finding = Finding(kind, secrets.hide(text, os.environ), name)
+        with self._lock:
+            known = self.progress.findings
+            if finding in known or sum(each.kind == kind for each in known) >= MAX_NOTES:
+                return
+            if name and (scopes.covers(self.ignored, name) or any(each.name == name for each in known)):
+                return
+            self.progress.findings = [*known, finding]
         if not self.first:
             self._mailbox.send(kind, finding.text, name)
         if kind in _EVENTS:
@@ -115,14 +144,21 @@ class Reporter:
 
     def ignore(self, names: Iterable[str]) -> None:
         """What an earlier attempt found under these names is taken back too."""
-        self.ignored.update(names)
-        known = self.progress.findings
-        self.progress.findings = [each for each in known if not scopes.covers(self.ignored, each.name)]
+        with self._lock:
+            self.ignored.update(names)
+            known = self.progress.findings
+            self.progress.findings = [each for each in known if not scopes.covers(self.ignored, each.name)]
 
     def collect(self) -> None:
         """On rank 0, from any thread: take in the other ranks' notes."""
-        for kind, text, name in self._mailbox.take():
-            self._count_proof(text) if kind == "proof" else self.found(Found(kind), text, name)
+        with (
+            self._lock
+        ):  # A commit has to wait for notes that another thread has taken, and not yet recorded.
+            for kind, text, name in self._mailbox.take():
+                if kind == "proof":
+                    self._count_proof(text, name)
+                else:
+                    self.found(Found(kind), text, name)
 
     def looping(self, looping: bool, step: int) -> None:
         """An outermost loop begins or ends."""

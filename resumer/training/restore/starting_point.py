@@ -43,6 +43,8 @@ def first_progress(choice: Selection, ranks: int) -> Progress:
         manifest.step,
         ranks,
         findings=manifest.findings,
+        resumes=manifest.resumes,
+        proved_resumes=manifest.proved_resumes,
         tier=Tier.MEMORY if choice.in_memory else Tier.DISK,
     )
 

@@ -278,6 +278,8 @@ class Saver:
             not_finite=next(filter(None, (each["not_finite"] for each in receipts)), None),
             created=time.time(),
             findings=progress.findings,
+            resumes=progress.resumes,
+            proved_resumes=progress.proved_resumes,
         )
         self.reporter.metrics.sync()
         folder = self._tier.commit(self.serial, manifest, began)
