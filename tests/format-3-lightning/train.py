@@ -30,7 +30,7 @@ class Learner(lightning.LightningModule):
         self.history.append([self.trainer.callback_metrics[name].item() for name in ("loss_epoch", "error")])
 
     def configure_optimizers(self):
-        optimizer = torch.optim.AdamW(self.parameters(), 0.01)
+        optimizer = torch.optim.AdamW(self.parameters(), 0.01, fused=True)
         return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.7)]
 
 

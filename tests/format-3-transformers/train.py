@@ -31,6 +31,7 @@ arguments = transformers.TrainingArguments(
     gradient_accumulation_steps=2,
     num_train_epochs=3,
     learning_rate=0.01,
+    optim="adamw_torch_fused",
     warmup_steps=3,
     logging_steps=4,
     eval_strategy="steps",

@@ -28,7 +28,7 @@ def main():
     random.seed(RANK)
     np.random.seed(RANK)
     model = torch.nn.parallel.DistributedDataParallel(network())
-    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    optimizer = torch.optim.Adamax(model.parameters(), 0.01)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.7)
     parts = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
     sampler = DistributedSampler(Noisy())
