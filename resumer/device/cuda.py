@@ -142,6 +142,12 @@ def in_use() -> set[int]:
     return {index for index in indexes if torch.cuda.max_memory_reserved(index)}
 
 
+def wait_for_all_streams() -> None:
+    """Wait for the script's side streams too. A copy or a hash is ordered only after the stream that it runs on."""
+    for index in in_use():
+        torch.cuda.synchronize(index)
+
+
 def generator(index: int) -> torch.Generator:
     torch.cuda.init()
     return torch.cuda.default_generators[index]

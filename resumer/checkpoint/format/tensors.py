@@ -49,9 +49,13 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
 
 
 def host_buffer(size: int) -> torch.Tensor:
-    """Bytes in pages of their own, which a device's driver may lock, and which go back to the system when freed."""
+    """Bytes in pages of their own, which a device's driver may lock, and which go back to the system when freed.
+
+    A forked child does not have them: Linux would copy locked pages for each loader worker.
+    """
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_DONTFORK)
         pages.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(pages, dtype=torch.uint8)
 

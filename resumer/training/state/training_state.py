@@ -8,6 +8,7 @@ from typing import Any
 
 from resumer.checkpoint.format.encode import State
 from resumer.cpython import garbage
+from resumer.device import cuda
 from resumer.training.coordination.group import Group
 from resumer.training.data.base import Source
 from resumer.training.data.component import Data
@@ -57,6 +58,7 @@ class TrainingState:
     @garbage.paused()
     def capture(self, position: LoopPosition, source: Source | None, *, is_routine: bool = False) -> Capture:
         began = time.monotonic()
+        cuda.wait_for_all_streams()
         self.reporter.flush(wait=True)
         ranks = self.logical.hosted if self.logical else [self.group.rank]
         own = {rank: State() for rank in ranks}

@@ -58,11 +58,13 @@ class Baseline:
         self.replaced: set[Node] = set()
         """Objects that have changed, and cannot be changed back in place. Each of their holders gets a new one."""
         self._costs: dict[Node, int] = {}
+        arrays = (node.get() for node in index.nodes if node.kind is Kind.ARRAY)
+        on_devices = digests.of_those_on_devices(itertools.filterfalse(is_owned, arrays))
         for node in index.nodes:
             value = node.get()
             if node.kind is Kind.PROCESS or (node.kind is Kind.ARRAY and is_owned(value)):
                 continue
-            node.digest = digest_of(node, value)
+            node.digest = on_devices.get(id(value)) or digest_of(node, value)
             if node.digest is not None:
                 size = digests.size_of(value) if node.kind is Kind.ARRAY and node.bulk is None else 0
                 self._costs[node] = size + (node.bulk or 0) * _BYTES_PER_ITEM
@@ -79,11 +81,16 @@ class Baseline:
     def check(self, nodes: Iterable[Node]) -> list[Node]:
         """Hash these objects. Returns those that are newly seen to have changed. Any thread may call it."""
         found = []
+        nodes = [node for node in nodes if node.digest is not None and (node, ELEMENTS) not in self.sticky]
+        on_devices = digests.of_those_on_devices(node.get() for node in nodes)
         for node in nodes:
             slot = ELEMENTS if node.bulk is None else ITEMS
-            if node.digest is None or (node, slot) in self.sticky or (value := node.get()) is None:
+            if (node, slot) in self.sticky or (value := node.get()) is None:
                 continue
-            if node not in self.replaced and digest_of(node, value) != node.digest:
+            if (
+                node not in self.replaced
+                and (on_devices.get(id(value)) or digest_of(node, value)) != node.digest
+            ):
                 found.append(node)
                 if node.kind in (Kind.NATIVE, Kind.TUPLE, Kind.UNSEEN):
                     self.replaced.add(node)

@@ -25,6 +25,8 @@ from resumer.training.state.changes.kinds import Kind
 _CHUNK = 2000
 """Items between two chances for another thread to run."""
 _LARGE = 16 * 1024**2
+_BATCH_BYTES = 256 * 1024**2
+"""Bounds the copies that are made of tensors that are not contiguous."""
 
 
 def of_bytes(data: Any) -> int:
@@ -43,8 +45,31 @@ def of_array(array: Any) -> int:
     plain = _plain(array)
     if plain is None:
         return int(array._version)
-    flat = plain.resolve_conj().resolve_neg().contiguous()
-    return hash(tuple(tensors.fingerprint_all({"": flat})[""]))
+    return _of_plain({0: plain})[0]
+
+
+def of_those_on_devices(values: Iterable[Any]) -> dict[int, int]:
+    """Return `of_array` of each value that is a tensor on a GPU, by its id. The host waits once for many."""
+    digests: dict[int, int] = {}
+    batch = {}
+    size = 0
+    for value in filter(_is_on_device, values):
+        batch[id(value)] = _plain(value)
+        size += size_of(value)
+        if size > _BATCH_BYTES:
+            digests |= _of_plain(batch)
+            batch = {}
+            size = 0
+    return digests | _of_plain(batch)
+
+
+def _is_on_device(value: Any) -> bool:
+    return issubclass(type(value), torch.Tensor) and not value.is_cpu and _plain(value) is not None
+
+
+def _of_plain(plain: dict[int, Any]) -> dict[int, int]:
+    flat = {str(key): tensor.resolve_conj().resolve_neg().contiguous() for key, tensor in plain.items()}
+    return {int(key): hash(tuple(numbers)) for key, numbers in tensors.fingerprint_all(flat).items()}
 
 
 def raw(array: Any) -> Any:
@@ -132,14 +157,27 @@ def reduced(value: Any) -> Any:
 class _Speller(pickle.Pickler):
     """Its bytes are only hashed, and never loaded."""
 
-    strict = False
+    def __init__(self, file: io.BytesIO, on_devices: dict[int, int] | None, *, strict: bool) -> None:
+        """`on_devices` has the digests of tensors on GPUs. With None, those are only collected in `put_off`."""
+        super().__init__(file, 4)
+        self.strict = strict
+        self.put_off: list[Any] = []
+        self._on_devices = on_devices
+
+    def _digest(self, array: Any) -> int:
+        if self._on_devices is not None:
+            return self._on_devices.get(id(array)) or of_array(array)
+        if _is_on_device(array):
+            self.put_off.append(array)
+            return 0
+        return of_array(array)
 
     def reducer_override(self, value: Any) -> Any:
         kind = kinds.of(value).kind
         if value is str or value is list or kind is Kind.ATOM:
             return NotImplemented
         if kind is Kind.ARRAY:
-            return str, (), None, iter([of_array(value), *contents.items(value)])
+            return str, (), None, iter([self._digest(value), *contents.items(value)])
         if kind is Kind.NAMESPACE or (callable(value) and kind is not Kind.OBJECT):
             return str, (getattr(value, "__name__", ""),)
         if kind in (Kind.OBJECT, Kind.TUPLE, Kind.LINK):
@@ -165,7 +203,9 @@ def _parts(recipe: Any) -> Iterable[Any]:
 
 def _spelled(values: list[Any], *, strict: bool) -> bytes:
     file = io.BytesIO()
-    speller = _Speller(file, 4)
-    speller.strict = strict
+    speller = _Speller(file, None, strict=strict)
     speller.dump(values)
+    if speller.put_off:
+        file = io.BytesIO()
+        _Speller(file, of_those_on_devices(speller.put_off), strict=strict).dump(values)
     return file.getvalue()
