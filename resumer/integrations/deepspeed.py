@@ -155,3 +155,14 @@ def _engines(_: None) -> dict[str, Any]:
             )
         found[name] = Engine(engine)
     return found
+
+
+@extensions.lost_state.register
+def _cpu_adam(_: None) -> str | None:
+    """Name CPU Adam's running products. They can be neither read nor set, and one step of proof may not show them."""
+    if not any("ds_opt_adam" in vars(optimizer) for optimizer in garbage.instances(torch.optim.Optimizer)):
+        return None
+    return (
+        "DeepSpeed's CPU Adam keeps running products of its betas in native code, and a resume rounds them otherwise. "
+        'For an exact run, set "torch_adam": true in the optimizer\'s params, or use torch.optim.AdamW.'
+    )

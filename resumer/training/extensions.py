@@ -70,3 +70,6 @@ exact_state: Extension[bool] = Extension()
 
 own_state: Extension[dict[str, Any]] = Extension()
 """Given None, when a loop is entered: what a library holds that has to be tracked, by name."""
+
+lost_state: Extension[str] = Extension()
+"""Given None, when a resumed run enters a loop: a sentence on what a library holds that no restore brings back."""

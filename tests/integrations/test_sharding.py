@@ -124,6 +124,25 @@ def test_deepspeed(tmp_path, text, stage):
     assert_exported(tmp_path / "stopped")
 
 
+CPU_ADAM = """
+    from unittest import mock
+    from deepspeed.ops.adam import cpu_adam
+    cpu_adam.CPUAdamBuilder = mock.Mock()  # It spares a compile.
+    sys.modules["cpuinfo"] = mock.Mock(get_cpu_info=dict)
+    run, model = resumer.start(0, run_dir="run"), network()
+    optimizer = cpu_adam.DeepSpeedCPUAdam(model.parameters())
+    optimizer.ds_opt_adam.adam_update = lambda *_, **__: None
+    for x, y in run.batches(batches()):
+        train(run, model, optimizer, x, y)
+    result(model)
+"""
+
+
+def test_a_resumed_run_with_deepspeeds_cpu_adam_is_not_called_exact(tmp_path):
+    stopped = idioms.run(tmp_path, idioms.script(DEEPSPEED, CPU_ADAM), 1, stops=[2])
+    assert stopped.status.exact is None and "CPU Adam keeps running products" in stopped.unrestored
+
+
 FSDP1 = """
     from torch.distributed.fsdp import FullyShardedDataParallel as FSDP, ShardingStrategy
     from torch.distributed.fsdp.wrap import ModuleWrapPolicy

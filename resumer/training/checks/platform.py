@@ -12,6 +12,7 @@ import xxhash
 from resumer import device as devices
 from resumer.checkpoint.format.manifest import Manifest
 from resumer.device import cuda
+from resumer.training import extensions
 from resumer.training.coordination.group import Group
 from resumer.training.loop.observer import Observer
 from resumer.training.reduction.ordered import Ordered
@@ -39,6 +40,9 @@ class PlatformCheck(Observer):
 
     def loop_entered(self) -> None:
         state = self._state
+        lost = extensions.lost_state.ask(None) if self._resumed_from else None
+        if lost:
+            state.reporter.unrestored(lost)
         if self._now is not None:
             return
         is_ordered = bool(state.logical) or self._ordered.is_in_charge(state.tracked)
