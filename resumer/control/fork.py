@@ -52,6 +52,7 @@ def fork(
             format=old.format,
             seed=old.seed,
             placeholders=old.placeholders,
+            older_launch=old.older_launch,
             forked_from=origin,
         )
         saved = _link(source.path, draft.checkpoints / source.path.with_suffix("").name, identity)

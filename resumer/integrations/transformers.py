@@ -49,7 +49,7 @@ def attach(trainer: Any, **start_options: Any) -> Run:
     if trainer.args.auto_find_batch_size:
         raise InputError("resumer cannot follow a Trainer that uses auto_find_batch_size. Turn that off.")
     seed = trainer.args.seed if start_options.get("reseed", True) else None
-    run = runs.current() or runs.start(**{"seed": seed, **start_options})
+    run = runs.current() or runs.start(**{"seed": seed, "join_group": False, **start_options})
     if trainer.args.world_size != run.world_size:
         raise InputError(
             f"the job has {run.world_size} ranks, but the Trainer uses {trainer.args.world_size}.\n"

@@ -117,7 +117,8 @@ class RunDir:
         """`facts` are fields of the identity."""
         self.path.mkdir(parents=True, exist_ok=True)
         seed = int.from_bytes(os.urandom(4), "little")
-        identity = replace(Identity(FORMAT, token(), name, time.time(), seed, placeholders=True), **facts)
+        identity = Identity(FORMAT, token(), name, time.time(), seed, placeholders=True, older_launch=False)
+        identity = replace(identity, **facts)
         typed.write(self.path / "run.json", identity)
         return identity
 

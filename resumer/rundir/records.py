@@ -53,6 +53,12 @@ class Identity:
     """For a script with no job file: its index in a Slurm job array."""
     call: str | None = None
     """Under submitit: a digest of the function and its arguments."""
+    older_launch: bool = True
+    """Whether the run keeps the way in which its release started ranks, which may decide its bits.
+
+    Its ranks have their supervisor's Slurm variables and always a process group, a `$` in `container` is plain text,
+    NCCL may use NVLS, and all kernels are strict until one refuses.
+    """
 
     @property
     def expands_env(self) -> bool:
@@ -321,3 +327,6 @@ class Launch:
     expanded: dict[str, str] = field(default_factory=dict)
     """Variables whose values refer to others. Each node fills them in, in this order."""
     reads_snapshot: bool = False
+    older_launch: bool = True
+    trackers: dict[str, str] = field(default_factory=dict)
+    """The variables that make all attempts one tracker run."""

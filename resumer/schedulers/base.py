@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -18,13 +19,15 @@ if TYPE_CHECKING:
 
 ENV_NODE = "RESUMER_NODE"
 ENV_PATH = "RESUMER_PATH_BEFORE_SETUP"
+ENV_SHELLS_SLURM = "RESUMER_SHELLS_SLURM"
+"""As JSON: the Slurm variables of the shell that has submitted a local run. Only the ranks are to see them."""
 NOTE_PATH = f'export {ENV_PATH}="$PATH"'
 
 _STALE_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_", "TORCHELASTIC_", "PET_", "PMI_", "PMIX_")
 _STALE_NAMES = {
     *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT"),
     *("GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_RANK", "ROLE_NAME", "ROLE_WORLD_SIZE"),
-    *("RESUMER_ATTEMPT", "RESUMER_BOARD", "RESUMER_SCRATCH", ENV_NODE, ENV_PATH),
+    *("RESUMER_ATTEMPT", "RESUMER_BOARD", "RESUMER_SCRATCH", ENV_NODE, ENV_PATH, ENV_SHELLS_SLURM),
 }
 _SITE_NAMES = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT"}
 
@@ -87,3 +90,13 @@ def clean_environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
         for name, value in os.environ.items()
         if name in _SITE_NAMES or not (name.startswith(_STALE_PREFIXES) or name in _STALE_NAMES)
     } | dict(extra or {})
+
+
+def shells_slurm() -> dict[str, str]:
+    """Pack the variables of the Slurm task that this process runs in, if it does, for a local run's ranks."""
+    if "SLURM_PROCID" not in os.environ:
+        return {}
+    names = os.environ.keys() - _SITE_NAMES
+    return {
+        ENV_SHELLS_SLURM: json.dumps({name: os.environ[name] for name in names if name.startswith("SLURM")})
+    }

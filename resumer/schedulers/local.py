@@ -20,7 +20,7 @@ from resumer.rundir.enums import JobStatus, QueueState
 from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Submission
 from resumer.rundir.states import Answer
-from resumer.schedulers.base import ENV_NODE, NOTE_PATH, clean_environment, lead_command
+from resumer.schedulers.base import ENV_NODE, NOTE_PATH, clean_environment, lead_command, shells_slurm
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
@@ -48,7 +48,7 @@ class Local:
             self.lead = subprocess.Popen(
                 lead_command(submission.ticket, runs),
                 cwd=job.workdir,
-                env=clean_environment(secrets.among(job.env)),
+                env=clean_environment(secrets.among(job.env) | shells_slurm()),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

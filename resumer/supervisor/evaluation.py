@@ -25,6 +25,7 @@ from resumer.rundir.layout import RunDir
 from resumer.schedulers.base import clean_environment
 from resumer.schedulers.evaluations import carrier_of
 from resumer.schedulers.slurm import commands
+from resumer.supervisor import environment
 
 MOST_REQUEUES = 20
 MOST_VALUES = 200
@@ -87,7 +88,7 @@ def _evaluate(job: Job, run: RunDir, step: int) -> dict[str, float]:
         script = run.code / script.relative_to(root)
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(run.code), env.get("PYTHONPATH")]))
     python = [
-        *secrets.reveal(job.container, env),
+        *environment.container(job.container, env, older_launch=run.identity().older_launch),
         job.python or ("python3" if job.container else sys.executable),
     ]
     if job.network_interface and "SLURM_JOB_ID" in os.environ:

@@ -9,7 +9,6 @@ import sys
 from dataclasses import dataclass
 
 from resumer.ipc.status_page import VERSION
-from resumer.job import secrets
 from resumer.rundir.records import Launch
 from resumer.schedulers.base import ENV_PATH
 
@@ -37,11 +36,11 @@ class Interpreter:
 
 
 def find(launch: Launch, in_memory: str) -> Interpreter:
-    """Call after the job's setup lines. `in_memory` is a folder in /dev/shm. The check imports no torch."""
+    """Give it a completed launch. `in_memory` is a folder in /dev/shm. The check imports no torch."""
     if not launch.python and not launch.container:
         return Interpreter([sys.executable], warning=_other_python())
     env, name = {**os.environ, **launch.env}, launch.python or "python3"
-    command = [*secrets.reveal(launch.container, os.environ), name]
+    command = [*launch.container, name]
     try:
         done = subprocess.run(
             [*command, "-c", _CHECK, str(VERSION), in_memory],

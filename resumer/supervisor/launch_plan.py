@@ -31,7 +31,8 @@ def plan(job: Job, run: RunDir, record: Attempt, allocation: Allocation) -> Laun
     # Secrets are not recorded. They reach the ranks in the environment that the job was started with.
     own = {name: value for name, value in job.env.items() if value != secrets.HIDDEN}
     identity = run.identity()
-    env |= _trackers(run, {**os.environ, **job.env})
+    trackers = _trackers(run, {**os.environ, **job.env})
+    env |= trackers
     expanded = {}
     for name, value in own.items():
         if identity.expands_env and "$" in value:
@@ -51,6 +52,8 @@ def plan(job: Job, run: RunDir, record: Attempt, allocation: Allocation) -> Laun
         env=env,
         expanded=expanded,
         reads_snapshot=identity.reads_snapshot,
+        older_launch=identity.older_launch,
+        trackers=trackers,
         container=list(job.container),
         python=job.python,
         cold=job.restart == "cold",

@@ -48,7 +48,7 @@ class Node:
         launch, _ = self._completed(launch)
         self.scratch = stack.enter_context(_temporary("resumer-"))
         memory = stack.enter_context(node_folder.in_memory())
-        self.python = interpreter.find(launch, memory)
+        self.python = interpreter.Interpreter([]) if self.problem else interpreter.find(launch, memory)
         self.warning = self.python.warning or node_folder.why_not_in_memory()
         self.folder = memory if self.python.sees_memory else self.scratch
         self.torchrun = stack.enter_context(contextlib.closing(Torchrun(self.python.command)))

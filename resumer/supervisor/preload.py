@@ -13,11 +13,15 @@ from typing import Any
 
 from resumer.cpython import frames
 from resumer.patches import base
+from resumer.supervisor import slurm_variables
 
 ENV_PLAN = "RESUMER_PRELOAD"
 
-_OF_A_RANK = ("RANK", "LOCAL_", "WORLD_SIZE", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_", "MLFLOW_RUN_ID")
-"""The variables that begin so are not yet set in the fork server."""
+_OF_A_RANK = (
+    *("RANK", "LOCAL_", "WORLD_SIZE", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_", "MLFLOW_RUN_ID"),
+    *slurm_variables.OF_A_RANK,
+)
+"""The variables that begin so do not yet have a rank's values in the fork server."""
 _SURVIVE_A_FORK = ("jemalloc_bg_thd",)
 
 _rank_marks: dict[Any, str] = {}
@@ -83,11 +87,16 @@ def _readers_of_rank_variables() -> Iterator[list[tuple[dict[str, Any], str]]]:
             readers.append((next(callers), name))
         return plain(self, name)
 
+    # Left in, they would be read by each package that goes through all variables, as tqdm does.
+    hidden = {
+        name: os.environ.pop(name) for name in list(os.environ) if name.startswith(slurm_variables.OF_A_RANK)
+    }
     environment.__getitem__ = get
     try:
         yield readers
     finally:
         environment.__getitem__ = plain
+        os.environ.update(hidden)
 
 
 @contextlib.contextmanager
@@ -108,8 +117,9 @@ def _noting_generators() -> Iterator[None]:
 
 def _can_be_told(reader: tuple[dict[str, Any], str]) -> bool:
     namespace, variable = reader
-    if hasattr(mark := namespace.get("rank_zero_only"), "rank") and variable in ("RANK", "LOCAL_RANK"):
-        _rank_marks.setdefault(mark, variable)
+    mark = namespace.get("rank_zero_only")
+    if hasattr(mark, "rank") and variable in ("RANK", "LOCAL_RANK", "SLURM_PROCID"):
+        _rank_marks.setdefault(mark, "LOCAL_RANK" if variable == "LOCAL_RANK" else "RANK")
         return True
     return str(namespace.get("__name__")).startswith("torch.")  # It only looks whether there is a launcher.
 

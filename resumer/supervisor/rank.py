@@ -27,10 +27,18 @@ from resumer.ipc.status_page import (
     Slot,
 )
 from resumer.job import placeholders, secrets
-from resumer.patches import collectives, opened_files, sandbox, snapshot_reads
+from resumer.patches import (
+    collectives,
+    kernel_variables,
+    opened_files,
+    rendezvous,
+    sandbox,
+    snapshot_reads,
+    trackers,
+)
 from resumer.rundir.layout import AttemptDir, RunDir
 from resumer.rundir.records import Launch
-from resumer.supervisor import unedited
+from resumer.supervisor import slurm_variables, unedited
 
 STACK_SIGNAL = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else signal.SIGXFSZ
 _NOT_DETERMINISTIC = re.compile(r"(\S+) does not have a deterministic implementation")
@@ -85,6 +93,7 @@ def main() -> int:
 
 def _outcome_of(launch: Launch, attempt: AttemptDir, page: RankStatus) -> tuple[Outcome, str | None]:
     try:
+        _prepare_process(launch, attempt)
         _run_script(launch, RunDir(attempt.path.parent.parent))
     except SystemExit as leaving:
         if leaving.code == STOPPED_STATUS and page[Slot.ARMED]:
@@ -108,6 +117,15 @@ def _outcome_of(launch: Launch, attempt: AttemptDir, page: RankStatus) -> tuple[
             frames = frames.tb_next
         return Outcome.RAISED, "".join(traceback.format_exception(type(error), error, frames)).rstrip()
     return Outcome.FINISHED, None
+
+
+def _prepare_process(launch: Launch, attempt: AttemptDir) -> None:
+    """Set up what the script may read in its first line."""
+    if not launch.older_launch:
+        slurm_variables.set_own()
+        kernel_variables.add()
+    rendezvous.install()
+    trackers.install(launch.trackers, attempt.path.parent.parent, attempt.number)
 
 
 def _run_script(launch: Launch, run: RunDir) -> None:

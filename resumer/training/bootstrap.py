@@ -20,6 +20,7 @@ from resumer.ipc.status_page import ENV_ATTEMPT, RankStatus
 from resumer.job import placeholders, secrets
 from resumer.patches import (
     exit_status,
+    kernel_variables,
     opened_files,
     plain_errors,
 )
@@ -49,6 +50,7 @@ class Options:
     deterministic: bool | None
     exact_reduction: bool
     reseed: bool
+    join_group: bool
 
 
 def build(options: Options) -> Run:
@@ -58,7 +60,8 @@ def build(options: Options) -> Run:
         plain_errors.install()  # It stays, to print the error with which this function may fail.
     with contextlib.ExitStack() as patches:
         page, grouped = RankStatus.of_this_rank(), dist.is_initialized()
-        group = Group(settings.gpus, supervised=attempt is not None, store=launchers.meet())
+        will_join = options.join_group or bool(settings.logical_ranks)
+        group = Group(settings.gpus, attempt is not None, launchers.meet(), will_join=will_join)
         if attempt:
             run = RunDir(attempt.path.parent.parent)
         else:
@@ -98,8 +101,18 @@ def build(options: Options) -> Run:
         if asked is None and torch.are_deterministic_algorithms_enabled():  # by the script itself
             asked = None if torch.is_deterministic_algorithms_warn_only_enabled() else True
         earlier = choice.manifest.started_with if choice.manifest else {}
-        now |= kernels.choose(asked, earlier, can_be_strict=not own_attempt and not settings.warn_only)
-        determinism = kernels.Determinism(now, reporter, patches, by_default=asked is None)
+        can_be_strict = not settings.warn_only and not (own_attempt and identity.older_launch)
+        now |= kernels.choose(asked, earlier, can_be_strict=can_be_strict)
+        if now["deterministic"] and not identity.older_launch:
+            kernel_variables.add()
+            patches.callback(kernel_variables.withdraw)
+        else:
+            kernel_variables.withdraw()
+        if will_join or identity.older_launch:
+            group.join()
+        determinism = kernels.Determinism(
+            now, reporter, patches, by_default=asked is None, older_launch=identity.older_launch
+        )
         memory = starting_point.open_memory_tier(choice, group, settings, reporter)
         changes = group.on_first(
             lambda: starting_point.announce(choice, unfinished, workspace, reporter, now, group)

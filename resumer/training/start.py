@@ -32,6 +32,7 @@ def start(
     exact_reduction: bool = True,
     reduction: str = _DEFAULTS.reduction,
     reseed: bool = True,
+    join_group: bool = True,
     allow_changes: Sequence[str] = (),
     every: str = str(_DEFAULTS.checkpoint.every),
     keep: int = _DEFAULTS.checkpoint.keep,
@@ -55,6 +56,7 @@ def start(
         reduction: With "ordered", sum DDP's gradients in a fixed tree, which gives the same bits on any nodes.
         reseed: With False, seed nothing and leave the script's random streams and data order as they are. The
             script then gives the numbers that it gives without resumer, and a resume replays the current pass.
+        join_group: With False, make no process group. The script then sees only one that it makes itself.
         allow_changes: What may differ from the checkpoint, in addition to what the job file allows.
         every: How often to save: a duration such as "10m", "500 steps", "auto" or "never".
         keep: How many of the newest checkpoints to keep.
@@ -102,7 +104,9 @@ def start(
         raise InputError(f"seed is {seed!r}, but must be a whole number from 0 to 2**64 - 1.")
     folder = None if run_dir is None else Path(os.path.abspath(run_dir))
     _current = bootstrap.build(
-        bootstrap.Options(folder, Settings.of(job), seed, deterministic, exact_reduction, bool(reseed))
+        bootstrap.Options(
+            folder, Settings.of(job), seed, deterministic, exact_reduction, bool(reseed), join_group
+        )
     )
     return _current
 

@@ -65,6 +65,74 @@ def test_fingerprints_make_no_large_temporary_and_wait_once(tmp_path):
     passes(tmp_path, text)
 
 
+@mock
+def test_a_list_of_tensors_is_hashed_with_few_waits_and_to_the_same_digests(tmp_path):
+    text = """
+        from mock_cuda import runtime
+        from resumer.training.state.changes import digests
+        run = resumer.start(0, run_dir="run", every="1 steps", keep=9)
+        few, many = ([torch.full([3], n, device="cuda") for n in range(count)] for count in (200, 3000))
+        waits = runtime.counts["waits"]
+        for step in run.steps(3):
+            few[7] += 1
+            many[7] += 1
+        assert runtime.counts["waits"] - waits < 150, runtime.counts["waits"] - waits
+        together = digests.of_items(few)
+        assert digests.of_those_on_devices(few) == {id(tensor): digests.of_array(tensor) for tensor in few}
+        digests._is_on_device = lambda _: False
+        assert digests.of_items(few) == together
+    """
+    passes(tmp_path, text)
+
+
+@mock
+def test_a_save_waits_for_the_scripts_side_streams_before_it_copies(tmp_path):
+    text = """
+        run = resumer.start(0, run_dir="run", every="1 steps", keep=9)
+        run.track(average=(average := torch.zeros(4, device=run.device)))
+        run.ignore("side")
+        side = torch.cuda.Stream()
+        for step in run.steps(3):
+            run._loop.checkpointer.saves.saver.wait()
+            side.pending.append(lambda: average.add_(1))
+        assert resumer.load("run", step=2)["average"].tolist() == [2] * 4
+    """
+    passes(tmp_path, text)
+
+
+@mock
+@pytest.mark.parametrize("is_new_nccl", [False, True])
+def test_all_ranks_give_their_group_a_device_or_none_does(tmp_path, is_new_nccl):
+    text = f"""
+        from resumer.training.coordination import group
+        group._NEW_NCCL = {is_new_nccl}
+        seen, plain = [], torch.distributed.init_process_group
+        def join(backend, **options):
+            seen.append(options.get("device_id"))
+            plain(backend, **options)
+        torch.distributed.init_process_group = join
+        torch.cuda.set_device(2 - int(os.environ["RANK"]))
+        run = resumer.start(0, run_dir="run")
+        assert seen == [run.device if {is_new_nccl} else None]
+    """
+    passes(tmp_path, text, 3)
+
+
+@mock
+def test_ranks_with_no_process_group_stay_on_the_gpu_that_they_use_and_resume(tmp_path):
+    text = """
+        torch.manual_seed(0)
+        model = network().cuda()
+        optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+        run = resumer.start(0, run_dir="run", join_group=False)
+        for step in run.steps(4):
+            train(run, model, optimizer, *torch.ones(2, 4, 4).cuda())
+        assert not torch.distributed.is_initialized()
+        result(model)
+    """
+    idioms.assert_exact(tmp_path, idioms.script(text), 2, stops=[2])
+
+
 SAVED_VALUES = """
     from resumer.device.cuda import Cuda
     {}

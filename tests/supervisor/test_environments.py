@@ -54,6 +54,38 @@ def test_a_container_with_its_own_process_ids_and_memory(project):
     project.assert_nothing_left()
 
 
+def test_variables_in_the_containers_command_are_filled_in_on_the_node(project):
+    (project.folder / "says.py").write_text("import os; open('said', 'w').write(os.environ['SAID'])")
+    keys = {"script": "says.py", "procs_per_node": 1, "python": sys.executable}
+    container = ["env", "SAID=$FROM_SETUP ${FROM_ENV} ${ABSENT:-default} $$"]
+    project.job(
+        **keys, container=container, setup=["export FROM_SETUP=one"], env={"FROM_ENV": "two"}
+    ).submit()
+    assert (project.folder / "said").read_text() == "one two default $"
+    error = project.job(**keys, container=container).submit("--fresh", status=1).stderr
+    assert "container uses $FROM_SETUP, which is not set" in error
+
+
+FIRST_LINE = """
+import os
+names = ("CUBLAS_WORKSPACE_CONFIG", "NCCL_ALGO", "SLURM_PROCID", "SAID")
+open("said", "w").write(" ".join(os.environ.get(name, "unset") for name in names))
+"""
+
+
+@pytest.mark.parametrize(
+    ("is_older", "expected"), [(False, ":4096:8 ^NVLS,NVLSTree unset one"), (True, "unset unset unset $WORD")]
+)
+def test_kernels_variables_are_set_at_launch_and_an_older_run_keeps_its_way(project, is_older, expected):
+    (project.folder / "says.py").write_text(FIRST_LINE)
+    keys = {"container": ["env", "SAID=$WORD"], "python": sys.executable, "env": {"WORD": "one"}}
+    project.job(script="says.py", procs_per_node=1, **keys)
+    if is_older:
+        project.as_older_run()
+    project.submit()
+    assert (project.folder / "said").read_text() == expected
+
+
 STALLED = """
 import json, os, threading, time, resumer
 from resumer.rundir import layout
@@ -123,6 +155,8 @@ run = resumer.start(0)
 assert "resumer.supervisor.agent" in sys.orig_argv and rank_zero_only.rank == run.rank
 if run.rank == 0:
     mlflow.start_run()
+    mlflow.log_params({"rate": 0.1, "out": f"folder-{run.resumed}"})
+    mlflow.log_param("began", run.step)
 for step in run.steps(4):
     if run.rank == 0:
         mlflow.log_metric("number", step, step=step)
@@ -140,3 +174,34 @@ def test_ranks_are_forked_after_lightning_and_all_attempts_are_one_mlflow_run(pr
     assert project.reasons() == ["preempted", "completed"]
     (values,) = project.folder.glob("mlruns/*/*/metrics/number")
     assert [line.split()[2] for line in values.read_text().splitlines()] == ["0", "1", "2", "3"]
+    tracked = values.parent.parent
+    parameters = {path.name: path.read_text() for path in tracked.glob("params/*")}
+    assert parameters == {"rate": "0.1", "out": "folder-False", "began": "0"}
+    tags = {path.name: path.read_text() for path in tracked.glob("tags/attempt-*")}
+    assert tags == {"attempt-2.out": "folder-True", "attempt-2.began": "2"}
+
+
+FORKED = """\
+import signal, resumer, wandb
+run = resumer.start(0)
+tracker = wandb.init({})
+open("calls", "a").write(f"{{tracker.id}} {{bool(tracker.settings.fork_from)}} {{tracker.settings.resume}}\\n")
+tracker.config.update({{"out": "as the server has it"}})
+if run.resumed:
+    tracker.config.update({{"out": "another folder"}})
+try:
+    for step in run.steps(3):
+        if step == 1 and not run.resumed:
+            signal.raise_signal(signal.SIGUSR1)
+finally:
+    tracker.finish()
+"""
+
+
+@pytest.mark.parametrize("how", ["fork_from='a?_step=1'", "settings=wandb.Settings(fork_from='a?_step=1')"])
+def test_wandb_forks_once_and_later_attempts_resume_the_fork(project, how):
+    (project.folder / "forked.py").write_text(FORKED.format(how))
+    env = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+    project.job(script="forked.py", procs_per_node=1, retries=0, env=env).submit()
+    first, second = map(str.split, (project.folder / "calls").read_text().splitlines())
+    assert (first[1:], second) == (["True", "None"], [first[0], "False", "allow"])

@@ -9,10 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 
+import pytest
+
 from tests.support import ranks
 from tests.support.project import ROOT
 from tests.support.ranks import SCRIPTS
-from tests.support.slurm import ONE_NODE, finish, preempt
+from tests.support.slurm import ONE_NODE, finish, job_id, preempt
 
 
 def unedited(project, **keys):
@@ -56,6 +58,65 @@ def test_an_unedited_script_is_preempted_on_slurm(lab, tmp_path):
     finish(lab)
     assert (lab.reasons(), lab.status()["exact"]) == (["preempted", "completed"], True)
     assert (lab.folder / "result").read_text() == undisturbed(lab, tmp_path / "calm", 3, ROWS="1200")
+
+
+def test_a_script_that_reads_slurms_variables_is_preempted_on_three_nodes_and_ends_with_the_same_bits(lab):
+    def take_results():
+        paths = sorted(lab.folder.glob("result-*"))
+        results = [path.read_text() for path in paths]
+        for path in paths:
+            path.unlink()
+        return results
+
+    def is_training():
+        progress = lab.run.attempt(1).progress()
+        return progress and progress.step > 1
+
+    shutil.copy(SCRIPTS / "by_slurm.py", lab.folder)
+    lab.job(script="by_slurm.py", port=True, retries=0, nodes=3, procs_per_node=2)
+    lab.submit("--set", "name=undisturbed", "--wait")
+    expected = take_results()
+    assert len(expected) == 6 and len(set(expected)) == 1
+
+    (lab.folder / "brake").touch()
+    lab.submit()
+    lab.wait_for(is_training, "a few steps")
+    preempt(lab)
+    lab.wait_for(lambda: lab.run.attempt(1).record().ended, "the stop")
+    (lab.folder / "brake").unlink()
+    finish(lab)
+    status = lab.status()
+    assert (lab.reasons(), status["exact"]) == (["preempted", "completed"], True)
+    assert 0 < status["attempts"][1]["start_step"] < status["step"] == 200
+    assert "Restarts=1" in lab.call("scontrol", "show", "job", job_id(lab)).stdout
+    assert take_results() == expected
+    for rank in range(6):
+        said = f"task {rank} of 6 is number {rank % 2} on n{rank // 2 + 1}"
+        assert said in lab.run.attempt(2).rank_log(rank).read_text()
+
+
+NO_GROUP = """
+import os, signal, torch, torch.distributed as dist
+torch.manual_seed(int(os.environ["RANK"]))
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for step in range(6):
+    assert not dist.is_initialized()
+    model(torch.randn(2)).backward()
+    optimizer.step()
+    if step == 2 and os.environ["RESUMER_ATTEMPT"].endswith("1"):
+        signal.raise_signal(signal.SIGUSR1)
+dist.init_process_group("gloo")
+dist.all_reduce(total := torch.ones(1))
+assert total.item() == int(os.environ["WORLD_SIZE"])
+"""
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_script_that_made_no_process_group_sees_none_and_can_make_its_own(project, count):
+    (project.folder / "alone.py").write_text(NO_GROUP)
+    project.job(script="alone.py", port=True, retries=0, procs_per_node=count).submit()
+    assert (project.reasons(), project.status()["exact"]) == (["preempted", "completed"], True)
 
 
 def test_an_ambiguous_script_is_refused_before_anything_is_made(project):

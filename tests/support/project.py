@@ -65,6 +65,15 @@ class Project:
         )
         return self
 
+    def as_older_run(self):
+        """Make the run's directory as a release did that started its ranks in the older way."""
+        self.run.create("job")
+        record = self.run.path / "run.json"
+        identity = json.loads(record.read_text())
+        del identity["older_launch"]
+        record.write_text(json.dumps(identity))
+        return self
+
     def popen(self, *command, **how):
         env = {**os.environ, **self.env}
         how = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL, **how}

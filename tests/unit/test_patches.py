@@ -16,6 +16,7 @@ from torch.utils.data import dataloader
 from resumer.errors import Refused
 from resumer.ipc.status_page import RankStatus
 from resumer.patches import (
+    attention,
     collectives,
     ddp,
     determinism,
@@ -35,6 +36,11 @@ PATCHES = {
     "determinism": (
         determinism.Kernels(print, warn_only=False).install,
         torch.are_deterministic_algorithms_enabled,
+    ),
+    "attention": (attention.install, lambda: torch.nn.attention._sdpa_kernel),
+    "flash attention": (
+        lambda: determinism.intercept_flash_attention(print),
+        lambda: torch.autograd._engine_run_backward,
     ),
     "inductor": (inductor.skip_preparations, lambda: codecache._precompile_header),
     "loader_workers": (loader_workers.install, lambda: multiprocessing.process.BaseProcess.start),

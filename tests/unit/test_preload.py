@@ -13,6 +13,7 @@ RUN = """
 import json, os, sys
 from resumer.supervisor import preload
 sys.path.insert(0, sys.argv[1])
+os.environ["SLURM_PROCID"] = "0"
 count = preload.run(preload.Plan(**json.loads(sys.argv[2])))
 os.environ["RANK"] = "5"
 preload.tell_rank()
@@ -23,6 +24,8 @@ PACKAGES = {
     "harmless": ("import os; os.environ['SOME_SWITCH'] = '1'", "2 None"),
     "a thread": ("import threading, time; threading.Thread(target=time.sleep, args=[99]).start()", "1 None"),
     "its rank": ("import os; IS_FIRST = os.getenv('RANK', '0') == '0'", "1 None"),
+    "its task": ("import os; IS_FIRST = os.getenv('SLURM_PROCID', '0') == '0'", "1 None"),
+    "all variables": ("import os; OWN = [name for name, _ in os.environ.items() if 'OWN' in name]", "2 None"),
     "whether there is a launcher": ("import os; 'WORLD_SIZE' in os.environ", "1 None"),
     "Lightning's way": (
         "import os\ndef rank_zero_only(): ...\nrank_zero_only.rank = os.environ.get('RANK', 0)",

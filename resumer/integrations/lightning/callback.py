@@ -71,7 +71,7 @@ class Resumer(Callback):
                 "seed_everything was not called, so a random split of the data would change on a restart."
             )
         seed = int(os.environ["PL_GLOBAL_SEED"]) if seeded and self._options.get("reseed", True) else None
-        self.run = runs.current() or runs.start(**{"seed": seed, **self._options})
+        self.run = runs.current() or runs.start(**{"seed": seed, "join_group": False, **self._options})
         if trainer.world_size != self.run.world_size:
             raise InputError(
                 f"the job has {self.run.world_size} ranks, but the Trainer uses {trainer.world_size}.\n"

@@ -6,7 +6,6 @@ import builtins
 import contextlib
 import errno
 import functools
-import importlib.machinery
 import io
 import os
 import pathlib
@@ -17,7 +16,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
-from resumer.patches import base
+from resumer.patches import after_import, base
 from resumer.patches.sandbox.overlay import Overlay, Use
 
 # For each function, the position and name of each argument that is a path, and what is done with it.
@@ -71,10 +70,8 @@ def install(overlay: Overlay) -> base.Undo:
         for name, function in everything.items():
             if hasattr(accessor, name):
                 undo.callback(base.replace(accessor, name, function))
-    sys.meta_path.insert(0, finder := _AfterImport(paths, undo))
-    undo.callback(sys.meta_path.remove, finder)
-    for module in filter(None, map(sys.modules.get, _COMPILED)):
-        finder.patch(lambda _: None, module)
+    for name in _COMPILED:
+        undo.callback(after_import.install(name, functools.partial(_redirect_savers, paths, undo)))
     return undo.close
 
 
@@ -199,30 +196,13 @@ class _Listing(contextlib.AbstractContextManager["_Listing"]):
     __exit__ = close
 
 
-class _AfterImport:
-    """An import hook. A saver that has moved is left alone, and Landlock then refuses its writes."""
-
-    def __init__(self, paths: _Redirector, undo: contextlib.ExitStack) -> None:
-        self._paths, self._undo = paths, undo
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        spec = importlib.machinery.PathFinder.find_spec(name, path) if name in _COMPILED else None
-        if spec and spec.loader:
-            load = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: self.patch(load, module)  # type: ignore[method-assign]
-        return spec
-
-    def patch(self, load: Callable[[ModuleType], None], module: ModuleType) -> None:
-        load(module)
-        for dotted, how in _COMPILED[module.__name__].items():
-            *owners, name = dotted.split(".")
-            with contextlib.suppress(AttributeError, TypeError):
-                owner = functools.reduce(getattr, owners, module)
-                plain, package = (
-                    getattr(owner, name),
-                    sys.modules[module.__name__.rpartition(".")[0] or module.__name__],
-                )
-                for each in {owner, *[package] * (vars(package).get(name) is plain)}:  # as `torch.save`
-                    self._undo.callback(base.replace(each, name, self._paths.wrap(plain, how)))
+def _redirect_savers(paths: _Redirector, undo: contextlib.ExitStack, module: ModuleType) -> None:
+    """A saver that has moved is left alone, and Landlock then refuses its writes."""
+    for dotted, how in _COMPILED[module.__name__].items():
+        *owners, name = dotted.split(".")
+        with contextlib.suppress(AttributeError, TypeError):
+            owner = functools.reduce(getattr, owners, module)
+            plain = getattr(owner, name)
+            package = sys.modules[module.__name__.rpartition(".")[0] or module.__name__]
+            for each in {owner, *[package] * (vars(package).get(name) is plain)}:  # as `torch.save`
+                undo.callback(base.replace(each, name, paths.wrap(plain, how)))

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from resumer.device import cuda
-from resumer.ipc.status_page import Slot
-from resumer.patches.determinism import Kernels
+from resumer.ipc.status_page import Outcome, Slot
+from resumer.log import log
+from resumer.patches.determinism import Kernels, intercept_flash_attention
 from resumer.rundir.findings import Found
 from resumer.training.loop.observer import Observer
 from resumer.training.records.reporter import Reporter
@@ -19,8 +22,8 @@ from resumer.training.records.reporter import Reporter
 def choose(wanted: bool | None, earlier: Mapping[str, Any], *, can_be_strict: bool) -> dict[str, bool]:
     """The entries for the manifest's `started_with`. `earlier` is that of the checkpoint, if there is one.
 
-    By default the kernels are strict. If an operation then fails, the supervisor starts the ranks again with
-    `can_be_strict` off. With no supervisor it is off from the start.
+    If a kernel refuses to be deterministic, the supervisor starts the ranks again with `can_be_strict` off, which
+    is recorded as `warn_only`. In a new run only flash-attn can refuse, and in an older one any operation.
     """
     if wanted is not None:
         return {"deterministic": wanted, "warn_only": False}
@@ -29,6 +32,8 @@ def choose(wanted: bool | None, earlier: Mapping[str, Any], *, can_be_strict: bo
 
 
 class Determinism(Observer):
+    """By default an operation that has no deterministic kernel runs and is named, so the script meets no error."""
+
     def __init__(
         self,
         chosen: Mapping[str, Any],
@@ -36,13 +41,26 @@ class Determinism(Observer):
         patches: contextlib.ExitStack,
         *,
         by_default: bool,
+        older_launch: bool,
     ) -> None:
         self._reporter = reporter
         self.kernels: Kernels | None = None
-        if chosen["deterministic"]:
-            self.kernels = Kernels(self._alerted, warn_only=chosen["warn_only"])
-            patches.callback(self.kernels.install())
-            reporter.page[Slot.MAY_RELAX] = int(by_default and not chosen["warn_only"])
+        if not chosen["deterministic"]:
+            return
+        is_relaxed = chosen["warn_only"]
+        is_lenient = by_default and not older_launch
+        if is_lenient and is_relaxed:
+            reporter.found(
+                Found.NOT_REPEATABLE,
+                "FlashAttention refused to be deterministic, so this run has no deterministic kernels. "
+                "Use torch's own attention to get an exact run.",
+            )
+            return
+        if is_lenient:
+            patches.callback(intercept_flash_attention(self._start_again))
+        self.kernels = Kernels(self._alerted, warn_only=is_lenient or is_relaxed, strict_attention=is_lenient)
+        patches.callback(self.kernels.install())
+        reporter.page[Slot.MAY_RELAX] = int(by_default and older_launch and not is_relaxed)
 
     def loop_entered(self) -> None:
         if self.kernels and self.kernels.settle():
@@ -60,8 +78,22 @@ class Determinism(Observer):
 
     def _alerted(self, operation: str) -> None:
         advice = "Replace it to get an exact run."
-        if "Attention" in operation:
+        if "cuDNN Attention" in operation:
+            advice = "Allow SDPBackend.MATH as well, or leave cuDNN out, to get an exact run."
+        elif "Attention" in operation:
             advice = "If no other operation is named, pass deterministic=True to resumer.start."
         self._reporter.found(
             Found.NOT_REPEATABLE, f"{operation} ran with a kernel that is not deterministic. {advice}"
         )
+
+    def _start_again(self, refusal: Exception) -> None:
+        """End the process. The script might take an exception for a bad batch, and skip every one."""
+        page = self._reporter.page
+        remedy = "The run goes on without one." if page.path else "Pass deterministic=False to resumer.start."
+        text = f"FlashAttention has no deterministic kernel here ({refusal}). {remedy}"
+        try:
+            log.error(text)
+            page.fail(Outcome.NOT_DETERMINISTIC, text)
+            sys.stdout.flush()
+        finally:
+            os._exit(1)

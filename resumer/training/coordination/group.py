@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from resumer.device import cuda
 from resumer.errors import InputError, Refused, ResumerError, Stopping
 from resumer.patches import collectives
 from resumer.training.coordination import gloo_exit, wire
@@ -34,21 +33,37 @@ class Group:
     The gloo group is unknown to `torch.distributed`, so it outlasts the script's `destroy_process_group`.
     """
 
-    def __init__(self, gpus: bool | None, supervised: bool, store: Any = None) -> None:
+    def __init__(self, gpus: bool | None, supervised: bool, store: Any, *, will_join: bool) -> None:
         """`gpus`: whether the job has asked for any. None: use them if there are any.
 
-        `store` is where the ranks meet, if torch's own variables do not say.
+        `store` is where the ranks meet, if torch's own variables do not say. `will_join`: `join` is to follow.
         """
-        placement = Placement(gpus)
+        placement = Placement(gpus, will_join=will_join)
         atexit.register(gloo_exit.wait_until_idle)
-        if not dist.is_initialized():
-            _join(placement.wanted, store)
+        self._shared_store, rank, size = _meet(store)
         # Under a supervisor the watchdog judges hangs, and one rank may be busy alone for hours.
         patience = 7 * 86400.0 if supervised else 7200.0
-        self.connect(_c10d.group.WORLD.get_group_store(), dist.get_rank(), dist.get_world_size(), patience)
+        self.connect(self._shared_store, rank, size, patience)
         self.nodes = max(1, self.size // int(os.environ.get("LOCAL_WORLD_SIZE", self.size)))
         self.host = os.uname().nodename
         self.device = placement.choose(self.gather_any(placement.report()))
+
+    def join(self) -> None:
+        """Make torch's default process group, unless the script has."""
+        if dist.is_initialized():
+            return
+        on_gpu = self.device.type == "cuda"
+        if self.size == 1:
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
+            store=self._shared_store,
+            rank=self.rank,
+            world_size=self.size,
+            # From torch 2.15 on, NCCL takes the GPU of the local rank unless it is told. Every rank must tell it
+            # then, since a mesh makes its groups in another way on those that have.
+            device_id=self.device if on_gpu and _NEW_NCCL else None,
+        )
 
     def connect(self, store: Any, rank: int, size: int, patience: float) -> None:
         """`patience`: how many seconds to wait for another rank."""
@@ -155,19 +170,13 @@ def _portable(error: Exception) -> Exception:
     return Refused(str(error)) if isinstance(error, Refused) else error
 
 
-def _join(gpus: bool, store: Any) -> None:
-    backend = "cpu:gloo,cuda:nccl" if gpus else "gloo"
-    # From torch 2.15 on, NCCL takes the GPU of the local rank unless it is told of the script's choice.
-    options: dict[str, Any] = (
-        {"device_id": cuda.current()} if gpus and _NEW_NCCL and cuda.current().index else {}
-    )
+def _meet(store: Any) -> tuple[Any, int, int]:
+    """Return the store that all ranks share, this rank and their number. It makes no process group."""
+    if dist.is_initialized():
+        return _c10d.group.WORLD.get_group_store(), dist.get_rank(), dist.get_world_size()
     if store is not None:
-        size = int(os.environ["WORLD_SIZE"])
-        dist.init_process_group(
-            backend, store=store, rank=int(os.environ["RANK"]), world_size=size, **options
-        )
-    elif "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        dist.init_process_group(backend, **options)
-    else:  # A group of one, so that a script written for DDP also runs under bare `python`.
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-        dist.init_process_group(backend, store=_c10d.HashStore(), rank=0, world_size=1, **options)
+        return store, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        store, rank, size = next(_c10d.rendezvous("env://"))
+        return store, rank, size
+    return _c10d.HashStore(), 0, 1

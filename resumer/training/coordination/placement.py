@@ -22,13 +22,18 @@ class Report:
     identity: str
 
 
+def has_nccl() -> bool:
+    """Say whether there is a default process group, and it uses NCCL."""
+    return dist.is_initialized() and "nccl" in dist.get_backend_config()
+
+
 class Placement:
     """Make it before the process group is joined: a node with no GPU then fails without waiting for the others."""
 
-    def __init__(self, gpus: bool | None) -> None:
+    def __init__(self, gpus: bool | None, *, will_join: bool) -> None:
         self._promised, self._local_rank = bool(gpus), int(os.environ.get("LOCAL_RANK", 0))
         self._node = f"{os.uname().nodename} {os.environ.get('GROUP_RANK')}"
-        self._without_nccl = dist.is_initialized() and "nccl" not in dist.get_backend_config()
+        self._without_nccl = not has_nccl() if dist.is_initialized() else not will_join
         self._used_already = cuda.is_started()
         self.wanted = gpus is not False and cuda.count() > 0
         if gpus and not self.wanted:

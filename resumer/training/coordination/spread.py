@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 
 from resumer.training.coordination.group import Group
+from resumer.training.coordination.placement import has_nccl
 
 
 class Spread:
@@ -13,7 +14,7 @@ class Spread:
 
     def __init__(self, group: Group, name: str) -> None:
         self._group = group
-        self.on_device = group.device.type == "cuda" and "nccl" in dist.get_backend_config()
+        self.on_device = group.device.type == "cuda" and has_nccl()
         if not self.on_device:
             nodes: dict[str, list[int]] = {}
             for rank, host in enumerate(group.gather_any(group.host)):

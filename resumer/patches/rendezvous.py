@@ -1,0 +1,35 @@
+"""Have the ranks meet at torchrun's store, whichever address the script names.
+
+A script that is written for `srun` works out an address and a port by itself. Under torchrun no rank serves a store,
+so all would wait there in vain.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from typing import Any
+
+from resumer.patches import after_import, base
+
+
+def install() -> None:
+    """Call before the script has had a chance to change torchrun's variables."""
+    address = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    redirect = functools.partial(_redirect, address, int(os.environ["WORLD_SIZE"]))
+    after_import.install("torch.distributed.rendezvous", redirect)
+
+
+def _redirect(address: tuple[str, int], job_size: int, rendezvous: Any) -> None:
+    base.require(rendezvous, "_create_c10d_store", "_torchelastic_use_agent_store")
+    plain = rendezvous._create_c10d_store
+
+    def connect(hostname: str, port: int, rank: int, world_size: int, *more: Any, **options: Any) -> Any:
+        is_unserved = rendezvous._torchelastic_use_agent_store() and (hostname, port) != address
+        if is_unserved and world_size == job_size:
+            store = plain(*address, rank, world_size, *more, **options)
+            return sys.modules["torch.distributed"].PrefixStore(f"port {port}", store)
+        return plain(hostname, port, rank, world_size, *more, **options)
+
+    base.replace(rendezvous, "_create_c10d_store", connect)
