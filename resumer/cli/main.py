@@ -101,6 +101,7 @@ def parser() -> argparse.ArgumentParser:
     sub.add_argument("url", metavar="URL", help="the run's mirror")
     sub.add_argument("folder", metavar="DIR", help="the new run directory")
     takes_step(sub)
+    sub.add_argument("--owner", type=int, metavar="N", help="pass over what later owners of the mirror sent")
 
     sub = command(
         "fork", "Make a new, paused run from a checkpoint.", refresh_code="with the code as it is now"

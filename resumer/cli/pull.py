@@ -11,7 +11,9 @@ from resumer.control import mirror
 
 
 def main(arguments: Namespace) -> None:
-    run, job = mirror.pull(arguments.url, Path(arguments.folder), arguments.step)
+    run, job, notes = mirror.pull(arguments.url, Path(arguments.folder), arguments.step, arguments.owner)
     saved = run.saved()
     say(f"{run.path} is paused at step {saved.step if saved else 0}. Its working directory is {job.workdir}.")
+    for note in notes:
+        say(note)
     say(f"Go on with: resumer resume {shlex.quote(str(run.path))}")

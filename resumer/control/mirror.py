@@ -13,7 +13,7 @@ from resumer.job.load import load_recorded
 from resumer.job.render import render
 from resumer.job.spec import Job
 from resumer.mirror import pull as pulling
-from resumer.mirror import sender, store
+from resumer.mirror import commits, sender, store
 from resumer.mirror.bucket import Bucket, Unreachable, is_url
 from resumer.rundir import code_snapshot, files, mirrored, registry
 from resumer.rundir.layout import RunDir, token
@@ -35,18 +35,19 @@ def try_out(job: Job) -> list[str]:
     return []
 
 
-def pull(url: str, folder: Path, step: int | str | None) -> tuple[RunDir, Job]:
+def pull(url: str, folder: Path, step: int | str | None, owner: int | None) -> tuple[RunDir, Job, list[str]]:
+    """Rebuild a run in a new folder. Also returns what to tell the user."""
     run = RunDir(Path(os.path.realpath(folder)))
     if os.path.lexists(run.path) and (not run.path.is_dir() or any(run.path.iterdir())):
         raise InputError(f"{run.path} exists already. Name a new folder.")
     if not is_url(url) and not os.path.isdir(url):
         raise InputError(f"{url} is neither a folder nor a URL such as s3://bucket/prefix.")
     bucket = Bucket(url.rstrip("/") if is_url(url) else os.path.abspath(url))
-    commit = pulling.choose(bucket, step).commit
+    source = pulling.choose(bucket, step, owner)
     draft = RunDir(run.path.with_name(f".pull-{token()}"))
     draft.path.mkdir(parents=True)
     try:
-        pulling.download(bucket, commit, draft)
+        pulling.download(source, draft)
         job = _at_home(load_recorded(draft.job_file), draft, run.path)
         job = replace(job, mirror=bucket.url.rpartition("/")[0] if draft.identity().swept else bucket.url)
         files.replace(draft.job_file, render(job))
@@ -57,7 +58,19 @@ def pull(url: str, folder: Path, step: int | str | None) -> tuple[RunDir, Job]:
     assert submission is not None
     run.write_submission(submission)  # It names the folder.
     registry.add(run)
-    return run, job
+    return run, job, _later_steps(source)
+
+
+def _later_steps(source: store.BucketFolder) -> list[str]:
+    """Say which checkpoints a resume from this one leaves behind, and how to get them."""
+    later: dict[int, set[int]] = {}
+    for place in commits.places(source.bucket):
+        if place.step > source.step:
+            later.setdefault(place.term, set()).add(place.step)
+    return [
+        f"The mirror keeps the later steps {sorted(steps)}. To pull one, pass --owner {term} --step N."
+        for term, steps in later.items()
+    ]
 
 
 def _at_home(job: Job, draft: RunDir, home: Path) -> Job:

@@ -86,7 +86,7 @@ def wait_for_evaluations(status: Status) -> None:
         return
     on_slurm = status.submission is not None and status.submission.scheduler == "slurm"
     dispatcher = evaluations.Dispatcher(load_recorded(status.run.job_file), status.run, on_slurm=on_slurm)
-    while dispatcher.dispatch():
+    while dispatcher.dispatch() or dispatcher.is_mirroring():
         time.sleep(SEEN_SECONDS if on_slurm else 0.2)
 
 

@@ -22,6 +22,8 @@ class Owner:
     token: str
     where: str
     """The host and the run directory."""
+    origin: tuple[int, int] | None = None
+    """The term and the step of the commit from which it goes on."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,19 @@ def places(bucket: Bucket) -> list[Place]:
         re.fullmatch(r"([0-9]{6})-([0-9]{9,18})-([0-9]+)\.json", name) for name in bucket.names("commits")
     )
     return sorted(Place(*map(int, name.groups())) for name in names if name)
+
+
+def left_behind(bucket: Bucket, present: Sequence[Place]) -> set[Place]:
+    """Return the commits that lie beyond the one from which a later owner went on."""
+    left: set[Place] = set()
+    newest_term = max((place.term for place in present), default=0)
+    for term in range(2, newest_term + 1):
+        origin = owner(bucket, term).origin
+        if origin:
+            from_term, from_step = origin
+            earlier = [place for place in present if place.term < term]
+            left.update(place for place in earlier if place.term > from_term or place.step > from_step)
+    return left
 
 
 def current(found: Sequence[Place]) -> dict[int, Place]:

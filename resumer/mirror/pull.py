@@ -12,9 +12,8 @@ from pathlib import Path
 from resumer.checkpoint import check, retention
 from resumer.checkpoint.format import manifest as manifests
 from resumer.errors import InputError
-from resumer.mirror import chunks, store
+from resumer.mirror import chunks, commits
 from resumer.mirror.bucket import Bucket, is_url
-from resumer.mirror.commits import Commit
 from resumer.mirror.store import BucketFolder
 from resumer.rundir import mirrored, tickets
 from resumer.rundir.enums import Action, Reason, Wanted
@@ -22,14 +21,21 @@ from resumer.rundir.layout import RunDir, token
 from resumer.rundir.records import Request, Saved, Submission
 
 
-def choose(bucket: Bucket, step: int | str | None) -> BucketFolder:
-    """By its step, "best", or None for the newest."""
-    current = {each.step: each for each in store.listed(bucket)}
+def offered(bucket: Bucket, owner: int | None = None) -> dict[int, BucketFolder]:
+    """Return the last commit of each step, with those that were left behind. `owner` ignores later owners."""
+    places = [place for place in commits.places(bucket) if owner is None or place.term <= owner]
+    return {place.step: BucketFolder(bucket, place) for place in places}
+
+
+def choose(bucket: Bucket, step: int | str | None, owner: int | None = None) -> BucketFolder:
+    """Pick a checkpoint by its step, "best", or None for the last owner's newest."""
+    current = offered(bucket, owner)
     if not current:
         raise InputError(f"{bucket.url} holds no checkpoint. Give the `mirror` of a run that has saved.")
+    newest = max(current.values(), key=lambda folder: folder.place)
     if step == "best":
         found = {number: each.commit.manifest for number, each in current.items()}
-        rule = found[max(found)].keep_best
+        rule = newest.commit.manifest.keep_best
         step = retention.best_step(found, rule) if rule else None
         if step is None:
             raise InputError(
@@ -39,11 +45,12 @@ def choose(bucket: Bucket, step: int | str | None) -> BucketFolder:
         raise InputError(
             f"{bucket.url} has no checkpoint of step {step}. It has {', '.join(map(str, sorted(current)))}."
         )
-    return current[max(current) if step is None else int(step)]
+    return newest if step is None else current[int(step)]
 
 
-def download(bucket: Bucket, commit: Commit, run: RunDir, *, with_tensors: bool = True) -> None:
+def download(source: BucketFolder, run: RunDir, *, with_tensors: bool = True) -> None:
     """Into an empty folder. The run is then paused at the commit's step."""
+    bucket, commit = source.bucket, source.commit
     _fetch(bucket, commit.files, run, with_tensors=with_tensors)
     for name, target in commit.links.items():
         (run.path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -62,7 +69,8 @@ def download(bucket: Bucket, commit: Commit, run: RunDir, *, with_tensors: bool 
     submission = Submission(token(), tickets.new(), "slurm", time.time())
     run.ask(Request(submission.series, Wanted.PAUSE))
     run.write_submission(submission)
-    mirrored.write(run, mirrored.Mirrored(bucket.url, token(), 0, step, manifest.created, may_take_over=True))
+    record = mirrored.Mirrored(bucket.url, token(), step=step, time=manifest.created)
+    mirrored.write(run, replace(record, may_take_over=True, from_term=source.place.term))
 
 
 def _fetch(bucket: Bucket, listed: dict[str, list[str]], run: RunDir, *, with_tensors: bool) -> None:
@@ -82,8 +90,8 @@ def borrowed(
     bucket = Bucket(url)
     with tempfile.TemporaryDirectory(prefix="resumer-") as folder:
         run = RunDir(Path(folder))
-        download(bucket, choose(bucket, step).commit, run, with_tensors=with_tensors)
-        for each in store.listed(bucket) if all_steps else ():
+        download(choose(bucket, step), run, with_tensors=with_tensors)
+        for each in offered(bucket).values() if all_steps else ():
             own = {name: digests for name, digests in each.commit.files.items() if each.name in name}
             _fetch(bucket, own, run, with_tensors=with_tensors)
         for candidate in () if with_tensors else check.candidates(run.checkpoints):

@@ -19,7 +19,7 @@ from resumer.checkpoint.format.manifest import Manifest
 from resumer.errors import ResumerError
 from resumer.job.spec import Job
 from resumer.log import log
-from resumer.mirror import commits
+from resumer.mirror import commits, turns
 from resumer.mirror.bucket import Bucket, Unreachable
 from resumer.mirror.chunks import Digests
 from resumer.mirror.store import BucketStore, TakenOver
@@ -57,7 +57,8 @@ class Sender:
         with self._lock:
             try:
                 if not self._is_fenced and (self._sent is None or self._wanted()):
-                    self._catch_up(BucketStore(Bucket(self._url, self._env), self._run))
+                    with turns.turn(self._run):
+                        self._catch_up(BucketStore(Bucket(self._url, self._env), self._run))
             except (ResumerError, OSError) as error:
                 self._is_fenced = isinstance(error, TakenOver)
                 self._sent = None

@@ -71,8 +71,10 @@ class BucketFolder(Folder):
 
 
 def listed(bucket: Bucket) -> list[BucketFolder]:
-    """Newest first."""
-    current = commits.current(commits.places(bucket))
+    """Return the checkpoints of the run as it goes on, newest first."""
+    places = commits.places(bucket)
+    left = commits.left_behind(bucket, places)
+    current = commits.current([place for place in places if place not in left])
     return [BucketFolder(bucket, current[step]) for step in sorted(current, reverse=True)]
 
 
@@ -82,9 +84,14 @@ class BucketStore:
     def __init__(self, bucket: Bucket, run: RunDir) -> None:
         self.bucket = bucket
         self.run = run
+        self._has_claimed = False
 
     def fence(self) -> Mirrored:
-        return claim(self.bucket, self.run)
+        if self._has_claimed and mirrored.read(self.run).url != self.bucket.url:
+            raise TakenOver(f"the run was submitted again, and its mirror is no longer {self.bucket.url}.")
+        record = claim(self.bucket, self.run)
+        self._has_claimed = True
+        return record
 
     def begin(self, serial: int, step: int) -> BucketDraft:
         return BucketDraft(self, serial, step)
@@ -99,12 +106,13 @@ class BucketStore:
         self.bucket.delete(folder.place.key)
 
     def _drop_replaced(self, places: Sequence[Place]) -> set[Place]:
-        """Returns the others."""
-        current = set(commits.current(places).values())
+        """Delete the commits that later ones have replaced, and return the others."""
+        kept = commits.left_behind(self.bucket, places)
+        kept.update(commits.current([place for place in places if place not in kept]).values())
         for place in places:
-            if place not in current:
+            if place not in kept:
                 self.bucket.delete(place.key)
-        return current
+        return kept
 
     def sweep(self) -> None:
         """Remove the commits that no longer count, and then the chunks of none. No draft may be open."""
@@ -178,9 +186,17 @@ def claim(bucket: Bucket, run: RunDir) -> Mirrored:
     record, identity = mirrored.read(run), run.identity()
     if record.url != bucket.url:
         mirrored.write(run, record := Mirrored(bucket.url, token()))
-    ours = Owner(identity.id, record.token, f"{os.uname().nodename}:{run.path}")
     term = commits.last_term(bucket)
     owner = commits.owner(bucket, term) if term else None
+    if owner and owner.token == record.token:
+        record = _follow_move(run, record, term, owner.where.partition(":")[2])
+    if record.copy_of:
+        raise TakenOver(
+            f"this run is a copy of {record.copy_of}, so it does not write to that run's mirror, {bucket.url}. "
+            "Give it one of its own, with --set mirror=URL."
+        )
+    origin = None if record.step is None else (record.from_term, record.step)
+    ours = Owner(identity.id, record.token, f"{os.uname().nodename}:{run.path}", origin)
     if owner is None or (owner.run_id == ours.run_id and owner.token != ours.token and record.may_take_over):
         term += 1
         if not bucket.create(commits.owner_key(term), typed.dumps(ours).encode()):
@@ -199,4 +215,19 @@ def claim(bucket: Bucket, run: RunDir) -> Mirrored:
         )
     if (record.term, record.may_take_over) != (term, False):
         mirrored.write(run, record := replace(record, term=term, may_take_over=False))
+    return record
+
+
+def _follow_move(run: RunDir, record: Mirrored, term: int, claimed_at: str) -> Mirrored:
+    """Record whether the run was copied or moved since it claimed the mirror.
+
+    One that was moved takes the mirror over anew, which shuts out any copy that cannot be seen from here.
+    """
+    if record.copy_of or os.path.realpath(claimed_at) == os.path.realpath(run.path):
+        return record
+    if run.is_copy_of(claimed_at):
+        record = replace(record, term=term, copy_of=claimed_at, step=None, time=None)
+    else:
+        record = replace(record, token=token(), may_take_over=True, from_term=term, step=record.step or 0)
+    mirrored.write(run, record)
     return record

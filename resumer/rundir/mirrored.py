@@ -23,6 +23,10 @@ class Mirrored:
     error: str | None = None
     may_take_over: bool = False
     """It was pulled from there, so it takes the mirror over when it is resumed."""
+    from_term: Count = 0
+    """The term of the commit from which it takes over."""
+    copy_of: str | None = None
+    """The run directory that it was copied from. The mirror stays with that one."""
 
 
 def read(run: RunDir) -> Mirrored:

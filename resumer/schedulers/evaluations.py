@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from resumer.checkpoint import check
 from resumer.errors import ResumerError
+from resumer.job import secrets
 from resumer.job.spec import Job
 from resumer.job.values import Nodes
 from resumer.rundir import evaluations, presence, typed
@@ -70,6 +71,11 @@ class Dispatcher:
                 self._start(open_[-1])
         return len(open_)
 
+    def is_mirroring(self) -> bool:
+        """Return whether a job may still be sending its result to the mirror. This may ask Slurm."""
+        steps = evaluations.steps_of(self._run) if self._job.mirror else []
+        return _lost(self._run, steps) != steps
+
     def _start_again(self, step: int) -> None:
         evaluation = evaluations.read(self._run, step) or Evaluation(step)
         if evaluation.stage == Stage.OPEN:  # It may have ended well just now.
@@ -115,7 +121,9 @@ class Dispatcher:
         slurm = {
             name: value for name, value in job.slurm.items() if name not in _OF_THE_TRAINING
         } | wanted.slurm
-        own = replace(job, name=f"{job.name}-step-{step}", slurm=slurm)
+        # The job inherits the secrets from this process. The recorded job has only their placeholders.
+        env = {name: value for name, value in job.env.items() if value != secrets.HIDDEN}
+        own = replace(job, name=f"{job.name}-step-{step}", slurm=slurm, env=env)
         own = replace(own, nodes=Nodes(wanted.nodes, wanted.nodes), procs_per_node=wanted.procs_per_node)
         own = replace(own, gpus_per_node=wanted.gpus_per_node, cpus_per_proc=wanted.cpus_per_proc)
         own = replace(own, memory=wanted.memory, time=wanted.time or job.time)

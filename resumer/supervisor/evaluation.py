@@ -19,6 +19,7 @@ from resumer.ipc import network, processes
 from resumer.job import placeholders, secrets, variables
 from resumer.job.load import load_recorded
 from resumer.job.spec import AfterCheckpoint, Job
+from resumer.mirror.sender import Sender
 from resumer.rundir import code_snapshot, evaluations, files, presence
 from resumer.rundir.evaluations import MOST_TRIES, Evaluation, Stage
 from resumer.rundir.layout import RunDir
@@ -36,9 +37,12 @@ class _Interrupted(Exception):
 
 
 def main(run: RunDir, run_id: str, step: int) -> None:
-    def still_open() -> Evaluation | None:
+    def is_same_run() -> bool:
         """After `--fresh` the path is another run's."""
-        evaluation = evaluations.read(run, step) if run.exists() and run.identity().id == run_id else None
+        return run.exists() and run.identity().id == run_id
+
+    def still_open() -> Evaluation | None:
+        evaluation = evaluations.read(run, step) if is_same_run() else None
         return evaluation if evaluation and evaluation.stage == Stage.OPEN else None
 
     _wait_for_turn(run, step)
@@ -53,6 +57,10 @@ def main(run: RunDir, run_id: str, step: int) -> None:
             evaluations.write(
                 run, replace(evaluation, stage=stage, failures=failures, error=error, values=values)
             )
+    if is_same_run():
+        job = load_recorded(run.job_file)
+        if job.mirror:  # The lead may have ended, and the result may make this checkpoint the best.
+            Sender(job, run).send()
 
 
 def _wait_for_turn(run: RunDir, step: int) -> None:
