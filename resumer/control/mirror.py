@@ -9,14 +9,17 @@ from pathlib import Path
 
 from resumer.control import prepare
 from resumer.errors import InputError
+from resumer.job import secrets
 from resumer.job.load import load_recorded
 from resumer.job.render import render
 from resumer.job.spec import Job
+from resumer.mirror import commits, privacy, sender, store
 from resumer.mirror import pull as pulling
-from resumer.mirror import commits, sender, store
 from resumer.mirror.bucket import Bucket, Unreachable, is_url
-from resumer.rundir import code_snapshot, files, mirrored, registry
+from resumer.rundir import code_snapshot, copies, files, mirrored, registry
 from resumer.rundir.layout import RunDir, token
+
+MOST_LISTED = 20
 
 
 def try_out(job: Job) -> list[str]:
@@ -35,6 +38,15 @@ def try_out(job: Job) -> list[str]:
     return []
 
 
+def secrets_left_out(job: Job) -> list[str]:
+    """Say which files the mirror will lack, while the user still has them."""
+    run = RunDir(job.run_dir)
+    names = [str(path.relative_to(run.code)) for path in privacy.withheld(run)] if job.mirror else []
+    if not names:
+        return []
+    return [f"These files seem to hold secrets, and stay out of the mirror: {', '.join(names)}. Keep a copy."]
+
+
 def pull(url: str, folder: Path, step: int | str | None, owner: int | None) -> tuple[RunDir, Job, list[str]]:
     """Rebuild a run in a new folder. Also returns what to tell the user."""
     run = RunDir(Path(os.path.realpath(folder)))
@@ -48,7 +60,12 @@ def pull(url: str, folder: Path, step: int | str | None, owner: int | None) -> t
     draft.path.mkdir(parents=True)
     try:
         pulling.download(source, draft)
-        job = _at_home(load_recorded(draft.job_file), draft, run.path)
+        job = load_recorded(draft.job_file)
+        for name in source.commit.withheld:  # As for data, a link into the project stands for each.
+            link = draft.path / name
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(code_snapshot.root_of(job) / name.removeprefix("code/"))
+        job = _at_home(job, draft, run.path)
         job = replace(job, mirror=bucket.url.rpartition("/")[0] if draft.identity().swept else bucket.url)
         files.replace(draft.job_file, render(job))
         draft.path.rename(run.path)
@@ -58,7 +75,27 @@ def pull(url: str, folder: Path, step: int | str | None, owner: int | None) -> t
     assert submission is not None
     run.write_submission(submission)  # It names the folder.
     registry.add(run)
-    return run, job, _later_steps(source)
+    return run, job, [*_to_supply(run, source.commit.withheld), *_later_steps(source)]
+
+
+def _to_supply(run: RunDir, withheld: list[str]) -> list[str]:
+    """Say which of the project's files neither the mirror nor this machine has."""
+    keys, others = [], []
+    for link in copies.links_in(run.code):
+        if os.path.exists(link):
+            continue
+        if str(link.relative_to(run.path)) in withheld or secrets.is_secret_file(link.name):
+            keys.append(str(link.readlink()))
+        else:
+            others.append(str(link.readlink()))
+    if len(others) > MOST_LISTED:
+        others[MOST_LISTED:] = [f"and {len(others) - MOST_LISTED} more, to which links in {run.code} lead"]
+    notes = []
+    if keys:
+        notes.append("\n  ".join(["A mirror holds no secrets. Supply these files before you resume:", *keys]))
+    if others:
+        notes.append("\n  ".join(["A mirror holds no data. Supply those that the script needs:", *others]))
+    return notes
 
 
 def _later_steps(source: store.BucketFolder) -> list[str]:

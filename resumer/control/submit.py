@@ -48,6 +48,8 @@ def submit(file: JobFile, *, local: bool, options: Options) -> Submitted:
             start, notes = prepare.prepare(file, member, known.get(run), options, undo)
             result.jobs += [member] * start
             result.notes += notes + (mirror.try_out(member) if start else [])
+        if result.jobs:
+            result.notes += mirror.secrets_left_out(result.jobs[0])
         _hand_over(file.job.name, result, str(file.path), file.parallel, undo)
     if options.listed:
         registry.add(*(RunDir(each.run_dir) for each in result.jobs))

@@ -24,6 +24,13 @@ _KEY_AND_VALUE = re.compile(
 _WHOLE_VALUE = re.compile(rf"(?is)[-+]{{0,2}}(?:{_KEY})=(?P<value>.+)")
 _ASSIGNMENT = re.compile(r"(?:^|[=,\s])([A-Z][A-Z0-9_]*)=([^,\s]+)")
 _PLACEHOLDER = re.compile(r"<hidden:(\w+)>")
+_FILE_NAME = re.compile(
+    r"(?i)(^|[._-])(credentials?|secrets?)([._-]|$)|^(token|kaggle)\.json$"
+    r"|^\.(env|(.*[._-])?(env|token|key|pat|auth|history)$|.*(pass|passwd|password|netrc|npmrc|pypirc)$)"
+)
+_SEPARATOR = re.compile(r"""["']?[ \t]?([:=])[ \t]*["']?""")
+_WORD = re.compile(r"""[^\s"',\[\]{}()]{2,}""")
+_NO_LITERAL = re.compile(r"[$<%*/~].*|[0-9.]+")
 _SHORTEST = 6  # Hiding "1" or "true" would garble all other text, and protect nothing.
 
 
@@ -75,6 +82,19 @@ def conceal(words: Sequence[str], env: Mapping[str, str], label: str) -> tuple[l
 
 def reveal(words: Sequence[str], env: Mapping[str, str]) -> list[str]:
     return [_PLACEHOLDER.sub(lambda match: env.get(match[1], match[0]), word) for word in words]
+
+
+def is_secret_file(name: str) -> bool:
+    """Return whether a file or folder is named as those are that hold keys."""
+    return bool(_FILE_NAME.search(name))
+
+
+def are_in(text: str) -> bool:
+    """Return whether a file's text spells out a secret, as a setting, an option, a URL's password or a PEM key."""
+    if "PRIVATE KEY-----" in text:
+        return True
+    words = _WORD.findall(_SEPARATOR.sub(r"\1", text))
+    return any(len(value) >= _SHORTEST and not _NO_LITERAL.fullmatch(value) for value in _spelled_out(words))
 
 
 def _spelled_out(words: Sequence[str]) -> Iterator[str]:

@@ -7,6 +7,6 @@
 Chunks go first, and the commit last, as a create-only write. Removal is the same in reverse. Each chunk is one request,
 so an upload that is cut off leaves no parts behind, and goes on where it was. What has not changed is sent once.
 
-An owner may go on from an older checkpoint. The commits beyond that one are then left behind: they are no part of the run
-as it goes on, and may be the only copy of what it once was, so nothing removes them.
+An owner may go on from an older checkpoint. The commits beyond that one are then left behind: they are no part of the
+run as it goes on, and may be the only copy of what it once was, so nothing removes them.
 """

@@ -5,8 +5,10 @@ from __future__ import annotations
 import configparser
 import contextlib
 import os
+import stat
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 from resumer.errors import InputError, ResumerError
@@ -77,6 +79,18 @@ class Bucket:
     def delete(self, key: str) -> None:
         with self._asking(), contextlib.suppress(FileNotFoundError):
             self._store.delete(key)
+
+    def restrict(self, allowed: int) -> None:
+        """Take all other mode bits from a mirror that is a folder. In object storage, the bucket's policy decides."""
+        if is_url(self.url):
+            return
+        with self._asking():
+            for name in ("owners", "chunks", "commits"):
+                folder = Path(self.url, name)
+                folder.mkdir(exist_ok=True)
+                mode = stat.S_IMODE(folder.stat().st_mode)
+                if mode & 0o077 & ~allowed:
+                    folder.chmod(mode & (allowed | 0o7700))
 
     @contextlib.contextmanager
     def _asking(self) -> Iterator[None]:

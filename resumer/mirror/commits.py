@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -36,6 +36,11 @@ class Commit:
     links: dict[str, str]
     """Those in the code snapshot."""
     executable: list[str]
+    """The first release recorded no other part of a mode."""
+    modes: dict[str, int] = field(default_factory=dict)
+    """Of the code, the records and their folders. "." is the run directory."""
+    withheld: list[str] = field(default_factory=list)
+    """The files of the code snapshot that hold secrets, and were not sent."""
 
 
 class Place(NamedTuple):
@@ -104,11 +109,8 @@ def read(bucket: Bucket, place: Place) -> Commit:
         raise Refused(
             f"{what} has format {commit.format}, and this resumer reads up to {FORMAT}. Upgrade it."
         )
-    for path in map(PurePosixPath, [*commit.files, *commit.links, *commit.executable]):
-        if (
-            path.is_absolute()
-            or ".." in path.parts
-            or any(str(each) in commit.links for each in path.parents)
-        ):
+    links = {*commit.links, *commit.withheld}
+    for path in map(PurePosixPath, [*commit.files, *links, *commit.executable, *commit.modes]):
+        if path.is_absolute() or ".." in path.parts or any(str(each) in links for each in path.parents):
             raise Damaged(f"{what} names {path}, which is outside a run directory")
     return commit

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import stat
 import tempfile
 import time
 from collections.abc import Iterator
@@ -51,13 +52,16 @@ def choose(bucket: Bucket, step: int | str | None, owner: int | None = None) -> 
 def download(source: BucketFolder, run: RunDir, *, with_tensors: bool = True) -> None:
     """Into an empty folder. The run is then paused at the commit's step."""
     bucket, commit = source.bucket, source.commit
+    usual_mode = stat.S_IMODE(run.path.stat().st_mode)
+    run.path.chmod(usual_mode & ~0o077)  # Until each file has its own mode
     _fetch(bucket, commit.files, run, with_tensors=with_tensors)
+    for name, mode in (dict.fromkeys(commit.executable, 0o755) | commit.modes).items():
+        if name != "." and (run.path / name).exists():
+            (run.path / name).chmod(mode & 0o777)
+    run.path.chmod(usual_mode & (commit.modes.get(".", 0o777) | 0o7700))
     for name, target in commit.links.items():
         (run.path / name).parent.mkdir(parents=True, exist_ok=True)
         (run.path / name).symlink_to(target)
-    for name in set(commit.executable) & commit.files.keys():
-        if (run.path / name).exists():
-            (run.path / name).chmod(0o755)
     step = commit.manifest.step
     manifest = manifests.read(folder := run.checkpoints / check.folder_name(step))
     if with_tensors:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import os
+import stat
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
@@ -16,11 +17,11 @@ from resumer.checkpoint.format.folder import Folder
 from resumer.checkpoint.format.manifest import FileEntry, Manifest
 from resumer.checkpoint.stores.base import Superseded
 from resumer.errors import InputError
-from resumer.mirror import chunks, commits
+from resumer.mirror import chunks, commits, privacy
 from resumer.mirror.bucket import Bucket, Unreachable
 from resumer.mirror.chunks import Chunks, Digests
 from resumer.mirror.commits import Commit, Owner, Place
-from resumer.rundir import files, mirrored, typed
+from resumer.rundir import copies, files, mirrored, typed
 from resumer.rundir.layout import RunDir, token
 from resumer.rundir.mirrored import Mirrored
 
@@ -135,6 +136,10 @@ class BucketDraft:
         self._step = step
         self.sent: Digests = {}
         """The checkpoint's files that are in the bucket. Other nodes may have sent them."""
+        code = copies.files_in(store.run.code)
+        self._withheld = privacy.withheld(store.run)
+        self._code = sorted(set(code) - set(self._withheld))
+        store.bucket.restrict(_modes(store.run, [*self._code, *_records(store.run)])["."])
 
     @functools.cached_property
     def _chunks(self) -> Chunks:
@@ -150,17 +155,18 @@ class BucketDraft:
         size = chunks.CHUNK_BYTES
         pieces = [self._chunks.put(text[start : start + size]) for start in range(0, len(text), size)]
         own = {**self.sent, manifests.NAME: pieces}
-        paths, links = _other_files(run)
+        paths = {str(path.relative_to(run.path)): path for path in (*self._code, *_records(run))}
         sent = self._chunks.send(
             {name: functools.partial(files.open_plain, path) for name, path in paths.items()}
         )
         sent |= {f"checkpoints/{check.folder_name(self._step)}/{name}": each for name, each in own.items()}
         executable = [name for name, path in paths.items() if os.access(path, os.X_OK)]
         brief = replace(manifest, files=[], audit={}, platform={})
+        withheld = [str(path.relative_to(run.path)) for path in self._withheld]
+        modes = _modes(run, paths.values())
+        commit = Commit(commits.FORMAT, brief, sent, _links(run), executable, modes, withheld)
         place = Place(self._store.fence().term, self._step, self._serial)
-        if not bucket.create(
-            place.key, typed.dumps(Commit(commits.FORMAT, brief, sent, links, executable)).encode()
-        ):
+        if not bucket.create(place.key, typed.dumps(commit).encode()):
             raise Unreachable(f"something else writes to the mirror {bucket.url}.")
         return BucketFolder(bucket, place)
 
@@ -168,17 +174,29 @@ class BucketDraft:
         """Its chunks serve the next try, or go with the next sweep."""
 
 
-def _other_files(run: RunDir) -> tuple[dict[str, Path], dict[str, str]]:
-    """The code, the records and the ends of earlier loops, by their paths in the run. Also the code's links."""
-    code = [Path(folder, name) for folder, inner, names in os.walk(run.code) for name in (*inner, *names)]
+def _records(run: RunDir) -> list[Path]:
+    """Return the run's records, and the files of the ends of earlier loops."""
     records = [
         path for pattern in _RECORDS for path in run.path.glob(pattern) if not path.name.startswith(".")
     ]
     ends = [path for path in run.checkpoints.glob("end-of-loop-*/*") if manifests.is_our_file(path.name)]
-    plain = (path for path in (*code, *records, *ends) if path.is_file() and not path.is_symlink())
-    paths = {str(path.relative_to(run.path)): path for path in plain if "__pycache__" not in path.parts}
-    links = {str(path.relative_to(run.path)): str(path.readlink()) for path in code if path.is_symlink()}
-    return paths, links
+    return [path for path in (*records, *ends) if path.is_file() and not path.is_symlink()]
+
+
+def _links(run: RunDir) -> dict[str, str]:
+    paths = copies.links_in(run.code)
+    return {str(path.relative_to(run.path)): str(path.readlink()) for path in paths}
+
+
+def _modes(run: RunDir, paths: Collection[Path]) -> dict[str, int]:
+    """Return the modes of these files and their folders. That of "." admits only who can read them all."""
+    folders = {folder for path in paths for folder in path.parents if run.path in folder.parents}
+    if run.checkpoints.exists():
+        folders.add(run.checkpoints)
+    modes = {
+        str(path.relative_to(run.path)): stat.S_IMODE(path.stat().st_mode) for path in (*paths, *folders)
+    }
+    return modes | {".": privacy.allowed_mode(run, [*paths, *folders])}
 
 
 def claim(bucket: Bucket, run: RunDir) -> Mirrored:

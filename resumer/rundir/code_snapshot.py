@@ -1,7 +1,7 @@
 """Copy a job's code into its run directory, so that later edits do not reach a job that waits.
 
-Source and small configuration files are copied. Data and ignored files become links to the originals, so
-`Path(__file__).parent / "data"` still works. Run directories, environments and secrets are left out.
+Source, small configuration files and dotfiles are copied, with their modes. Data, ignored files and `.env` become links
+to the originals, so `Path(__file__).parent / "data"` still works. Run directories and environments are left out.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import contextlib
 import filecmp
 import os
 import shutil
+import stat
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,7 +18,7 @@ from pathlib import Path
 import pathspec
 
 from resumer.errors import InputError
-from resumer.job import values
+from resumer.job import secrets, values
 from resumer.job.spec import Job
 from resumer.porting import edit
 from resumer.rundir import copies
@@ -36,6 +37,8 @@ _Rules = list[tuple[Path, pathspec.GitIgnoreSpec]]
 class _Plan:
     copies: dict[Path, int] = field(default_factory=dict)
     links: list[Path] = field(default_factory=list)
+    dotfiles: set[Path] = field(default_factory=set)
+    """Links that become copies. A folder of outputs with only a `.gitkeep` must stay a link, so they do not count."""
 
 
 def root_of(job: Job) -> Path:
@@ -44,7 +47,7 @@ def root_of(job: Job) -> Path:
     return Path(os.path.commonpath([job.workdir, job.script.parent])) if job.script else job.workdir
 
 
-def take(job: Job, run: RunDir, secrets: Collection[str]) -> Path | None:
+def take(job: Job, run: RunDir, keys: Collection[str]) -> Path | None:
     """Replace the run's snapshot. An earlier one is kept as the record of what ran: returns where."""
     root, plan = root_of(job), _plan(job)
     ported = edits(job)
@@ -54,13 +57,14 @@ def take(job: Job, run: RunDir, secrets: Collection[str]) -> Path | None:
         )
     fresh = run.path / f".code-{token()}"
     try:
-        fresh.mkdir()
+        _copy_folder(root, fresh)
         for path in [*plan.copies, *plan.links]:
             target = fresh / path.relative_to(root)
-            target.parent.mkdir(parents=True, exist_ok=True)
+            _copy_folder(path.parent, target.parent)
             if path in ported:
                 target.write_bytes(ported[path])
-            elif path in plan.copies and not _holds_secret(path, secrets):
+                shutil.copymode(path, target)
+            elif (path in plan.copies or path in plan.dotfiles) and not _holds_secret(path, keys):
                 shutil.copy2(path, target)
             else:
                 target.symlink_to(path)
@@ -73,6 +77,13 @@ def take(job: Job, run: RunDir, secrets: Collection[str]) -> Path | None:
     return earlier
 
 
+def _copy_folder(original: Path, target: Path) -> None:
+    """Make the folder and those above it, each open to no more users than its original."""
+    if not target.exists():
+        _copy_folder(original.parent, target.parent)
+        target.mkdir(mode=stat.S_IMODE(original.stat().st_mode) | stat.S_IRWXU)
+
+
 def edits(job: Job) -> dict[Path, bytes]:
     """What `port` puts in the snapshot in place of these files."""
     if not edit.is_wanted(job):
@@ -82,11 +93,10 @@ def edits(job: Job) -> dict[Path, bytes]:
 
 def relink(run: RunDir, old_root: Path, new_root: Path) -> None:
     """After a project was copied or moved, the snapshot's links must lead into the new one."""
-    for folder, folders, names in os.walk(run.code):
-        for link in (Path(folder, name) for name in (*folders, *names)):
-            if link.is_symlink() and link.readlink() == old_root / link.relative_to(run.code):
-                link.unlink()
-                link.symlink_to(new_root / link.relative_to(run.code))
+    for link in copies.links_in(run.code):
+        if link.readlink() == old_root / link.relative_to(run.code):
+            link.unlink()
+            link.symlink_to(new_root / link.relative_to(run.code))
 
 
 def edited(job: Job, run: RunDir, job_file: Path) -> list[str]:
@@ -110,12 +120,12 @@ def edited(job: Job, run: RunDir, job_file: Path) -> list[str]:
     return sorted(found)
 
 
-def _holds_secret(path: Path, secrets: Collection[str]) -> bool:
+def _holds_secret(path: Path, keys: Collection[str]) -> bool:
     """A job file with a key in its `env` must not be copied. Source is copied whatever it holds."""
-    if not secrets or path.suffix not in copies.CONFIG:
+    if not keys or path.suffix in copies.SOURCE:
         return False
     content = path.read_bytes().replace(b"\0", b"")
-    return any(os.fsencode(secret) in content for secret in secrets)
+    return any(os.fsencode(key) in content for key in keys)
 
 
 def _plan(job: Job) -> _Plan:
@@ -154,20 +164,28 @@ def _ignored(path: Path, is_folder: bool, rules: _Rules) -> bool:
 def _walk(folder: Path, rules: _Rules, job: Job, plan: _Plan) -> None:
     rules = rules + _rules_in(folder)
     for path in sorted(folder.iterdir()):
-        if path.name in _NEVER or path.name.startswith(".env") or path == job.run_dir:
+        if path.name in _NEVER or path == job.run_dir:
             continue
         if not os.path.isdir(path):
-            size = path.stat().st_size if os.path.isfile(path) else None
-            small = size is not None and size <= MAX_CONFIG_BYTES
-            wanted = path.suffix in copies.SOURCE or (path.suffix in copies.CONFIG and small)
-            if size is not None and wanted and not _ignored(path, False, rules):
-                plan.copies[path] = size
-            elif not path.name.startswith("."):
-                plan.links.append(path)
+            _copy_or_link(path, rules, plan)
         elif not _is_not_code(path):
             _walk_or_link(path, rules, job, plan)
         if len(plan.copies) > MAX_FILES:
             raise _too_large(job, plan)
+
+
+def _copy_or_link(path: Path, rules: _Rules, plan: _Plan) -> None:
+    is_dotfile = path.name.startswith(".")
+    holds_keys = is_dotfile and secrets.is_secret_file(path.name)
+    if os.path.isfile(path) and not holds_keys and not _ignored(path, False, rules):
+        size = path.stat().st_size
+        is_small = size <= MAX_CONFIG_BYTES
+        if path.suffix in copies.SOURCE or (path.suffix in copies.CONFIG and is_small):
+            plan.copies[path] = size
+            return
+        if is_dotfile and not path.suffix and is_small and os.access(path, os.R_OK):
+            plan.dotfiles.add(path)
+    plan.links.append(path)
 
 
 def _walk_or_link(folder: Path, rules: _Rules, job: Job, plan: _Plan) -> None:

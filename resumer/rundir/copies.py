@@ -13,6 +13,18 @@ CONFIG = frozenset({".yaml", ".yml", ".json", ".toml", ".cfg", ".ini", ".gin", "
 _WRITTEN = ".written"
 
 
+def files_in(snapshot: Path) -> list[Path]:
+    """Return the snapshot's plain files, less Python's caches."""
+    paths = [Path(folder, name) for folder, _, names in os.walk(snapshot) for name in names]
+    plain = [path for path in paths if path.is_file() and not path.is_symlink()]
+    return sorted(path for path in plain if "__pycache__" not in path.parts)
+
+
+def links_in(snapshot: Path) -> list[Path]:
+    paths = [Path(folder, name) for folder, inner, names in os.walk(snapshot) for name in (*inner, *names)]
+    return sorted(path for path in paths if path.is_symlink())
+
+
 def in_use(snapshot: Path, relative: str) -> bool:
     copy = snapshot / relative
     is_copy = os.path.isfile(copy) and os.path.realpath(copy) == os.path.join(
