@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import os
+import pkgutil
 import sys
 from collections.abc import Callable
+from typing import Any
 
 from resumer.errors import Refused
 
@@ -26,3 +30,24 @@ def replace(owner: object, name: str, replacement: object) -> Undo:
     original = getattr(owner, name)
     setattr(owner, name, replacement)
     return lambda: setattr(owner, name, original)
+
+
+class _StandIn(functools.partial[Any]):
+    """Acts as a builtin does: it is pickled by its name, and does not turn into a method where a class keeps it."""
+
+    address: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (self.address,)
+
+
+def replace_function(module: object, name: str, replacement: Callable[..., Any]) -> Undo:
+    """Replace a module's function with one that scripts can use in the same ways."""
+    plain = getattr(module, name)
+    stand_in = _StandIn(replacement)
+    functools.update_wrapper(stand_in, plain, updated=())
+    stand_in.address = f"{getattr(module, '__name__', 'os')}:{name}"  # pathlib's accessor has no name.
+    for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+        if plain in able:
+            able.add(stand_in)
+    return replace(module, name, stand_in)

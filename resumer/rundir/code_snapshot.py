@@ -103,6 +103,7 @@ def edited(job: Job, run: RunDir, job_file: Path) -> list[str]:
     """The files in the snapshot whose originals have changed since. The job file itself is always read anew."""
     root = root_of(job)
     suffixes = copies.SOURCE | (copies.CONFIG if run.identity().reads_snapshot else set())
+    shared = copies.SharedWrites(run)
     found = []
     ported: dict[Path, bytes] = {}
     with contextlib.suppress(InputError, OSError):
@@ -112,6 +113,8 @@ def edited(job: Job, run: RunDir, job_file: Path) -> list[str]:
             relative = str(copy.relative_to(run.code))
             original = root / relative
             if copy.suffix not in suffixes or original == job_file or not copies.in_use(run.code, relative):
+                continue
+            if copy.suffix in copies.CONFIG and shared.has_outdated(copy, os.path.realpath(original)):
                 continue
             if original in ported and ported[original] == copy.read_bytes():
                 continue

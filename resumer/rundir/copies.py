@@ -1,4 +1,7 @@
-"""Which of a project's files a run reads from its code snapshot: those that were copied, until the run writes them."""
+"""Which of a project's files a run reads from its code snapshot: those that were copied, until a run writes them.
+
+A run notes its writes in its own snapshot, and also beside its run directory, where the project's other runs look.
+"""
 
 from __future__ import annotations
 
@@ -8,9 +11,12 @@ from pathlib import Path
 
 import xxhash
 
+from resumer.rundir.layout import RunDir
+
 SOURCE = frozenset({".py", ".pyi", ".pyx", ".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".sh"})
 CONFIG = frozenset({".yaml", ".yml", ".json", ".toml", ".cfg", ".ini", ".gin", ".jinja", ".j2"})
 _WRITTEN = ".written"
+_READ_IN_SET_UP = ".read-in-set-up"
 
 
 def files_in(snapshot: Path) -> list[Path]:
@@ -30,16 +36,47 @@ def in_use(snapshot: Path, relative: str) -> bool:
     is_copy = os.path.isfile(copy) and os.path.realpath(copy) == os.path.join(
         os.path.realpath(snapshot), relative
     )
-    return is_copy and not os.path.lexists(_mark(snapshot, relative))
+    return is_copy and not os.path.lexists(_mark(snapshot / _WRITTEN, relative))
 
 
 def note_written(snapshot: Path, relative: str) -> None:
     """The file is an output of the run. From now on all its attempts read the project's own."""
-    mark = _mark(snapshot, relative)
+    _touch(_mark(snapshot / _WRITTEN, relative))
+
+
+def note_read_in_set_up(snapshot: Path, relative: str) -> None:
+    _touch(_mark(snapshot / _READ_IN_SET_UP, relative))
+
+
+def was_read_in_set_up(snapshot: Path, relative: str) -> bool:
+    return os.path.lexists(_mark(snapshot / _READ_IN_SET_UP, relative))
+
+
+class SharedWrites:
+    """When the runs in one folder, with the members of its sweeps, last wrote each of their projects' files."""
+
+    def __init__(self, run: RunDir) -> None:
+        levels = 2 if run.identity().swept else 1
+        self._folders = [folder / _WRITTEN for folder in run.path.parents[:levels]]
+
+    def note(self, original: str) -> None:
+        for folder in self._folders:
+            _touch(_mark(folder, original))
+
+    def has_outdated(self, copy: Path, original: str) -> bool:
+        """Return whether a run has written the original since the edit that the copy holds."""
+        for folder in self._folders:
+            with contextlib.suppress(OSError):
+                if _mark(folder, original).stat().st_mtime_ns >= copy.stat().st_mtime_ns:
+                    return os.path.exists(original)
+        return False
+
+
+def _touch(mark: Path) -> None:
     with contextlib.suppress(OSError):
         mark.parent.mkdir(exist_ok=True)
         mark.touch()
 
 
-def _mark(snapshot: Path, relative: str) -> Path:
-    return snapshot / _WRITTEN / xxhash.xxh3_128_hexdigest(os.fsencode(relative))
+def _mark(folder: Path, path: str) -> Path:
+    return folder / xxhash.xxh3_128_hexdigest(os.fsencode(path))

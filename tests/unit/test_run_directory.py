@@ -58,7 +58,33 @@ def test_the_snapshot_copies_code_links_data_and_leaves_out_the_rest(tmp_path):
     assert take(tmp_path, files) == {
         **dict.fromkeys(["train.py", "pkg", "pkg/model.py", "conf", "conf/a.yaml", "keep_skip.py"], "copy"),
         **dict.fromkeys(["pkg/table.npy", "data", "scratch", "skip.py", "big.json", "job.yaml"], "link"),
+        ".gitignore": "copy",
+        ".env": "link",
     }
+
+
+def test_dotfiles_are_copied_unless_they_hold_keys_and_a_folder_of_outputs_stays_a_link(tmp_path):
+    names = [".project-root", "pkg/a.py", "pkg/.here", "logs/.gitkeep", ".hf_token", ".env.local", ".mine"]
+    files = {
+        **dict.fromkeys(names, ""),
+        ".gitignore": ".mine",
+        ".tool": "hunter2hunter2",
+        ".git": "gitdir: x",
+    }
+    assert take(tmp_path, files) == {
+        **dict.fromkeys(["train.py", ".project-root", ".gitignore", "pkg", "pkg/a.py", "pkg/.here"], "copy"),
+        **dict.fromkeys(["logs", ".hf_token", ".env.local", ".mine", ".tool", "job.yaml"], "link"),
+    }
+
+
+def test_the_snapshot_keeps_the_modes_of_folders_and_of_ported_files(tmp_path):
+    (tmp_path / "pkg").mkdir(mode=0o700)
+    (tmp_path / "train.py").touch(mode=0o600)
+    script = "import torch\nopt = torch.optim.SGD([])\nfor step in range(3):\n    loss.backward()\n    opt.step()\n"
+    take(tmp_path, {"train.py": script, "pkg/a.py": ""}, "port=true")
+    code = tmp_path / "runs/job/code"
+    assert "resumer" in (code / "train.py").read_text()
+    assert [(code / name).stat().st_mode & 0o777 for name in ("pkg", "train.py")] == [0o700, 0o600]
 
 
 def test_an_ignored_script_is_copied_all_the_same(tmp_path):

@@ -39,7 +39,7 @@ def install(run: Path, node_folder: str, *more: str) -> base.Undo:
         landlock.allow_writes_only_in([*writable, "/dev", "/proc"])
     seccomp.ignore_changes_of_attributes()
     undo = contextlib.ExitStack()
-    undo.callback(base.replace(os, "utime", _require_file))
+    undo.callback(base.replace_function(os, "utime", _require_file))
     undo.callback(redirect.install(overlay))
     return undo.close
 

@@ -52,19 +52,16 @@ def install(overlay: Overlay) -> base.Undo:
     functions |= {"open": paths.open, "scandir": paths.scandir, "rmdir": paths.rmdir}
     functions |= dict.fromkeys(("rename", "replace"), paths.rename)
     for name, function in functions.items():
-        for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
-            able.update([function] if getattr(os, name) in able else [])
-        undo.callback(base.replace(os, name, function))
+        undo.callback(base.replace_function(os, name, function))
     plain_open = io.open
 
-    @functools.wraps(plain_open)
     def open_file(*args: Any, opener: Any = None, **keywords: Any) -> Any:
         if len(args) < 8:  # With an opener the file keeps the name that the script gave.
             keywords["opener"] = opener or (lambda path, flags: paths.open(path, flags, 0o666))
         return plain_open(*args, **keywords)
 
-    undo.callback(base.replace(io, "open", open_file))
-    undo.callback(base.replace(builtins, "open", open_file))
+    undo.callback(base.replace_function(io, "open", open_file))
+    undo.callback(base.replace_function(builtins, "open", open_file))
     everything: dict[str, Any] = {**functions, "open": open_file}
     if accessor := getattr(pathlib, "_normal_accessor", None):  # Python 3.10 holds on to the originals.
         for name, function in everything.items():
@@ -204,5 +201,6 @@ def _redirect_savers(paths: _Redirector, undo: contextlib.ExitStack, module: Mod
             owner = functools.reduce(getattr, owners, module)
             plain = getattr(owner, name)
             package = sys.modules[module.__name__.rpartition(".")[0] or module.__name__]
+            replace = base.replace if owners else base.replace_function
             for each in {owner, *[package] * (vars(package).get(name) is plain)}:  # as `torch.save`
-                undo.callback(base.replace(each, name, paths.wrap(plain, how)))
+                undo.callback(replace(each, name, paths.wrap(plain, how)))
