@@ -40,6 +40,7 @@ def own_home(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(home / "state"))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(home / "config"))
     monkeypatch.setenv("RESUMER_SITE_CONFIG", str(home / "site.yaml"))
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("HF_DATASETS_CACHE", str(home / "datasets"))
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/support/site"), prepend=os.pathsep)
     return home

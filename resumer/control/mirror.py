@@ -28,7 +28,7 @@ def try_out(job: Job) -> list[str]:
         return []
     run = RunDir(job.run_dir)
     try:
-        store.claim(Bucket(sender.url_of(job, run), job.env), run)
+        store.claim(Bucket(sender.url_of(job, run), job.env, retries=1), run)
     except Unreachable as error:
         return [f"warning: {error} The run starts all the same, and keeps trying."]
     except store.TakenOver as error:

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-import configparser
 import contextlib
+import functools
 import os
 import stat
+import threading
 from collections.abc import Iterator, Mapping
-from datetime import timedelta
+from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from typing import Any
 
 from resumer.errors import InputError, ResumerError
-from resumer.job import secrets
+from resumer.job import secrets, variables
+from resumer.mirror import aws_settings
 
-_RETRIES: Any = {"max_retries": 3, "retry_timeout": timedelta(seconds=60)}
+_BACKOFF = {"init_backoff": timedelta(seconds=0.5), "base": 3}
 _TIMEOUT = timedelta(seconds=120)
+_ENVIRONMENT = threading.Lock()
 
 
 class Unreachable(ResumerError):
@@ -29,12 +32,8 @@ def is_url(text: object) -> bool:
 class Bucket:
     """Any thread may use it. Every call may raise Unreachable."""
 
-    def __init__(self, url: str, job_env: Mapping[str, str] | None = None) -> None:
-        """The job's own `AWS_*` variables win over those of this process."""
-        env = {
-            **os.environ,
-            **{name: text for name, text in (job_env or {}).items() if text != secrets.HIDDEN},
-        }
+    def __init__(self, url: str, job_env: Mapping[str, str] | None = None, *, retries: int = 5) -> None:
+        """The job's own `AWS_*` variables win over those of this process. Five retries take about 10 s."""
         try:
             from obstore import exceptions, store
         except ImportError:
@@ -46,10 +45,18 @@ class Bucket:
         self._store: Any
         with self._asking():
             if is_url(url):
-                config = _s3_config(env) if url.startswith("s3://") else {}
-                is_plain = config.get("aws_endpoint", "").startswith("http://")
-                options: Any = {"allow_http": is_plain, "timeout": _TIMEOUT}
-                self._store = store.from_url(url, client_options=options, retry_config=_RETRIES, **config)
+                config: dict[str, Any] = {
+                    "client_options": {"timeout": _TIMEOUT},
+                    "retry_config": {
+                        "max_retries": retries,
+                        "retry_timeout": timedelta(seconds=60),
+                        "backoff": _BACKOFF,
+                    },
+                }
+                if url.startswith("s3://"):
+                    _add_s3_settings(config, _aws_variables(job_env or {}))
+                with _own_endpoint(config.get("aws_endpoint")):
+                    self._store = store.from_url(url, **config)
             else:
                 self._store = store.LocalStore(url, mkdir=True)
 
@@ -97,26 +104,50 @@ class Bucket:
         try:
             yield
         except (self._errors.BaseError, OSError, NotImplementedError, ValueError) as error:
+            aws_settings.forget()
             reason = secrets.hide(str(error), os.environ).partition("\n")[0][:300]
             if "builder error" in reason:
                 reason += ". This machine may lack root certificates: install them, or set SSL_CERT_FILE."
             raise Unreachable(f"the mirror {self.url} cannot be used: {reason}") from None
 
 
-def _s3_config(env: Mapping[str, str]) -> dict[str, Any]:
-    """From AWS's variables, and else from its files, which obstore does not read."""
-    name = env.get("AWS_PROFILE", "default")
-    paths = {"AWS_CONFIG_FILE": "~/.aws/config", "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials"}
-    parser = configparser.RawConfigParser(strict=False)
-    with contextlib.suppress(configparser.Error):
-        parser.read(os.path.expanduser(env.get(variable, path)) for variable, path in paths.items())
-    found: dict[str, str] = {}
-    for section in (each for each in (f"profile {name}", name) if each in parser):
-        found |= {key.removeprefix("aws_"): value for key, value in parser[section].items()}
-    if "AWS_ACCESS_KEY_ID" in env:
-        found.pop("session_token", None)
-    found |= {key[4:].lower(): value for key, value in env.items() if key.startswith("AWS_")}
-    if "endpoint_url" in found:
-        found["endpoint"] = found["endpoint_url"]
-    known = ("access_key_id", "secret_access_key", "session_token", "region", "endpoint")
-    return {f"aws_{key}": found[key] for key in known if key in found}
+def _aws_variables(job_env: Mapping[str, str]) -> dict[str, str]:
+    """Return this process's variables, with the job's `AWS_*` filled in and on top."""
+    env = dict(os.environ)
+    for name, text in job_env.items():
+        try:
+            if text != secrets.HIDDEN:
+                env[name] = variables.expand(text, env)
+        except variables.Unset as unset:
+            if name.startswith("AWS_"):
+                raise ValueError(f"env.{name} uses ${unset}, which is not set here.") from None
+    return {**os.environ, **{name: text for name, text in env.items() if name.startswith("AWS_")}}
+
+
+def _add_s3_settings(config: dict[str, Any], env: Mapping[str, str]) -> None:
+    settings = aws_settings.get(env)
+    config["aws_endpoint"] = settings["endpoint"]
+    config["aws_region"] = settings["region"]
+    config["credential_provider"] = functools.partial(_credentials, env)
+    config["client_options"]["allow_http"] = settings["endpoint"].startswith("http://")
+    if settings["certificates"]:
+        config["client_options"]["root_certificate"] = settings["certificates"]
+
+
+@contextlib.contextmanager
+def _own_endpoint(endpoint: str | None) -> Iterator[None]:
+    """Show obstore this endpoint in place of the process's variable, which outranks all of its arguments."""
+    inherited = os.environ.get("AWS_ENDPOINT_URL_S3")
+    with _ENVIRONMENT, contextlib.ExitStack() as undo:
+        if endpoint and inherited is not None:
+            os.putenv("AWS_ENDPOINT_URL_S3", endpoint)  # `os.environ` stays as it is, for other threads.
+            undo.callback(os.putenv, "AWS_ENDPOINT_URL_S3", inherited)
+        yield
+
+
+def _credentials(env: Mapping[str, str]) -> Any:
+    """Give obstore the keys for one request. They expire at once, so that it asks again for the next."""
+    keys = aws_settings.get(env)["keys"]
+    if not keys:
+        raise OSError("no AWS credentials were found. Set AWS_PROFILE, or AWS_ACCESS_KEY_ID and its secret.")
+    return {**keys, "expires_at": datetime.now(timezone.utc)}

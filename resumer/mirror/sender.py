@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import random
 import re
 import shutil
 import threading
@@ -26,6 +27,9 @@ from resumer.mirror.store import BucketStore, TakenOver
 from resumer.rundir import files, mirrored
 from resumer.rundir.layout import RunDir, token
 from resumer.rundir.records import Settings
+
+FIRST_PAUSE_SECONDS = 10.0
+LONGEST_PAUSE_SECONDS = 400.0
 
 _HELD = ".mirroring"
 
@@ -51,6 +55,11 @@ class Sender:
         self._sent: dict[int, tuple[float, dict[str, float]]] | None = None
         """By step: when the checkpoint that the mirror has was made, and its values."""
         self._is_fenced = False
+        self._pause = 0.0
+
+    def pause_after_failure(self) -> float:
+        """Return how long to wait. Each try reads a whole checkpoint, and many runs may share the storage."""
+        return self._pause * random.uniform(1, 1.5)
 
     def send(self) -> bool:
         """The newest checkpoint, the milestones and the best, as far as the mirror lacks them. Never raises."""
@@ -62,10 +71,12 @@ class Sender:
             except (ResumerError, OSError) as error:
                 self._is_fenced = isinstance(error, TakenOver)
                 self._sent = None
+                self._pause = min(max(2 * self._pause, FIRST_PAUSE_SECONDS), LONGEST_PAUSE_SECONDS)
                 self._note_error(
                     f"{error} Training goes on." if isinstance(error, Unreachable) else str(error)
                 )
                 return False
+            self._pause = 0.0
             return True
 
     def _wanted(self) -> list[Manifest]:

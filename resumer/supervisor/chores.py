@@ -15,7 +15,6 @@ from resumer.supervisor.uploads import Helpers
 
 POLL_SECONDS = 1.0
 ASK_SLURM_SECONDS = 30.0
-RETRY_MIRROR_SECONDS = 10.0
 
 
 class Chores:
@@ -62,4 +61,4 @@ class Chores:
 
     def _keep_sending(self, sender: Sender) -> None:
         while not self._has_ended:
-            time.sleep(POLL_SECONDS if sender.send() else RETRY_MIRROR_SECONDS)
+            time.sleep(POLL_SECONDS if sender.send() else sender.pause_after_failure())

@@ -3,6 +3,13 @@
 import pytest
 
 import resumer
+from resumer.job import secrets
+from resumer.job.spec import Job
+from resumer.mirror import pull
+from resumer.mirror.bucket import Bucket
+from resumer.rundir import evaluations
+from resumer.rundir.layout import RunDir
+from resumer.schedulers.evaluations import Dispatcher
 from tests.support import toy
 from tests.support.slurm import assert_idle, finish, preempt
 
@@ -56,6 +63,33 @@ def test_through_crashes_of_either_job_and_the_results_drive_keep_best(project):
         resumer.load(project.run.path, step="best")["tally"]
         == resumer.load(project.run.path, step=3)["tally"]
     )
+
+
+def test_a_result_that_comes_after_training_takes_the_best_checkpoint_to_the_mirror(project, tmp_path):
+    process = job(project, procs_per_node=1, mirror=str(tmp_path / "mirror")).start()
+    project.wait_for(lambda: project.run.exists() and project.status()["state"] == "completed", "training")
+    (project.folder / "hold").unlink()
+    assert process.wait() == 0
+    assert (
+        "paused at step 3." in project.resumer("pull", tmp_path / "mirror", "best", "--step", "best").stdout
+    )
+    assert sorted(pull.offered(Bucket(str(tmp_path / "mirror")))) == [3, 12]
+
+
+def test_a_job_on_slurm_inherits_the_secrets_and_not_their_placeholders(tmp_path, monkeypatch):
+    sbatch = tmp_path / "sbatch"
+    sbatch.write_text(
+        f'#!/bin/sh\necho "$AWS_SECRET_ACCESS_KEY" >{tmp_path}/seen\necho Submitted batch job 1'
+    )
+    sbatch.chmod(0o755)
+    (tmp_path / "srun").symlink_to(sbatch)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "made-up-key")
+    (run := RunDir(tmp_path / "run")).create("job")
+    evaluations.write(run, evaluations.Evaluation(3))
+    recorded = Job(name="job", workdir=tmp_path, env={"AWS_SECRET_ACCESS_KEY": secrets.HIDDEN})
+    Dispatcher(recorded, run, on_slurm=True).dispatch()
+    assert (tmp_path / "seen").read_text() == "made-up-key\n"
 
 
 def test_the_backlog_has_a_bound_and_cancel_ends_the_jobs(project):
