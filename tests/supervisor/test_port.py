@@ -9,8 +9,6 @@ from pathlib import Path
 import pytest
 import torch
 
-import pytest
-
 from tests.support import ranks
 from tests.support.project import ROOT
 from tests.support.ranks import SCRIPTS
