@@ -20,13 +20,12 @@ from resumer.training.state.component import Capture
 from resumer.training.state.registry import Registry
 
 GRADIENTS = ".gradients"
-SMALL_BYTES = 1024**2
 
 
 class Gradients:
     """Implements `Component`. It tells gradients that an optimizer has used from those that are still pending.
 
-    Used ones are left out of a checkpoint if they are large, and the script is seen to drop them after every step.
+    Both kinds are stored, since the next iteration may read a used gradient before it clears it.
     """
 
     def __init__(self, tracked: Registry, wrappers: Wrappers) -> None:
@@ -37,23 +36,13 @@ class Gradients:
         """How many times any optimizer has stepped in this attempt."""
         self.were_lost = False
         """Whether the restored checkpoint is of a loop that ended with gradients out of sight."""
-        self._dropped = 0
-        """In how many steps of the run the gradients of the step before were gone."""
-        self._reused = False
-        """Whether in any step they were not."""
         self._used: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}
 
     def after_step(self, optimizer: torch.optim.Optimizer) -> None:
         self.stepped, self.steps = True, self.steps + 1
-        dropped = False
         for parameter in (each for group in optimizer.param_groups for each in group["params"]):
             if (grad := parameter.grad) is not None:
-                if (used := self._used.get(id(parameter))) and used[0]() is not grad:
-                    dropped = True
-                elif used and used[1] != grad._version:
-                    self._reused = True
                 self._used[id(parameter)] = (weakref.ref(grad), grad._version)
-        self._dropped += dropped
 
     def _is_spent(self, parameter: Any) -> bool:
         used, version = self._used.get(id(parameter), (None, 0))
@@ -94,16 +83,13 @@ class Gradients:
             name: p for name, p in self.tracked.parameters().items() if p.grad is not None
         }
         spent = {name: p for name, p in present.items() if self._is_spent(p)}
-        is_small = sum(each.nbytes for each in spent.values()) <= SMALL_BYTES
-        wanted = spent.keys() if is_small or self._reused or self._dropped < 2 else ()
         return {
             "gradients": {
-                name: p.grad if name in wanted or p.grad.is_sparse or self.unused(p) else None
+                name: p.grad if name in spent or p.grad.is_sparse or self.unused(p) else None
                 for name, p in present.items()
             },
             "out of sight": self.out_of_sight() and self.steps > 0,
             "spent": list(spent),
-            "seen": [min(self._dropped, 2), self._reused],
             "views": [name for name, p in present.items() if p.grad._is_view()],
             "ddp": [
                 [ddp.require_forward_param_sync, [adapter.get() for adapter in _hook_states(ddp)]]
@@ -130,8 +116,8 @@ class Gradients:
             if parameter.grad is not None:
                 self._used[id(parameter)] = (weakref.ref(parameter.grad), parameter.grad._version)
         self.were_lost = saved.get("out of sight", False)
-        self._dropped, self._reused = saved.get("seen", (0, False))
-        for ddp, (sync_buffers, states) in zip(self.wrappers, saved["ddp"], strict=False):
+        # From the newest on, since a wrapper that the script has dropped may not be collected yet.
+        for ddp, (sync_buffers, states) in zip([*self.wrappers][::-1], saved["ddp"][::-1], strict=False):
             ddp.require_forward_param_sync = sync_buffers
             for adapter, state in zip(_hook_states(ddp), states, strict=False):
                 adapter.set(state)
