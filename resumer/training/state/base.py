@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import torch
+
+from resumer.checkpoint.format import sharded
 from resumer.checkpoint.format.encode import State
-from resumer.training.state.changes import contents
+from resumer.training.state.changes import contents, digests
+from resumer.training.state.changes.index import is_atom
 from resumer.training.state.changes.reader import KEEP, holds_keep, refill, with_live
 
 
@@ -37,8 +41,16 @@ class Adapter:
 
     def restore(self, value: Any) -> None:
         """From a checkpoint, where KEEP stands for what could not be stored."""
-        if value is not self.target and value is not KEEP:
-            self.set(with_live(value, self.get()) if holds_keep(value) else value)
+        if value is self.target or value is KEEP:
+            return
+        if holds_keep(value):
+            value = with_live(value, self.get())
+        try:
+            self.set(value)
+        except Exception:
+            # Some objects cannot load what they save. The table of objects may have restored them all the same.
+            if not is_same_state(self.get(), value):
+                raise
 
     def classify(self, state: State, added: Iterable[str]) -> None:
         """Say what may be assumed of the tensors that `get` returned."""
@@ -50,6 +62,27 @@ class Adapter:
     def parts(self) -> Iterator[Adapter]:
         """This adapter, and those of the objects inside its target."""
         yield self
+
+
+def is_same_state(live: Any, saved: Any) -> bool:
+    """Return whether two state dicts have the same bits."""
+    if isinstance(live, torch.Tensor) and isinstance(saved, torch.Tensor):
+        return _is_same_tensor(sharded.local(live), sharded.local(saved))
+    if isinstance(live, Mapping) and isinstance(saved, Mapping):
+        return live.keys() == saved.keys() and all(is_same_state(live[key], saved[key]) for key in live)
+    if isinstance(live, (list, tuple)) and isinstance(saved, (list, tuple)):
+        return len(live) == len(saved) and all(map(is_same_state, live, saved))
+    return live is saved or (is_atom(live) and type(live) is type(saved) and bool(live == saved))
+
+
+def _is_same_tensor(live: torch.Tensor, saved: torch.Tensor) -> bool:
+    if (live.shape, live.dtype) != (saved.shape, saved.dtype):
+        return False
+    if not digests.size_of(live) or not digests.size_of(saved):
+        return not live.numel()
+    if live.is_set_to(saved):
+        return True
+    return digests.of_array(live) == digests.of_array(saved.to(live.device))
 
 
 def has_state(value: object) -> bool:

@@ -12,7 +12,7 @@ from torch import nn
 from resumer.checkpoint.format import sharded
 from resumer.checkpoint.format.encode import State
 from resumer.errors import Refused
-from resumer.training.state.base import Adapter
+from resumer.training.state.base import Adapter, is_same_state
 
 _WRAPPER_NAMES = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _WRAPPERS = ("DistributedDataParallel", "DataParallel", "DeepSpeedEngine")
@@ -111,6 +111,8 @@ def load_bare_state(module: nn.Module, saved: Mapping[str, Any], name: str) -> N
     names, state = Names(module), module.state_dict()
     live = {names.bare(key): value for key, value in state.items()}
     _require_fit(name, saved, live)
+    if is_same_state(live, saved):  # As a rule it was read in place, and no load hook has to run.
+        return
     for key in state:
         value = saved[names.bare(key)]
         if sharded.is_dtensor(state[key]) and not sharded.is_dtensor(value):  # as after an import
