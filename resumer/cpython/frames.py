@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import importlib.metadata
 import inspect
+import json
 import os
 import site
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
@@ -30,6 +33,20 @@ def is_ours(file: str) -> bool:
 def is_library_file(file: str) -> bool:
     installed = "/site-packages/" in file or "/dist-packages/" in file
     return installed or file.startswith((_OURS, "<frozen", *_LIBRARIES))
+
+
+@functools.cache
+def is_installed(module: str) -> bool:
+    """Return whether a module is a library's. A project may have a `datasets.py` of its own."""
+    file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
+    if not isinstance(file, str) or is_library_file(file):
+        return True
+    package = module.partition(".")[0]
+    for distribution in importlib.metadata.distributions(name=package):
+        origin = json.loads(distribution.read_text("direct_url.json") or "{}")
+        if "url" in origin and Path(file).absolute().as_uri().startswith(origin["url"] + "/"):
+            return True  # It is installed as editable.
+    return False
 
 
 def is_script_module(name: object, file: object) -> bool:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
 from dataclasses import dataclass, field
 from types import CodeType
 
@@ -78,10 +79,33 @@ def shared_variables(code: CodeType) -> frozenset[str]:
     return frozenset().union(*map(globals_read, nested))
 
 
+@functools.cache
 def reads_by_name(code: CodeType) -> bool:
-    """Whether it may read any of its variables without saying which."""
+    """Return whether the code may read any of its variables without saying which."""
     dynamic = {"eval", "exec", "globals" if code.co_name == "<module>" else "locals"}
-    return not dynamic.isdisjoint(code.co_names) and not dynamic.isdisjoint(globals_read(code))
+    if not dynamic.isdisjoint(code.co_names) and not dynamic.isdisjoint(globals_read(code)):
+        return True
+    listed = [each for each in _listing(code) if each.opname not in ("PUSH_NULL", "PRECALL")]
+    for name, call in itertools.pairwise(listed):
+        if name.argval == "vars" and call.opname.startswith("CALL") and call.arg == 0:
+            return True
+    return False
+
+
+def reads_own_module_by_name(code: CodeType) -> bool:
+    """Return whether the code, or any nested in it, may read its module's variables without saying which."""
+    if (("sys", "modules"), False) in dotted_names(code):
+        return True
+    return not globals_read(code).isdisjoint({"globals", "eval", "exec"})
+
+
+def reads_other_modules_by_name(code: CodeType) -> bool:
+    """Return whether the code, or any nested in it, may read the variables of its callers."""
+    if not names_used(code, "LOAD_ATTR").isdisjoint({"f_globals", "f_locals"}):
+        return True
+    return "__main__" in names_used(code, "IMPORT_NAME") or (
+        "__main__" in code.co_consts and "modules" in code.co_names
+    )
 
 
 def globals_read(code: CodeType) -> frozenset[str]:

@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from resumer.training import extensions
+from resumer.training.state.changes import kinds
 
 
 @extensions.exact_state.register
 def _exact_state(dataset: Any) -> bool | None:
     """A stream leaves its shuffle buffer out of its state, and so would drop samples on a resume."""
-    if not any(base.__module__.startswith("datasets.") for base in type(dataset).__mro__):
+    if not any(kinds.is_listed(base, ("datasets",)) for base in type(dataset).__mro__):
         return None
     layer = [getattr(dataset, "_ex_iterable", None)]
     known = layer[0] is not None

@@ -161,6 +161,9 @@ class Job:
         lambda t: values.choice(t, *CHANGES),
         shape="words",
     )
+    ignore: tuple[str, ...] = _key(
+        (), "Names in the script that training does not depend on: neither saved nor checked.", shape="words"
+    )
     prove: bool = _key(True, "On a stop, train one step more, for the resume to compare with.", values.switch)
     reduction: str = _key(
         "backend",

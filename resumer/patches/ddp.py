@@ -12,6 +12,7 @@ All private names of DDP that resumer needs are in this file.
 from __future__ import annotations
 
 import functools
+import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -34,6 +35,12 @@ _REDUCER_NAMES = (
     "_push_all_rebuilt_params",
     "_rebuild_buckets",
 )
+
+
+OVERRIDDEN = ("register_comm_hook", "_register_builtin_comm_hook")
+"""The methods that `register_only_hook` replaces in a wrapper."""
+
+_OPTIONS: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
 
 
 def _regroups(ddp: Any) -> bool:
@@ -96,10 +103,43 @@ def install(
     def construct_and_adopt(ddp: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
         construct(ddp, *args, **kwargs)
         adopt(ddp)
+        arguments = inspect.signature(construct).bind(ddp, *args, **kwargs).arguments
+        _OPTIONS[ddp] = {
+            "arguments": {name: each for name, each in arguments.items() if name not in ("self", "module")},
+            "reduced": [each for each in ddp.module.parameters() if each.requires_grad],
+            "own hooks": len(_hooks(ddp)),
+        }
 
     for each in garbage.instances(DistributedDataParallel) if search else ():
         adopt(each)
     return base.replace(DistributedDataParallel, "__init__", construct_and_adopt)
+
+
+def options_of(ddp: Any) -> dict[str, Any] | None:
+    """Return what `complete` needs to make this wrapper again. None for a copy, which had no constructor."""
+    if ddp not in _OPTIONS:
+        return None
+    options = _OPTIONS[ddp]
+    return {**options, "hooks": _hooks(ddp)[options["own hooks"] :]}
+
+
+def complete(ddp: Any, options: dict[str, Any]) -> None:
+    """Run the constructor of a wrapper that so far has only its module and the script's attributes. Collective."""
+    attributes = dict(vars(ddp))
+    trained = [each for each in ddp.module.parameters() if each.requires_grad]
+    _train_only(ddp.module, options["reduced"])
+    # Each rank has restored its own weights and buffers, which rank 0's must not replace.
+    DistributedDataParallel.__init__(ddp, ddp.module, **{**options["arguments"], "init_sync": False})
+    _train_only(ddp.module, trained)
+    vars(ddp).update(attributes)
+    for hook, state in options["hooks"]:
+        ddp.register_comm_hook(state, hook)
+
+
+def _train_only(module: torch.nn.Module, parameters: list[Any]) -> None:
+    module.requires_grad_(False)
+    for parameter in parameters:
+        parameter.requires_grad_(True)
 
 
 def register_only_hook(ddp: Any, hook: Callable[..., Any], refuse: Callable[..., None]) -> None:
@@ -108,8 +148,12 @@ def register_only_hook(ddp: Any, hook: Callable[..., Any], refuse: Callable[...,
     if ddp._comm_hooks:
         refuse()
     ddp.register_comm_hook(None, hook)
-    vars(ddp).update(register_comm_hook=refuse, _register_builtin_comm_hook=refuse)
+    vars(ddp).update(dict.fromkeys(OVERRIDDEN, refuse))
 
 
 def hook_states(ddp: Any) -> list[Any]:
-    return [state for _, state in getattr(ddp, "_comm_hooks", [])]
+    return [state for _, state in _hooks(ddp)]
+
+
+def _hooks(ddp: Any) -> list[Any]:
+    return list(getattr(ddp, "_comm_hooks", []))

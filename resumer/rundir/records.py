@@ -272,6 +272,7 @@ class Settings:
     spike_patience: int = _DEFAULTS.divergence.patience
     most_skips: int = _DEFAULTS.divergence.max_skips
     evaluate_every: int | None = None
+    ignore: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, job: Job, **circumstances: Any) -> Settings:
@@ -296,6 +297,7 @@ class Settings:
             spike_patience=job.divergence.patience,
             most_skips=job.divergence.max_skips,
             evaluate_every=job.after_checkpoint.every,
+            ignore=list(job.ignore),
             **circumstances,
         )
 

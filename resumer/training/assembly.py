@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from resumer.cpython import self_test
 from resumer.exactness.inputs import Inputs
 from resumer.patches import (
     ddp,
@@ -72,10 +73,12 @@ class Started:
 
 def assemble(started: Started, patches: contextlib.ExitStack) -> Run:
     """Collective. The run takes `patches` over."""
+    self_test.require_readable()
     saver = started.saver
     reporter = saver.reporter
     settings = started.settings
     manifest = started.choice.manifest
+    reporter.ignore(settings.ignore)
     observers = Observers()
     is_ordered = started.started_with["reduction"] == "ordered" and not settings.logical_ranks
     ordered = Ordered(saver.group, reporter, wanted=is_ordered)
@@ -142,7 +145,7 @@ def _training_state(
     if not (exact_reduction or ordered.wanted) and group.size > 2 and group.rank == 0:
         reporter.warn("exact_reduction is off, so a resumed run will drift from an uninterrupted one.")
     logical = LogicalRanks(count, group, tracked, wrappers, reporter, observers) if count else None
-    changes = Changes(tracked, str(started.run.path), reporter.ignored, is_logical=bool(count))
+    changes = Changes(tracked, wrappers, str(started.run.path), reporter.ignored, is_logical=bool(count))
     state = TrainingState(group, reporter, changes, gradients, logical, started.started_with)
     patches.callback(worker_seeds.install(state.data.worker_draws))
     return state

@@ -2,9 +2,10 @@
 
 import functools
 import itertools
+import random
 import sys
 
-from resumer.cpython import caches, exits, frames, liveness, wrapping
+from resumer.cpython import caches, exits, frames, liveness, self_test, sets, wrapping
 
 seen = {}
 
@@ -107,3 +108,24 @@ for size, typed in itertools.product([None, 6], [False, True]):
     caches.fill(second, caches.entries(first))
     assert [second(*arguments, **keywords) for arguments, keywords in CALLS[::-1]] == results[::-1]
     assert second("new") == 0, "its own code is back"
+
+self_test.require_readable()
+assert liveness.reads_by_name((lambda: vars()).__code__)
+assert not liveness.reads_by_name((lambda: vars(sys)).__code__)
+
+
+def stir(members, seed):
+    draw = random.Random(seed)
+    for _ in range(draw.randrange(300)):
+        number = draw.randrange(-5, 400)
+        draw.choice([members.add, members.add, members.discard])(draw.choice([number, str(number)]))
+        if members and draw.random() < 0.1:
+            members.pop()
+    return members
+
+
+for seed in range(200):
+    original = stir(set(), seed)
+    rebuilt = set(sorted(original, key=repr))  # noqa: C414
+    sets.arrange(rebuilt, sets.layout(original))
+    assert list(stir(rebuilt, -seed)) == list(stir(original, -seed)), seed

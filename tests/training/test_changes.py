@@ -98,6 +98,13 @@ HIDING_PLACES = {
         "import builtins, math; builtins.K = 1",
         "builtins.K += 1; math.heat = getattr(math, 'heat', 1) / 2; " + STEP.format("K * math.heat"),
     ),
+    "a set's order": (
+        "pool = set(range(500)); names = None",
+        "pool -= set(random.sample(list(pool), len(pool) // 2)); pool.add(run.step * 70); "
+        "names = names or set(); names.add((-run.step, 0)); names.discard((2 - run.step, 0) * (run.step % 3)); "
+        + STEP.format("(list(pool)[0] + next(iter(names))[0]) / 100"),
+    ),
+    "a name with two underscores": ("__count = 0", "__count += 1; " + STEP.format("__count")),
     "a library's object": (
         "scaler = torch.amp.GradScaler('cpu', growth_interval=2)",
         "scaler.scale(model(x).sum()).backward(); scaler.step(optimizer); scaler.update(); disturb(run)",
@@ -191,8 +198,61 @@ SWITCHES = """
 
 def test_torchs_switches_come_back(tmp_path):
     idioms.assert_exact(tmp_path, SWITCHES, count=1, stops=[2, 6, 14])
-    off = "from resumer.training.state.switches import Switches; Switches.restore = lambda *_: None"
+    off = "from resumer.training.state.switches import Switches; Switches.assign = lambda *_: None"
     idioms.assert_differs_without(off, tmp_path / "off", SWITCHES, count=1, stops=[14])
+
+
+def test_a_switch_that_the_epochs_start_turns_and_an_iteration_turns_back_stays_back(tmp_path):
+    text = """
+        run, model, optimizer, loader = start()
+        for epoch in run.epochs(2):
+            torch.set_default_dtype(torch.float64)
+            for x, y in run.batches(loader):
+                torch.set_default_dtype(torch.float32) if run.batch == 0 else None
+                train(run, model, optimizer, x, y)
+            model.module[3].bias.data += torch.randn(100)[0].float()
+        result(model)
+    """
+    idioms.assert_exact(tmp_path, text, count=1, stops=[2, 6])
+
+
+READERS = {
+    "globals": "def read(): return globals()['best']",
+    "eval": "def read(): return eval('best')",
+    "sys.modules": "def read(): return getattr(sys.modules[__name__], 'best')",
+    "a frame": "def read(): return sys._getframe(1).f_globals['best']",
+    "the module": "import __main__ as main\ndef read(): return main.best",
+}
+
+
+@pytest.mark.parametrize("how", READERS)
+def test_a_variable_that_is_only_read_by_name_comes_back(tmp_path, how):
+    line = STEP.format(1) + "\n        if run.step == 2: best = 2"
+    text = whole(READERS[how] + "\nbest = -1", line).replace("result(model)", "result(model, read())")
+    assert "(2,)" in idioms.assert_exact(tmp_path, text, count=1, stops=[5]).results["result-0"]
+
+
+@pytest.mark.parametrize("name", ["datasets", "rich", "lightning"])
+def test_a_module_of_the_project_may_have_a_librarys_name(tmp_path, name):
+    (tmp_path / f"{name}.py").write_text("class Curriculum:\n    def __init__(self): self.seen = 0")
+    set_up = f"""
+        sys.path.insert(0, {str(tmp_path)!r}); sys.modules.pop({name!r}, None)
+        curriculum = __import__({name!r}).Curriculum()
+    """
+    line = "curriculum.seen += 1; " + STEP.format("(curriculum.seen if run.step > 8 else 1)")
+    idioms.assert_exact(tmp_path, whole(set_up, line), count=1, stops=[5])
+
+
+def test_without_its_table_a_set_is_iterated_in_another_order(tmp_path):
+    off = "from resumer.training.state.changes import reader, writer; reader.sets = writer.sets = "
+    off += "type('Off', (), {'arrange': print, 'layout': len})"
+    idioms.assert_differs_without(off, tmp_path, whole(*HIDING_PLACES["a set's order"]), count=1, stops=[5])
+
+
+def test_a_python_whose_bytecode_is_misread_is_refused(tmp_path):
+    misread = "from resumer.cpython import liveness; liveness._LOADS = liveness._LOADS[1:]"
+    result = ranks.launch(idioms.write(tmp_path, whole("", STEP.format(1))), 1, env={"SABOTAGE": misread})
+    assert result.codes == [1] and "cannot read the bytecode" in result.log
 
 
 def test_state_on_one_rank_alone_comes_back(tmp_path):

@@ -1,8 +1,11 @@
 """What a resume cannot vouch for is named, and what is harmless is not."""
 
+import base64
 import json
+import zlib
 
 import pytest
+import safetensors.numpy
 
 from resumer.cli.main import main
 from tests.support import idioms
@@ -15,6 +18,24 @@ UNSEEN = {
     "table": (
         "import sqlite3; table = sqlite3.connect(':memory:'); table.execute('create table t (n)')",
         STEP.format("table.execute('insert into t values (1)').lastrowid"),
+    ),
+    "labels": (
+        "import sqlite3; labels = sqlite3.connect('db'); labels.execute('create table if not exists t (n)')",
+        "labels.execute('insert into t values (1)'); "
+        + STEP.format("len(list(labels.execute('select * from t')))"),
+    ),
+    "words": (
+        "import tokenizers; words = tokenizers.Tokenizer(tokenizers.models.WordLevel({'?': 0}, '?'))",
+        "words.add_tokens([str(run.step)]); " + STEP.format("words.get_vocab_size()"),
+    ),
+    "warm": (
+        "import threading; warm = threading.Event()",
+        "run.step == 2 and warm.set(); " + STEP.format("(1 + (run.step > 8 and warm.is_set()))"),
+    ),
+    "counts": ("import ctypes; counts = (ctypes.c_int * 2)()", "counts[0] += 1; " + STEP.format("counts[0]")),
+    "visits": (
+        "os.path.exists('f') or np.zeros(1, 'f4').tofile('f'); visits = np.memmap('f', 'f4', 'r+')",
+        "visits += 1; " + STEP.format("float(visits[0])"),
     ),
     "ahead": (
         "import queue, threading\nahead = queue.Queue(2)\n"
@@ -38,6 +59,65 @@ def test_a_shard_that_was_opened_just_before_the_stop_is_named(tmp_path):
     line = STEP.format("(int(shard.read(1)) if run.step > 6 else 1)")
     line += "\n        if run.step == 4: shard = open('b', 'rb')"
     idioms.assert_named(tmp_path, whole(set_up, line), "shard holds a file", count=1, stops=[5])
+
+
+def test_an_archive_that_the_loop_swaps_is_named_and_one_that_it_opens_late_is_not(tmp_path):
+    set_up = """
+        import zipfile
+        for name in "12":
+            with zipfile.ZipFile(name, "w") as out: out.writestr("scale", name)
+        shard, late = zipfile.ZipFile("1"), None
+    """
+    line = "late = late or zipfile.ZipFile('1'); " + STEP.format(
+        "(int(shard.read('scale')) if run.step > 6 else 1)"
+    )
+    line += "\n        if run.step == 2: shard = zipfile.ZipFile('2')"
+    _, stopped = idioms.assert_named(
+        tmp_path, whole(set_up, line), "shard was not restored", count=1, stops=[5]
+    )
+    assert "late" not in stopped.unrestored
+
+
+def test_what_a_restore_could_not_build_is_named_before_any_stop(tmp_path):
+    set_up = """
+        class Unbuildable(bytearray):
+            def __setstate__(self, state): raise NotImplementedError
+        kept = None
+    """
+    line = "kept = kept or Unbuildable(b'1'); kept.mark = 1; " + STEP.format(1)
+    outcome = idioms.run(tmp_path, whole(set_up, line), count=1)
+    assert outcome.status.exact is None and "kept could not be restored: building it" in outcome.unrestored
+    assert outcome.logs[0].index("kept could not be restored") < outcome.logs[0].index("saved step")
+
+
+def test_the_rehearsal_runs_no_finalizer(tmp_path):
+    set_up = """
+        class Scratch:
+            def __del__(self, out=sys.stdout): print("REMOVED", file=out)
+        scratch = None
+    """
+    text = whole(set_up, "scratch = scratch or Scratch(); " + STEP.format(1)) + "print('END')"
+    (log,) = idioms.run(tmp_path, text, count=1).logs
+    assert "REMOVED" not in log.partition("END")[0]
+
+
+def test_a_secret_that_the_loop_obtains_is_named_and_none_is_stored(tmp_path):
+    set_up = """
+        import types
+        client = types.SimpleNamespace(api_key="-".join(["SECRET", "of", "setup"]), pad_token="<pad>")
+    """
+    line = (
+        "client.headers = {'Authorization': f'Bearer {client.api_key}'}; client.pad_token += '!'; "
+        "client.access_token = f'SECRET-{run.step}'; client.raw = os.environ['API_KEY'].encode(); "
+        + STEP.format("(len(client.headers['Authorization']) + len(client.pad_token))")
+    )
+    calm, stopped = idioms.both(tmp_path, whole(set_up, line), 1, [5], API_KEY="SECRET-of-env")
+    assert stopped.results == calm.results
+    named = [text.partition(" holds a secret")[0] for text in stopped.status.progress.unrestored]
+    assert sorted(named) == ["client.access_token", "client.raw"]
+    for path in (tmp_path / "stopped/run/checkpoints").glob("*/rank-*"):
+        index = zlib.decompress(safetensors.numpy.load_file(path)[".index"])
+        assert b"pad" in index and b"SECRET" not in index and base64.b64encode(b"SECRET") not in index
 
 
 POOL = "from concurrent.futures import ThreadPoolExecutor; pool = ThreadPoolExecutor(1); job = pool.submit(int, 1)"

@@ -48,14 +48,14 @@ class Auditor(Observer):
                 self.reporter.changed(f"{change} at step {manifest.step}.")
 
     def at_boundary(self) -> None:
-        """Try a save without writing it: after the first optimizer step, and again half a minute in."""
+        """Try a save and a restore, with no file: after the first optimizer step, and again half a minute in."""
         self._stray_steps.clear()
         if self._looks == 2:
             return
         is_late = time.monotonic() - (self._began or 0.0) > LAST_LOOK_SECONDS
         if is_late or (self.state.gradients.steps and not self._looks):
             self._looks = 1 + is_late
-            self.state.objects.rehearse()
+            self.state.objects.rehearse(with_restore=self._resumed_from is None)
 
     def iteration_begins(self, position: LoopPosition, batch: object) -> None:
         if self.state.gradients.were_lost:

@@ -9,7 +9,7 @@ from typing import Any
 from resumer.checkpoint.format.encode import State
 from resumer.patches.worker_seeds import Draws
 from resumer.training.coordination.group import Group
-from resumer.training.data import base, stages
+from resumer.training.data import base, reach, stages
 from resumer.training.data.base import END, Context, Source, Workers
 from resumer.training.data.choose import fingerprint, source_for
 from resumer.training.data.stream import Streams
@@ -85,6 +85,13 @@ class Data:
             found.append((loader, source.saves_itself))
             found += [(each, False) for each in inside if each is not None]
         return found
+
+    def inputs(self) -> list[Any]:
+        """Return the objects whose state at the start of the open pass decides its batches."""
+        source = self._pass[0] if self._pass else None
+        if source is None or source.loader is None or source.saves_itself:
+            return []
+        return reach.inputs_of(source.loader)
 
     # One pass
 

@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import ctypes
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import DataLoader, IterableDataset
 
 from resumer.checkpoint.format.encode import GENERATORS
 from resumer.cpython import frames, liveness
+from resumer.training.data import base
+from resumer.training.data.pass_start import is_torchs
 from resumer.training.state.changes import digests, kinds
-from resumer.training.state.changes.baseline import SMALL_BYTES
 from resumer.training.state.changes.contents import Scope
 from resumer.training.state.changes.index import Index, Node, name_of
 from resumer.training.state.changes.kinds import Kind
 
 
-def index_of(roots: Mapping[str, object]) -> Index:
-    index = Index(with_globals=False)
+def index_of(roots: Mapping[str, object], is_skipped: Callable[[Node], bool] = lambda _: False) -> Index:
+    index = Index(is_skipped, with_globals=False)
     index.add(roots)
     seen: set[types.FunctionType] = set()
     for node in index.nodes:  # It grows meanwhile.
@@ -45,6 +47,34 @@ def _functions(node: Node) -> Iterator[types.FunctionType]:
         yield from (each for each in members if type(each) is types.FunctionType)
 
 
+def _with_classes(index: Index) -> Index:
+    """Add the attributes of the script's classes, which their objects read as their own."""
+    bases = {base for cls in {node.cls for node in index.nodes} for base in cls.__mro__}
+    index.add(
+        {
+            f".{cls.__qualname__}": cls
+            for cls in sorted(bases, key=kinds.class_name)
+            if kinds.is_of_script(cls)
+        }
+    )
+    return index
+
+
+def inputs_of(loader: Any) -> list[Any]:
+    """Return what a loader may read when a pass begins, apart from models and optimizers."""
+    samplers = base.samplers_of(loader)
+    is_indexed = type(loader) is DataLoader and not isinstance(loader.dataset, IterableDataset)
+    reads_samples_late = is_indexed and not loader.num_workers and all(map(is_torchs, samplers))
+
+    def is_skipped(node: Node) -> bool:
+        if issubclass(node.cls, (torch.nn.Module, torch.optim.Optimizer)):
+            return True
+        return reads_samples_late and node.get() is loader.dataset
+
+    index = _with_classes(index_of({"loader": samplers if reads_samples_late else loader}, is_skipped))
+    return [node.get() for node in index.nodes if node.kind is not Kind.PROCESS]
+
+
 def generators(roots: Mapping[str, object]) -> dict[str, Any]:
     """The generators of random numbers, by their paths."""
     nodes = (
@@ -54,18 +84,20 @@ def generators(roots: Mapping[str, object]) -> dict[str, Any]:
 
 
 def settings(roots: Mapping[str, object]) -> dict[str, Any]:
-    """The plain values and small arrays, by their names. Memory that processes share is left out."""
+    """Return the plain values, and digests of the others, by their names. Memory that processes share is left out."""
     found: dict[str, Any] = {}
-    for node in index_of(roots).nodes:
+    for node in _with_classes(index_of(roots)).nodes:
         if issubclass(node.cls, (*kinds.GENERATORS, np.random.Generator, ctypes._SimpleCData)):
             continue
         name, value = name_of(node.path), node.get()
         for key, each in node.attributes.items():
             found[name_of([*node.path, f".{key}"])] = each.cls if type(each) is Node else each
-        if node.kind is not Kind.ARRAY:
-            found[f"{name}[]"] = node.bulk, [each.cls if type(each) is Node else each for each in node.items]
-        elif digests.size_of(value) <= SMALL_BYTES and not _is_shared(value):
-            found[f"{name}[]"] = digests.of_array(value)
+        if node.bulk is not None:
+            found[f"{name}[]"] = [digests.of_items(value)]
+        elif node.kind is not Kind.ARRAY:
+            found[f"{name}[]"] = [each.cls if type(each) is Node else each for each in node.items]
+        elif not digests.is_constant(value) and not _is_shared(value):
+            found[f"{name}[]"] = [digests.of_array(value)]
     return found
 
 

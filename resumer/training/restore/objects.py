@@ -95,6 +95,7 @@ class Objects:
             put.apply(reader)
             result = self._put_named(found, reader.values, last=moment is None)
             put.apply_attributes_again()
+            reader.finish()
             if moment is None:
                 self._conclude(put, reader, view)
                 return result
@@ -113,7 +114,11 @@ class Objects:
         """Elements cannot be changed back, so those that a snapshot decides on are left to it."""
         left_out = set(map(key_of, snapshot["left out"])) if snapshot else set()
 
+        as_set_up = self._trees.get(PASS, {}).get("as set up", []) if snapshot else []
+
         def is_wanted(entry: Entry) -> bool:
+            if entry["path"] in as_set_up:
+                return False
             if snapshot and entry["slot"] == ELEMENTS and (node := view.find(entry["path"])):
                 return node.digest is None or node in view.baseline.large or key_of(entry) in left_out
             return key_of(entry) not in self._steady
@@ -147,6 +152,7 @@ class Objects:
         put = Put(view, (each for each in tree["entries"] if key_of(each) not in self._steady))
         put.undo_others(lambda node, key: key in kept or node in view.baseline.large)
         put.apply(reader)
+        reader.finish()
         if tree["random"] and not self._loader.resized:
             randomness.set_states(self._tracked.process_generators, reader.decode(tree["random"]))
 

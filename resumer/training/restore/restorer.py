@@ -34,7 +34,6 @@ class Restorer:
     def note_setup(self) -> None:
         self._state.data.close()
         self._state.objects.note_setup()
-        self._state.switches.note_setup()
 
     def enter(self, position: LoopPosition, saved: LoopPosition | None) -> None:
         state = self._state

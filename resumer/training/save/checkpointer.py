@@ -156,6 +156,8 @@ class Checkpointer:
             return True
         ballot = self._ballot
         self._ballot = _Ballot()
+        if ballot.capture and ballot.capture.is_spoiled():
+            ballot.capture = None  # The request stays pending, for the next boundary.
         self.state.data.check_next_batch(batch, position.step)
         agreed = self._vote.cast(
             ballot.request,

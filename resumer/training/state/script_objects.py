@@ -3,28 +3,36 @@
 from __future__ import annotations
 
 import contextlib
+import json
+import os
 from collections.abc import Iterator
 
 from resumer.checkpoint import plan
+from resumer.checkpoint.format import tensors
 from resumer.checkpoint.format.columns import OBJECTS
 from resumer.checkpoint.format.encode import State
 from resumer.checkpoint.interop.load import LAYOUT
 from resumer.cpython import garbage
 from resumer.errors import InputError, Refused
+from resumer.ipc.status_page import ENV_ATTEMPT
 from resumer.rundir.findings import Found
 from resumer.training.coordination.group import Group
 from resumer.training.data.component import Data
 from resumer.training.records.reporter import Reporter
+from resumer.training.restore import rehearsal
 from resumer.training.restore.objects import Objects
 from resumer.training.restore.saved import SavedState
 from resumer.training.state import adapters, variables
 from resumer.training.state.changes import scopes
 from resumer.training.state.changes.baseline import name_of_slot
-from resumer.training.state.changes.component import NUMBERS, SETUP, Changes
+from resumer.training.state.changes.component import NUMBERS, PASS, SETUP, Changes
 from resumer.training.state.component import Capture
 from resumer.training.state.parallelism import Parallelism
+from resumer.training.state.switches import Switches
 
 MAX_COPIED_BYTES = 128 * 1024**2
+OLDER_SWITCHES = ".switches"
+"""The first checkpoints of format 3 have the turned switches here, and not in the table of objects."""
 
 
 class ScriptObjects:
@@ -40,6 +48,7 @@ class ScriptObjects:
         self._group = group
         self._reporter = reporter
         self._restoring: Objects | None = None
+        self._changed_by_fetch: set[str] = set()
         changes.stages = data.stages
 
     @contextlib.contextmanager
@@ -63,7 +72,7 @@ class ScriptObjects:
         self._changes.forget(moment)
         if wanted:
             with self._looking():
-                self._changes.note(moment)
+                self._changes.note(moment, self._data.inputs() if moment == PASS else ())
 
     # Saving
 
@@ -71,7 +80,7 @@ class ScriptObjects:
         source = capture.source
         found = self._find(at_end=source is None, hash_all=not capture.is_routine)
         if source and source.loader is not None:
-            _copy_what_a_fetch_may_change(found)
+            self._guard_against_fetch(found, capture)
         found.trees |= capture.common.trees
         found.tensors |= capture.common.tensors
         capture.common = found
@@ -79,15 +88,49 @@ class ScriptObjects:
             capture.changed_late = self._changes.changed_late()
         capture.common.add(LAYOUT, {**self._tracked.layout(), "stage": self._parallelism.stage})
 
-    def rehearse(self) -> None:
-        """Report now what a save could not store."""
-        self._find(at_end=False, hash_all=True)
+    def _guard_against_fetch(self, state: State, capture: Capture) -> None:
+        """The next batch is fetched before the save, and a dataset may count its samples in a tensor.
+
+        Small tensors are copied. A large one is hashed, and copied in later captures if a fetch has changed it.
+        """
+        room = MAX_COPIED_BYTES
+        uncopied = {}
+        for name, tensor in state.tensors.items():
+            if name in state.optimizer_owned:
+                continue
+            if tensor.nbytes <= room or name.partition("#")[0] in self._changed_by_fetch:
+                state.tensors[name] = tensor.clone()
+                room -= tensor.nbytes
+            else:
+                uncopied[name] = tensor
+        before = tensors.fingerprint_all(uncopied)
+
+        def is_spoiled() -> bool:
+            changed = {name for name, now in tensors.fingerprint_all(uncopied).items() if now != before[name]}
+            self._changed_by_fetch |= {name.partition("#")[0] for name in changed}
+            return bool(changed)
+
+        capture.is_spoiled = is_spoiled
+
+    def rehearse(self, *, with_restore: bool) -> None:
+        """Report now what a save could not store, and what a restore could not build from it."""
+        state = self._find(at_end=False, hash_all=True)
+        if with_restore and OBJECTS in state.trees:
+            with self._looking():
+                for name, why in rehearsal.problems(state, self._changes).items():
+                    self._report_unseen(f"{name} could not be restored: {why}.", name)
+
+    def _report_unseen(self, text: str, name: str) -> None:
+        advice = f"call run.ignore({name!r})"
+        if ENV_ATTEMPT in os.environ:
+            advice = f"add `ignore: {json.dumps([name], ensure_ascii=False)}` to the job file"
+        self._reporter.found(Found.UNSEEN, f"{text} If training does not depend on it, {advice}.", name)
 
     def _find(self, *, at_end: bool, hash_all: bool) -> State:
         with self._looking():
             state = State()
             for each in self._changes.capture(state, at_end=at_end, hash_all=hash_all):
-                self._reporter.found(each.kind, each.text, each.name)
+                self._report_unseen(each.text, each.name)
             return state
         return self._tracked.capture(self._changes.named().values())
 
@@ -113,6 +156,8 @@ class ScriptObjects:
         objects = self.rewind(saved, None)
         self._restoring = None
         self._data.keep_iterators()
+        for name, value in (saved.get(OLDER_SWITCHES) or {}).items():
+            Switches().assign(name, value)
         self._group.together(lambda: self._require_same_names(saved))
         step = saved.manifest.step
         if not saved.has(OBJECTS) and not saved.is_import:
@@ -148,7 +193,7 @@ class ScriptObjects:
             self._reporter.found(
                 Found.UNRESTORED,
                 f"{name} differed between the processes at step {saved.manifest.step}, and their number has "
-                "changed. Use run.track_per_rank, or run.ignore if it is only logged.",
+                "changed. Use run.track_per_rank.",
                 name,
             )
 
@@ -172,12 +217,3 @@ class ScriptObjects:
         lacking = ", ".join(sorted(now - then)) or "nothing"
         left = ", ".join(sorted(unused)) or "nothing"
         self._reporter.warn(f"tracked, but not in the checkpoint: {lacking}. In it, but not tracked: {left}.")
-
-
-def _copy_what_a_fetch_may_change(state: State) -> None:
-    """A dataset may count its samples in a tensor."""
-    room = MAX_COPIED_BYTES
-    for name, tensor in state.tensors.items():
-        if name not in state.optimizer_owned and tensor.nbytes <= room:
-            state.tensors[name] = tensor.clone()
-            room -= tensor.nbytes

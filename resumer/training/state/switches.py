@@ -1,8 +1,9 @@
-"""torch's global switches that change results, such as TF32. A loop may turn them, and no variable leads to them."""
+"""Global switches that change results, such as TF32. A loop may turn them, and no variable leads to them."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import operator
 import sys
@@ -11,10 +12,10 @@ from typing import Any
 
 import torch
 
-from resumer.training.restore.saved import SavedState
-from resumer.training.state.component import Capture
+from resumer.training.state.changes.contents import ABSENT, Scope
 
-SWITCHES = ".switches"
+_NUMBA_STATE_BYTES = 2512
+"""Its `rnd_state_t`: an index, the 624 words of a Mersenne Twister, and a spare normal number."""
 
 Switch = tuple[Callable[[], Any], Callable[[Any], Any]]
 
@@ -44,6 +45,18 @@ def _autocast(device: str) -> dict[str, Switch]:
     }
 
 
+def _numba_generator(kind: str) -> Switch:
+    """Compiled functions draw from generators of their own, for which Numba has no public interface."""
+
+    def address() -> int:
+        return int(getattr(sys.modules.get("numba._helperlib"), f"rnd_get_{kind}_state_ptr")())
+
+    return (
+        lambda: ctypes.string_at(address(), _NUMBA_STATE_BYTES),
+        lambda state: ctypes.memmove(address(), state, _NUMBA_STATE_BYTES),
+    )
+
+
 def _flushes_denormals() -> bool:
     """torch has no getter. The processor's flag holds for Python's numbers too."""
     return sys.float_info.min / 2 == 0
@@ -69,39 +82,35 @@ def _table() -> dict[str, Switch]:
     return {
         "default dtype": (torch.get_default_dtype, torch.set_default_dtype),
         "matmul precision": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+        "grad mode": (torch.is_grad_enabled, torch.set_grad_enabled),
         "threads": (torch.get_num_threads, torch.set_num_threads),
         "flush denormal": (_flushes_denormals, torch.set_flush_denormal),
         **_autocast("cpu"),
         **_autocast("cuda"),
         **{path: _attribute(path) for path in _ATTRIBUTES},
-        **{f"{kernel} attention": _attention(kernel) for kernel in ("flash", "mem_efficient", "math")},
+        **{
+            f"{kernel} attention": _attention(kernel)
+            for kernel in ("flash", "mem_efficient", "math", "cudnn")
+        },
+        **{f"Numba's {kind} generator": _numba_generator(kind) for kind in ("np", "py")},
     }
 
 
-def _read() -> dict[str, Any]:
-    found = {}
-    for name, (get, _) in _table().items():
-        # Not every torch has each, and an older switch cannot be read once a newer one contradicts it.
-        with contextlib.suppress(AttributeError, RuntimeError):
-            found[name] = get()
-    return found
-
-
-class Switches:
-    """Implements `Component`."""
+class Switches(Scope):
+    """The switches as variables, so that they are saved and put back as the script's own are."""
 
     def __init__(self) -> None:
-        self._at_entry = _read()
+        super().__init__("")
 
-    def note_setup(self) -> None:
-        self._at_entry = _read()
+    def variables(self) -> dict[str, Any]:
+        values = {}
+        for name, (get, _) in _table().items():
+            # Not every torch has each, and an older switch cannot be read once a newer one contradicts it.
+            with contextlib.suppress(AttributeError, RuntimeError):
+                values[name] = get()
+        return values
 
-    def collect(self, capture: Capture) -> None:
-        if turned := {name: now for name, now in _read().items() if now != self._at_entry.get(name)}:
-            capture.of_process.add(SWITCHES, turned)
-
-    def restore(self, saved: SavedState) -> None:
-        wanted = saved.get(SWITCHES) or {}
-        for name, (_, set_to) in _table().items():
-            if name in wanted and name in _read():
-                set_to(wanted[name])
+    def assign(self, name: str, value: object) -> None:
+        if value is not ABSENT:
+            _, set_to = _table()[name]
+            set_to(value)

@@ -22,7 +22,6 @@ from resumer.training.state.gradients import Gradients
 from resumer.training.state.parallelism import Parallelism
 from resumer.training.state.process_random import ProcessRandom
 from resumer.training.state.script_objects import ScriptObjects
-from resumer.training.state.switches import Switches
 
 
 class TrainingState:
@@ -47,8 +46,7 @@ class TrainingState:
         self.random = ProcessRandom(self.tracked, group, reporter, parallelism, started_with)
         self.data = Data(group, reporter, self.random, logical, started_with)
         self.objects = ScriptObjects(changes, self.data, group, reporter, parallelism)
-        self.switches = Switches()
-        self.components: list[Component] = [self.data, self.objects, gradients, self.switches, self.random]
+        self.components: list[Component] = [self.data, self.objects, gradients, self.random]
         """In the order of a restore. Replaying the data may change objects and draw random numbers."""
         if logical:
             self.components.append(logical)

@@ -131,7 +131,7 @@ class Baseline:
     def _has_new_elements(
         self, node: Node, value: Any, own: list[Change], is_owned: Callable[[Any], bool] | None
     ) -> bool:
-        if isinstance(value, np.ndarray) and value.dtype.hasobject:
+        if kinds.is_composite(value) or (isinstance(value, np.ndarray) and value.dtype.hasobject):
             return False
         if node.digest is None:
             return is_owned is not None and not is_owned(value) and not digests.is_constant(value)

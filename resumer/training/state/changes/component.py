@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
@@ -13,12 +12,12 @@ import torch
 from resumer.checkpoint.format import tensors
 from resumer.checkpoint.format.columns import OBJECTS
 from resumer.checkpoint.format.encode import State
-from resumer.job import secrets
+from resumer.patches.ddp import Wrappers
 from resumer.rundir.findings import Finding, Found
 from resumer.training.state import naming, randomness
 from resumer.training.state.base import Adapter
-from resumer.training.state.changes import contents, digests, entries, kinds, outside, unseen
-from resumer.training.state.changes.baseline import ELEMENTS, KEYS, Baseline, Change, name_of_slot
+from resumer.training.state.changes import contents, digests, entries, hidden, kinds, outside, unseen, watched
+from resumer.training.state.changes.baseline import ELEMENTS, ITEMS, KEYS, Baseline, Change, name_of_slot
 from resumer.training.state.changes.index import BULK_ITEMS, Index, Node, name_of, steps_to_items
 from resumer.training.state.changes.kinds import Kind
 from resumer.training.state.changes.scopes import Scopes
@@ -36,8 +35,12 @@ _SNAPSHOT_BUDGET = 100_000
 class Changes:
     """For one rank, on the training thread."""
 
-    def __init__(self, tracked: Registry, run_dir: str, ignored: set[str], *, is_logical: bool) -> None:
+    def __init__(
+        self, tracked: Registry, wrappers: Wrappers, run_dir: str, ignored: set[str], *, is_logical: bool
+    ) -> None:
         self.tracked = tracked
+        self._wrappers = wrappers
+        self._run_dir = run_dir
         self.ignored = ignored
         self.more: dict[str, object] = {}
         """From a framework's adapter: objects that count even if no variable leads to them."""
@@ -51,8 +54,9 @@ class Changes:
         self.snapshots: dict[str, State] = {}
         self.places = Index()
         """The objects that the loop had made when the pass began."""
-        hidden = sorted(secrets.among(os.environ).items(), key=lambda pair: -len(pair[1]))
-        self.markers = {value: f"\0env.{name}\0" for name, value in hidden} | {run_dir: "\0run.dir\0"}
+        self.markers: dict[str, str] = {}
+        """Text that must not be stored as it is, and what stands for it."""
+        self._watched = watched.Watched(self.baseline.index)
         self._is_logical = is_logical
         self._last_stages: list[Node] = []
         """Of the newest pass. An iterator that they still hold after its end is no state."""
@@ -73,7 +77,13 @@ class Changes:
             index = Index(lambda node: id(node.get()) in others)
             index.namespaces.update(id(each.namespace) for each in running.values() if each.namespace)
             index.add({**tracked.submodules(), **running, **self.more, tracked.scope.name: tracked.scope})
-            index.add(beyond := outside.roots(index))
+            wrappers = {f".DDP wrapper {number}": each for number, each in enumerate(self._wrappers)}
+            beyond = outside.roots(index) | {
+                name: each for name, each in wrappers.items() if not index.node_of(each)
+            }
+            index.add(wrappers | beyond)
+        self.markers = hidden.markers(index) | {self._run_dir: "\0run.dir\0"}
+        self._watched = watched.Watched(index)
         self.baseline = Baseline(index, owned_by(tracked.capture(tracked.all.values())))
         named = set(map(id, tracked.parameters().values()))
         others_of = {
@@ -132,28 +142,61 @@ class Changes:
         self.snapshots = {name: each for name, each in self.snapshots.items() if name not in (moment, PASS)}
         self.places = Index()
 
-    def note(self, moment: str) -> None:
-        """At the start of an EPOCH or a PASS."""
+    def note(self, moment: str, data_inputs: Iterable[object] = ()) -> None:
+        """Take the snapshot at the start of an EPOCH or a PASS.
+
+        It leaves out large changes, except in `data_inputs`: the objects that decide the pass's batches.
+        """
         self.baseline.let_go()
         state = State()
+        by_id = {id(each): each for each in data_inputs}
         with self.view() as view:
-            replaced = self.baseline.hash_all(but=self.baseline.large)
+            inputs = set(view.index.among(by_id))
+            too_large = self.baseline.large - inputs
+            replaced = self.baseline.hash_all(but=too_large)
             changes = view.changes(None)
             if moment == PASS:
                 self.places = self._places_of(changes)
                 self._last_stages = view.index.among({id(stage): stage for stage, _ in self.stages()})
-            writer = Writer(state, moment, self._known(replaced), _SNAPSHOT_BUDGET)
-            written, left_out = entries.write(
-                writer, (c for c in changes if c.node not in self.baseline.large)
-            )
+            needed, optional = self._named_contents(inputs, changes), []
+            for change in changes:
+                if change.node in inputs or (
+                    change.slot[0] == "." and not by_id.keys().isdisjoint(map(id, change.values))
+                ):
+                    needed.append(change)
+                elif change.node not in too_large:
+                    optional.append(change)
+            writer = Writer(state, moment, self._known(replaced), copies=True)
+            written, left_out = entries.write(writer, needed)
+            also_written, also_left_out = entries.write(writer, optional, _SNAPSHOT_BUDGET)
+            layouts = _set_layouts(writer, view, written + also_written)
+        unchanged = (self.baseline.large & inputs) - {change.node for change in needed}
         generators = randomness.states(self.tracked.process_generators) if moment == EPOCH else None
         state.trees[moment] = {
             "blocks": writer.blocks,
-            "entries": written,
-            "left out": [entry for entry, _ in left_out],
+            "entries": written + also_written,
+            "sets": layouts,
+            "left out": [entry for entry, _ in left_out + also_left_out],
+            "as set up": sorted(node.path for node in unchanged),
             "random": state.encode(generators, f"{moment}/random"),
         }
         self.snapshots[moment] = state
+
+    def _named_contents(self, nodes: set[Node], changes: Iterable[Change]) -> list[Change]:
+        """Return the contents of those nodes that are tracked. A restore overwrites them, changed or not."""
+        tracked = self.baseline.index.node_of(self.tracked.scope)
+        if tracked is None or not nodes:
+            return []
+        known = {change.node for change in changes if change.slot in (ELEMENTS, ITEMS)}
+        named = tracked.below(lambda node: issubclass(node.cls, (torch.nn.Module, torch.optim.Optimizer)))
+        added = []
+        for node in sorted((nodes & named) - known, key=lambda node: node.path):
+            value = node.get()
+            if node.bulk is not None:
+                added.append(Change(node, ITEMS, contents.items(value)))
+            elif node.kind is Kind.ARRAY and digests.size_of(value) and not digests.is_constant(value):
+                added.append(Change(node, ELEMENTS, [value]))
+        return added
 
     def _places_of(self, changes: Iterable[Change]) -> Index:
         known = self.baseline.index
@@ -195,11 +238,13 @@ class Changes:
             )
             changes = view.changes(owned_by(state))
             written, left_out = entries.write(writer, changes)
+            layouts = _set_layouts(writer, view, written)
         if self._is_logical:
             _add_digests(written, writer.blocks, state)
         state.trees[OBJECTS] = {
             "blocks": writer.blocks,
             "entries": written,
+            "sets": layouts,
             "borrowed": sorted(state.borrowed),
         }
         state.add(SETUP, self.setup.digests((each.node, each.slot) for each in changes))
@@ -211,6 +256,7 @@ class Changes:
             name_of_slot(entry["path"], entry["slot"]): f"cannot be stored: {why}." for entry, why in left_out
         }
         found |= self._unseen(view, writer.lost)
+        found |= self._watched.changed(view)
         return [Finding(Found.UNSEEN, f"{name} {text}", name) for name, text in found.items()]
 
     def changed_late(self) -> Callable[[], bool]:
@@ -230,10 +276,18 @@ class Changes:
                 value = node.get()
                 if node.parent and value is not None and id(value) not in ours and (why := unseen.why(value)):
                     found[id(value)] = name_of(node.path).rpartition(" .")[2], f"is {why}"
+            for value in node.closed:
+                if why := unseen.why(value):
+                    found[id(value)] = name_of(node.path), f"holds {why}"
         for name, value, has_place in lost:
             if id(value) not in ours and (why := unseen.why(value, is_lost=not has_place)):
                 found.setdefault(id(value), (name, f"holds {why}"))
         return dict(found.values())
+
+
+def _set_layouts(writer: Writer, view: View, written: list[entries.Entry]) -> Any:
+    nodes = (view.find(entry["path"]) for entry in written if entry["slot"] == ITEMS)
+    return writer.set_layouts(node.get() for node in nodes if node)
 
 
 def _add_digests(written: list[entries.Entry], blocks: list[dict[str, Any]], state: State) -> None:

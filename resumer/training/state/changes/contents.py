@@ -30,6 +30,11 @@ _SAVING_HOOKS = (
 """Training does not depend on these, and FSDP2 adds its own in every process."""
 
 
+def is_special(name: str) -> bool:
+    """Return whether this is one of Python's own names, such as `__file__`."""
+    return name.startswith("__") and name.endswith("__")
+
+
 class Scope:
     """The variables of one of the script's functions or modules, as the attributes of an object."""
 
@@ -49,7 +54,7 @@ class Scope:
             self._live = set(found)
         else:
             found = {k: v for k, v in (self.namespace or {}).items() if self._live is None or k in self._live}
-        return {name: value for name, value in found.items() if not name.startswith("__")}
+        return {name: value for name, value in found.items() if not is_special(name)}
 
     def assign(self, name: str, value: object) -> None:
         if value is ABSENT:
@@ -114,6 +119,8 @@ def _of_array(value: Any) -> dict[str, Any]:
         found["_backward_hooks"] = value._backward_hooks
     if type(value).__module__.startswith("torch.distributed."):
         return found
+    if kinds.is_composite(value):
+        found |= {name: getattr(value, name) for name in value.__tensor_flatten__()[0]}
     form = None if value.is_nested else (value.shape, value.dtype)
     return {"<form>": form, **found, **vars(value)}
 

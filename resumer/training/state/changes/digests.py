@@ -12,13 +12,14 @@ import pickle
 import re
 import warnings
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import xxhash
 
 from resumer.checkpoint.format import sharded, tensors
+from resumer.cpython import frames
 from resumer.training.state.changes import contents, kinds
 from resumer.training.state.changes.kinds import Kind
 
@@ -96,32 +97,46 @@ def _once(tensor: Any) -> tuple[slice, ...]:
 
 
 def is_constant(array: Any) -> bool:
-    """Whether it is read-only or a file's content. Such a file is not the run's state, and may be slow to read."""
-    if isinstance(array, np.ndarray):
-        if not array.flags.writeable or (isinstance(array, np.memmap) and array.mode in ("r", "r+")):
-            return True
-        if getattr(array, "mode", None) == "w+":  # Each attempt's set-up empties that file.
-            return False
-        address = array.ctypes.data
-    elif size_of(array) >= _LARGE and array.is_cpu:
-        address = _plain(array).data_ptr()
-    else:
+    """Return whether it is read-only or a file's content. Such a file may be slow to read, and is not stored."""
+    if isinstance(array, np.ndarray) and not array.flags.writeable:
+        return True
+    mode = array.mode if isinstance(array, np.memmap) else None
+    if mode == "w+":  # Each attempt's set-up empties that file.
         return False
-    return size_of(array) >= _LARGE and _is_mapped(address)
+    if mode != "r+" and size_of(array) < _LARGE:  # Storing it is quicker than asking the kernel.
+        return False
+    mapping = mapping_of(array)
+    return mapping is not None and mapping.rights != "rw-p"
 
 
-def _is_mapped(address: int) -> bool:
-    with contextlib.suppress(OSError), open("/proc/self/maps") as lines:
-        for span, rights, *rest in map(str.split, lines):
+class Mapping(NamedTuple):
+    """A file that is mapped into this process."""
+
+    start: int
+    size: int
+    rights: str
+    path: str
+
+
+def mapping_of(array: Any) -> Mapping | None:
+    """Return the file whose pages hold the array's elements, if there is one."""
+    address = array.ctypes.data if isinstance(array, np.ndarray) else _plain(array).data_ptr()
+    with contextlib.suppress(OSError), open("/proc/self/maps", errors="surrogateescape") as lines:
+        for line in lines:
+            span, rights, _, _, _, *name = line.rstrip("\n").split(maxsplit=5)
             start, end = (int(each, 16) for each in span.split("-"))
-            if start <= address < end:
-                of_file = len(rest) == 4 and rest[3].startswith("/") and not rest[3].startswith("/dev/")
-                return of_file and rights != "rw-p"
-    return False
+            if (
+                start <= address < end
+                and name
+                and name[0].startswith("/")
+                and not name[0].startswith("/dev/")
+            ):
+                return Mapping(start, end - start, rights, name[0])
+    return None
 
 
-def of_items(container: Any) -> int:
-    """Of a large container and all that is in it."""
+def of_items(container: Any, closed: list[Any] | None = None) -> int:
+    """Hash a large container and all that is in it. Objects that do not show their state are added to `closed`."""
     total = xxhash.xxh3_64()
     sortable = kinds.of(container).container in (set, frozenset)
     remaining = iter(contents.items(container)) if sortable else contents.each_item(container)
@@ -129,14 +144,14 @@ def of_items(container: Any) -> int:
         try:
             total.update(marshal.dumps(chunk, 2))
         except ValueError:  # It holds more than plain values.
-            total.update(_spelled(chunk, strict=False))
+            total.update(_spelled(chunk, [] if closed is None else closed, strict=False))
     return total.intdigest()
 
 
 def of_native(value: Any) -> int | None:
     """None if it does not show its state."""
     try:
-        return of_bytes(_spelled([value], strict=True))
+        return of_bytes(_spelled([value], [], strict=True))
     except Exception:
         return None
 
@@ -162,6 +177,7 @@ class _Speller(pickle.Pickler):
         super().__init__(file, 4)
         self.strict = strict
         self.put_off: list[Any] = []
+        self.closed: list[Any] = []
         self._on_devices = on_devices
 
     def _digest(self, array: Any) -> int:
@@ -178,7 +194,8 @@ class _Speller(pickle.Pickler):
             return NotImplemented
         if kind is Kind.ARRAY:
             return str, (), None, iter([self._digest(value), *contents.items(value)])
-        if kind is Kind.NAMESPACE or (callable(value) and kind is not Kind.OBJECT):
+        has_state = kind is Kind.OBJECT or (frames.is_script_function(value) and value.__closure__)
+        if kind is Kind.NAMESPACE or (callable(value) and not has_state):
             return str, (getattr(value, "__name__", ""),)
         if kind in (Kind.OBJECT, Kind.TUPLE, Kind.LINK):
             return list, (), None, iter([*contents.attributes(value).values(), *contents.items(value)])
@@ -192,6 +209,8 @@ class _Speller(pickle.Pickler):
             except TypeError:
                 if self.strict:
                     raise
+        if kind is not Kind.PROCESS:
+            self.closed.append(value)
         return str, ()
 
 
@@ -201,10 +220,11 @@ def _parts(recipe: Any) -> Iterable[Any]:
     return [*recipe[1:3], *(list(each or ()) for each in recipe[3:5])]
 
 
-def _spelled(values: list[Any], *, strict: bool) -> bytes:
+def _spelled(values: list[Any], closed: list[Any], *, strict: bool) -> bytes:
     file = io.BytesIO()
     speller = _Speller(file, None, strict=strict)
     speller.dump(values)
+    closed += speller.closed
     if speller.put_off:
         file = io.BytesIO()
         _Speller(file, of_those_on_devices(speller.put_off), strict=strict).dump(values)

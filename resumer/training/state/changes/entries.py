@@ -7,6 +7,7 @@ An entry has the `path` of an object, one `slot` of it, and either a column of `
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -15,7 +16,7 @@ import torch
 
 from resumer.checkpoint.format.encode import State
 from resumer.errors import InputError
-from resumer.training.state.changes import baseline, contents, digests, recipes
+from resumer.training.state.changes import baseline, contents, digests, kinds, recipes
 from resumer.training.state.changes.baseline import ELEMENTS, ITEMS, KEYS, Change, name_of_slot
 from resumer.training.state.changes.index import UNORDERED, Node
 from resumer.training.state.changes.reader import KEEP, Reader, or_live, put_elements
@@ -33,16 +34,18 @@ def key_of(entry: Entry) -> Key:
     return *entry["path"], ITEMS if entry["slot"] == KEYS else entry["slot"]
 
 
-def write(writer: Writer, changes: Iterable[Change]) -> tuple[list[Entry], list[tuple[Entry, str]]]:
-    """Returns the entries, and the slots that were left out, each with the reason."""
+def write(
+    writer: Writer, changes: Iterable[Change], budget: float = math.inf
+) -> tuple[list[Entry], list[tuple[Entry, str]]]:
+    """Return the entries, and the slots that were left out, each with the reason. `budget` is in values."""
     entries, left_out = [], []
-    budget = writer.budget
+    is_limited = budget < math.inf
     for node, slot, values in sorted(changes, key=lambda each: each.slot == ELEMENTS):
         if id(node.get()) in writer.stored_whole and slot != baseline.CLASS:
             continue
         entry: Entry = {"path": node.path, "slot": slot}
         name = name_of_slot(entry["path"], slot)
-        writer.budget = granted = min(budget, _BUDGET_PER_SLOT) if budget < float("inf") else budget
+        writer.budget = granted = min(budget, _BUDGET_PER_SLOT) if is_limited else budget
         try:
             if UNORDERED in entry["path"]:
                 raise InputError("it is in a set, where it cannot be found again. Keep it in a list too")
@@ -50,15 +53,25 @@ def write(writer: Writer, changes: Iterable[Change]) -> tuple[list[Entry], list[
                 entry["array"] = writer.array(_elements(values[0]), name)
             else:
                 first = len(writer.blocks)
-                entry["values"] = writer.write(name, values)
+                entry["values"] = writer.write(name, _without_secrets(writer, Change(node, slot, values)))
                 if len(writer.blocks) > first:
                     entry["blocks"] = [first, len(writer.blocks)]
         except (TooLarge, InputError, RecursionError, RuntimeError) as error:
             left_out.append((entry, str(error).rstrip(".")))
             continue
         entries.append(entry)
-        budget -= granted - writer.budget if budget < float("inf") else 0
+        if is_limited:
+            budget -= granted - writer.budget
     return entries, left_out
+
+
+def _without_secrets(writer: Writer, change: Change) -> list[Any]:
+    node, slot, values = change
+    if slot.startswith(".") and values:
+        return writer.without_secrets([slot[1:], values[0]])[1:]
+    if slot in (ITEMS, KEYS) and issubclass(node.cls, dict):
+        return writer.without_secrets(values)
+    return values
 
 
 def _elements(array: Any) -> Any:
@@ -134,8 +147,11 @@ class Put:
         if slot in (ITEMS, KEYS):
             values = reader.with_live_items(node.get(), values)
         elif values and reader.may_keep:
+            live = contents.attributes(node.get()).get(slot[1:], KEEP)
+            if values[0] is KEEP and kinds.is_listed(type(live), kinds.ARCHIVES):
+                raise recipes.Unstorable("the loop had opened another file in its place")
             if isinstance(values[0], tuple):
-                values = [or_live(values[0], contents.attributes(node.get()).get(slot[1:], KEEP))]
+                values = [or_live(values[0], live)]
             if values[0] is KEEP:
                 return
         baseline.apply(change := Change(node, slot, values))

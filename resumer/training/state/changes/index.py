@@ -29,10 +29,22 @@ _OPEN = (Kind.OBJECT, Kind.TUPLE, Kind.LINK, Kind.ARRAY, Kind.NAMESPACE)
 class Node:
     """One object as the walk found it. In `attributes` and `items`, nodes stand for all but atoms."""
 
-    __slots__ = ("attributes", "bulk", "children", "cls", "digest", "get", "items", "kind", "parent", "step")
+    __slots__ = (
+        "attributes",
+        "bulk",
+        "children",
+        "closed",
+        "cls",
+        "digest",
+        "get",
+        "items",
+        "kind",
+        "parent",
+        "step",
+    )
 
     def __init__(self, value: Any, parent: Node | None, step: str) -> None:
-        self.cls = type(value)
+        self.cls: Any = type(value)
         self.kind = Kind.OBJECT if issubclass(self.cls, Scope) else kinds.of_class(self.cls).kind
         self.parent = parent
         self.step = step
@@ -46,6 +58,8 @@ class Node:
         self.bulk: int | None = None
         """The length of a container that is not looked into."""
         self.digest: int | None = None
+        self.closed: Sequence[Any] = ()
+        """The objects in such a container that its digest says nothing about."""
 
     def line(self) -> list[Node]:
         """From its root to itself."""
@@ -190,7 +204,10 @@ class Index:
 
 def digest_of(node: Node, value: Any) -> int | None:
     if node.bulk is not None:
-        return digests.of_items(value)
+        closed: list[Any] = []
+        digest = digests.of_items(value, closed)
+        node.closed = closed
+        return digest
     if node.kind is Kind.ARRAY:
         return None if digests.is_constant(value) else digests.of_array(value)
     if node.cls is types.GeneratorType:

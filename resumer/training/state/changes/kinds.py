@@ -83,6 +83,8 @@ WRAPPERS = (
 WRAPPED = ("submod", "_stage", "_stages", "lr_scheduler")
 ADDED_TO_MODULES = ("ds_", "applied_pre_backward", "pre_bwd_fn", "post_bwd_fn", "_external_params")
 """DeepSpeed keeps its book-keeping in attributes of the script's modules that begin so."""
+ARCHIVES = ("zipfile", "tarfile", "h5py", "lmdb", "builtins.Environment", "mmap", "fsspec")
+"""Open files of data. Each attempt opens its own, but it has to be the same file."""
 OUT_OF_SIGHT = ("queue", "_queue", "multiprocessing", "subprocess", "ray", "zmq")
 """Their state is in another thread or process."""
 _AS_PICKLED = ("_io.BytesIO", "_io.StringIO", "pandas.Index", "pandas.core.indexes.base.Index")
@@ -190,6 +192,14 @@ def is_file(cls: type) -> bool:
     return issubclass(cls, io.IOBase) and of_class(cls).kind is Kind.LINK
 
 
+def is_composite(value: Any) -> bool:
+    """Return whether this is a tensor that keeps its elements in other tensors, as quantized ones do."""
+    cls = type(value)
+    if not hasattr(cls, "__tensor_flatten__") or cls.__module__.startswith("torch."):
+        return False
+    return bool(cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__)
+
+
 def is_finished_generator(value: Any) -> bool:
     """In no other state can a generator be stored."""
     return type(value) is types.GeneratorType and value.gi_frame is None
@@ -203,8 +213,9 @@ def _is_native(cls: type) -> bool:
 
 
 def is_listed(named: Any, table: tuple[str, ...]) -> bool:
-    """Whether a class or function is in the table, by itself or by its module."""
-    return has_name(table, f"{named.__module__}.{named.__qualname__}")
+    """Return whether a library's class or function is in the table, by itself or by its module."""
+    module = str(named.__module__)
+    return has_name(table, f"{module}.{named.__qualname__}") and frames.is_installed(module)
 
 
 def has_name(table: tuple[str, ...], name: str) -> bool:

@@ -1,4 +1,4 @@
-"""State that none of the script's variables leads to: the globals of libraries, and the environment.
+"""State that the script's live variables do not lead to: libraries' globals, the environment and switches.
 
 Most of that is caches and handles, which each attempt has anew. Two parts count: what the script's code names, as in
 `library.table`, and the counters and random generators of the libraries whose objects the script holds.
@@ -6,6 +6,7 @@ Most of that is caches and handles, which each attempt has anew. Two parts count
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import sys
@@ -22,10 +23,21 @@ from resumer.training.state.changes import contents, kinds, recipes
 from resumer.training.state.changes.contents import ABSENT, Scope
 from resumer.training.state.changes.index import Index, is_atom, name_of
 from resumer.training.state.changes.kinds import Kind
+from resumer.training.state.switches import Switches
 
 _KNOWN = ("torch", "numpy", *kinds.OF_THE_PROCESS)
 """What these keep in their globals is saved elsewhere, or is no state."""
-_RECORD_ITEMS = 16
+_STATE_OF_TOKENIZERS = {
+    "transformers.tokenization_utils_base.PreTrainedTokenizerBase": (
+        "padding_side",
+        "truncation_side",
+        "model_max_length",
+        "chat_template",
+        "_special_tokens_map",
+    ),
+    "transformers.tokenization_utils_base.BatchEncoding": ("data",),
+}
+"""The walk leaves these classes' other attributes alone."""
 
 Code = tuple[types.CodeType, Mapping[str, Any]]
 """With its globals."""
@@ -72,6 +84,10 @@ class Environment(Scope):
             os.environ[name] = str(value)
 
 
+class AllVariables(Scope):
+    """A running module's variables, live or not. Some code reads them by name, as `globals()[name]` does."""
+
+
 def roots(index: Index) -> dict[str, Scope]:
     """For the script whose objects are in the index. A root's name is a dot and what the script would write."""
     found: dict[str, Outside] = {}
@@ -93,7 +109,35 @@ def roots(index: Index) -> dict[str, Scope]:
         for node in index.nodes:
             if node.kind is Kind.PROCESS and kinds.is_listed(node.cls, ("tqdm",)):
                 scope(node.get(), name_of(node.path)).names.add("n")
-    return {**found, ".os.environ": Environment(_texts_beside_environ(codes))}
+    for node in index.nodes:
+        if names := _tokenizer_attributes(node.cls):
+            scope(node.get(), name_of(node.path)).names.update(names)
+    return {
+        **found,
+        ".os.environ": Environment(_texts_beside_environ(codes)),
+        ".torch's switches": Switches(),
+        **_read_by_name(index, codes),
+    }
+
+
+@functools.cache
+def _tokenizer_attributes(cls: Any) -> list[str]:
+    return [name for base in cls.__mro__ for name in _STATE_OF_TOKENIZERS.get(kinds.class_name(base), ())]
+
+
+def _read_by_name(index: Index, codes: list[Code]) -> dict[str, Scope]:
+    """Return a root for each running module whose variables the script may read without naming them."""
+    exposed = {id(namespace) for code, namespace in codes if liveness.reads_own_module_by_name(code)}
+    exposed |= {id(_namespace(node.get())) for node in index.nodes if node.cls is types.ModuleType}
+    all_are_exposed = any(liveness.reads_other_modules_by_name(code) for code, _ in codes)
+    scopes: dict[str, Scope] = {}
+    for frame in frames.script_frames():
+        if frame.f_code.co_name != "<module>" or liveness.reads_by_name(frame.f_code):
+            continue
+        if all_are_exposed or id(frame.f_globals) in exposed:
+            name = f"{frame.f_globals.get('__name__')} by name "
+            scopes[name] = AllVariables(name, frame.f_globals)
+    return scopes
 
 
 def _namespace(owner: Any) -> Mapping[str, Any]:
@@ -182,10 +226,8 @@ def _is_generator(value: object) -> bool:
 
 
 def _is_or_holds(value: object, is_wanted: Callable[[Any], bool]) -> bool:
-    """Only a small record counts as a holder, whose other parts are plain values."""
+    """A holder counts only if its other parts are plain values."""
     if kinds.of(value).kind is not Kind.OBJECT:
         return is_wanted(value)
-    if contents.length(value) > _RECORD_ITEMS:
-        return False
     parts = [*contents.attributes(value).values(), *contents.each_item(value)]
     return any(map(is_wanted, parts)) and all(is_wanted(each) or is_atom(each) for each in parts)

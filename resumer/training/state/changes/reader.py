@@ -14,8 +14,11 @@ import torch
 
 from resumer.checkpoint.format import sharded
 from resumer.checkpoint.format.columns import Table
+from resumer.cpython import sets
+from resumer.patches import ddp
 from resumer.training.state.changes import contents, digests, kinds, recipes, views
 from resumer.training.state.changes.index import BULK_ITEMS, Index, name_of, steps_to_items
+from resumer.training.state.changes.writer import DDP_OPTIONS
 
 KEEP: Any = object()
 """In place of an object that was not stored, or cannot be built. Whatever is in its place stays."""
@@ -41,8 +44,18 @@ class Reader(Table):
         """Whether any value so far was KEEP."""
         self.problems: dict[str, str] = {}
         """By the name of each object that could not be restored: why."""
+        self._sets = tree.get("sets", [])
+        self._new_wrappers: list[tuple[Any, dict[str, Any]]] = []
         self._gaps: dict[int, list[Callable[[Any], None]]] = collections.defaultdict(list)
         """By the id of an object that was to hold a KEEP: what fills it again, with the parts of another."""
+
+    def finish(self) -> None:
+        """Do what has to wait until all else is restored. Collective if the loop has made a DDP wrapper."""
+        for members, layout in self.values(self._sets):
+            if isinstance(members, set):
+                sets.arrange(members, layout)
+        for wrapper, options in self._new_wrappers:
+            ddp.complete(wrapper, options)
 
     def make(self, block: dict[str, Any]) -> list[Any]:
         try:
@@ -127,6 +140,12 @@ class Reader(Table):
     def set_attributes(self, owner: Any, found: dict[str, Any], block: dict[str, Any]) -> None:
         if owner is KEEP:
             return
+        options = found.pop(DDP_OPTIONS, None)
+        if options is not None and not hasattr(owner, "reducer"):
+            self._new_wrappers.append((owner, options))
+        for name in kinds.of(owner).hidden & found.keys():
+            if name in vars(owner):  # This attempt has made the object, and so has its own.
+                del found[name]
         if _holds_keep(found.values()):
             live = contents.attributes(owner)
             if lost := [name for name, each in found.items() if _holds_keep([each]) and name not in live]:

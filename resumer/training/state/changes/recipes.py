@@ -19,7 +19,7 @@ import torch
 from torch.nn.utils import parametrize
 
 from resumer.cpython import frames
-from resumer.training.state.changes import digests, kinds
+from resumer.training.state.changes import contents, digests, kinds
 from resumer.training.state.changes.kinds import Kind, find_class
 
 REMADE: dict[type, Callable[[Any], Any]] = {
@@ -31,11 +31,18 @@ REMADE: dict[type, Callable[[Any], Any]] = {
 """What belongs to a process, and a new one is as good."""
 
 
+_PICKLED_WHEN_NEW = (
+    "tokenizers.Encoding",
+    "tokenizers.AddedToken",
+    "transformers.tokenization_utils_base.BatchEncoding",
+)
+
+
 def can_remake(cls: type) -> bool:
-    """Of the classes that each attempt has anew. pandas keeps its text in Arrow's arrays."""
-    return cls in REMADE or (
-        cls.__module__ == "pyarrow.lib" and not cls.__name__.endswith(("Table", "Batch"))
-    )
+    """Return whether an object can be stored though the walk skips it. pandas keeps its text in Arrow's arrays."""
+    if cls in REMADE or kinds.is_listed(cls, _PICKLED_WHEN_NEW):
+        return True
+    return cls.__module__ == "pyarrow.lib" and not cls.__name__.endswith(("Table", "Batch"))
 
 
 def is_parametrized(value: Any) -> bool:
@@ -52,7 +59,7 @@ def name_of(value: Any) -> list[str] | None:
     """Its module and its name there, if those lead back to it."""
     if isinstance(value, types.ModuleType):
         return [value.__name__, ""]
-    if is_parametrized(value):
+    if is_parametrized(value) or (type(value) is types.FunctionType and "<" in value.__qualname__):
         return None
     if isinstance(value, enum.Enum):
         name = [type(value).__module__, f"{type(value).__qualname__}.{value._name_}"]
@@ -90,6 +97,9 @@ def of(value: Any) -> list[Any]:
         return [_finished_generator, (), None, [], []]
     if cls is types.MethodType:
         return [_method, (value.__func__, value.__self__), None, [], []]
+    if kinds.is_composite(value):
+        parts = contents.attributes(value)
+        return [_composite, (cls, value.stride(), parts), None, [], []]
     if is_parametrized(value):
         names = [name for name, each in vars(value).items() if type(each) is property]
         return [_parametrized, (value.__base__, *names), None, [], []]
@@ -131,7 +141,7 @@ def build(module: str, make: Any, arguments: Any, state: Any, items: list[Any], 
 
 def _may_make(make: Any, module: str) -> bool:
     """A checkpoint names the function to call, so only those are allowed that an extension type has a use for."""
-    if make in (*LINKING, by_name, iter, reversed, getattr, copyreg.__newobj__):  # type: ignore[attr-defined]
+    if make in (*LINKING, _composite, by_name, iter, reversed, getattr, copyreg.__newobj__):  # type: ignore[attr-defined]
         return True
     if isinstance(make, type):
         return kinds.of_class(make).kind in (Kind.NATIVE, Kind.LINK) and make is not types.FunctionType
@@ -152,6 +162,16 @@ def _finished_generator() -> Iterator[Any]:
 
 def _method(function: Any, owner: Any) -> Any:
     return types.MethodType(function, owner)
+
+
+def _composite(cls: Any, strides: tuple[int, ...], parts: dict[str, Any]) -> Any:
+    """Build a tensor subclass around its inner tensors, as `torch.load` does."""
+    shape, dtype = parts["<form>"]
+    device = next(part.device for part in parts.values() if isinstance(part, torch.Tensor))
+    made = torch.Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
+    for name, part in parts.items():
+        contents.set_attribute(made, name, part)
+    return made
 
 
 def _parametrized(base: Any, *names: str) -> type:

@@ -10,10 +10,12 @@ from concurrent.futures import Future
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from resumer.training.state.changes import digests, kinds, links
+from resumer.training.state.changes import digests, hidden, kinds, links
 from resumer.training.state.changes.kinds import Kind
 
 _STREAM = "If it gives training data, make it with run.stream(iterable)."
+_DATA = ("tokenizers.Tokenizer", "sentencepiece", "tiktoken", "datasets", "pyarrow")
+"""The walk does not look into these, but it matters which one a variable has."""
 _WITH_STATE = ("_hash", "_blake2", "_sha", "_md5", "zlib", "_bz2", "_lzma", "_zstd", "pyexpat")
 """The standard library's other types that cannot be pickled never change, or belong to the process."""
 
@@ -25,6 +27,10 @@ def why(value: Any, *, is_lost: bool = False) -> str | None:
     """
     cls = type(value)
     kind = kinds.of_class(cls).kind
+    if cls is hidden.Secret:
+        return "a secret, which is never stored."
+    if is_lost and kinds.is_listed(cls, _DATA):
+        return f"a {cls.__name__}, which cannot be stored."
     if is_lost and isinstance(value, Future) and _may_give_something(value):
         return "a Future, whose result comes from another thread or process."
     if kind is Kind.PROCESS or isinstance(value, subprocess.CompletedProcess):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
+import math
 import operator
 import pathlib
 import types
@@ -13,10 +14,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from resumer.checkpoint.format.encode import State
+from resumer.cpython import sets
 from resumer.errors import InputError
-from resumer.training.state.changes import contents, digests, kinds, recipes, unseen, views
+from resumer.patches import ddp
+from resumer.training.state.changes import contents, digests, hidden, kinds, recipes, unseen, views
 from resumer.training.state.changes.index import Index
 from resumer.training.state.changes.kinds import Kind
 
@@ -24,6 +28,8 @@ _PACKED_ITEMS = 16
 """From this many on, numbers and small arrays are packed into one array."""
 _SMALL_BYTES = 256 * 1024
 _MOST_FIELDS = 32
+DDP_OPTIONS = "<options>"
+"""Among the attributes of a DDP wrapper that the loop has made: how it was made."""
 
 
 class TooLarge(Exception):
@@ -48,17 +54,20 @@ class Known:
 class Writer:
     """One table of objects. Its arrays go into `state`, under names that begin with `name`."""
 
-    def __init__(self, state: State, name: str, known: Known, budget: float = float("inf")) -> None:
+    def __init__(self, state: State, name: str, known: Known, *, copies: bool = False) -> None:
+        """With `copies`, it stores copies of arrays, for a table that has to outlast the step."""
+        self._copies = copies
         self._state = state
         self._name = name
         self._known = known
-        self.budget = budget
+        self.budget = math.inf
         """How many more values it takes. 64 bytes of an array count as one."""
         self.blocks: list[dict[str, Any]] = []
         self.stored_whole: set[int] = set()
         self.lost: list[tuple[str, Any, bool]] = []
         """What could not be stored: the name of the value that it is in, itself, and whether it has a place."""
         self._numbers: dict[int, int] = {}
+        self._new_sets: list[Any] = []
         self._alive: list[object] = []
         self._todo: collections.deque[tuple[dict[str, Any], list[Any]]] = collections.deque()
         self._views = views.Bases(known.index)
@@ -84,11 +93,22 @@ class Writer:
         return column
 
     def array(self, value: Any, label: str | None = None) -> Any:
-        """The tree of a tensor or array. Under a budget it is a copy, as it has to outlast the step."""
-        if self.budget < float("inf"):
+        """Store a tensor or array, and return its tree."""
+        if self._copies:
             self._spend(digests.size_of(value) // 64)
             value = value.copy() if isinstance(value, np.ndarray) else value.detach().clone()
         return self._state.encode(value, f"{self._name}/{label or self._label}")
+
+    def set_layouts(self, changed: Iterable[Any]) -> Any:
+        """Return a column that has each stored set with its layout. `changed` are objects whose items were stored."""
+        self.budget = math.inf
+        stored = [each for each in self._new_sets if id(each) in self._numbers]
+        stored += [each for each in changed if isinstance(each, set)]
+        return self.write("sets", [(each, sets.layout(each)) for each in stored if _has_steady_order(each)])
+
+    def without_secrets(self, pairs: list[Any]) -> list[Any]:
+        """Take names and values in turn, and return them with a stand-in for each secret that has no marker."""
+        return hidden.without_secrets(pairs, self._known.markers)
 
     def _spend(self, count: int) -> None:
         self.budget -= count
@@ -199,7 +219,7 @@ class Writer:
     def _add_indexed(self, value: Any, path: list[str]) -> None:
         kind = kinds.of(value).kind
         shared = isinstance(value, (torch.nn.Module, torch.optim.Optimizer)) or id(value) in self._known.owned
-        if not self._whole or shared or kind not in (Kind.OBJECT, Kind.ARRAY):
+        if not self._whole or shared or kind not in (Kind.OBJECT, Kind.ARRAY) or kinds.is_composite(value):
             name = recipes.name_of(value) if kind is Kind.NAMESPACE else None
             self._add([value], {"name": name} if name else {"path": path})
             return
@@ -219,7 +239,9 @@ class Writer:
         for value in values:
             if id(value) in self._numbers:  # The recipe of an earlier one has it as a part.
                 continue
-            if kind is Kind.ARRAY:
+            if kind is Kind.ARRAY and kinds.is_composite(value):
+                self._add_recipe(value, place)
+            elif kind is Kind.ARRAY:
                 self._add_array(value, place)
             elif kind in (Kind.NAMESPACE, Kind.LINK, Kind.NATIVE) and (name := recipes.name_of(value)):
                 self._add([value], {"name": name})
@@ -239,7 +261,7 @@ class Writer:
 
     def _add_objects(self, values: list[Any], where: dict[str, Any]) -> None:
         cls = type(values[0])
-        self._spend(sum(map(contents.length, values)) if self.budget < float("inf") else 0)
+        self._spend(sum(map(contents.length, values)) if self._copies else 0)
         is_sequence = kinds.of_class(cls).container in (list, set, collections.deque)
         block = {**where, "count": len(values), "is_sequence": is_sequence}
         self._add(values, block)
@@ -253,12 +275,19 @@ class Writer:
         known = kinds.of(values[0])
         if known.has_dict or known.slots or type(values[0]) is types.CellType:
             pairs = (_attributes(each).items() for each in values)
-            block["attributes"] = self._runs([list(itertools.chain.from_iterable(each)) for each in pairs])
+            runs = [list(itertools.chain.from_iterable(each)) for each in pairs]
+            block["attributes"] = self._runs(runs, are_named=True)
+        if known.container is set:
+            self._new_sets += values
         if known.container:
-            block["items"] = self._runs([contents.items(each) for each in values])
+            runs = [contents.items(each) for each in values]
+            block["items"] = self._runs(runs, are_named=known.container in kinds.DICTS)
 
-    def _runs(self, runs: list[list[Any]]) -> list[Any]:
+    def _runs(self, runs: list[list[Any]], *, are_named: bool) -> list[Any]:
+        """Write several lists as their lengths and one column. `are_named`: they have names and values in turn."""
         flat = runs[0] if len(runs) == 1 else list(itertools.chain.from_iterable(runs))
+        if are_named:
+            flat = self.without_secrets(flat)
         return [self._integers(list(map(len, runs))), self._column(flat)]
 
     def _add_recipe(self, value: Any, place: dict[str, Any]) -> None:
@@ -313,6 +342,12 @@ def _has_recipe(value: Any, *, has_place: bool) -> bool:
     return recipes.can_remake(type(value)) and not has_place
 
 
+def _has_steady_order(members: set[Any]) -> bool:
+    """Members that are hashed by their address have another order in each process anyway."""
+    classes: set[Any] = set(map(type, members))
+    return bool(members) and all(cls.__hash__ is not object.__hash__ for cls in classes)
+
+
 def _has_attributes(tensor: torch.Tensor) -> bool:
     return bool(vars(tensor)) or (
         tensor.is_leaf and (tensor.grad is not None or bool(tensor._backward_hooks))
@@ -320,6 +355,14 @@ def _has_attributes(tensor: torch.Tensor) -> bool:
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    """No other component knows of a parameter that the loop has made."""
-    found = contents.attributes(value)
-    return {**found, "grad": value.grad} if isinstance(value, torch.nn.Parameter) else found
+    """Return what it takes to make the object anew, which is more than the walk looks at."""
+    attributes = contents.attributes(value)
+    if isinstance(value, torch.nn.Parameter):  # No other component knows of one that the loop has made.
+        return {**attributes, "grad": value.grad}
+    if isinstance(value, DistributedDataParallel):
+        own = {name: each for name, each in attributes.items() if name not in ddp.OVERRIDDEN}
+        return {**own, DDP_OPTIONS: ddp.options_of(value)}
+    if isinstance(value, torch.nn.Module):
+        skipped = kinds.of(value).hidden
+        return attributes | {name: each for name, each in vars(value).items() if name in skipped}
+    return attributes
