@@ -5,7 +5,7 @@ import pytest
 from tests.support import idioms
 from tests.support.plain_loop import STEP, whole
 
-APART = "sys.path.append(f'{sys.prefix}/apart/site-packages')"
+APART = "sys.path.append(f'{sys.prefix}/kernels/site-packages')"
 
 ODD_STATE = {
     "frozen weights are left out": "def state_dict(self): return {'3.bias': self[3].bias.data}",
