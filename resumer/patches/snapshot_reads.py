@@ -27,9 +27,9 @@ from resumer.rundir.layout import RunDir, token
 _SUFFIXES = tuple(copies.SOURCE | copies.CONFIG)
 
 
-def install(root: Path, snapshot: Path) -> base.Undo:
+def install(root: Path, snapshot: Path, *, is_resume: bool = False) -> base.Undo:
     """`snapshot` is a copy of the folder `root`."""
-    paths = _Paths(root, snapshot)
+    paths = _Paths(root, snapshot, is_resume)
     undo = contextlib.ExitStack()
 
     def patch(owner: object, name: str, change: Callable[..., None]) -> None:
@@ -82,12 +82,12 @@ def install(root: Path, snapshot: Path) -> base.Undo:
 
 
 class _Paths:
-    def __init__(self, root: Path, snapshot: Path) -> None:
+    def __init__(self, root: Path, snapshot: Path, is_resume: bool) -> None:
         self._root = os.path.join(os.path.realpath(root), "")
         self._snapshot = snapshot
         self._run = RunDir(snapshot.parent)
         self._shared = copies.SharedWrites(self._run)
-        self._is_resumed = self._run.checkpoints.exists()
+        self._is_resume = is_resume
         self._given_as_copy: set[str] = set()
         self._busy = threading.local()
 
@@ -117,7 +117,7 @@ class _Paths:
         if not copies.in_use(self._snapshot, relative):
             return False
         # A resumed set-up must get what the first one got.
-        is_repeated = self._is_resumed and opened_files.watching
+        is_repeated = self._is_resume and opened_files.watching
         if is_repeated and copies.was_read_in_set_up(self._snapshot, relative):
             return True
         if not self._shared.has_outdated(self._snapshot / relative, self._root + relative):

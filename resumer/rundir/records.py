@@ -329,6 +329,8 @@ class Launch:
     expanded: dict[str, str] = field(default_factory=dict)
     """Variables whose values refer to others. Each node fills them in, in this order."""
     reads_snapshot: bool = False
+    is_resume: bool = False
+    """A rank must not look for itself: its node would remember for a while that there are no checkpoints."""
     older_launch: bool = True
     trackers: dict[str, str] = field(default_factory=dict)
     """The variables that make all attempts one tracker run."""

@@ -52,6 +52,7 @@ def plan(job: Job, run: RunDir, record: Attempt, allocation: Allocation) -> Laun
         env=env,
         expanded=expanded,
         reads_snapshot=identity.reads_snapshot,
+        is_resume=record.history.step > 0,
         older_launch=identity.older_launch,
         trackers=trackers,
         container=list(job.container),

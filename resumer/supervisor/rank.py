@@ -138,7 +138,7 @@ def _run_script(launch: Launch, run: RunDir) -> None:
         sys.path[:] = [_in_snapshot(entry, launch.code_root, snapshot) for entry in sys.path]
         sys.path.append(str(snapshot))  # ahead of the import hook of an editable install
         if launch.reads_snapshot:
-            snapshot_reads.install(Path(launch.code_root), snapshot)
+            snapshot_reads.install(Path(launch.code_root), snapshot, is_resume=launch.is_resume)
     sys.path.insert(0, launch.import_from)
     sys.argv = [name, *secrets.reveal(args, os.environ)]
     if kind == "module":

@@ -41,8 +41,8 @@ def submit(name):
 
 
 @contextlib.contextmanager
-def running(run):
-    undo = snapshot_reads.install(Path.cwd(), run.code)
+def running(run, is_resume=False):
+    undo = snapshot_reads.install(Path.cwd(), run.code, is_resume=is_resume)
     try:
         yield
     finally:
@@ -116,9 +116,8 @@ def test_a_resumed_set_up_reads_what_the_first_one_read():
     opened_files.watching = True
     with running(paused):
         read()
-    paused.checkpoints.mkdir()
     add(other, "other")
-    with running(paused):
+    with running(paused, is_resume=True):
         assert list(read()) == ["old"]
         opened_files.watching = False
         assert list(read()) == ["old", "other"]
