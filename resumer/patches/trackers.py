@@ -31,24 +31,24 @@ def _tag_changed_parameters(continued: str, attempt: int, module: Any) -> None:
     plain_param = module.MlflowClient.log_param
     plain_batch = module.MlflowClient.log_batch
 
-    def without_changed(client: Any, run_id: str, params: Any) -> Any:
+    def as_first_logged(client: Any, run_id: str, params: Any) -> Any:
         if run_id != continued or not params:
             return params
         known = client.get_run(run_id).data.params
         for param in params:
             if known.get(param.key, param.value) != param.value:
                 client.set_tag(run_id, f"attempt-{attempt}.{param.key}", param.value)
-        return [param for param in params if param.key not in known]
+        return [module.Param(param.key, known.get(param.key, param.value)) for param in params]
 
     def log_param(client: Any, run_id: str, key: str, value: Any, *more: Any, **options: Any) -> Any:
-        if without_changed(client, run_id, [module.Param(key, str(value))]):
-            return plain_param(client, run_id, key, value, *more, **options)
-        return value
+        (param,) = as_first_logged(client, run_id, [module.Param(key, str(value))])
+        result = plain_param(client, run_id, key, param.value, *more, **options)
+        return value if isinstance(result, str) else result  # It returns its value, or else a future.
 
     def log_batch(
         client: Any, run_id: str, metrics: Any = (), params: Any = (), *more: Any, **options: Any
     ) -> Any:
-        return plain_batch(client, run_id, metrics, without_changed(client, run_id, params), *more, **options)
+        return plain_batch(client, run_id, metrics, as_first_logged(client, run_id, params), *more, **options)
 
     base.replace(module.MlflowClient, "log_param", log_param)
     base.replace(module.MlflowClient, "log_batch", log_batch)
