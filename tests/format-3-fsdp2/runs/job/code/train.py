@@ -1,4 +1,4 @@
-"""FSDP2 with clipped gradients. The shards of the last layer are uneven."""
+"""FSDP2. The shards of the last layer are uneven, and one of them is empty."""
 
 import random; import resumer
 
@@ -28,7 +28,6 @@ for epoch in resumer.ported.epochs(range(3)):
     for index, batch in enumerate(resumer.ported.batches(loader)):
         loss = (model(batch) - batch).square().mean()
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         scheduler.step()
