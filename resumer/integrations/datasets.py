@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from resumer.snapshot import kinds
 from resumer.training import extensions
-from resumer.training.state.changes import kinds
 
 
 @extensions.exact_state.register

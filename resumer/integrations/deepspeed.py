@@ -18,10 +18,10 @@ from resumer.checkpoint.format import sharded
 from resumer.cpython import garbage
 from resumer.errors import InputError, Refused
 from resumer.patches import base
+from resumer.snapshot.reader import put_elements
 from resumer.training import extensions
 from resumer.training.extensions import is_a
 from resumer.training.state.adapters import Adapter, Optimizer
-from resumer.training.state.changes.reader import put_elements
 from resumer.training.state.modules import FlatModel, Names
 
 _COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from resumer.cpython.exits import Exit
+from resumer.training.base.position import LoopPosition, Site
 from resumer.training.data.base import END, Context, Source
-from resumer.training.loop.position import LoopPosition, Site
 from resumer.training.run import Run
 
 

@@ -23,18 +23,19 @@ from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Settings
 from resumer.training import shutdown
 from resumer.training.bare import BareAttempt
+from resumer.training.base.observer import Observers
 from resumer.training.checks import kernels, tracer
 from resumer.training.checks.auditor import Auditor
 from resumer.training.checks.platform import PlatformCheck
 from resumer.training.checks.prover import Prover
 from resumer.training.compiled import CompiledCode
+from resumer.training.components.logged_values import LoggedValues
+from resumer.training.components.training_state import TrainingState
+from resumer.training.data.logical_ranks import LogicalRanks
 from resumer.training.divergence.watch import Watch
 from resumer.training.loop.iterators import OpenLoops
 from resumer.training.loop.loop import Loop
-from resumer.training.loop.observer import Observers
-from resumer.training.records.component import LoggedValues
-from resumer.training.records.trackers import MlflowRun
-from resumer.training.reduction.logical_ranks import LogicalRanks
+from resumer.training.mlflow_run import MlflowRun
 from resumer.training.reduction.ordered import Ordered
 from resumer.training.restore import starting_point
 from resumer.training.restore.restorer import Restorer
@@ -45,13 +46,12 @@ from resumer.training.save.checkpointer import Checkpointer
 from resumer.training.save.memory_tier import MemoryTier
 from resumer.training.save.saver import Saver
 from resumer.training.save.schedule import Saves
-from resumer.training.state.changes.component import Changes
+from resumer.training.state.changes import Changes
 from resumer.training.state.gradients import Gradients
 from resumer.training.state.hyperparameters import Hyperparameters
 from resumer.training.state.pipelines import TrialPasses
 from resumer.training.state.registry import Registry
 from resumer.training.state.rnn_dropout import RnnDropout
-from resumer.training.state.training_state import TrainingState
 
 
 @dataclass(frozen=True)

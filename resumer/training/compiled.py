@@ -21,7 +21,7 @@ import xxhash
 from resumer.patches import inductor
 from resumer.rundir import files
 from resumer.rundir.layout import RunDir
-from resumer.training.loop.observer import Observer
+from resumer.training.base.observer import Observer
 from resumer.training.records.reporter import Reporter
 
 _LIBRARY = re.compile(r"\w\w/[\w.]+\.so")

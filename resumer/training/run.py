@@ -11,13 +11,13 @@ from typing import Any, TypeVar
 import torch
 
 from resumer.errors import InputError
+from resumer.training.components.training_state import TrainingState
 from resumer.training.data.base import Counting
 from resumer.training.loop.iterators import LoopIterator, OpenLoops
 from resumer.training.loop.loop import Phase
 from resumer.training.records import metrics
 from resumer.training.save.best import Best
 from resumer.training.state import gradients
-from resumer.training.state.training_state import TrainingState
 
 T = TypeVar("T")
 

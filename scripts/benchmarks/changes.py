@@ -21,9 +21,9 @@ from resumer.checkpoint.format.encode import State
 from resumer.checkpoint.reader import Checkpoint
 from resumer.cpython import garbage
 from resumer.rundir.layout import RunDir
-from resumer.training.loop.position import LoopPosition
-from resumer.training.restore.loader import Loader
-from resumer.training.restore.saved import SavedState
+from resumer.training.base.loader import Loader
+from resumer.training.base.position import LoopPosition
+from resumer.training.base.saved import SavedState
 
 folder, repeats = Path(sys.argv[1]), int(sys.argv[3])
 run = resumer.start(0, run_dir=folder / "run", every="never", keep=1)

@@ -22,10 +22,10 @@ import resumer
 from resumer.checkpoint.format import tensors
 from resumer.checkpoint.format.direct_io import PAGE, DirectWriter
 from resumer.checkpoint.reader import Checkpoint
+from resumer.training.base.loader import Loader
+from resumer.training.base.saved import SavedState
 from resumer.training.restore import select
-from resumer.training.restore.loader import Loader
-from resumer.training.restore.saved import SavedState
-from resumer.training.state.changes.component import EPOCH
+from resumer.training.state.changes import EPOCH
 
 del __file__  # Or the peers' processes would run this file again.
 folder, workload, repeats = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])

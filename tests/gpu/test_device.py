@@ -69,7 +69,7 @@ def test_fingerprints_make_no_large_temporary_and_wait_once(tmp_path):
 def test_a_list_of_tensors_is_hashed_with_few_waits_and_to_the_same_digests(tmp_path):
     text = """
         from mock_cuda import runtime
-        from resumer.training.state.changes import digests
+        from resumer.snapshot import digests
         run = resumer.start(0, run_dir="run", every="1 steps", keep=9)
         few, many = ([torch.full([3], n, device="cuda") for n in range(count)] for count in (200, 3000))
         waits = runtime.counts["waits"]

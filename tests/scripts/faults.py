@@ -34,10 +34,10 @@ class Faults:
         """To show that the tests can fail."""
         from resumer.cpython import wrapping
         from resumer.patches import loader_workers, worker_seeds
+        from resumer.snapshot import entries
+        from resumer.training.components import object_restore
         from resumer.training.data import indexed
-        from resumer.training.restore import objects
         from resumer.training.state import adapters, gradients, process_random
-        from resumer.training.state.changes import entries
 
         if mechanism == "random_state":
             process_random.ProcessRandom.restore = lambda self, saved: self.give_own_stream(
@@ -62,7 +62,7 @@ class Faults:
                 (first, count, self.add(self.nodes.pop()[2], value) if self.nodes else value)
             )
         elif mechanism == "second_restore":
-            objects.replicas.digests = lambda *_: {}
+            object_restore.replicas.digests = lambda *_: {}
 
     def started(self, run):
         self.run = run

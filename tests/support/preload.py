@@ -23,7 +23,5 @@ for name in MODULES:
         importlib.import_module(name)
 
 # Or each rank would read that class's bytecode.
-sys.modules["resumer.training.state.changes.kinds"].of_class(
-    sys.modules["torch.nn.parallel"].DistributedDataParallel
-)
+sys.modules["resumer.snapshot.kinds"].of_class(sys.modules["torch.nn.parallel"].DistributedDataParallel)
 gc.freeze()  # Or each rank would copy every page that a look at its objects touches.

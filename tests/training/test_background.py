@@ -52,7 +52,7 @@ def test_weights_changed_outside_the_optimizer_never_spoil_a_checkpoint(tmp_path
 
 
 DIVERGING = """
-    from resumer.training.save import replicas
+    from resumer.training.base import replicas
     if "OFF" in os.environ: replicas.late_digest = lambda *_: 0
     run = resumer.start(0, every="2 steps", keep=20)
     model = nn.Sequential(*(nn.Linear(300, 300) for _ in range(3)))

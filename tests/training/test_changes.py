@@ -110,7 +110,7 @@ HIDING_PLACES = {
         "scaler.scale(model(x).sum()).backward(); scaler.step(optimizer); scaler.update(); disturb(run)",
     ),
 }
-NO_CHANGES = "from resumer.training.state.changes import entries; entries.write = lambda *_: ([], [])"
+NO_CHANGES = "from resumer.snapshot import entries; entries.write = lambda *_: ([], [])"
 
 
 @pytest.mark.parametrize("name", HIDING_PLACES)
@@ -163,7 +163,7 @@ def test_a_librarys_counters_and_generators_come_back_and_its_flags_and_handles_
     scale = "(library.draw() + ramp() + len(library.core.TABLE['seen']) + len(library.core.MODE))"
     text = whole(set_up, "library.core.TABLE['seen'].append(1); " + STEP.format(scale))
     idioms.assert_exact(tmp_path, text, count=1, stops=[2, 5, 8])
-    off = "from resumer.training.state.changes import outside; outside.roots = lambda _: {}"
+    off = "from resumer.snapshot import outside; outside.roots = lambda _: {}"
     idioms.assert_differs_without(off, tmp_path / "off", text, count=1, stops=[5])
 
 
@@ -198,7 +198,7 @@ SWITCHES = """
 
 def test_torchs_switches_come_back(tmp_path):
     idioms.assert_exact(tmp_path, SWITCHES, count=1, stops=[2, 6, 14])
-    off = "from resumer.training.state.switches import Switches; Switches.assign = lambda *_: None"
+    off = "from resumer.snapshot.switches import Switches; Switches.assign = lambda *_: None"
     idioms.assert_differs_without(off, tmp_path / "off", SWITCHES, count=1, stops=[14])
 
 
@@ -244,7 +244,7 @@ def test_a_module_of_the_project_may_have_a_librarys_name(tmp_path, name):
 
 
 def test_without_its_table_a_set_is_iterated_in_another_order(tmp_path):
-    off = "from resumer.training.state.changes import reader, writer; reader.sets = writer.sets = "
+    off = "from resumer.snapshot import writer; from resumer.snapshot import reader; reader.sets = writer.sets = "
     off += "type('Off', (), {'arrange': print, 'layout': len})"
     idioms.assert_differs_without(off, tmp_path, whole(*HIDING_PLACES["a set's order"]), count=1, stops=[5])
 
@@ -294,7 +294,7 @@ def test_a_new_tuple_keeps_the_live_object_that_cannot_be_stored(tmp_path, pair)
 def test_a_large_array_that_begins_to_change_late_is_in_the_next_checkpoint(tmp_path):
     set_up = "table = np.ones(1000)"
     line = "table[0] += run.step > 4; " + STEP.format("table[0]") + "; time.sleep(0.02)"
-    late = "from resumer.training.state.changes import baseline; baseline.AT_ONCE_BYTES = baseline.SMALL_BYTES = 0"
+    late = "from resumer.snapshot import baseline; baseline.AT_ONCE_BYTES = baseline.SMALL_BYTES = 0"
     text = whole(set_up, line).replace("start()", "start(every='2 steps')")
     stopped = idioms.assert_exact(tmp_path, text, count=1, stops=[], kills=[10], SABOTAGE=late)
     assert "a large object has begun to change" in stopped.logs[0]

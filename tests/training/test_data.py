@@ -201,7 +201,7 @@ def test_named_in_the_first_attempt_and_after_a_resume(tmp_path, text, advice):
         (
             PIPELINE % "",
             "from resumer.training.data import stages; stages.restore = lambda *_: None\n"
-            "from resumer.training.state.changes import entries; entries.write = lambda *_: ([], [])",
+            "from resumer.snapshot import entries; entries.write = lambda *_: ([], [])",
         ),
         (
             ONLY_BEGUN,

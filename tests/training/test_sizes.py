@@ -91,7 +91,9 @@ def test_a_tensor_that_each_fetch_changes_is_saved_as_it_was_before_the_fetch(tm
             def __getitem__(self, n): return torch.ones(4), self.fetched.add_(0.1).clone()
         loader = DataLoader(Counting(), 4)
     """
-    limit = f"from resumer.training.state import script_objects; script_objects.MAX_COPIED_BYTES = {room}"
+    limit = (
+        f"from resumer.training.components import script_objects; script_objects.MAX_COPIED_BYTES = {room}"
+    )
     idioms.assert_exact(tmp_path, whole(set_up, STEP.format(1)), count=1, stops=[2, 6], SABOTAGE=limit)
 
 

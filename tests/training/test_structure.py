@@ -20,7 +20,7 @@ def begin(epoch): pass
 def step(x, y): train(run, model, optimizer, x, y)
 """
 
-NO_CHANGES = "from resumer.training.state.changes import entries; entries.write = lambda *_: ([], [])"
+NO_CHANGES = "from resumer.snapshot import entries; entries.write = lambda *_: ([], [])"
 
 STRUCTURE = {
     "a layer is unfrozen": (

@@ -174,7 +174,7 @@ def test_clocks_bars_loggers_files_and_temporary_paths_raise_no_alarm(tmp_path):
 
 
 def test_if_it_cannot_look_it_says_so_and_training_goes_on(tmp_path):
-    broken = "from resumer.training.state.changes import entries; entries.write = lambda *_, **__: 1 / 0"
+    broken = "from resumer.snapshot import entries; entries.write = lambda *_, **__: 1 / 0"
     calm, stopped = idioms.both(tmp_path, whole("", STEP.format(1)), stops=[5], SABOTAGE=broken)
     assert stopped.results == calm.results
     assert "could not be looked at (ZeroDivisionError" in calm.logs[0]

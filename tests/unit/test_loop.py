@@ -12,11 +12,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from resumer.errors import InputError, Refused
+from resumer.training.base.observer import Observers
 from resumer.training.data.base import END, Source
 from resumer.training.loop.checkpointing import Verdict
 from resumer.training.loop.iterators import OpenLoops
 from resumer.training.loop.loop import Loop, Phase
-from resumer.training.loop.observer import Observers
 
 
 class InMemory:

@@ -11,8 +11,8 @@ from resumer.rundir import findings
 from resumer.rundir.findings import Found
 from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Progress
+from resumer.snapshot import scopes
 from resumer.training.records.reporter import Reporter
-from resumer.training.state.changes import scopes
 
 PATIENCE_SECONDS = 0.2
 

@@ -14,9 +14,9 @@ from resumer.ipc.status_page import RankStatus
 from resumer.rundir.findings import Finding, Found
 from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Progress, Settings
+from resumer.training.base.component import Capture
 from resumer.training.records.reporter import Reporter
 from resumer.training.save.saver import Saver
-from resumer.training.state.component import Capture
 from tests.support.threads import on_ranks
 
 

@@ -10,11 +10,11 @@ from resumer.checkpoint.format.manifest import Manifest
 from resumer.cpython import frames
 from resumer.exactness.inputs import Inputs
 from resumer.patches import opened_files
-from resumer.training.loop.observer import Observer
-from resumer.training.loop.position import LoopPosition
+from resumer.training.base.component import Capture
+from resumer.training.base.observer import Observer
+from resumer.training.base.position import LoopPosition
+from resumer.training.components.training_state import TrainingState
 from resumer.training.state import adapters
-from resumer.training.state.component import Capture
-from resumer.training.state.training_state import TrainingState
 
 LAST_LOOK_SECONDS = 30.0
 STRAY_STEPS = 3

@@ -15,7 +15,7 @@ from resumer.ipc.status_page import Outcome, Slot
 from resumer.log import log
 from resumer.patches.determinism import Kernels, intercept_flash_attention
 from resumer.rundir.findings import Found
-from resumer.training.loop.observer import Observer
+from resumer.training.base.observer import Observer
 from resumer.training.records.reporter import Reporter
 
 

@@ -13,11 +13,11 @@ from resumer import device as devices
 from resumer.checkpoint.format.manifest import Manifest
 from resumer.device import cuda
 from resumer.training import extensions
+from resumer.training.base.component import Capture
+from resumer.training.base.observer import Observer
+from resumer.training.components.training_state import TrainingState
 from resumer.training.coordination.group import Group
-from resumer.training.loop.observer import Observer
 from resumer.training.reduction.ordered import Ordered
-from resumer.training.state.component import Capture
-from resumer.training.state.training_state import TrainingState
 
 Platform = Mapping[str, Sequence[tuple[str, int]]]
 

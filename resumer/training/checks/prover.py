@@ -17,14 +17,14 @@ from resumer.checkpoint.format.manifest import Manifest
 from resumer.errors import Damaged
 from resumer.rundir import files
 from resumer.rundir.layout import RunDir
+from resumer.snapshot import digests
+from resumer.training.base.component import Capture
+from resumer.training.base.observer import Observer
+from resumer.training.base.position import LoopPosition
+from resumer.training.components.training_state import TrainingState
 from resumer.training.data.choose import fingerprint
-from resumer.training.loop.observer import Observer
-from resumer.training.loop.position import LoopPosition
 from resumer.training.save.last_step import LastStep
 from resumer.training.state import randomness
-from resumer.training.state.changes import digests
-from resumer.training.state.component import Capture
-from resumer.training.state.training_state import TrainingState
 
 KEPT = 4
 """How many fingerprints an attempt keeps: its newest checkpoints may turn out to be unfinished or damaged."""

@@ -22,11 +22,11 @@ from resumer.patches import optimizer_steps
 from resumer.rundir import typed
 from resumer.rundir.enums import Wanted
 from resumer.rundir.records import Request
+from resumer.training.base.observer import Observer
+from resumer.training.base.position import LoopPosition
 from resumer.training.checks.kernels import Determinism
 from resumer.training.coordination.vote import SaveRequest
 from resumer.training.data.choose import fingerprint, leaves
-from resumer.training.loop.observer import Observer
-from resumer.training.loop.position import LoopPosition
 from resumer.training.save.checkpointer import Checkpointer
 from resumer.training.state import adapters, gradients, randomness
 

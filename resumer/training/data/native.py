@@ -11,13 +11,13 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from resumer.snapshot import kinds
 from resumer.training import extensions
 from resumer.training.data import base
 from resumer.training.data.base import END, Context
 from resumer.training.data.pass_start import Holders
 from resumer.training.data.streamed import Replaying
 from resumer.training.state import randomness
-from resumer.training.state.changes import kinds
 
 MAX_DRAWS = 2000
 READ_AHEAD = 4

@@ -18,10 +18,10 @@ import xxhash
 
 from resumer.checkpoint.format.encode import State
 from resumer.errors import InputError
+from resumer.snapshot.reader import refill
 from resumer.training.data.base import Context
 from resumer.training.state import randomness
 from resumer.training.state.base import Adapter, has_state
-from resumer.training.state.changes.reader import refill
 
 
 class PassStart:

@@ -13,16 +13,18 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from resumer.checkpoint.format.encode import GENERATORS
 from resumer.cpython import frames, liveness
+from resumer.snapshot import digests, kinds
+from resumer.snapshot.contents import Scope
+from resumer.snapshot.graph import Node, ObjectGraph, name_of
+from resumer.snapshot.kinds import Kind
 from resumer.training.data import base
 from resumer.training.data.pass_start import is_torchs
-from resumer.training.state.changes import digests, kinds
-from resumer.training.state.changes.contents import Scope
-from resumer.training.state.changes.index import Index, Node, name_of
-from resumer.training.state.changes.kinds import Kind
 
 
-def index_of(roots: Mapping[str, object], is_skipped: Callable[[Node], bool] = lambda _: False) -> Index:
-    index = Index(is_skipped, with_globals=False)
+def index_of(
+    roots: Mapping[str, object], is_skipped: Callable[[Node], bool] = lambda _: False
+) -> ObjectGraph:
+    index = ObjectGraph(is_skipped, with_globals=False)
     index.add(roots)
     seen: set[types.FunctionType] = set()
     for node in index.nodes:  # It grows meanwhile.
@@ -47,7 +49,7 @@ def _functions(node: Node) -> Iterator[types.FunctionType]:
         yield from (each for each in members if type(each) is types.FunctionType)
 
 
-def _with_classes(index: Index) -> Index:
+def _with_classes(index: ObjectGraph) -> ObjectGraph:
     """Add the attributes of the script's classes, which their objects read as their own."""
     bases = {base for cls in {node.cls for node in index.nodes} for base in cls.__mro__}
     index.add(
@@ -72,7 +74,7 @@ def inputs_of(loader: Any) -> list[Any]:
         return reads_samples_late and node.get() is loader.dataset
 
     index = _with_classes(index_of({"loader": samplers if reads_samples_late else loader}, is_skipped))
-    return [node.get() for node in index.nodes if node.kind is not Kind.PROCESS]
+    return [node.get() for node in index.nodes if node.kind is not Kind.NOT_SAVED]
 
 
 def generators(roots: Mapping[str, object]) -> dict[str, Any]:

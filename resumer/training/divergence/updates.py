@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from resumer.checkpoint.format import sharded
-from resumer.training.state.changes import digests
+from resumer.snapshot import digests
 
 
 class Updates:

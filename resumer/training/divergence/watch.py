@@ -20,14 +20,14 @@ from resumer.rundir.findings import Found
 from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Settings
 from resumer.rundir.rollbacks import Fault, Result, Rollback, Rollbacks
+from resumer.training.base.observer import Observer
+from resumer.training.base.position import LoopPosition
+from resumer.training.components.training_state import TrainingState
 from resumer.training.divergence import skipping
-from resumer.training.divergence.spikes import Spikes
 from resumer.training.divergence.updates import Updates
 from resumer.training.divergence.weights import Weights
-from resumer.training.loop.observer import Observer
-from resumer.training.loop.position import LoopPosition
+from resumer.training.records.spikes import Spikes
 from resumer.training.state import adapters
-from resumer.training.state.training_state import TrainingState
 
 SAMPLE_EVERY = 4
 _TELLS_NOTHING = "The kernels are not deterministic, so a replay tells nothing about the cause."

@@ -10,8 +10,8 @@ import torch
 from resumer import device as devices
 from resumer.checkpoint.format import sharded
 from resumer.device.base import Event
+from resumer.snapshot import digests
 from resumer.training.divergence.updates import Updates
-from resumer.training.state.changes import digests
 
 SAMPLE_ELEMENTS = 32 * 1024
 _TENSORS_PER_SAMPLE = 4

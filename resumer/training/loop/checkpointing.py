@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from typing import Any, Protocol
 
+from resumer.training.base.position import LoopPosition
 from resumer.training.coordination.barrier import Verdict
 from resumer.training.data.base import Source
-from resumer.training.loop.position import LoopPosition
 
 __all__ = ["Restoring", "Saving", "Verdict"]
 

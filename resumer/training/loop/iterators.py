@@ -11,9 +11,9 @@ from typing import Any, Generic, TypeVar
 from resumer.cpython import exits, wrapping
 from resumer.cpython.exits import Exit
 from resumer.errors import ResumerError
+from resumer.training.base.position import Site
 from resumer.training.data.base import Source
 from resumer.training.loop.loop import Loop
-from resumer.training.loop.position import Site
 
 T = TypeVar("T")
 

@@ -15,10 +15,10 @@ from typing import Any
 from resumer.cpython.exits import Exit
 from resumer.errors import InputError, Refused, Stopping
 from resumer.ipc.status_page import STOPPED_STATUS
+from resumer.training.base.observer import Observers
+from resumer.training.base.position import LoopPosition, Site
 from resumer.training.data.base import END, Counting, Source
 from resumer.training.loop.checkpointing import Restoring, Saving, Verdict
-from resumer.training.loop.observer import Observers
-from resumer.training.loop.position import LoopPosition, Site
 from resumer.training.records.reporter import Reporter
 
 

@@ -17,11 +17,11 @@ from resumer.rundir.enums import Proof
 from resumer.rundir.findings import Finding, Found
 from resumer.rundir.layout import AttemptDir, RunDir
 from resumer.rundir.records import Progress
+from resumer.snapshot import scopes
 from resumer.training.coordination.group import Group
 from resumer.training.coordination.mailbox import Mailbox
 from resumer.training.records.metrics import Metrics
 from resumer.training.records.record_writer import RecordWriter
-from resumer.training.state.changes import scopes
 
 FLUSH_SECONDS = 1.0
 MAX_NOTES = 20

@@ -7,14 +7,14 @@ from resumer.checkpoint.format.folder import DiskFolder
 from resumer.checkpoint.reader import Checkpoint
 from resumer.errors import Damaged
 from resumer.ipc.status_page import Slot
+from resumer.training.base.loader import Loader
+from resumer.training.base.position import LoopPosition
+from resumer.training.base.saved import SavedState
+from resumer.training.components.training_state import TrainingState
 from resumer.training.data.base import Source
-from resumer.training.loop.position import LoopPosition
 from resumer.training.restore import select
-from resumer.training.restore.loader import Loader
-from resumer.training.restore.saved import SavedState
 from resumer.training.save.saver import Saver
-from resumer.training.state.changes.component import EPOCH, PASS
-from resumer.training.state.training_state import TrainingState
+from resumer.training.state.changes import EPOCH, PASS
 
 
 class Restorer:

@@ -26,8 +26,9 @@ from resumer.job import secrets
 from resumer.rundir import files
 from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Settings
+from resumer.training.base import unchecked
+from resumer.training.base.saved import changed, refuse_change
 from resumer.training.coordination.group import Group
-from resumer.training.restore import unchecked
 from resumer.training.save import memory_tier
 
 _OLDER_WAYS = {"reduction": "backend", "keep_streaming": False, "lend_devices": False, "share_streams": False}
@@ -185,17 +186,6 @@ def _require_nothing_lost(run: RunDir, damaged: list[tuple[DiskFolder, str]]) ->
     )  # fmt: skip
     raise Refused(
         f"{what}\nNothing was changed. Put a checkpoint back from a copy, or pass --fresh to start anew."
-    )
-
-
-def changed(what: str, old: object, new: object) -> str:
-    return f"{what.replace('_', ' ')} changed from {old} to {new}"
-
-
-def refuse_change(what: str, old: object, new: object, run: RunDir) -> Refused:
-    return Refused(
-        f"{run.path} cannot go on as the same run: its {changed(what, old, new)}.\n"
-        f"Change it back, accept it with `allow_changes: [{what}]`, or pass --fresh to start a new run."
     )
 
 

@@ -13,17 +13,17 @@ from resumer.ipc.status_page import RankStatus
 from resumer.rundir.enums import Tier
 from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Progress, Settings
+from resumer.training.base.loader import Loader
+from resumer.training.base.saved import SavedState
+from resumer.training.base.unchecked import Unchecked
+from resumer.training.components.training_state import TrainingState
 from resumer.training.coordination.group import Group
 from resumer.training.records.reporter import Reporter
 from resumer.training.restore import select
-from resumer.training.restore.loader import Loader
-from resumer.training.restore.saved import SavedState
 from resumer.training.restore.select import Selection
-from resumer.training.restore.unchecked import Unchecked
 from resumer.training.save import memory_tier
 from resumer.training.save.memory_tier import MemoryTier
 from resumer.training.save.saver import Saver
-from resumer.training.state.training_state import TrainingState
 
 
 def choose(

@@ -11,16 +11,16 @@ from resumer.checkpoint import check
 from resumer.errors import ResumerError
 from resumer.patches.stop_signals import StopFlag
 from resumer.rundir.enums import Tier
+from resumer.training.base.component import Capture
+from resumer.training.base.observer import Observers
+from resumer.training.base.position import LoopPosition
 from resumer.training.coordination.barrier import Barrier, Verdict
 from resumer.training.coordination.vote import SaveRequest, Vote
 from resumer.training.data.base import END, Source
 from resumer.training.divergence.watch import Watch
-from resumer.training.loop.observer import Observers
-from resumer.training.loop.position import LoopPosition
 from resumer.training.save.best import Best
 from resumer.training.save.last_step import LastStep
 from resumer.training.save.schedule import Saves
-from resumer.training.state.component import Capture
 
 ARRIVE_SECONDS = 120.0
 """How long a rank that has left the loop by itself waits for the others."""

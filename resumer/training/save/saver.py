@@ -21,12 +21,12 @@ from resumer.checkpoint.stores.directory import DirectoryStore
 from resumer.checkpoint.writer import Changed, Part
 from resumer.ipc.status_page import Slot
 from resumer.rundir.records import Settings
+from resumer.training.base import replicas
+from resumer.training.base.component import Capture
 from resumer.training.coordination.barrier import Barrier
 from resumer.training.coordination.group import Group
 from resumer.training.records.reporter import Reporter
-from resumer.training.save import replicas
 from resumer.training.save.tiers import DiskTier, Tier
-from resumer.training.state.component import Capture
 
 WRITE_SECONDS = 3600.0
 

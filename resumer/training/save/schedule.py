@@ -11,13 +11,13 @@ from resumer.cpython import garbage
 from resumer.errors import ResumerError
 from resumer.job import values
 from resumer.rundir.records import Settings
+from resumer.training.base.component import Capture
+from resumer.training.components.training_state import TrainingState
 from resumer.training.coordination.vote import SaveRequest
 from resumer.training.save import policy
 from resumer.training.save.memory_tier import MemoryTier
 from resumer.training.save.policy import MemoryPolicy, SavePolicy
 from resumer.training.save.saver import Result, Saver
-from resumer.training.state.component import Capture
-from resumer.training.state.training_state import TrainingState
 
 MAX_FAILED_SAVES = 5
 

@@ -10,11 +10,11 @@ from torch import nn
 
 from resumer.checkpoint.format.encode import GENERATORS, generator_state, set_generator_state
 from resumer.errors import InputError, Refused
+from resumer.snapshot.graph import is_atom
 from resumer.training import extensions
 from resumer.training.extensions import is_a
 from resumer.training.state import fsdp
 from resumer.training.state.base import Adapter, has_state
-from resumer.training.state.changes.index import is_atom
 from resumer.training.state.containers import Container, can_hold
 from resumer.training.state.modules import Model
 from resumer.training.state.optimizers import Optimizer, Scheduler, by_number

@@ -9,9 +9,9 @@ import torch
 
 from resumer.checkpoint.format import sharded
 from resumer.checkpoint.format.encode import State
-from resumer.training.state.changes import contents, digests
-from resumer.training.state.changes.index import is_atom
-from resumer.training.state.changes.reader import KEEP, holds_keep, refill, with_live
+from resumer.snapshot import contents, digests
+from resumer.snapshot.graph import is_atom
+from resumer.snapshot.reader import NOT_STORED, holds_not_stored, refill, with_live
 
 
 class Adapter:
@@ -40,10 +40,10 @@ class Adapter:
                 contents.set_attribute(self.target, name, filled)
 
     def restore(self, value: Any) -> None:
-        """From a checkpoint, where KEEP stands for what could not be stored."""
-        if value is self.target or value is KEEP:
+        """From a checkpoint, where NOT_STORED stands for what could not be stored."""
+        if value is self.target or value is NOT_STORED:
             return
-        if holds_keep(value):
+        if holds_not_stored(value):
             value = with_live(value, self.get())
         try:
             self.set(value)

@@ -16,9 +16,9 @@ import torch
 
 from resumer.checkpoint.format.encode import GENERATORS, LONG, State, generator_state, set_generator_state
 from resumer.errors import Refused
+from resumer.snapshot.kinds import class_name, find_class
+from resumer.snapshot.reader import NOT_STORED, put_elements
 from resumer.training.state.base import Adapter, has_state
-from resumer.training.state.changes.kinds import class_name, find_class
-from resumer.training.state.changes.reader import KEEP, put_elements
 
 CLASS = "__class__"
 """A record is stored as a dict of its fields, with its class's name under this key."""
@@ -79,7 +79,7 @@ class Container(Adapter):
 
     def merge(self, live: Any, saved: Any, path: str) -> Any:
         """`live` with the saved content where it can take it, else a new object."""
-        if saved is live or saved is KEEP:
+        if saved is live or saved is NOT_STORED:
             return live
         if has_state(live):
             self._adapt(path, live).restore(saved)

@@ -13,10 +13,10 @@ import torch
 from resumer.checkpoint.format import sharded, tensors
 from resumer.cpython import garbage
 from resumer.patches.ddp import Wrappers, hook_states, rebuild
+from resumer.training.base.component import Capture
+from resumer.training.base.saved import SavedState
 from resumer.training.extensions import is_a
-from resumer.training.restore.saved import SavedState
 from resumer.training.state import adapters, fsdp
-from resumer.training.state.component import Capture
 from resumer.training.state.registry import Registry
 
 GRADIENTS = ".gradients"

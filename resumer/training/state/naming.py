@@ -10,11 +10,11 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
+from resumer.snapshot import scopes
+from resumer.snapshot.contents import Scope
+from resumer.snapshot.graph import UNORDERED, Node, ObjectGraph, name_of
 from resumer.training import extensions
 from resumer.training.state import adapters, modules
-from resumer.training.state.changes import scopes
-from resumer.training.state.changes.contents import Scope
-from resumer.training.state.changes.index import UNORDERED, Index, Node, name_of
 from resumer.training.state.registry import Registry
 
 Variables = dict[str, tuple[str, str]]
@@ -27,7 +27,7 @@ def name_all(tracked: Registry, roots: Mapping[str, object], ignored: Collection
     """It takes back the names that it gave at an earlier loop."""
     tracked.drop_automatic()
     tracked.add(extensions.own_state.ask(None) or {}, per_rank=False)
-    index = Index(lambda node: issubclass(node.cls, (nn.Module, torch.Tensor)))
+    index = ObjectGraph(lambda node: issubclass(node.cls, (nn.Module, torch.Tensor)))
     index.add(roots)
     found = [node for node in index.nodes if issubclass(node.cls, _NAMED) and UNORDERED not in node.path]
     found = [node for node in found if not scopes.covers(ignored, name_of(node.path))]

@@ -12,10 +12,10 @@ from torch.optim.lr_scheduler import LRScheduler
 from resumer.checkpoint.format import sharded
 from resumer.checkpoint.format.encode import State
 from resumer.errors import Refused
+from resumer.snapshot.reader import refill
 from resumer.training import extensions
 from resumer.training.extensions import is_a
 from resumer.training.state.base import Adapter
-from resumer.training.state.changes.reader import refill
 
 
 class Optimizer(Adapter):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from resumer.patches import base
-from resumer.training.loop.observer import Observer
+from resumer.training.base.observer import Observer
 from resumer.training.state import parallelism, randomness
 from resumer.training.state.registry import Registry
 

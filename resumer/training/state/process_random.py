@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
+from resumer.training.base.component import Capture
+from resumer.training.base.saved import SavedState
 from resumer.training.coordination.group import Group
 from resumer.training.records.reporter import Reporter
-from resumer.training.restore.saved import SavedState
 from resumer.training.state import randomness
-from resumer.training.state.component import Capture
 from resumer.training.state.parallelism import Parallelism
 from resumer.training.state.registry import Registry
 

@@ -15,15 +15,11 @@ import xxhash
 from resumer.checkpoint.format.encode import GENERATORS, generator_state, set_generator_state
 from resumer.device import cuda
 from resumer.device.base import HOST
+from resumer.snapshot import kinds
 
 Generators = Mapping[str, Any]
 
-# The objects behind `random.random` and `np.random.rand`.
-GLOBAL: Generators = {
-    "python": random.random.__self__,  # type: ignore[attr-defined]
-    "numpy": np.random.rand.__self__,  # type: ignore[attr-defined]
-    "torch": torch.default_generator,
-}
+GLOBAL: Generators = kinds.GLOBAL_GENERATORS
 
 _SEARCH_DEPTH = 5
 _SEARCH_WIDTH = 64

@@ -12,9 +12,9 @@ from torch import nn
 
 from resumer.checkpoint.format.encode import Fallback, State
 from resumer.errors import InputError
+from resumer.snapshot.contents import Scope
 from resumer.training.state import adapters, modules, randomness, variables
 from resumer.training.state.adapters import Adapter
-from resumer.training.state.changes.contents import Scope
 
 _SERIAL = itertools.count()
 

@@ -9,8 +9,8 @@ from __future__ import annotations
 import torch
 
 from resumer.device import cuda
-from resumer.training.loop.observer import Observer
-from resumer.training.loop.position import LoopPosition
+from resumer.training.base.observer import Observer
+from resumer.training.base.position import LoopPosition
 from resumer.training.records.reporter import Reporter
 from resumer.training.state import adapters, randomness
 from resumer.training.state.registry import Registry

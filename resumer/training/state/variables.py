@@ -8,8 +8,8 @@ from typing import Any
 
 from resumer.cpython import frames, liveness
 from resumer.errors import InputError
+from resumer.snapshot.contents import ABSENT
 from resumer.training.state.adapters import adapt
-from resumer.training.state.changes.contents import ABSENT
 from resumer.training.state.containers import Container
 
 NAME = "_variables"

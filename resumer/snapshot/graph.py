@@ -1,0 +1,215 @@
+"""The one walk over a script's objects: where each is found, and what it holds at that moment."""
+
+from __future__ import annotations
+
+import collections
+import sys
+import types
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from resumer.cpython import frames
+from resumer.snapshot import contents, digests, kinds
+from resumer.snapshot.contents import Scope
+from resumer.snapshot.kinds import Kind
+
+BULK_ITEMS = 2000
+"""A larger container is not looked into. It has one digest, and is stored whole if that changes."""
+MANY_NODES, BULK_ITEMS_THEN = 100_000, 16
+"""The same, once the walk has found this many objects."""
+UNORDERED = "{...}"
+"""The step to a member of a set, which cannot be taken again."""
+_OPEN = (Kind.OBJECT, Kind.TUPLE, Kind.LINK, Kind.ARRAY, Kind.NAMESPACE)
+
+
+class Node:
+    """One object as the walk found it. In `attributes` and `items`, nodes stand for all but atoms."""
+
+    __slots__ = (
+        "attributes",
+        "bulk",
+        "children",
+        "closed",
+        "cls",
+        "digest",
+        "get",
+        "items",
+        "kind",
+        "parent",
+        "step",
+    )
+
+    def __init__(self, value: Any, parent: Node | None, step: str) -> None:
+        self.cls: Any = type(value)
+        self.kind = Kind.OBJECT if issubclass(self.cls, Scope) else kinds.of_class(self.cls).kind
+        self.parent = parent
+        self.step = step
+        self.get: Callable[[], Any] = lambda: value
+        """The object, or None once it is gone. What takes much memory must not be kept alive from here."""
+        if issubclass(self.cls, (torch.Tensor, np.ndarray, torch.nn.Module)):
+            self.get = weakref.ref(value)
+        self.attributes: dict[str, Any] = {}
+        self.items: list[Any] = []
+        self.children: dict[str, Node] = {}
+        self.bulk: int | None = None
+        """The length of a container that is not looked into."""
+        self.digest: int | None = None
+        self.closed: Sequence[Any] = ()
+        """The objects in such a container that its digest says nothing about."""
+
+    def line(self) -> list[Node]:
+        """From its root to itself."""
+        found = [self]
+        while found[-1].parent:
+            found.append(found[-1].parent)
+        return found[::-1]
+
+    def below(self, stop: Callable[[Node], bool]) -> set[Node]:
+        """Itself, and all that it leads to without passing a node at which to stop."""
+        found = {self}
+        layer = {self}
+        while layer:
+            layer = {each for node in layer for each in node.children.values() if not stop(each)} - found
+            found |= layer
+        return found
+
+    @property
+    def path(self) -> list[str]:
+        return [each.step for each in self.line()]
+
+
+def name_of(path: Sequence[str]) -> str:
+    """As the script would write it."""
+    steps = path[1:] if path[0].endswith(" ") and len(path) > 1 else path
+    text = "".join(steps).lstrip(".")
+    for part in ("_modules:", "_parameters:", "_buffers:"):
+        text = text.replace(part, "")
+    return text
+
+
+def is_atom(value: object) -> bool:
+    return type(value) in kinds.PLAIN or kinds.of_class(type(value)).kind is Kind.ATOM
+
+
+def steps_to_items(value: Any, items: list[Any]) -> Iterator[str]:
+    container = kinds.of(value).container
+    if container in (set, frozenset):
+        return (UNORDERED for _ in items)
+    if container not in kinds.DICTS:
+        return (f"[{index}]" for index in range(len(items)))
+    return (_step_in_dict(items, index) for index in range(len(items)))
+
+
+def _step_in_dict(items: list[Any], index: int) -> str:
+    key = items[index - index % 2]
+    plain = type(key) is int or (type(key) is str and len(key) <= 60)
+    return f"[{key!r}]" if plain and index % 2 else f"[#{index}]"
+
+
+class ObjectGraph:
+    """All objects that some roots lead to, nearest first."""
+
+    def __init__(
+        self, is_ignored: Callable[[Node], bool] = lambda _: False, *, with_globals: bool = True
+    ) -> None:
+        self.roots: dict[str, Node] = {}
+        self.nodes: list[Node] = []
+        self._by_id: dict[int, Node] = {}
+        self._is_ignored = is_ignored
+        self._with_globals = with_globals
+        self._todo: collections.deque[tuple[Node, Any]] = collections.deque()
+        self._members: list[tuple[Node, int, Any]] = []
+        self.namespaces: set[int] = set()
+        """The ids of the global namespaces that have a root."""
+
+    def node_of(self, value: object) -> Node | None:
+        node = self._by_id.get(id(value))
+        return node if node and node.get() is value else None
+
+    def among(self, ids: Mapping[int, object]) -> list[Node]:
+        """The nodes of those of these objects that have one."""
+        nodes = (self.node_of(ids[key]) for key in ids.keys() & self._by_id.keys())
+        return [node for node in nodes if node]
+
+    def find(self, path: Sequence[str]) -> Node | None:
+        """By any way to it, and not only the one that the walk took."""
+        node = self.roots.get(path[0])
+        for step in path[1:]:
+            node = node and node.children.get(step)
+        return node
+
+    def add(self, roots: Mapping[str, object]) -> None:
+        for name, value in roots.items():
+            if not is_atom(value):
+                self.roots[name] = self._node(value, None, name)
+        while self._todo or self._members:
+            while self._todo:
+                self._visit(*self._todo.popleft())
+            members, self._members = self._members, []
+            for node, position, member in members:  # Last, as any other way to them is better.
+                node.items[position] = self._node(member, node, UNORDERED)
+
+    def _node(self, value: Any, parent: Node | None, step: str) -> Node:
+        node = self.node_of(value)
+        if node is None:
+            node = self._by_id[id(value)] = Node(value, parent, step)
+            self.nodes.append(node)
+            if self._is_ignored(node):
+                node.kind = Kind.NOT_SAVED
+            if node.kind in _OPEN:
+                self._todo.append((node, value))
+        if parent and step != UNORDERED:
+            parent.children[step] = node
+        return node
+
+    def _visit(self, node: Node, value: Any) -> None:
+        for name, each in list(contents.attributes(value).items()):
+            node.attributes[name] = each if is_atom(each) else self._node(each, node, f".{name}")
+        if self._with_globals:
+            self._reach_globals(node, value)
+        length = value.size if node.cls is np.ndarray and value.dtype == object else contents.length(value)
+        if length > (BULK_ITEMS if len(self.nodes) < MANY_NODES else BULK_ITEMS_THEN):
+            node.bulk = length
+            return
+        node.items = items = contents.items(value) if length else []
+        for position, (step, each) in enumerate(zip(steps_to_items(value, items), items, strict=True)):
+            if is_atom(each):
+                continue
+            if step == UNORDERED:
+                self._members.append((node, position, each))
+            else:
+                items[position] = self._node(each, node, step)
+
+    def _reach_globals(self, node: Node, value: Any) -> None:
+        """The script's own classes and modules may hold state too."""
+        namespace = None
+        if node.cls is types.FunctionType:
+            namespace = value.__globals__
+        elif issubclass(node.cls, types.ModuleType):
+            namespace = vars(value)
+        elif node.cls is not Scope and node.kind is not Kind.NAMESPACE and kinds.of(value).of_script:
+            self._node(node.cls, node, ".__class__")
+            namespace = getattr(sys.modules.get(node.cls.__module__), "__dict__", None)
+        if namespace is None or id(namespace) in self.namespaces:
+            return
+        self.namespaces.add(id(namespace))
+        name = namespace.get("__name__")
+        if frames.is_script_module(name, namespace.get("__file__")) and f"{name} " not in self.roots:
+            self.roots[f"{name} "] = self._node(Scope(f"{name} ", namespace), None, f"{name} ")
+
+
+def digest_of(node: Node, value: Any) -> int | None:
+    if node.bulk is not None:
+        closed: list[Any] = []
+        digest = digests.of_items(value, closed)
+        node.closed = closed
+        return digest
+    if node.kind is Kind.ARRAY:
+        return None if digests.is_constant(value) else digests.of_array(value)
+    if node.cls is types.GeneratorType:
+        return int(kinds.is_finished_generator(value))
+    return digests.of_native(value) if node.kind is Kind.NATIVE else None

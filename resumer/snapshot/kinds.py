@@ -1,0 +1,267 @@
+"""How each class of object is saved, and the one table of those that are not."""
+
+from __future__ import annotations
+
+import collections
+import enum
+import functools
+import io
+import pathlib
+import random
+import sys
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from resumer.checkpoint.format import encode
+from resumer.cpython import frames, liveness
+from resumer.snapshot import links
+
+NOT_SAVED_MODULES = (
+    # Processes, threads and files
+    *("os", "posix", "threading", "_thread", "concurrent", "asyncio", "socket", "_socket", "ssl", "signal"),
+    *("multiprocessing.synchronize", "multiprocessing.context", "tempfile", "contextlib"),
+    *("_contextvars", "mmap", "ctypes", "_ctypes", "_csv.writer", "_csv.Dialect", "csv.DictWriter"),
+    *("sqlite3", "zipfile", "tarfile", "h5py", "lmdb", "fsspec"),
+    *("psutil", "urllib3", "requests", "httpx", "botocore", "huggingface_hub", "filelock"),
+    # Caches, types and compiled code
+    *("weakref.finalize", "typing", "_abc", "_frozen_importlib", "_frozen_importlib_external"),
+    *("argparse.ArgumentParser", "dataclasses.Field", "dataclasses._DataclassParams", "numpy.ufunc"),
+    *("torch._C", "torch._ops", "torch._dynamo", "torch._inductor", "torch.fx.graph", "triton", "numba"),
+    *(
+        "torch.cuda.streams",
+        "torch.cuda.graphs",
+        "torch.amp.autocast_mode",
+        "torch.autograd",
+        "torch.profiler",
+    ),
+    *("torch.nn.parallel", "torch.distributed.device_mesh", "torch.distributed.distributed_c10d"),
+    *("torch.distributed.fsdp", "torch.distributed._composable", "torch.distributed.algorithms"),
+    *("torch.distributed.optim.zero_redundancy_optimizer", "tokenizers", "sentencepiece", "tiktoken"),
+    # Output
+    *("logging", "loguru", "structlog", "tqdm", "rich", "fastprogress", "progressbar", "alive_progress"),
+    *(
+        "matplotlib",
+        "wandb",
+        "mlflow",
+        "neptune",
+        "comet_ml",
+        "clearml",
+        "aim",
+        "tensorboard",
+        "tensorboardX",
+    ),
+    *("torch.utils.tensorboard", "accelerate.tracking", "accelerate.logging"),
+    # What resumer, or its adapter for the framework, takes care of
+    *("resumer", "lightning", "lightning_fabric", "pytorch_lightning", "datasets", "pyarrow"),
+    *("deepspeed", "accelerate.utils.deepspeed", "torch.distributed.pipelining"),
+    *("accelerate.state", "accelerate.data_loader", "torchdata.stateful_dataloader.stateful_dataloader"),
+    *("transformers.trainer", "transformers.trainer_callback", "transformers.training_args"),
+    *("transformers.tokenization_utils_base", "transformers.integrations"),
+)
+"""Modules and classes whose objects each attempt has anew. A subclass from elsewhere keeps its own attributes."""
+_EXCEPTIONS = (
+    "lightning.fabric.wrappers",
+    "lightning_fabric.wrappers",
+    "sqlite3.Connection",
+    "typing.Generic",
+    "typing.Protocol",
+    "deepspeed.runtime.lr_schedules",
+    "deepspeed.runtime.dataloader",
+)
+WRAPPERS = (
+    "torch.distributed.fsdp.fully_sharded_data_parallel",
+    "torch.distributed.pipelining.stage",
+    "torch.distributed.pipelining.schedules",
+    "deepspeed.runtime.engine",
+)
+"""Of their objects, and of their subclasses', only the attributes in `WRAPPED` and a module's children count."""
+WRAPPED = ("submod", "_stage", "_stages", "lr_scheduler")
+ADDED_TO_MODULES = ("ds_", "applied_pre_backward", "pre_bwd_fn", "post_bwd_fn", "_external_params")
+"""DeepSpeed keeps its book-keeping in attributes of the script's modules that begin so."""
+ARCHIVES = ("zipfile", "tarfile", "h5py", "lmdb", "builtins.Environment", "mmap", "fsspec")
+"""Open files of data. Each attempt opens its own, but it has to be the same file."""
+OUT_OF_SIGHT = ("queue", "_queue", "multiprocessing", "subprocess", "ray", "zmq")
+"""Their state is in another thread or process."""
+_AS_PICKLED = ("_io.BytesIO", "_io.StringIO", "pandas.Index", "pandas.core.indexes.base.Index")
+"""Their attributes hide their state, or mix it with caches. `__reduce_ex__` shows it."""
+
+PLAIN = encode.PLAIN
+_ATOMS = (complex, bytes, range, pathlib.PosixPath, torch.dtype, torch.device, torch.Size)
+GENERATORS = (random.Random, np.random.RandomState, np.random.BitGenerator, torch.Generator)
+GLOBAL_GENERATORS: dict[str, Any] = {
+    "python": random.random.__self__,  # type: ignore[attr-defined]
+    "numpy": np.random.rand.__self__,  # type: ignore[attr-defined]
+    "torch": torch.default_generator,
+}
+"""The objects behind `random.random`, `np.random.rand` and `torch.rand`."""
+DICTS = (dict, collections.OrderedDict)
+CONTAINERS: tuple[Any, ...] = (collections.OrderedDict, dict, list, collections.deque, set)
+_EXTENDED = (object, *CONTAINERS, collections.defaultdict, types.SimpleNamespace, types.CellType)
+_C_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
+_HEAP_TYPE = 1 << 9
+
+
+class Kind(enum.Enum):
+    ATOM = enum.auto()
+    """It never changes, and its identity does not matter."""
+    TUPLE = enum.auto()
+    OBJECT = enum.auto()
+    """It is all in its attributes and items."""
+    ARRAY = enum.auto()
+    NAMESPACE = enum.auto()
+    """A class, a module or an enum's member, which its name finds again."""
+    LINK = enum.auto()
+    """One of those in `links.py`, such as a function or a file: open to look into, but not to make empty."""
+    NATIVE = enum.auto()
+    """An extension type, which shows its state only through `__reduce_ex__`."""
+    NOT_SAVED = enum.auto()
+    UNSEEN = enum.auto()
+
+
+@dataclass(frozen=True)
+class Class:
+    """What is known of a class."""
+
+    kind: Kind
+    container: Any = None
+    """The built-in container that it extends."""
+    slots: tuple[tuple[str, Any], ...] = ()
+    has_dict: bool = False
+    hidden: frozenset[str] = frozenset()
+    """The attributes that a base in `NOT_SAVED_MODULES` assigns."""
+    of_script: bool = False
+    is_wrapper: bool = False
+    link: links.Link | None = None
+
+
+def of(value: object) -> Class:
+    return of_class(type(value))
+
+
+def _describe(cls: Any) -> Class:
+    bases = cls.__mro__
+    dictionary = next((vars(base)["__dict__"] for base in bases if "__dict__" in vars(base)), None)
+    in_python = [base for base in bases if "__slots__" in vars(base)]
+    members = [each for base in in_python for each in vars(base).items()]
+    foreign = [base for base in bases if is_listed(base, NOT_SAVED_MODULES)]
+    kind = _kind(cls)
+    return Class(
+        kind,
+        next((each for each in (*CONTAINERS, tuple, frozenset) if issubclass(cls, each)), None),
+        tuple((name, each) for name, each in members if type(each) is types.MemberDescriptorType),
+        type(dictionary) in (types.GetSetDescriptorType, types.MemberDescriptorType),
+        frozenset().union(*map(_assigned_by, bases[bases.index(foreign[0]) :] if foreign else ())),
+        is_of_script(cls),
+        any(is_listed(base, WRAPPERS) for base in bases),
+        links.of_class(cls) if kind is Kind.LINK else None,
+    )
+
+
+of_class: Callable[[Any], Class] = functools.cache(_describe)
+
+
+def _kind(cls: Any) -> Kind:
+    if cls in PLAIN or cls in _ATOMS or (issubclass(cls, np.generic) and not issubclass(cls, np.void)):
+        return Kind.ATOM
+    if issubclass(cls, (torch.Tensor, np.ndarray)):
+        return Kind.ARRAY
+    if issubclass(cls, (type, types.ModuleType, enum.Enum)):
+        return Kind.NAMESPACE
+    if issubclass(cls, random.SystemRandom):
+        return Kind.NOT_SAVED
+    if any(is_listed(base, _AS_PICKLED) for base in cls.__mro__):
+        return Kind.NATIVE
+    if links.of_class(cls):
+        return Kind.LINK
+    if issubclass(cls, (tuple, frozenset)):
+        return Kind.TUPLE
+    if issubclass(cls, (torch.nn.Module, torch.optim.Optimizer)) or is_listed(cls, WRAPPERS):
+        return Kind.OBJECT
+    if is_listed(cls, NOT_SAVED_MODULES) and not cls.__name__.endswith("Process"):
+        return Kind.NOT_SAVED
+    if cls is types.GeneratorType or any(is_listed(base, OUT_OF_SIGHT) for base in cls.__mro__):
+        return Kind.UNSEEN
+    if issubclass(cls, torch.utils.data.dataloader._BaseDataLoaderIter):
+        return Kind.UNSEEN
+    native = [base for base in cls.__mro__ if _is_native(base)]
+    if any(is_listed(base, NOT_SAVED_MODULES) for base in native):
+        return Kind.NOT_SAVED
+    return Kind.NATIVE if native else Kind.OBJECT
+
+
+def is_file(cls: type) -> bool:
+    return issubclass(cls, io.IOBase) and of_class(cls).kind is Kind.LINK
+
+
+def is_composite(value: Any) -> bool:
+    """Return whether this is a tensor that keeps its elements in other tensors, as quantized ones do."""
+    cls = type(value)
+    if not hasattr(cls, "__tensor_flatten__") or cls.__module__.startswith("torch."):
+        return False
+    return bool(cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__)
+
+
+def is_finished_generator(value: Any) -> bool:
+    """In no other state can a generator be stored."""
+    return type(value) is types.GeneratorType and value.gi_frame is None
+
+
+def _is_native(cls: type) -> bool:
+    own_new = type(vars(cls).get("__new__")) is types.BuiltinFunctionType
+    methods = (each for each in vars(cls).values() if type(each) in _C_METHODS)
+    in_c = own_new or not cls.__flags__ & _HEAP_TYPE or any(each.__objclass__ is cls for each in methods)
+    return in_c and cls not in _EXTENDED and cls.__module__ != "typing"
+
+
+def is_listed(named: Any, table: tuple[str, ...]) -> bool:
+    """Return whether a library's class or function is in the table, by itself or by its module."""
+    module = str(named.__module__)
+    return has_name(table, f"{module}.{named.__qualname__}") and frames.is_installed(module)
+
+
+def has_name(table: tuple[str, ...], name: str) -> bool:
+    name += "."
+    return name.startswith(_prefixes(table)) and not name.startswith(_prefixes(_EXCEPTIONS))
+
+
+@functools.cache
+def _prefixes(table: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(f"{each}." for each in table)
+
+
+def is_of_script(cls: type) -> bool:
+    module = sys.modules.get(cls.__module__)
+    return frames.is_script_module(cls.__module__, vars(module).get("__file__") if module else None)
+
+
+@functools.cache
+def _assigned_by(cls: type) -> frozenset[str]:
+    if not is_listed(cls, NOT_SAVED_MODULES):
+        return frozenset()
+    members = [each.fset if type(each) is property else each for each in vars(cls).values()]
+    functions = [each for each in members if type(each) is types.FunctionType]
+    functions += [vars(each)["__wrapped__"] for each in functions if "__wrapped__" in vars(each)]
+    codes = (each.__code__ for each in functions if type(each) is types.FunctionType)
+    return frozenset().union(*(liveness.names_used(code, "STORE_ATTR") for code in codes)) - {"training"}
+
+
+def class_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def find_class(base: type, name: str) -> Any:
+    """A subclass that exists already. A checkpoint never causes an import."""
+    todo: list[Any] = [base]
+    seen: set[int] = set()
+    while todo:
+        if class_name(cls := todo.pop()) == name:
+            return cls
+        new: list[Any] = [each for each in list[Any](type.__subclasses__(cls)) if id(each) not in seen]
+        seen.update(map(id, new))
+        todo += new
+    return None

@@ -1,0 +1,232 @@
+"""State that the script's live variables do not lead to: libraries' globals, the environment and switches.
+
+Most of that is caches and handles, which each attempt has anew. Two parts count: what the script's code names, as in
+`library.table`, and the counters and random generators of the libraries whose objects the script holds.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import sys
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from resumer.cpython import frames, liveness
+from resumer.job import secrets
+from resumer.snapshot import contents, kinds, recipes
+from resumer.snapshot.contents import ABSENT, Scope
+from resumer.snapshot.graph import ObjectGraph, is_atom, name_of
+from resumer.snapshot.kinds import Kind
+from resumer.snapshot.switches import Switches
+
+_KNOWN = ("torch", "numpy", *kinds.NOT_SAVED_MODULES)
+"""What these keep in their globals is saved elsewhere, or is no state."""
+_STATE_OF_TOKENIZERS = {
+    "transformers.tokenization_utils_base.PreTrainedTokenizerBase": (
+        "padding_side",
+        "truncation_side",
+        "model_max_length",
+        "chat_template",
+        "_special_tokens_map",
+    ),
+    "transformers.tokenization_utils_base.BatchEncoding": ("data",),
+}
+"""The walk leaves these classes' other attributes alone."""
+
+Code = tuple[types.CodeType, Mapping[str, Any]]
+"""With its globals."""
+
+
+class Outside(Scope):
+    """Some attributes of a library's module, class or object."""
+
+    def __init__(self, owner: Any) -> None:
+        super().__init__("")
+        self.owner = owner
+        self.names: set[str] = set()
+        self.unset: set[str] = set()
+        """These are None so far. Each counts once it is a generator."""
+
+    def variables(self) -> dict[str, Any]:
+        namespace = _namespace(self.owner)
+        found = {name: namespace.get(name) for name in sorted(self.unset - self.names)}
+        found = {name: value if _is_random(value) else None for name, value in found.items()}
+        return found | {name: namespace[name] for name in sorted(self.names) if name in namespace}
+
+    def assign(self, name: str, value: object) -> None:
+        if value is ABSENT:
+            delattr(self.owner, name)
+        else:
+            setattr(self.owner, name, value)
+
+
+class Environment(Scope):
+    """The variables whose names stand in the script's code. Libraries set others, such as their servers' ports."""
+
+    def __init__(self, names: set[str]) -> None:
+        super().__init__("")
+        self.names = names
+
+    def variables(self) -> dict[str, Any]:
+        found = {name: os.environ[name] for name in sorted(self.names.intersection(os.environ))}
+        return {name: value for name, value in found.items() if not secrets.is_secret(name, value)}
+
+    def assign(self, name: str, value: object) -> None:
+        if value is ABSENT:
+            del os.environ[name]
+        elif name not in secrets.among(os.environ):
+            os.environ[name] = str(value)
+
+
+class AllVariables(Scope):
+    """A running module's variables, live or not. Some code reads them by name, as `globals()[name]` does."""
+
+
+def roots(index: ObjectGraph) -> dict[str, Scope]:
+    """For the script whose objects are in the index. A root's name is a dot and what the script would write."""
+    found: dict[str, Outside] = {}
+
+    def scope(owner: Any, name: str = "") -> Outside:
+        name = name or (kinds.class_name(owner) if isinstance(owner, type) else owner.__name__)
+        return found.setdefault(f".{name}", Outside(owner))
+
+    codes = list(_script_codes(index))
+    for owner, name in _named_by(codes):
+        scope(owner).names.add(name)
+    for owner in _libraries(index):
+        for name, value in list(_namespace(owner).items()):
+            if value is None and not name.startswith("__"):
+                scope(owner).unset.add(name)
+            elif _is_state(value) and not name.startswith("__"):
+                scope(owner).names.add(name)
+    if any("n" in liveness.names_used(code, "LOAD_ATTR") for code, _ in codes):
+        for node in index.nodes:
+            if node.kind is Kind.NOT_SAVED and kinds.is_listed(node.cls, ("tqdm",)):
+                scope(node.get(), name_of(node.path)).names.add("n")
+    for node in index.nodes:
+        if names := _tokenizer_attributes(node.cls):
+            scope(node.get(), name_of(node.path)).names.update(names)
+    return {
+        **found,
+        ".os.environ": Environment(_texts_beside_environ(codes)),
+        ".torch's switches": Switches(),
+        **_read_by_name(index, codes),
+    }
+
+
+@functools.cache
+def _tokenizer_attributes(cls: Any) -> list[str]:
+    return [name for base in cls.__mro__ for name in _STATE_OF_TOKENIZERS.get(kinds.class_name(base), ())]
+
+
+def _read_by_name(index: ObjectGraph, codes: list[Code]) -> dict[str, Scope]:
+    """Return a root for each running module whose variables the script may read without naming them."""
+    exposed = {id(namespace) for code, namespace in codes if liveness.reads_own_module_by_name(code)}
+    exposed |= {id(_namespace(node.get())) for node in index.nodes if node.cls is types.ModuleType}
+    all_are_exposed = any(liveness.reads_other_modules_by_name(code) for code, _ in codes)
+    scopes: dict[str, Scope] = {}
+    for frame in frames.script_frames():
+        if frame.f_code.co_name != "<module>" or liveness.reads_by_name(frame.f_code):
+            continue
+        if all_are_exposed or id(frame.f_globals) in exposed:
+            name = f"{frame.f_globals.get('__name__')} by name "
+            scopes[name] = AllVariables(name, frame.f_globals)
+    return scopes
+
+
+def _namespace(owner: Any) -> Mapping[str, Any]:
+    """It does not wake a lazy module."""
+    if isinstance(owner, type):
+        return vars(owner)
+    return object.__getattribute__(owner, "__dict__")  # type: ignore[no-any-return]
+
+
+def _script_codes(index: ObjectGraph) -> Iterator[Code]:
+    for frame in frames.script_frames():
+        yield frame.f_code, frame.f_globals
+    for node in index.nodes:
+        if frames.is_script_function(function := node.get()):
+            yield function.__code__, function.__globals__
+
+
+def _named_by(codes: list[Code]) -> Iterator[tuple[Any, str]]:
+    """Each library's module or class, and an attribute of it that is no code."""
+    for code, namespace in codes:
+        for (first, *rest), is_assigned in liveness.dotted_names(code):
+            owner = namespace.get(first) if first in namespace else sys.modules.get(first)
+            for name in rest[:-1]:
+                owner = _namespace(owner).get(name) if _is_namespace(owner) else None
+            if not _is_namespace(owner) or owner is sys or _is_scripts(owner):
+                continue
+            value = _namespace(owner).get(rest[-1])
+            is_data = not callable(value) and not _is_namespace(value) and not hasattr(type(value), "__get__")
+            if is_assigned or (is_data and not kinds.has_name(_KNOWN, _module_of(owner))):
+                yield owner, rest[-1]
+
+
+def _texts_beside_environ(codes: list[Code]) -> set[str]:
+    nested = (each for code, _ in codes for each in recipes.nested(code) if "environ" in each.co_names)
+    return {text for code in nested for text in code.co_consts if type(text) is str}
+
+
+def _libraries(index: ObjectGraph) -> list[Any]:
+    """The classes of the libraries' objects in the index, and all modules of their packages."""
+    classes = {node.cls for node in index.nodes}
+    named = [
+        node.get() for node in index.nodes if node.kind is Kind.NAMESPACE or node.cls is types.FunctionType
+    ]
+    classes.update(each for each in named if isinstance(each, type))
+    bases = {base for cls in classes for base in cls.__mro__}
+    packages = {_module_of(each).partition(".")[0] for each in (*bases, *named)} - sys.stdlib_module_names
+    modules = [each for name, each in list(sys.modules.items()) if name.partition(".")[0] in packages]
+    return [
+        each
+        for each in (*sorted(bases, key=kinds.class_name), *filter(_is_namespace, modules))
+        if (name := _module_of(each)).partition(".")[0] in packages
+        and not kinds.has_name(_KNOWN, name)
+        and not _is_scripts(each)
+    ]
+
+
+def _is_namespace(value: object) -> bool:
+    return issubclass(type(value), (type, types.ModuleType))
+
+
+def _module_of(named: Any) -> str:
+    is_module = isinstance(named, types.ModuleType)
+    return str(_namespace(named).get("__name__") if is_module else named.__module__)
+
+
+def _is_scripts(owner: Any) -> bool:
+    if isinstance(owner, type):
+        return kinds.is_of_script(owner)
+    return frames.is_script_module(_module_of(owner), _namespace(owner).get("__file__"))
+
+
+def _is_state(value: object) -> bool:
+    """A flag is none: it may say that this process has been set up."""
+    return _is_or_holds(
+        value, lambda each: type(each) in (int, float, itertools.count) or _is_generator(each)
+    )
+
+
+def _is_random(value: object) -> bool:
+    return value is not None and _is_or_holds(value, _is_generator)
+
+
+def _is_generator(value: object) -> bool:
+    is_global = any(value is each for each in kinds.GLOBAL_GENERATORS.values())
+    return issubclass(type(value), (*kinds.GENERATORS, np.random.Generator)) and not is_global
+
+
+def _is_or_holds(value: object, is_wanted: Callable[[Any], bool]) -> bool:
+    """A holder counts only if its other parts are plain values."""
+    if kinds.of(value).kind is not Kind.OBJECT:
+        return is_wanted(value)
+    parts = [*contents.attributes(value).values(), *contents.each_item(value)]
+    return any(map(is_wanted, parts)) and all(is_wanted(each) or is_atom(each) for each in parts)

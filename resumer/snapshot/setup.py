@@ -1,0 +1,106 @@
+"""Digests of what the script's set-up has built. A resume does not restore that, so it has to come out the same."""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import os
+import time
+import types
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import torch
+
+from resumer.snapshot import digests, kinds
+from resumer.snapshot.baseline import ELEMENTS, ITEMS, KEYS, name_of_slot
+from resumer.snapshot.contents import Scope
+from resumer.snapshot.graph import UNORDERED, Node, ObjectGraph
+from resumer.snapshot.kinds import Kind
+
+_BEGAN = time.monotonic()
+_BEFORE_IMPORT_SECONDS = 600.0
+_DEPTH = 2
+"""Steps from a variable to what has a digest of its own."""
+
+
+class Setup:
+    """Made when the loop is entered. Slots that a checkpoint overwrites do not count, nor does what they held."""
+
+    def __init__(self, index: ObjectGraph, skipped: Collection[Node]) -> None:
+        self._clocks = (time.time(), time.monotonic(), time.perf_counter())
+        self._slots: dict[tuple[Node, str], tuple[str, int]] = {}
+        self._totals: dict[str, int] = collections.defaultdict(int)
+        paths: dict[Node | None, list[str]] = {None: []}
+        for node in index.nodes:
+            if node in skipped or node.parent not in paths or node.step == UNORDERED:
+                continue
+            path = paths[node] = [*paths[node.parent], node.step]
+            if node.kind is Kind.LINK or node.cls.__module__ == "datetime":
+                continue
+            for name, value in node.attributes.items():
+                if type(value) is not Node and self._repeats(value):
+                    self._add(node, path, f".{name}", value)
+            if node.digest is not None:
+                self._add(node, path, ELEMENTS if node.bulk is None else ITEMS, node.digest)
+            elif node.items:
+                is_sequence = node.cls in (list, tuple)
+                counted = (each for each in node.items if type(each) is not Node)
+                self._add(node, path, ITEMS, [each for each in counted if self._repeats(each, is_sequence)])
+
+    def _repeats(self, value: Any, with_text: bool = False) -> bool:
+        """Names, paths, readings of a clock and ids differ from one attempt to the next with good reason."""
+        if type(value) is float:
+            window = self._clocks[1] - _BEGAN + _BEFORE_IMPORT_SECONDS
+            return (
+                value < 10
+                or len(repr(value)) < 10
+                or not any(0 <= now - value < window for now in self._clocks)
+            )
+        if type(value) is int:
+            return abs(value) < 10**9 and value != os.getpid()
+        return (
+            with_text and "/" not in value
+            if type(value) is str
+            else not isinstance(value, (bytes, os.PathLike))
+        )
+
+    def _add(self, node: Node, path: list[str], slot: str, value: Any) -> None:
+        depth = _DEPTH + path[0].endswith(" ")
+        name = name_of_slot(path[:depth], slot if len(path) < depth else ITEMS)
+        digest = digests.of_bytes(repr((path[depth:], slot, value)).encode(errors="replace"))
+        self._slots[node, slot] = name, digest
+        self._totals[name] ^= digest
+
+    def numbers(self, index: ObjectGraph) -> list[list[Any]]:
+        """The path, name and value of each plain number in the script's variables, and in their records."""
+        scopes = [node for node in index.roots.values() if node.cls is Scope]
+        records = (each for node in scopes for each in node.children.values() if _is_record(each))
+        return [
+            [node.path, name, value]
+            for node in dict.fromkeys([*scopes, *records])
+            for name, value in node.attributes.items()
+            if type(value) in (type(None), bool, int, float) and self._repeats(value)
+        ]
+
+    def digests(self, overwritten: Iterable[tuple[Node, str]]) -> dict[str, int]:
+        """By the name of a variable, or of something directly inside one."""
+        totals = dict(self._totals)
+        slots = {(node, ITEMS if slot == KEYS else slot) for node, slot in overwritten}
+        dropped = [
+            child for node, slot in slots if (child := node.children.get(slot)) and child.parent is node
+        ]
+        for node in dropped:  # It grows meanwhile.
+            dropped += [child for child in dict.fromkeys(node.children.values()) if child.parent is node]
+            slots.update(
+                (node, slot) for slot in (ELEMENTS, ITEMS, *(f".{name}" for name in node.attributes))
+            )
+        for key in slots & self._slots.keys():
+            name, digest = self._slots[key]
+            totals[name] ^= digest
+        return {name: total % 2**48 for name, total in totals.items() if total}
+
+
+def _is_record(node: Node) -> bool:
+    is_own = kinds.of_class(node.cls).of_script and not issubclass(node.cls, torch.utils.data.Dataset)
+    return node.kind is Kind.OBJECT and (is_own or node.cls in (argparse.Namespace, types.SimpleNamespace))

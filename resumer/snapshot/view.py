@@ -1,0 +1,88 @@
+"""The script's objects at one boundary: which of them count, and which have changed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from resumer.checkpoint.format import sharded
+from resumer.checkpoint.format.encode import State
+from resumer.snapshot import kinds, scopes
+from resumer.snapshot.baseline import Baseline, Change, name_of_slot
+from resumer.snapshot.contents import Scope
+from resumer.snapshot.graph import Node
+from resumer.snapshot.kinds import Kind
+
+
+class View:
+    """Valid while the frames of `running` stand still."""
+
+    def __init__(
+        self,
+        baseline: Baseline,
+        running: Mapping[str, Scope],
+        ignored: Collection[str],
+        self_saving: Iterable[Any],
+    ) -> None:
+        """`self_saving` are loaders that save their own position."""
+        self.baseline = baseline
+        self.index = index = baseline.index
+        self._ignored = ignored
+        self._inner = {
+            name: Node(scope, None, name) for name, scope in running.items() if name not in index.roots
+        }
+        """Functions that the loop has called. All their variables are new."""
+        self._slots = {slot for name in ignored for slot in scopes.resolve(index, name)}
+        hidden = {node.children[step] for node, step in self._slots if step in node.children}
+        self.nodes: Collection[Node] = index.nodes
+        if hidden:
+            reached = set().union(*(root.below(hidden.__contains__) for root in index.roots.values()))
+            self.nodes = [node for node in index.nodes if node in reached]
+        loaders = (node for node in map(index.node_of, self_saving) if node)
+        if theirs := {each for node in loaders for each in node.below(_is_scripts) if not _is_scripts(each)}:
+            self.nodes = [node for node in self.nodes if node not in theirs]
+
+    def find(self, path: Sequence[str]) -> Node | None:
+        """None if the object is gone."""
+        node = self._inner.get(path[0]) or self.index.find(path)
+        return node if node and node.get() is not None else None
+
+    def is_ignored(self, node: Node, slot: str) -> bool:
+        if not self._ignored:
+            return False
+        return (node, slot) in self._slots or scopes.covers(self._ignored, name_of_slot(node.path, slot))
+
+    def changes(self, is_owned: Callable[[Any], bool] | None) -> list[Change]:
+        found = self.baseline.changes([*self._inner.values(), *self.nodes], is_owned)
+        return [each for each in found if not self.is_ignored(each.node, each.slot)]
+
+
+def _is_scripts(node: Node) -> bool:
+    """What a library's loader only refers to."""
+    shared = node.kind is Kind.NAMESPACE or issubclass(node.cls, (torch.nn.Module, *kinds.GENERATORS))
+    return shared or kinds.of_class(node.cls).of_script
+
+
+def owned_by(state: State) -> Callable[[Any], bool]:
+    """A test of whether an array's elements are in this state, and are read back in place from there."""
+    tensors = map(state.tensors.__getitem__, state.writable & state.tensors.keys())
+    places = set(map(_place, tensors)) - {None}
+    return lambda array: _place(array) in places
+
+
+def _place(array: Any) -> tuple[int, int] | None:
+    """Its address and size."""
+    if isinstance(array, np.ndarray):
+        return (array.ctypes.data, array.nbytes) if array.flags.c_contiguous else None
+    if type(array) not in (torch.Tensor, torch.nn.Parameter):
+        if sharded.is_dtensor(array):
+            return _place(sharded.local(array))
+        if (
+            torch.nn.parameter.is_lazy(array)
+            or type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        ):
+            return None
+    return (array.data_ptr(), array.nbytes) if array.layout == torch.strided and not array.is_nested else None

@@ -1,0 +1,61 @@
+"""Read a capture back and build its objects anew, to see in the first minute whether a restore could.
+
+It works on copies, and writes nothing into the script's own objects. So it runs no `load_state_dict`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from typing import Any
+
+from resumer.checkpoint.format.columns import OBJECTS
+from resumer.checkpoint.format.decode import Decoder
+from resumer.checkpoint.format.encode import State
+from resumer.snapshot.baseline import name_of_slot
+from resumer.snapshot.reader import TableReader
+from resumer.training.state import randomness
+from resumer.training.state.changes import Changes
+
+
+class _HasFinalizer(BaseException):
+    """A copy would run `__del__`, which may close or remove what the original still needs."""
+
+
+class _CopyingReader(TableReader):
+    """Makes a new object wherever a restore would fill an existing one."""
+
+    def make(self, block: dict[str, Any]) -> list[Any]:
+        if "class" in block and hasattr(self.column(block["class"])[0], "__del__"):
+            raise _HasFinalizer
+        if "class" in block or "array" in block:
+            block = {key: part for key, part in block.items() if key not in ("path", "place")}
+        return super().make(block)
+
+    def set_attributes(self, owner: Any, found: dict[str, Any], block: dict[str, Any]) -> None:
+        known = dict(self.problems)
+        super().set_attributes(owner, found, block)
+        if "path" in block or "place" in block:  # The object that a restore finds has the missing parts.
+            self.problems = known
+
+
+def problems(state: State, changes: Changes) -> dict[str, str]:
+    """Return why each object that could not be built could not, by its name."""
+    trees = json.loads(json.dumps(state.trees))
+    decoder = Decoder(state.tensors, lambda path, _, shard: state.distributed.get(path))
+    reader = _CopyingReader(
+        trees[OBJECTS], lambda tree: decoder(tree, OBJECTS), changes.baseline.index, changes.placed(), {}
+    )
+    decoder.objects = reader.values
+    wanted = [(name, trees[name]) for name in changes.named()]
+    for entry in trees[OBJECTS]["entries"]:
+        if "blocks" in entry:
+            wanted.append((name_of_slot(entry["path"], entry["slot"]), {"object": entry["values"]}))
+    with randomness.preserved(changes.tracked.process_generators), contextlib.suppress(_HasFinalizer):
+        for name, tree in wanted:
+            reader.label = name
+            try:
+                decoder(tree, name)
+            except Exception as error:  # It may be a library's own code.
+                reader.problems.setdefault(name, str(error).rstrip("."))
+    return reader.problems

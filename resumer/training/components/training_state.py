@@ -1,0 +1,76 @@
+"""All that a checkpoint holds of one rank, as a list of components."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from resumer.checkpoint.format.encode import State
+from resumer.cpython import garbage
+from resumer.device import cuda
+from resumer.training.base.component import Capture, Component
+from resumer.training.base.position import LoopPosition
+from resumer.training.base.saved import SavedState
+from resumer.training.components.script_objects import ScriptObjects
+from resumer.training.coordination.group import Group
+from resumer.training.data.base import Source
+from resumer.training.data.logical_ranks import LogicalRanks
+from resumer.training.data.progress import Data
+from resumer.training.records.reporter import Reporter
+from resumer.training.state.changes import Changes
+from resumer.training.state.gradients import Gradients
+from resumer.training.state.parallelism import Parallelism
+from resumer.training.state.process_random import ProcessRandom
+
+
+class TrainingState:
+    """Called on the training thread."""
+
+    def __init__(
+        self,
+        group: Group,
+        reporter: Reporter,
+        changes: Changes,
+        gradients: Gradients,
+        logical: LogicalRanks | None,
+        started_with: Mapping[str, Any],
+    ) -> None:
+        self.group = group
+        self.reporter = reporter
+        self.changes = changes
+        self.tracked = changes.tracked
+        self.gradients = gradients
+        self.logical = logical
+        parallelism = Parallelism(group.rank, group.size, gradients.wrappers)
+        self.random = ProcessRandom(self.tracked, group, reporter, parallelism, started_with)
+        self.data = Data(group, reporter, self.random, logical, started_with)
+        self.objects = ScriptObjects(changes, self.data, group, reporter, parallelism)
+        self.components: list[Component] = [self.data, self.objects, gradients, self.random]
+        """In the order of a restore. Replaying the data may change objects and draw random numbers."""
+        if logical:
+            self.components.append(logical)
+        self.of_the_run: list[Component] = []
+        """These follow the others. They do not go back to the end of an earlier loop."""
+
+    @garbage.paused()
+    def capture(self, position: LoopPosition, source: Source | None, *, is_routine: bool = False) -> Capture:
+        began = time.monotonic()
+        cuda.wait_for_all_streams()
+        self.reporter.flush(wait=True)
+        ranks = self.logical.hosted if self.logical else [self.group.rank]
+        own = {rank: State() for rank in ranks}
+        capture = Capture(position.step, State(), own, bool(self.logical), source, is_routine)
+        for component in (*self.components, *self.of_the_run):
+            component.collect(capture)
+            capture.common.forget_ties()
+        for name, tree in position.to_saved().items():
+            capture.common.add(name, tree)
+        capture.seconds = time.monotonic() - began
+        self.reporter.progress.blocked_seconds += capture.seconds
+        return capture
+
+    def restore(self, saved: SavedState, *, is_earlier_loop: bool = False) -> None:
+        """Collective."""
+        for component in self.components if is_earlier_loop else (*self.components, *self.of_the_run):
+            component.restore(saved)

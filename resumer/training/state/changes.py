@@ -1,0 +1,301 @@
+"""All that the loop has changed, as one component of a checkpoint."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from resumer.checkpoint.format import tensors
+from resumer.checkpoint.format.columns import OBJECTS
+from resumer.checkpoint.format.encode import State
+from resumer.patches.ddp import Wrappers
+from resumer.rundir.findings import Finding, Found
+from resumer.snapshot import contents, digests, entries, kinds, outside, redaction, unseen, watched
+from resumer.snapshot.baseline import ELEMENTS, ITEMS, KEYS, Baseline, Change, name_of_slot
+from resumer.snapshot.graph import BULK_ITEMS, Node, ObjectGraph, name_of, steps_to_items
+from resumer.snapshot.kinds import Kind
+from resumer.snapshot.scopes import Scopes
+from resumer.snapshot.setup import Setup
+from resumer.snapshot.view import View, owned_by
+from resumer.snapshot.writer import Known, TableWriter
+from resumer.training.state import naming, randomness
+from resumer.training.state.base import Adapter
+from resumer.training.state.registry import Registry
+
+EPOCH, PASS = ".epoch", ".pass"
+"""The small changes as they were when the epoch, and the pass, began. Code that runs again then reads the same."""
+SETUP, NUMBERS = ".setup", ".numbers"
+_SNAPSHOT_BUDGET = 100_000
+
+
+class Changes:
+    """For one rank, on the training thread."""
+
+    def __init__(
+        self, tracked: Registry, wrappers: Wrappers, run_dir: str, ignored: set[str], *, is_logical: bool
+    ) -> None:
+        self.tracked = tracked
+        self._wrappers = wrappers
+        self._run_dir = run_dir
+        self.ignored = ignored
+        self.more: dict[str, object] = {}
+        """From a framework's adapter: objects that count even if no variable leads to them."""
+        self.stages: Callable[[], Iterable[tuple[Any, bool]]] = list
+        """The parts of the data pipelines in use, and for each whether it saves its own position."""
+        self.keeps_numbers = False
+        """Whether the set-up's plain numbers are saved. An unedited script may load a checkpoint of its own."""
+        self._numbers: list[list[Any]] = []
+        self.baseline = Baseline(ObjectGraph(), lambda _: False)
+        self.setup = Setup(self.baseline.index, ())
+        self.snapshots: dict[str, State] = {}
+        self.places = ObjectGraph()
+        """The objects that the loop had made when the pass began."""
+        self.markers: dict[str, str] = {}
+        """Text that must not be stored as it is, and what stands for it."""
+        self._watched = watched.Watched(self.baseline.index)
+        self._is_logical = is_logical
+        self._last_stages: list[Node] = []
+        """Of the newest pass. An iterator that they still hold after its end is no state."""
+        self._scopes = Scopes()
+        self._variables: naming.Variables = {}
+
+    def enter(self) -> None:
+        """At the start of a loop, ahead of any restore."""
+        tracked = self.tracked
+        self.baseline = Baseline(ObjectGraph(), lambda _: False)
+        self.snapshots = {}
+        self._last_stages = []
+        self.places = ObjectGraph()
+        tracked.unnamed = lambda cls: {}
+        with self._scopes.running(at_end=True) as running:
+            self._variables = naming.name_all(tracked, {**self.more, **running}, self.ignored)
+            others = {id(each) for each in self._restored_elsewhere()}
+            index = ObjectGraph(lambda node: id(node.get()) in others)
+            index.namespaces.update(id(each.namespace) for each in running.values() if each.namespace)
+            index.add({**tracked.submodules(), **running, **self.more, tracked.scope.name: tracked.scope})
+            wrappers = {f".DDP wrapper {number}": each for number, each in enumerate(self._wrappers)}
+            beyond = outside.roots(index) | {
+                name: each for name, each in wrappers.items() if not index.node_of(each)
+            }
+            index.add(wrappers | beyond)
+        self.markers = redaction.markers(index) | {self._run_dir: "\0run.dir\0"}
+        self._watched = watched.Watched(index)
+        self.baseline = Baseline(index, owned_by(tracked.capture(tracked.all.values())))
+        named = set(map(id, tracked.parameters().values()))
+        others_of = {
+            cls: {
+                name_of(n.path): n for n in index.nodes if issubclass(n.cls, cls) and id(n.get()) not in named
+            }
+            for cls in (torch.nn.Parameter, torch.optim.Optimizer)
+        }
+        tracked.unnamed = lambda cls: {
+            name: n.get() for name, n in others_of[cls].items() if n.get() is not None
+        }
+        whole = (each for each in tracked.objects.values() if not isinstance(each, torch.nn.Module))
+        self.setup = Setup(index, {node for node in map(index.node_of, (*whole, *beyond.values())) if node})
+        self._numbers = self.setup.numbers(index) if self.keeps_numbers else []
+
+    def put_numbers(self, saved: Iterable[list[Any]]) -> list[str]:
+        """Give the set-up the numbers that it had in the first attempt. Returns the names of those that differed."""
+        differing = []
+        with self.view(at_end=True) as view:
+            for path, name, value in saved:
+                node = view.find(path)
+                if node and name in node.attributes and repr(node.attributes[name]) != repr(value):
+                    contents.set_attribute(node.get(), name, value)
+                    differing.append(name_of([*path, f".{name}"]))
+        return differing
+
+    def of_class(self, cls: Any) -> dict[str, Any]:
+        """The objects that the script had at the loop's entry, by their names."""
+        nodes = (
+            each
+            for each in self.baseline.index.nodes
+            if issubclass(each.cls, cls) and each.kind is not Kind.NOT_SAVED
+        )
+        return {name_of(node.path): node.get() for node in nodes if node.get() is not None}
+
+    def named(self) -> dict[str, Adapter]:
+        """Logical ranks save what belongs to each of them."""
+        return self.tracked.common if self._is_logical else self.tracked.all
+
+    def _restored_elsewhere(self) -> list[Any]:
+        tracked = self.tracked
+        logical = [each.target for each in tracked.per_rank.values()] if self._is_logical else []
+        managed = (each for part in tracked.parts() for each in part.managed())
+        return [*randomness.GLOBAL.values(), *managed, *logical]
+
+    @contextlib.contextmanager
+    def view(self, *, at_end: bool = False) -> Iterator[View]:
+        with self._scopes.running(at_end=at_end) as running:
+            naming.follow(self.tracked, running, self._variables)
+            self_saving = (stage for stage, saves_itself in self.stages() if saves_itself)
+            yield View(self.baseline, running, self.ignored, self_saving)
+
+    # Snapshots
+
+    def forget(self, moment: str) -> None:
+        self.snapshots = {name: each for name, each in self.snapshots.items() if name not in (moment, PASS)}
+        self.places = ObjectGraph()
+
+    def note(self, moment: str, data_inputs: Iterable[object] = ()) -> None:
+        """Take the snapshot at the start of an EPOCH or a PASS.
+
+        It leaves out large changes, except in `data_inputs`: the objects that decide the pass's batches.
+        """
+        self.baseline.let_go()
+        state = State()
+        by_id = {id(each): each for each in data_inputs}
+        with self.view() as view:
+            inputs = set(view.index.among(by_id))
+            too_large = self.baseline.large - inputs
+            replaced = self.baseline.hash_all(but=too_large)
+            changes = view.changes(None)
+            if moment == PASS:
+                self.places = self._places_of(changes)
+                self._last_stages = view.index.among({id(stage): stage for stage, _ in self.stages()})
+            needed, optional = self._named_contents(inputs, changes), []
+            for change in changes:
+                if change.node in inputs or (
+                    change.slot[0] == "." and not by_id.keys().isdisjoint(map(id, change.values))
+                ):
+                    needed.append(change)
+                elif change.node not in too_large:
+                    optional.append(change)
+            writer = TableWriter(state, moment, self._known(replaced), copies=True)
+            written, left_out = entries.write(writer, needed)
+            also_written, also_left_out = entries.write(writer, optional, _SNAPSHOT_BUDGET)
+            layouts = _set_layouts(writer, view, written + also_written)
+        unchanged = (self.baseline.large & inputs) - {change.node for change in needed}
+        generators = randomness.states(self.tracked.process_generators) if moment == EPOCH else None
+        state.trees[moment] = {
+            "blocks": writer.blocks,
+            "entries": written + also_written,
+            "sets": layouts,
+            "left out": [entry for entry, _ in left_out + also_left_out],
+            "as set up": sorted(node.path for node in unchanged),
+            "random": state.encode(generators, f"{moment}/random"),
+        }
+        self.snapshots[moment] = state
+
+    def _named_contents(self, nodes: set[Node], changes: Iterable[Change]) -> list[Change]:
+        """Return the contents of those nodes that are tracked. A restore overwrites them, changed or not."""
+        tracked = self.baseline.index.node_of(self.tracked.scope)
+        if tracked is None or not nodes:
+            return []
+        known = {change.node for change in changes if change.slot in (ELEMENTS, ITEMS)}
+        named = tracked.below(lambda node: issubclass(node.cls, (torch.nn.Module, torch.optim.Optimizer)))
+        added = []
+        for node in sorted((nodes & named) - known, key=lambda node: node.path):
+            value = node.get()
+            if node.bulk is not None:
+                added.append(Change(node, ITEMS, contents.items(value)))
+            elif node.kind is Kind.ARRAY and digests.size_of(value) and not digests.is_constant(value):
+                added.append(Change(node, ELEMENTS, [value]))
+        return added
+
+    def _places_of(self, changes: Iterable[Change]) -> ObjectGraph:
+        known = self.baseline.index
+        places = ObjectGraph(lambda node: known.node_of(node.get()) is not None, with_globals=False)
+        roots = {}
+        for node, slot, values in changes:
+            if slot != ELEMENTS and len(values) <= BULK_ITEMS:
+                steps = [slot] if slot.startswith(".") else steps_to_items(node.get(), values)
+                prefix = "".join(node.path) + "+" * (slot == KEYS)
+                roots.update({prefix + step: each for step, each in zip(steps, values, strict=False)})
+        places.add(roots)
+        return places
+
+    def placed(self) -> dict[tuple[str, ...], Any]:
+        """The objects of `places` that still exist, by their paths."""
+        known = self.baseline.index
+        found = ((node, node.get()) for node in self.places.nodes)
+        return {
+            tuple(node.path): each for node, each in found if each is not None and not known.node_of(each)
+        }
+
+    def _known(self, replaced: Collection[int]) -> Known:
+        places = {id(each): (each, list(path)) for path, each in self.placed().items()}
+        owned = set(map(id, self.tracked.parameters().values()))
+        return Known(self.baseline.index, replaced, owned, places, self.markers)
+
+    # Saving
+
+    def capture(self, state: State, *, at_end: bool, hash_all: bool) -> list[Finding]:
+        """Add the tracked objects and all changes. Without `hash_all`, the caller has to call `changed_late`."""
+        self.baseline.let_go()
+        with self.view(at_end=at_end) as view:
+            replaced = self.baseline.hash_all(but=() if hash_all else self.baseline.late)
+            writer = TableWriter(state, OBJECTS, self._known(replaced))
+            self.tracked.capture(
+                self.named().values(),
+                lambda value, path: {"object": writer.write(path, [value], whole=True)},
+                state,
+            )
+            changes = view.changes(owned_by(state))
+            written, left_out = entries.write(writer, changes)
+            layouts = _set_layouts(writer, view, written)
+        if self._is_logical:
+            _add_digests(written, writer.blocks, state)
+        state.trees[OBJECTS] = {
+            "blocks": writer.blocks,
+            "entries": written,
+            "sets": layouts,
+            "borrowed": sorted(state.borrowed),
+        }
+        state.add(SETUP, self.setup.digests((each.node, each.slot) for each in changes))
+        state.add(NUMBERS, self._numbers)
+        for snapshot in () if at_end else self.snapshots.values():
+            state.trees |= snapshot.trees
+            state.tensors |= snapshot.tensors
+        found = {
+            name_of_slot(entry["path"], entry["slot"]): f"cannot be stored: {why}." for entry, why in left_out
+        }
+        found |= self._unseen(view, writer.lost)
+        found |= self._watched.changed(view)
+        return [Finding(Found.UNSEEN, f"{name} {text}", name) for name, text in found.items()]
+
+    def changed_late(self) -> Callable[[], bool]:
+        """A check, for another thread, of the objects that `capture` took to be unchanged without looking."""
+        baseline = self.baseline
+        return lambda: bool(baseline.check(baseline.late))
+
+    def _unseen(self, view: View, lost: Iterable[tuple[str, Any, bool]]) -> dict[str, str]:
+        stages = [stage for stage, _ in self.stages()] + [node.get() for node in self._last_stages]
+        ours = {id(each) for stage in stages for each in (stage, *getattr(stage, "__dict__", {}).values())}
+        suspects: list[Node] = [*view.nodes, *self.places.nodes]
+        found = {}
+        for node in suspects:
+            if node.kind in (Kind.UNSEEN, Kind.NATIVE) or (
+                node.kind is Kind.LINK and kinds.is_file(node.cls)
+            ):
+                value = node.get()
+                if node.parent and value is not None and id(value) not in ours and (why := unseen.why(value)):
+                    found[id(value)] = name_of(node.path).rpartition(" .")[2], f"is {why}"
+            for value in node.closed:
+                if why := unseen.why(value):
+                    found[id(value)] = name_of(node.path), f"holds {why}"
+        for name, value, has_place in lost:
+            if id(value) not in ours and (why := unseen.why(value, is_lost=not has_place)):
+                found.setdefault(id(value), (name, f"holds {why}"))
+        return dict(found.values())
+
+
+def _set_layouts(writer: TableWriter, view: View, written: list[entries.Entry]) -> Any:
+    nodes = (view.find(entry["path"]) for entry in written if entry["slot"] == ITEMS)
+    return writer.set_layouts(node.get() for node in nodes if node)
+
+
+def _add_digests(written: list[entries.Entry], blocks: list[dict[str, Any]], state: State) -> None:
+    """So that a resize can name what differs between the processes."""
+    for entry in written:
+        label = f"{OBJECTS}/{name_of_slot(entry['path'], entry['slot'])}"
+        own = {name: each for name, each in state.tensors.items() if name.partition("#")[0] == label}
+        text = json.dumps(
+            [entry, blocks[slice(*entry.get("blocks", (0, 0)))], list(tensors.fingerprint_all(own).values())]
+        )
+        entry["digest"] = digests.of_bytes(text.encode())
