@@ -1,4 +1,4 @@
-"""The entries of a function with `functools.lru_cache`, which has no interface for them."""
+"""Read and restore the entries of a function with `functools.lru_cache`, which has no interface for them."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ Entry = tuple[tuple[Any, ...], tuple[tuple[str, Any], ...], Any]
 
 
 def function_of(cached: Any) -> Any:
-    """None if it is not written in Python."""
+    """Return the function behind a cache, or None if it is not written in Python."""
     wrapped = vars(cached).get("__wrapped__")
     function = wrapped.__func__ if type(wrapped) is types.MethodType else wrapped
     return function if type(function) is types.FunctionType else None
 
 
 def entries(cached: Any) -> tuple[Entry, ...]:
-    """The one that would be dropped next comes first."""
+    """Return a cache's entries. The one that would be dropped next comes first."""
     info = cached.cache_info()
     parts = gc.get_referents(cached)
     if info.maxsize is None:
@@ -33,12 +33,16 @@ def entries(cached: Any) -> tuple[Entry, ...]:
 
 
 def _call_of(key: Any, is_typed: bool) -> tuple[tuple[Any, ...], tuple[tuple[str, Any], ...]]:
-    """A key has the arguments, then a mark and the keywords, and then the class of each value."""
+    """Return the arguments and keywords of the call that has this key.
+
+    A key has the arguments, then a mark and the keywords, and then, if the cache is typed, the class of each value.
+    """
     if type(key) is not tuple:
         return (key,), ()
-    mark = next((at for at, each in enumerate(key) if each is _keyword_mark()), None)
+    mark = next((position for position, part in enumerate(key) if part is _keyword_mark()), None)
     if mark is None:
-        return key[: len(key) // 2] if is_typed else key, ()
+        arguments = key[: len(key) // 2] if is_typed else key
+        return arguments, ()
     rest = key[mark + 1 :]
     count = (len(rest) - mark) // 3 if is_typed else len(rest) // 2
     return key[:mark], tuple(zip(rest[: 2 * count : 2], rest[1 : 2 * count : 2], strict=True))
@@ -46,6 +50,7 @@ def _call_of(key: Any, is_typed: bool) -> tuple[tuple[Any, ...], tuple[tuple[str
 
 @functools.cache
 def _keyword_mark() -> object:
+    """Return the private object that `lru_cache` puts ahead of the keywords in a key."""
     probe: Any = functools.cache(dict)
     probe(name=None)
     (key,) = gc.get_referents(probe)[1]
@@ -57,7 +62,7 @@ def _stand_in(*arguments: Any, resumer_result: Any = None, **keywords: Any) -> A
 
 
 def fill(cached: Any, wanted: Iterable[Entry]) -> None:
-    """Each call is made again, while the function has code that only returns the result."""
+    """Give a cache these entries. Each call is made again, while the function's code only returns the result."""
     function = function_of(cached)
     code = function.__code__
     defaults = function.__kwdefaults__

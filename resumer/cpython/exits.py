@@ -20,7 +20,7 @@ class Exit(enum.Enum):
     """How a loop was left before its end."""
 
     BREAK = enum.auto()
-    """Or `return`, or a plain `sys.exit(0)`."""
+    """By `break`, `return`, or a plain `sys.exit(0)`."""
     CUT_SHORT = enum.auto()
     """A wrapper such as `islice` has ended."""
     ERROR = enum.auto()
@@ -29,16 +29,17 @@ class Exit(enum.Enum):
 
 
 def consumer() -> FrameType | None:
-    """The innermost frame outside resumer that is not a generator, as a progress bar's is."""
-    return next((each for each in frames.stack() if not each.f_code.co_flags & inspect.CO_GENERATOR), None)
+    """Return the innermost frame outside resumer that is not a generator, as a progress bar's is."""
+    return next((frame for frame in frames.stack() if not frame.f_code.co_flags & inspect.CO_GENERATOR), None)
 
 
 def is_at_for(frame: FrameType) -> bool:
+    """Return whether the frame is asking the iterator of a `for` statement for its next item."""
     return _operation(frame) == "FOR_ITER"
 
 
 def how_left(frame: FrameType) -> Exit:
-    """Call while the iterator of one of this frame's `for` statements is being released."""
+    """Return how the frame left its `for` statement. Call it while that statement's iterator is being released."""
     operation = _operation(frame)
     if operation in ("POP_TOP", "POP_ITER") or (operation in _CALLING and _exits_well(frame)):
         return Exit.BREAK
@@ -48,7 +49,9 @@ def how_left(frame: FrameType) -> Exit:
 
 
 def _operation(frame: FrameType) -> str:
-    code, offset = frame.f_code.co_code, frame.f_lasti
+    """Return the name of the instruction that the frame is at."""
+    code = frame.f_code.co_code
+    offset = frame.f_lasti
     while offset > 0 and dis.opname[code[offset]] == "CACHE":
         offset -= 2
     while dis.opname[code[offset]] == "EXTENDED_ARG":
@@ -57,10 +60,11 @@ def _operation(frame: FrameType) -> str:
 
 
 def _exits_well(frame: FrameType) -> bool:
+    """Return whether the frame is at `exit()`, `quit()` or `raise SystemExit`, with no status or 0."""
     before = [
-        each
-        for each in dis.get_instructions(frame.f_code)
-        if each.offset <= frame.f_lasti and each.opname not in (*_CALLING, "EXTENDED_ARG")
+        instruction
+        for instruction in dis.get_instructions(frame.f_code)
+        if instruction.offset <= frame.f_lasti and instruction.opname not in (*_CALLING, "EXTENDED_ARG")
     ]
     if before and before[-1].opname in ("LOAD_CONST", "LOAD_SMALL_INT") and before[-1].argval in (0, None):
         before.pop()

@@ -1,4 +1,4 @@
-"""Which code is the user's script, and which of its frames are on the stack."""
+"""Tell which code is the user's script, find its frames on the stack, and read and assign their variables."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ _LIBRARIES = tuple(
 
 
 def is_ours(file: str) -> bool:
+    """Return whether a file is part of resumer."""
     return file.startswith(_OURS)
 
 
@@ -50,7 +51,7 @@ def is_installed(module: str) -> bool:
 
 
 def is_script_module(name: object, file: object) -> bool:
-    """The script is all code that is not installed, and the package that was run as `python -m`."""
+    """Return whether a module is the script's: it is not installed, or in the package run as `python -m`."""
     if isinstance(file, str) and (is_ours(file) or "/submitit/" in file):
         return False
     if name == "__main__" or (isinstance(file, str) and not is_library_file(file)):
@@ -66,7 +67,7 @@ def is_script_function(function: object) -> bool:
 
 
 def stack() -> Iterator[FrameType]:
-    """The frames outside resumer, innermost first, as far as the main module."""
+    """Yield the frames outside resumer, innermost first, as far as the main module."""
     frame: FrameType | None = sys._getframe()
     while frame:
         if not is_ours(frame.f_code.co_filename):
@@ -81,51 +82,50 @@ def is_script(frame: FrameType) -> bool:
 
 
 def script_frames() -> list[FrameType]:
-    """Innermost first."""
+    """Return the script's frames, innermost first."""
     return [frame for frame in stack() if is_script(frame)]
 
 
 def where(file: str, line: int | None) -> str:
+    """Return a place in the code as messages show it, such as `train.py:12`."""
     return f"{os.path.basename(file)}:{line}"
 
 
 def variables(frame: FrameType) -> dict[str, Any]:
-    """A frame's own variables. For a module's frame those are its globals."""
-    found = frame.f_locals
-    copy = dict(found)
+    """Return a copy of a frame's own variables. For a module's frame those are its globals."""
+    f_locals = frame.f_locals
+    copy = dict(f_locals)
     if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
         for name in own_names(frame.f_code):  # That dict is a snapshot, and would keep old tensors alive.
-            found.pop(name, None)
+            f_locals.pop(name, None)
     return copy
 
 
 def live_variables(frame: FrameType, *, at_end: bool) -> dict[str, Any]:
-    """Those of its own variables that it may still read. `at_end`: its `for` statement may be over."""
+    """Return those of a frame's variables that it may still read. With `at_end`, its `for` statement may be over."""
     code = frame.f_code
     flow = liveness.flow_of(code)
+    overwritten = set() if at_end else flow.targets(frame.f_lasti)
     if liveness.reads_by_name(code):
-        targets = set() if at_end else flow.targets(frame.f_lasti)
-        return {name: value for name, value in variables(frame).items() if name not in targets}
-    shared = liveness.shared_variables(code) - (set() if at_end else flow.targets(frame.f_lasti))
-    live = flow.live(frame.f_lasti, at_end=at_end) | shared
+        return {name: value for name, value in variables(frame).items() if name not in overwritten}
+    live = flow.live(frame.f_lasti, at_end=at_end) | (liveness.shared_variables(code) - overwritten)
     return {name: value for name, value in variables(frame).items() if name in live}
 
 
 def own_names(code: CodeType) -> set[str]:
-    """A function's variables. All other names in its code are global."""
-    return (
-        {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
-        if code.co_flags & inspect.CO_OPTIMIZED
-        else set()
-    )
+    """Return the names of a function's variables. All other names in its code are global."""
+    if not code.co_flags & inspect.CO_OPTIMIZED:
+        return set()
+    return {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
 
 
 def assign(frame: FrameType, values: Mapping[str, Any]) -> None:
     """Rebind variables of a frame that is running."""
     own = own_names(frame.f_code)
     frame.f_globals.update({name: value for name, value in values.items() if name not in own})
-    if local := {name: value for name, value in values.items() if name in own}:
+    local = {name: value for name, value in values.items() if name in own}
+    if local:
         frame.f_locals.update(local)
         if sys.version_info < (3, 13):
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
-            variables(frame)
+            variables(frame)  # That empties the snapshot again.

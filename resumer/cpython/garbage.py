@@ -10,7 +10,11 @@ from typing import Any
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    """Their many short-lived objects set off full collections, which with many tensors take a third of the time."""
+    """Turn the collector off meanwhile.
+
+    The many short-lived objects of a save or a restore set off full collections, which with many tensors take a third
+    of the time.
+    """
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -21,5 +25,5 @@ def paused() -> Iterator[None]:
 
 
 def instances(cls: Any) -> list[Any]:
-    """All in this process, whether or not a variable leads to them. It runs none of their code."""
-    return [each for each in gc.get_objects() if issubclass(type(each), cls)]
+    """Return all instances in this process, whether or not a variable leads to them. None of their code is run."""
+    return [value for value in gc.get_objects() if issubclass(type(value), cls)]

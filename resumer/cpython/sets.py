@@ -33,6 +33,7 @@ class _Set(ctypes.Structure):
 
 
 def _table_of(members: set[Any]) -> array.array[int]:
+    """Return a copy of a set's hash table: an address and a hash for each slot."""
     header = _Set.from_address(id(members))
     return array.array("q", ctypes.string_at(header.table, 16 * (header.mask + 1)))
 
@@ -85,6 +86,7 @@ def arrange(members: set[Any], saved_layout: tuple[Any, ...]) -> None:
 
 
 def _replace_table(header: _Set, table: array.array[int], fill: int, finger: int) -> None:
+    """Put this hash table in place of a set's own, and free the old one."""
     allocate = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(("PyMem_Malloc", ctypes.pythonapi))
     size = len(table) // 2
     old = header.table
