@@ -1,4 +1,4 @@
-"""The script's objects as they were when its loop was entered, what has changed in them, and the way back."""
+"""Remember the script's objects as they were when its loop was entered, find what has changed, and undo that."""
 
 from __future__ import annotations
 
@@ -19,37 +19,44 @@ from resumer.snapshot.contents import ABSENT, Scope
 from resumer.snapshot.graph import Node, ObjectGraph, digest_of, is_atom, name_of
 from resumer.snapshot.kinds import Kind
 
-# A slot is one of these, or a dot and the name of an attribute.
+# A slot is the part of an object that changes as one: one of these, or a dot and the name of an attribute.
 CLASS = "class"
 ITEMS = "items"
 KEYS = "keys"
 """Some of a dict's items. The others are as they were."""
 ORDER = "order"
-"""Of a module's parameters, buffers and children."""
+"""The order of a module's parameters, buffers and children."""
 ELEMENTS = "elements"
+"""The data of a tensor or array."""
 
 SMALL_BYTES = 1024**2
 AT_ONCE_BYTES = 64 * 1024**2
 """So much is hashed while training waits. What is larger is checked beside it."""
 _BYTES_PER_ITEM = 2000
 """An item of a large container takes as long to hash as so many bytes of an array."""
-_FIXED = (types.MethodType, types.BuiltinMethodType, functools.partial)
+_IMMUTABLE_CALLABLES = (types.MethodType, types.BuiltinMethodType, functools.partial)
 _LOOKED_INTO = (Kind.OBJECT, Kind.LINK, Kind.ARRAY, Kind.NAMESPACE)
 
 
 class Change(NamedTuple):
+    """One slot of one object that differs from the baseline."""
+
     node: Node
     slot: str
     values: list[Any]
-    """What the slot holds now. None for an attribute that is gone."""
+    """What the slot holds now. It is empty for an attribute that is gone."""
 
 
 def name_of_slot(path: list[str], slot: str) -> str:
+    """Return the slot's name as the script would write it, such as `model.cache`."""
     return name_of([*path, slot] if slot.startswith(".") else path)
 
 
 class Baseline:
-    """`is_owned` says whether an array's elements are stored under a name."""
+    """The graph of objects at the loop's entry, with a digest of each that is not compared part by part.
+
+    `is_owned` says whether an array's elements are stored under a tracked name. Such an array is not hashed.
+    """
 
     def __init__(self, index: ObjectGraph, is_owned: Callable[[Any], bool]) -> None:
         self.index = index
@@ -68,65 +75,63 @@ class Baseline:
             if node.digest is not None:
                 size = digests.size_of(value) if node.kind is Kind.ARRAY and node.bulk is None else 0
                 self._costs[node] = size + (node.bulk or 0) * _BYTES_PER_ITEM
-        on_host = sorted(
-            (each for each in self._costs if getattr(each.get(), "is_cpu", True)), key=self._cost
-        )
-        totals = itertools.accumulate(map(self._cost, on_host))
+        on_host = [node for node in self._costs if getattr(node.get(), "is_cpu", True)]
+        on_host.sort(key=self._costs.__getitem__)
+        totals = itertools.accumulate(self._costs[node] for node in on_host)
         self.late = {node for node, total in zip(on_host, totals, strict=True) if total > AT_ONCE_BYTES}
+        """The objects that a background save hashes beside training."""
         self.large = {node for node, cost in self._costs.items() if cost > SMALL_BYTES or node.bulk}
-
-    def _cost(self, node: Node) -> int:
-        return self._costs[node]
+        """The objects that are too costly to hash at the start of each epoch."""
 
     def check(self, nodes: Iterable[Node]) -> list[Node]:
-        """Hash these objects. Returns those that are newly seen to have changed. Any thread may call it."""
-        found = []
+        """Hash these objects, and return those that are newly seen to have changed. Any thread may call it."""
+        changed = []
         nodes = [
             node for node in nodes if node.digest is not None and (node, ELEMENTS) not in self.always_saved
         ]
         on_devices = digests.of_those_on_devices(node.get() for node in nodes)
         for node in nodes:
             slot = ELEMENTS if node.bulk is None else ITEMS
-            if (node, slot) in self.always_saved or (value := node.get()) is None:
+            value = node.get()
+            if value is None or (node, slot) in self.always_saved or node in self.replaced:
                 continue
-            if (
-                node not in self.replaced
-                and (on_devices.get(id(value)) or digest_of(node, value)) != node.digest
-            ):
-                found.append(node)
-                if node.kind in (Kind.NATIVE, Kind.TUPLE, Kind.UNSEEN):
-                    self.replaced.add(node)
-                else:
-                    self.always_saved.add((node, slot))
-        return found
+            if (on_devices.get(id(value)) or digest_of(node, value)) == node.digest:
+                continue
+            changed.append(node)
+            if node.kind in (Kind.NATIVE, Kind.TUPLE, Kind.UNSEEN):
+                self.replaced.add(node)
+            else:
+                self.always_saved.add((node, slot))
+        return changed
 
     def hash_all(self, but: Collection[Node]) -> set[int]:
-        """Call this ahead of `changes`. Returns the ids of the replaced objects."""
+        """Hash all objects but these, and return the ids of the replaced ones. Call it ahead of `changes`."""
         self.check(node for node in self._costs if node not in but)
         self._spread_replaced()
         return {id(node.get()) for node in self.replaced}
 
     def changes(self, nodes: Collection[Node], is_owned: Callable[[Any], bool] | None) -> list[Change]:
-        """Without `is_owned`, the arrays are left out that were owned at first."""
+        """Return what has changed in these objects. Without `is_owned`, arrays that were owned at first are skipped."""
         always_saved = collections.defaultdict(set)
         for node, slot in list(self.always_saved):
             always_saved[node].add(slot)
-        found: list[Change] = []
+        changes: list[Change] = []
         for node in nodes:
-            if node.kind not in _LOOKED_INTO or (value := node.get()) is None:
+            value = node.get()
+            if node.kind not in _LOOKED_INTO or value is None:
                 continue
             if node.cls in kinds.CONTAINERS and not (
                 value or node.items or node.bulk or node in always_saved
             ):
                 continue  # Most are a module's empty dicts of hooks.
-            own = list(self._of(node, value, always_saved.get(node, ())))
+            own = list(self._changed_slots(node, value, always_saved.get(node, ())))
             if node.kind is Kind.ARRAY and self._has_new_elements(node, value, own, is_owned):
                 own.append(Change(node, ELEMENTS, [value]))
-            found += own
-        return found
+            changes += own
+        return changes
 
     def let_go(self) -> None:
-        """Of the objects that the script has let go of. Holders come first, so what they held goes too."""
+        """Release the objects that only the graph still holds. Holders come first, so what they held goes too."""
         for node in self.index.nodes:
             is_held = type(node.get) is types.FunctionType and not issubclass(node.cls, Scope)
             if is_held and sys.getrefcount(node.get()) <= 2:
@@ -139,45 +144,49 @@ class Baseline:
             return False
         if node.digest is None:
             return is_owned is not None and not is_owned(value) and not digests.is_constant(value)
-        changed = (node, ELEMENTS) in self.always_saved or any(each.slot == ".<form>" for each in own)
+        changed = (node, ELEMENTS) in self.always_saved or any(change.slot == ".<form>" for change in own)
         return changed and not (is_owned and is_owned(value))
 
     def _spread_replaced(self) -> None:
-        """A tuple or a bound method cannot take a new part."""
+        """Mark each tuple or bound method that holds a replaced object as replaced: it cannot take a new part."""
         if not self.replaced:
             return
-        fixed = [each for each in self.index.nodes if each.kind is Kind.TUPLE or each.cls in _FIXED]
-        while (
-            new := {each for each in fixed if not self.replaced.isdisjoint(each.children.values())}
-            - self.replaced
-        ):
-            self.replaced |= new
+        immutable = [
+            node for node in self.index.nodes if node.kind is Kind.TUPLE or node.cls in _IMMUTABLE_CALLABLES
+        ]
+        while True:
+            holders = {node for node in immutable if not self.replaced.isdisjoint(node.children.values())}
+            if holders <= self.replaced:
+                return
+            self.replaced |= holders
 
-    def _of(self, node: Node, value: Any, always_saved: Collection[str]) -> Iterator[Change]:
+    def _changed_slots(self, node: Node, value: Any, always_saved: Collection[str]) -> Iterator[Change]:
+        """Yield the changes to one object, in all slots but ELEMENTS."""
         if node in self.replaced:
             return
         if type(value) is not node.cls and node.kind is Kind.OBJECT:
             yield Change(node, CLASS, [type(value)])
         before = node.attributes
         now = dict(contents.attributes(value))
-        for name, each in now.items():
+        for name, attribute in now.items():
             was = before.get(name, ABSENT)
-            differs = was is not each and not self._same(was, each)
+            differs = was is not attribute and not self._same(was, attribute)
             if (differs or (always_saved and f".{name}" in always_saved)) and not _is_sharded_parameter(was):
-                yield Change(node, f".{name}", [each])
+                yield Change(node, f".{name}", [attribute])
         if node.cls is not Scope:
             gone = (name for name in before if name not in now and not _is_sharded_parameter(before[name]))
             yield from (Change(node, f".{name}", []) for name in gone)
-        if isinstance(value, torch.nn.Module) and (order := _parts(now)) != _parts(before):
-            yield Change(node, ORDER, order)
+        if isinstance(value, torch.nn.Module) and _module_order(now) != _module_order(before):
+            yield Change(node, ORDER, _module_order(now))
         if node.bulk is not None:
             if ITEMS in always_saved or (node.kind is not Kind.ARRAY and contents.length(value) != node.bulk):
                 self.always_saved.add((node, ITEMS))
                 yield Change(node, ITEMS, contents.items(value))
         elif node.items or contents.length(value) or ITEMS in always_saved:
-            yield from self._of_items(node, value, ITEMS in always_saved)
+            yield from self._changed_items(node, value, ITEMS in always_saved)
 
-    def _of_items(self, node: Node, value: Any, whole: bool) -> Iterator[Change]:
+    def _changed_items(self, node: Node, value: Any, whole: bool) -> Iterator[Change]:
+        """Yield the change to a container's items. Of a dict that has kept its keys, only new values are taken."""
         before = node.items
         now = contents.items(value)
         is_dict = kinds.of(value).container in kinds.DICTS
@@ -185,11 +194,16 @@ class Baseline:
             if whole or len(now) != len(before) or not all(map(self._same, before, now)):
                 yield Change(node, ITEMS, now)
             return
-        changed = (at for at in range(0, len(before), 2) if not self._same(before[at + 1], now[at + 1]))
-        if pairs := [each for at in changed for each in now[at : at + 2]] + now[len(before) :]:
+        pairs = []
+        for position in range(0, len(before), 2):
+            if not self._same(before[position + 1], now[position + 1]):
+                pairs += now[position : position + 2]
+        pairs += now[len(before) :]
+        if pairs:
             yield Change(node, KEYS, pairs)
 
     def _same(self, was: Any, now: Any) -> bool:
+        """Return whether a place still holds what it did. `was` is an atom or a node."""
         if type(was) is not Node:
             if was is now or type(was) is not type(now) or not is_atom(now):
                 return was is now
@@ -202,38 +216,36 @@ class Baseline:
         return alike and len(was.items) == len(now) and all(map(self._same, was.items, contents.items(now)))
 
 
-def undo(change: Change) -> bool:
-    """Give the slot what it had at first. Returns whether that is still known."""
+def undo(change: Change) -> None:
+    """Give the slot what it had at the loop's entry, if that is still known."""
     node, slot, _ = change
     if slot == ELEMENTS or (slot == ITEMS and node.bulk is not None):
-        return False
-    if slot in (CLASS, ORDER):
-        values = [node.cls] if slot == CLASS else _parts(node.attributes)
-    else:
-        name = slot[1:]
-        before = (
-            node.items
-            if slot in (ITEMS, KEYS)
-            else [node.attributes[name]]
-            if name in node.attributes
-            else []
-        )
-        if any(type(each) is Node and each.get() is None for each in before):
-            return False
-        values = [each.get() if type(each) is Node else each for each in before]
+        return
+    before: list[Any] = []
+    if slot == CLASS:
+        before = [node.cls]
+    elif slot == ORDER:
+        before = _module_order(node.attributes)
+    elif slot in (ITEMS, KEYS):
+        before = node.items
+    elif slot[1:] in node.attributes:
+        before = [node.attributes[slot[1:]]]
+    if any(type(part) is Node and part.get() is None for part in before):
+        return
+    values = [part.get() if type(part) is Node else part for part in before]
     apply(Change(node, ITEMS if slot == KEYS else slot, values))
-    return True
 
 
 def apply(change: Change) -> None:
-    """Of any slot but ELEMENTS."""
+    """Write a saved value back into its object. Use `reader.put_elements` for the data of an array."""
     node, slot, values = change
     owner = node.get()
     if slot == CLASS:
         object.__setattr__(owner, "__class__", values[0])
     elif slot == ORDER:
-        for part, _, key in (each.partition(":") for each in values):
-            if key in (members := vars(owner)[part]):
+        for part, _, key in (name.partition(":") for name in values):
+            members = vars(owner)[part]
+            if key in members:
                 members[key] = members.pop(key)
     elif slot in (ITEMS, KEYS):
         contents.set_items(owner, values, clear=slot == ITEMS)
@@ -241,12 +253,12 @@ def apply(change: Change) -> None:
         contents.set_attribute(owner, slot[1:], values[0] if values else ABSENT)
 
 
-def _parts(attributes: dict[str, Any]) -> list[str]:
+def _module_order(attributes: dict[str, Any]) -> list[str]:
     return [name for name in attributes if ":" in name]
 
 
 def _is_sharded_parameter(was: Any) -> bool:
-    """FSDP puts whole copies in their place for a while."""
+    """Return whether this is the node of a parameter that FSDP shards. It puts whole copies in their place at times."""
     if type(was) is not Node or not issubclass(was.cls, torch.Tensor):
         return False
     return was.kind is Kind.NOT_SAVED or (

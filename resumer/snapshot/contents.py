@@ -1,4 +1,4 @@
-"""What an object holds directly: read and written without running any code of the script's."""
+"""Read and write what an object holds directly, without running any code of the script's."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from resumer.snapshot import kinds, links
 from resumer.snapshot.kinds import Kind
 
 ABSENT: Any = object()
+"""Stands for an attribute or variable that does not exist."""
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 """A module's entries in these count as its own attributes, such as `_buffers:mask`."""
 _SAVING_HOOKS = (
@@ -41,22 +42,28 @@ class Scope:
     def __init__(self, name: str, namespace: dict[str, Any] | None = None) -> None:
         self.name = name
         self.namespace = namespace
-        """Of a module."""
+        """A module's globals. None for a function."""
         self.frame: types.FrameType | None = None
-        """Only while resumer looks. Kept for longer, a frame would keep its variables alive."""
+        """Set only while resumer looks. Kept for longer, a frame would keep its variables alive."""
         self.at_end = False
         self._live: set[str] | None = None
         """The variables that it could still read when it was last seen to run."""
 
     def variables(self) -> dict[str, Any]:
+        """Return the variables that the code may still read."""
         if self.frame:
-            found = frames.live_variables(self.frame, at_end=self.at_end)
-            self._live = set(found)
+            values = frames.live_variables(self.frame, at_end=self.at_end)
+            self._live = set(values)
         else:
-            found = {k: v for k, v in (self.namespace or {}).items() if self._live is None or k in self._live}
-        return {name: value for name, value in found.items() if not is_special(name)}
+            values = self.namespace or {}
+        return {
+            name: value
+            for name, value in values.items()
+            if (self._live is None or name in self._live) and not is_special(name)
+        }
 
     def assign(self, name: str, value: object) -> None:
+        """Rebind a variable. One is never deleted, so ABSENT does nothing."""
         if value is ABSENT:
             return
         if self.frame:
@@ -66,86 +73,91 @@ class Scope:
 
 
 def attributes(value: Any) -> dict[str, Any]:
-    """Do not change the result: it may be the object's own dict."""
+    """Return the attributes that count as an object's state. Do not change the result: it may be its own dict."""
     cls = type(value)
     if issubclass(cls, Scope):
         return value.variables()  # type: ignore[no-any-return]
     known = kinds.of_class(cls)
     if known.kind is Kind.ARRAY:
-        return _of_array(value)
+        return _array_attributes(value)
     if known.kind is Kind.NAMESPACE:
-        return _of_class(value) if issubclass(cls, type) else {}
-    found: dict[str, Any] = object.__getattribute__(value, "__dict__") if known.has_dict else {}
+        return _class_attributes(value) if issubclass(cls, type) else {}
+    own: dict[str, Any] = object.__getattribute__(value, "__dict__") if known.has_dict else {}
     if known.link:
-        return _of_link(value, known.link, found)
+        return _link_attributes(value, known.link, own)
     if cls is types.CellType:
         return {} if value == types.CellType() else {"cell_contents": value.cell_contents}
-    if issubclass(cls, torch.optim.Optimizer) and hasattr(found.get("step"), "_wrapped_by_lr_sched"):
-        found = {name: each for name, each in found.items() if name != "step"}  # It only serves a warning.
+    if issubclass(cls, torch.optim.Optimizer) and hasattr(own.get("step"), "_wrapped_by_lr_sched"):
+        own = {name: part for name, part in own.items() if name != "step"}  # It only serves a warning.
     if known.is_wrapper:
-        children = {f"_modules:{name}": each for name, each in found.get("_modules", {}).items()}
-        return {name: found[name] for name in kinds.WRAPPED if name in found} | children
+        children = {f"_modules:{name}": child for name, child in own.get("_modules", {}).items()}
+        return {name: own[name] for name in kinds.WRAPPED if name in own} | children
     if not (known.slots or known.hidden or issubclass(cls, (torch.nn.Module, torch.utils.data.DataLoader))):
-        return found
-    found = {name: each for name, each in found.items() if name not in known.hidden}
+        return own
+    own = {name: part for name, part in own.items() if name not in known.hidden}
     for name, slot in known.slots:
         with contextlib.suppress(AttributeError):
-            found[name] = slot.__get__(value)
+            own[name] = slot.__get__(value)
     if issubclass(cls, torch.nn.Module):
-        if "ds_id" in found:
-            found = {
-                name: each for name, each in found.items() if not name.startswith(kinds.ADDED_TO_MODULES)
-            }
-        for name in (*_MODULE_PARTS, *_SAVING_HOOKS):
-            found.pop(name, None)
-        for part in _MODULE_PARTS:
-            for name, each in vars(value).get(part, {}).items():
-                found[f"{part}:{name}"] = each
-    elif issubclass(cls, torch.utils.data.DataLoader):
-        found.pop("_iterator", None)  # Its persistent workers
-    return found
+        return _module_attributes(value, own)
+    if issubclass(cls, torch.utils.data.DataLoader):
+        own.pop("_iterator", None)  # Its persistent workers
+    return own
 
 
-def _of_array(value: Any) -> dict[str, Any]:
-    """Its elements are not among its attributes."""
-    if isinstance(value, np.ndarray):
+def _module_attributes(module: torch.nn.Module, own: dict[str, Any]) -> dict[str, Any]:
+    """Return `own` with the module's parameters, buffers and children in place of the dicts that hold them."""
+    if "ds_id" in own:
+        own = {name: part for name, part in own.items() if not name.startswith(kinds.ADDED_TO_MODULES)}
+    for name in (*_MODULE_PARTS, *_SAVING_HOOKS):
+        own.pop(name, None)
+    for part in _MODULE_PARTS:
+        for name, member in vars(module).get(part, {}).items():
+            own[f"{part}:{name}"] = member
+    return own
+
+
+def _array_attributes(array: Any) -> dict[str, Any]:
+    """Return the attributes of a tensor or array. Its elements are not among them."""
+    if isinstance(array, np.ndarray):
         return {}
-    if torch.nn.parameter.is_lazy(value):
-        return {"<form>": None, "requires_grad": value.requires_grad}
-    found = {"requires_grad": value.requires_grad}
-    if type(value) is torch.Tensor and value.is_leaf:  # A parameter's gradient is a component of its own.
-        found["grad"] = value.grad
-    if value.is_leaf and value._backward_hooks:
-        found["_backward_hooks"] = value._backward_hooks
-    if type(value).__module__.startswith("torch.distributed."):
-        return found
-    if kinds.is_composite(value):
-        found |= {name: getattr(value, name) for name in value.__tensor_flatten__()[0]}
-    form = None if value.is_nested else (value.shape, value.dtype)
-    return {"<form>": form, **found, **vars(value)}
+    if torch.nn.parameter.is_lazy(array):
+        return {"<form>": None, "requires_grad": array.requires_grad}
+    parts = {"requires_grad": array.requires_grad}
+    if type(array) is torch.Tensor and array.is_leaf:  # A parameter's gradient is a component of its own.
+        parts["grad"] = array.grad
+    if array.is_leaf and array._backward_hooks:
+        parts["_backward_hooks"] = array._backward_hooks
+    if type(array).__module__.startswith("torch.distributed."):
+        return parts
+    if kinds.is_composite(array):
+        parts |= {name: getattr(array, name) for name in array.__tensor_flatten__()[0]}
+    form = None if array.is_nested else (array.shape, array.dtype)
+    return {"<form>": form, **parts, **vars(array)}
 
 
-def _of_class(cls: type) -> dict[str, Any]:
+def _class_attributes(cls: type) -> dict[str, Any]:
+    """Return the data and functions of one of the script's classes. A library's class has none that count."""
     if not kinds.is_of_script(cls):
         return {}
-    found: dict[str, Any] = {"<bases>": cls.__bases__}
+    members: dict[str, Any] = {"<bases>": cls.__bases__}
     for name, member in vars(cls).items():
         is_data = not name.startswith(("__", "_abc_")) and not hasattr(type(member), "__get__")
         if type(member) in (staticmethod, classmethod):
-            found[f"<{name}>"] = member.__func__
+            members[f"<{name}>"] = member.__func__
         elif is_data or kinds.of(member).link:
-            found[name] = member
-    return found
+            members[name] = member
+    return members
 
 
-def _of_link(value: Any, link: links.Link, own: dict[str, Any]) -> dict[str, Any]:
+def _link_attributes(value: Any, link: links.Link, own: dict[str, Any]) -> dict[str, Any]:
     if type(value) is types.FunctionType and kinds.is_listed(value, kinds.NOT_SAVED_MODULES):
         return {}
     return link.read(value) | own if link.has_attributes else link.read(value)
 
 
 def set_attribute(owner: Any, name: str, value: Any) -> None:
-    """ABSENT removes it."""
+    """Set one of the attributes that `attributes` returns. ABSENT removes it."""
     cls = type(owner)
     known = kinds.of_class(cls)
     part, _, key = name.partition(":")
@@ -170,7 +182,10 @@ def set_attribute(owner: Any, name: str, value: Any) -> None:
         _set_entry(object.__getattribute__(owner, "__dict__"), name, value)
     else:
         base: Any = type if issubclass(cls, type) else object
-        base.__delattr__(owner, name) if value is ABSENT else base.__setattr__(owner, name, value)
+        if value is ABSENT:
+            base.__delattr__(owner, name)
+        else:
+            base.__setattr__(owner, name, value)
 
 
 def _set_entry(mapping: dict[str, Any], key: str, value: Any) -> None:
@@ -180,35 +195,38 @@ def _set_entry(mapping: dict[str, Any], key: str, value: Any) -> None:
         mapping[key] = value
 
 
-def _reshape(tensor: Any, form: Any) -> None:
+def _reshape(tensor: Any, form: tuple[torch.Size, torch.dtype] | None) -> None:
+    """Give a tensor this shape and dtype in place. If they are new, its elements are lost."""
     if form is None:
         return
+    shape, dtype = form
     if torch.nn.parameter.is_lazy(tensor):
-        tensor.materialize(form[0], dtype=form[1])
+        tensor.materialize(shape, dtype=dtype)
     elif (tensor.shape, tensor.dtype) != form:
-        tensor.data = tensor.new_zeros(form[0], dtype=form[1])
+        tensor.data = tensor.new_zeros(shape, dtype=dtype)
 
 
-def fill(owner: Any, found: dict[str, Any]) -> None:
+def fill(owner: Any, wanted: dict[str, Any]) -> None:
     """Give an object exactly these attributes."""
-    for name in attributes(owner).keys() - found.keys():
+    for name in attributes(owner).keys() - wanted.keys():
         set_attribute(owner, name, ABSENT)
     if isinstance(owner, torch.nn.Module):
         for part in _MODULE_PARTS:
             vars(owner).setdefault(part, {})
         for name in _SAVING_HOOKS:
             vars(owner).setdefault(name, collections.OrderedDict())
-    for name, value in found.items():
+    for name, value in wanted.items():
         set_attribute(owner, name, value)
 
 
 def length(value: Any) -> int:
+    """Return the length of a built-in container or of a subclass of one, and 0 for any other object."""
     container = kinds.of(value).container
     return container.__len__(value) if container else 0
 
 
 def each_item(value: Any) -> Iterator[Any]:
-    """Of a dict, its keys and values in turn."""
+    """Iterate over a container's items. A dict gives its keys and values in turn."""
     container = kinds.of(value).container
     if container in kinds.DICTS:
         return itertools.chain.from_iterable(container.items(value))
@@ -218,26 +236,28 @@ def each_item(value: Any) -> Iterator[Any]:
 
 
 def items(value: Any) -> list[Any]:
-    found = list(each_item(value))
-    if kinds.of(value).container in (set, frozenset) and set(map(type, found)) <= {str, bytes}:
-        found.sort(key=repr)  # Their order differs between processes.
-    return found
+    """Return the items of `each_item` as a list. A set of texts is sorted."""
+    listed = list(each_item(value))
+    if kinds.of(value).container in (set, frozenset) and set(map(type, listed)) <= {str, bytes}:
+        listed.sort(key=repr)  # Their order differs between processes.
+    return listed
 
 
-def set_items(owner: Any, found: Iterable[Any], *, clear: bool = True) -> None:
+def set_items(owner: Any, new_items: Iterable[Any], *, clear: bool = True) -> None:
+    """Fill a container in place, from items in the form that `items` returns."""
     container = kinds.of(owner).container
-    if container is None:
-        for index, item in enumerate(found):
+    if container is None:  # A NumPy array of objects
+        for index, item in enumerate(new_items):
             owner.flat[index] = item
         return
     if clear:
         container.clear(owner)
     if container is set:
-        set.update(owner, found)
+        set.update(owner, new_items)
     elif container in (list, collections.deque):
-        container.extend(owner, found)
+        container.extend(owner, new_items)
     else:
-        flat = iter(found)
+        flat = iter(new_items)
         for key, item in zip(flat, flat, strict=True):
             container.__setitem__(owner, key, item)
             if container is collections.OrderedDict and type(key) is int and callable(item):

@@ -1,4 +1,4 @@
-"""A number that changes when a value does, for what is too large or too closed to compare part by part."""
+"""Hash values that are too large or too opaque to compare part by part. A digest changes when its value does."""
 
 from __future__ import annotations
 
@@ -35,12 +35,13 @@ def of_bytes(data: Any) -> int:
 
 
 def size_of(array: Any) -> int:
-    """The bytes of an array, or of this rank's shard. 0 for a tensor that has no plain ones."""
+    """Return the bytes of an array, or of this rank's shard. A tensor without plain memory has 0."""
     plain = array if isinstance(array, np.ndarray) else _plain(array)
     return 0 if plain is None else int(plain.nbytes)
 
 
 def of_array(array: Any) -> int:
+    """Hash the elements of a tensor or array. A tensor without plain memory gives its version counter."""
     if isinstance(array, np.ndarray):
         return 0 if array.dtype.hasobject else of_bytes(raw(array))
     plain = _plain(array)
@@ -74,11 +75,12 @@ def _of_plain(plain: dict[int, Any]) -> dict[int, int]:
 
 
 def raw(array: Any) -> Any:
-    """A NumPy array's bytes in C order: its own memory if that has them so."""
+    """Return a NumPy array's bytes in C order, without a copy if its memory has them so."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 def _plain(tensor: Any) -> Any:
+    """Return the ordinary tensor that has this one's elements on this rank, or None if there is none."""
     if sharded.is_dtensor(tensor):
         tensor = sharded.local(tensor)
     own_storage = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
@@ -88,12 +90,10 @@ def _plain(tensor: Any) -> Any:
         return None
     if tensor.numel() and not tensor.untyped_storage().nbytes():  # FSDP frees the memory under its tensors.
         return None
-    return tensor.detach() if 0 not in tensor.stride() else tensor.detach()[_once(tensor)]
-
-
-def _once(tensor: Any) -> tuple[slice, ...]:
-    """An expanded tensor repeats its elements."""
-    return tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
+    if 0 not in tensor.stride():
+        return tensor.detach()
+    # An expanded tensor repeats its elements. Each is taken once.
+    return tensor.detach()[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
 
 
 def is_constant(array: Any) -> bool:
@@ -124,13 +124,9 @@ def mapping_of(array: Any) -> Mapping | None:
     with contextlib.suppress(OSError), open("/proc/self/maps", errors="surrogateescape") as lines:
         for line in lines:
             span, rights, _, _, _, *name = line.rstrip("\n").split(maxsplit=5)
-            start, end = (int(each, 16) for each in span.split("-"))
-            if (
-                start <= address < end
-                and name
-                and name[0].startswith("/")
-                and not name[0].startswith("/dev/")
-            ):
+            start, end = (int(bound, 16) for bound in span.split("-"))
+            is_file = name and name[0].startswith("/") and not name[0].startswith("/dev/")
+            if start <= address < end and is_file:
                 return Mapping(start, end - start, rights, name[0])
     return None
 
@@ -138,20 +134,20 @@ def mapping_of(array: Any) -> Mapping | None:
 def of_items(container: Any, closed: list[Any] | None = None) -> int:
     """Hash a large container and all that is in it. Objects that do not show their state are added to `closed`."""
     total = xxhash.xxh3_64()
-    sortable = kinds.of(container).container in (set, frozenset)
-    remaining = iter(contents.items(container)) if sortable else contents.each_item(container)
-    while chunk := list(itertools.islice(remaining, _CHUNK)):
+    is_set = kinds.of(container).container in (set, frozenset)
+    remaining = iter(contents.items(container)) if is_set else contents.each_item(container)
+    for chunk in iter(lambda: list(itertools.islice(remaining, _CHUNK)), []):
         try:
             total.update(marshal.dumps(chunk, 2))
         except ValueError:  # It holds more than plain values.
-            total.update(_spelled(chunk, [] if closed is None else closed, strict=False))
+            total.update(_hashable_bytes(chunk, [] if closed is None else closed, strict=False))
     return total.intdigest()
 
 
 def of_native(value: Any) -> int | None:
-    """None if it does not show its state."""
+    """Hash an object of an extension type. Return None if it does not show its state."""
     try:
-        return of_bytes(_spelled([value], [], strict=True))
+        return of_bytes(_hashable_bytes([value], [], strict=True))
     except Exception:
         return None
 
@@ -161,22 +157,25 @@ class Closed(Exception):
 
 
 def reduced(value: Any) -> Any:
-    if type(value) is itertools.count and (shown := re.fullmatch(r"count\(([-+.\de, ]+)\)", repr(value))):
-        return itertools.count, ast.literal_eval(f"{shown[1]},")  # Python 3.14 pickles nothing of itertools.
+    """Return what pickle would store of an object: the result of `__reduce_ex__`."""
+    if type(value) is itertools.count:  # Python 3.14 pickles nothing of itertools.
+        shown = re.fullmatch(r"count\(([-+.\de, ]+)\)", repr(value))
+        if shown:
+            return itertools.count, ast.literal_eval(f"{shown[1]},")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         reduce = copyreg.dispatch_table.get(type(value))
         return reduce(value) if reduce else value.__reduce_ex__(4)
 
 
-class _Speller(pickle.Pickler):
-    """Its bytes are only hashed, and never loaded."""
+class _HashPickler(pickle.Pickler):
+    """A pickler whose bytes are only hashed, and never loaded. If `strict`, an object that hides its state raises."""
 
     def __init__(self, file: io.BytesIO, on_devices: dict[int, int] | None, *, strict: bool) -> None:
-        """`on_devices` has the digests of tensors on GPUs. With None, those are only collected in `put_off`."""
+        """Take the digests of tensors on GPUs from `on_devices`. With None, only collect those in `deferred`."""
         super().__init__(file, 4)
         self.strict = strict
-        self.put_off: list[Any] = []
+        self.deferred: list[Any] = []
         self.closed: list[Any] = []
         self._on_devices = on_devices
 
@@ -184,7 +183,7 @@ class _Speller(pickle.Pickler):
         if self._on_devices is not None:
             return self._on_devices.get(id(array)) or of_array(array)
         if _is_on_device(array):
-            self.put_off.append(array)
+            self.deferred.append(array)
             return 0
         return of_array(array)
 
@@ -199,13 +198,12 @@ class _Speller(pickle.Pickler):
             return str, (getattr(value, "__name__", ""),)
         if kind in (Kind.OBJECT, Kind.TUPLE, Kind.LINK):
             return list, (), None, iter([*contents.attributes(value).values(), *contents.items(value)])
-        if self.strict and (
-            kind is Kind.UNSEEN or (hasattr(type(value), "__next__") and kind is Kind.NOT_SAVED)
-        ):
+        is_unsaved_iterator = kind is Kind.NOT_SAVED and hasattr(type(value), "__next__")
+        if self.strict and (kind is Kind.UNSEEN or is_unsaved_iterator):
             raise Closed
         if kind is Kind.NATIVE:
             try:
-                return list, (), None, iter(_parts(reduced(value)))
+                return list, (), None, iter(_state_in(reduced(value)))
             except TypeError:
                 if self.strict:
                     raise
@@ -214,18 +212,20 @@ class _Speller(pickle.Pickler):
         return str, ()
 
 
-def _parts(recipe: Any) -> Iterable[Any]:
+def _state_in(recipe: Any) -> Iterable[Any]:
+    """Return the arguments, state and items in a result of `__reduce_ex__`."""
     if isinstance(recipe, str):
         return [recipe]
-    return [*recipe[1:3], *(list(each or ()) for each in recipe[3:5])]
+    return [*recipe[1:3], *(list(items or ()) for items in recipe[3:5])]
 
 
-def _spelled(values: list[Any], closed: list[Any], *, strict: bool) -> bytes:
+def _hashable_bytes(values: list[Any], closed: list[Any], *, strict: bool) -> bytes:
+    """Return bytes that change when the values do. Tensors on GPUs are hashed together, for a second pass."""
     file = io.BytesIO()
-    speller = _Speller(file, None, strict=strict)
-    speller.dump(values)
-    closed += speller.closed
-    if speller.put_off:
+    pickler = _HashPickler(file, None, strict=strict)
+    pickler.dump(values)
+    closed += pickler.closed
+    if pickler.deferred:
         file = io.BytesIO()
-        _Speller(file, of_those_on_devices(speller.put_off), strict=strict).dump(values)
+        _HashPickler(file, of_those_on_devices(pickler.deferred), strict=strict).dump(values)
     return file.getvalue()

@@ -1,4 +1,4 @@
-"""Changes as the entries of a table, and back.
+"""Write changes as the entries of a table, and apply such entries to the script's objects.
 
 An entry has the `path` of an object, one `slot` of it, and either a column of `values` or the tree of an `array`.
 `blocks` is the range of the table's blocks that were added for it.
@@ -19,7 +19,7 @@ from resumer.errors import InputError
 from resumer.snapshot import baseline, contents, digests, kinds, recipes
 from resumer.snapshot.baseline import ELEMENTS, ITEMS, KEYS, Change, name_of_slot
 from resumer.snapshot.graph import UNORDERED, Node
-from resumer.snapshot.reader import NOT_STORED, TableReader, or_live, put_elements
+from resumer.snapshot.reader import NOT_STORED, TableReader, merge, merge_items, put_elements
 from resumer.snapshot.view import View
 from resumer.snapshot.writer import TableWriter, TooLarge
 
@@ -31,6 +31,7 @@ _BUDGET_PER_SLOT = 20_000
 
 
 def key_of(entry: Entry) -> Key:
+    """Return what identifies an entry across tables. KEYS and ITEMS of one dict have the same key."""
     return *entry["path"], ITEMS if entry["slot"] == KEYS else entry["slot"]
 
 
@@ -38,14 +39,16 @@ def write(
     writer: TableWriter, changes: Iterable[Change], budget: float = math.inf
 ) -> tuple[list[Entry], list[tuple[Entry, str]]]:
     """Return the entries, and the slots that were left out, each with the reason. `budget` is in values."""
-    entries, left_out = [], []
+    entries = []
+    left_out = []
     is_limited = budget < math.inf
-    for node, slot, values in sorted(changes, key=lambda each: each.slot == ELEMENTS):
+    for node, slot, values in sorted(changes, key=lambda change: change.slot == ELEMENTS):
         if id(node.get()) in writer.stored_whole and slot != baseline.CLASS:
             continue
         entry: Entry = {"path": node.path, "slot": slot}
         name = name_of_slot(entry["path"], slot)
-        writer.budget = granted = min(budget, _BUDGET_PER_SLOT) if is_limited else budget
+        granted = min(budget, _BUDGET_PER_SLOT) if is_limited else budget
+        writer.budget = granted
         try:
             if UNORDERED in entry["path"]:
                 raise InputError("it is in a set, where it cannot be found again. Keep it in a list too")
@@ -75,13 +78,14 @@ def _without_secrets(writer: TableWriter, change: Change) -> list[Any]:
 
 
 def _elements(array: Any) -> Any:
-    if isinstance(array, np.ndarray):
-        return array if type(array) is np.ndarray and array.dtype.kind in "biufc" else digests.raw(array)
+    """Return an array in a form that can be stored: a NumPy array that is not plain numbers becomes its bytes."""
+    if isinstance(array, np.ndarray) and not (type(array) is np.ndarray and array.dtype.kind in "biufc"):
+        return digests.raw(array)
     return array
 
 
 def tensor_of(entry: Entry) -> str | None:
-    """The name of the one tensor that has the elements of its array."""
+    """Return the name of the one stored tensor that has the elements of the entry's array, if there is one."""
     match entry.get("array"):
         case {"tensor": str(name)} | {"tensor+": [str(name), *_]} | {"ndarray": [str(name), *_]}:
             return name
@@ -89,13 +93,17 @@ def tensor_of(entry: Entry) -> str | None:
 
 
 class ChangeApplier:
-    """Gives the script's objects the state that some entries describe. Other changes are undone."""
+    """Puts saved changes back into the script's live objects.
+
+    It pairs each entry with the object at its path. `undo_others` takes back what this attempt has changed beyond
+    the entries, and `apply` writes the entries.
+    """
 
     def __init__(self, view: View, entries: Iterable[Entry]) -> None:
         self._view = view
         self.entries: list[tuple[Entry, Node]] = []
         self.missing: list[Entry] = []
-        """Those whose object the script does not have, or whose function is not running."""
+        """The entries whose object the script does not have, or whose function is not running."""
         for entry in entries:
             node = view.find(entry["path"])
             if node is None:
@@ -105,18 +113,20 @@ class ChangeApplier:
         self._attributes: list[Change] = []
 
     def targets(self) -> dict[str, tuple[Node, torch.Tensor]]:
-        """By the name of a stored tensor: the array that it can be read into, and that array's memory."""
-        found = {}
+        """Return, by a stored tensor's name, the array that it can be read straight into and that array's memory."""
+        targets = {}
         for entry, node in self.entries:
-            if name := tensor_of(entry):
+            name = tensor_of(entry)
+            if name:
                 scratch = State()
                 with contextlib.suppress(InputError):
                     scratch.encode(_elements(node.get()), name)
                 if name in scratch.tensors:
-                    found[name] = node, scratch.tensors[name]
-        return found
+                    targets[name] = node, scratch.tensors[name]
+        return targets
 
     def undo_others(self, is_kept: Callable[[Node, Key], bool] = lambda *_: False) -> None:
+        """Undo this attempt's changes to all slots that no entry overwrites, except those that `is_kept` picks."""
         view = self._view
         view.baseline.hash_all(but=view.baseline.large)
         saved = {(node, entry["slot"]) for entry, node in self.entries if entry["slot"] != KEYS}
@@ -126,6 +136,7 @@ class ChangeApplier:
                 baseline.undo(change)
 
     def apply(self, reader: TableReader) -> None:
+        """Write each entry into its object. What fails is noted in `reader.problems`."""
         for entry, node in self.entries:
             reader.label = name_of_slot(entry["path"], entry["slot"])
             try:
@@ -145,31 +156,32 @@ class ChangeApplier:
         values = reader.values(entry["values"])
         before = reader.parts_to_keep(node.get())
         if slot in (ITEMS, KEYS):
-            values = reader.with_live_items(node.get(), values)
+            if reader.has_gaps:
+                values = merge_items(values, node.get())
         elif values and reader.has_gaps:
             live = contents.attributes(node.get()).get(slot[1:], NOT_STORED)
             if values[0] is NOT_STORED and kinds.is_listed(type(live), kinds.ARCHIVES):
                 raise recipes.Unstorable("the loop had opened another file in its place")
             if isinstance(values[0], tuple):
-                values = [or_live(values[0], live)]
+                values = [merge(values[0], live)]
             if values[0] is NOT_STORED:
                 return
-        baseline.apply(change := Change(node, slot, values))
+        change = Change(node, slot, values)
+        baseline.apply(change)
         reader.fill_gaps(node.get(), before)
         if slot.startswith("."):
             self._attributes.append(change)
 
     def apply_attributes_again(self) -> None:
-        """A `load_state_dict` may have put copies in place of objects that have other names too."""
+        """Set the attributes again: a `load_state_dict` may have put copies in place of objects that are shared."""
         for change in self._attributes:
             baseline.apply(change)
 
 
 def steady(saved: Iterable[Entry], at_epoch: Iterable[Entry], at_pass: Iterable[Entry]) -> set[Key]:
-    """Plain variables that the code at the start of the epoch has set, and that have kept their value since."""
-    then = {key_of(each): each.get("values") for each in at_pass}
-    variables = (each for each in saved if len(each["path"]) == 1 and each["path"][0].endswith(" "))
-    plain = (each for each in variables if type(each.get("values")) is list)
-    return {key_of(each) for each in plain if then.get(key_of(each)) == each["values"]} - set(
-        map(key_of, at_epoch)
-    )
+    """Return the plain variables that the code at the start of the epoch has set, and that have kept their value."""
+    values_at_pass = {key_of(entry): entry.get("values") for entry in at_pass}
+    variables = (entry for entry in saved if len(entry["path"]) == 1 and entry["path"][0].endswith(" "))
+    plain = (entry for entry in variables if type(entry.get("values")) is list)
+    unchanged = {key_of(entry) for entry in plain if values_at_pass.get(key_of(entry)) == entry["values"]}
+    return unchanged - set(map(key_of, at_epoch))

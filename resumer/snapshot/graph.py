@@ -1,8 +1,9 @@
-"""The one walk over a script's objects: where each is found, and what it holds at that moment."""
+"""Walk a script's objects, and record the path to each and what it holds at that moment."""
 
 from __future__ import annotations
 
 import collections
+import itertools
 import sys
 import types
 import weakref
@@ -19,11 +20,12 @@ from resumer.snapshot.kinds import Kind
 
 BULK_ITEMS = 2000
 """A larger container is not looked into. It has one digest, and is stored whole if that changes."""
-MANY_NODES, BULK_ITEMS_THEN = 100_000, 16
-"""The same, once the walk has found this many objects."""
+MANY_NODES = 100_000
+BULK_ITEMS_THEN = 16
+"""Takes the place of BULK_ITEMS once the walk has found MANY_NODES objects."""
 UNORDERED = "{...}"
 """The step to a member of a set, which cannot be taken again."""
-_OPEN = (Kind.OBJECT, Kind.TUPLE, Kind.LINK, Kind.ARRAY, Kind.NAMESPACE)
+_LOOKED_INTO = (Kind.OBJECT, Kind.TUPLE, Kind.LINK, Kind.ARRAY, Kind.NAMESPACE)
 
 
 class Node:
@@ -49,7 +51,7 @@ class Node:
         self.parent = parent
         self.step = step
         self.get: Callable[[], Any] = lambda: value
-        """The object, or None once it is gone. What takes much memory must not be kept alive from here."""
+        """Returns the object, or None once it is gone. What takes much memory must not be kept alive from here."""
         if issubclass(self.cls, (torch.Tensor, np.ndarray, torch.nn.Module)):
             self.get = weakref.ref(value)
         self.attributes: dict[str, Any] = {}
@@ -62,28 +64,30 @@ class Node:
         """The objects in such a container that its digest says nothing about."""
 
     def line(self) -> list[Node]:
-        """From its root to itself."""
-        found = [self]
-        while found[-1].parent:
-            found.append(found[-1].parent)
-        return found[::-1]
+        """Return the nodes from this one's root to itself."""
+        line = [self]
+        while line[-1].parent:
+            line.append(line[-1].parent)
+        return line[::-1]
 
     def below(self, stop: Callable[[Node], bool]) -> set[Node]:
-        """Itself, and all that it leads to without passing a node at which to stop."""
-        found = {self}
+        """Return this node, and all that it leads to without passing a node at which to stop."""
+        reached = {self}
         layer = {self}
         while layer:
-            layer = {each for node in layer for each in node.children.values() if not stop(each)} - found
-            found |= layer
-        return found
+            children = itertools.chain.from_iterable(node.children.values() for node in layer)
+            layer = {child for child in children if not stop(child)} - reached
+            reached |= layer
+        return reached
 
     @property
     def path(self) -> list[str]:
-        return [each.step for each in self.line()]
+        """The root's name, and then each step to this object, such as `.layers` or `[0]`."""
+        return [node.step for node in self.line()]
 
 
 def name_of(path: Sequence[str]) -> str:
-    """As the script would write it."""
+    """Return a path as the script would write it."""
     steps = path[1:] if path[0].endswith(" ") and len(path) > 1 else path
     text = "".join(steps).lstrip(".")
     for part in ("_modules:", "_parameters:", "_buffers:"):
@@ -92,10 +96,12 @@ def name_of(path: Sequence[str]) -> str:
 
 
 def is_atom(value: object) -> bool:
+    """Return whether a value never changes and has no identity that matters, as a number or a text."""
     return type(value) in kinds.PLAIN or kinds.of_class(type(value)).kind is Kind.ATOM
 
 
 def steps_to_items(value: Any, items: list[Any]) -> Iterator[str]:
+    """Return the step from a container to each of its items, which are as `contents.items` gives them."""
     container = kinds.of(value).container
     if container in (set, frozenset):
         return (UNORDERED for _ in items)
@@ -131,44 +137,48 @@ class ObjectGraph:
         return node if node and node.get() is value else None
 
     def among(self, ids: Mapping[int, object]) -> list[Node]:
-        """The nodes of those of these objects that have one."""
+        """Return the nodes of those of these objects that have one. `ids` has the objects by their ids."""
         nodes = (self.node_of(ids[key]) for key in ids.keys() & self._by_id.keys())
         return [node for node in nodes if node]
 
     def find(self, path: Sequence[str]) -> Node | None:
-        """By any way to it, and not only the one that the walk took."""
+        """Return the node at a path. Any way to it will do, and not only the one that the walk took."""
         node = self.roots.get(path[0])
         for step in path[1:]:
             node = node and node.children.get(step)
         return node
 
     def add(self, roots: Mapping[str, object]) -> None:
+        """Add these objects as roots, and all that they lead to."""
         for name, value in roots.items():
             if not is_atom(value):
                 self.roots[name] = self._node(value, None, name)
         while self._todo or self._members:
             while self._todo:
                 self._visit(*self._todo.popleft())
-            members, self._members = self._members, []
+            members = self._members
+            self._members = []
             for node, position, member in members:  # Last, as any other way to them is better.
                 node.items[position] = self._node(member, node, UNORDERED)
 
     def _node(self, value: Any, parent: Node | None, step: str) -> Node:
+        """Return the object's node. A new one is queued to be looked into."""
         node = self.node_of(value)
         if node is None:
             node = self._by_id[id(value)] = Node(value, parent, step)
             self.nodes.append(node)
             if self._is_ignored(node):
                 node.kind = Kind.NOT_SAVED
-            if node.kind in _OPEN:
+            if node.kind in _LOOKED_INTO:
                 self._todo.append((node, value))
         if parent and step != UNORDERED:
             parent.children[step] = node
         return node
 
     def _visit(self, node: Node, value: Any) -> None:
-        for name, each in list(contents.attributes(value).items()):
-            node.attributes[name] = each if is_atom(each) else self._node(each, node, f".{name}")
+        """Record an object's attributes and items."""
+        for name, part in list(contents.attributes(value).items()):
+            node.attributes[name] = part if is_atom(part) else self._node(part, node, f".{name}")
         if self._with_globals:
             self._reach_globals(node, value)
         length = value.size if node.cls is np.ndarray and value.dtype == object else contents.length(value)
@@ -176,16 +186,16 @@ class ObjectGraph:
             node.bulk = length
             return
         node.items = items = contents.items(value) if length else []
-        for position, (step, each) in enumerate(zip(steps_to_items(value, items), items, strict=True)):
-            if is_atom(each):
+        for position, (step, item) in enumerate(zip(steps_to_items(value, items), items, strict=True)):
+            if is_atom(item):
                 continue
             if step == UNORDERED:
-                self._members.append((node, position, each))
+                self._members.append((node, position, item))
             else:
-                items[position] = self._node(each, node, step)
+                items[position] = self._node(item, node, step)
 
     def _reach_globals(self, node: Node, value: Any) -> None:
-        """The script's own classes and modules may hold state too."""
+        """Add the class and the module that an object comes from. If they are the script's, they may hold state."""
         namespace = None
         if node.cls is types.FunctionType:
             namespace = value.__globals__
@@ -203,6 +213,7 @@ class ObjectGraph:
 
 
 def digest_of(node: Node, value: Any) -> int | None:
+    """Return the digest of an object that is not compared part by part, else None. It sets `node.closed` too."""
     if node.bulk is not None:
         closed: list[Any] = []
         digest = digests.of_items(value, closed)

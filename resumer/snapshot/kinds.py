@@ -1,4 +1,4 @@
-"""How each class of object is saved, and the one table of those that are not."""
+"""Decide how the objects of each class are saved. The one table of those that are not saved is here."""
 
 from __future__ import annotations
 
@@ -107,6 +107,8 @@ _HEAP_TYPE = 1 << 9
 
 
 class Kind(enum.Enum):
+    """How the walk treats the objects of a class."""
+
     ATOM = enum.auto()
     """It never changes, and its identity does not matter."""
     TUPLE = enum.auto()
@@ -120,7 +122,9 @@ class Kind(enum.Enum):
     NATIVE = enum.auto()
     """An extension type, which shows its state only through `__reduce_ex__`."""
     NOT_SAVED = enum.auto()
+    """It belongs to the process, and each attempt has its own."""
     UNSEEN = enum.auto()
+    """It has state that cannot be read, such as a generator's position. The user is told of it."""
 
 
 @dataclass(frozen=True)
@@ -140,25 +144,27 @@ class Class:
 
 
 def of(value: object) -> Class:
+    """Return what is known of an object's class."""
     return of_class(type(value))
 
 
 def _describe(cls: Any) -> Class:
     bases = cls.__mro__
     dictionary = next((vars(base)["__dict__"] for base in bases if "__dict__" in vars(base)), None)
-    in_python = [base for base in bases if "__slots__" in vars(base)]
-    members = [each for base in in_python for each in vars(base).items()]
-    foreign = [base for base in bases if is_listed(base, NOT_SAVED_MODULES)]
+    slots = []
+    for base in bases:
+        if "__slots__" in vars(base):
+            slots += [pair for pair in vars(base).items() if type(pair[1]) is types.MemberDescriptorType]
     kind = _kind(cls)
     return Class(
-        kind,
-        next((each for each in (*CONTAINERS, tuple, frozenset) if issubclass(cls, each)), None),
-        tuple((name, each) for name, each in members if type(each) is types.MemberDescriptorType),
-        type(dictionary) in (types.GetSetDescriptorType, types.MemberDescriptorType),
-        frozenset().union(*map(_assigned_by, bases[bases.index(foreign[0]) :] if foreign else ())),
-        is_of_script(cls),
-        any(is_listed(base, WRAPPERS) for base in bases),
-        links.of_class(cls) if kind is Kind.LINK else None,
+        kind=kind,
+        container=next((base for base in (*CONTAINERS, tuple, frozenset) if issubclass(cls, base)), None),
+        slots=tuple(slots),
+        has_dict=type(dictionary) in (types.GetSetDescriptorType, types.MemberDescriptorType),
+        hidden=frozenset().union(*map(_assigned_by, bases)),
+        of_script=is_of_script(cls),
+        is_wrapper=any(is_listed(base, WRAPPERS) for base in bases),
+        link=links.of_class(cls) if kind is Kind.LINK else None,
     )
 
 
@@ -207,14 +213,15 @@ def is_composite(value: Any) -> bool:
 
 
 def is_finished_generator(value: Any) -> bool:
-    """In no other state can a generator be stored."""
+    """Return whether this is a generator that has ended. In no other state can one be stored."""
     return type(value) is types.GeneratorType and value.gi_frame is None
 
 
 def _is_native(cls: type) -> bool:
+    """Return whether a class is written in C, and keeps state that its attributes and items do not show."""
     own_new = type(vars(cls).get("__new__")) is types.BuiltinFunctionType
-    methods = (each for each in vars(cls).values() if type(each) in _C_METHODS)
-    in_c = own_new or not cls.__flags__ & _HEAP_TYPE or any(each.__objclass__ is cls for each in methods)
+    methods = (member for member in vars(cls).values() if type(member) in _C_METHODS)
+    in_c = own_new or not cls.__flags__ & _HEAP_TYPE or any(method.__objclass__ is cls for method in methods)
     return in_c and cls not in _EXTENDED and cls.__module__ != "typing"
 
 
@@ -225,13 +232,14 @@ def is_listed(named: Any, table: tuple[str, ...]) -> bool:
 
 
 def has_name(table: tuple[str, ...], name: str) -> bool:
+    """Return whether a dotted name is in the table, or inside one of its entries."""
     name += "."
     return name.startswith(_prefixes(table)) and not name.startswith(_prefixes(_EXCEPTIONS))
 
 
 @functools.cache
 def _prefixes(table: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(f"{each}." for each in table)
+    return tuple(f"{name}." for name in table)
 
 
 def is_of_script(cls: type) -> bool:
@@ -241,12 +249,13 @@ def is_of_script(cls: type) -> bool:
 
 @functools.cache
 def _assigned_by(cls: type) -> frozenset[str]:
+    """Return the attributes that the methods of a class in `NOT_SAVED_MODULES` assign, and none for other classes."""
     if not is_listed(cls, NOT_SAVED_MODULES):
         return frozenset()
-    members = [each.fset if type(each) is property else each for each in vars(cls).values()]
-    functions = [each for each in members if type(each) is types.FunctionType]
-    functions += [vars(each)["__wrapped__"] for each in functions if "__wrapped__" in vars(each)]
-    codes = (each.__code__ for each in functions if type(each) is types.FunctionType)
+    members = [member.fset if type(member) is property else member for member in vars(cls).values()]
+    functions = [member for member in members if type(member) is types.FunctionType]
+    functions += [vars(outer)["__wrapped__"] for outer in functions if "__wrapped__" in vars(outer)]
+    codes = (function.__code__ for function in functions if type(function) is types.FunctionType)
     return frozenset().union(*(liveness.names_used(code, "STORE_ATTR") for code in codes)) - {"training"}
 
 
@@ -255,13 +264,14 @@ def class_name(cls: type) -> str:
 
 
 def find_class(base: type, name: str) -> Any:
-    """A subclass that exists already. A checkpoint never causes an import."""
+    """Return the subclass of this name if it exists already, else None. A checkpoint never causes an import."""
     todo: list[Any] = [base]
     seen: set[int] = set()
     while todo:
-        if class_name(cls := todo.pop()) == name:
+        cls = todo.pop()
+        if class_name(cls) == name:
             return cls
-        new: list[Any] = [each for each in list[Any](type.__subclasses__(cls)) if id(each) not in seen]
+        new: list[Any] = [child for child in list[Any](type.__subclasses__(cls)) if id(child) not in seen]
         seen.update(map(id, new))
         todo += new
     return None

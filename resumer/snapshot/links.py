@@ -1,4 +1,4 @@
-"""Objects whose state is not in their attributes, and how to read and write each.
+"""Read and write the objects whose state is not in their attributes, such as functions, files and generators.
 
 Names in angle brackets stand for what is no ordinary attribute. Of those, only STATE can change.
 """
@@ -23,23 +23,27 @@ STATE = "<state>"
 
 
 class Link(NamedTuple):
+    """How to read the state of one class's objects as attributes, and how to write STATE back."""
+
     read: Callable[[Any], dict[str, Any]]
     write: Callable[[Any, Any], object] = lambda value, state: None
     has_attributes: bool = False
-    """Whether its ordinary attributes count too."""
+    """True if its ordinary attributes count too."""
 
 
 def of_class(cls: type) -> Link | None:
-    """Of the nearest base that has one."""
+    """Return the link of the nearest base that has one."""
     names = (f"{base.__module__}.{base.__qualname__}" for base in cls.__mro__)
     return next((_BY_CLASS[name] for name in names if name in _BY_CLASS), None)
 
 
 def _parts(**attributes: str) -> Link:
+    """Return a link that only shows these attributes, each under its label."""
     return Link(lambda value: {f"<{label}>": getattr(value, name) for label, name in attributes.items()})
 
 
 def _generator(get: Callable[[Any], Any], put: Callable[[Any, Any], object]) -> Link:
+    """Return a link that shows a random generator's state as JSON."""
     return Link(
         lambda value: {STATE: json.dumps(get(value), default=lambda array: array.tolist())},
         lambda value, state: put(value, json.loads(state)),
@@ -53,7 +57,10 @@ def _set_random(generator: random.Random, state: list[Any]) -> None:
 
 
 def position(file: Any) -> int | None:
-    """Of a file that the script only reads. -1 if it cannot be told, as after `next` on a text file."""
+    """Return the position in a file that the script only reads, and None for any other file.
+
+    It is -1 if it cannot be told, as after `next` on a text file.
+    """
     try:
         if file is sys.stdin or file.closed or file.writable() or not file.seekable():
             return None
@@ -72,7 +79,7 @@ def _of_context_variable(variable: contextvars.ContextVar[Any]) -> dict[str, Any
 
 
 def _of_cache(cached: Any) -> dict[str, Any]:
-    """The caches of libraries only save time."""
+    """Return the entries of an `lru_cache` of the script's. The caches of libraries only save time."""
     function = caches.function_of(cached)
     if function and frames.is_script_function(inspect.unwrap(function)):
         return {STATE: caches.entries(cached), "<function>": cached.__wrapped__}
@@ -80,9 +87,9 @@ def _of_cache(cached: Any) -> dict[str, Any]:
 
 
 def _of_weak(container: Any) -> dict[str, Any]:
-    """What is kept by class is a library's cache."""
+    """Return the rows of a weak set or dict. One that is keyed by class is a library's cache, and shows none."""
     is_set = isinstance(container, weakref.WeakSet)
-    rows = [(each,) for each in container] if is_set else list(container.items())
+    rows = [(member,) for member in container] if is_set else list(container.items())
     if any(isinstance(row[0], type) for row in rows):
         return {STATE: ()}
     if is_set:

@@ -1,4 +1,4 @@
-"""State that the script's live variables do not lead to: libraries' globals, the environment and switches.
+"""Find the state that the script's live variables do not lead to: libraries' globals, the environment and switches.
 
 Most of that is caches and handles, which each attempt has anew. Two parts count: what the script's code names, as in
 `library.table`, and the counters and random generators of the libraries whose objects the script holds.
@@ -39,7 +39,7 @@ _STATE_OF_TOKENIZERS = {
 """The walk leaves these classes' other attributes alone."""
 
 Code = tuple[types.CodeType, Mapping[str, Any]]
-"""With its globals."""
+"""A piece of the script's code, with its globals."""
 
 
 class Outside(Scope):
@@ -54,9 +54,11 @@ class Outside(Scope):
 
     def variables(self) -> dict[str, Any]:
         namespace = _namespace(self.owner)
-        found = {name: namespace.get(name) for name in sorted(self.unset - self.names)}
-        found = {name: value if _is_random(value) else None for name, value in found.items()}
-        return found | {name: namespace[name] for name in sorted(self.names) if name in namespace}
+        values: dict[str, Any] = {}
+        for name in sorted(self.unset - self.names):
+            value = namespace.get(name)
+            values[name] = value if value is not None and _is_or_holds(value, _is_generator) else None
+        return values | {name: namespace[name] for name in sorted(self.names) if name in namespace}
 
     def assign(self, name: str, value: object) -> None:
         if value is ABSENT:
@@ -66,15 +68,15 @@ class Outside(Scope):
 
 
 class Environment(Scope):
-    """The variables whose names stand in the script's code. Libraries set others, such as their servers' ports."""
+    """The environment variables that the script's code names. Libraries set others, such as their servers' ports."""
 
     def __init__(self, names: set[str]) -> None:
         super().__init__("")
         self.names = names
 
     def variables(self) -> dict[str, Any]:
-        found = {name: os.environ[name] for name in sorted(self.names.intersection(os.environ))}
-        return {name: value for name, value in found.items() if not secrets.is_secret(name, value)}
+        values = {name: os.environ[name] for name in sorted(self.names.intersection(os.environ))}
+        return {name: value for name, value in values.items() if not secrets.is_secret(name, value)}
 
     def assign(self, name: str, value: object) -> None:
         if value is ABSENT:
@@ -88,12 +90,15 @@ class AllVariables(Scope):
 
 
 def roots(index: ObjectGraph) -> dict[str, Scope]:
-    """For the script whose objects are in the index. A root's name is a dot and what the script would write."""
-    found: dict[str, Outside] = {}
+    """Return the further roots for the script whose objects are in the graph.
+
+    A root's name is a dot and what the script would write.
+    """
+    scopes: dict[str, Outside] = {}
 
     def scope(owner: Any, name: str = "") -> Outside:
         name = name or (kinds.class_name(owner) if isinstance(owner, type) else owner.__name__)
-        return found.setdefault(f".{name}", Outside(owner))
+        return scopes.setdefault(f".{name}", Outside(owner))
 
     codes = list(_script_codes(index))
     for owner, name in _named_by(codes):
@@ -102,17 +107,18 @@ def roots(index: ObjectGraph) -> dict[str, Scope]:
         for name, value in list(_namespace(owner).items()):
             if value is None and not name.startswith("__"):
                 scope(owner).unset.add(name)
-            elif _is_state(value) and not name.startswith("__"):
+            elif _is_or_holds(value, _is_counter_or_generator) and not name.startswith("__"):
                 scope(owner).names.add(name)
-    if any("n" in liveness.names_used(code, "LOAD_ATTR") for code, _ in codes):
+    if any("n" in liveness.names_used(code, "LOAD_ATTR") for code, _ in codes):  # A progress bar's count
         for node in index.nodes:
             if node.kind is Kind.NOT_SAVED and kinds.is_listed(node.cls, ("tqdm",)):
                 scope(node.get(), name_of(node.path)).names.add("n")
     for node in index.nodes:
-        if names := _tokenizer_attributes(node.cls):
+        names = _tokenizer_attributes(node.cls)
+        if names:
             scope(node.get(), name_of(node.path)).names.update(names)
     return {
-        **found,
+        **scopes,
         ".os.environ": Environment(_texts_beside_environ(codes)),
         ".torch's switches": Switches(),
         **_read_by_name(index, codes),
@@ -121,7 +127,8 @@ def roots(index: ObjectGraph) -> dict[str, Scope]:
 
 @functools.cache
 def _tokenizer_attributes(cls: Any) -> list[str]:
-    return [name for base in cls.__mro__ for name in _STATE_OF_TOKENIZERS.get(kinds.class_name(base), ())]
+    by_base = (_STATE_OF_TOKENIZERS.get(kinds.class_name(base), ()) for base in cls.__mro__)
+    return list(itertools.chain.from_iterable(by_base))
 
 
 def _read_by_name(index: ObjectGraph, codes: list[Code]) -> dict[str, Scope]:
@@ -140,7 +147,7 @@ def _read_by_name(index: ObjectGraph, codes: list[Code]) -> dict[str, Scope]:
 
 
 def _namespace(owner: Any) -> Mapping[str, Any]:
-    """It does not wake a lazy module."""
+    """Return an object's `__dict__`, without waking a lazy module."""
     if isinstance(owner, type):
         return vars(owner)
     return object.__getattribute__(owner, "__dict__")  # type: ignore[no-any-return]
@@ -150,12 +157,13 @@ def _script_codes(index: ObjectGraph) -> Iterator[Code]:
     for frame in frames.script_frames():
         yield frame.f_code, frame.f_globals
     for node in index.nodes:
-        if frames.is_script_function(function := node.get()):
+        function = node.get()
+        if frames.is_script_function(function):
             yield function.__code__, function.__globals__
 
 
 def _named_by(codes: list[Code]) -> Iterator[tuple[Any, str]]:
-    """Each library's module or class, and an attribute of it that is no code."""
+    """Yield each library's module or class with an attribute of it that the script assigns, or reads as data."""
     for code, namespace in codes:
         for (first, *rest), is_assigned in liveness.dotted_names(code):
             owner = namespace.get(first) if first in namespace else sys.modules.get(first)
@@ -170,27 +178,29 @@ def _named_by(codes: list[Code]) -> Iterator[tuple[Any, str]]:
 
 
 def _texts_beside_environ(codes: list[Code]) -> set[str]:
-    nested = (each for code, _ in codes for each in recipes.nested(code) if "environ" in each.co_names)
-    return {text for code in nested for text in code.co_consts if type(text) is str}
+    """Return the texts in all code that mentions `environ`. Any of them may be a variable's name."""
+    texts: set[str] = set()
+    for outer, _ in codes:
+        for code in recipes.nested(outer):
+            if "environ" in code.co_names:
+                texts.update(constant for constant in code.co_consts if type(constant) is str)
+    return texts
 
 
-def _libraries(index: ObjectGraph) -> list[Any]:
-    """The classes of the libraries' objects in the index, and all modules of their packages."""
+def _libraries(index: ObjectGraph) -> Iterator[Any]:
+    """Yield the classes of the libraries' objects in the graph, and all modules of their packages."""
     classes = {node.cls for node in index.nodes}
     named = [
         node.get() for node in index.nodes if node.kind is Kind.NAMESPACE or node.cls is types.FunctionType
     ]
-    classes.update(each for each in named if isinstance(each, type))
-    bases = {base for cls in classes for base in cls.__mro__}
-    packages = {_module_of(each).partition(".")[0] for each in (*bases, *named)} - sys.stdlib_module_names
-    modules = [each for name, each in list(sys.modules.items()) if name.partition(".")[0] in packages]
-    return [
-        each
-        for each in (*sorted(bases, key=kinds.class_name), *filter(_is_namespace, modules))
-        if (name := _module_of(each)).partition(".")[0] in packages
-        and not kinds.has_name(_KNOWN, name)
-        and not _is_scripts(each)
-    ]
+    classes.update(value for value in named if isinstance(value, type))
+    bases = set(itertools.chain.from_iterable(cls.__mro__ for cls in classes))
+    packages = {_module_of(value).partition(".")[0] for value in (*bases, *named)} - sys.stdlib_module_names
+    modules = [module for name, module in list(sys.modules.items()) if name.partition(".")[0] in packages]
+    for owner in (*sorted(bases, key=kinds.class_name), *filter(_is_namespace, modules)):
+        name = _module_of(owner)
+        if name.partition(".")[0] in packages and not kinds.has_name(_KNOWN, name) and not _is_scripts(owner):
+            yield owner
 
 
 def _is_namespace(value: object) -> bool:
@@ -208,25 +218,19 @@ def _is_scripts(owner: Any) -> bool:
     return frames.is_script_module(_module_of(owner), _namespace(owner).get("__file__"))
 
 
-def _is_state(value: object) -> bool:
-    """A flag is none: it may say that this process has been set up."""
-    return _is_or_holds(
-        value, lambda each: type(each) in (int, float, itertools.count) or _is_generator(each)
-    )
-
-
-def _is_random(value: object) -> bool:
-    return value is not None and _is_or_holds(value, _is_generator)
+def _is_counter_or_generator(value: object) -> bool:
+    """Return whether a library's global is state. A flag is not: it may say that this process has been set up."""
+    return type(value) in (int, float, itertools.count) or _is_generator(value)
 
 
 def _is_generator(value: object) -> bool:
-    is_global = any(value is each for each in kinds.GLOBAL_GENERATORS.values())
+    is_global = any(value is generator for generator in kinds.GLOBAL_GENERATORS.values())
     return issubclass(type(value), (*kinds.GENERATORS, np.random.Generator)) and not is_global
 
 
 def _is_or_holds(value: object, is_wanted: Callable[[Any], bool]) -> bool:
-    """A holder counts only if its other parts are plain values."""
+    """Return whether a value is wanted, or holds wanted parts and otherwise only plain values."""
     if kinds.of(value).kind is not Kind.OBJECT:
         return is_wanted(value)
     parts = [*contents.attributes(value).values(), *contents.each_item(value)]
-    return any(map(is_wanted, parts)) and all(is_wanted(each) or is_atom(each) for each in parts)
+    return any(map(is_wanted, parts)) and all(is_wanted(part) or is_atom(part) for part in parts)

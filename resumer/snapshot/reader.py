@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import pathlib
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,10 +22,14 @@ from resumer.snapshot.graph import BULK_ITEMS, ObjectGraph, name_of, steps_to_it
 from resumer.snapshot.writer import DDP_OPTIONS
 
 NOT_STORED: Any = object()
-"""In place of an object that was not stored, or cannot be built. Whatever is in its place stays."""
+"""Stands for an object that was not stored, or cannot be built. Whatever is in its place stays."""
+
+_STATE_DICT_CONTAINERS = (dict, collections.OrderedDict, list, tuple)
 
 
 class TableReader(Table):
+    """Builds the objects of one table that `TableWriter` wrote."""
+
     def __init__(
         self,
         tree: Any,
@@ -33,7 +38,7 @@ class TableReader(Table):
         places: Mapping[tuple[str, ...], Any],
         markers: Mapping[str, str],
     ) -> None:
-        """`places` has the objects that the start of the epoch has made again, by their paths."""
+        """Read `tree`. `places` has the objects that the start of the epoch has made again, by their paths."""
         super().__init__(tree, decode)
         self._index = index
         self._places = places
@@ -41,13 +46,13 @@ class TableReader(Table):
         self.label = "an object"
         """The name of what is being read."""
         self.has_gaps = False
-        """Whether any value so far was NOT_STORED."""
+        """True once any value was NOT_STORED."""
         self.problems: dict[str, str] = {}
-        """By the name of each object that could not be restored: why."""
+        """Why each object could not be restored, by its name."""
         self._sets = tree.get("sets", [])
         self._new_wrappers: list[tuple[Any, dict[str, Any]]] = []
         self._gaps: dict[int, list[Callable[[Any], None]]] = collections.defaultdict(list)
-        """By the id of an object that was to hold a NOT_STORED: what fills it again, with the parts of another."""
+        """By the id of an object that was to hold a NOT_STORED: functions that fill it again from another."""
 
     def finish(self) -> None:
         """Do what has to wait until all else is restored. Collective if the loop has made a DDP wrapper."""
@@ -58,17 +63,19 @@ class TableReader(Table):
             ddp.complete(wrapper, options)
 
     def make(self, block: dict[str, Any]) -> list[Any]:
+        """Return the objects of a block. Those that cannot be built are NOT_STORED, and noted in `problems`."""
         try:
-            made = self._make(block)
+            objects = self._make(block)
         except recipes.Unstorable as problem:
             self.problems.setdefault(name_of(block["path"]) if "path" in block else self.label, str(problem))
-            made = [NOT_STORED] * int(block.get("count", 1))
-        self.has_gaps |= made[0] is NOT_STORED
-        return made
+            objects = [NOT_STORED] * int(block.get("count", 1))
+        self.has_gaps |= objects[0] is NOT_STORED
+        return objects
 
     def _make(self, block: dict[str, Any]) -> list[Any]:
         live = self._places.get(tuple(block.get("place", ())), NOT_STORED)
-        if "path" in block and (node := self._index.find(block["path"])) and node.get() is not None:
+        node = self._index.find(block["path"]) if "path" in block else None
+        if node and node.get() is not None:
             live = node.get()
         if "name" in block:
             return [recipes.by_name(*block["name"])]
@@ -93,27 +100,27 @@ class TableReader(Table):
         return [live]
 
     def _empty(self, block: dict[str, Any], live: Any) -> list[Any]:
+        """Return the objects that a block's contents will go into: the live one if it fits, else empty ones."""
         (cls,) = self.column(block["class"])
         if type(live) is cls:
             return [live]
         if cls is NOT_STORED or kinds.of_class(cls).kind is not kinds.Kind.OBJECT:
             raise recipes.Unstorable("the script no longer has its class")
         base = next(
-            each for each in cls.__mro__ if type(vars(each).get("__new__")) is types.BuiltinFunctionType
+            base for base in cls.__mro__ if type(vars(base).get("__new__")) is types.BuiltinFunctionType
         )
-        made = [base.__new__(cls) for _ in range(block["count"])]
-        for each, option in zip(made, self.column(block.get("options", [])), strict=False):
-            if isinstance(each, collections.deque):
-                collections.deque.__init__(each, (), option)
+        objects = [base.__new__(cls) for _ in range(block["count"])]
+        for container, option in zip(objects, self.column(block.get("options", [])), strict=False):
+            if isinstance(container, collections.deque):
+                collections.deque.__init__(container, (), option)
             elif option is not NOT_STORED:
-                each.default_factory = option
-        return made
+                container.default_factory = option
+        return objects
 
     def _from_recipe(self, block: dict[str, Any], live: Any) -> Any:
         recipe = self.column(block["recipe"])
-        if (
-            recipe[0] not in recipes.LINKING
-        ):  # Those only refer to their parts, which may refer to them in turn.
+        # The linking recipes only refer to their parts, which may refer to them in turn.
+        if recipe[0] not in recipes.LINKING:
             self.fill_all()
         if _any_not_stored(recipe):
             return live
@@ -126,7 +133,7 @@ class TableReader(Table):
         joined = "".join(texts)
         for text, marker in self._markers.items():
             if marker in joined:
-                texts = [each.replace(marker, text) for each in texts]
+                texts = [stored.replace(marker, text) for stored in texts]
         return list(map(pathlib.Path, texts) if are_paths else texts)
 
     def tuples(self, cls: Any, rows: Any) -> list[Any]:
@@ -137,42 +144,45 @@ class TableReader(Table):
             return list(map(cls, rows))
         return list(map(functools.partial(kinds.of_class(cls).container.__new__, cls), rows))
 
-    def set_attributes(self, owner: Any, found: dict[str, Any], block: dict[str, Any]) -> None:
+    def set_attributes(self, owner: Any, saved: dict[str, Any], block: dict[str, Any]) -> None:
+        """Give an object its saved attributes. It keeps its own where one could not be stored."""
         if owner is NOT_STORED:
             return
-        options = found.pop(DDP_OPTIONS, None)
+        options = saved.pop(DDP_OPTIONS, None)
         if options is not None and not hasattr(owner, "reducer"):
             self._new_wrappers.append((owner, options))
-        for name in kinds.of(owner).hidden & found.keys():
+        for name in kinds.of(owner).hidden & saved.keys():
             if name in vars(owner):  # This attempt has made the object, and so has its own.
-                del found[name]
-        if _any_not_stored(found.values()):
+                del saved[name]
+        merged = saved
+        if _any_not_stored(saved.values()):
             live = contents.attributes(owner)
-            if lost := [name for name, each in found.items() if _any_not_stored([each]) and name not in live]:
+            lost = [name for name, value in saved.items() if _any_not_stored([value]) and name not in live]
+            if lost:
                 self.problems.setdefault(
                     self.label, f"its {lost[0]} could not be stored. Make that before the loop"
                 )
-            saved = found
-            self._gaps[id(owner)].append(lambda old: contents.fill(owner, _with_live_attributes(old, saved)))
-            found = _with_live_attributes(owner, found)
+            self._gaps[id(owner)].append(lambda old: contents.fill(owner, _merge_attributes(saved, old)))
+            merged = _merge_attributes(saved, owner)
         if "array" in block and not owner.is_leaf:
-            found.pop("requires_grad", None)
-        contents.fill(owner, found)
+            merged.pop("requires_grad", None)
+        contents.fill(owner, merged)
 
     def set_items(self, owner: Any, items: list[Any]) -> None:
+        """Give a container its saved items. It keeps its own where one could not be stored."""
         if owner is NOT_STORED:
             return
-        merged = self.with_live_items(owner, items)
+        merged = merge_items(items, owner) if self.has_gaps else items
         if merged is not items:
-            self._gaps[id(owner)].append(lambda old: contents.set_items(owner, _with_live_items(old, items)))
+            self._gaps[id(owner)].append(lambda old: contents.set_items(owner, merge_items(items, old)))
         contents.set_items(owner, merged)
 
     def parts_to_keep(self, owner: Any) -> dict[str, Any]:
-        """For `fill_gaps`, ahead of a change to `owner`."""
+        """Return what `fill_gaps` needs to know of an object. Call it before the object is changed."""
         return _parts(owner) if self._gaps else {}
 
     def fill_gaps(self, owner: Any, before: dict[str, Any]) -> None:
-        """For each NOT_STORED in a new part of `owner`, at any depth, take what the old part has in that place."""
+        """Replace each NOT_STORED in a new part of `owner`, at any depth, by what the old part has in that place."""
         todo = [(owner, before)]
         seen = {}
         while todo and self._gaps:
@@ -185,98 +195,107 @@ class TableReader(Table):
                         fill(old)
                     todo.append((new, _parts(old)))
 
-    def with_live_items(self, owner: Any, items: list[Any]) -> list[Any]:
-        return _with_live_items(owner, items) if self.has_gaps else items
-
 
 def _form(array: Any) -> tuple[Any, ...]:
     return type(array), *(getattr(array, name, None) for name in ("shape", "dtype", "requires_grad"))
 
 
 def _parts(value: Any) -> dict[str, Any]:
+    """Return an object's attributes and items, by their names and steps."""
     items = contents.items(value) if contents.length(value) <= BULK_ITEMS else []
     return contents.attributes(value) | dict(zip(steps_to_items(value, items), items, strict=True))
 
 
-def or_live(saved: Any, live: Any) -> Any:
-    """`live` for a NOT_STORED. A tuple cannot be filled in place, so one that holds a NOT_STORED is made again."""
+def merge(saved: Any, live: Any) -> Any:
+    """Return the saved value, using the live object wherever a part could not be stored.
+
+    It looks only into tuples, which cannot be filled in place and so are made again.
+    """
     if not _any_not_stored([saved]):
         return saved
     if saved is not NOT_STORED and isinstance(live, tuple) and len(live) == len(saved):
-        return tuple.__new__(type(saved), map(or_live, saved, live))
+        return tuple.__new__(type(saved), map(merge, saved, live))
     return live
 
 
-def with_live(saved: Any, live: Any) -> Any:
-    """Return the saved state dict, with the live one's value wherever a part could not be stored."""
-    if type(saved) not in (dict, collections.OrderedDict, list, tuple):
-        return or_live(saved, live)
-    is_dict = isinstance(saved, dict)
-    known = dict(live if is_dict else enumerate(live)) if type(live) is type(saved) else {}
-    pairs = saved.items() if is_dict else enumerate(saved)
-    merged = {key: with_live(each, known.get(key, NOT_STORED)) for key, each in pairs}
-    if all(
-        each is saved[key] for key, each in merged.items() if each is not NOT_STORED
-    ) and not _any_not_stored(merged.values()):
+def _merge_attributes(saved: dict[str, Any], owner: Any) -> dict[str, Any]:
+    """Merge saved attributes with those of `owner`. One that neither has becomes None."""
+    live = contents.attributes(owner)
+    return {name: merge(value, live.get(name)) for name, value in saved.items()}
+
+
+def merge_items(saved: list[Any], owner: Any) -> list[Any]:
+    """Merge saved items with those of the container `owner`. One that neither has is left out."""
+    if not _any_not_stored(saved):
         return saved
-    if live is NOT_STORED and _any_not_stored(merged.values()):
+    live = contents.items(owner)
+    if not isinstance(owner, dict):
+        items = map(merge, saved, itertools.chain(live, itertools.repeat(NOT_STORED)))
+        return [item for item in items if item is not NOT_STORED]
+    live_by_key = dict(zip(live[::2], live[1::2], strict=True))
+    pairs = []
+    for key, value in zip(saved[::2], saved[1::2], strict=True):
+        merged = merge(value, live_by_key.get(key, NOT_STORED))
+        if key is not NOT_STORED and merged is not NOT_STORED:
+            pairs += [key, merged]
+    return pairs
+
+
+def merge_state_dict(saved: Any, live: Any) -> Any:
+    """Merge two state dicts at any depth, and change neither. An entry that neither has is left out."""
+    if type(saved) not in _STATE_DICT_CONTAINERS:
+        return merge(saved, live)
+    live_parts = _by_key(live) if type(live) is type(saved) else {}
+    merged = {
+        key: merge_state_dict(part, live_parts.get(key, NOT_STORED)) for key, part in _by_key(saved).items()
+    }
+    has_gaps = _any_not_stored(merged.values())
+    if not has_gaps and all(part is saved[key] for key, part in merged.items()):
+        return saved
+    if has_gaps and live is NOT_STORED:
         return NOT_STORED
-    kept = {key: each for key, each in merged.items() if each is not NOT_STORED}
-    return type(saved)(kept if is_dict else kept.values())
+    kept = {key: part for key, part in merged.items() if part is not NOT_STORED}
+    return type(saved)(kept if isinstance(saved, dict) else kept.values())
+
+
+def _by_key(container: Any) -> dict[Any, Any]:
+    return container if isinstance(container, dict) else dict(enumerate(container))
+
+
+def holds_not_stored(state: Any) -> bool:
+    """Return whether any part of a state dict could not be stored."""
+    if type(state) not in _STATE_DICT_CONTAINERS:
+        return _any_not_stored([state])
+    return any(map(holds_not_stored, state.values() if isinstance(state, dict) else state))
+
+
+def _any_not_stored(values: Iterable[Any]) -> bool:
+    """Return whether NOT_STORED is among the values or in their tuples. Other containers may have cycles."""
+    return any(
+        value is NOT_STORED or (isinstance(value, tuple) and _any_not_stored(value)) for value in values
+    )
 
 
 def refill(old: Any, new: Any) -> Any:
-    """`old` with the content of `new`, if it can take that. Else `new`."""
+    """Copy the content of `new` into `old` and return `old`. If `old` cannot take it, return `new`."""
     if old is new or type(old) is not type(new):
         return new
     if isinstance(old, (torch.Tensor, np.ndarray)) and _form(old) == _form(new) and digests.size_of(old):
         put_elements(old, new)
     elif type(old) in kinds.CONTAINERS:
-        before, after = contents.items(old), contents.items(new)
+        before = contents.items(old)
+        after = contents.items(new)
         contents.set_items(old, list(map(refill, before, after)) if len(before) == len(after) else after)
     else:
         return new
     return old
 
 
-def holds_not_stored(state: Any) -> bool:
-    if type(state) not in (dict, collections.OrderedDict, list, tuple):
-        return _any_not_stored([state])
-    return any(map(holds_not_stored, state.values() if isinstance(state, dict) else state))
-
-
-def _any_not_stored(values: Any) -> bool:
-    return any(each is NOT_STORED or (isinstance(each, tuple) and _any_not_stored(each)) for each in values)
-
-
-def _with_live_attributes(owner: Any, found: dict[str, Any]) -> dict[str, Any]:
-    live = contents.attributes(owner)
-    return {name: or_live(each, live.get(name)) for name, each in found.items()}
-
-
-def _with_live_items(owner: Any, items: list[Any]) -> list[Any]:
-    """For each NOT_STORED the item that is there now. Where there is none, the entry is left out."""
-    if not _any_not_stored(items):
-        return items
-    live = contents.items(owner)
-    if not isinstance(owner, dict):
-        merged = (
-            or_live(each, live[index] if index < len(live) else NOT_STORED)
-            for index, each in enumerate(items)
-        )
-        return [each for each in merged if each is not NOT_STORED]
-    now = dict(zip(live[::2], live[1::2], strict=True))
-    pairs = (
-        (key, or_live(each, now.get(key, NOT_STORED)))
-        for key, each in zip(items[::2], items[1::2], strict=True)
-    )
-    return [
-        part for pair in pairs if pair[0] is not NOT_STORED and pair[1] is not NOT_STORED for part in pair
-    ]
-
-
 def put_elements(live: Any, saved: Any) -> None:
-    """A restore may have read straight into the live array. A NumPy array may be given as its bytes."""
+    """Copy saved elements into a live array, unless they were read straight into it.
+
+    A NumPy array may be given as its bytes.
+    """
     if isinstance(live, np.ndarray):
         if not np.may_share_memory(live, saved) and live.flags.writeable:
             if saved.nbytes != live.nbytes:
@@ -286,7 +305,8 @@ def put_elements(live: Any, saved: Any) -> None:
     if live.shape != saved.shape:
         raise recipes.Unstorable("it has another shape now")
     if sharded.is_dtensor(live):
-        live, saved = sharded.local(live), sharded.local(saved)
+        live = sharded.local(live)
+        saved = sharded.local(saved)
     if live.layout != torch.strided or live.data_ptr() != saved.data_ptr():
         with torch.no_grad():
             live.detach().copy_(saved)

@@ -1,4 +1,4 @@
-"""How to get an object again that cannot be made empty and then filled: by its name, or from its parts."""
+"""Store and rebuild the objects that cannot be made empty and then filled: by their names, or from their parts."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ REMADE: dict[type, Callable[[Any], Any]] = {
     type(threading.Lock()): lambda _: threading.Lock(),
     type(threading.RLock()): lambda _: threading.RLock(),
 }
-"""What belongs to a process, and a new one is as good."""
+"""How to make anew what belongs to a process, where a new one is as good as the old."""
 
 
 _PICKLED_WHEN_NEW = (
@@ -49,9 +49,9 @@ def can_remake(cls: type) -> bool:
 
 
 def is_parametrized(value: Any) -> bool:
-    """torch makes a class for each module that gets a parametrization."""
-    is_its = isinstance(value, type) and value.__module__ == parametrize.__name__
-    return is_its and value.__name__.startswith("Parametrized")
+    """Return whether this is one of the classes that torch makes for each module that gets a parametrization."""
+    is_torchs = isinstance(value, type) and value.__module__ == parametrize.__name__
+    return is_torchs and value.__name__.startswith("Parametrized")
 
 
 class Unstorable(Exception):
@@ -59,7 +59,7 @@ class Unstorable(Exception):
 
 
 def name_of(value: Any) -> list[str] | None:
-    """Its module and its name there, if those lead back to it."""
+    """Return an object's module and its name there, if those lead back to it."""
     if isinstance(value, types.ModuleType):
         return [value.__name__, ""]
     if is_parametrized(value) or (type(value) is types.FunctionType and "<" in value.__qualname__):
@@ -77,20 +77,20 @@ def name_of(value: Any) -> list[str] | None:
 
 
 def by_name(module: str, name: str) -> Any:
-    """A module that the script had imported inside its loop is imported again."""
+    """Return the object of this name. A module that the script had imported inside its loop is imported again."""
     if module == _FIRST_HOME:
         module = __name__
     try:
         return functools.reduce(getattr, filter(None, name.split(".")), importlib.import_module(module))
     except (ImportError, AttributeError):
-        found = find_class(object, f"{module}.{name}")  # One that a function defines
-    if found is None:
+        cls = find_class(object, f"{module}.{name}")  # One that a function defines
+    if cls is None:
         raise Unstorable(f"the script has no {module}.{name}")
-    return found
+    return cls
 
 
 def of(value: Any) -> list[Any]:
-    """A function and its arguments, then the object's state and items, as `__reduce_ex__` gives them."""
+    """Return an object's recipe: a function and its arguments, then its state and items, as in `__reduce_ex__`."""
     cls = type(value)
     if cls in REMADE:
         return [_remade, (cls.__name__, getattr(value, "name", None)), None, [], []]
@@ -106,7 +106,7 @@ def of(value: Any) -> list[Any]:
         parts = contents.attributes(value)
         return [_composite, (cls, value.stride(), parts), None, [], []]
     if is_parametrized(value):
-        names = [name for name, each in vars(value).items() if type(each) is property]
+        names = [name for name, member in vars(value).items() if type(member) is property]
         return [_parametrized, (value.__base__, *names), None, [], []]
     if cls in (weakref.WeakKeyDictionary, weakref.WeakValueDictionary):
         return [cls, (), None, [], list(value.items())]
@@ -117,7 +117,8 @@ def of(value: Any) -> list[Any]:
     except Exception as error:
         raise Unstorable from error
     if isinstance(recipe, str):  # The only one of its kind, such as pandas.NA
-        if by_name(module := getattr(value, "__module__", cls.__module__), recipe) is not value:
+        module = getattr(value, "__module__", cls.__module__)
+        if by_name(module, recipe) is not value:
             raise Unstorable
         return [by_name, (module, recipe), None, [], []]
     if not _may_make(recipe[0], cls.__module__):
@@ -127,25 +128,25 @@ def of(value: Any) -> list[Any]:
 
 
 def build(module: str, make: Any, arguments: Any, state: Any, items: list[Any], pairs: list[Any]) -> Any:
-    """`module` is that of the object's class."""
+    """Build an object from its recipe. `module` is that of the object's class."""
     if not _may_make(make, module):
         raise Unstorable(f"{make} makes no object of {module}")
-    made = make(*arguments)
-    if state is not None and hasattr(made, "__setstate__"):
-        made.__setstate__(state)
+    built = make(*arguments)
+    if state is not None and hasattr(built, "__setstate__"):
+        built.__setstate__(state)
     elif state is not None and make is _function:
-        made.__dict__ = state  # It may be filled only later.
+        built.__dict__ = state  # It may be filled only later.
     elif state is not None:
-        vars(made).update(state)
+        vars(built).update(state)
     for item in items:
-        made.append(item)
+        built.append(item)
     for key, item in pairs:
-        made[key] = item
-    return made
+        built[key] = item
+    return built
 
 
 def _may_make(make: Any, module: str) -> bool:
-    """A checkpoint names the function to call, so only those are allowed that an extension type has a use for."""
+    """Return whether a checkpoint may name this function to call. It may name only what extension types need."""
     if make in (*LINKING, _composite, by_name, iter, reversed, getattr, copyreg.__newobj__):  # type: ignore[attr-defined]
         return True
     if isinstance(make, type):
@@ -160,9 +161,9 @@ def _remade(class_name: str, name: str | None) -> Any:
 
 
 def _finished_generator() -> Iterator[Any]:
-    made = (each for each in [None])
-    made.close()
-    return made
+    generator = (item for item in [None])
+    generator.close()
+    return generator
 
 
 def _method(function: Any, owner: Any) -> Any:
@@ -173,13 +174,14 @@ def _composite(cls: Any, strides: tuple[int, ...], parts: dict[str, Any]) -> Any
     """Build a tensor subclass around its inner tensors, as `torch.load` does."""
     shape, dtype = parts["<form>"]
     device = next(part.device for part in parts.values() if isinstance(part, torch.Tensor))
-    made = torch.Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
+    tensor = torch.Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
     for name, part in parts.items():
-        contents.set_attribute(made, name, part)
-    return made
+        contents.set_attribute(tensor, name, part)
+    return tensor
 
 
 def _parametrized(base: Any, *names: str) -> type:
+    """Have torch make the class of a module whose tensors of these names are parametrized."""
     module = object.__new__(base)
     torch.nn.Module.__init__(module)
     for name in names:
@@ -189,18 +191,20 @@ def _parametrized(base: Any, *names: str) -> type:
 
 
 def _reference(target: Any) -> Any:
+    """Return a weak reference to the target, or a dead one for None."""
     return weakref.ref(set() if target is None else target)
 
 
 def _function_parts(function: types.FunctionType) -> tuple[Any, ...]:
+    """Return the arguments from which `_function` builds a lambda or a nested function again."""
     code = function.__code__
     module = function.__globals__.get("__name__", "")
     for frame in frames.script_frames():
         shares_variables = set(code.co_freevars) & set(frame.f_code.co_cellvars)
-        if shares_variables and any(each is code for each in nested(frame.f_code)):
+        if shares_variables and any(inner is code for inner in nested(frame.f_code)):
             raise Unstorable  # A new closure would not share them with the running function.
-    alike = _codes(module, code.co_name)
-    number = next((number for number, each in enumerate(alike) if each is code), None)
+    namesakes = _codes(module, code.co_name)
+    number = next((number for number, other in enumerate(namesakes) if other is code), None)
     if number is None:
         raise Unstorable
     return module, code.co_name, number, function.__closure__, function.__defaults__, function.__kwdefaults__
@@ -208,27 +212,32 @@ def _function_parts(function: types.FunctionType) -> tuple[Any, ...]:
 
 def _function(module: str, name: str, number: int, closure: Any, defaults: Any, keywords: Any) -> Any:
     namespace = vars(importlib.import_module(module))
-    made = types.FunctionType(_codes(module, name)[number], namespace, name, defaults, closure)
-    made.__kwdefaults__ = keywords
-    return made
+    function = types.FunctionType(_codes(module, name)[number], namespace, name, defaults, closure)
+    function.__kwdefaults__ = keywords
+    return function
 
 
 def _codes(module: str, name: str) -> list[types.CodeType]:
-    """All code of this name in a module, in the order of its lines."""
-    running = [each.f_code for each in frames.script_frames() if each.f_globals.get("__name__") == module]
+    """Return all code of this name in a module, in the order of its lines."""
+    running = [frame.f_code for frame in frames.script_frames() if frame.f_globals.get("__name__") == module]
     members = list(vars(sys.modules[module]).values()) if module in sys.modules else []
-    members += [each for cls in members if isinstance(cls, type) for each in vars(cls).values()]
-    functions = [inspect.unwrap(each) for each in members if type(each) is types.FunctionType]
-    own = [each.__code__ for each in functions if getattr(each, "__module__", None) == module]
-    found = {id(code): code for outer in (*running, *own) for code in nested(outer) if code.co_name == name}
-    return sorted(found.values(), key=lambda code: code.co_firstlineno)
+    for cls in [member for member in members if isinstance(member, type)]:
+        members += vars(cls).values()
+    functions = [inspect.unwrap(member) for member in members if type(member) is types.FunctionType]
+    own = [function.__code__ for function in functions if getattr(function, "__module__", None) == module]
+    by_id = {}
+    for outer in (*running, *own):
+        by_id.update({id(code): code for code in nested(outer) if code.co_name == name})
+    return sorted(by_id.values(), key=lambda code: code.co_firstlineno)
 
 
 def nested(code: types.CodeType) -> Iterator[types.CodeType]:
+    """Yield this code, and all that is defined in it at any depth."""
     yield code
-    for each in code.co_consts:
-        if isinstance(each, types.CodeType):
-            yield from nested(each)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from nested(constant)
 
 
 LINKING = (_function, _method, _parametrized, _reference, _remade, _finished_generator)
+"""The functions that only refer to their parts, so those may be filled later."""

@@ -34,8 +34,10 @@ def markers(index: ObjectGraph) -> dict[str, str]:
     """Return a marker for each secret in the environment, the arguments and the set-up. The longest is first."""
     known = {}
     for node in index.nodes:
-        keys = zip(node.items[::2], node.items[1::2], strict=True) if issubclass(node.cls, dict) else ()
-        for name, value in (*node.attributes.items(), *keys):
+        pairs = list(node.attributes.items())
+        if issubclass(node.cls, dict):
+            pairs += zip(node.items[::2], node.items[1::2], strict=True)
+        for name, value in pairs:
             if type(value) is str and _is_secret(name, value):
                 known[value] = f"\0setup.{''.join(node.path)}.{name}\0"
     in_arguments = secrets.conceal(sys.argv[1:], {}, "ARGS")[1]
@@ -51,7 +53,7 @@ def without_secrets(pairs: list[Any], marked: Mapping[str, str]) -> list[Any]:
     known = [text for text, marker in marked.items() if not marker.startswith("\0run.")]
     pairs = list(pairs)
     for place in range(1, len(pairs), 2):
-        name, value = pairs[place - 1], pairs[place]
+        name, value = pairs[place - 1 : place + 1]
         if type(value) is str:
             is_hidden = _is_secret(name, value) and not any(text in value for text in known)
         elif type(value) is bytes:

@@ -1,9 +1,10 @@
-"""The script's running functions and modules, from whose variables all its objects are found."""
+"""Name the script's running functions and modules. All its objects are found from their variables."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 
@@ -16,15 +17,15 @@ _PREFIXES = ("", ".", "._modules:", "._parameters:", "._buffers:")
 
 
 class Scopes:
-    """Each has a name that is the same in every attempt, and ends with a space."""
+    """The scopes seen so far. Each has a name that is the same in every attempt, and ends with a space."""
 
     def __init__(self) -> None:
         self._known: dict[str, Scope] = {}
 
     @contextlib.contextmanager
     def running(self, *, at_end: bool) -> Iterator[dict[str, Scope]]:
-        """Innermost first, and then the modules that their functions are from."""
-        found: dict[str, Scope] = {}
+        """Give the running scopes by name: innermost first, and then the modules that their functions are from."""
+        scopes: dict[str, Scope] = {}
         counts: collections.Counter[str] = collections.Counter()
         running = frames.script_frames()
         for frame in reversed(running):
@@ -32,17 +33,19 @@ class Scopes:
             if frame.f_locals is not frame.f_globals:
                 name = f"{module}.{frame.f_code.co_name}"
                 counts[name] += 1
-                name += f"#{counts[name]}" * (counts[name] > 1)
+                if counts[name] > 1:
+                    name += f"#{counts[name]}"
             scope = self._scope(f"{name} ", frame.f_globals if name == module else None)
-            scope.frame, scope.at_end = frame, at_end
-            found = {scope.name: scope, **found}
+            scope.frame = frame
+            scope.at_end = at_end
+            scopes = {scope.name: scope, **scopes}
         for frame in running:
             name = f"{frame.f_globals.get('__name__')} "
-            found.setdefault(name, self._scope(name, frame.f_globals))
+            scopes.setdefault(name, self._scope(name, frame.f_globals))
         try:
-            yield found
+            yield scopes
         finally:
-            for scope in found.values():
+            for scope in scopes.values():
                 scope.frame = None
 
     def _scope(self, name: str, namespace: dict[str, object] | None) -> Scope:
@@ -50,18 +53,22 @@ class Scopes:
 
 
 def covers(names: Iterable[str], name: str) -> bool:
-    """Whether this is one of the names, or inside one."""
-    return any(name == each or name.startswith((f"{each}.", f"{each}[")) for each in names)
+    """Return whether `name` is one of the names, or inside one."""
+    return any(name == outer or name.startswith((f"{outer}.", f"{outer}[")) for outer in names)
 
 
 def resolve(index: ObjectGraph, name: str) -> Iterator[tuple[Node, str]]:
-    """Each owner and step that a name such as `model.layers[0].cache` may mean."""
+    """Yield each owner and step that a name such as `model.layers[0].cache` may mean."""
     *way, last = _STEP.findall(name) or [""]
     nodes = [root for key, root in index.roots.items() if key.endswith(" ")]
     for step in way:
-        nodes = [node.children[each] for node in nodes for each in _spellings(step) if each in node.children]
-    return ((node, each) for node in nodes for each in _spellings(last))
+        nodes = [
+            node.children[spelling] for node, spelling in _ways(nodes, step) if spelling in node.children
+        ]
+    return _ways(nodes, last)
 
 
-def _spellings(step: str) -> list[str]:
-    return [prefix + step for prefix in _PREFIXES] + [f"._modules:{step.strip('[]')}"]
+def _ways(nodes: list[Node], step: str) -> Iterator[tuple[Node, str]]:
+    """Pair each node with each spelling that the graph may have for this step of a name."""
+    spellings = [prefix + step for prefix in _PREFIXES] + [f"._modules:{step.strip('[]')}"]
+    return itertools.product(nodes, spellings)

@@ -1,4 +1,4 @@
-"""Digests of what the script's set-up has built. A resume does not restore that, so it has to come out the same."""
+"""Hash what the script's set-up has built. A resume does not restore that, so it has to come out the same."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ _DEPTH = 2
 
 
 class Setup:
-    """Made when the loop is entered. Slots that a checkpoint overwrites do not count, nor does what they held."""
+    """The digests of the script's objects at the loop's entry.
+
+    Slots that a checkpoint overwrites do not count, nor does what they held.
+    """
 
     def __init__(self, index: ObjectGraph, skipped: Collection[Node]) -> None:
         self._clocks = (time.time(), time.monotonic(), time.perf_counter())
@@ -45,11 +48,14 @@ class Setup:
                 self._add(node, path, ELEMENTS if node.bulk is None else ITEMS, node.digest)
             elif node.items:
                 is_sequence = node.cls in (list, tuple)
-                counted = (each for each in node.items if type(each) is not Node)
-                self._add(node, path, ITEMS, [each for each in counted if self._repeats(each, is_sequence)])
+                atoms = (item for item in node.items if type(item) is not Node)
+                self._add(node, path, ITEMS, [atom for atom in atoms if self._repeats(atom, is_sequence)])
 
     def _repeats(self, value: Any, with_text: bool = False) -> bool:
-        """Names, paths, readings of a clock and ids differ from one attempt to the next with good reason."""
+        """Return whether every attempt should have this value.
+
+        Names, paths, readings of a clock and ids differ from one attempt to the next with good reason.
+        """
         if type(value) is float:
             window = self._clocks[1] - _BEGAN + _BEFORE_IMPORT_SECONDS
             return (
@@ -59,42 +65,43 @@ class Setup:
             )
         if type(value) is int:
             return abs(value) < 10**9 and value != os.getpid()
-        return (
-            with_text and "/" not in value
-            if type(value) is str
-            else not isinstance(value, (bytes, os.PathLike))
-        )
+        if type(value) is str:
+            return with_text and "/" not in value
+        return not isinstance(value, (bytes, os.PathLike))
 
     def _add(self, node: Node, path: list[str], slot: str, value: Any) -> None:
-        depth = _DEPTH + path[0].endswith(" ")
+        """Hash one slot into the total of the variable that it is in."""
+        depth = _DEPTH + 1 if path[0].endswith(" ") else _DEPTH
         name = name_of_slot(path[:depth], slot if len(path) < depth else ITEMS)
         digest = digests.of_bytes(repr((path[depth:], slot, value)).encode(errors="replace"))
         self._slots[node, slot] = name, digest
         self._totals[name] ^= digest
 
     def numbers(self, index: ObjectGraph) -> list[list[Any]]:
-        """The path, name and value of each plain number in the script's variables, and in their records."""
+        """Return the path, name and value of each plain number in the script's variables, and in their records."""
         scopes = [node for node in index.roots.values() if node.cls is Scope]
-        records = (each for node in scopes for each in node.children.values() if _is_record(each))
-        return [
-            [node.path, name, value]
-            for node in dict.fromkeys([*scopes, *records])
-            for name, value in node.attributes.items()
-            if type(value) in (type(None), bool, int, float) and self._repeats(value)
-        ]
+        owners = list(scopes)
+        for scope in scopes:
+            owners += filter(_is_record, scope.children.values())
+        numbers = []
+        for node in dict.fromkeys(owners):
+            for name, value in node.attributes.items():
+                if type(value) in (type(None), bool, int, float) and self._repeats(value):
+                    numbers.append([node.path, name, value])
+        return numbers
 
     def digests(self, overwritten: Iterable[tuple[Node, str]]) -> dict[str, int]:
-        """By the name of a variable, or of something directly inside one."""
+        """Return a digest for each variable, and for each thing directly inside one, without these slots."""
         totals = dict(self._totals)
         slots = {(node, ITEMS if slot == KEYS else slot) for node, slot in overwritten}
-        dropped = [
-            child for node, slot in slots if (child := node.children.get(slot)) and child.parent is node
-        ]
+        dropped = []
+        for node, slot in slots:
+            if slot in node.children and node.children[slot].parent is node:
+                dropped.append(node.children[slot])
         for node in dropped:  # It grows meanwhile.
             dropped += [child for child in dict.fromkeys(node.children.values()) if child.parent is node]
-            slots.update(
-                (node, slot) for slot in (ELEMENTS, ITEMS, *(f".{name}" for name in node.attributes))
-            )
+            attribute_slots = [f".{name}" for name in node.attributes]
+            slots.update((node, slot) for slot in (ELEMENTS, ITEMS, *attribute_slots))
         for key in slots & self._slots.keys():
             name, digest = self._slots[key]
             totals[name] ^= digest
@@ -102,5 +109,6 @@ class Setup:
 
 
 def _is_record(node: Node) -> bool:
+    """Return whether an object may hold settings: a namespace, or one of the script's own that is no dataset."""
     is_own = kinds.of_class(node.cls).of_script and not issubclass(node.cls, torch.utils.data.Dataset)
     return node.kind is Kind.OBJECT and (is_own or node.cls in (argparse.Namespace, types.SimpleNamespace))

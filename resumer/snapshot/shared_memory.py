@@ -1,8 +1,9 @@
-"""Arrays and tensors that share memory. After a restore they must still do so."""
+"""Find the arrays and tensors that share memory, and make them share it again after a restore."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -16,27 +17,31 @@ _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
 class Bases:
-    """The arrays that a new one may be a view of: those of the index, and those that are stored already."""
+    """The arrays that a new one may be a view of: those of the graph, and those that are stored already."""
 
     def __init__(self, index: ObjectGraph) -> None:
         self._index = index
 
     @functools.cached_property
     def _by_memory(self) -> dict[int, list[Any]]:
-        found: dict[int, list[Any]] = {}
+        by_memory: dict[int, list[Any]] = {}
         for node in self._index.nodes:
-            if node.kind is Kind.ARRAY and (key := _memory(value := node.get())):
-                found.setdefault(key, []).append(value)
-        return found
+            array = node.get()
+            key = _memory(array) if node.kind is Kind.ARRAY else 0
+            if key:
+                by_memory.setdefault(key, []).append(array)
+        return by_memory
 
     def add(self, value: Any) -> None:
-        if key := _memory(value):
+        key = _memory(value)
+        if key:
             self._by_memory.setdefault(key, []).append(value)
 
     def of(self, value: Any) -> tuple[Any, list[Any]] | None:
-        """The array that holds all of this one's bytes, and how this one lies in it."""
-        trained = isinstance(value, torch.Tensor) and value.requires_grad
-        for base in () if trained else self._by_memory.get(_memory(value), [])[:8]:
+        """Return the array that holds all of this one's bytes, and the shape, strides and offset of this one in it."""
+        if isinstance(value, torch.Tensor) and value.requires_grad:
+            return None
+        for base in self._by_memory.get(_memory(value), [])[:8]:
             offset = _start(value) - _start(base)
             if base is value or not _is_dense(base) or base.dtype != value.dtype or offset < 0:
                 continue
@@ -47,39 +52,36 @@ class Bases:
         return None
 
     def forms(self, values: list[Any]) -> list[Any]:
-        """For each array what it must have in common with others to be stacked. None if it cannot be."""
+        """Return what each array must have in common with others to be stacked, or None if it cannot be."""
         shared = self._by_memory
-        if type(values[0]) is np.ndarray:
-            return [
-                (each.shape, each.dtype)
-                if each.flags.c_contiguous and each.dtype.kind in "biufc" and _memory(each) not in shared
-                else None
-                for each in values
-            ]
-        return [
-            (each.shape, each.dtype, each.device)
-            if type(each) is torch.Tensor and (key := _memory(each)) and key not in shared and _is_bare(each)
-            else None
-            for each in values
-        ]
+        form_of = _array_form if type(values[0]) is np.ndarray else _tensor_form
+        return [form_of(value, shared) for value in values]
+
+
+def _array_form(array: Any, shared: Container[int]) -> tuple[Any, ...] | None:
+    is_plain = array.flags.c_contiguous and array.dtype.kind in "biufc"
+    return (array.shape, array.dtype) if is_plain and _memory(array) not in shared else None
+
+
+def _tensor_form(tensor: Any, shared: Container[int]) -> tuple[Any, ...] | None:
+    key = _memory(tensor) if type(tensor) is torch.Tensor else 0
+    if not key or key in shared or not tensor.is_contiguous() or tensor.requires_grad or vars(tensor):
+        return None
+    return tensor.shape, tensor.dtype, tensor.device
 
 
 def view(base: Any, shape: list[int], strides: list[int], offset: int) -> Any:
-    """Strides and offset are in bytes."""
+    """Return a view of `base`. The strides and the offset are in bytes."""
     if isinstance(base, np.ndarray):
         return np.ndarray(shape, base.dtype, base.reshape(-1).view(np.uint8), offset, strides)
     size = base.itemsize
     return base.detach().as_strided(
-        shape, [each // size for each in strides], base.storage_offset() + offset // size
+        shape, [stride // size for stride in strides], base.storage_offset() + offset // size
     )
 
 
-def _is_bare(tensor: torch.Tensor) -> bool:
-    return tensor.is_contiguous() and not tensor.requires_grad and not vars(tensor)
-
-
 def _memory(value: Any) -> int:
-    """The same for all that share an allocation. 0 if that cannot be told."""
+    """Return a key that is the same for all arrays that share an allocation, or 0 if that cannot be told."""
     if isinstance(value, np.ndarray):
         while isinstance(value.base, np.ndarray):
             value = value.base

@@ -1,4 +1,4 @@
-"""Global switches that change results, such as TF32. A loop may turn them, and no variable leads to them."""
+"""Save the global switches that change results, such as TF32. A loop may turn them, and no variable leads to them."""
 
 from __future__ import annotations
 
@@ -18,10 +18,11 @@ _NUMBA_STATE_BYTES = 2512
 """Its `rnd_state_t`: an index, the 624 words of a Mersenne Twister, and a spare normal number."""
 
 Switch = tuple[Callable[[], Any], Callable[[Any], Any]]
+"""A getter and a setter."""
 
 
 def _attribute(path: str) -> Switch:
-    """Of `torch.backends`."""
+    """Return the switch that is this attribute of `torch.backends`."""
     owner, _, name = path.rpartition(".")
     return (
         lambda: operator.attrgetter(path)(torch.backends),
@@ -46,7 +47,7 @@ def _autocast(device: str) -> dict[str, Switch]:
 
 
 def _numba_generator(kind: str) -> Switch:
-    """Compiled functions draw from generators of their own, for which Numba has no public interface."""
+    """Return the switch for a generator of compiled functions, for which Numba has no public interface."""
 
     def address() -> int:
         return int(getattr(sys.modules.get("numba._helperlib"), f"rnd_get_{kind}_state_ptr")())
@@ -58,7 +59,7 @@ def _numba_generator(kind: str) -> Switch:
 
 
 def _flushes_denormals() -> bool:
-    """torch has no getter. The processor's flag holds for Python's numbers too."""
+    """Return whether denormals are flushed. torch has no getter, but the flag holds for Python's numbers too."""
     return sys.float_info.min / 2 == 0
 
 
@@ -78,7 +79,7 @@ _ATTRIBUTES = (
 
 @functools.cache
 def _table() -> dict[str, Switch]:
-    """The older switches for precision come first, since each also sets the newer ones."""
+    """Return all switches by name. The older ones for precision come first, since each also sets the newer ones."""
     return {
         "default dtype": (torch.get_default_dtype, torch.set_default_dtype),
         "matmul precision": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),

@@ -1,18 +1,31 @@
-"""State that no checkpoint can hold: it is in another thread or process, or inside an object that does not show it."""
+"""Name the state that no checkpoint can hold, so that the user is told of it.
+
+`why` explains an object whose state is in another thread or process, or that does not show it. `Watched` notices when
+the loop changes an object that is not stored, though training may depend on it.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
+import functools
 import inspect
+import os
 import subprocess
 import sys
 import types
+from collections.abc import Callable, Container
 from concurrent.futures import Future
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+import numpy as np
+
 from resumer.snapshot import digests, kinds, links, redaction
+from resumer.snapshot.graph import Node, ObjectGraph, name_of
 from resumer.snapshot.kinds import Kind
 
+_MS_SYNC = 4
 _STREAM = "If it gives training data, make it with run.stream(iterable)."
 _DATA = ("tokenizers.Tokenizer", "sentencepiece", "tiktoken", "datasets", "pyarrow")
 """The walk does not look into these, but it matters which one a variable has."""
@@ -21,7 +34,7 @@ _WITH_STATE = ("_hash", "_blake2", "_sha", "_md5", "zlib", "_bz2", "_lzma", "_zs
 
 
 def why(value: Any, *, is_lost: bool = False) -> str | None:
-    """What the object is, and what to do about it. None if a resume needs nothing of it.
+    """Return what the object is and what to do about it, or None if a resume needs nothing of it.
 
     `is_lost`: the loop has made it, it cannot be stored, and no code that runs again makes it again.
     """
@@ -45,7 +58,7 @@ def why(value: Any, *, is_lost: bool = False) -> str | None:
         state = inspect.getgeneratorstate(value)
         is_open = state == inspect.GEN_SUSPENDED or (is_lost and state == inspect.GEN_CREATED)
         return f"a generator, whose position cannot be saved. {_STREAM}" if is_open else None
-    if hasattr(cls, "__next__") and (kind is Kind.UNSEEN or (kind is Kind.NATIVE and _is_closed(value))):
+    if hasattr(cls, "__next__") and (kind is Kind.UNSEEN or (kind is Kind.NATIVE and _hides_state(value))):
         return f"an iterator, whose position cannot be saved. {_STREAM}"
     if kind is Kind.UNSEEN:
         return (
@@ -54,7 +67,7 @@ def why(value: Any, *, is_lost: bool = False) -> str | None:
     if any(kinds.class_name(base) == "sqlite3.Connection" for base in cls.__mro__):
         return "a database in memory, which cannot be stored." if _is_in_memory(value) else None
     if kind is Kind.NATIVE and _may_hold_state(value):
-        is_lost = is_lost or _is_closed(value)
+        is_lost = is_lost or _hides_state(value)
     return f"a {cls.__name__}, which cannot be stored." if is_lost else None
 
 
@@ -81,7 +94,7 @@ def _is_in_memory(connection: Any) -> bool:
     return not file
 
 
-def _is_closed(value: Any) -> bool:
+def _hides_state(value: Any) -> bool:
     return digests.of_native(value) is None
 
 
@@ -89,3 +102,78 @@ def _has_ended(value: Any) -> bool:
     if isinstance(value, BaseProcess):
         return bool(vars(value).get("_closed")) or not value.is_alive()
     return isinstance(value, subprocess.Popen) and value.returncode is not None
+
+
+def _of_tokenizer(tokenizer: Any) -> object:
+    """Return a tokenizer's settings, but for padding and truncation: Transformers sets those anew for each call."""
+    parts = (tokenizer.normalizer, tokenizer.pre_tokenizer, tokenizer.post_processor)
+    return (
+        tokenizer.get_vocab_size(with_added_tokens=False),
+        sorted(tokenizer.get_added_tokens_decoder()),
+        getattr(tokenizer.model, "dropout", None),
+        [part and part.__getstate__() for part in parts],
+    )
+
+
+_READERS: dict[str, Callable[[Any], object]] = {
+    "tokenizers.Tokenizer": _of_tokenizer,
+    "tokenizers.implementations.base_tokenizer.BaseTokenizer": lambda outer: _of_tokenizer(outer._tokenizer),
+    "datasets.arrow_dataset.Dataset": lambda dataset: dataset._fingerprint,
+    "sqlite3.Connection": lambda connection: connection.total_changes,
+    "threading.Event": lambda event: event.is_set(),
+    "mmap.mmap": lambda pages: (pages.tell(), memoryview(pages).readonly or digests.of_bytes(pages)),
+    "_ctypes.Array": digests.of_bytes,
+    "_ctypes.Structure": digests.of_bytes,
+}
+"""By a class's name: a function whose result changes when the object does."""
+
+
+class Watched:
+    """The objects that are not stored but can be read, as they were when the loop was entered."""
+
+    def __init__(self, index: ObjectGraph) -> None:
+        self._at_entry: dict[Node, tuple[Callable[[Any], object], object]] = {}
+        for node in index.nodes:
+            read = _reader_of(node.cls)
+            if node.kind is Kind.ARRAY and _is_writable(node.get()) and digests.is_constant(node.get()):
+                read = _time_of_last_write
+            if read:
+                self._at_entry[node] = read, _state(read, node)
+
+    def changed(self, counted: Container[Node]) -> dict[str, str]:
+        """Return a sentence for each of the counted objects that has changed, by its name."""
+        sentences = {}
+        for node, (read, before) in self._at_entry.items():
+            now = _state(read, node)
+            if now is not None and now != before and node in counted:
+                sentences[name_of(node.path)] = (
+                    f"is a {node.cls.__name__} that the loop has changed, and cannot be stored."
+                )
+        return sentences
+
+
+@functools.cache
+def _reader_of(cls: Any) -> Callable[[Any], object] | None:
+    names = map(kinds.class_name, cls.__mro__)
+    return next((_READERS[name] for name in names if name in _READERS), None)
+
+
+def _state(read: Callable[[Any], object], node: Node) -> object:
+    """Read an object's state. Return None if it is gone or closed."""
+    with contextlib.suppress(Exception):
+        return read(node.get())
+    return None
+
+
+def _is_writable(array: Any) -> bool:
+    return not isinstance(array, np.ndarray) or bool(array.flags.writeable)
+
+
+def _time_of_last_write(array: Any) -> int | None:
+    """Return when the file under a writable mapped array was last written. It may be far too large to hash."""
+    mapping = digests.mapping_of(array)
+    if mapping is None or mapping.rights != "rw-s":
+        return None
+    # Linux stamps the file when a clean page is written to, so all pages have to be clean from here on.
+    ctypes.CDLL(None).msync(ctypes.c_void_p(mapping.start), ctypes.c_size_t(mapping.size), _MS_SYNC)
+    return os.stat(mapping.path).st_mtime_ns

@@ -1,4 +1,4 @@
-"""The script's objects at one boundary: which of them count, and which have changed."""
+"""Look at the script's objects at one boundary: which of them count, and which have changed."""
 
 from __future__ import annotations
 
@@ -18,7 +18,11 @@ from resumer.snapshot.kinds import Kind
 
 
 class View:
-    """Valid while the frames of `running` stand still."""
+    """The script's objects that a save or a restore at this boundary has to deal with.
+
+    Those are the baseline's objects and the variables of functions that the loop has called, less what the job
+    ignores and what a loader saves itself. It is valid only while the frames of `running` stand still.
+    """
 
     def __init__(
         self,
@@ -27,7 +31,7 @@ class View:
         ignored: Collection[str],
         self_saving: Iterable[Any],
     ) -> None:
-        """`self_saving` are loaders that save their own position."""
+        """Choose the objects. `self_saving` are the loaders that save their own position."""
         self.baseline = baseline
         self.index = index = baseline.index
         self._ignored = ignored
@@ -35,46 +39,54 @@ class View:
             name: Node(scope, None, name) for name, scope in running.items() if name not in index.roots
         }
         """Functions that the loop has called. All their variables are new."""
-        self._slots = {slot for name in ignored for slot in scopes.resolve(index, name)}
-        hidden = {node.children[step] for node, step in self._slots if step in node.children}
+        self._ignored_slots: set[tuple[Node, str]] = set()
+        for name in ignored:
+            self._ignored_slots.update(scopes.resolve(index, name))
+        hidden = {node.children[step] for node, step in self._ignored_slots if step in node.children}
         self.nodes: Collection[Node] = index.nodes
         if hidden:
             reached = set().union(*(root.below(hidden.__contains__) for root in index.roots.values()))
             self.nodes = [node for node in index.nodes if node in reached]
-        loaders = (node for node in map(index.node_of, self_saving) if node)
-        if theirs := {each for node in loaders for each in node.below(_is_scripts) if not _is_scripts(each)}:
-            self.nodes = [node for node in self.nodes if node not in theirs]
+        in_loaders: set[Node] = set()
+        for loader in filter(None, map(index.node_of, self_saving)):
+            in_loaders.update(node for node in loader.below(_is_scripts) if not _is_scripts(node))
+        if in_loaders:
+            self.nodes = [node for node in self.nodes if node not in in_loaders]
 
     def find(self, path: Sequence[str]) -> Node | None:
-        """None if the object is gone."""
+        """Return the node at a path, or None if there is none or its object is gone."""
         node = self._inner.get(path[0]) or self.index.find(path)
         return node if node and node.get() is not None else None
 
     def is_ignored(self, node: Node, slot: str) -> bool:
+        """Return whether the job's `ignore` covers this slot."""
         if not self._ignored:
             return False
-        return (node, slot) in self._slots or scopes.covers(self._ignored, name_of_slot(node.path, slot))
+        if (node, slot) in self._ignored_slots:
+            return True
+        return scopes.covers(self._ignored, name_of_slot(node.path, slot))
 
     def changes(self, is_owned: Callable[[Any], bool] | None) -> list[Change]:
-        found = self.baseline.changes([*self._inner.values(), *self.nodes], is_owned)
-        return [each for each in found if not self.is_ignored(each.node, each.slot)]
+        """Return all changes since the loop's entry that are not ignored. `Baseline.changes` explains `is_owned`."""
+        changes = self.baseline.changes([*self._inner.values(), *self.nodes], is_owned)
+        return [change for change in changes if not self.is_ignored(change.node, change.slot)]
 
 
 def _is_scripts(node: Node) -> bool:
-    """What a library's loader only refers to."""
+    """Return whether an object belongs to the script, so that a library's loader only refers to it."""
     shared = node.kind is Kind.NAMESPACE or issubclass(node.cls, (torch.nn.Module, *kinds.GENERATORS))
     return shared or kinds.of_class(node.cls).of_script
 
 
 def owned_by(state: State) -> Callable[[Any], bool]:
-    """A test of whether an array's elements are in this state, and are read back in place from there."""
+    """Return a test of whether an array's elements are in this state, and are read back in place from there."""
     tensors = map(state.tensors.__getitem__, state.writable & state.tensors.keys())
     places = set(map(_place, tensors)) - {None}
     return lambda array: _place(array) in places
 
 
 def _place(array: Any) -> tuple[int, int] | None:
-    """Its address and size."""
+    """Return an array's address and size, or None if it has no plain memory."""
     if isinstance(array, np.ndarray):
         return (array.ctypes.data, array.nbytes) if array.flags.c_contiguous else None
     if type(array) not in (torch.Tensor, torch.nn.Parameter):

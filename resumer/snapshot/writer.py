@@ -41,21 +41,22 @@ class Known:
     """What a restore can find without its being stored."""
 
     index: ObjectGraph
+    """The objects that the script had at the loop's entry."""
     replaced: Collection[int] = ()
     """The ids of objects in the index that have changed, and cannot be changed back in place."""
     owned: Collection[int] = ()
     """The ids of tensors whose elements are stored under a tracked name."""
     places: Mapping[int, tuple[Any, list[str]]] = field(default_factory=dict)
-    """By their ids: newer objects, and the paths that they had when the pass began."""
+    """Newer objects by their ids, with the paths that they had when the pass began."""
     markers: Mapping[str, str] = field(default_factory=dict)
     """Text that must not be stored as it is, and what stands for it."""
 
 
 class TableWriter:
-    """One table of objects. Its arrays go into `state`, under names that begin with `name`."""
+    """Writes one table of objects. Its arrays go into `state`, under names that begin with `name`."""
 
     def __init__(self, state: State, name: str, known: Known, *, copies: bool = False) -> None:
-        """With `copies`, it stores copies of arrays, for a table that has to outlast the step."""
+        """Begin an empty table. With `copies` it stores copies of arrays, so that it can outlast the step."""
         self._copies = copies
         self._state = state
         self._name = name
@@ -64,18 +65,24 @@ class TableWriter:
         """How many more values it takes. 64 bytes of an array count as one."""
         self.blocks: list[dict[str, Any]] = []
         self.stored_whole: set[int] = set()
+        """The ids of the objects of the index that were stored by value, and so need no entries."""
         self.lost: list[tuple[str, Any, bool]] = []
         """What could not be stored: the name of the value that it is in, itself, and whether it has a place."""
         self._numbers: dict[int, int] = {}
+        """The number of each object in the table, by its id."""
         self._new_sets: list[Any] = []
         self._alive: list[object] = []
+        """Keeps the numbered objects alive, so that no other object gets one of their ids."""
         self._todo: collections.deque[tuple[dict[str, Any], list[Any]]] = collections.deque()
         self._views = shared_memory.Bases(known.index)
         self._label = ""
         self._whole = False
 
     def write(self, label: str, values: list[Any], *, whole: bool = False) -> Any:
-        """A column. With `whole`, objects of the index are stored too, for a reader that has none."""
+        """Store the values, and return their column. If that fails, the table takes back their blocks.
+
+        With `whole`, objects of the index are stored too, for a reader that has none.
+        """
         self._label = label
         self._whole = whole
         blocks = len(self.blocks)
@@ -102,9 +109,10 @@ class TableWriter:
     def set_layouts(self, changed: Iterable[Any]) -> Any:
         """Return a column that has each stored set with its layout. `changed` are objects whose items were stored."""
         self.budget = math.inf
-        stored = [each for each in self._new_sets if id(each) in self._numbers]
-        stored += [each for each in changed if isinstance(each, set)]
-        return self.write("sets", [(each, sets.layout(each)) for each in stored if _has_steady_order(each)])
+        stored = [members for members in self._new_sets if id(members) in self._numbers]
+        stored += [container for container in changed if isinstance(container, set)]
+        steady = filter(_has_steady_order, stored)
+        return self.write("sets", [(members, sets.layout(members)) for members in steady])
 
     def without_secrets(self, pairs: list[Any]) -> list[Any]:
         """Take names and values in turn, and return them with a stand-in for each secret that has no marker."""
@@ -121,7 +129,7 @@ class TableWriter:
         self._spend(len(values))
         classes = set(map(type, values))
         if classes <= kinds.PLAIN and (len(values) < _PACKED_ITEMS or float not in classes):
-            if str in classes and self._has_marked(each for each in values if type(each) is str):
+            if str in classes and self._has_marked(value for value in values if type(value) is str):
                 return self._grouped(values, map(type, values), self._of_one_class)
             return self._integers(values) if classes == {int} else list(values)
         return self._grouped(values, map(type, values), self._of_one_class, len(classes) == 1)
@@ -129,7 +137,7 @@ class TableWriter:
     def _grouped(
         self, values: list[Any], keys: Iterable[Any], write: Callable[[list[Any]], Any], alike: bool = False
     ) -> Any:
-        """Values with the same key are written together."""
+        """Write the values that have the same key together. `alike` says that all have, and saves looking."""
         if alike:
             return write(values)
         numbers: dict[Any, int] = collections.defaultdict(itertools.count().__next__)
@@ -148,11 +156,9 @@ class TableWriter:
             packed = np.array(values, np.int64)
         except OverflowError:
             return list(values)
-        return {
-            "numbers": self.array(
-                packed.astype(np.uint8) if 0 <= packed.min() <= packed.max() < 256 else packed
-            )
-        }
+        if 0 <= packed.min() <= packed.max() < 256:
+            packed = packed.astype(np.uint8)
+        return {"numbers": self.array(packed)}
 
     def _of_one_class(self, values: list[Any]) -> Any:
         cls = type(values[0])
@@ -166,7 +172,7 @@ class TableWriter:
         if issubclass(cls, (np.number, np.bool_)) and not issubclass(cls, np.timedelta64):
             return {"scalars": self.array(np.array(values, cls))}
         if kind is Kind.ATOM:
-            return {"trees": [self._state.encode(each, f"{self._name}/{self._label}") for each in values]}
+            return {"trees": [self._state.encode(atom, f"{self._name}/{self._label}") for atom in values]}
         if kind is Kind.TUPLE:
             return self._grouped(values, map(kinds.of_class(cls).container.__len__, values), self._tuples)
         return {"objects": self._integers(self._number(values))}
@@ -176,14 +182,16 @@ class TableWriter:
         return any(text in joined for text in self._known.markers)
 
     def _marked(self, texts: list[str]) -> list[str]:
-        for text, marker in self._known.markers.items() if self._has_marked(texts) else ():
-            texts = [each.replace(text, marker) for each in texts]
+        """Return the texts with a marker in place of each text that must not be stored."""
+        if self._has_marked(texts):
+            for hidden, marker in self._known.markers.items():
+                texts = [text.replace(hidden, marker) for text in texts]
         return texts
 
     def _tuples(self, values: list[Any]) -> Any:
-        """Of one class and length. Many short ones are stored field by field."""
+        """Write tuples or frozen sets of one class and length. Short ones are stored field by field."""
         cls = type(values[0])
-        rows = values if issubclass(cls, tuple) else [contents.items(each) for each in values]
+        rows = values if issubclass(cls, tuple) else [contents.items(members) for members in values]
         width = len(rows[0])
         name = None if cls is tuple else self._column([cls])
         if width > _MOST_FIELDS:
@@ -194,7 +202,7 @@ class TableWriter:
     # Blocks
 
     def _number(self, values: list[Any]) -> list[int]:
-        """They are of one class."""
+        """Return the numbers of some objects of one class, and add blocks for those that have none yet."""
         ids = list(map(id, values))
         new = dict(zip(ids, values, strict=True))
         for key in new.keys() & self._numbers.keys():
@@ -202,7 +210,8 @@ class TableWriter:
         self._alive.append(values)
         indexed = {id(node.get()): node.path for node in self._known.index.among(new)}
         special = (indexed.keys() - self._known.replaced) | (new.keys() & self._known.places.keys())
-        for key in [key for key in new if key in special] if special else ():
+        in_order = [key for key in new if key in special] if special else []  # As a rule there are none.
+        for key in in_order:
             value = new.pop(key)
             if key in indexed:
                 self._add_indexed(value, indexed[key])
@@ -217,6 +226,7 @@ class TableWriter:
         self.blocks.append(block)
 
     def _add_indexed(self, value: Any, path: list[str]) -> None:
+        """Add an object that the script had at the loop's entry. As a rule its path or name is enough."""
         kind = kinds.of(value).kind
         shared = isinstance(value, (torch.nn.Module, torch.optim.Optimizer)) or id(value) in self._known.owned
         if not self._whole or shared or kind not in (Kind.OBJECT, Kind.ARRAY) or kinds.is_composite(value):
@@ -230,6 +240,7 @@ class TableWriter:
             self._add_objects([value], {"path": path})
 
     def _add_new(self, values: list[Any], place: dict[str, Any]) -> None:
+        """Add objects of one class that the loop has made."""
         kind = kinds.of(values[0]).kind
         if kind is Kind.OBJECT and self._can_name(type(values[0])):
             self._add_objects(values, place)
@@ -239,11 +250,12 @@ class TableWriter:
         for value in values:
             if id(value) in self._numbers:  # The recipe of an earlier one has it as a part.
                 continue
+            name = recipes.name_of(value) if kind in (Kind.NAMESPACE, Kind.LINK, Kind.NATIVE) else None
             if kind is Kind.ARRAY and kinds.is_composite(value):
                 self._add_recipe(value, place)
             elif kind is Kind.ARRAY:
                 self._add_array(value, place)
-            elif kind in (Kind.NAMESPACE, Kind.LINK, Kind.NATIVE) and (name := recipes.name_of(value)):
+            elif name:
                 self._add([value], {"name": name})
             elif _has_recipe(value, has_place=bool(place)):
                 self._add_recipe(value, place)
@@ -254,12 +266,13 @@ class TableWriter:
         return bool(self._known.index.node_of(cls) or recipes.name_of(cls) or recipes.is_parametrized(cls))
 
     def _add_lost(self, value: Any, place: dict[str, Any]) -> None:
-        """One with a place is missed only if the start of the epoch does not make it again."""
+        """Add an object that cannot be stored. One with a place is missed only if the epoch's start makes no other."""
         why = unseen.why(value, is_lost=True) if "place" in place else None
         self._add([value], {**place, "needed": why} if why else dict(place))
         self.lost.append((self._label, value, "place" in place))
 
     def _add_objects(self, values: list[Any], where: dict[str, Any]) -> None:
+        """Add a block for objects of one class. Their contents follow later, as they may lead back to them."""
         cls = type(values[0])
         self._spend(sum(map(contents.length, values)) if self._copies else 0)
         is_sequence = kinds.of_class(cls).container in (list, set, collections.deque)
@@ -268,19 +281,18 @@ class TableWriter:
         block["class"] = self._column([cls])
         if issubclass(cls, (collections.deque, collections.defaultdict)):
             name = "maxlen" if issubclass(cls, collections.deque) else "default_factory"
-            block["options"] = self._column([getattr(each, name) for each in values])
+            block["options"] = self._column([getattr(container, name) for container in values])
         self._todo.append((block, values))
 
     def _add_contents(self, block: dict[str, Any], values: list[Any]) -> None:
         known = kinds.of(values[0])
         if known.has_dict or known.slots or type(values[0]) is types.CellType:
-            pairs = (_attributes(each).items() for each in values)
-            runs = [list(itertools.chain.from_iterable(each)) for each in pairs]
+            runs = [list(itertools.chain.from_iterable(_attributes(value).items())) for value in values]
             block["attributes"] = self._runs(runs, are_named=True)
         if known.container is set:
             self._new_sets += values
         if known.container:
-            runs = [contents.items(each) for each in values]
+            runs = [contents.items(container) for container in values]
             block["items"] = self._runs(runs, are_named=known.container in kinds.DICTS)
 
     def _runs(self, runs: list[list[Any]], *, are_named: bool) -> list[Any]:
@@ -301,6 +313,7 @@ class TableWriter:
         block["recipe"] = self._column([*recipe[:3], tuple(recipe[3]), tuple(recipe[4])])
 
     def _add_array(self, value: Any, where: dict[str, Any]) -> None:
+        """Add an array, as a view if its memory is that of one that a restore will have."""
         view = None if "path" in where else self._views.of(value)
         if view and (id(view[0]) in self._numbers or self._known.index.node_of(view[0])):
             block = {"view": view[1]}
@@ -310,7 +323,10 @@ class TableWriter:
         try:
             block = {**where, "array": self.array(value)}
         except InputError:
-            (self._add_recipe if isinstance(value, np.ndarray) else self._add_lost)(value, where)
+            if isinstance(value, np.ndarray):
+                self._add_recipe(value, where)
+            else:
+                self._add_lost(value, where)
             return
         self._add([value], block)
         self._views.add(value)
@@ -318,7 +334,7 @@ class TableWriter:
             self._todo.append((block, [value]))
 
     def _add_stacked(self, values: list[Any]) -> list[Any]:
-        """Stack the small arrays that have one form. Returns the others."""
+        """Stack the small arrays that have one form, and return the others."""
         forms: dict[Any, list[Any]] = collections.defaultdict(list)
         for value, form in zip(values, self._views.forms(values), strict=True):
             forms[form].append(value)
@@ -343,7 +359,7 @@ def _has_recipe(value: Any, *, has_place: bool) -> bool:
 
 
 def _has_steady_order(members: set[Any]) -> bool:
-    """Members that are hashed by their address have another order in each process anyway."""
+    """Return whether a set's order can be restored. Members that are hashed by address differ in each process."""
     classes: set[Any] = set(map(type, members))
     return bool(members) and all(cls.__hash__ is not object.__hash__ for cls in classes)
 
@@ -360,9 +376,9 @@ def _attributes(value: Any) -> dict[str, Any]:
     if isinstance(value, torch.nn.Parameter):  # No other component knows of one that the loop has made.
         return {**attributes, "grad": value.grad}
     if isinstance(value, DistributedDataParallel):
-        own = {name: each for name, each in attributes.items() if name not in ddp.OVERRIDDEN}
+        own = {name: part for name, part in attributes.items() if name not in ddp.OVERRIDDEN}
         return {**own, DDP_OPTIONS: ddp.options_of(value)}
     if isinstance(value, torch.nn.Module):
         skipped = kinds.of(value).hidden
-        return attributes | {name: each for name, each in vars(value).items() if name in skipped}
+        return attributes | {name: part for name, part in vars(value).items() if name in skipped}
     return attributes

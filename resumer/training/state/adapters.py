@@ -59,7 +59,9 @@ class Whole(Adapter):
 
 
 def adapt(name: str, target: Any) -> Adapter:
-    if isinstance(known := extensions.adapter.ask(target, name), Adapter):
+    """Return the adapter that saves and restores this object under this name."""
+    known = extensions.adapter.ask(target, name)
+    if isinstance(known, Adapter):
         return known
     if isinstance(target, nn.Module):
         return fsdp.FirstVersion(name, target) if fsdp.is_first_version(target) else Model(name, target)

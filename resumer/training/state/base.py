@@ -1,4 +1,4 @@
-"""What every kind of named object has in common: one interface to save and restore it."""
+"""The one interface through which every kind of tracked object is saved and restored."""
 
 from __future__ import annotations
 
@@ -11,40 +11,42 @@ from resumer.checkpoint.format import sharded
 from resumer.checkpoint.format.encode import State
 from resumer.snapshot import contents, digests
 from resumer.snapshot.graph import is_atom
-from resumer.snapshot.reader import NOT_STORED, holds_not_stored, refill, with_live
+from resumer.snapshot.reader import NOT_STORED, holds_not_stored, merge_state_dict, refill
 
 
 class Adapter:
-    """Anything with `state_dict` and `load_state_dict`. Subclasses serve other kinds of object."""
+    """Saves and restores anything with `state_dict` and `load_state_dict`. Subclasses serve other kinds of object."""
 
     is_standard = False
-    """Whether its `state_dict` is torch's own."""
+    """True if its `state_dict` is torch's own."""
     is_split_by_rank = False
-    """Whether it fits only the world size that saved it."""
+    """True if its state fits only the world size that saved it."""
     is_flat = False
-    """Whether a library keeps it in flat buffers. Nothing can be imported into those, nor their gradients stored."""
+    """True if a library keeps it in flat buffers. Nothing can be imported into those, nor their gradients stored."""
 
     def __init__(self, name: str, target: Any) -> None:
         self.name = name
         self.target = target
 
     def get(self) -> Any:
+        """Return the object's state, which may share memory with it."""
         return self.target.state_dict()
 
     def set(self, value: Any) -> None:
-        """The lists and tensors that the object holds stay the ones that they are: others may refer to them."""
+        """Load a state. The lists and tensors that the object holds stay the same ones: others may refer to them."""
         before = dict(contents.attributes(self.target))
         self.target.load_state_dict(value)
         for name, new in list(contents.attributes(self.target).items()):
-            if name in before and (filled := refill(before[name], new)) is not new:
+            filled = refill(before[name], new) if name in before else new
+            if filled is not new:
                 contents.set_attribute(self.target, name, filled)
 
     def restore(self, value: Any) -> None:
-        """From a checkpoint, where NOT_STORED stands for what could not be stored."""
+        """Load a state from a checkpoint, where NOT_STORED stands for what could not be stored."""
         if value is self.target or value is NOT_STORED:
             return
         if holds_not_stored(value):
-            value = with_live(value, self.get())
+            value = merge_state_dict(value, self.get())
         try:
             self.set(value)
         except Exception:
@@ -53,14 +55,14 @@ class Adapter:
                 raise
 
     def classify(self, state: State, added: Iterable[str]) -> None:
-        """Say what may be assumed of the tensors that `get` returned."""
+        """Note in `state` what may be assumed of the tensors that `get` returned. `added` has their names."""
 
     def managed(self) -> list[Any]:
-        """The objects that only this adapter may look into."""
+        """Return the objects that only this adapter may look into."""
         return []
 
     def parts(self) -> Iterator[Adapter]:
-        """This adapter, and those of the objects inside its target."""
+        """Yield this adapter, and those of the objects inside its target."""
         yield self
 
 
@@ -86,5 +88,6 @@ def _is_same_tensor(live: torch.Tensor, saved: torch.Tensor) -> bool:
 
 
 def has_state(value: object) -> bool:
+    """Return whether this is an instance with `state_dict` and `load_state_dict`."""
     methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
     return not isinstance(value, type) and all(map(callable, methods))

@@ -1,10 +1,10 @@
-"""All that the loop has changed, as one component of a checkpoint."""
+"""Save all that the loop has changed, as one component of a checkpoint."""
 
 from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Set
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from resumer.checkpoint.format.columns import OBJECTS
 from resumer.checkpoint.format.encode import State
 from resumer.patches.ddp import Wrappers
 from resumer.rundir.findings import Finding, Found
-from resumer.snapshot import contents, digests, entries, kinds, outside, redaction, unseen, watched
+from resumer.snapshot import contents, digests, entries, kinds, outside, redaction, unseen
 from resumer.snapshot.baseline import ELEMENTS, ITEMS, KEYS, Baseline, Change, name_of_slot
 from resumer.snapshot.graph import BULK_ITEMS, Node, ObjectGraph, name_of, steps_to_items
 from resumer.snapshot.kinds import Kind
@@ -26,14 +26,19 @@ from resumer.training.state import naming, randomness
 from resumer.training.state.base import Adapter
 from resumer.training.state.registry import Registry
 
-EPOCH, PASS = ".epoch", ".pass"
+EPOCH = ".epoch"
+PASS = ".pass"
 """The small changes as they were when the epoch, and the pass, began. Code that runs again then reads the same."""
-SETUP, NUMBERS = ".setup", ".numbers"
+SETUP = ".setup"
+NUMBERS = ".numbers"
 _SNAPSHOT_BUDGET = 100_000
 
 
 class Changes:
-    """For one rank, on the training thread."""
+    """Records one rank's objects when its loop is entered, and writes what has changed in them since.
+
+    Use it only on the training thread.
+    """
 
     def __init__(
         self, tracked: Registry, wrappers: Wrappers, run_dir: str, ignored: set[str], *, is_logical: bool
@@ -43,11 +48,11 @@ class Changes:
         self._run_dir = run_dir
         self.ignored = ignored
         self.more: dict[str, object] = {}
-        """From a framework's adapter: objects that count even if no variable leads to them."""
+        """Objects that count even if no variable leads to them. A framework's adapter gives them."""
         self.stages: Callable[[], Iterable[tuple[Any, bool]]] = list
         """The parts of the data pipelines in use, and for each whether it saves its own position."""
         self.keeps_numbers = False
-        """Whether the set-up's plain numbers are saved. An unedited script may load a checkpoint of its own."""
+        """If true, the set-up's plain numbers are saved. An unedited script may load a checkpoint of its own."""
         self._numbers: list[list[Any]] = []
         self.baseline = Baseline(ObjectGraph(), lambda _: False)
         self.setup = Setup(self.baseline.index, ())
@@ -56,15 +61,15 @@ class Changes:
         """The objects that the loop had made when the pass began."""
         self.markers: dict[str, str] = {}
         """Text that must not be stored as it is, and what stands for it."""
-        self._watched = watched.Watched(self.baseline.index)
+        self._watched = unseen.Watched(self.baseline.index)
         self._is_logical = is_logical
         self._last_stages: list[Node] = []
-        """Of the newest pass. An iterator that they still hold after its end is no state."""
+        """The stages of the newest pass. An iterator that they still hold after its end is no state."""
         self._scopes = Scopes()
         self._variables: naming.Variables = {}
 
     def enter(self) -> None:
-        """At the start of a loop, ahead of any restore."""
+        """Name the script's models and optimizers, and take the baseline. Call it ahead of any restore."""
         tracked = self.tracked
         self.baseline = Baseline(ObjectGraph(), lambda _: False)
         self.snapshots = {}
@@ -73,34 +78,25 @@ class Changes:
         tracked.unnamed = lambda cls: {}
         with self._scopes.running(at_end=True) as running:
             self._variables = naming.name_all(tracked, {**self.more, **running}, self.ignored)
-            others = {id(each) for each in self._restored_elsewhere()}
+            others = {id(value) for value in self._restored_elsewhere()}
             index = ObjectGraph(lambda node: id(node.get()) in others)
-            index.namespaces.update(id(each.namespace) for each in running.values() if each.namespace)
+            index.namespaces.update(id(scope.namespace) for scope in running.values() if scope.namespace)
             index.add({**tracked.submodules(), **running, **self.more, tracked.scope.name: tracked.scope})
-            wrappers = {f".DDP wrapper {number}": each for number, each in enumerate(self._wrappers)}
+            wrappers = {f".DDP wrapper {number}": ddp for number, ddp in enumerate(self._wrappers)}
             beyond = outside.roots(index) | {
-                name: each for name, each in wrappers.items() if not index.node_of(each)
+                name: ddp for name, ddp in wrappers.items() if not index.node_of(ddp)
             }
             index.add(wrappers | beyond)
         self.markers = redaction.markers(index) | {self._run_dir: "\0run.dir\0"}
-        self._watched = watched.Watched(index)
+        self._watched = unseen.Watched(index)
         self.baseline = Baseline(index, owned_by(tracked.capture(tracked.all.values())))
-        named = set(map(id, tracked.parameters().values()))
-        others_of = {
-            cls: {
-                name_of(n.path): n for n in index.nodes if issubclass(n.cls, cls) and id(n.get()) not in named
-            }
-            for cls in (torch.nn.Parameter, torch.optim.Optimizer)
-        }
-        tracked.unnamed = lambda cls: {
-            name: n.get() for name, n in others_of[cls].items() if n.get() is not None
-        }
-        whole = (each for each in tracked.objects.values() if not isinstance(each, torch.nn.Module))
+        tracked.unnamed = _find_unnamed(index, set(map(id, tracked.parameters().values())))
+        whole = (value for value in tracked.objects.values() if not isinstance(value, torch.nn.Module))
         self.setup = Setup(index, {node for node in map(index.node_of, (*whole, *beyond.values())) if node})
         self._numbers = self.setup.numbers(index) if self.keeps_numbers else []
 
     def put_numbers(self, saved: Iterable[list[Any]]) -> list[str]:
-        """Give the set-up the numbers that it had in the first attempt. Returns the names of those that differed."""
+        """Give the set-up the numbers that it had in the first attempt, and return the names of those that differed."""
         differing = []
         with self.view(at_end=True) as view:
             for path, name, value in saved:
@@ -111,26 +107,30 @@ class Changes:
         return differing
 
     def of_class(self, cls: Any) -> dict[str, Any]:
-        """The objects that the script had at the loop's entry, by their names."""
+        """Return the objects of this class that the script had at the loop's entry, by their names."""
         nodes = (
-            each
-            for each in self.baseline.index.nodes
-            if issubclass(each.cls, cls) and each.kind is not Kind.NOT_SAVED
+            node
+            for node in self.baseline.index.nodes
+            if issubclass(node.cls, cls) and node.kind is not Kind.NOT_SAVED
         )
         return {name_of(node.path): node.get() for node in nodes if node.get() is not None}
 
     def named(self) -> dict[str, Adapter]:
-        """Logical ranks save what belongs to each of them."""
+        """Return the tracked objects that are saved here. Logical ranks save what belongs to each of them."""
         return self.tracked.common if self._is_logical else self.tracked.all
 
     def _restored_elsewhere(self) -> list[Any]:
-        tracked = self.tracked
-        logical = [each.target for each in tracked.per_rank.values()] if self._is_logical else []
-        managed = (each for part in tracked.parts() for each in part.managed())
-        return [*randomness.GLOBAL.values(), *managed, *logical]
+        """Return the objects that the walk has to leave alone."""
+        objects = list(randomness.GLOBAL.values())
+        for part in self.tracked.parts():
+            objects += part.managed()
+        if self._is_logical:
+            objects += [adapter.target for adapter in self.tracked.per_rank.values()]
+        return objects
 
     @contextlib.contextmanager
     def view(self, *, at_end: bool = False) -> Iterator[View]:
+        """Give the script's objects as they are at this boundary. With `at_end`, the loop may be over."""
         with self._scopes.running(at_end=at_end) as running:
             naming.follow(self.tracked, running, self._variables)
             self_saving = (stage for stage, saves_itself in self.stages() if saves_itself)
@@ -139,7 +139,8 @@ class Changes:
     # Snapshots
 
     def forget(self, moment: str) -> None:
-        self.snapshots = {name: each for name, each in self.snapshots.items() if name not in (moment, PASS)}
+        """Drop the snapshot of this moment, and that of the pass."""
+        self.snapshots = {name: state for name, state in self.snapshots.items() if name not in (moment, PASS)}
         self.places = ObjectGraph()
 
     def note(self, moment: str, data_inputs: Iterable[object] = ()) -> None:
@@ -149,23 +150,15 @@ class Changes:
         """
         self.baseline.let_go()
         state = State()
-        by_id = {id(each): each for each in data_inputs}
+        by_id = {id(value): value for value in data_inputs}
         with self.view() as view:
             inputs = set(view.index.among(by_id))
-            too_large = self.baseline.large - inputs
-            replaced = self.baseline.hash_all(but=too_large)
+            replaced = self.baseline.hash_all(but=self.baseline.large - inputs)
             changes = view.changes(None)
             if moment == PASS:
                 self.places = self._places_of(changes)
                 self._last_stages = view.index.among({id(stage): stage for stage, _ in self.stages()})
-            needed, optional = self._named_contents(inputs, changes), []
-            for change in changes:
-                if change.node in inputs or (
-                    change.slot[0] == "." and not by_id.keys().isdisjoint(map(id, change.values))
-                ):
-                    needed.append(change)
-                elif change.node not in too_large:
-                    optional.append(change)
+            needed, optional = self._by_need(changes, inputs, by_id.keys())
             writer = TableWriter(state, moment, self._known(replaced), copies=True)
             written, left_out = entries.write(writer, needed)
             also_written, also_left_out = entries.write(writer, optional, _SNAPSHOT_BUDGET)
@@ -181,6 +174,20 @@ class Changes:
             "random": state.encode(generators, f"{moment}/random"),
         }
         self.snapshots[moment] = state
+
+    def _by_need(
+        self, changes: list[Change], inputs: set[Node], input_ids: Set[int]
+    ) -> tuple[list[Change], list[Change]]:
+        """Return the changes that a snapshot must have, as they decide the batches, and the others that are small."""
+        needed = self._named_contents(inputs, changes)
+        optional = []
+        for change in changes:
+            holds_input = change.slot.startswith(".") and not input_ids.isdisjoint(map(id, change.values))
+            if change.node in inputs or holds_input:
+                needed.append(change)
+            elif change.node not in self.baseline.large:
+                optional.append(change)
+        return needed, optional
 
     def _named_contents(self, nodes: set[Node], changes: Iterable[Change]) -> list[Change]:
         """Return the contents of those nodes that are tracked. A restore overwrites them, changed or not."""
@@ -199,34 +206,39 @@ class Changes:
         return added
 
     def _places_of(self, changes: Iterable[Change]) -> ObjectGraph:
+        """Return a graph of the new objects in these changes. Each root is named after the place that holds it."""
         known = self.baseline.index
         places = ObjectGraph(lambda node: known.node_of(node.get()) is not None, with_globals=False)
         roots = {}
         for node, slot, values in changes:
             if slot != ELEMENTS and len(values) <= BULK_ITEMS:
                 steps = [slot] if slot.startswith(".") else steps_to_items(node.get(), values)
-                prefix = "".join(node.path) + "+" * (slot == KEYS)
-                roots.update({prefix + step: each for step, each in zip(steps, values, strict=False)})
+                prefix = "".join(node.path) + ("+" if slot == KEYS else "")
+                roots.update({prefix + step: value for step, value in zip(steps, values, strict=False)})
         places.add(roots)
         return places
 
     def placed(self) -> dict[tuple[str, ...], Any]:
-        """The objects of `places` that still exist, by their paths."""
-        known = self.baseline.index
-        found = ((node, node.get()) for node in self.places.nodes)
-        return {
-            tuple(node.path): each for node, each in found if each is not None and not known.node_of(each)
-        }
+        """Return the objects of `places` that still exist, by their paths."""
+        placed = {}
+        for node in self.places.nodes:
+            value = node.get()
+            if value is not None and not self.baseline.index.node_of(value):
+                placed[tuple(node.path)] = value
+        return placed
 
     def _known(self, replaced: Collection[int]) -> Known:
-        places = {id(each): (each, list(path)) for path, each in self.placed().items()}
+        places = {id(value): (value, list(path)) for path, value in self.placed().items()}
         owned = set(map(id, self.tracked.parameters().values()))
         return Known(self.baseline.index, replaced, owned, places, self.markers)
 
     # Saving
 
     def capture(self, state: State, *, at_end: bool, hash_all: bool) -> list[Finding]:
-        """Add the tracked objects and all changes. Without `hash_all`, the caller has to call `changed_late`."""
+        """Add the tracked objects and all changes to `state`, and return a finding for each thing that it lacks.
+
+        Without `hash_all`, the caller has to call `changed_late`.
+        """
         self.baseline.let_go()
         with self.view(at_end=at_end) as view:
             replaced = self.baseline.hash_all(but=() if hash_all else self.baseline.late)
@@ -247,55 +259,69 @@ class Changes:
             "sets": layouts,
             "borrowed": sorted(state.borrowed),
         }
-        state.add(SETUP, self.setup.digests((each.node, each.slot) for each in changes))
+        state.add(SETUP, self.setup.digests((change.node, change.slot) for change in changes))
         state.add(NUMBERS, self._numbers)
-        for snapshot in () if at_end else self.snapshots.values():
-            state.trees |= snapshot.trees
-            state.tensors |= snapshot.tensors
-        found = {
+        if not at_end:
+            for snapshot in self.snapshots.values():
+                state.trees |= snapshot.trees
+                state.tensors |= snapshot.tensors
+        problems = {
             name_of_slot(entry["path"], entry["slot"]): f"cannot be stored: {why}." for entry, why in left_out
         }
-        found |= self._unseen(view, writer.lost)
-        found |= self._watched.changed(view)
-        return [Finding(Found.UNSEEN, f"{name} {text}", name) for name, text in found.items()]
+        problems |= self._unseen(view, writer.lost)
+        problems |= self._watched.changed(view.nodes)
+        return [Finding(Found.UNSEEN, f"{name} {text}", name) for name, text in problems.items()]
 
     def changed_late(self) -> Callable[[], bool]:
-        """A check, for another thread, of the objects that `capture` took to be unchanged without looking."""
+        """Return a check, for another thread, of the objects that `capture` took to be unchanged without looking."""
         baseline = self.baseline
         return lambda: bool(baseline.check(baseline.late))
 
     def _unseen(self, view: View, lost: Iterable[tuple[str, Any, bool]]) -> dict[str, str]:
+        """Return a sentence for each object whose state no checkpoint can hold, by its name."""
         stages = [stage for stage, _ in self.stages()] + [node.get() for node in self._last_stages]
-        ours = {id(each) for stage in stages for each in (stage, *getattr(stage, "__dict__", {}).values())}
-        suspects: list[Node] = [*view.nodes, *self.places.nodes]
-        found = {}
-        for node in suspects:
-            if node.kind in (Kind.UNSEEN, Kind.NATIVE) or (
-                node.kind is Kind.LINK and kinds.is_file(node.cls)
-            ):
+        of_stages = set(map(id, stages))
+        for stage in stages:
+            of_stages.update(map(id, getattr(stage, "__dict__", {}).values()))
+        by_id = {}
+        for node in (*view.nodes, *self.places.nodes):
+            is_file = node.kind is Kind.LINK and kinds.is_file(node.cls)
+            if node.parent and (is_file or node.kind in (Kind.UNSEEN, Kind.NATIVE)):
                 value = node.get()
-                if node.parent and value is not None and id(value) not in ours and (why := unseen.why(value)):
-                    found[id(value)] = name_of(node.path).rpartition(" .")[2], f"is {why}"
+                why = None if value is None or id(value) in of_stages else unseen.why(value)
+                if why:
+                    by_id[id(value)] = name_of(node.path).rpartition(" .")[2], f"is {why}"
             for value in node.closed:
-                if why := unseen.why(value):
-                    found[id(value)] = name_of(node.path), f"holds {why}"
+                why = unseen.why(value)
+                if why:
+                    by_id[id(value)] = name_of(node.path), f"holds {why}"
         for name, value, has_place in lost:
-            if id(value) not in ours and (why := unseen.why(value, is_lost=not has_place)):
-                found.setdefault(id(value), (name, f"holds {why}"))
-        return dict(found.values())
+            why = None if id(value) in of_stages else unseen.why(value, is_lost=not has_place)
+            if why:
+                by_id.setdefault(id(value), (name, f"holds {why}"))
+        return dict(by_id.values())
+
+
+def _find_unnamed(index: ObjectGraph, named: set[int]) -> Callable[[type], dict[str, Any]]:
+    """Return the function for `Registry.unnamed`. `named` has the ids of the parameters that have a name."""
+    nodes: dict[type, dict[str, Node]] = {}
+    for cls in (torch.nn.Parameter, torch.optim.Optimizer):
+        of_class = (node for node in index.nodes if issubclass(node.cls, cls))
+        nodes[cls] = {name_of(node.path): node for node in of_class if id(node.get()) not in named}
+    return lambda cls: {name: node.get() for name, node in nodes[cls].items() if node.get() is not None}
 
 
 def _set_layouts(writer: TableWriter, view: View, written: list[entries.Entry]) -> Any:
+    """Write the hash tables of the sets that were stored, and return their column."""
     nodes = (view.find(entry["path"]) for entry in written if entry["slot"] == ITEMS)
     return writer.set_layouts(node.get() for node in nodes if node)
 
 
 def _add_digests(written: list[entries.Entry], blocks: list[dict[str, Any]], state: State) -> None:
-    """So that a resize can name what differs between the processes."""
+    """Give each entry a digest, so that a resize can name what differs between the processes."""
     for entry in written:
         label = f"{OBJECTS}/{name_of_slot(entry['path'], entry['slot'])}"
-        own = {name: each for name, each in state.tensors.items() if name.partition("#")[0] == label}
-        text = json.dumps(
-            [entry, blocks[slice(*entry.get("blocks", (0, 0)))], list(tensors.fingerprint_all(own).values())]
-        )
+        own = {name: tensor for name, tensor in state.tensors.items() if name.partition("#")[0] == label}
+        first, end = entry.get("blocks", (0, 0))
+        text = json.dumps([entry, blocks[first:end], list(tensors.fingerprint_all(own).values())])
         entry["digest"] = digests.of_bytes(text.encode())

@@ -1,4 +1,4 @@
-"""Containers, dataclasses, tensors and arrays as tracked objects, with whatever is inside them."""
+"""Save and restore tracked containers, dataclasses, tensors and arrays, with whatever is inside them."""
 
 from __future__ import annotations
 
@@ -29,15 +29,17 @@ _NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
 
 
 def is_record(value: object) -> bool:
+    """Return whether this is a namespace, or a dataclass without a `state_dict`."""
     return type(value) in _NAMESPACES or (dataclasses.is_dataclass(type(value)) and not has_state(value))
 
 
 def can_hold(value: object) -> bool:
+    """Return whether `Container` is the adapter for this object."""
     return isinstance(value, (dict, list, tuple, deque, set, *_ARRAYS)) or is_record(value)
 
 
 class Container(Adapter):
-    """Restored in place, so that the script's other names for its objects stay good."""
+    """Restores its target in place, so that the script's other names for its objects stay good."""
 
     def __init__(self, name: str, target: Any, adapt: Callable[[str, Any], Adapter]) -> None:
         super().__init__(name, target)
@@ -57,9 +59,8 @@ class Container(Adapter):
         added = list(added)
         state.writable.update(added)
         for part in list(self.parts())[1:]:
-            state.writable.difference_update(
-                own := [name for name in added if name.startswith(f"{part.name}/")]
-            )
+            own = [name for name in added if name.startswith(f"{part.name}/")]
+            state.writable.difference_update(own)
             part.classify(state, own)
 
     def parts(self) -> Iterator[Adapter]:
@@ -69,6 +70,7 @@ class Container(Adapter):
                 yield from self._adapt(path, value).parts()
 
     def _state(self, value: Any, path: str) -> Any:
+        """Return a value with each object in it that has a `state_dict` replaced by that."""
         if has_state(value):
             return self._adapt(path, value).get()
         states = {key: (child, self._state(child, f"{path}/{key}")) for key, child in _named_children(value)}
@@ -78,7 +80,7 @@ class Container(Adapter):
         return with_items(value, changed) if changed else value
 
     def merge(self, live: Any, saved: Any, path: str) -> Any:
-        """`live` with the saved content where it can take it, else a new object."""
+        """Fill `live` with the saved content and return it. If it cannot take that, return a new object."""
         if saved is live or saved is NOT_STORED:
             return live
         if has_state(live):
@@ -92,7 +94,7 @@ class Container(Adapter):
             return saved
         alike = type(live) is type(saved)
         old = dict(children(live)) if alike else {}
-        merged = {key: self.merge(old.get(key), each, f"{path}/{key}") for key, each in children(saved)}
+        merged = {key: self.merge(old.get(key), child, f"{path}/{key}") for key, child in children(saved)}
         saved = with_items(saved, merged) if merged else saved
         if type(saved) is tuple:
             return live if alike and (path == self.name or all(map(operator.is_, live, saved))) else saved
@@ -108,33 +110,36 @@ class Container(Adapter):
             live.update(saved)
         elif isinstance(live, dict):
             live.clear()
-            for key, each in saved.items():  # A Counter's `update` would add.
-                live[key] = each
+            for key, value in saved.items():  # A Counter's `update` would add.
+                live[key] = value
         else:
             return saved
         return live
 
     def _merge_record(self, live: Any, saved: dict[str, Any], path: str) -> Any:
-        fields = {key: each for key, each in saved.items() if key != CLASS}
+        fields = {key: value for key, value in saved.items() if key != CLASS}
         alike = is_record(live) and (
             class_name(type(live)) == saved[CLASS] or _fields(live).keys() == fields.keys()
         )
-        record, old = live, _fields(live) if alike else {}
-        if not alike:
-            kind = find_class(object, saved[CLASS])
-            if kind not in _NAMESPACES and not dataclasses.is_dataclass(kind):
-                raise Refused(
-                    f"{path} was a {saved[CLASS]}, and the script has no such dataclass. Define it before the loop."
-                )
-            record = kind() if kind in _NAMESPACES else object.__new__(kind)
-        for key, each in fields.items():
-            object.__setattr__(record, key, self.merge(old.get(key), each, f"{path}/{key}"))
+        record = live if alike else _empty_record(saved[CLASS], path)
+        old = _fields(live) if alike else {}
+        for key, value in fields.items():
+            object.__setattr__(record, key, self.merge(old.get(key), value, f"{path}/{key}"))
         return record
 
 
+def _empty_record(name: str, path: str) -> Any:
+    cls = find_class(object, name)
+    if cls not in _NAMESPACES and not dataclasses.is_dataclass(cls):
+        raise Refused(
+            f"{path} was a {name}, and the script has no such dataclass. Define it before the loop."
+        )
+    return cls() if cls in _NAMESPACES else object.__new__(cls)
+
+
 def _fields(record: Any) -> dict[str, Any]:
-    """A dataclass may have gained attributes that are no fields."""
-    names = [] if type(record) in _NAMESPACES else [each.name for each in dataclasses.fields(record)]
+    """Return a record's fields, and any other attributes that it has gained."""
+    names = [] if type(record) in _NAMESPACES else [field.name for field in dataclasses.fields(record)]
     return {
         **{name: getattr(record, name) for name in names if hasattr(record, name)},
         **getattr(record, "__dict__", {}),
@@ -142,18 +147,20 @@ def _fields(record: Any) -> dict[str, Any]:
 
 
 def _walk(value: Any, path: str, above: set[int]) -> Iterator[tuple[str, Any]]:
+    """Yield a value and all that is inside it, with their paths. `above` has the ids of its holders."""
     yield path, value
-    for key, child in () if id(value) in above else _named_children(value):
-        yield from _walk(child, f"{path}/{key}", above | {id(value)})
+    if id(value) not in above:
+        for key, child in _named_children(value):
+            yield from _walk(child, f"{path}/{key}", above | {id(value)})
 
 
 def _named_children(value: Any) -> list[tuple[Any, Any]]:
-    """The items of a long sequence get no names: the table of objects holds them."""
+    """Return the children that get names. The items of a long sequence get none: the table of objects holds them."""
     return [] if type(value) in (list, deque) and len(value) > LONG else children(value)
 
 
 def children(value: Any) -> list[tuple[Any, Any]]:
-    """The keys and items that are more than a number or text."""
+    """Return the keys and items of a container or record, without the items that are only a number or text."""
     if has_state(value):
         return []
     if is_record(value):
@@ -167,6 +174,7 @@ def children(value: Any) -> list[tuple[Any, Any]]:
 
 
 def with_items(container: Any, items: dict[Any, Any]) -> Any:
+    """Return a copy of a container with these items in place of its own."""
     result = list(container) if type(container) is tuple else copy.copy(container)
     for key, item in items.items():
         result[key] = item
@@ -179,9 +187,8 @@ def _merge_array(live: Any, saved: Any) -> Any:
     if isinstance(live, np.ndarray):
         can_take = live.flags.writeable and not live.dtype.hasobject
     else:
-        can_take = live.layout == saved.layout == torch.strided and (
-            0 not in live.stride() or not live.numel()
-        )
+        is_expanded = live.layout == torch.strided and 0 in live.stride() and live.numel()
+        can_take = live.layout == saved.layout == torch.strided and not is_expanded
     if not can_take:
         return saved
     put_elements(live, saved)

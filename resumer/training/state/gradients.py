@@ -1,11 +1,11 @@
-"""Gradients that are still needed at an iteration's end, as in the middle of an accumulation."""
+"""Save the gradients that are still needed at an iteration's end, as in the middle of an accumulation."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -23,50 +23,61 @@ GRADIENTS = ".gradients"
 
 
 class Gradients:
-    """Implements `Component`. It tells gradients that an optimizer has used from those that are still pending.
+    """The `Component` for gradients. It tells those that an optimizer has used from those that are still pending.
 
     Both kinds are stored, since the next iteration may read a used gradient before it clears it.
     """
 
     def __init__(self, tracked: Registry, wrappers: Wrappers) -> None:
-        self.tracked, self.wrappers = tracked, wrappers
+        self.tracked = tracked
+        self.wrappers = wrappers
         self.stepped = False
-        """Whether an optimizer has stepped in this iteration."""
+        """True if an optimizer has stepped in this iteration."""
         self.steps = 0
         """How many times any optimizer has stepped in this attempt."""
         self.were_lost = False
-        """Whether the restored checkpoint is of a loop that ended with gradients out of sight."""
+        """True if the restored checkpoint is of a loop that ended with gradients out of sight."""
         self._used: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}
+        """By a parameter's id: the gradient that the last step took in, and its version then."""
 
     def after_step(self, optimizer: torch.optim.Optimizer) -> None:
-        self.stepped, self.steps = True, self.steps + 1
-        for parameter in (each for group in optimizer.param_groups for each in group["params"]):
-            if (grad := parameter.grad) is not None:
+        self.stepped = True
+        self.steps += 1
+        for group in optimizer.param_groups:
+            self._mark_spent(group["params"])
+
+    def _mark_spent(self, parameters: Iterable[torch.Tensor]) -> None:
+        for parameter in parameters:
+            grad = parameter.grad
+            if grad is not None:
                 self._used[id(parameter)] = (weakref.ref(grad), grad._version)
 
     def _is_spent(self, parameter: Any) -> bool:
+        """Return whether a step has taken in the gradient, and it has not changed since."""
         used, version = self._used.get(id(parameter), (None, 0))
         return bool(
             used and used() is parameter.grad and version == getattr(parameter.grad, "_version", None)
         )
 
     def unused(self, parameter: torch.Tensor) -> bool:
-        """Whether the gradient holds something that no optimizer's step has taken in."""
-        if (grad := parameter.grad) is None or self._is_spent(parameter):
+        """Return whether the gradient holds something that no optimizer's step has taken in."""
+        grad = parameter.grad
+        if grad is None or self._is_spent(parameter):
             return False
         return grad.is_sparse or bool(sharded.local(grad).any())
 
     def accumulating(self) -> bool:
+        """Return whether this iteration has ended in the middle of an accumulation."""
         if self.stepped or not (self.steps or self.tracked.has_optimizer()):
             return False
         return any(self.unused(parameter) for parameter in self.tracked.parameters().values())
 
     def out_of_sight(self) -> bool:
-        """Whether a library may hold gradients that no parameter leads to. A save then has to wait."""
+        """Return whether a library may hold gradients that no parameter leads to. A save then has to wait."""
         parts = self.tracked.parts()
-        if not self.stepped and any(each.is_flat for each in parts):
+        if not self.stepped and any(part.is_flat for part in parts):
             return True
-        return any(fsdp.holds_gradients(each.target) for each in parts if isinstance(each, adapters.Model))
+        return any(fsdp.holds_gradients(part.target) for part in parts if isinstance(part, adapters.Model))
 
     def collect(self, capture: Capture) -> None:
         capture.common.add(GRADIENTS, self._get())
@@ -79,30 +90,34 @@ class Gradients:
 
     def _get(self) -> dict[str, Any]:
         # To an optimizer a zero gradient is not an absent one, so one that is not stored is still noted.
-        present: dict[str, Any] = {
-            name: p for name, p in self.tracked.parameters().items() if p.grad is not None
-        }
-        spent = {name: p for name, p in present.items() if self._is_spent(p)}
+        gradients = {}
+        spent = []
+        views = []
+        for name, parameter in self.tracked.parameters().items():
+            grad = parameter.grad
+            if grad is None:
+                continue
+            is_spent = self._is_spent(parameter)
+            gradients[name] = grad if is_spent or self.unused(parameter) else None
+            if is_spent:
+                spent.append(name)
+            if grad._is_view():
+                views.append(name)
         return {
-            "gradients": {
-                name: p.grad if name in spent or p.grad.is_sparse or self.unused(p) else None
-                for name, p in present.items()
-            },
+            "gradients": gradients,
             "out of sight": self.out_of_sight() and self.steps > 0,
-            "spent": list(spent),
-            "views": [name for name, p in present.items() if p.grad._is_view()],
-            "ddp": [
-                [ddp.require_forward_param_sync, [adapter.get() for adapter in _hook_states(ddp)]]
-                for ddp in self.wrappers
-            ],
+            "spent": spent,
+            "views": views,
+            "ddp": [_ddp_state(ddp) for ddp in self.wrappers],
         }
 
     def _set(self, saved: Mapping[str, Any]) -> None:
-        parameters, views = self.tracked.parameters(), set(saved["views"])
+        parameters = self.tracked.parameters()
+        views = set(saved["views"])
         restored = {
-            name: tensors.zeros_like(parameter) if grad is None else grad.to(parameter.device)
+            name: tensors.zeros_like(parameters[name]) if grad is None else grad.to(parameters[name].device)
             for name, grad in saved["gradients"].items()
-            if (parameter := parameters.get(name)) is not None and parameter.requires_grad
+            if name in parameters and parameters[name].requires_grad
         }
         # DDP divides a gradient that is a view of its bucket, but multiplies any other by the inverse.
         for name, parameter in parameters.items():
@@ -112,9 +127,7 @@ class Gradients:
                 rebuild(ddp)
         for name, grad in restored.items():
             parameters[name].grad = grad
-        for parameter in (parameters[name] for name in saved.get("spent", ()) if name in parameters):
-            if parameter.grad is not None:
-                self._used[id(parameter)] = (weakref.ref(parameter.grad), parameter.grad._version)
+        self._mark_spent(parameters[name] for name in saved.get("spent", ()) if name in parameters)
         self.were_lost = saved.get("out of sight", False)
         # From the newest on, since a wrapper that the script has dropped may not be collected yet.
         for ddp, (sync_buffers, states) in zip([*self.wrappers][::-1], saved["ddp"][::-1], strict=False):
@@ -123,8 +136,12 @@ class Gradients:
                 adapter.set(state)
 
 
+def _ddp_state(ddp: Any) -> list[Any]:
+    return [ddp.require_forward_param_sync, [adapter.get() for adapter in _hook_states(ddp)]]
+
+
 def _hook_states(ddp: Any) -> list[adapters.Adapter]:
-    return [adapters.adapt("hook", s) for s in hook_states(ddp) if is_a(s, "PowerSGDState")]
+    return [adapters.adapt("hook", state) for state in hook_states(ddp) if is_a(state, "PowerSGDState")]
 
 
 @contextlib.contextmanager
@@ -140,7 +157,6 @@ def recording(
     with contextlib.ExitStack() as stack:
         for name, parameter in parameters.items():
             if parameter.requires_grad:
-                stack.callback(
-                    parameter.register_post_accumulate_grad_hook(functools.partial(hook, name)).remove
-                )
+                handle = parameter.register_post_accumulate_grad_hook(functools.partial(hook, name))
+                stack.callback(handle.remove)
         yield

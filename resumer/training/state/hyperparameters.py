@@ -1,7 +1,7 @@
-"""The settings with which the script builds its optimizers and schedulers, which a restore would overwrite.
+"""Notice when a resumed script builds its optimizers and schedulers with other settings, which a restore overwrites.
 
-A checkpoint holds them as they were built, beside their present values. If a resumed script builds others, either
-the checkpoint's win, or the new ones are applied. Only what has changed is.
+A checkpoint holds the settings as they were built, beside their present values. If a resumed script builds others,
+either the checkpoint's win, or the new ones are applied. Only those that have changed are.
 """
 
 from __future__ import annotations
@@ -23,10 +23,12 @@ from resumer.training.base.saved import SavedState
 from resumer.training.records.reporter import Reporter
 from resumer.training.state import adapters
 from resumer.training.state.changes import Changes
+from resumer.training.state.optimizers import settings_of
 
 BUILT = ".built"
 IGNORED = ".ignored"
 Settings = dict[str, Any]
+"""Each setting as text, under a key such as `0 lr` or `scheduler0 StepLR.gamma`."""
 _DERIVED = ("params", "param_names", "initial_lr", "base_lrs", "last_epoch")
 
 
@@ -37,14 +39,15 @@ class _Built:
     optimizer: weakref.ref[Any]
     groups: list[dict[str, Any]]
     schedulers: list[tuple[Any, type, dict[str, Any]]]
+    """Each scheduler, with its class and its state."""
     settings: Settings
-    """In force: the script's own, or the checkpoint's."""
+    """The settings in force: the script's own, or the checkpoint's."""
     ignored: Settings = field(default_factory=dict)
-    """The script's own, where the checkpoint's won."""
+    """The script's own settings, where the checkpoint's won."""
 
 
 class Hyperparameters(Observer):
-    """Also implements `Component`. It is restored last."""
+    """The `Component` for the settings of optimizers and schedulers. It is restored last."""
 
     def __init__(self, changes: Changes, reporter: Reporter) -> None:
         self._changes = changes
@@ -53,33 +56,42 @@ class Hyperparameters(Observer):
         self._built: dict[str, _Built] = {}
 
     def loop_entered(self) -> None:
-        others = self._changes.of_class(LRScheduler).values()  # They may have no name.
-        parts = self._tracked.parts()
-        objects = (each for part in parts for each in (part.target, getattr(part.target, "scheduler", None)))
-        schedulers = {id(each): each for each in (*objects, *others) if isinstance(each, LRScheduler)}
-        inner = {id(each) for outer in schedulers.values() for each in getattr(outer, "_schedulers", ())}
+        """Record how the script has built each new optimizer and its schedulers."""
+        schedulers = self._outer_schedulers()
         for name, optimizer in self._tracked.targets(adapters.Optimizer).items():
             if name in self._built and self._built[name].optimizer() is optimizer:
                 continue
-            groups = [
-                copy.deepcopy({k: v for k, v in each.items() if k != "params"})
-                for each in optimizer.param_groups
-            ]
+            groups = [copy.deepcopy(settings_of(group)) for group in optimizer.param_groups]
             own = [
-                (each, type(each), copy.deepcopy(each.state_dict()))
-                for key, each in schedulers.items()
-                if key not in inner and each.optimizer.param_groups is optimizer.param_groups
+                (scheduler, type(scheduler), copy.deepcopy(scheduler.state_dict()))
+                for scheduler in schedulers
+                if scheduler.optimizer.param_groups is optimizer.param_groups
             ]
             self._built[name] = _Built(weakref.ref(optimizer), groups, own, _settings(groups, own))
+
+    def _outer_schedulers(self) -> list[LRScheduler]:
+        """Return each of the script's schedulers once, without those that are part of another."""
+        candidates = []
+        for part in self._tracked.parts():
+            candidates += [part.target, getattr(part.target, "scheduler", None)]
+        candidates += self._changes.of_class(LRScheduler).values()  # They may have no name.
+        by_id = {id(candidate): candidate for candidate in candidates if isinstance(candidate, LRScheduler)}
+        inner: set[int] = set()
+        for scheduler in by_id.values():
+            inner.update(map(id, getattr(scheduler, "_schedulers", ())))
+        return [scheduler for key, scheduler in by_id.items() if key not in inner]
 
     def collect(self, capture: Capture) -> None:
         capture.common.add(BUILT, {name: built.settings for name, built in self._built.items()})
         capture.common.add(
-            IGNORED, {name: each.ignored for name, each in self._built.items() if each.ignored}
+            IGNORED, {name: built.ignored for name, built in self._built.items() if built.ignored}
         )
 
     def restore(self, saved: SavedState) -> None:
-        """A checkpoint of format 1 does not say how things were built, so it takes changed inputs too."""
+        """Apply or report each setting that the script now gives otherwise.
+
+        A checkpoint of format 1 does not say how things were built, so it takes changed inputs too.
+        """
         origin = saved.loader.group.on_first(saved.run.identity).forked_from
         if not saved.has(BUILT) and (saved.is_import or not saved.has_new_inputs):
             return
@@ -100,69 +112,73 @@ class Hyperparameters(Observer):
     def _settle(
         self, saved: Mapping[str, Settings] | None, ignored: Mapping[str, Settings], *, apply: bool
     ) -> dict[str, bool]:
-        """Returns each difference, and whether the script's value was applied.
+        """Return a sentence for each difference, and whether the script's value was applied.
 
         With no `saved`, the restored values stand in for it. Values in `ignored` are never applied.
         """
-        found = {}
+        differences = {}
         for name, built in self._built.items():
-            if (optimizer := built.optimizer()) is None:
+            optimizer = built.optimizer()
+            if optimizer is None:
                 continue
             then = saved.get(name, {}) if saved is not None else _restored(optimizer, built)
             now = dict(built.settings)
             changed = [key for key, value in now.items() if then.get(key, value) != value]
             applied = [key for key in changed if apply and ignored.get(name, {}).get(key) != now[key]]
             for key in changed:
-                found[f"{name}'s {_shown(key)} was {then[key]}, and the script now gives {now[key]}"] = (
-                    key in applied
-                )
+                _, _, setting = key.partition(" ")
+                sentence = f"{name}'s {setting} was {then[key]}, and the script now gives {now[key]}"
+                differences[sentence] = key in applied
                 if key not in applied:
                     built.ignored[key] = now[key]
                     built.settings[key] = then[key]
             if applied:
                 _apply(name, optimizer, built, applied, then)
-        return found
+        return differences
 
 
 def _settings(groups: list[dict[str, Any]], schedulers: list[tuple[Any, type, dict[str, Any]]]) -> Settings:
-    found: Settings = {}
+    settings: Settings = {}
     for number, group in enumerate(groups):
-        _add(found, f"{number} ", {**group, "lr": group.get("initial_lr", group.get("lr"))})
+        _add(settings, f"{number} ", {**group, "lr": group.get("initial_lr", group.get("lr"))})
     for number, (_, kind, state) in enumerate(schedulers):
-        _add(found, f"scheduler{number} {kind.__name__}.", state)
-    return found
+        _add(settings, f"scheduler{number} {kind.__name__}.", state)
+    return settings
 
 
-def _add(found: Settings, prefix: str, values: Mapping[str, Any]) -> None:
+def _add(settings: Settings, prefix: str, values: Mapping[str, Any]) -> None:
+    """Add those of the values that the script has chosen, and that can be compared as text."""
     for key, value in values.items():
         if key == "_schedulers":
-            for number, each in enumerate(value):
-                _add(found, f"{prefix}{number}.", each)
-        elif key not in _DERIVED and (key[0] != "_" or key == "_milestones") and (text := _text(value)):
-            found[prefix + key] = text
+            for number, inner in enumerate(value):
+                _add(settings, f"{prefix}{number}.", inner)
+        elif key not in _DERIVED and (key[0] != "_" or key == "_milestones"):
+            text = _text(value)
+            if text:
+                settings[prefix + key] = text
 
 
 def _text(value: Any) -> str | None:
-    """None for anything whose text could differ between two processes."""
+    """Return a setting as text, or None if its text could differ between two processes."""
     if isinstance(value, torch.Tensor):
         value = value.tolist() if value.numel() <= 16 else ()
-    if isinstance(value, (list, tuple, dict)):
-        items = [_text(each) for each in (value.items() if isinstance(value, dict) else value)]
+    if isinstance(value, dict):
+        value = list(value.items())
+    if isinstance(value, (list, tuple)):
+        items = [_text(item) for item in value]
         return f"({', '.join(filter(None, items))})" if all(items) else None
     return str(value) if value is None or isinstance(value, (int, float, str)) else None
 
 
-def _shown(key: str) -> str:
-    return key.partition(" ")[2]
-
-
 def _restored(optimizer: Any, built: _Built) -> Settings:
-    now = [(each, kind, each.state_dict()) for each, kind, _ in built.schedulers]
+    """Return the settings that the optimizer and its schedulers have after the restore."""
+    now = [(scheduler, kind, scheduler.state_dict()) for scheduler, kind, _ in built.schedulers]
     return _settings(optimizer.param_groups, now)
 
 
 def _apply(name: str, optimizer: Any, built: _Built, changed: list[str], then: Settings) -> None:
-    if any(type(each) is not kind for each, kind, _ in built.schedulers):
+    """Give a restored optimizer and its schedulers the script's values for the `changed` settings."""
+    if any(type(scheduler) is not kind for scheduler, kind, _ in built.schedulers):
         raise Refused(
             f"the scheduler of {name} was replaced during training, so new settings cannot be applied to it."
         )
@@ -172,7 +188,9 @@ def _apply(name: str, optimizer: Any, built: _Built, changed: list[str], then: S
         for key in fresh:
             if f"{number} {key}" in changed and key != "lr":
                 _put(group, key, fresh[key])
-    timed = [each for each, _, _ in built.schedulers if not isinstance(each, ReduceLROnPlateau)]
+    timed = [
+        scheduler for scheduler, _, _ in built.schedulers if not isinstance(scheduler, ReduceLROnPlateau)
+    ]
     new_schedule = any(key.startswith("scheduler") for key in changed)
     if len(timed) == len(built.schedulers) == 1 and (new_rates or new_schedule):
         _run_forward(optimizer, built, range(len(groups)) if new_schedule else new_rates)
@@ -188,7 +206,8 @@ def _apply(name: str, optimizer: Any, built: _Built, changed: list[str], then: S
             _put(group, "initial_lr", rate)
             for scheduler in timed:
                 scheduler.base_lrs[number] = rate
-            if old_rate := float(then[f"{number} lr"]):
+            old_rate = float(then[f"{number} lr"])
+            if old_rate:
                 rate = rate * (group["lr"] / old_rate)
         _put(group, "lr", rate)
 
@@ -198,8 +217,9 @@ def _run_forward(optimizer: Any, built: _Built, numbers: Container[int]) -> None
     scheduler, _, state = built.schedulers[0]
     before = [copy.deepcopy(group["lr"]) for group in optimizer.param_groups]
     for number, (group, fresh) in enumerate(zip(optimizer.param_groups, built.groups, strict=False)):
-        for key in fresh.keys() & {"lr", "initial_lr"} if number in numbers else ():
-            _put(group, key, fresh[key])
+        for key in fresh.keys() & {"lr", "initial_lr"}:
+            if number in numbers:
+                _put(group, key, fresh[key])
     reached = _position(scheduler)
     scheduler.load_state_dict(copy.deepcopy(state))
     with warnings.catch_warnings():
@@ -212,6 +232,7 @@ def _run_forward(optimizer: Any, built: _Built, numbers: Container[int]) -> None
 
 
 def _put(group: dict[str, Any], key: str, value: Any) -> None:
+    """Set one setting of a group. A tensor is filled in place."""
     if isinstance(group.get(key), torch.Tensor):
         group[key].copy_(value)
     else:
@@ -219,6 +240,7 @@ def _put(group: dict[str, Any], key: str, value: Any) -> None:
 
 
 def _position(scheduler: Any) -> int:
-    return (
-        int(scheduler.last_epoch) if hasattr(scheduler, "last_epoch") else _position(scheduler._schedulers[0])
-    )
+    """Return how many steps a scheduler has taken."""
+    if hasattr(scheduler, "last_epoch"):
+        return int(scheduler.last_epoch)
+    return _position(scheduler._schedulers[0])

@@ -1,4 +1,4 @@
-"""A model as a tracked object. Its state has the names that it has when bare, whatever it is wrapped in."""
+"""Save and restore a tracked model. Its state has the names that it has when bare, whatever it is wrapped in."""
 
 from __future__ import annotations
 
@@ -20,18 +20,34 @@ _LISTED = 8
 
 
 class Model(Adapter):
+    """Saves a module's `state_dict`, under the keys that it has without wrappers."""
+
     is_standard = True
 
     def get(self) -> Any:
-        return bare_state(self.target)
+        names = Names(self.target)
+        return {names.bare(key): value for key, value in self.target.state_dict().items()}
 
     def set(self, value: Any) -> None:
-        load_bare_state(self.target, value, self.name)
+        """Load a state that has bare keys into the model, which may be wrapped. Refuse one that does not fit."""
+        names = Names(self.target)
+        state = self.target.state_dict()
+        live = {names.bare(key): part for key, part in state.items()}
+        _require_fit(self.name, value, live)
+        if is_same_state(live, value):  # As a rule it was read in place, and no load hook has to run.
+            return
+        for key in state:
+            saved = value[names.bare(key)]
+            if sharded.is_dtensor(state[key]) and not sharded.is_dtensor(saved):  # as after an import
+                saved = sharded.cut_like(state[key], saved)
+            state[key] = saved
+        self.target.load_state_dict(state)
 
     def classify(self, state: State, added: Iterable[str]) -> None:
         state.writable.update(added)
         for key, parameter in parameters(self.target).items():
-            state.optimizer_owned.add(name := f"{self.name}/{key}")
+            name = f"{self.name}/{key}"
+            state.optimizer_owned.add(name)
             if not parameter.requires_grad:
                 state.frozen.add(name)
 
@@ -44,13 +60,13 @@ class FlatModel(Model):
 
     def set(self, value: Any) -> None:
         live = {
-            key: each.local if isinstance(each, sharded.Flat) else each for key, each in self.get().items()
+            key: part.local if isinstance(part, sharded.Flat) else part for key, part in self.get().items()
         }
         _require_fit(self.name, value, live)
         with torch.no_grad():
-            for key, each in live.items():
-                if isinstance(each, torch.Tensor) and each.data_ptr() != value[key].data_ptr():
-                    each.copy_(value[key])
+            for key, tensor in live.items():
+                if isinstance(tensor, torch.Tensor) and tensor.data_ptr() != value[key].data_ptr():
+                    tensor.copy_(value[key])
 
     def classify(self, state: State, added: Iterable[str]) -> None:
         state.writable.update(added)
@@ -86,51 +102,31 @@ def _is_wrapper(cls: Any) -> bool:
 
 
 def _plain(key: str) -> str:
+    """Return a key without the parts that `torch.compile`, activation checkpointing and FSDP add."""
     if "_orig_mod" not in key and "_wrapped_module" not in key:
         return key
     return ".".join(part for part in key.split(".") if part not in _WRAPPER_NAMES)
 
 
 def bare(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """Its modules by their keys. A wrapper comes ahead of what it wraps, and has the same key."""
+    """Yield a model's modules with their bare keys. A wrapper comes ahead of what it wraps, and has the same key."""
     names = Names(model)
     return ((names.bare(f"{path}.x".lstrip("."))[:-2], module) for path, module in model.named_modules())
 
 
 def parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    """Return a model's parameters by their bare keys."""
     names = Names(module)
     return {names.bare(key): parameter for key, parameter in module.named_parameters()}
 
 
-def bare_state(module: nn.Module) -> dict[str, Any]:
-    names = Names(module)
-    return {names.bare(key): value for key, value in module.state_dict().items()}
-
-
-def load_bare_state(module: nn.Module, saved: Mapping[str, Any], name: str) -> None:
-    names, state = Names(module), module.state_dict()
-    live = {names.bare(key): value for key, value in state.items()}
-    _require_fit(name, saved, live)
-    if is_same_state(live, saved):  # As a rule it was read in place, and no load hook has to run.
-        return
-    for key in state:
-        value = saved[names.bare(key)]
-        if sharded.is_dtensor(state[key]) and not sharded.is_dtensor(value):  # as after an import
-            value = sharded.cut_like(state[key], value)
-        state[key] = value
-    module.load_state_dict(state)
-
-
-def _require_fit(name: str, saved: Mapping[str, Any], live: Mapping[str, Any]) -> None:
-    if problems := _mismatch(saved, live):
-        raise Refused(f"the checkpoint's {name} does not fit the script's.\n{problems}")
-
-
 def form(value: object) -> str | None:
+    """Return a tensor's shape and dtype as messages show them."""
     return f"{list(value.shape)} {str(value.dtype)[6:]}" if isinstance(value, torch.Tensor) else None
 
 
-def _mismatch(saved: Mapping[str, Any], live: Mapping[str, Any]) -> str:
+def _require_fit(name: str, saved: Mapping[str, Any], live: Mapping[str, Any]) -> None:
+    """Refuse a saved state whose keys, shapes or dtypes differ from the live one's."""
     missing = [key for key in live if key not in saved]
     unexpected = [key for key in saved if key not in live]
     reshaped = [
@@ -140,10 +136,10 @@ def _mismatch(saved: Mapping[str, Any], live: Mapping[str, Any]) -> str:
     ]
     groups = {"Missing from the checkpoint": missing, "Unexpected in it": unexpected, "Reshaped": reshaped}
     lines = [f"{title}: {_some(keys)}" for title, keys in groups.items() if keys]
-    if not lines:
-        return ""
-    cause = _likely_cause(missing, unexpected)
-    return "\n".join([*lines, f"Likely cause: {cause}. Undo that, or pass --fresh to start a new run."])
+    if lines:
+        cause = _likely_cause(missing, unexpected)
+        lines.append(f"Likely cause: {cause}. Undo that, or pass --fresh to start a new run.")
+        raise Refused("\n".join([f"the checkpoint's {name} does not fit the script's.", *lines]))
 
 
 def _likely_cause(missing: list[str], unexpected: list[str]) -> str:
@@ -157,6 +153,6 @@ def _likely_cause(missing: list[str], unexpected: list[str]) -> str:
     return "a width, the size of the vocabulary or the dtype has changed"
 
 
-def _some(keys: Iterable[str]) -> str:
-    keys = list(keys)
+def _some(keys: list[str]) -> str:
+    """Return the first few keys as text, and how many more there are."""
     return ", ".join(keys[:_LISTED]) + (f" and {len(keys) - _LISTED} more" if len(keys) > _LISTED else "")

@@ -1,9 +1,10 @@
-"""Optimizers and learning-rate schedulers as tracked objects."""
+"""Save and restore tracked optimizers and learning-rate schedulers."""
 
 from __future__ import annotations
 
+import itertools
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -19,11 +20,10 @@ from resumer.training.state.base import Adapter
 
 
 class Optimizer(Adapter):
-    """Its state, its list of groups, the groups and a tensor learning rate all stay the objects that they are."""
+    """Restores an optimizer in place: its state, its list of groups, the groups and a tensor learning rate stay."""
 
     def __init__(self, name: str, target: Any) -> None:
-        while (inner := extensions.inner_optimizer.ask(target)) is not None:
-            target = inner
+        target = _innermost(target)
         super().__init__(name, target)
         # ZeRO's own state_dict gathers everything on one rank. Each rank's inner optimizer has its shard.
         self.inner = target.optim if is_a(target, "ZeroRedundancyOptimizer") else target
@@ -31,7 +31,7 @@ class Optimizer(Adapter):
         self.is_standard = _inherits_state(self.inner, torch.optim.Optimizer) and "state" in vars(self.inner)
 
     def parameters(self) -> list[Any]:
-        return [each for group in self.target.param_groups for each in group["params"]]
+        return parameters_in(self.target.param_groups)
 
     def managed(self) -> list[Any]:
         return [self.inner.state] if self.is_standard else []
@@ -40,9 +40,9 @@ class Optimizer(Adapter):
         if not self.is_standard:
             return self.inner.state_dict()
         live = self.inner.state
-        trained = {id(each) for group in self.inner.param_groups for each in group["params"]}
-        others = [each for each in live if isinstance(each, torch.Tensor) and id(each) not in trained]
-        left = {each: live.pop(each) for each in others}  # torch's state_dict fails on these.
+        trained = set(map(id, parameters_in(self.inner.param_groups)))
+        others = [key for key in live if isinstance(key, torch.Tensor) and id(key) not in trained]
+        left = {key: live.pop(key) for key in others}  # torch's state_dict fails on these.
         try:
             state = self.inner.state_dict()
         finally:
@@ -50,29 +50,29 @@ class Optimizer(Adapter):
         if left:
             state["left"] = types.SimpleNamespace(state=left)
         if self.inner is not self.target:
-            state["zero_groups"] = [
-                {k: v for k, v in g.items() if k != "params"} for g in self.target.param_groups
-            ]
+            state["zero_groups"] = [settings_of(group) for group in self.target.param_groups]
         return state
 
     def set_groups(self, value: Any) -> None:
-        """For one whose state is restored as any other object's is. Its settings still come from the checkpoint."""
+        """Load only the groups' plain settings, for an optimizer whose state is restored as any other object's is."""
         saved = value.get("param_groups", ()) if isinstance(value, dict) else ()
         for group, settings in zip(self.inner.param_groups, saved, strict=False):
-            group.update({k: v for k, v in settings.items() if k in group and type(v) in (bool, int, float)})
+            for key, setting in settings.items():
+                if key in group and type(setting) in (bool, int, float):
+                    group[key] = setting
 
     def set(self, value: Any) -> None:
-        groups, state = self.inner.param_groups, self.inner.state
+        groups = self.inner.param_groups
+        state = self.inner.state
         self._load(value)
         for group, loaded in zip(groups, self.inner.param_groups, strict=True):
             if group is not loaded:
-                merged = {
-                    key: refill(group.get(key), each) for key, each in loaded.items() if key != "params"
-                }
+                merged = {key: refill(group.get(key), new) for key, new in settings_of(loaded).items()}
                 params = group["params"]
                 group.clear()
                 group.update({key: merged.get(key, params) for key in loaded})
-        if (loaded_state := self.inner.state) is not state:
+        loaded_state = self.inner.state
+        if loaded_state is not state:
             state.clear()
             state.update(loaded_state)
         state.update(getattr(value.get("left"), "state", {}))
@@ -84,6 +84,7 @@ class Optimizer(Adapter):
                     setattr(owner, name, old)
 
     def _load(self, value: Any) -> None:
+        """Call `load_state_dict`, and take back what it does to the saved values."""
         saved_sizes = [len(group["params"]) for group in value["param_groups"]]
         sizes = [len(group["params"]) for group in self.inner.param_groups]
         if sizes != saved_sizes:
@@ -109,9 +110,8 @@ class Optimizer(Adapter):
                         and not sharded.is_dtensor(stored)
                         and stored.shape == parameter.shape
                     ):
-                        self.inner.state[parameter][key] = sharded.cut_like(
-                            parameter, stored
-                        )  # as after an import
+                        # It is whole, as after an import.
+                        self.inner.state[parameter][key] = sharded.cut_like(parameter, stored)
                     elif loaded.dtype != stored.dtype:
                         self.inner.state[parameter][key] = stored.to(loaded.device)
 
@@ -121,32 +121,52 @@ class Optimizer(Adapter):
             state.optimizer_owned.update(added)
 
 
+def parameters_in(groups: Iterable[Mapping[str, Any]]) -> list[Any]:
+    """Return the parameters of all these groups, in order."""
+    return list(itertools.chain.from_iterable(group["params"] for group in groups))
+
+
+def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
+    """Return all that a group has but its parameters."""
+    return {key: value for key, value in group.items() if key != "params"}
+
+
+def _innermost(optimizer: Any) -> Any:
+    """Return the optimizer inside any wrappers of frameworks."""
+    inner = extensions.inner_optimizer.ask(optimizer)
+    return optimizer if inner is None else _innermost(inner)
+
+
 def _inherits_state(target: Any, base: type) -> bool:
+    """Return whether an object saves and loads its state with the methods of torch's base class."""
     methods = (getattr(type(target), name) for name in ("state_dict", "load_state_dict"))
-    return all(each.__module__ == base.__module__ for each in methods) and "state_dict" not in vars(target)
+    return all(method.__module__ == base.__module__ for method in methods) and "state_dict" not in vars(
+        target
+    )
 
 
 def _layers(optimizer: Any) -> list[Any]:
-    """An optimizer, and those that it wraps."""
-    found = [optimizer]
-    for layer in found:
-        inner = (each for each in vars(layer).values() if isinstance(each, torch.optim.Optimizer))
-        found += [each for each in inner if not any(each is known for known in found)]
-    return found
+    """Return an optimizer, and those that it wraps."""
+    layers = [optimizer]
+    for layer in layers:  # It grows meanwhile.
+        known = set(map(id, layers))
+        inner = (value for value in vars(layer).values() if isinstance(value, torch.optim.Optimizer))
+        layers += [value for value in inner if id(value) not in known]
+    return layers
 
 
 def by_number(name: str, imported: Any, keys: list[str | None]) -> Any:
-    """An optimizer's state from torch.distributed.checkpoint, which has names or text in place of numbers."""
+    """Convert an optimizer's state from torch.distributed.checkpoint, which has names or text in place of numbers."""
     if not isinstance(imported.get("param_groups"), list):
         raise Refused(f"the imported {name} is not the state of an optimizer.")
-    order = [key for group in imported["param_groups"] for key in group["params"]]
     known = {key: number for number, key in enumerate(keys)}
     numbers = {
         str(key): key if isinstance(key, int) else known.get(key.removeprefix("module."), known.get(key))
-        for key in order
+        for key in parameters_in(imported["param_groups"])
     }
-    if strange := [key for key, number in numbers.items() if number is None]:
-        raise Refused(f"the imported {name} has state for {strange[0]}, which the script's does not train.")
+    unknown = [key for key, number in numbers.items() if number is None]
+    if unknown:
+        raise Refused(f"the imported {name} has state for {unknown[0]}, which the script's does not train.")
     return {
         "state": {numbers[str(key)]: value for key, value in imported.get("state", {}).items()},
         "param_groups": [
@@ -157,6 +177,8 @@ def by_number(name: str, imported: Any, keys: list[str | None]) -> Any:
 
 
 class Scheduler(Adapter):
+    """Saves a learning-rate scheduler."""
+
     def __init__(self, name: str, target: Any) -> None:
         super().__init__(name, target)
         self.is_standard = _inherits_state(target, LRScheduler)

@@ -1,4 +1,4 @@
-"""A rank's place under tensor and pipeline parallelism. Ranks that hold parts of one model work on one batch."""
+"""Find a rank's place under tensor and pipeline parallelism. Ranks that hold parts of one model work on one batch."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from resumer.training.state import fsdp
 
 
 class Parallelism:
-    """It looks once, when it is first asked."""
+    """This rank's place among those that share a model. It looks once, when it is first asked."""
 
     def __init__(self, rank: int, size: int, wrappers: Wrappers) -> None:
         self._rank = rank
@@ -32,27 +32,29 @@ class Parallelism:
 
     @functools.cached_property
     def replica(self) -> int | None:
-        """The same on the ranks that hold the parts of one model. None without such parallelism."""
+        """A number that the ranks which hold the parts of one model share. None without such parallelism."""
         meshes = []
         if self._size > 1 and "torch.distributed.tensor.parallel" in sys.modules:
             tensors = _instances("torch.distributed.tensor", "DTensor")
-            meshes = [_ranks(mesh) for mesh in {each.device_mesh for each in tensors}]
-        pipelines = [dist.get_process_group_ranks(each.group or dist.group.WORLD) for each in self._stages]
+            distinct = {tensor.device_mesh for tensor in tensors}
+            meshes = [_ranks(mesh) for mesh in distinct]
+        pipelines = [dist.get_process_group_ranks(stage.group or dist.group.WORLD) for stage in self._stages]
         if not meshes and not pipelines:
             return None
         sharded = map(fsdp.mesh_of, _instances("torch.distributed.fsdp", "FSDPModule"))
         replicas = [_ranks(mesh) for mesh in sharded if mesh is not None]
-        replicas += [dist.get_process_group_ranks(each.process_group) for each in self._wrappers]
+        replicas += [dist.get_process_group_ranks(ddp.process_group) for ddp in self._wrappers]
         if replicas:
             widest = max(replicas, key=len)
-            is_split = pipelines or any(set(each) - set(widest) for each in meshes)
+            is_split = pipelines or any(set(ranks) - set(widest) for ranks in meshes)
             return widest.index(self._rank) if is_split else None
-        parts = [max(each, key=len) for each in (meshes, pipelines) if each]
+        parts = [max(groups, key=len) for groups in (meshes, pipelines) if groups]
         is_one_replica = len(parts) == 2 and len(parts[0]) * len(parts[1]) == self._size
         return 0 if is_one_replica else min(parts[0])
 
 
 def stages() -> list[Any]:
+    """Return all pipeline stages in this process."""
     return _instances("torch.distributed.pipelining.stage", "_PipelineStageBase")
 
 
@@ -61,5 +63,4 @@ def _instances(module: str, name: str) -> list[Any]:
 
 
 def _ranks(mesh: Any) -> list[int]:
-    ranks: list[int] = mesh.mesh.flatten().tolist()
-    return ranks
+    return list(mesh.mesh.flatten().tolist())

@@ -1,4 +1,4 @@
-"""A pipeline's stage finds its shapes by a trial pass in the first step, and so once more in each attempt."""
+"""Undo the trial pass by which a pipeline's stage finds its shapes: it runs in the first step of each attempt."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _TRIAL = "_prepare_forward_infra"
 
 
 class TrialPasses(Observer):
-    """It has those passes leave no trace in the buffers and the random generators."""
+    """Makes the stages' trial passes leave no trace in the buffers and the random generators."""
 
     def __init__(self, tracked: Registry) -> None:
         self._tracked = tracked
@@ -27,7 +27,7 @@ class TrialPasses(Observer):
                 setattr(stage, _TRIAL, functools.partial(self._without_trace, stage, getattr(stage, _TRIAL)))
 
     def _without_trace(self, stage: Any, trial: Callable[..., Any], *args: Any, **options: Any) -> Any:
-        buffers = [(each, each.clone()) for each in stage.submod.buffers()]
+        buffers = [(buffer, buffer.clone()) for buffer in stage.submod.buffers()]
         with randomness.preserved(self._tracked.process_generators):
             result = trial(*args, **options)
         for live, before in buffers:

@@ -1,4 +1,4 @@
-"""The global random generators of a process, and the stream that each rank gets when the loop begins."""
+"""Save the global random generators of a process, and give each rank its own stream when the loop begins."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ RANDOM = ".random"
 
 
 class ProcessRandom:
-    """Implements `Component`."""
+    """The `Component` for the global random generators."""
 
     def __init__(
         self,
@@ -39,7 +39,7 @@ class ProcessRandom:
         self._parallelism = parallelism if started_with["share_streams"] and self.reseed else None
 
     def stream(self) -> tuple[int, random.Random | None]:
-        """What tells this rank's random numbers and data from another's, and any generator for its data's seeds.
+        """Return the number that tells this rank's draws and data from another's, and any generator of data seeds.
 
         The stages of a pipeline draw different amounts of random numbers, and must get the same batches.
         """

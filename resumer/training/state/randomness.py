@@ -26,6 +26,7 @@ _SEARCH_WIDTH = 64
 
 
 def derive(*parts: object) -> int:
+    """Return a seed that depends only on these parts. Stored runs depend on the text that is hashed."""
     return xxhash.xxh3_64_intdigest(repr(parts).encode()) >> 1
 
 
@@ -39,13 +40,13 @@ def seed_one(generator: Any, seed: int) -> None:
 
 
 def seed_each(generators: Generators, seed: int) -> None:
-    """Python, NumPy and torch share an algorithm, so one seed for all would give them the same numbers."""
+    """Seed each generator apart. Python, NumPy and torch share an algorithm, so one seed would give equal numbers."""
     for name, generator in generators.items():
         seed_one(generator, derive(seed, name))
 
 
 def seed_process(seed: int) -> None:
-    """As a script would with `torch.manual_seed` and its like."""
+    """Seed the global generators, as a script would with `torch.manual_seed` and its like."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.manual_seed(seed)
@@ -62,17 +63,15 @@ class OfProcess:
     def get(self) -> Generators:
         self._gpus |= cuda.in_use()
         gpus = sorted(index for index in self._gpus if index is not None)
-        of_gpus = {"cuda" if i == self._own else f"cuda:{i}": cuda.generator(i) for i in gpus}
+        of_gpus = {"cuda" if index == self._own else f"cuda:{index}": cuda.generator(index) for index in gpus}
         return {**GLOBAL, **of_gpus, **self.more}
 
     def set(self, saved: Mapping[str, Any]) -> list[str]:
-        """Returns the names of those in use that `saved` lacks. The script may come to a saved one only later."""
-        self._gpus |= {
-            index
-            for index in range(cuda.count() if len(saved) > len(GLOBAL) else 0)
-            if f"cuda:{index}" in saved
-        }
-        set_states(generators := self.get(), saved)
+        """Restore the generators, and return the names of those in use that `saved` lacks."""
+        if len(saved) > len(GLOBAL):  # The script may come to a saved GPU only later.
+            self._gpus |= {index for index in range(cuda.count()) if f"cuda:{index}" in saved}
+        generators = self.get()
+        set_states(generators, saved)
         return [name for name in generators if name not in saved]
 
 
@@ -81,7 +80,7 @@ def states(generators: Generators) -> dict[str, Any]:
 
 
 def same(one: Any, other: Any) -> bool:
-    """Whether two states of a generator are."""
+    """Return whether two states of a generator are equal."""
     if isinstance(one, dict):
         return all(same(one[key], other[key]) for key in one)
     return bool((one == other).all() if isinstance(one, (np.ndarray, torch.Tensor)) else one == other)
@@ -95,35 +94,40 @@ def set_states(generators: Generators, saved: Mapping[str, Any]) -> None:
 
 @contextlib.contextmanager
 def preserved(generators: Generators) -> Iterator[None]:
+    """Put the generators back afterwards to where they were."""
     before = states(generators)
     try:
         yield
     finally:  # Setting a GPU's generator has an effect even if the state is the same: see `has_hidden_dropout`.
-        on_gpu = (name for name, each in generators.items() if getattr(each, "device", HOST) != HOST)
+        on_gpu = (
+            name for name, generator in generators.items() if getattr(generator, "device", HOST) != HOST
+        )
         unmoved = {name for name in on_gpu if same(before[name], generator_state(generators[name]))}
         set_states(generators, {name: state for name, state in before.items() if name not in unmoved})
 
 
 def draw(generator: Any) -> int:
+    """Draw one large number from any kind of generator."""
     if isinstance(generator, torch.Generator):
         return int(torch.randint(2**62, (), generator=generator, device=generator.device))
     return int(generator.random() * 2**53)
 
 
 def find(root: object, path: str, depth: int = _SEARCH_DEPTH) -> dict[str, Any]:
-    """The generators that an object keeps in its attributes, such as a sampler's or a transform's."""
+    """Return the generators that an object keeps in its attributes, such as a sampler's or a transform's."""
     if isinstance(root, GENERATORS):
-        foreign = isinstance(root, random.SystemRandom) or any(root is each for each in GLOBAL.values())
-        return {} if foreign else {path: root}
+        is_global = any(root is generator for generator in GLOBAL.values())
+        return {} if is_global or isinstance(root, random.SystemRandom) else {path: root}
     if not depth or isinstance(root, (type, types.ModuleType, types.FunctionType, torch.Tensor)):
         return {}
-    children = root if type(root) in (dict, list, tuple) else getattr(root, "__dict__", {})
-    if len(children) > _SEARCH_WIDTH:  # type: ignore[arg-type]
+    children: Any = root if type(root) in (dict, list, tuple) else getattr(root, "__dict__", {})
+    if len(children) > _SEARCH_WIDTH:
         return {}
-    found = {}
-    for name, child in children.items() if isinstance(children, dict) else enumerate(children):  # type: ignore[arg-type]
-        found.update(find(child, f"{path}.{name}", depth - 1))
-    return found
+    pairs = children.items() if isinstance(children, dict) else enumerate(children)
+    generators = {}
+    for name, child in pairs:
+        generators.update(find(child, f"{path}.{name}", depth - 1))
+    return generators
 
 
 class PrivateStream:

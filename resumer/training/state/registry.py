@@ -1,4 +1,4 @@
-"""The objects that have a name in a checkpoint. Their tensors are read and written without a walk."""
+"""Keep the objects that have a name in a checkpoint. Their tensors are read and written without a walk."""
 
 from __future__ import annotations
 
@@ -15,31 +15,33 @@ from resumer.errors import InputError
 from resumer.snapshot.contents import Scope
 from resumer.training.state import adapters, modules, randomness, variables
 from resumer.training.state.adapters import Adapter
+from resumer.training.state.optimizers import parameters_in
 
 _SERIAL = itertools.count()
 
 
 def _unique(value: object, path: str) -> Any:
-    """In a state that is only compared with others: an object whose content is not known."""
+    """Stand in for an object whose content is not known, in a state that is only compared with others."""
     return {"object": next(_SERIAL)}
 
 
 def _refuse_tensors(value: object, path: str) -> None:
+    """Raise for a tensor that cannot be stored. Any other such value is left to the table of objects."""
     if isinstance(value, torch.Tensor):
         State().add(path, value)
 
 
 class Registry:
-    """Of one rank."""
+    """The tracked objects of one rank."""
 
     def __init__(self, device: torch.device) -> None:
         self.objects: dict[str, Any] = {}
         self.scope = Scope("tracked ", self.objects)
-        """A name that is given to another object is a change like any other."""
+        """The names as variables, so that giving one to another object is a change like any other."""
         self.automatic: set[str] = set()
         """The names that the script did not give."""
         self.unnamed: Callable[[Any], dict[str, Any]] = lambda cls: {}
-        """Given Parameter or Optimizer: all of the script's, by their paths."""
+        """Given Parameter or Optimizer, it returns all of the script's, by their paths."""
         self.variables = variables.Variables()
         self.of_process = randomness.OfProcess(device)
         self._per_rank: set[str] = set()
@@ -49,16 +51,23 @@ class Registry:
         return self.of_process.get()
 
     def add(self, objects: Mapping[str, object], *, per_rank: bool) -> None:
+        """Track these objects under the names that the script gives them."""
         for name in objects:
             if not name.isidentifier():
                 raise InputError(f"{name!r} cannot name tracked state. Use letters, digits and underscores.")
         self.capture(list(itertools.starmap(adapters.adapt, objects.items())), _refuse_tensors)
         self.objects.update(objects)
         self.automatic -= objects.keys()
-        self._per_rank = self._per_rank | objects.keys() if per_rank else self._per_rank - objects.keys()
+        if per_rank:
+            self._per_rank.update(objects)
+        else:
+            self._per_rank.difference_update(objects)
 
     def add_automatic(self, name: str, target: object) -> bool:
-        """One whose `state_dict` cannot be stored gets no name. It is saved as any other object is."""
+        """Track an object that the script has not named, and return whether that worked.
+
+        One whose `state_dict` cannot be stored gets no name. It is saved as any other object is.
+        """
         adapter = adapters.adapt(name, target)
         try:
             self.capture([adapter], _refuse_tensors)
@@ -78,28 +87,29 @@ class Registry:
 
     @property
     def all(self) -> dict[str, Adapter]:
-        found = {name: adapters.adapt(name, target) for name, target in self.objects.items()}
-        return found | ({variables.NAME: self.variables} if self.variables.in_use else {})
+        by_name = {name: adapters.adapt(name, target) for name, target in self.objects.items()}
+        return by_name | ({variables.NAME: self.variables} if self.variables.in_use else {})
 
     @property
     def common(self) -> dict[str, Adapter]:
-        return {name: each for name, each in self.all.items() if name not in self._per_rank}
+        return {name: adapter for name, adapter in self.all.items() if name not in self._per_rank}
 
     @property
     def per_rank(self) -> dict[str, Adapter]:
         return {name: adapters.adapt(name, self.objects[name]) for name in sorted(self._per_rank)}
 
     def parts(self) -> list[Adapter]:
-        """All adapters, those inside tracked containers too."""
-        return [part for _, adapter in sorted(self.all.items()) for part in adapter.parts()]
+        """Return all adapters, those inside tracked containers too."""
+        return list(itertools.chain.from_iterable(adapter.parts() for _, adapter in sorted(self.all.items())))
 
     def capture(
         self, chosen: Iterable[Adapter], fallback: Fallback = _unique, state: State | None = None
     ) -> State:
+        """Add the states of the chosen objects to `state`, or to a new one, and return it."""
         state = state or State()
         # Models first: a tensor that is also in some dict then goes by the model's name for it.
         with randomness.preserved(self.process_generators):  # Saving never changes the run.
-            for adapter in sorted(chosen, key=lambda each: (not isinstance(each, adapters.Model), each.name)):
+            for adapter in sorted(chosen, key=lambda part: (not isinstance(part, adapters.Model), part.name)):
                 try:
                     adapter.classify(state, state.add(adapter.name, adapter.get(), fallback))
                 except Exception as error:  # The walk can do without a `state_dict` that fails.
@@ -109,53 +119,54 @@ class Registry:
         return state
 
     def targets(self, kind: type[Adapter]) -> dict[str, Any]:
-        return {each.name: each.target for each in self.parts() if isinstance(each, kind)}
+        """Return the objects that have this kind of adapter, by their names."""
+        return {part.name: part.target for part in self.parts() if isinstance(part, kind)}
 
     def submodules(self) -> dict[str, nn.Module]:
-        """Of all named models, under names that do not depend on wrappers."""
-        models = self.targets(adapters.Model).items()
-        return {
-            f"{name}.{key}".rstrip("."): each for name, model in models for key, each in modules.bare(model)
-        }
+        """Return the modules of all tracked models, under names that do not depend on wrappers."""
+        submodules = {}
+        for name, model in self.targets(adapters.Model).items():
+            submodules.update({f"{name}.{key}".rstrip("."): module for key, module in modules.bare(model)})
+        return submodules
 
     def has_optimizer(self) -> bool:
         return bool(self.targets(adapters.Optimizer) or self.unnamed(torch.optim.Optimizer))
 
     def generators(self) -> dict[str, Any]:
-        found = self.targets(adapters.Generator)
+        """Return the tracked random generators, those inside tracked containers too."""
+        generators = self.targets(adapters.Generator)
         for name, container in self.targets(adapters.Container).items():
-            found.update(randomness.find(container, name))
-        return found
+            generators.update(randomness.find(container, name))
+        return generators
 
     def parameters(self) -> dict[str, nn.Parameter]:
-        """Each once, under a name that is the same in every attempt."""
+        """Return each of the script's parameters once, under a name that is the same in every attempt."""
         named: dict[int, tuple[str, nn.Parameter]] = {}
         for name, model in self.targets(adapters.Model).items():
             for key, parameter in modules.parameters(model).items():
                 named.setdefault(id(parameter), (f"{name}.{key}", parameter))
         for part in self.parts():
-            for number, parameter in enumerate(
-                part.parameters() if isinstance(part, adapters.Optimizer) else ()
-            ):
-                named.setdefault(id(parameter), (f"{part.name}.{number}", parameter))
+            if isinstance(part, adapters.Optimizer):
+                for number, parameter in enumerate(part.parameters()):
+                    named.setdefault(id(parameter), (f"{part.name}.{number}", parameter))
         for name, parameter in self.unnamed(nn.Parameter).items():
             if id(parameter) not in named and parameter.requires_grad and not nn.parameter.is_lazy(parameter):
                 named[id(parameter)] = name, parameter
         return dict(named.values())
 
     def layout(self) -> dict[str, Any]:
-        """What an export needs to know, and cannot tell from the state alone."""
+        """Return what an export needs to know, and cannot tell from the state alone."""
         models = self.targets(adapters.Model)
-        keys = {id(p): key for model in models.values() for key, p in modules.parameters(model).items()}
-        optimizers = {
-            name: [
-                keys.get(id(parameter)) for group in optimizer.param_groups for parameter in group["params"]
+        keys = {}
+        for model in models.values():
+            keys.update({id(parameter): key for key, parameter in modules.parameters(model).items()})
+        optimizers = {}
+        for name, optimizer in self.targets(adapters.Optimizer).items():
+            optimizers[name] = [
+                keys.get(id(parameter)) for parameter in parameters_in(optimizer.param_groups)
             ]
-            for name, optimizer in self.targets(adapters.Optimizer).items()
-        }
-        names = [name for name in models if "/" not in name]
         return {
-            "models": names,
+            "models": [name for name in models if "/" not in name],
             "optimizers": optimizers,
-            "is_flat": any(each.is_flat for each in self.parts()),
+            "is_flat": any(part.is_flat for part in self.parts()),
         }

@@ -1,4 +1,4 @@
-"""The dropout state of cuDNN's RNNs, which no checkpoint can hold.
+"""Make the dropout state of cuDNN's RNNs repeat, since no checkpoint can hold it.
 
 cuDNN seeds it from the GPU's generator whenever that is set. Under deterministic kernels resumer sets the generator
 before every iteration, so the state follows from what is saved. That costs time, so otherwise it only says so.
@@ -19,6 +19,8 @@ _FIX = "Leave deterministic kernels and reseed on, or put nn.Dropout between RNN
 
 
 class RnnDropout(Observer):
+    """Sets the GPU's generators before each iteration if a model has such an RNN, or says that it cannot."""
+
     def __init__(self, tracked: Registry, reporter: Reporter, *, reseed: bool) -> None:
         self._tracked = tracked
         self._reporter = reporter
@@ -27,15 +29,16 @@ class RnnDropout(Observer):
 
     def loop_entered(self) -> None:
         models = self._tracked.targets(adapters.Model)
-        found = [name for name, model in models.items() if any(map(cuda.has_hidden_dropout, model.modules()))]
-        if found and self._reseed and torch.are_deterministic_algorithms_enabled():
+        names = [name for name, model in models.items() if any(map(cuda.has_hidden_dropout, model.modules()))]
+        if names and self._reseed and torch.are_deterministic_algorithms_enabled():
+            generators = self._tracked.process_generators
             self._generators = {
-                k: v for k, v in self._tracked.process_generators.items() if k not in randomness.GLOBAL
+                name: generators[name] for name in generators if name not in randomness.GLOBAL
             }
-        elif found and not self._reporter.live:
-            self._reporter.inexact(f"cuDNN's dropout state for the RNN in {found[0]} started anew. {_FIX}")
-        elif found:
-            self._reporter.warn(f"cuDNN's dropout state for the RNN in {found[0]} cannot be saved. {_FIX}")
+        elif names and not self._reporter.live:
+            self._reporter.inexact(f"cuDNN's dropout state for the RNN in {names[0]} started anew. {_FIX}")
+        elif names:
+            self._reporter.warn(f"cuDNN's dropout state for the RNN in {names[0]} cannot be saved. {_FIX}")
 
     def iteration_begins(self, position: LoopPosition, batch: object) -> None:
         randomness.set_states(self._generators, randomness.states(self._generators))

@@ -1,7 +1,8 @@
-"""Variables and attributes that the script has named. They are saved even if the loop leaves them alone."""
+"""Save the variables and attributes that the script has named, even if the loop leaves them alone."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
@@ -22,13 +23,14 @@ class _Caller:
         self.frame = frame
         self.names: set[str] = set()
         self.takes_all = False
-        """It gave no names. The walk saves its variables, but a checkpoint may have them here."""
+        """True if it gave no names. The walk saves its variables, but a checkpoint may have them here."""
 
     def values(self) -> dict[str, Any]:
-        found = {name: self.value(name) for name in sorted(self.names)}
-        return {name: value for name, value in found.items() if value is not ABSENT}
+        values = {name: self.value(name) for name in sorted(self.names)}
+        return {name: value for name, value in values.items() if value is not ABSENT}
 
     def value(self, name: str) -> Any:
+        """Return the value of a name such as `self.tokens`, or ABSENT."""
         variable, *attributes = name.split(".")
         is_own = variable in frames.own_names(self.frame.f_code)
         value = (frames.variables(self.frame) if is_own else self.frame.f_globals).get(variable, ABSENT)
@@ -40,15 +42,17 @@ class _Caller:
         frames.assign(self.frame, {name: value for name, value in values.items() if "." not in name})
         for name, value in values.items():
             owner, _, attribute = name.rpartition(".")
-            if owner and (target := self.value(owner)) is not ABSENT:
+            target = self.value(owner) if owner else ABSENT
+            if target is not ABSENT:
                 setattr(target, attribute, value)
 
 
 class Variables(Container):
-    """Its state has a dict of values for each caller."""
+    """The adapter for all named variables. Its state has a dict of values for each caller."""
 
     def __init__(self) -> None:
-        self.name, self._adapt = NAME, adapt
+        self.name = NAME
+        self._adapt = adapt
         self._callers: dict[str, _Caller] = {}
 
     @property
@@ -57,13 +61,14 @@ class Variables(Container):
 
     @property
     def names(self) -> list[str]:
-        return [name for caller in self._callers.values() for name in caller.names]
+        return list(itertools.chain.from_iterable(caller.names for caller in self._callers.values()))
 
     @property
     def target(self) -> dict[str, dict[str, Any]]:
         return {key: caller.values() for key, caller in self._callers.items()}
 
     def add(self, frame: FrameType, names: Sequence[str]) -> None:
+        """Track these variables of the function or module that runs in this frame."""
         code = frame.f_code
         known = (
             frames.own_names(code)
@@ -83,20 +88,21 @@ class Variables(Container):
         self._callers[key].takes_all |= not names
 
     def rebind(self, replace: Callable[[Any, str], Any]) -> None:
+        """Assign each variable what `replace` returns for its value and its path."""
         for key, caller in self._callers.items():
             caller.assign(
-                {name: replace(each, f"{NAME}/{key}/{name}") for name, each in caller.values().items()}
+                {name: replace(value, f"{NAME}/{key}/{name}") for name, value in caller.values().items()}
             )
 
     def set(self, value: Any) -> None:
         self.set_merged(value, lambda live, path: live)
 
     def set_merged(self, value: Any, prepare: Callable[[Any, str], Any]) -> None:
-        """`prepare` gets each live value and its path, and gives what the saved one is merged into."""
+        """Restore the variables. `prepare` gets each live value and its path, and returns what to merge into."""
         for key, caller in self._callers.items():
             merged = {}
             for name, saved in value.get(key, {}).items():
                 if caller.takes_all or name in caller.names:
                     path = f"{self.name}/{key}/{name}"
                     merged[name] = self.merge(prepare(caller.value(name), path), saved, path)
-            caller.assign({name: each for name, each in merged.items() if each is not ABSENT})
+            caller.assign({name: new for name, new in merged.items() if new is not ABSENT})
