@@ -1,4 +1,4 @@
-"""`resumer checkpoints`: list and check a run's checkpoints."""
+"""Look after a run's checkpoints: `resumer checkpoints` and `prune`."""
 
 from __future__ import annotations
 
@@ -6,15 +6,17 @@ import time
 from argparse import Namespace
 from typing import Any
 
+from resumer.checkpoint import check, retention
 from resumer.cli.output import print_json, say
-from resumer.control.find import find_run
-from resumer.errors import Damaged
+from resumer.control import disk
+from resumer.control.find import find_run, find_runs
+from resumer.control.status import statuses
+from resumer.errors import Damaged, InputError
 from resumer.reports import text
 
 
-def main(arguments: Namespace) -> int:
-    from resumer.checkpoint import check, retention
-
+def checkpoints_command(arguments: Namespace) -> int:
+    """List a run's checkpoints, and check them."""
     run = find_run(arguments.run)
     rows: list[dict[str, Any]] = []
     best = retention.best_of(run)
@@ -53,3 +55,18 @@ def main(arguments: Namespace) -> int:
             else "No checkpoints yet."
         )
     return int(arguments.check and not all(row["ok"] for row in rows))
+
+
+def prune_command(arguments: Namespace) -> None:
+    """Remove checkpoints that are no longer needed."""
+    if arguments.keep < 0:
+        raise InputError("--keep must be 0 or more.")
+    for status in statuses(list(dict.fromkeys(run for name in arguments.runs for run in find_runs(name)))):
+        folders = disk.unwanted(status, arguments.keep, everything=arguments.all)
+        freed = text.size(disk.freed_by(folders))
+        if not arguments.dry_run:
+            for folder in folders:
+                disk.remove(folder)
+        verb = "would remove" if arguments.dry_run else "removed"
+        names = ", ".join(folder.name for folder in folders)
+        say(f"{status.run.path}: {f'{verb} {names}: {freed}' if folders else 'nothing to remove'}.")

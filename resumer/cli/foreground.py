@@ -22,7 +22,7 @@ _PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
 
 
 def run(job: Job) -> bool:
-    """Returns whether the user interrupted it."""
+    """Run the job to its end, and return whether the user interrupted it."""
     folder = RunDir(job.run_dir)
     logs = LogReader(folder, first=max(folder.attempt_numbers(), default=0) + 1)
     received: list[int] = []

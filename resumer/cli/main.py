@@ -13,6 +13,20 @@ from resumer.errors import ResumerError
 
 _RUN = "a run directory, a job file or a run's name"
 
+_COMMANDS_BY_MODULE = {
+    "job_file": ("init", "port", "schema"),
+    "submit": ("submit", "resume"),
+    "status": ("status", "logs"),
+    "stop": ("pause", "cancel", "preempt"),
+    "checkpoints": ("checkpoints", "prune"),
+    "new_run": ("fork", "pull"),
+    "exchange": ("export", "import"),
+    "checks": ("verify", "doctor"),
+    "report": ("report", "metrics"),
+    "main": ("completion",),
+}
+"""The module has a function NAME_command for each, which returns the exit status, or None for 0."""
+
 
 def _step(text: str) -> int | str:
     if text != "best" and not text.isdecimal():
@@ -178,12 +192,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace", line_buffering=True)
-    module = "import_" if arguments.command == "import" else arguments.command
+    command = arguments.command
+    home = next(name for name, commands in _COMMANDS_BY_MODULE.items() if command in commands)
     try:
         with contextlib.ExitStack() as stack:
-            if module in ("status", "checkpoints", "export") and "://" in (arguments.run or ""):
+            if command in ("status", "checkpoints", "export") and "://" in (arguments.run or ""):
                 arguments.run = _borrow(arguments, stack)
-            return int(importlib.import_module(f"resumer.cli.{module}").main(arguments) or 0)
+            module = importlib.import_module(f"resumer.cli.{home}")
+            return int(getattr(module, f"{command}_command")(arguments) or 0)
     except ResumerError as error:
         return _fail(str(error), error.exit_status)
     except BrokenPipeError:
@@ -195,8 +211,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
 
 
+def completion_command(arguments: argparse.Namespace) -> None:
+    """Print a completion script for a shell."""
+    import shtab
+
+    script = shtab.complete(parser(), arguments.shell)
+    # Most arguments are paths, and bash completes those only if it is told to fall back on them.
+    print(script + ("\ncompopt -o default resumer" if arguments.shell == "bash" else ""))
+
+
 def _borrow(arguments: argparse.Namespace, stack: contextlib.ExitStack) -> str:
-    """A run that is given by the URL of its mirror is read from a temporary copy."""
+    """Copy a run that is given by the URL of its mirror to a temporary folder, and return that."""
     from resumer.mirror import pull
 
     step, is_export = getattr(arguments, "step", None), arguments.command == "export"

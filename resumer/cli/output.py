@@ -23,7 +23,7 @@ def say(text: str) -> None:
 
 
 def aside(text: str) -> None:
-    """To stderr, so that stdout stays fit for a program to read."""
+    """Print to stderr, so that stdout stays fit for a program to read."""
     print(printable(text, lines=True), file=sys.stderr)
 
 

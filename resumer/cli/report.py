@@ -1,17 +1,23 @@
-"""`resumer report`: show where the time of runs went."""
+"""Account for the time of runs: `resumer report` and `metrics`."""
 
 from __future__ import annotations
 
+import os
 import time
 from argparse import Namespace
+from pathlib import Path
 
-from resumer.cli.output import aside, print_json, say, write_output
+from resumer.cli.output import aside, print_json, say, skipped, write_output
 from resumer.control.find import find_runs
 from resumer.control.status import statuses
-from resumer.reports import text, timeline
+from resumer.errors import InputError, ResumerError
+from resumer.reports import prometheus, text, timeline
+from resumer.rundir import registry
+from resumer.rundir.layout import RunDir
 
 
-def main(arguments: Namespace) -> None:
+def report_command(arguments: Namespace) -> None:
+    """Show where the time of runs went."""
     found = statuses(list(dict.fromkeys(run for each in arguments.runs for run in find_runs(each))))
     accounts = [timeline.account(status, time.time()) for status in found]
     if arguments.output:
@@ -37,3 +43,28 @@ def main(arguments: Namespace) -> None:
             for each in accounts
         ]
         say(text.table(["NAME", "WALL", "GOODPUT", *map(str.upper, timeline.KINDS), "RESUMES PROVED"], rows))
+
+
+def metrics_command(arguments: Namespace) -> None:
+    """Print Prometheus metrics."""
+    if absent := [folder for folder in arguments.folders if not os.path.isdir(folder)]:
+        raise InputError(f"{absent[0]} is not a folder.")
+    unreadable, samples = [], []
+
+    def skip(run: RunDir, error: Exception) -> None:
+        unreadable.append(run)
+        skipped(run, error)
+
+    runs = dict.fromkeys(
+        run for folder in arguments.folders for run in registry.under(Path(folder).resolve())
+    )
+    for status in statuses(list(runs), skip):
+        try:
+            samples += prometheus.samples(status, timeline.account(status, time.time()))
+        except (ResumerError, OSError) as error:
+            skip(status.run, error)
+    output = prometheus.exposition(samples, len(unreadable))
+    if arguments.output:
+        write_output(arguments.output, output)
+    else:
+        print(output, end="")

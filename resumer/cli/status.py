@@ -1,4 +1,4 @@
-"""`resumer status`: show the state of runs."""
+"""Watch runs: `resumer status` and `logs`."""
 
 from __future__ import annotations
 
@@ -7,19 +7,21 @@ import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 
-from resumer.cli.output import print_json, say, skipped
-from resumer.control.find import find_runs
-from resumer.control.status import Status, statuses
+from resumer.cli.output import aside, print_json, say, skipped
+from resumer.control.find import find_run, find_runs
+from resumer.control.status import Status, status_of, statuses
 from resumer.errors import InputError
 from resumer.reports import status as report
-from resumer.rundir import registry
+from resumer.rundir import files, registry, states
+from resumer.rundir.logs import LogReader
 
 WATCH_SECONDS = 2.0
 
 WATCH_SECONDS_ON_SLURM = 5.0
 
 
-def main(arguments: Namespace) -> int:
+def status_command(arguments: Namespace) -> int:
+    """Show the state of runs."""
     runs = find_runs(arguments.run) if arguments.run else registry.known()
     if not arguments.run:
         registry.forget_gone()
@@ -73,3 +75,33 @@ def _watch(screens: Iterator[str]) -> None:
             ):
                 shown.highlight_regex(rf"(?<=\s)({words})\b", style)
             live.update(shown, refresh=True)
+
+
+def logs_command(arguments: Namespace) -> int:
+    """Print a rank's output."""
+    run = find_run(arguments.run)
+    numbers, last = run.attempt_numbers(), run.last_record()
+    if arguments.attempt is not None and arguments.attempt not in numbers:
+        raise InputError(f"there is no attempt {arguments.attempt}: the run has had {len(numbers)}.")
+    known = any(run.attempt(number).rank_log(arguments.rank).exists() for number in numbers)
+    if arguments.rank < 0 or (last and arguments.rank >= last.processes and not known):
+        raise InputError(
+            f"there is no rank {arguments.rank}: the run has ranks 0 to {last.processes - 1 if last else 0}."
+        )
+    reader = LogReader(run, arguments.rank, arguments.attempt or 1, arguments.attempt)
+    asked, active = 0.0, arguments.follow
+    while True:
+        if active and (
+            time.monotonic() - asked > WATCH_SECONDS_ON_SLURM
+            or states.settled(run.submission(), run.last_record())
+        ):
+            asked, active = time.monotonic(), status_of(run).active
+        for output in reader.read():
+            sys.stdout.write(output)
+        sys.stdout.flush()
+        if not active or (reader.last and reader.number > reader.last):
+            break
+        time.sleep(0.2)
+    if not run.attempt_numbers():
+        aside(f"No attempt has started.\n{files.tail(run.lead_log)}".strip())
+    return 0

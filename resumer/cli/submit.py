@@ -1,4 +1,4 @@
-"""`resumer submit`: start or continue a run."""
+"""Start runs and continue them: `resumer submit` and `resume`."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from resumer.cli.output import aside, say
+from resumer.control.find import find_runs
 from resumer.errors import InputError
 from resumer.job import values
 from resumer.job.load import JobFile, load, require_code
@@ -25,7 +26,8 @@ if TYPE_CHECKING:
     from resumer.control.submit import Submitted
 
 
-def main(arguments: Namespace) -> int:
+def submit_command(arguments: Namespace) -> int:
+    """Start or continue a run."""
     file = load(Path(arguments.job), arguments.set)
     ignored = [
         f"{name} is ignored. Ask for GPUs in the job file."
@@ -48,11 +50,21 @@ def main(arguments: Namespace) -> int:
     result = submitting.submit(
         file, local=arguments.local, options=Options(arguments.fresh, arguments.refresh_code)
     )
-    return follow_up([result], [RunDir(member.run_dir) for member in file.members], arguments.wait)
+    return _follow_up([result], [RunDir(member.run_dir) for member in file.members], arguments.wait)
+
+
+def resume_command(arguments: Namespace) -> int:
+    """Continue a paused or failed run."""
+    from resumer.control import submit as submitting
+
+    runs = find_runs(arguments.run)
+    return _follow_up(
+        submitting.resume(runs, local=arguments.local, overrides=arguments.set), runs, arguments.wait
+    )
 
 
 def _imports_resumer(job: Job) -> bool:
-    """True if that cannot be told."""
+    """Return whether the script imports resumer, or True if that cannot be told."""
     try:
         entry = program.entry_of(job)
         if entry is None or b"import resumer" in entry.read_bytes():
@@ -89,7 +101,8 @@ def _describe(job: Job, local: bool) -> str:
     return f"{job.nodes} {nodes} x {job.procs_per_node} {ranks}{limit}"
 
 
-def follow_up(results: Sequence[Submitted], runs: Sequence[RunDir], wait: bool) -> int:
+def _follow_up(results: Sequence[Submitted], runs: Sequence[RunDir], wait: bool) -> int:
+    """Say what was submitted, run the local jobs in turn, and return the exit status."""
     from resumer.cli import foreground
     from resumer.control import requests
 

@@ -1,4 +1,4 @@
-"""`resumer fork`: make a new run from a checkpoint of another."""
+"""Make a paused run from another one, or from its mirror: `resumer fork` and `pull`."""
 
 from __future__ import annotations
 
@@ -7,11 +7,13 @@ from argparse import Namespace
 from pathlib import Path
 
 from resumer.cli.output import say
+from resumer.control import mirror
 from resumer.control.find import find_run
 from resumer.control.fork import fork
 
 
-def main(arguments: Namespace) -> None:
+def fork_command(arguments: Namespace) -> None:
+    """Make a new run from a checkpoint of another."""
     parent = find_run(arguments.run)
     origin = fork(
         parent, Path(arguments.new_dir), arguments.step, arguments.set, arguments.refresh_code
@@ -25,3 +27,13 @@ def main(arguments: Namespace) -> None:
         say(f"Start it with: resumer resume {shlex.quote(arguments.new_dir)}")
     else:
         say("Start your script with it as the run_dir.")
+
+
+def pull_command(arguments: Namespace) -> None:
+    """Rebuild a run from its mirror."""
+    run, job, notes = mirror.pull(arguments.url, Path(arguments.folder), arguments.step, arguments.owner)
+    saved = run.saved()
+    say(f"{run.path} is paused at step {saved.step if saved else 0}. Its working directory is {job.workdir}.")
+    for note in notes:
+        say(note)
+    say(f"Go on with: resumer resume {shlex.quote(str(run.path))}")
