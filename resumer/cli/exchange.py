@@ -7,7 +7,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from resumer.checkpoint.format.manifest import NAME
-from resumer.checkpoint.interop import adopt, importers
+from resumer.checkpoint.interop import importers
 from resumer.checkpoint.interop.export import export
 from resumer.checkpoint.interop.load import find as find_checkpoint
 from resumer.cli.output import aside, say
@@ -31,22 +31,22 @@ def export_command(arguments: Namespace) -> None:
 def import_command(arguments: Namespace) -> None:
     """Start a run from another tool's checkpoint."""
     file = load(Path(arguments.job), arguments.set)
-    found = importers.read(Path(arguments.source), arguments.object)
+    imported = importers.read(Path(arguments.source), arguments.object)
     job = file.job
     with submit.new_runs(file) as runs:
         for run in runs:
-            left_out = adopt.adopt(
+            left_out = importers.adopt(
                 run,
-                found.objects,
+                imported.objects,
                 job.logical_ranks or job.world_size,
                 bool(job.logical_ranks),
                 job.nodes.most,
             )
     say(
-        f"Imported {', '.join(found.objects)} as step 0 of {job.run_dir}. Each goes to what is tracked by its name."
+        f"Imported {', '.join(imported.objects)} as step 0 of {job.run_dir}. Each goes to what is tracked by its name."
     )
-    for note in [*found.notes, *left_out]:
+    for note in [*imported.notes, *left_out]:
         say(f"note: {note}")
     say("Not carried over: the step count, the random state and the position in the data.")
-    overrides = (word for each in arguments.set for word in ("--set", each))
+    overrides = (word for override in arguments.set for word in ("--set", override))
     say(f"Start it with: {shlex.join(['resumer', 'submit', arguments.job, *overrides])}")

@@ -16,7 +16,7 @@ from resumer.control.status import Status, attempts_of
 from resumer.errors import InputError
 from resumer.job.load import load, load_recorded
 from resumer.job.values import show_duration
-from resumer.rundir import files, mirrored
+from resumer.rundir import files
 from resumer.rundir.enums import Reason, RunState
 from resumer.rundir.layout import RunDir
 from resumer.schedulers.slurm import commands
@@ -38,7 +38,7 @@ def of_mirror(run: RunDir) -> list[Finding]:
     job = load_recorded(run.job_file) if run.job_file.exists() else None
     if not job or not job.mirror:
         return []
-    if mirrored.read(run).may_take_over:
+    if run.mirrored().may_take_over:
         return [Finding(job.mirror, True, "This copy takes it over when it is resumed.")]
     try:
         problems = mirror.try_out(job)

@@ -16,7 +16,7 @@ from resumer.job.spec import Job
 from resumer.mirror import commits, privacy, sender, store
 from resumer.mirror import pull as pulling
 from resumer.mirror.bucket import Bucket, Unreachable, is_url
-from resumer.rundir import code_snapshot, copies, files, mirrored, registry
+from resumer.rundir import code_snapshot, copies, files, registry
 from resumer.rundir.layout import RunDir, token
 
 MOST_LISTED = 20
@@ -32,7 +32,7 @@ def try_out(job: Job) -> list[str]:
     except Unreachable as error:
         return [f"warning: {error} The run starts all the same, and keeps trying."]
     except store.TakenOver as error:
-        if not mirrored.read(run).term:
+        if not run.mirrored().term:
             raise
         return [f"warning: {error}"]
     return []

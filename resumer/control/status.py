@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from resumer.errors import ResumerError
-from resumer.rundir import evaluations, mirrored, states
+from resumer.rundir import evaluations, states
 from resumer.rundir.enums import QueueState, RunState
 from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Attempt, Identity, Progress, Saved, Submission
@@ -63,7 +63,7 @@ class Status:
                 for each in itertools.islice(evaluations.newest_first(self.run), _LOOK_BACK)
                 if each.stage in (evaluations.Stage.FAILED, evaluations.Stage.DROPPED)
             ),
-            *filter(None, [mirrored.read(self.run).error]),
+            *filter(None, [self.run.mirrored().error]),
         ]
 
 

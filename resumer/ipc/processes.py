@@ -1,4 +1,4 @@
-"""Name a process so that others can tell whether it still lives, and tie a child's life to its parent's."""
+"""Identify processes, so that others can tell whether they still live, and send and receive their signals."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import os
 import signal
 import sys
+from collections.abc import Sequence
 
 STOP_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM)
 
@@ -71,3 +72,25 @@ def signal_name(number: int) -> str:
         return signal.Signals(number).name
     except ValueError:
         return f"signal {number}"
+
+
+class SignalQueue:
+    """Turn signals into something to `select` on. A handler only notes the signal: the main loop acts on it."""
+
+    def __init__(self, numbers: Sequence[int]) -> None:
+        self._received: list[int] = []
+        self._wake, writer = os.pipe()
+        os.set_blocking(self._wake, False)
+        os.set_blocking(writer, False)
+        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+        for number in numbers:
+            signal.signal(number, lambda number, _: self._received.append(number))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
+
+    def fileno(self) -> int:
+        return self._wake
+
+    def take(self) -> list[int]:
+        with contextlib.suppress(BlockingIOError):
+            os.read(self._wake, 4096)
+        return [self._received.pop(0) for _ in range(len(self._received))]

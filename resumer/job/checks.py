@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from resumer.errors import InputError
-from resumer.job import gpus, placeholders, values, variables
+from resumer.job import gpus, placeholders, values
 from resumer.job.document import Node
 from resumer.job.layers import Flat
 from resumer.job.spec import Job
@@ -124,7 +124,7 @@ def warnings(job: Job) -> Iterator[str]:
             "the job takes whole nodes but names no GPUs, so it trains on their CPUs. Set gpus_per_node, "
             "to 0 if that is meant."
         )
-    for name in (name for text in job.args for name in variables.names_in(text) if name.isupper()):
+    for name in (name for text in job.args for name in placeholders.variables_in(text) if name.isupper()):
         yield f"the script gets ${name} in args as that very text. For the variable's value, write <env.{name}>."
     for name, text in job.env.items():
         if "$(" in text.replace("$$", ""):

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from resumer.errors import InputError
-from resumer.job import checks, document, gpus, layers, secrets, sweep, values, variables
+from resumer.job import checks, document, gpus, layers, placeholders, secrets, sweep, values
 from resumer.job.document import Node
 from resumer.job.layers import Flat
 from resumer.job.spec import Job, Key
@@ -99,15 +99,15 @@ def _expanded(flat: Flat, path: Path) -> Flat:
     env = {name: value for name, value in os.environ.items() if value}
     for key, node in flat.items():
         if key.startswith("env.") and isinstance(node.value, str) and node.value:
-            with contextlib.suppress(variables.Unset):  # It may be set only on the nodes.
-                env[key.removeprefix("env.")] = variables.expand(node.value, env)
+            with contextlib.suppress(placeholders.UnsetVariable):  # It may be set only on the nodes.
+                env[key.removeprefix("env.")] = placeholders.expand_variables(node.value, env)
 
     def expand(key: str, node: Node) -> Node:
         if not isinstance(node.value, str) or os.path.lexists(path.parent / os.path.expanduser(node.value)):
             return node
         try:
-            return replace(node, value=variables.expand(node.value, env))
-        except variables.Unset as name:
+            return replace(node, value=placeholders.expand_variables(node.value, env))
+        except placeholders.UnsetVariable as name:
             problem = f"${name} is not set. Export it before you submit, or write the path out."
             raise node.error(key, problem) from None
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from resumer.job import variables
+from resumer.job import placeholders
 
 HIDDEN = "<hidden>"
 
@@ -36,7 +36,7 @@ _SHORTEST = 6  # Hiding "1" or "true" would garble all other text, and protect n
 
 def is_secret(name: str, value: str) -> bool:
     """A value that only names another variable is none."""
-    if variables.is_reference(value):
+    if placeholders.is_one_variable(value):
         return False
     name = name.upper()
     named = _NAME.search(name) and not name.endswith(("_FILE", "_PATH", "_DIR", "_SOCK"))
@@ -44,7 +44,7 @@ def is_secret(name: str, value: str) -> bool:
 
 
 def _passwords_in(text: str) -> list[str]:
-    return [each for each in _PASSWORD_IN_URL.findall(text) if not variables.is_reference(each)]
+    return [each for each in _PASSWORD_IN_URL.findall(text) if not placeholders.is_one_variable(each)]
 
 
 def among(env: Mapping[str, str]) -> dict[str, str]:

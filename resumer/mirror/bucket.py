@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from resumer.errors import InputError, ResumerError
-from resumer.job import secrets, variables
+from resumer.job import placeholders, secrets
 from resumer.mirror import aws_settings
 
 _BACKOFF = {"init_backoff": timedelta(seconds=0.5), "base": 3}
@@ -117,8 +117,8 @@ def _aws_variables(job_env: Mapping[str, str]) -> dict[str, str]:
     for name, text in job_env.items():
         try:
             if text != secrets.HIDDEN:
-                env[name] = variables.expand(text, env)
-        except variables.Unset as unset:
+                env[name] = placeholders.expand_variables(text, env)
+        except placeholders.UnsetVariable as unset:
             if name.startswith("AWS_"):
                 raise ValueError(f"env.{name} uses ${unset}, which is not set here.") from None
     return {**os.environ, **{name: text for name, text in env.items() if name.startswith("AWS_")}}

@@ -16,10 +16,10 @@ from resumer.errors import InputError
 from resumer.mirror import chunks, commits
 from resumer.mirror.bucket import Bucket, is_url
 from resumer.mirror.store import BucketFolder
-from resumer.rundir import mirrored, tickets
+from resumer.rundir import tickets
 from resumer.rundir.enums import Action, Reason, Wanted
 from resumer.rundir.layout import RunDir, token
-from resumer.rundir.records import Request, Saved, Submission
+from resumer.rundir.records import Mirrored, Request, Saved, Submission
 
 
 def offered(bucket: Bucket, owner: int | None = None) -> dict[int, BucketFolder]:
@@ -73,8 +73,8 @@ def download(source: BucketFolder, run: RunDir, *, with_tensors: bool = True) ->
     submission = Submission(token(), tickets.new(), "slurm", time.time())
     run.ask(Request(submission.series, Wanted.PAUSE))
     run.write_submission(submission)
-    record = mirrored.Mirrored(bucket.url, token(), step=step, time=manifest.created)
-    mirrored.write(run, replace(record, may_take_over=True, from_term=source.place.term))
+    record = Mirrored(bucket.url, token(), step=step, time=manifest.created)
+    run.write_mirrored(replace(record, may_take_over=True, from_term=source.place.term))
 
 
 def _fetch(bucket: Bucket, listed: dict[str, list[str]], run: RunDir, *, with_tensors: bool) -> None:

@@ -24,7 +24,7 @@ from resumer.mirror import commits, turns
 from resumer.mirror.bucket import Bucket, Unreachable
 from resumer.mirror.chunks import Digests
 from resumer.mirror.store import BucketStore, TakenOver
-from resumer.rundir import files, mirrored
+from resumer.rundir import files
 from resumer.rundir.layout import RunDir, token
 from resumer.rundir.records import Settings
 
@@ -100,7 +100,7 @@ class Sender:
                 self._sent[manifest.step] = _mark(manifest)
         newest = self._prune(store, record.term)
         now = None if newest is None else time.time()
-        mirrored.write(self._run, replace(record, step=newest, time=now, error=None))
+        self._run.write_mirrored(replace(record, step=newest, time=now, error=None))
 
     def _commit(self, store: BucketStore, serial: int, step: int) -> None:
         with self._held(step) as held:
@@ -141,10 +141,10 @@ class Sender:
 
     def _note_error(self, text: str) -> None:
         with contextlib.suppress(ResumerError, OSError):
-            record = mirrored.read(self._run)
+            record = self._run.mirrored()
             if record.error is None or self._is_fenced:
                 log.warning(text)
-                mirrored.write(self._run, replace(record, error=text))
+                self._run.write_mirrored(replace(record, error=text))
 
 
 def _mark(manifest: Manifest) -> tuple[float, dict[str, float]]:

@@ -21,9 +21,9 @@ from resumer.mirror import chunks, commits, privacy
 from resumer.mirror.bucket import Bucket, Unreachable
 from resumer.mirror.chunks import Chunks, Digests
 from resumer.mirror.commits import Commit, Owner, Place
-from resumer.rundir import copies, files, mirrored, typed
+from resumer.rundir import copies, files, typed
 from resumer.rundir.layout import RunDir, token
-from resumer.rundir.mirrored import Mirrored
+from resumer.rundir.records import Mirrored
 
 _RECORDS = (
     "run.json",
@@ -88,7 +88,7 @@ class BucketStore:
         self._has_claimed = False
 
     def fence(self) -> Mirrored:
-        if self._has_claimed and mirrored.read(self.run).url != self.bucket.url:
+        if self._has_claimed and self.run.mirrored().url != self.bucket.url:
             raise TakenOver(f"the run was submitted again, and its mirror is no longer {self.bucket.url}.")
         record = claim(self.bucket, self.run)
         self._has_claimed = True
@@ -201,9 +201,9 @@ def _modes(run: RunDir, paths: Collection[Path]) -> dict[str, int]:
 
 def claim(bucket: Bucket, run: RunDir) -> Mirrored:
     """Make sure that this copy of the run owns the mirror. Raises TakenOver."""
-    record, identity = mirrored.read(run), run.identity()
+    record, identity = run.mirrored(), run.identity()
     if record.url != bucket.url:
-        mirrored.write(run, record := Mirrored(bucket.url, token()))
+        run.write_mirrored(record := Mirrored(bucket.url, token()))
     term = commits.last_term(bucket)
     owner = commits.owner(bucket, term) if term else None
     if owner and owner.token == record.token:
@@ -232,7 +232,7 @@ def claim(bucket: Bucket, run: RunDir) -> Mirrored:
             f"{owner.where} has taken this run over, so this copy no longer writes to {bucket.url}."
         )
     if (record.term, record.may_take_over) != (term, False):
-        mirrored.write(run, record := replace(record, term=term, may_take_over=False))
+        run.write_mirrored(record := replace(record, term=term, may_take_over=False))
     return record
 
 
@@ -247,5 +247,5 @@ def _follow_move(run: RunDir, record: Mirrored, term: int, claimed_at: str) -> M
         record = replace(record, term=term, copy_of=claimed_at, step=None, time=None)
     else:
         record = replace(record, token=token(), may_take_over=True, from_term=term, step=record.step or 0)
-    mirrored.write(run, record)
+    run.write_mirrored(record)
     return record

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from resumer.control.status import Status
-from resumer.rundir import mirrored
 from resumer.rundir.enums import RunState
 
 _METRICS = {
@@ -54,7 +53,7 @@ def _values(status: Status, account: dict[str, Any]) -> Iterator[Sample]:
         yield "last_checkpoint_step", {}, saved.step
         yield "last_checkpoint_bytes", {}, saved.bytes
         yield "last_checkpoint_duration_seconds", {}, saved.seconds
-    if (mirror := mirrored.read(status.run)).url:
+    if (mirror := status.run.mirrored()).url:
         yield "last_mirrored_step", {}, mirror.step or 0
         yield "last_mirrored_timestamp_seconds", {}, mirror.time or status.identity.created
     for reason, count in Counter(each["reason"] for each in account["interruptions"]).items():

@@ -12,7 +12,7 @@ from resumer.control import disk
 from resumer.control.status import Status, attempts_of
 from resumer.errors import InputError
 from resumer.reports import text
-from resumer.rundir import evaluations, mirrored, rollbacks
+from resumer.rundir import evaluations, rollbacks
 from resumer.rundir.enums import Reason, RunState
 
 SHOWN_ATTEMPTS = 10
@@ -28,7 +28,7 @@ def finite(values: dict[str, float]) -> dict[str, float | None]:
 def as_json(status: Status) -> dict[str, Any]:
     progress, submission, last = status.progress, status.submission, status.last
     record = rollbacks.read(status.run)
-    mirror = mirrored.read(status.run)
+    mirror = status.run.mirrored()
     return {
         "name": status.identity.name,
         "id": status.identity.id,
@@ -190,7 +190,7 @@ def as_text(status: Status) -> str:
     )
     values = ", ".join(f"{name} {value:.5g}" for name, value in progress.values.items()) if progress else ""
     origin = status.identity.forked_from
-    mirror = mirrored.read(status.run)
+    mirror = status.run.mirrored()
     stages = Counter(each.stage for each in evaluations.newest_first(status.run))
     facts = {
         "directory": status.run.path,

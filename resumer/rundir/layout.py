@@ -16,7 +16,17 @@ from typing import Any
 from resumer.errors import Damaged, InputError, Refused, ResumerError
 from resumer.rundir import files, findings, typed
 from resumer.rundir.enums import Action, Reason, Wanted
-from resumer.rundir.records import FORMAT, Attempt, Identity, Launch, Progress, Request, Saved, Submission
+from resumer.rundir.records import (
+    FORMAT,
+    Attempt,
+    Identity,
+    Launch,
+    Mirrored,
+    Progress,
+    Request,
+    Saved,
+    Submission,
+)
 
 MAX_LINE_BYTES = 1024**2
 
@@ -167,6 +177,12 @@ class RunDir:
 
     def write_saved(self, saved: Saved) -> None:
         typed.write(self.path / "saved.json", saved)
+
+    def mirrored(self) -> Mirrored:
+        return typed.read(self.path / "mirror.json", Mirrored) or Mirrored()
+
+    def write_mirrored(self, record: Mirrored) -> None:
+        typed.write(self.path / "mirror.json", record)
 
     def ask(self, request: Request) -> None:
         typed.write(self.path / "request.json", request)

@@ -238,6 +238,26 @@ class Saved:
 
 
 @dataclass(frozen=True)
+class Mirrored:
+    """mirror.json: how far this copy of a run has got with its mirror."""
+
+    url: str | None = None
+    token: str = ""
+    """Tells this copy of the run from others."""
+    term: Count = 0
+    """Of its ownership of the mirror. 0 until it has claimed that."""
+    step: Count | None = None
+    time: Seconds | None = None
+    error: str | None = None
+    may_take_over: bool = False
+    """It was pulled from there, so it takes the mirror over when it is resumed."""
+    from_term: Count = 0
+    """The term of the commit from which it takes over."""
+    copy_of: str | None = None
+    """The run directory that it was copied from. The mirror stays with that one."""
+
+
+@dataclass(frozen=True)
 class Settings:
     """What the ranks need of the job. `resumer.job.spec` defines each setting, its parser and its default."""
 

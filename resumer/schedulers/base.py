@@ -23,6 +23,10 @@ ENV_SHELLS_SLURM = "RESUMER_SHELLS_SLURM"
 """As JSON: the Slurm variables of the shell that has submitted a local run. Only the ranks are to see them."""
 NOTE_PATH = f'export {ENV_PATH}="$PATH"'
 
+# Lines in the lead's log that tell how far a job got, after Slurm has forgotten it.
+SCRIPT_STARTS = "resumer: batch script starts"
+LEAD_STARTS = "resumer: lead starts"
+
 _STALE_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_", "TORCHELASTIC_", "PET_", "PMI_", "PMIX_")
 _STALE_NAMES = {
     *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT"),

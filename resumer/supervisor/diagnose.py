@@ -1,15 +1,21 @@
-"""From every rank's report to how the attempt ended and, if it failed, the first cause."""
+"""Tell from the ranks' reports how an attempt ended and, if it failed or never got going, the first cause."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from resumer.attempts.ending import Ending, Kind
+from resumer.errors import Damaged
 from resumer.ipc.messages import RankReport, Waiting
 from resumer.ipc.processes import STOP_SIGNALS, signal_name
 from resumer.ipc.status_page import Outcome
+from resumer.job.spec import Job
+from resumer.job.values import show_duration
+from resumer.rundir import files
+from resumer.rundir.records import Launch
 
 # What a rank raises when another has gone.
 _ECHO = re.compile(
@@ -17,6 +23,10 @@ _ECHO = re.compile(
     r"gloo/transport|Failed to recv|Socket closed|remote process exited"
 )
 _FULL_DISK = re.compile("No space left on device|Disk quota exceeded")
+
+START_UP_SECONDS = 300.0
+
+_STARTS_A_RUN = re.compile(r"\bresumer\.(start|lightning|transformers)\b")
 
 
 def ending(reports: Sequence[RankReport], problems: dict[str, str], *, stopping: bool) -> Ending:
@@ -113,3 +123,27 @@ def main_stack(report: RankReport) -> str:
 
 def all_stacks(reports: Sequence[RankReport]) -> str:
     return "".join(f"=== rank {r.rank} on {r.node}, step {r.step}\n{r.stack}\n" for r in reports if r.stack)
+
+
+def still_starting(launch: Launch, reports: Sequence[RankReport], seconds: float) -> bool:
+    """Return whether an attempt that never reached `resumer.start` was still on its way there.
+
+    False if the script may keep its own checkpoints.
+    """
+    if seconds < START_UP_SECONDS and not any(report.outcome for report in reports):
+        return True  # No rank got far enough to handle the stop.
+    kind, name, *_ = launch.target
+    try:
+        return kind == "script" and bool(_STARTS_A_RUN.search(files.tail(Path(name), 1024**2)))
+    except (OSError, Damaged):
+        return False
+
+
+def time_advice(job: Job, on_slurm: bool) -> str:
+    """Say which setting left an attempt too little time to start."""
+    limit = f"time is {show_duration(job.time)}" if job.time else "the partition limits the time"
+    early = " (Slurm may warn a minute sooner)" if on_slurm else ""
+    return (
+        f"An attempt reached its time limit before it could save a step: {limit}, and preemption.warning takes "
+        f"{show_duration(job.preemption.warning)} of that{early}. Raise time, or lower preemption.warning."
+    )

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from resumer.errors import InputError
 from resumer.ipc import network
-from resumer.job import secrets, variables
+from resumer.job import placeholders, secrets
 from resumer.rundir.records import Launch
 
 
@@ -36,8 +36,8 @@ def container(words: Sequence[str], env: Mapping[str, str], *, older_launch: boo
 
 def _expanded(key: str, text: str, env: Mapping[str, str]) -> str:
     try:
-        return variables.expand(text, env)
-    except variables.Unset as unset:
+        return placeholders.expand_variables(text, env)
+    except placeholders.UnsetVariable as unset:
         raise InputError(
             f"{key} uses ${unset}, which is not set. Export it, give it a default as in "
             f"${{{unset}:-}}, or write $$ for a dollar sign."

@@ -16,7 +16,7 @@ from pathlib import Path
 from resumer.checkpoint import check
 from resumer.errors import Damaged, ResumerError
 from resumer.ipc import network, processes
-from resumer.job import placeholders, secrets, variables
+from resumer.job import placeholders, secrets
 from resumer.job.load import load_recorded
 from resumer.job.spec import AfterCheckpoint, Job
 from resumer.mirror.sender import Sender
@@ -49,7 +49,7 @@ def main(run: RunDir, run_id: str, step: int) -> None:
     while still_open():
         try:
             values, error = _evaluate(load_recorded(run.job_file), run, step), None
-        except (ResumerError, OSError, variables.Unset) as problem:
+        except (ResumerError, OSError, placeholders.UnsetVariable) as problem:
             values, error = {}, secrets.hide(str(problem), os.environ)
         if evaluation := still_open():
             failures = evaluation.failures + bool(error)
@@ -81,7 +81,7 @@ def _evaluate(job: Job, run: RunDir, step: int) -> dict[str, float]:
     env = clean_environment()
     for key, value in job.env.items():
         if value != secrets.HIDDEN:
-            env[key] = placeholders.fill(variables.expand(value, env), run.path, name)
+            env[key] = placeholders.fill(placeholders.expand_variables(value, env), run.path, name)
 
     def fill(found: re.Match[str]) -> str:
         return (

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from resumer.errors import Damaged
 from resumer.ipc import network
-from resumer.job import gpus, placeholders, secrets, variables
+from resumer.job import gpus, placeholders, secrets
 from resumer.job.spec import Job
 from resumer.rundir import code_snapshot
 from resumer.rundir.layout import RunDir, token
@@ -36,8 +36,8 @@ def plan(job: Job, run: RunDir, record: Attempt, allocation: Allocation) -> Laun
     expanded = {}
     for name, value in own.items():
         if identity.expands_env and "$" in value:
-            folder = Path(variables.escape(str(run.path)))
-            expanded[name] = placeholders.fill(value, folder, variables.escape(identity.name))
+            folder = Path(placeholders.escape_dollars(str(run.path)))
+            expanded[name] = placeholders.fill(value, folder, placeholders.escape_dollars(identity.name))
         else:
             env[name] = placeholders.fill(value, run.path, identity.name) if identity.placeholders else value
     grace, advice = allocation.grace()

@@ -15,8 +15,7 @@ from resumer.attempts.log import AttemptLog, Rules
 from resumer.checkpoint.memory import write_out
 from resumer.checkpoint.stores.directory import DirectoryStore
 from resumer.errors import Damaged, ResumerError
-from resumer.ipc.processes import STOP_SIGNALS, signal_name
-from resumer.ipc.signals import SignalQueue
+from resumer.ipc.processes import STOP_SIGNALS, SignalQueue, signal_name
 from resumer.ipc.status_page import STOPPED_STATUS
 from resumer.job import gpus
 from resumer.job.load import load_recorded
@@ -27,11 +26,10 @@ from resumer.rundir import files, presence, tickets
 from resumer.rundir.enums import FINAL_STATES, Action, JobStatus, Reason, Wanted
 from resumer.rundir.layout import AttemptDir, RunDir
 from resumer.rundir.records import Attempt, Launch, Request, Submission
-from resumer.schedulers.base import Allocation
+from resumer.schedulers.base import LEAD_STARTS, Allocation
 from resumer.schedulers.local import LocalAllocation
 from resumer.schedulers.slurm.allocation import SlurmAllocation
-from resumer.schedulers.slurm.queue import LEAD_STARTS
-from resumer.supervisor import diagnose, launch_plan, stalls
+from resumer.supervisor import diagnose, launch_plan
 from resumer.supervisor.chores import Chores
 from resumer.supervisor.connection import Connection
 from resumer.supervisor.monitor import Monitor
@@ -98,7 +96,7 @@ class Lead:
     ) -> None:
         self.job, self.dir, self.submission = job, run, submission
         self.allocation, self.signals = allocation, signals
-        rules = Rules(job.retries, allocation.can_spare, stalls.time_advice(job, bool(allocation.job_id)))
+        rules = Rules(job.retries, allocation.can_spare, diagnose.time_advice(job, bool(allocation.job_id)))
         self.attempts = AttemptLog(run, submission, rules)
         self.status = JobStatus.RUNNING
         self.next_request_poll = 0.0
@@ -204,7 +202,7 @@ class Lead:
         # A script that was left to run, and never called `resumer.start`, keeps its own checkpoints.
         if armed or (attempts.record.uses_resumer is None and ending.kind == Kind.FINISHED):
             attempts.note(uses_resumer=armed)
-        starting = not armed and stalls.still_starting(plan, reports, time.time() - attempts.record.started)
+        starting = not armed and diagnose.still_starting(plan, reports, time.time() - attempts.record.started)
         return attempts.close(
             ending,
             self.status,

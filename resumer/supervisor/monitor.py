@@ -5,6 +5,7 @@ The monitor has no clock, process or file. Reports and the time go in, and order
 
 from __future__ import annotations
 
+import math
 import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,8 +14,8 @@ from resumer.attempts.ending import Ending, Kind
 from resumer.ipc import messages
 from resumer.ipc.messages import Hello, Order, Pulse, RankReport, Waiting
 from resumer.ipc.processes import STOP_SIGNALS, signal_name
+from resumer.job.values import show_duration
 from resumer.supervisor import diagnose
-from resumer.supervisor.watchdog import Watchdog
 
 AFTER_FAILURE_SECONDS = 2.0
 """How long the other ranks get to report a fault of their own."""
@@ -29,11 +30,20 @@ DOUBTFUL_SECONDS = 10.0
 
 LAUNCH_SECONDS = 1800.0
 
+STILL_SECONDS = 20 * 60.0
+"""By default: no rank's Python has moved for this long. A compile, a validation or a save all move."""
+
+STEPLESS_SECONDS = 12 * 3600.0
+"""By default: Python moves, but no step has ended for this long."""
+
+LEAST_STILL_SECONDS = 60.0
+"""Outside the loop a short `hang_timeout` is raised to this, since start-up has no steps."""
+
 _TIMED_OUT = "a collective timed out"
 
 
 @dataclass
-class _Node:
+class _NodeState:
     name: str
     hello: Hello | None = None
     pulse: Pulse = field(default_factory=Pulse)
@@ -55,7 +65,7 @@ class Monitor:
     ) -> None:
         """`memory`: whether the nodes hold checkpoints."""
         self._memory, self._write_outs = memory, 0
-        self.nodes = [_Node(f"node {index}") for index in range(nodes)]
+        self.nodes = [_NodeState(f"node {index}") for index in range(nodes)]
         self.orders: list[Order] = []
         self.uploaded: list[messages.Uploaded] = []
         self.stopping = False
@@ -261,8 +271,34 @@ class Monitor:
             if node.reports is None and self._clock - node.heard > (limit if node.hello else LAUNCH_SECONDS):
                 self._lose(node)
 
-    def _lose(self, node: _Node) -> None:
+    def _lose(self, node: _NodeState) -> None:
         self._verdict = Ending(Kind.LOST, f"{node.name} stopped answering.", node=node.name)
 
     def _problems(self) -> dict[str, str]:
         return {node.name: node.problem for node in self.nodes if node.problem}
+
+
+@dataclass
+class Watchdog:
+    """Tell a hang from slow work. The clock is passed in."""
+
+    timeout: float | None
+    _beats: int = -1
+    _moves: int = -1
+    _looping: bool = False
+    _beat_at: float = 0.0
+    _move_at: float = 0.0
+
+    def check(self, now: float, *, beats: int, moves: int, looping: bool) -> str | None:
+        """Return why the attempt counts as hung, if it does. The counts are sums over all ranks."""
+        if (beats, looping) != (self._beats, self._looping):
+            self._beats, self._looping, self._beat_at, self._move_at = beats, looping, now, now
+        if moves != self._moves:
+            self._moves, self._move_at = moves, now
+        stepless = (self.timeout or STEPLESS_SECONDS) if looping else math.inf
+        still = max(self.timeout, LEAST_STILL_SECONDS) if self.timeout else STILL_SECONDS
+        if now - self._beat_at > stepless:
+            return f"no step ended for {show_duration(stepless)}"
+        if now - self._move_at > still:
+            return f"no rank moved for {show_duration(still)}"
+        return None

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from resumer.errors import Damaged, InputError
 from resumer.ipc import messages, network, processes
-from resumer.ipc.signals import SignalQueue
+from resumer.ipc.processes import SignalQueue
 from resumer.rundir import files
 from resumer.rundir.layout import AttemptDir
 from resumer.rundir.records import Launch

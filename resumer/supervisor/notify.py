@@ -9,7 +9,7 @@ import signal
 import subprocess
 import tempfile
 
-from resumer.job import variables
+from resumer.job import placeholders
 from resumer.job.spec import Job
 from resumer.log import log
 from resumer.rundir.enums import FINAL_STATES, Action, Reason, RunState
@@ -68,6 +68,6 @@ def _environment(job: Job) -> dict[str, str]:
     env = dict(os.environ)
     for name, value in job.env.items():
         if name not in env:
-            with contextlib.suppress(variables.Unset):
-                env[name] = variables.expand(value, env)
+            with contextlib.suppress(placeholders.UnsetVariable):
+                env[name] = placeholders.expand_variables(value, env)
     return env

@@ -9,7 +9,7 @@ import time
 
 from resumer.ipc import messages
 from resumer.ipc.messages import Message
-from resumer.ipc.signals import SignalQueue
+from resumer.ipc.processes import SignalQueue
 from resumer.ipc.status_page import Outcome, Slot
 from resumer.supervisor.keeper import Keeper
 from resumer.supervisor.launcher import Launcher

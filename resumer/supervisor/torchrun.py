@@ -16,7 +16,7 @@ from typing import Protocol
 from resumer.exactness.trace import ENV_PROBE
 from resumer.ipc import processes
 from resumer.rundir.records import Launch
-from resumer.supervisor import warm_start
+from resumer.supervisor import preload
 
 _TORCHRUN = "resumer.supervisor.bound_torchrun"
 _RANK = "resumer.supervisor.rank"
@@ -40,13 +40,13 @@ class Torchrun:
     def start(self, launch: Launch, options: Sequence[str], env: Mapping[str, str], log: Path) -> Agent:
         """`env` has the variables of this attempt."""
         arguments = [*options, "--module", _RANK]
-        plan = warm_start.plan(launch, is_trial=ENV_PROBE in {**os.environ, **launch.env})
+        plan = preload.make_plan(launch, is_trial=ENV_PROBE in {**os.environ, **launch.env})
         if launch.cold or all(package in sys.stdlib_module_names for package, _ in plan.imports):
             return _Process(
                 [*self._python, "-m", _TORCHRUN, *arguments], launch, env, log, subprocess.DEVNULL
             )
         if self._server is None or self._server.poll() is not None:
-            command = ["-u", "-m", "resumer.supervisor.agent", _TORCHRUN, _RANK, *warm_start.extras(launch)]
+            command = ["-u", "-m", "resumer.supervisor.agent", _TORCHRUN, _RANK, *preload.extras(launch)]
             self._server = _Process(
                 [*self._python, *command], launch, {**env, **plan.as_env()}, log, subprocess.PIPE
             )

@@ -19,8 +19,8 @@ from resumer.checkpoint.writer import Part
 from resumer.errors import Damaged
 from resumer.mirror.bucket import Bucket
 from resumer.mirror.store import BucketStore
-from resumer.rundir import mirrored
 from resumer.rundir.layout import RunDir
+from resumer.rundir.records import Mirrored
 
 SERIALS = itertools.count(1)
 
@@ -48,7 +48,7 @@ def take_over(request, tmp_path):
         else:
             url = request.getfixturevalue("url")
             copy = RunDir(shutil.copytree(run.path, tmp_path / f"copy-{number}"))
-            mirrored.write(copy, mirrored.Mirrored(url, f"copy {number}", may_take_over=True))
+            copy.write_mirrored(Mirrored(url, f"copy {number}", may_take_over=True))
             store = BucketStore(Bucket(url), copy)
         store.fence()
         return store

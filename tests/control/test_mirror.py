@@ -18,7 +18,6 @@ from resumer.errors import Damaged
 from resumer.job.spec import Checkpointing, Job
 from resumer.mirror import commits, pull, sender
 from resumer.mirror.bucket import Bucket, Unreachable
-from resumer.rundir import mirrored
 from resumer.rundir.layout import RunDir
 from tests.support import s3, toy
 from tests.support.project import Project
@@ -76,7 +75,7 @@ sys.addaudithook(note)
     project.env = {"SEEN": str(tmp_path / "seen"), "PYTHONPATH": f"{tmp_path}:{os.environ['PYTHONPATH']}"}
     project.job({"save": [2], "hold": [4], "length": 16}, mirror=str(tmp_path / "mirror"), nodes=2)
     project.start()
-    project.wait_for(lambda: mirrored.read(project.run).step == 2, "the upload")
+    project.wait_for(lambda: project.run.mirrored().step == 2, "the upload")
     assert sorted(os.listdir(tmp_path / "seen")) == ["0 00000", "1 00001"]
     assert main(["pull", str(tmp_path / "mirror"), str(tmp_path / "pulled")]) == 0
     assert torch.equal(
@@ -171,10 +170,10 @@ def test_retention_applies_and_no_outage_tears_a_checkpoint(saved, url, tmp_path
                 left[0] = 2 if allowed else 0
                 if sender.Sender(job, run).send():
                     break
-            assert "it is down" in mirrored.read(run).error
+            assert "it is down" in run.mirrored().error
             if step > 2:
                 assert_whole_and_tidy(url, None, tidy=False)
-        assert (mirrored.read(run).step, mirrored.read(run).error) == (step, None)
+        assert (run.mirrored().step, run.mirrored().error) == (step, None)
     assert_whole_and_tidy(url, [12, 8])
     assert Bucket(url).get("chunks/mine") == b"not resumer's"
 

@@ -7,7 +7,7 @@ import threading
 from resumer.checkpoint import check
 from resumer.mirror import commits, turns
 from resumer.mirror.bucket import Bucket
-from resumer.rundir import mirrored, typed
+from resumer.rundir import typed
 from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Process
 
@@ -48,7 +48,7 @@ def test_a_copy_of_the_project_never_writes_to_the_originals_mirror(site):
     site.save(original, 10)
     copy = RunDir(shutil.copytree(site.project, site.folder / "copy", symlinks=True) / "runs/job")
     assert not site.save(copy, 20)
-    assert f"a copy of {original.path}" in mirrored.read(copy).error
+    assert f"a copy of {original.path}" in copy.mirrored().error
     assert site.save(original, 15)
     shutil.rmtree(site.project)
     assert not site.save(copy, 30)

@@ -10,9 +10,8 @@ import sys
 import pytest
 
 from resumer.cli.main import main
-from resumer.rundir import mirrored
 from resumer.rundir.layout import RunDir
-from resumer.rundir.records import Attempt, Progress, Saved, Submission
+from resumer.rundir.records import Attempt, Mirrored, Progress, Saved, Submission
 from tests.support.project import ROOT, Project
 
 NAME = '<img src=x onerror="alert(1)"> \\ & é'
@@ -123,7 +122,7 @@ def test_metrics_pass_promtool_and_an_unreadable_run_is_skipped(run, tmp_path, c
     (tmp_path / "broken").mkdir()
     (tmp_path / "broken/run.json").write_text("{")
     file = tmp_path / "resumer.prom"
-    mirrored.write(run, mirrored.Mirrored("s3://bucket/run", step=12, time=1.0))
+    run.write_mirrored(Mirrored("s3://bucket/run", step=12, time=1.0))
     assert (
         main(
             [

@@ -13,7 +13,7 @@ from resumer.rundir.records import History, Settings
 from resumer.schedulers.slurm import commands
 from resumer.schedulers.slurm.allocation import JobInfo, interpret
 from resumer.supervisor import diagnose
-from resumer.supervisor.watchdog import Watchdog
+from resumer.supervisor.monitor import Watchdog
 from resumer.training.save.policy import auto_interval, grace_warning
 
 FACTS = st.builds(

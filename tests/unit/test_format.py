@@ -22,7 +22,7 @@ from resumer.checkpoint import check, plan
 from resumer.checkpoint.format import manifest, rankfile, tensors
 from resumer.checkpoint.format.folder import DiskFolder
 from resumer.checkpoint.format.rankfile import BLOCK
-from resumer.checkpoint.interop.adopt import adopt
+from resumer.checkpoint.interop.importers import adopt
 from resumer.device import fingerprint
 from resumer.errors import Damaged, Refused
 from resumer.rundir.layout import RunDir

@@ -9,7 +9,7 @@ from resumer.cli.main import main
 from resumer.control.find import find_runs
 from resumer.control.fork import moved
 from resumer.errors import InputError
-from resumer.job import variables
+from resumer.job import placeholders
 from resumer.job.load import load
 from resumer.job.render import render
 from resumer.rundir import registry
@@ -85,9 +85,12 @@ def test_a_variable_that_only_names_a_secret_is_recorded(file_of):
 
 
 def test_variables_are_expanded_as_in_a_shell():
-    assert variables.expand("$A:${A}b $$A ${B:-c}${E:-d} 5$ $1", {"A": "a", "E": ""}) == "a:ab $A cd 5$ $1"
-    with pytest.raises(variables.Unset, match="B"):
-        variables.expand("$B", {})
+    assert (
+        placeholders.expand_variables("$A:${A}b $$A ${B:-c}${E:-d} 5$ $1", {"A": "a", "E": ""})
+        == "a:ab $A cd 5$ $1"
+    )
+    with pytest.raises(placeholders.UnsetVariable, match="B"):
+        placeholders.expand_variables("$B", {})
 
 
 def test_the_dry_run_shows_srun_and_a_backslash(file_of, capsys):

@@ -7,7 +7,7 @@ import types
 
 import pytest
 
-from resumer.supervisor import warm_start
+from resumer.supervisor import preload
 
 RUN = """
 import json, os, sys
@@ -65,7 +65,7 @@ def test_the_list_ends_at_the_first_code_of_the_script(tmp_path, text, is_trial,
     launch = types.SimpleNamespace(
         target=["script", tmp_path / "train.py"], import_from=tmp_path, code_root="/"
     )
-    assert [package for package, _ in warm_start.plan(launch, is_trial=is_trial).imports] == expected
+    assert [package for package, _ in preload.make_plan(launch, is_trial=is_trial).imports] == expected
 
 
 def test_each_rank_gets_its_own_numbers_from_a_generator_that_a_package_has_not_seeded(tmp_path):

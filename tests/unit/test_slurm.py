@@ -18,7 +18,7 @@ from resumer.job.render import render
 from resumer.rundir import files
 from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Submission
-from resumer.schedulers.slurm import commands, dependants, queue, step
+from resumer.schedulers.slurm import commands, queue, step
 from resumer.schedulers.slurm.batch import Batch
 from resumer.supervisor.monitor import Monitor
 
@@ -104,7 +104,7 @@ def test_a_backslash_continues_a_line_of_args(job_of, style):
     ],
 )
 def test_a_dependency_is_moved_to_the_next_job(before, after):
-    assert dependants.rewritten(before, "12", "30", {"afterok": "afterany"}) == after
+    assert queue.rewritten_dependency(before, "12", "30", {"afterok": "afterany"}) == after
 
 
 @pytest.fixture

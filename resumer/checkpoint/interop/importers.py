@@ -1,4 +1,4 @@
-"""Read other tools' checkpoints without running any code that is in them."""
+"""Read other tools' checkpoints without running any code that is in them, and make their state step 0 of a run."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import itertools
 import pathlib
 import pickle
 import re
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,9 +17,15 @@ from typing import Any
 import torch
 
 from resumer.checkpoint import check
-from resumer.checkpoint.format import manifest
+from resumer.checkpoint.format import manifest, tensors
+from resumer.checkpoint.format.encode import State
+from resumer.checkpoint.format.manifest import FORMAT, Manifest
+from resumer.checkpoint.stores.directory import DirectoryStore
+from resumer.checkpoint.writer import Part
 from resumer.errors import InputError
 from resumer.rundir import files
+from resumer.rundir.layout import RunDir
+from resumer.rundir.records import Saved
 
 _PREFIXES = ("module.", "_orig_mod.")
 _MODEL_KEYS = ("state_dict", "model_state_dict", "model_state")
@@ -208,3 +215,30 @@ def _with_lists(value: Any) -> Any:
     if value and all(number in value for number in itertools.islice(itertools.count(), len(value))):
         return [_with_lists(value[number]) for number in range(len(value))]
     return {key: _with_lists(item) for key, item in value.items()}
+
+
+def adopt(run: RunDir, objects: Mapping[str, Any], ranks: int, logical: bool, nodes: int) -> list[str]:
+    """Write the objects as step 0 of a run, and return why some were left out."""
+    state, notes = State(), []
+    for name, value in objects.items():
+        try:
+            State().add(name, value)
+        except InputError as error:
+            notes.append(f"{str(error).splitlines()[0]} {name} was left out.")
+        else:
+            state.add(name, value)
+    part = Part(
+        state, tensors.fingerprint_all(state.tensors), {rank: State() for rank in range(ranks)}, ranks
+    )
+    workspace = DirectoryStore(run, 0)
+    workspace.fence()
+    draft = workspace.begin(0, 0)
+    entries = part.write(draft, 0, None, False, lambda: None)
+    started_with = {"imported": True, "logical_ranks": ranks if logical else None}
+    record = Manifest(
+        FORMAT, run.identity().id, 0, ranks, time.time(), entries, 0, nodes, ranks, started_with
+    )
+    draft.commit(record)
+    workspace.leave()
+    run.write_saved(Saved(0, record.created, 0, 0.0, record.size))
+    return notes

@@ -17,7 +17,8 @@ from resumer.log import log
 from resumer.rundir import presence, tickets
 from resumer.rundir.enums import JobStatus
 from resumer.rundir.layout import RunDir
-from resumer.schedulers.slurm import cluster, commands, dependants, queue, step
+from resumer.schedulers.slurm import cluster, commands, queue, step
+from resumer.schedulers.slurm.options import job_name
 
 SIGNAL_SLACK = 65
 """Slurm may send the time-limit warning up to a minute early."""
@@ -118,7 +119,7 @@ class SlurmAllocation:
                 # The job may now end as PREEMPTED, but it does not queue again.
                 self._forbid_requeue()
                 kinds = {"afterok": "afterany"} | ({"afternotok": "afterok"} if self._had_grace else {})
-                dependants.update(str(self.job_id), str(self.job_id), kinds if completed else {})
+                queue.update_dependants(str(self.job_id), str(self.job_id), kinds if completed else {})
 
     def _forbid_requeue(self) -> None:
         commands.run(["scontrol", "update", f"JobId={self.job_id}", "Requeue=0"])
@@ -266,9 +267,7 @@ class SlurmAllocation:
         kept = {name: value for name, value in self.job.env.items() if value != secrets.HIDDEN}
         options = {k: v for k, v in self.job.slurm.items() if k not in ("dependency", "begin", "hold")}
         job = replace(self.job, env=kept, slurm=options)
-        successor = replace(
-            current, ticket=tickets.new(), job_name=queue.job_name(job), excluded=list(exclude)
-        )
+        successor = replace(current, ticket=tickets.new(), job_name=job_name(job), excluded=list(exclude))
         self.run.write_submission(replace(successor, job_id=None, process=presence.of(os.getpid())))
         try:
             job_id = Batch(job, [self.run], successor.ticket, exclude=exclude).submit()
@@ -277,7 +276,7 @@ class SlurmAllocation:
             raise
         self.run.write_submission(replace(successor, job_id=job_id))
         log.info(f"the run goes on as job {job_id}")
-        dependants.update(str(self.job_id), job_id, {})
+        queue.update_dependants(str(self.job_id), job_id, {})
         if self._had_grace:
             with contextlib.suppress(commands.SlurmError):  # Or Slurm may requeue this job too, as it exits.
                 self._forbid_requeue()

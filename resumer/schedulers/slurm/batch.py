@@ -22,10 +22,9 @@ from resumer.errors import InputError
 from resumer.job import gpus, secrets
 from resumer.job.spec import Job
 from resumer.rundir.layout import RunDir
-from resumer.schedulers.base import NOTE_PATH, clean_environment, lead_command
+from resumer.schedulers.base import NOTE_PATH, SCRIPT_STARTS, clean_environment, lead_command
 from resumer.schedulers.slurm import commands
-from resumer.schedulers.slurm.options import flag_or_text, flags
-from resumer.schedulers.slurm.queue import SCRIPT_STARTS, job_name
+from resumer.schedulers.slurm.options import flag_or_text, flags, job_name
 
 _CLASHING = re.compile(
     r"SBATCH_(GRES|GPUS\w*|CPUS_PER_GPU|GPU_BIND|TRES_BIND|TRES_PER_TASK|ARRAY_INX|WAIT|CLUSTERS|ERROR|NO_KILL)"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -12,6 +13,10 @@ from resumer.rundir.layout import RunDir
 
 _FLAGS = {"exclusive", "contiguous", "hold", "overcommit", "oversubscribe", "spread-job", "use-min-nodes"}
 _FLAGS |= {"requeue", "no-requeue", "reboot", "nice", "get-user-env"}
+
+
+def job_name(job: Job) -> str:
+    return re.sub(r"[\x00-\x1f\x7f]", " ", job.name).strip()[:100]
 
 
 def flag_or_text(name: str, text: str) -> str | bool:

@@ -1,4 +1,7 @@
-"""Slurm as the command sees it. State comes from `squeue`, since many clusters keep no accounting."""
+"""Submit jobs to Slurm's queue, ask after them and change them.
+
+State comes from `squeue`, since many clusters keep no accounting.
+"""
 
 from __future__ import annotations
 
@@ -7,21 +10,20 @@ import functools
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from resumer.errors import Damaged
 from resumer.job.spec import Job
+from resumer.log import log
 from resumer.rundir import files, presence, typed
 from resumer.rundir.enums import QueueState
 from resumer.rundir.layout import RunDir
 from resumer.rundir.records import JobEnd, Submission
 from resumer.rundir.states import Answer
+from resumer.schedulers.base import LEAD_STARTS, SCRIPT_STARTS
 from resumer.schedulers.slurm import cluster, commands
-
-# Lines in the lead's log that tell how far a job got, after Slurm has forgotten it.
-SCRIPT_STARTS = "resumer: batch script starts"
-LEAD_STARTS = "resumer: lead starts"
+from resumer.schedulers.slurm.options import job_name
 
 _RUNNING = {"RUNNING", "COMPLETING", "SUSPENDED", "STOPPED", "SIGNALING", "STAGE_OUT", "RESIZING"}
 ENDED = {
@@ -35,10 +37,6 @@ ENDED = {
     "DEADLINE",
     "OUT_OF_MEMORY",
 }
-
-
-def job_name(job: Job) -> str:
-    return re.sub(r"[\x00-\x1f\x7f]", " ", job.name).strip()[:100]
 
 
 @dataclass(frozen=True)
@@ -213,3 +211,27 @@ def _after_the_end(run: RunDir, submission: Submission, row: _Row | None) -> Ans
         f"{job} left the queue without a word, and Slurm no longer knows why. It was cancelled while it waited, or "
         f"its nodes cannot write to {run.path}. `resumer resume` goes on.",
     )
+
+
+def rewritten_dependency(dependency: str, job_id: str, new_id: str, kinds: Mapping[str, str]) -> str | None:
+    """Rewrite a dependency as squeue shows it. Return None if it does not name the job, or needs no change."""
+    plain = re.sub(r"\(\w+\)|_\*", "", dependency)
+    term = rf"\b(after\w*):{re.escape(job_id)}(?![\d_])"
+    changed = re.sub(term, lambda match: f"{kinds.get(match[1], match[1])}:{new_id}", plain)
+    return changed if changed != plain else None
+
+
+def update_dependants(job_id: str, new_id: str, kinds: Mapping[str, str]) -> None:
+    """Keep the user's jobs that depend on this one right, where Slurm's idea of its end is not the run's.
+
+    `kinds` says which kind of dependency replaces which. Never raises.
+    """
+    command = ["squeue", "--noheader", "--all", "--states=PENDING", f"--user={os.getuid()}", "--format=%F %E"]
+    try:
+        for line in dict.fromkeys(commands.run(command).splitlines()):
+            dependant, _, dependency = line.strip().partition(" ")
+            if changed := rewritten_dependency(dependency, job_id, new_id, kinds):
+                commands.run(["scontrol", "update", f"JobId={dependant}", f"Dependency={changed}"])
+                log.info(f"job {dependant} now waits for {changed}")
+    except commands.SlurmError as error:
+        log.warning(f"jobs that depend on job {job_id} could not be updated: {error}")
