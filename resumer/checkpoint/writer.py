@@ -19,7 +19,7 @@ from resumer.checkpoint.format.encode import State
 from resumer.checkpoint.format.folder import Folder
 from resumer.checkpoint.format.manifest import FORMAT, FileEntry, file_name
 from resumer.checkpoint.format.rankfile import BLOCK, INDEX, Entry
-from resumer.checkpoint.stores.base import LocalDraft
+from resumer.checkpoint.stores.base import Draft
 
 OWN = "@"
 """Starts the name of each entry that is one rank's own."""
@@ -105,7 +105,7 @@ class Part:
 
     def write(
         self,
-        draft: LocalDraft,
+        draft: Draft,
         step: int,
         previous: Previous | None,
         background: bool,
@@ -114,7 +114,7 @@ class Part:
         return [self._write(file, draft, step, previous, background, beat) for file in self.files]
 
     def _write(
-        self, file: FilePlan, draft: LocalDraft, step: int, previous: Previous | None, background: bool,
+        self, file: FilePlan, draft: Draft, step: int, previous: Previous | None, background: bool,
         beat: Callable[[], None],
     ) -> FileEntry:  # fmt: skip
         name, content = file_name(file.rank, file.frozen), None

@@ -179,7 +179,7 @@ def send(descriptor: int, sender: int, message: Message) -> bool:
     return True
 
 
-class Reader:
+class MessageReader:
     """Puts the messages on one pipe together again."""
 
     def __init__(self, descriptor: int) -> None:

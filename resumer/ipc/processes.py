@@ -4,17 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 STOP_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM)
 
 _PR_SET_PDEATHSIG = 1
 
 
+def read_number(file: str | Path, name: str) -> int:
+    """Return the last number on the line of this name in one of the kernel's tables, or 0 if it has no such line."""
+    match = re.search(rf"^{name}(?:[ \t]+(\d+))+", Path(file).read_text(), re.MULTILINE)
+    return int(match[1]) if match else 0
+
+
 def birth(pid: int) -> str | None:
-    """Something that differs between two processes with this id. None if there is no such process."""
+    """Return something that differs between two processes with this id. None if there is no such process."""
     if sys.platform != "linux":
         try:
             os.kill(pid, 0)
@@ -30,7 +38,7 @@ def birth(pid: int) -> str | None:
 
 
 def namespace(pid: int | str = "self") -> int:
-    """Names the set of process ids that a process sees. 0 if that cannot be told."""
+    """Name the set of process ids that a process sees. 0 if that cannot be told."""
     try:
         return os.stat(f"/proc/{pid}/ns/pid").st_ino
     except OSError:
@@ -38,14 +46,13 @@ def namespace(pid: int | str = "self") -> int:
 
 
 def as_seen_here(pid: int, its_namespace: int) -> int | None:
-    """The id by which this process knows one in a container. None if it is not to be found."""
+    """Return the id by which this process knows one in a container. None if it is not to be found."""
     if its_namespace == namespace():
         return pid
     for name in filter(str.isdigit, os.listdir("/proc")):
-        if namespace(name) == its_namespace:
-            with contextlib.suppress(OSError), open(f"/proc/{name}/status") as file:
-                if any(line.startswith("NSpid:") and line.split()[-1] == str(pid) for line in file):
-                    return int(name)
+        with contextlib.suppress(OSError):
+            if namespace(name) == its_namespace and read_number(f"/proc/{name}/status", "NSpid:") == pid:
+                return int(name)
     return None
 
 
@@ -57,7 +64,10 @@ def signal_on_parent_death(number: int) -> None:
 
 
 def signal_main_thread(pid: int, number: int) -> None:
-    """A signal to a stopped process goes to whichever thread wakes first, while the main one runs on."""
+    """Signal a process's main thread.
+
+    A signal to a stopped process goes to whichever thread wakes first, while the main one runs on.
+    """
     import ctypes
 
     if tgkill := getattr(ctypes.CDLL(None), "tgkill", None):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from resumer.errors import InputError
 from resumer.job import gpus, placeholders, values
-from resumer.job.document import Node
+from resumer.job.document import YamlNode
 from resumer.job.layers import Flat
 from resumer.job.spec import Job
 
@@ -50,7 +50,7 @@ _OUTPUT = re.compile(
 
 def require_sound(job: Job, flat: Flat, path: Path) -> None:
     def fail(key: str, problem: str) -> InputError:
-        return flat.get(key, Node("", f"{path}:1")).error(key, problem)
+        return flat.get(key, YamlNode("", f"{path}:1")).error(key, problem)
 
     if not job.script and not job.module:
         raise fail("script", "is missing. Add `script: train.py` or `module: package.train`.")

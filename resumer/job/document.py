@@ -5,7 +5,7 @@ Scalars are never retyped: YAML 1.1 would turn `4:00:00` into 14400, `010` into 
 
 from __future__ import annotations
 
-import codecs
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,8 +21,8 @@ _NO_BREAK = "The file has no-break spaces, as after a paste from a web page. Use
 
 
 @dataclass(frozen=True)
-class Node:
-    value: str | list[Node] | dict[str, Node]
+class YamlNode:
+    value: str | list[YamlNode] | dict[str, YamlNode]
     where: str
     null: bool = False
 
@@ -30,7 +30,7 @@ class Node:
         return InputError(f"{self.where}: {key}: {problem}")
 
 
-def read(path: Path) -> dict[str, Node]:
+def read(path: Path) -> dict[str, YamlNode]:
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -46,7 +46,7 @@ def read(path: Path) -> dict[str, Node]:
     return root.value
 
 
-def parse(text: str, source: str) -> Node:
+def parse(text: str, source: str) -> YamlNode:
     try:
         _check_depth(text, source)
         documents = [d for d in yaml.compose_all(text, yaml.SafeLoader) if not d.tag.endswith(":null")]
@@ -62,7 +62,7 @@ def parse(text: str, source: str) -> Node:
         raise InputError(f"{source}: not YAML: {error}.") from None
     if len(documents) > 1:
         raise InputError(f"{source}:{documents[1].start_mark.line + 1}: a second document. Use one per file.")
-    return _Builder(source).build(documents[0], 0) if documents else Node("", source, null=True)
+    return _Builder(source).build(documents[0], 0) if documents else YamlNode("", source, null=True)
 
 
 def _hint(text: str, problem: str) -> str:
@@ -74,16 +74,9 @@ def _hint(text: str, problem: str) -> str:
 
 
 def _decode(raw: bytes, path: Path) -> str:
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in raw[:2]:
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8-sig"
+    """Decode UTF-8, UTF-16 or UTF-32, with or without a byte order mark. YAML tells them apart as JSON does."""
     try:
-        return raw.decode(encoding)
+        return raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         # One-byte encodings cannot be told apart, and a wrong guess would change a path in silence.
         line = raw.count(b"\n", 0, error.start) + 1
@@ -108,7 +101,7 @@ class _Builder:
     def where(self, node: yaml.Node) -> str:
         return self.source if self.source.startswith("--") else f"{self.source}:{node.start_mark.line + 1}"
 
-    def build(self, node: yaml.Node, depth: int) -> Node:
+    def build(self, node: yaml.Node, depth: int) -> YamlNode:
         where = self.where(node)
         self.count += 1
         if self.count > MAX_VALUES or depth > MAX_DEPTH:
@@ -116,16 +109,16 @@ class _Builder:
         if not node.tag.startswith("tag:yaml.org,2002:") or "python/" in node.tag:
             raise InputError(f"{where}: the tag {node.tag} means nothing here. Quote text that starts with !")
         if isinstance(node, yaml.SequenceNode):
-            return Node([self.build(item, depth + 1) for item in node.value], where)
+            return YamlNode([self.build(item, depth + 1) for item in node.value], where)
         if isinstance(node, yaml.MappingNode):
-            return Node(self.mapping(node, depth), where)
+            return YamlNode(self.mapping(node, depth), where)
         if any(char == "\0" or "\ud800" <= char <= "\udfff" for char in node.value):
             raise InputError(f"{where}: the text holds a character that no program can be given.")
-        return Node(node.value, where, null=node.tag.endswith(":null"))
+        return YamlNode(node.value, where, null=node.tag.endswith(":null"))
 
-    def mapping(self, node: yaml.MappingNode, depth: int) -> dict[str, Node]:
-        merged: dict[str, Node] = {}
-        own: dict[str, Node] = {}
+    def mapping(self, node: yaml.MappingNode, depth: int) -> dict[str, YamlNode]:
+        merged: dict[str, YamlNode] = {}
+        own: dict[str, YamlNode] = {}
         for key_node, value_node in node.value:
             key, value = self.build(key_node, depth + 1), self.build(value_node, depth + 1)
             if not isinstance(key.value, str):
@@ -138,5 +131,5 @@ class _Builder:
             elif key.value in own:
                 raise key.error(key.value, f"is already set at {own[key.value].where}. Keep one of them.")
             else:
-                own[key.value] = Node(value.value, key.where, value.null)
+                own[key.value] = YamlNode(value.value, key.where, value.null)
         return {**merged, **own}

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from resumer.errors import InputError
 from resumer.job import document
-from resumer.job.document import Node
+from resumer.job.document import YamlNode
 from resumer.job.spec import KEYS
 
 SITE_FILE = "/etc/resumer/config.yaml"
@@ -30,7 +30,7 @@ _KNOWN_AS = {
 }
 _ONLY_IN_JOBS = ("name", "script", "module", "args", "run_dir", "workdir", "sweep")
 
-Flat = dict[str, Node]
+Flat = dict[str, YamlNode]
 """Values by dotted key."""
 
 
@@ -58,7 +58,7 @@ def without_unset(flat: Flat) -> Flat:
     return {key: node for key, node in flat.items() if not node.null or key.startswith("env.")}
 
 
-def flatten(mapping: dict[str, Node], prefix: str = "") -> Flat:
+def flatten(mapping: dict[str, YamlNode], prefix: str = "") -> Flat:
     flat: Flat = {}
     for spelled, node in mapping.items():
         if not prefix and spelled.startswith(("x-", "_", ".")):
@@ -86,7 +86,7 @@ def _listed(names: Iterable[str]) -> str:
     return ", ".join(names) or "none"
 
 
-def _canonical(spelled: str, node: Node) -> str:
+def _canonical(spelled: str, node: YamlNode) -> str:
     head, dot, rest = spelled.strip().partition(".")
     head = head.lower().replace("-", "_")
     if dot and head == "env":
@@ -110,7 +110,7 @@ def _override(text: str) -> Flat:
     where = f"--set {spelled}"
     if not equals or not spelled:
         raise InputError(f"--set {text}: expected KEY=VALUE, such as slurm.partition=low.")
-    node = Node(value, where, null=not value)
+    node = YamlNode(value, where, null=not value)
     key = KEYS.get(name := _canonical(spelled, node))
     if key and key.shape != "scalar" and value.startswith(("[", "{")):
         node = document.parse(value, where)
@@ -134,7 +134,7 @@ def _read_config(file: Path, defaults: Flat, profiles: dict[str, Flat]) -> None:
             raise node.error(name, f"unknown key. {suggest(name, ['defaults', 'profiles'])}")
 
 
-def _mapping(name: str, node: Node) -> dict[str, Node]:
+def _mapping(name: str, node: YamlNode) -> dict[str, YamlNode]:
     if node.null:
         return {}
     if not isinstance(node.value, dict):
@@ -142,7 +142,7 @@ def _mapping(name: str, node: Node) -> dict[str, Node]:
     return node.value
 
 
-def _shared_values(name: str, node: Node) -> Flat:
+def _shared_values(name: str, node: YamlNode) -> Flat:
     flat = flatten(_mapping(name, node))
     for key in _ONLY_IN_JOBS:
         if key in flat:

@@ -13,7 +13,7 @@ from typing import Any
 
 from resumer.errors import InputError
 from resumer.job import checks, document, gpus, layers, placeholders, secrets, sweep, values
-from resumer.job.document import Node
+from resumer.job.document import YamlNode
 from resumer.job.layers import Flat
 from resumer.job.spec import Job, Key
 
@@ -70,7 +70,10 @@ def load_changed(recorded: Path, overrides: Sequence[str], run_dir: Path) -> Job
     here, changes = Path.cwd() / "job.yaml", layers.overridden(overrides)
     if misplaced := changes.keys() & {"run_dir", "sweep", "profile"}:
         raise InputError(f"--set {misplaced.pop()} does not apply to a run that exists. Leave it out.")
-    place = {"name": Node(run_dir.name, "the new folder"), "run_dir": Node(str(run_dir), "the new folder")}
+    place = {
+        "name": YamlNode(run_dir.name, "the new folder"),
+        "run_dir": YamlNode(str(run_dir), "the new folder"),
+    }
     flat = {**layers.flatten(document.read(recorded)), **place, **_expanded(changes, here)}
     return _concealed(_checked(layers.without_unset(flat), here, []))
 
@@ -102,7 +105,7 @@ def _expanded(flat: Flat, path: Path) -> Flat:
             with contextlib.suppress(placeholders.UnsetVariable):  # It may be set only on the nodes.
                 env[key.removeprefix("env.")] = placeholders.expand_variables(node.value, env)
 
-    def expand(key: str, node: Node) -> Node:
+    def expand(key: str, node: YamlNode) -> YamlNode:
         if not isinstance(node.value, str) or os.path.lexists(path.parent / os.path.expanduser(node.value)):
             return node
         try:
@@ -163,7 +166,7 @@ def _job(flat: Flat, path: Path) -> Job:
         )
     name = job.name or path.stem
     if "run_dir" not in flat and ("/" in name or name in (".", "..") or len(os.fsencode(name)) > 200):
-        raise flat.get("name", Node("", str(path))).error(
+        raise flat.get("name", YamlNode("", str(path))).error(
             "name", "cannot name a folder. Choose another, or set run_dir."
         )
     return replace(
@@ -198,13 +201,13 @@ def _section(section: Any, flat: Flat, prefix: str) -> Any:
     return section(**given)
 
 
-def _text(name: str, node: Node) -> str:
+def _text(name: str, node: YamlNode) -> str:
     if not isinstance(node.value, str):
         raise node.error(name, "expected one value. Quote text that holds a colon and a space, [ or {.")
     return node.value
 
 
-def _value(name: str, key: Key, node: Node) -> Any:
+def _value(name: str, key: Key, node: YamlNode) -> Any:
     def parse(text: str) -> Any:
         try:
             return key.parse(text)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from resumer.job import layers, placeholders, secrets, values
-from resumer.job.document import Node
+from resumer.job.document import YamlNode
 from resumer.job.spec import KEYS, Job
 
 MAX_MEMBERS = 1000
@@ -23,7 +23,7 @@ Build = Callable[[layers.Flat], Job]
 Member = tuple[Job, dict[str, str]]
 
 
-def expand(node: Node, build: Build) -> tuple[tuple[Member, ...], int | None]:
+def expand(node: YamlNode, build: Build) -> tuple[tuple[Member, ...], int | None]:
     """The members with their values, and how many may run at once. `build` gives the job with some keys replaced."""
     block = _mapping(node, "sweep")
     for key, item in block.items():
@@ -54,14 +54,14 @@ def expand(node: Node, build: Build) -> tuple[tuple[Member, ...], int | None]:
         raise block["parallel"].error("sweep.parallel", f"{error}.") from None
 
 
-def _member(point: dict[str, Node], build: Build) -> Member:
+def _member(point: dict[str, YamlNode], build: Build) -> Member:
     args, env, swept = [], {}, {}
     keys: layers.Flat = {}
     for key, node in point.items():
         words = (
             [node.value]
             if isinstance(node.value, str)
-            else [each.value for each in node.value if isinstance(each, Node)]
+            else [each.value for each in node.value if isinstance(each, YamlNode)]
         )
         is_job_key = (
             key.partition(".")[0].lower().replace("-", "_") in KEYS
@@ -112,13 +112,13 @@ def _label(swept: dict[str, str], within: str, between: str) -> str:
     return label
 
 
-def _mapping(node: Node, key: str) -> dict[str, Node]:
+def _mapping(node: YamlNode, key: str) -> dict[str, YamlNode]:
     if not isinstance(node.value, dict) or not node.value:
         raise node.error(key, "expected `key: value` pairs.")
     return node.value
 
 
-def _list(node: Node, key: str) -> list[Node]:
+def _list(node: YamlNode, key: str) -> list[YamlNode]:
     if not isinstance(node.value, list) or not node.value:
         raise node.error(key, "expected a list with at least one entry.")
     return node.value

@@ -80,7 +80,7 @@ def listed(bucket: Bucket) -> list[BucketFolder]:
 
 
 class BucketStore:
-    """Implements `Store`, for one copy of a run."""
+    """The store in a bucket, for one copy of a run."""
 
     def __init__(self, bucket: Bucket, run: RunDir) -> None:
         self.bucket = bucket
@@ -128,7 +128,7 @@ class BucketStore:
 
 
 class BucketDraft:
-    """Implements `Draft`."""
+    """A checkpoint on its way to the bucket. It has `add`, `commit` and `abort` of `stores.base.Draft`."""
 
     def __init__(self, store: BucketStore, serial: int, step: int) -> None:
         self._store = store

@@ -17,7 +17,7 @@ from resumer.errors import InputError
 from resumer.job.spec import Job
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
-Node = TypeVar("Node", bound=ast.AST)
+AstNode = TypeVar("AstNode", bound=ast.AST)
 
 
 @dataclass(eq=False)
@@ -40,7 +40,7 @@ class File:
     def scope_of(self, node: ast.AST) -> ast.AST:
         return next((each for each in self.around(node) if isinstance(each, Function)), self.tree)
 
-    def find(self, kind: type[Node]) -> list[Node]:
+    def find(self, kind: type[AstNode]) -> list[AstNode]:
         """All nodes of this kind."""
         return self._by_kind.get(kind, [])
 

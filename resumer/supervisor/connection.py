@@ -28,7 +28,9 @@ class Connection:
         self._names = allocation.node_names
         self._log_start = self._log_size()
         self._children = allocation.launch(["-m", "resumer.supervisor.node", str(folder.path), nonce])
-        self._readers = [messages.Reader(child.stdout.fileno()) for child in self._children if child.stdout]
+        self._readers = [
+            messages.MessageReader(child.stdout.fileno()) for child in self._children if child.stdout
+        ]
         self._exited: set[int] = set()
         self._behind: set[int] = set()
         """Nodes whose messages are still of the attempt before."""

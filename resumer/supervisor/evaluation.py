@@ -26,7 +26,8 @@ from resumer.rundir.layout import RunDir
 from resumer.schedulers.base import clean_environment
 from resumer.schedulers.evaluations import carrier_of
 from resumer.schedulers.slurm import commands
-from resumer.supervisor import environment
+from resumer.supervisor import environment, launch_plan
+from resumer.supervisor.torchrun import TORCHRUN, rendezvous_options
 
 MOST_REQUEUES = 20
 MOST_VALUES = 200
@@ -99,8 +100,7 @@ def _evaluate(job: Job, run: RunDir, step: int) -> dict[str, float]:
         *environment.container(job.container, env, older_launch=run.identity().older_launch),
         job.python or ("python3" if job.container else sys.executable),
     ]
-    if job.network_interface and "SLURM_JOB_ID" in os.environ:
-        env |= dict.fromkeys((network.GLOO, network.NCCL), job.network_interface)
+    env |= launch_plan.interface_variables(job, on_slurm="SLURM_JOB_ID" in os.environ)
     if status := _run_all(_commands(python, [str(script), *args], wanted, env), job.workdir):
         time.sleep(1)  # Slurm may have signalled the script ahead of this process.
         raise ResumerError(f"{script.name} ended with status {status}. Its output is in {folder}/output.log.")
@@ -123,9 +123,8 @@ def _commands(
     address = network.of_this_node(env).address if nodes > 1 else "127.0.0.1"
     with network.bound_socket(address, 0) as reserved:
         port = reserved.getsockname()[1]
-    options = [f"--nnodes={nodes}", f"--nproc-per-node={wanted.nodes * wanted.procs_per_node // nodes}"]
-    options += [f"--master-addr={address}", f"--master-port={port}"]
-    torchrun = [*python, "-m", "resumer.supervisor.bound_torchrun", *options, *target]
+    options = rendezvous_options(nodes, wanted.nodes * wanted.procs_per_node // nodes, address, port)
+    torchrun = [*python, "-m", TORCHRUN, *options, *target]
     if nodes == 1:
         return [(torchrun, {network.GLOO: "lo", **env})]
     others = [

@@ -26,8 +26,7 @@ def plan(job: Job, run: RunDir, record: Attempt, allocation: Allocation) -> Laun
     env = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(job.cpus_per_proc))}
     # Otherwise the order of a set of strings, and so of a vocabulary built from one, differs in each attempt.
     env["PYTHONHASHSEED"] = os.environ.get("PYTHONHASHSEED") or "0"
-    if job.network_interface and allocation.job_id:
-        env |= dict.fromkeys((network.GLOO, network.NCCL), job.network_interface)
+    env |= interface_variables(job, on_slurm=bool(allocation.job_id))
     # Secrets are not recorded. They reach the ranks in the environment that the job was started with.
     own = {name: value for name, value in job.env.items() if value != secrets.HIDDEN}
     identity = run.identity()
@@ -72,6 +71,13 @@ def plan(job: Job, run: RunDir, record: Attempt, allocation: Allocation) -> Laun
             gpus=gpus.are_wanted(job),
         ),
     )
+
+
+def interface_variables(job: Job, *, on_slurm: bool) -> dict[str, str]:
+    """Return the variables that have gloo and NCCL use the job's `network_interface`."""
+    if job.network_interface and on_slurm:
+        return dict.fromkeys((network.GLOO, network.NCCL), job.network_interface)
+    return {}
 
 
 def _trackers(run: RunDir, given: Mapping[str, str]) -> dict[str, str]:

@@ -19,7 +19,7 @@ from resumer.rundir.layout import AttemptDir
 from resumer.rundir.records import Launch
 from resumer.supervisor.rank import STACK_SIGNAL, TICK_SECONDS
 from resumer.supervisor.rank_log import RankLog
-from resumer.supervisor.torchrun import Agent, Torchrun
+from resumer.supervisor.torchrun import Agent, Torchrun, rendezvous_options
 
 # Only the agent, their parent, learns how ranks ended. These are the lines in which it says so.
 _FIRST_FAILURE = re.compile(r"failed \(exitcode: (-?\d+)\) local_rank: (\d+)")
@@ -60,9 +60,10 @@ class Launcher:
     def start(self, host: str, port: int) -> None:
         launch = self.launch
         options = [
-            *(f"--nnodes={launch.nodes}", f"--nproc-per-node={launch.procs_per_node}"),
-            *(f"--node-rank={self.node}", f"--master-addr={host}", f"--master-port={port}"),
-            *("--max-restarts=0", f"--log-dir={self._scratch}/torchrun"),
+            *rendezvous_options(launch.nodes, launch.procs_per_node, host, port),
+            f"--node-rank={self.node}",
+            "--max-restarts=0",
+            f"--log-dir={self._scratch}/torchrun",
         ]
         env = {ENV_ATTEMPT: str(self.attempt.path), ENV_FOLDER: self.folder, ENV_SCRATCH: self._scratch}
         # On a timeout NCCL's flight recorder writes a file per rank, by default on the node's own disk.
@@ -228,9 +229,8 @@ def _send(pid: int, number: int) -> None:
 
 
 def _oom_kills() -> int:
-    """The kernel counts its out-of-memory kills, those for a cgroup's limit included."""
+    """Return the kernel's count of out-of-memory kills, those for a cgroup's limit included."""
     try:
-        found = re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE)
+        return processes.read_number("/proc/vmstat", "oom_kill")
     except OSError:
         return 0
-    return int(found[1]) if found else 0

@@ -39,7 +39,7 @@ def _read_launch(attempt: AttemptDir, nonce: str) -> Launch | None:
         time.sleep(0.2)
 
 
-class Node:
+class NodeSupervisor:
     """All that lasts. `stack` takes it down again."""
 
     def __init__(self, index: int, name: str, launch: Launch, stack: contextlib.ExitStack) -> None:
@@ -63,7 +63,7 @@ class Node:
             return launch, "127.0.0.1"
 
     def supervise(
-        self, attempt: AttemptDir, launch: Launch, signals: SignalQueue, orders: messages.Reader
+        self, attempt: AttemptDir, launch: Launch, signals: SignalQueue, orders: messages.MessageReader
     ) -> messages.Next | None:
         """Returns the attempt that follows on this node, if one does."""
         launch, address = self._completed(launch)
@@ -95,7 +95,7 @@ def _temporary(prefix: str, parent: str | None = None) -> tempfile.TemporaryDire
 
 
 def main(attempt_path: str, nonce: str) -> None:
-    signals, orders = SignalQueue(processes.STOP_SIGNALS), messages.Reader(0)
+    signals, orders = SignalQueue(processes.STOP_SIGNALS), messages.MessageReader(0)
     network.allow_many_sockets()
     local = os.environ.get(ENV_NODE)
     index = int(local or os.environ["SLURM_PROCID"])
@@ -108,7 +108,7 @@ def main(attempt_path: str, nonce: str) -> None:
             if (launch := _read_launch(attempt, task.nonce)) is None:
                 messages.send(1, index, messages.Hello(name, shared=False))
                 return
-            node = node or Node(index, name, launch, stack)
+            node = node or NodeSupervisor(index, name, launch, stack)
             task = node.supervise(attempt, launch, signals, orders)
 
 

@@ -33,7 +33,11 @@ class Supervision:
     """The main loop of a node, for one attempt."""
 
     def __init__(
-        self, signal_queue: SignalQueue, orders: messages.Reader, ranks: Launcher, keeper: Keeper | None
+        self,
+        signal_queue: SignalQueue,
+        orders: messages.MessageReader,
+        ranks: Launcher,
+        keeper: Keeper | None,
     ) -> None:
         self.signal_queue, self.orders, self.ranks, self.keeper = signal_queue, orders, ranks, keeper
         self.index = ranks.node
@@ -52,7 +56,7 @@ class Supervision:
 
     def run(self) -> None:
         while not self.dismissed and not self.next and not (self.ended and self.orders.closed):
-            sources: list[SignalQueue | messages.Reader] = (
+            sources: list[SignalQueue | messages.MessageReader] = (
                 [self.signal_queue] if self.orders.closed else [self.signal_queue, self.orders]
             )
             if self.orders in select.select(sources, [], [], POLL_SECONDS)[0]:

@@ -18,8 +18,18 @@ from resumer.ipc import processes
 from resumer.rundir.records import Launch
 from resumer.supervisor import preload
 
-_TORCHRUN = "resumer.supervisor.bound_torchrun"
+TORCHRUN = "resumer.supervisor.bound_torchrun"
 _RANK = "resumer.supervisor.rank"
+
+
+def rendezvous_options(nodes: int, procs_per_node: int, host: str, port: int) -> list[str]:
+    """Return the options that tell torchrun how many ranks there are, and where they meet."""
+    return [
+        f"--nnodes={nodes}",
+        f"--nproc-per-node={procs_per_node}",
+        f"--master-addr={host}",
+        f"--master-port={port}",
+    ]
 
 
 class Agent(Protocol):
@@ -42,11 +52,9 @@ class Torchrun:
         arguments = [*options, "--module", _RANK]
         plan = preload.make_plan(launch, is_trial=ENV_PROBE in {**os.environ, **launch.env})
         if launch.cold or all(package in sys.stdlib_module_names for package, _ in plan.imports):
-            return _Process(
-                [*self._python, "-m", _TORCHRUN, *arguments], launch, env, log, subprocess.DEVNULL
-            )
+            return _Process([*self._python, "-m", TORCHRUN, *arguments], launch, env, log, subprocess.DEVNULL)
         if self._server is None or self._server.poll() is not None:
-            command = ["-u", "-m", "resumer.supervisor.agent", _TORCHRUN, _RANK, *preload.extras(launch)]
+            command = ["-u", "-m", "resumer.supervisor.agent", TORCHRUN, _RANK, *preload.extras(launch)]
             self._server = _Process(
                 [*self._python, *command], launch, {**env, **plan.as_env()}, log, subprocess.PIPE
             )

@@ -100,7 +100,7 @@ def test_messages_keep_the_form_that_a_lead_of_the_first_release_reads():
         == f'@resumer 1 . {{"kind": "pulse", {flags}, "timed_out": false, "vanished": false}}\n'
     )
     messages.send(write, 2, ended := Ended([RankReport(0, "n", Outcome.RAISED, error="\udc80" * 999)], None))
-    assert messages.Reader(read).read() == [(2, ended)]
+    assert messages.MessageReader(read).read() == [(2, ended)]
 
 
 @pytest.mark.parametrize(

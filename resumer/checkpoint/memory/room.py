@@ -3,30 +3,36 @@
 from __future__ import annotations
 
 import contextlib
-import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 from resumer.checkpoint.memory.held import MOUNT
+from resumer.ipc.processes import read_number
 
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
 def least(job_limit: int | None, ranks: int, held: int) -> tuple[int, str]:
-    """The free bytes, and what limits them. `ranks` and `held` are the node's processes, and its bytes in the tier."""
-    found = [(_count("/proc/meminfo", "MemAvailable:") * 1024, "the node's memory"), *_cgroups()]
+    """Return the free bytes, and what limits them.
+
+    `ranks` and `held` are the node's processes, and its bytes in the tier.
+    """
+    limits = [(read_number("/proc/meminfo", "MemAvailable:") * 1024, "the node's memory"), *_cgroups()]
     with contextlib.suppress(OSError):
-        found.append((shutil.disk_usage(MOUNT).free, MOUNT))
+        limits.append((shutil.disk_usage(MOUNT).free, MOUNT))
     if job_limit:
-        found.append(
-            (job_limit - held - ranks * _count("/proc/self/status", "RssAnon:") * 1024, "the job's memory")
+        limits.append(
+            (
+                job_limit - held - ranks * read_number("/proc/self/status", "RssAnon:") * 1024,
+                "the job's memory",
+            )
         )
-    return min(found)
+    return min(limits)
 
 
 def _cgroups() -> Iterator[tuple[int, str]]:
-    """Of both versions. The page cache is left out, since the kernel gives that up first."""
+    """Yield the room in each cgroup of either version. The page cache counts as free: the kernel gives it up first."""
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers not in ("", "memory"):
@@ -39,10 +45,5 @@ def _cgroups() -> Iterator[tuple[int, str]]:
         own = _CGROUPS / controllers / path.lstrip("/")
         for folder in (own, *own.parents):
             with contextlib.suppress(OSError, ValueError):  # There is none, or it is "max".
-                taken = sum(_count(folder / "memory.stat", name) for name in used)
+                taken = sum(read_number(folder / "memory.stat", name) for name in used)
                 yield int((folder / limit).read_text()) - taken, "the job's memory limit"
-
-
-def _count(file: str | Path, name: str) -> int:
-    match = re.search(rf"^{name}\s+(\d+)", Path(file).read_text(), re.MULTILINE)
-    return int(match[1]) if match else 0

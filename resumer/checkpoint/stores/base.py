@@ -1,4 +1,4 @@
-"""What all stores have in common. A checkpoint is whole from the moment that its store lists it."""
+"""What all stores have in common: the draft that becomes a checkpoint, and the error of a superseded writer."""
 
 from __future__ import annotations
 
@@ -19,38 +19,18 @@ class Superseded(Refused):
 
 
 class Draft(Protocol):
-    """A checkpoint in the making."""
+    """A checkpoint in the making, which the ranks write into."""
 
     def add(self, source: Folder, entries: Sequence[FileEntry]) -> None:
         """Copy these files from a checkpoint in any store. Raises Damaged unless every byte holds."""
 
     def commit(self, manifest: Manifest) -> Folder:
-        """Once it has all the files. It replaces an earlier checkpoint of its step. Raises Superseded."""
+        """Finish it, once it has all its files. It replaces an earlier checkpoint of its step. Raises Superseded."""
 
     def abort(self) -> None: ...
 
-
-class LocalDraft(Draft, Protocol):
-    """One that the ranks write into."""
-
     def place_for(self, name: str) -> Path:
-        """Where to write this file."""
+        """Return where to write this file."""
 
     def link(self, source: Any, entry: FileEntry, *, thorough: bool) -> bool:
         """Share a file with an earlier checkpoint of this store, if that is possible."""
-
-
-class Store(Protocol):
-    """One writer's access to a run's checkpoints."""
-
-    def fence(self) -> object:
-        """Become the one writer. From here on no earlier one can commit or delete. Raises Superseded."""
-
-    def begin(self, serial: int, step: int) -> Draft:
-        """All who give the same numbers work on one draft."""
-
-    def list(self) -> Sequence[Folder]:
-        """Newest first."""
-
-    def delete(self, folder: Any) -> None:
-        """One of those that `list` gave. Raises Superseded."""

@@ -36,7 +36,7 @@ VISIBLE_SECONDS = 90.0
 
 
 class DirectoryStore:
-    """Implements `Store`. One attempt makes every change to `checkpoints/` through its workspace."""
+    """The store in the run directory. One attempt makes every change to `checkpoints/` through its workspace."""
 
     def __init__(self, run: RunDir, attempt: int) -> None:
         self.run, self.attempt = run, attempt
@@ -166,7 +166,7 @@ class DirectoryStore:
 
 
 class DiskDraft:
-    """Implements `LocalDraft`."""
+    """Implements `Draft`."""
 
     def __init__(self, store: DirectoryStore, path: Path) -> None:
         self._store = store

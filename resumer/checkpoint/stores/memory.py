@@ -15,7 +15,7 @@ from resumer.checkpoint.memory.holder import Client
 
 
 class MemoryStore(Client):
-    """Implements `Store`."""
+    """The store in the node's memory."""
 
     def fence(self) -> None:
         self.keep_only(None)
@@ -32,7 +32,7 @@ class MemoryStore(Client):
 
 
 class MemoryDraft:
-    """Implements `LocalDraft`. It has the files that this process has written."""
+    """Implements `Draft`. It has the files that this process has written."""
 
     def __init__(self, store: MemoryStore, generation: Generation) -> None:
         self._store = store
