@@ -1,4 +1,8 @@
-"""Preemptible PyTorch training that ends bit for bit where an uninterrupted run would."""
+"""Preemptible PyTorch training that ends bit for bit where an uninterrupted run would.
+
+A script calls `resumer.start`, and loops through the `Run` that it returns: start with `training/run.py`. The command
+begins in `cli/main.py`.
+"""
 
 from __future__ import annotations
 

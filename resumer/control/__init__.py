@@ -1,1 +1,5 @@
-"""What the commands do: submit, pause, verify and the rest, without parsing or printing."""
+"""Do what the commands ask for, without parsing or printing.
+
+Start with `submit.py`, which starts a run, and `status.py`, which tells its state. A running job is never called
+directly: `requests.py` leaves a record in the run directory, and the lead reads it.
+"""

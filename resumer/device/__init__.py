@@ -1,4 +1,8 @@
-"""The CPU and CUDA behind one interface. `cuda.py` is the only file that calls torch's CUDA functions."""
+"""Put the CPU and CUDA behind one interface.
+
+Start with `base.py`, which is both that interface and the CPU. `cuda.py` is the only file that calls torch's CUDA
+functions.
+"""
 
 from __future__ import annotations
 

@@ -1,1 +1,5 @@
-"""How the processes of one attempt talk: signals, status pages and messages."""
+"""Let the processes of one attempt talk to each other.
+
+Start with `messages.py`, for the lead and the nodes' supervisors. A supervisor and its ranks share the memory of
+`status_page.py`, and use the signals of `processes.py`.
+"""

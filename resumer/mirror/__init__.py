@@ -1,4 +1,6 @@
-"""A run's second home, in object storage or another folder.
+"""Keep a second copy of a run, in object storage or another folder.
+
+Start with `sender.py`, which sends a run there, and `pull.py`, which rebuilds one from it. A mirror holds:
 
     owners/TERM.json           who may write. Each is created once, and the highest term holds.
     chunks/DIGEST              up to 16 MiB of some file, named by its content

@@ -1,4 +1,7 @@
-"""The Lightning callback. All private names of Lightning that resumer uses are in this package."""
+"""Make a Lightning fit resumable, through a callback.
+
+Start with `callback.py`. All private names of Lightning that resumer uses are in this package.
+"""
 
 from typing import Any
 
