@@ -21,6 +21,8 @@ def install(name: str, patch: Callable[[ModuleType], object]) -> base.Undo:
 
 
 class _Finder:
+    """Find one module as Python would, and have its loader call the patch after the module has run."""
+
     def __init__(self, name: str, patch: Callable[[ModuleType], object]) -> None:
         self._name = name
         self._patch = patch

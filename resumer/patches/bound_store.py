@@ -10,7 +10,7 @@ from resumer.ipc import network
 
 
 def serve(address: str, port: int) -> Any:
-    """While the result is held, a rendezvous on this port in this process uses its server."""
+    """Start a store's server. While the result is held, a rendezvous on this port in this process uses its server."""
     listener = network.bound_socket(address, port)
     listener.listen()
     return dist.TCPStore(  # type: ignore[attr-defined]

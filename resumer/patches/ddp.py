@@ -23,19 +23,18 @@ from torch.nn.parallel import DistributedDataParallel
 from resumer.cpython import garbage
 from resumer.patches import base
 
-_DDP_NAMES = (
-    "_build_params_for_reducer",
-    "_remove_autograd_hooks",
-    "_ddp_init_helper",
-    "_build_debug_param_to_name_mapping",
-)
-_REDUCER_NAMES = (
-    "_set_static_graph",
-    "_set_mixed_precision_param_dtype",
-    "_push_all_rebuilt_params",
-    "_rebuild_buckets",
-)
-
+_DDP_METHODS = {
+    "_build_params_for_reducer": "self",
+    "_remove_autograd_hooks": "self",
+    "_ddp_init_helper": "self, parameters, expect_sparse_gradient, param_to_name_mapping, static_graph",
+    "_build_debug_param_to_name_mapping": "self, parameters",
+}
+_REDUCER_METHODS = {
+    "_set_static_graph": "self",
+    "_set_mixed_precision_param_dtype": "self, dtype",
+    "_push_all_rebuilt_params": "self",
+    "_rebuild_buckets": "self",
+}
 
 OVERRIDDEN = ("register_comm_hook", "_register_builtin_comm_hook")
 """The methods that `register_only_hook` replaces in a wrapper."""
@@ -44,15 +43,22 @@ _OPTIONS: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictio
 
 
 def _regroups(ddp: Any) -> bool:
+    """Return whether DDP would regroup this wrapper's buckets after its first step."""
     return bool(ddp.static_graph or not ddp.find_unused_parameters)
 
 
 def rebuild(ddp: Any) -> None:
-    """Collective. With `gradient_as_bucket_view`, the gradients that exist become views of the new buckets."""
+    """Give a wrapper a new reducer, whose buckets have their final order. All ranks must call it.
+
+    With `gradient_as_bucket_view`, the gradients that exist become views of the new buckets.
+    """
     if not hasattr(ddp, "reducer"):
         return
     base.require(ddp, "_comm_hooks", "_has_rebuilt_buckets", "logger", "mixed_precision")
-    parameters, sparse = (each[:: -1 if _regroups(ddp) else 1] for each in ddp._build_params_for_reducer())
+    parameters, sparse = ddp._build_params_for_reducer()
+    if _regroups(ddp):
+        parameters = parameters[::-1]
+        sparse = sparse[::-1]
     # A reducer regroups in the order of the list that it was built with, so it has to be built anew.
     ddp._remove_autograd_hooks()
     del ddp.reducer, ddp.logger
@@ -64,7 +70,8 @@ def rebuild(ddp: Any) -> None:
         ddp._static_graph_delay_allreduce_enqueued = False
     if ddp.mixed_precision is not None:
         ddp.reducer._set_mixed_precision_param_dtype(ddp.mixed_precision.param_dtype)
-    hooks, ddp._comm_hooks = ddp._comm_hooks, []
+    hooks = ddp._comm_hooks
+    ddp._comm_hooks = []
     for hook, state in hooks:
         DistributedDataParallel.register_comm_hook(ddp, state, hook)
     ddp.reducer._push_all_rebuilt_params()
@@ -72,13 +79,14 @@ def rebuild(ddp: Any) -> None:
 
 
 class Wrappers:
-    """Every DDP wrapper in this process. Scripts often track the bare model, which does not lead to it."""
+    """List every DDP wrapper in this process. Scripts often track the bare model, which does not lead to it."""
 
     def __init__(self) -> None:
-        self.found: list[weakref.ref[DistributedDataParallel]] = []
+        self.references: list[weakref.ref[DistributedDataParallel]] = []
 
     def __iter__(self) -> Iterator[DistributedDataParallel]:
-        return (ddp for reference in self.found if (ddp := reference()) is not None)
+        wrappers = (reference() for reference in self.references)
+        return (ddp for ddp in wrappers if ddp is not None)
 
 
 def install(
@@ -86,15 +94,15 @@ def install(
 ) -> base.Undo:
     """Collect each new wrapper, and with `search` those that exist. With `fix`, fix their buckets.
 
-    `then` is called with each.
+    `then` is called with each wrapper.
     """
     if fix:
-        base.require(DistributedDataParallel, *_DDP_NAMES)
-        base.require(torch.distributed.Reducer, *_REDUCER_NAMES)  # type: ignore[attr-defined]
+        base.require(DistributedDataParallel, **_DDP_METHODS)
+        base.require(torch.distributed.Reducer, **_REDUCER_METHODS)  # type: ignore[attr-defined]
     construct = DistributedDataParallel.__init__
 
     def adopt(ddp: DistributedDataParallel) -> None:
-        wrappers.found.append(weakref.ref(ddp))
+        wrappers.references.append(weakref.ref(ddp))
         if fix and _regroups(ddp):
             rebuild(ddp)
         then(ddp)
@@ -105,13 +113,14 @@ def install(
         adopt(ddp)
         arguments = inspect.signature(construct).bind(ddp, *args, **kwargs).arguments
         _OPTIONS[ddp] = {
-            "arguments": {name: each for name, each in arguments.items() if name not in ("self", "module")},
-            "reduced": [each for each in ddp.module.parameters() if each.requires_grad],
+            "arguments": {name: value for name, value in arguments.items() if name not in ("self", "module")},
+            "reduced": _trained(ddp.module),
             "own hooks": len(_hooks(ddp)),
         }
 
-    for each in garbage.instances(DistributedDataParallel) if search else ():
-        adopt(each)
+    if search:
+        for existing in garbage.instances(DistributedDataParallel):
+            adopt(existing)
     return base.replace(DistributedDataParallel, "__init__", construct_and_adopt)
 
 
@@ -126,7 +135,7 @@ def options_of(ddp: Any) -> dict[str, Any] | None:
 def complete(ddp: Any, options: dict[str, Any]) -> None:
     """Run the constructor of a wrapper that so far has only its module and the script's attributes. Collective."""
     attributes = dict(vars(ddp))
-    trained = [each for each in ddp.module.parameters() if each.requires_grad]
+    trained = _trained(ddp.module)
     _train_only(ddp.module, options["reduced"])
     # Each rank has restored its own weights and buffers, which rank 0's must not replace.
     DistributedDataParallel.__init__(ddp, ddp.module, **{**options["arguments"], "init_sync": False})
@@ -136,15 +145,19 @@ def complete(ddp: Any, options: dict[str, Any]) -> None:
         ddp.register_comm_hook(state, hook)
 
 
-def _train_only(module: torch.nn.Module, parameters: list[Any]) -> None:
+def _trained(module: torch.nn.Module) -> list[torch.nn.Parameter]:
+    return [parameter for parameter in module.parameters() if parameter.requires_grad]
+
+
+def _train_only(module: torch.nn.Module, parameters: list[torch.nn.Parameter]) -> None:
     module.requires_grad_(False)
     for parameter in parameters:
         parameter.requires_grad_(True)
 
 
 def register_only_hook(ddp: Any, hook: Callable[..., Any], refuse: Callable[..., None]) -> None:
-    """`refuse` is called if the wrapper has a communication hook, now or later."""
-    base.require(ddp, "_comm_hooks", "_register_builtin_comm_hook")
+    """Register a communication hook, and call `refuse` if the wrapper has another, now or later."""
+    base.require(ddp, "_comm_hooks", _register_builtin_comm_hook="comm_hook_type, ...")
     if ddp._comm_hooks:
         refuse()
     ddp.register_comm_hook(None, hook)
@@ -152,6 +165,7 @@ def register_only_hook(ddp: Any, hook: Callable[..., Any], refuse: Callable[...,
 
 
 def hook_states(ddp: Any) -> list[Any]:
+    """Return the state of each communication hook that the wrapper has."""
     return [state for _, state in _hooks(ddp)]
 
 

@@ -1,4 +1,4 @@
-"""With no supervisor: record the process's exit status, which Python does not show to its exit hooks.
+"""Record the exit status of a rank that has no supervisor. Python does not show that to its exit hooks.
 
 glibc's `on_exit` calls a function with the status and one pointer. `fputc` takes just those two, so the
 status is appended to a file as one byte, after the interpreter has gone.
@@ -14,10 +14,11 @@ from resumer.patches import base
 
 
 def install(path: Path) -> base.Undo:
-    """Does nothing where the C library has no `on_exit`."""
+    """Have the status appended to this file at exit. Do nothing where the C library has no `on_exit`."""
     libc = ctypes.CDLL(None)
     libc.fopen.restype = ctypes.c_void_p
-    if not hasattr(libc, "on_exit") or not (stream := ctypes.c_void_p(libc.fopen(os.fsencode(path), b"ae"))):
+    stream = ctypes.c_void_p(libc.fopen(os.fsencode(path), b"ae")) if hasattr(libc, "on_exit") else None
+    if not stream:
         return lambda: None
     libc.on_exit(libc.fputc, stream)
     descriptor = libc.fileno(stream)

@@ -7,16 +7,17 @@ import os
 import subprocess
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from resumer.patches import base
 
 
 class Waiting:
-    """A child that waits for its environment. It has what torchrun uses of a `subprocess.Popen`."""
+    """Stand in for the `subprocess.Popen` of a rank, which has been forked and waits for its environment."""
 
     def __init__(self, pid: int, pipe: int) -> None:
-        self.pid, self.pipe = pid, pipe
+        self.pid = pid
+        self.pipe = pipe
         self.returncode: int | None = None
 
     def start(self, env: Mapping[str, str]) -> Waiting:
@@ -25,25 +26,32 @@ class Waiting:
         return self
 
     def poll(self) -> int | None:
-        if self.returncode is None and (ended := os.waitpid(self.pid, os.WNOHANG))[0]:
-            self.returncode = os.waitstatus_to_exitcode(ended[1])
+        if self.returncode is None:
+            ended, status = os.waitpid(self.pid, os.WNOHANG)
+            if ended:
+                self.returncode = os.waitstatus_to_exitcode(status)
         return self.returncode
 
     def wait(self, timeout: float | None = None) -> int:
         began = time.monotonic()
-        while (status := self.poll()) is None:
+        while self.poll() is None:
             if timeout is not None and time.monotonic() - began > timeout:
                 raise subprocess.TimeoutExpired("rank", timeout)
             time.sleep(0.01)
-        return status
+        return cast(int, self.returncode)
 
 
 def install(ranks: list[Waiting]) -> base.Undo:
-    """With a torch that has moved the name, the children are never used, and ranks start cold."""
+    """Hand these children to the agent, one for each rank that it starts.
+
+    With a torch that has moved the name or changed its signature, they are never used, and ranks start cold.
+    """
     from torch.distributed.elastic.multiprocessing import api
 
-    def take(handler: Any, args: Any, env: Mapping[str, str]) -> Waiting:
+    def take(handler: Any, args: Any, env: Mapping[str, str], *_: object, **__: object) -> Waiting:
         return ranks.pop(0).start(env)
 
-    owner = getattr(api, "SubprocessHandler", None)
-    return base.replace(owner, "_popen", take) if hasattr(owner, "_popen") else lambda: None
+    handler_class: Any = getattr(api, "SubprocessHandler", None)
+    if hasattr(handler_class, "_popen") and base.accepts(handler_class._popen, "self, args, env"):
+        return base.replace(handler_class, "_popen", take)
+    return lambda: None

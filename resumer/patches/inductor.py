@@ -1,6 +1,6 @@
-"""The compiler's native libraries for a CPU, which torch's own cache artifacts leave out.
+"""Find the compiler's native libraries for a CPU, which torch's own cache artifacts leave out.
 
-This only saves time. With a torch that has moved a private name, the compiler does that part of its work again.
+This only saves time. With a torch that has changed a private name, the compiler does that part of its work again.
 """
 
 from __future__ import annotations
@@ -26,28 +26,30 @@ def has_new_artifacts() -> bool:
 
 
 def has_built_for_cpu() -> bool:
-    """Whether it has looked for the processor's vector instructions, and its probes have loaded."""
+    """Return whether the compiler has looked for the processor's vector instructions, and its probes loaded."""
     look = getattr(sys.modules.get(_ISA), "valid_vec_isa_list", None)
     return bool(look and hasattr(look, "cache_info") and look.cache_info().currsize and look())
 
 
 def libraries(since: float) -> list[Path]:
-    """Those that this process has loaded, and those built since then. Other projects share the folder."""
+    """Return those that this process has loaded, and those built since then. Other projects share the folder."""
     loaded = Path("/proc/self/maps").read_text(errors="replace")
-    found = cache_folder().glob("??/*.so")
-    return [each for each in found if os.path.realpath(each) in loaded or each.stat().st_mtime >= since]
+    paths = cache_folder().glob("??/*.so")
+    return [path for path in paths if os.path.realpath(path) in loaded or path.stat().st_mtime >= since]
 
 
 def skip_preparations() -> base.Undo:
-    """For libraries that this kind of machine has built and loaded before.
+    """Skip work that is needless for libraries which this kind of machine has built and loaded before.
 
     The compiler would load each probe in a new Python, and precompile a header that no build is going to use.
     """
     patches = contextlib.ExitStack()
-    for owner, name, replacement in (
-        (importlib.import_module(_ISA).VecISA, "_probe_load", lambda *_: True),
-        (importlib.import_module("torch._inductor.codecache"), "_precompile_header", lambda *_, **__: None),
+    instruction_set = importlib.import_module(_ISA).VecISA
+    codecache = importlib.import_module("torch._inductor.codecache")
+    for owner, name, arguments, replacement in (
+        (instruction_set, "_probe_load", "self, output_path, ...", lambda *_, **__: True),
+        (codecache, "_precompile_header", "header, hashable_cmd_line, ...", lambda *_, **__: None),
     ):
-        if hasattr(owner, name):
+        if hasattr(owner, name) and base.accepts(getattr(owner, name), arguments):
             patches.callback(base.replace(owner, name, replacement))
     return patches.close

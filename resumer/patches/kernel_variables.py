@@ -1,4 +1,4 @@
-"""The variables that make cuBLAS and NCCL repeat their results. Each is read once, often before `resumer.start`.
+"""Set the variables that make cuBLAS and NCCL repeat their results. Each is read once, often before `resumer.start`.
 
 It never imports torch: a rank sets them ahead of the script's first line.
 """

@@ -1,4 +1,4 @@
-"""The workers of every loader in the script outlive stop signals, and are started again if stuck in `fork`."""
+"""Have the workers of every loader in the script outlive stop signals, and start them again if stuck in `fork`."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import multiprocessing.process
 import multiprocessing.resource_tracker
 import os
 import signal
+import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -16,12 +17,14 @@ from typing import Any
 from torch.utils.data._utils import worker
 
 from resumer.ipc.processes import STOP_SIGNALS
-from resumer.patches import base, stuck_forks
+from resumer.patches import base
+
+FORK_PATIENCE_SECONDS = 3.0
 
 
 def install(*, shield: bool = True) -> base.Undo:
     """Guard every worker against a stuck fork and, with `shield`, against stop signals."""
-    base.require(worker, "_worker_loop")
+    base.require(worker, _worker_loop="dataset_kind, ...")
     base.require(multiprocessing.Process(), "_target", "_start_method")
     start = multiprocessing.process.BaseProcess.start
 
@@ -30,13 +33,19 @@ def install(*, shield: bool = True) -> base.Undo:
         if getattr(process._target, "__name__", "") != "_worker_loop":
             return start(process)
         with _shielded(process) if shield else contextlib.nullcontext():
-            stuck_forks.start_guarded(start, process) if stuck_forks.is_forked(process) else start(process)
+            if _is_forked(process):
+                _start_until_alive(start, process)
+            else:
+                start(process)
 
     return base.replace(multiprocessing.process.BaseProcess, "start", start_protected)
 
 
 def fork_by_default() -> base.Undo:
-    """From Python 3.14 on, a worker would run a script with no `__main__` guard again. The script can still choose."""
+    """Keep `fork` as the default way to start a worker. The script can still choose another.
+
+    From Python 3.14 on, a worker would otherwise run a script that has no `__main__` guard again.
+    """
     contexts: Any = multiprocessing.context
     if sys.platform != "linux" or sys.version_info < (3, 14):
         return lambda: None
@@ -45,14 +54,17 @@ def fork_by_default() -> base.Undo:
 
 @contextlib.contextmanager
 def _shielded(process: Any) -> Iterator[None]:
-    """Slurm signals every process of a job, and a rank whose worker dies raises before it can save."""
+    """Have the worker that starts in this block ignore all stop signals but its own rank's TERM.
+
+    Slurm signals every process of a job, and a rank whose worker dies raises before it can save.
+    """
     if hasattr(signal, "sigwaitinfo"):
         process._target = functools.partial(_work, os.getpid(), process._target)
     # The worker inherits the mask, so there is no moment in which a signal could kill it.
     blocked = STOP_SIGNALS if hasattr(signal, "sigwaitinfo") else STOP_SIGNALS[:2]
     before = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
     try:
-        if not stuck_forks.is_forked(process):
+        if not _is_forked(process):
             multiprocessing.resource_tracker.ensure_running()  # Its first start lifts the mask.
             signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
         yield
@@ -60,14 +72,65 @@ def _shielded(process: Any) -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _work(rank_pid: int, loop: Callable[..., None], *args: Any) -> None:
+def _work(rank_pid: int, loop: Callable[..., None], *args: Any, **options: Any) -> None:
+    """Run torch's loop in a worker, beside a thread that takes the stop signals."""
+
     def obey_only_the_rank() -> None:
-        while (
-            received := signal.sigwaitinfo(STOP_SIGNALS)
-        ).si_pid != rank_pid or received.si_signo != signal.SIGTERM:
-            pass
-        os._exit(0)
+        while True:
+            received = signal.sigwaitinfo(STOP_SIGNALS)
+            if received.si_pid == rank_pid and received.si_signo == signal.SIGTERM:
+                os._exit(0)
 
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     threading.Thread(target=obey_only_the_rank, daemon=True).start()
-    loop(*args)
+    loop(*args, **options)
+
+
+def _is_forked(process: Any) -> bool:
+    return (process._start_method or multiprocessing.get_start_method()) == "fork"
+
+
+def _start_until_alive(start: Callable[[Any], None], process: Any) -> None:
+    """Start a worker with multiprocessing's own `start`, and start it again if it is stuck inside `fork`.
+
+    After a collective, gloo's thread may enter Python to let go of a tensor, and takes a lock of the interpreter
+    for that. Before Python 3.12, a child that is forked in that moment waits for the lock for ever, and its
+    rank for the child. Workers are forked right after collectives, at the start of every pass.
+    """
+    unstarted = dict(vars(process))
+    patience = FORK_PATIENCE_SECONDS
+    while not _comes_alive(start, process, patience):
+        process.kill()
+        process.join()
+        vars(process).update(unstarted)
+        patience *= 2
+
+
+def _comes_alive(start: Callable[[Any], None], process: Any, patience: float) -> bool:
+    """Start a worker, and return whether it reports in time.
+
+    It does nothing until it is answered, so one that is merely slow can be killed too.
+    """
+    rank_end, worker_end = socket.socketpair()
+    loop = process._target
+
+    @functools.wraps(loop)
+    def report_then_loop(*args: Any, **options: Any) -> None:
+        rank_end.close()
+        with worker_end:
+            worker_end.settimeout(None)
+            worker_end.send(b"?")
+            worker_end.recv(1)
+        loop(*args, **options)
+
+    process._target = report_then_loop
+    with rank_end:
+        with worker_end:
+            start(process)
+        rank_end.settimeout(patience)
+        try:
+            if rank_end.recv(1):  # If the child has died, the loader says so.
+                rank_end.send(b"!")
+        except TimeoutError:
+            return False
+    return True

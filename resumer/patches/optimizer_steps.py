@@ -11,6 +11,7 @@ from resumer.patches import base
 
 
 def install(function: Callable[[torch.optim.Optimizer], object], *, before: bool = False) -> base.Undo:
+    """Call `function` with the optimizer after each of its steps, or with `before` ahead of it."""
     register = register_optimizer_step_pre_hook if before else register_optimizer_step_post_hook
 
     def hook(optimizer: torch.optim.Optimizer, *_: object) -> None:

@@ -1,4 +1,4 @@
-"""With no supervisor: print resumer's own errors as a message, without a traceback."""
+"""Print resumer's own errors as a message, without a traceback, in a rank that has no supervisor."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ def install() -> base.Undo:
     previous = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
-        if isinstance(known := explained(error), ResumerError):
+        known = explained(error)
+        if isinstance(known, ResumerError):
             print(f"error: {known}", file=sys.stderr)
         else:
             previous(kind, error, frames)

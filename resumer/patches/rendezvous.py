@@ -15,21 +15,25 @@ from resumer.patches import after_import, base
 
 
 def install() -> None:
-    """Call before the script has had a chance to change torchrun's variables."""
+    """Note torchrun's address. Call it before the script has had a chance to change torchrun's variables."""
     address = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
     redirect = functools.partial(_redirect, address, int(os.environ["WORLD_SIZE"]))
     after_import.install("torch.distributed.rendezvous", redirect)
 
 
 def _redirect(address: tuple[str, int], job_size: int, rendezvous: Any) -> None:
-    base.require(rendezvous, "_create_c10d_store", "_torchelastic_use_agent_store")
-    plain = rendezvous._create_c10d_store
+    base.require(
+        rendezvous,
+        _create_c10d_store="hostname, port, rank, world_size, ...",
+        _torchelastic_use_agent_store="",
+    )
+    original = rendezvous._create_c10d_store
 
     def connect(hostname: str, port: int, rank: int, world_size: int, *more: Any, **options: Any) -> Any:
         is_unserved = rendezvous._torchelastic_use_agent_store() and (hostname, port) != address
         if is_unserved and world_size == job_size:
-            store = plain(*address, rank, world_size, *more, **options)
+            store = original(*address, rank, world_size, *more, **options)
             return sys.modules["torch.distributed"].PrefixStore(f"port {port}", store)
-        return plain(hostname, port, rank, world_size, *more, **options)
+        return original(hostname, port, rank, world_size, *more, **options)
 
     base.replace(rendezvous, "_create_c10d_store", connect)

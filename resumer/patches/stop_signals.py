@@ -1,4 +1,4 @@
-"""Stop signals in a rank. The handler only sets a flag, and children that the script forks do not keep it."""
+"""Catch the stop signals in a rank. The handler only sets a flag, and children that the script forks do not keep it."""
 
 from __future__ import annotations
 
@@ -15,10 +15,11 @@ from resumer.patches import base
 
 
 class StopFlag:
-    """Whether this rank was told to stop, by a signal or by its supervisor."""
+    """Tell whether this rank was told to stop, by a signal or by its supervisor."""
 
     def __init__(self, page: RankStatus, warn: Callable[[str], None]) -> None:
-        self.page, self.warn = page, warn
+        self.page = page
+        self.warn = warn
         self.seen_by_script = False
         """A handler of the script's own has been called for it."""
         self.submitits: Any = None
@@ -33,6 +34,7 @@ class StopFlag:
         return self.page.stopping
 
     def install(self) -> base.Undo:
+        """Take the stop signals over, and tell the supervisor that this rank now saves on one."""
         if threading.current_thread() is not threading.main_thread():
             self.warn(
                 "resumer.start was not called on the main thread, so a signal ends this rank with no save."
@@ -51,10 +53,9 @@ class StopFlag:
             if current is not self._handler and threading.current_thread() is threading.main_thread():
                 if getattr(current, "__module__", "").startswith("submitit."):
                     # It would end the process at once. It is called after the save instead.
-                    self.submitits, current = (
-                        current if number != signal.SIGTERM else self.submitits,
-                        signal.SIG_DFL,
-                    )
+                    if number != signal.SIGTERM:
+                        self.submitits = current
+                    current = signal.SIG_DFL
                 if callable(current):
                     self.warn(
                         f"the script has its own handler for {number.name}. It is called, and then the run saves "
@@ -64,25 +65,26 @@ class StopFlag:
                 signal.signal(number, self._handler)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        theirs = self._replaced.get(signal.Signals(number))
-        if (
-            self._replaced
-        ):  # Otherwise this is a forked child, and a handler of the script's has passed it on.
+        previous = self._replaced.get(signal.Signals(number))
+        # With none replaced this is a forked child, and a handler of the script's has passed the signal on.
+        if self._replaced:
             self.page[Slot.SIGNAL] = number
-        if callable(theirs) and not self._calling:  # Theirs may call ours in turn.
-            self._calling = self.seen_by_script = True
+        if callable(previous) and not self._calling:  # The script's handler may call ours in turn.
+            self._calling = True
+            self.seen_by_script = True
             try:
-                theirs(number, frame)
+                previous(number, frame)
             finally:
                 self._calling = False
 
     def _undo(self, *, in_child: bool = False) -> None:
-        replaced, self._replaced = self._replaced, {}
-        for number, theirs in replaced.items():
+        replaced = self._replaced
+        self._replaced = {}
+        for number, previous in replaced.items():
             if signal.getsignal(number) is self._handler:
                 # Slurm sends the time-limit warning, which resumer asked for, to the script's children too.
-                warning = in_child and number != signal.SIGTERM and theirs == signal.SIG_DFL
-                signal.signal(number, (lambda *_: None) if warning else theirs)
+                is_warning = in_child and number != signal.SIGTERM and previous == signal.SIG_DFL
+                signal.signal(number, (lambda *_: None) if is_warning else previous)
 
     def _block(self) -> None:
         self._forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS if self._replaced else ())

@@ -15,12 +15,12 @@ BRANCHED_RUN = "wandb-run"
 """In the run directory: the id of the run that `fork_from` or `resume_from` has led to."""
 
 
-def install(ours: Mapping[str, str], run: Path, attempt: int) -> None:
-    """`ours` has the variables that resumer has set, and the user has not."""
-    if "MLFLOW_RUN_ID" in ours:
-        patch = functools.partial(_tag_changed_parameters, ours["MLFLOW_RUN_ID"], attempt)
+def install(variables: Mapping[str, str], run: Path, attempt: int) -> None:
+    """Patch the trackers as they are imported. `variables` are those that resumer has set, and not the user."""
+    if "MLFLOW_RUN_ID" in variables:
+        patch = functools.partial(_tag_changed_parameters, variables["MLFLOW_RUN_ID"], attempt)
         after_import.install("mlflow.tracking.client", patch)
-    if "WANDB_RESUME" in ours:
+    if "WANDB_RESUME" in variables:
         after_import.install("wandb", functools.partial(_branch_once, run / BRANCHED_RUN))
         if attempt > 1:
             after_import.install("wandb.sdk.wandb_config", _allow_changed_config)
@@ -28,8 +28,8 @@ def install(ours: Mapping[str, str], run: Path, attempt: int) -> None:
 
 def _tag_changed_parameters(continued: str, attempt: int, module: Any) -> None:
     """Log a parameter as a tag if an earlier attempt gave it another value. MLflow never lets one change."""
-    plain_param = module.MlflowClient.log_param
-    plain_batch = module.MlflowClient.log_batch
+    original_param = module.MlflowClient.log_param
+    original_batch = module.MlflowClient.log_batch
 
     def as_first_logged(client: Any, run_id: str, params: Any) -> Any:
         if run_id != continued or not params:
@@ -42,13 +42,15 @@ def _tag_changed_parameters(continued: str, attempt: int, module: Any) -> None:
 
     def log_param(client: Any, run_id: str, key: str, value: Any, *more: Any, **options: Any) -> Any:
         (param,) = as_first_logged(client, run_id, [module.Param(key, str(value))])
-        result = plain_param(client, run_id, key, param.value, *more, **options)
+        result = original_param(client, run_id, key, param.value, *more, **options)
         return value if isinstance(result, str) else result  # It returns its value, or else a future.
 
     def log_batch(
         client: Any, run_id: str, metrics: Any = (), params: Any = (), *more: Any, **options: Any
     ) -> Any:
-        return plain_batch(client, run_id, metrics, as_first_logged(client, run_id, params), *more, **options)
+        return original_batch(
+            client, run_id, metrics, as_first_logged(client, run_id, params), *more, **options
+        )
 
     base.replace(module.MlflowClient, "log_param", log_param)
     base.replace(module.MlflowClient, "log_batch", log_batch)
@@ -56,27 +58,27 @@ def _tag_changed_parameters(continued: str, attempt: int, module: Any) -> None:
 
 def _branch_once(record: Path, wandb: Any) -> None:
     """Let the first `init` branch from another run, and have later attempts resume what it made."""
-    plain = getattr(wandb, "init", None)
-    if plain is None:  # The folder of wandb's logs can be imported too.
+    original = getattr(wandb, "init", None)
+    if original is None:  # The folder of wandb's logs can be imported too.
         return
     branches = {name: os.environ.pop(f"WANDB_{name.upper()}", None) for name in ("fork_from", "resume_from")}
 
-    @functools.wraps(plain)
+    @functools.wraps(original)
     def init(*args: Any, **options: Any) -> Any:
         settings = options.get("settings") or {}
         if isinstance(settings, wandb.Settings):
             settings = {name: getattr(settings, name) for name in settings.model_fields_set}
         branch = {name: options.get(name) or settings.get(name) or value for name, value in branches.items()}
         if not any(branch.values()):
-            return plain(*args, **options)
+            return original(*args, **options)
         options["settings"] = {name: value for name, value in settings.items() if name not in branch}
         if record.exists():
             resuming = {**dict.fromkeys(branch), "id": record.read_text(), "resume": "allow"}
-            return plain(*args, **options | resuming)
+            return original(*args, **options | resuming)
         defaults = wandb.setup().settings
         defaults.resume = None
         defaults.run_id = None
-        run = plain(*args, **options | branch)
+        run = original(*args, **options | branch)
         files.replace(record, run.id)
         return run
 
@@ -85,8 +87,10 @@ def _branch_once(record: Path, wandb: Any) -> None:
 
 def _allow_changed_config(module: Any) -> None:
     """Let the script overwrite the values that a resumed run has brought along."""
-    plain = getattr(module.Config, "_sanitize", None)
-    if plain:  # A wandb that has moved the name is no reason to refuse the run.
+    original = getattr(module.Config, "_sanitize", None)
+    if original:  # A wandb that has moved the name is no reason to refuse the run.
         base.replace(
-            module.Config, "_sanitize", lambda config, key, value, *_, **__: plain(config, key, value, True)
+            module.Config,
+            "_sanitize",
+            lambda config, key, value, *_, **__: original(config, key, value, True),
         )

@@ -110,8 +110,8 @@ def test_a_finished_run_can_be_extended(tmp_path):
 def test_a_worker_that_is_stuck_in_fork_is_started_again(tmp_path):
     script = """
     import threading
-    from resumer.patches import stuck_forks
-    stuck_forks.PATIENCE_SECONDS, count = 0.5, []
+    from resumer.patches import loader_workers
+    loader_workers.FORK_PATIENCE_SECONDS, count = 0.5, []
     os.register_at_fork(
         before=lambda: count.append(1), after_in_child=lambda: len(count) == 1 and threading.Event().wait()
     )

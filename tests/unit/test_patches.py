@@ -16,7 +16,7 @@ from torch.utils.data import dataloader
 from resumer.errors import Refused
 from resumer.ipc.status_page import RankStatus
 from resumer.patches import (
-    attention,
+    base,
     collectives,
     ddp,
     determinism,
@@ -37,7 +37,7 @@ PATCHES = {
         determinism.Kernels(print, warn_only=False).install,
         torch.are_deterministic_algorithms_enabled,
     ),
-    "attention": (attention.install, lambda: torch.nn.attention._sdpa_kernel),
+    "attention": (determinism.install_strict_attention, lambda: torch.nn.attention._sdpa_kernel),
     "flash attention": (
         lambda: determinism.intercept_flash_attention(print),
         lambda: torch.autograd._engine_run_backward,
@@ -86,6 +86,60 @@ def test_a_torch_that_has_moved_a_private_name_is_refused(monkeypatch, patch, ow
     monkeypatch.delattr(owner, name)
     with pytest.raises(Refused, match=f"{name}, which is missing with torch"):
         PATCHES[patch][0]()
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments", "fits"),
+    [
+        (lambda first, second: 0, "first, second", True),
+        (lambda first, second, added=0, *, option=0: 0, "first, second", True),
+        (lambda first, renamed: 0, "first, second", True),
+        (lambda *args, **options: 0, "first, args", True),
+        (lambda first, second, third: 0, "first, ...", True),
+        (lambda first: 0, "first, second", False),
+        (lambda first, second, added: 0, "first, second", False),
+        (lambda first, second, *, added: 0, "first, second", False),
+        (lambda second, first: 0, "first, second", False),
+        (lambda first, added=0, second=0: 0, "first, second", False),
+        (lambda added, first: 0, "first, ...", False),
+        (torch.distributed.Reducer._set_mixed_precision_param_dtype, "self, dtype", True),
+        (torch.distributed.Reducer._set_mixed_precision_param_dtype, "self", False),
+        (torch.distributed.Reducer._rebuild_buckets, "self, more", False),
+        (torch.distributed.ProcessGroup.monitored_barrier, "self", True),
+    ],
+)
+def test_a_signature_fits_while_our_call_keeps_its_meaning(function, arguments, fits):
+    assert base.accepts(function, arguments) == fits
+
+
+@pytest.mark.parametrize(
+    ("patch", "owner", "name"),
+    [
+        ("ddp", DistributedDataParallel, "_ddp_init_helper"),
+        ("ddp", torch.distributed.Reducer, "_rebuild_buckets"),
+        ("attention", torch.library.Library, "_destroy"),
+        ("worker_seeds", dataloader._BaseDataLoaderIter, "__init__"),
+    ],
+)
+def test_a_torch_that_has_changed_a_private_signature_is_refused(monkeypatch, patch, owner, name):
+    install, look = PATCHES[patch]
+    monkeypatch.setattr(owner, name, lambda self, loader, added: None)
+    before = look()
+    with pytest.raises(Refused, match=rf"{name}\(self.*\), which has other parameters with torch"):
+        install()
+    assert look() == before
+
+
+def test_a_parameter_that_torch_adds_with_a_default_is_passed_on(monkeypatch):
+    received = []
+    iterator_class = dataloader._BaseDataLoaderIter
+    monkeypatch.setattr(iterator_class, "__init__", lambda self, loader, added=0: received.append(added))
+    undo = PATCHES["worker_seeds"][0]()
+    try:
+        iterator_class(dataloader.DataLoader([0]), added=1)
+    finally:
+        undo()
+    assert received == [1]
 
 
 def test_nccls_flight_recorder_says_how_many_collectives_have_started(monkeypatch):

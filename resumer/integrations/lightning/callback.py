@@ -21,7 +21,7 @@ from resumer.integrations.lightning.data import Fetcher
 from resumer.integrations.lightning.state import FitState
 from resumer.ipc.status_page import ENV_ATTEMPT
 from resumer.log import log
-from resumer.patches import ddp, lightning_setup, loader_workers
+from resumer.patches import ddp, loader_workers
 from resumer.training import start as runs
 from resumer.training.coordination import wire
 from resumer.training.run import Run
@@ -182,7 +182,7 @@ def _join(package: Any) -> None:
             if isinstance(callback, Resumer):
                 callback.prepare_fit(trainer)
 
-    lightning_setup.install(package, prepare)
+    packages.before_setup(package, prepare)
 
 
 def _plain(value: Any) -> Any:

@@ -1,13 +1,18 @@
-"""Lightning is published under two names. They have the same code, but neither knows the other's classes."""
+"""Find and patch the script's Lightning.
+
+It is published under two names. They have the same code, but neither knows the other's classes.
+"""
 
 from __future__ import annotations
 
 import importlib
 import importlib.util
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from resumer.errors import InputError
+from resumer.patches import base
 
 _NAMES = ("lightning.pytorch", "pytorch_lightning")
 
@@ -34,3 +39,16 @@ def first() -> Any:
     if not imported():
         raise InputError("resumer needs lightning or pytorch-lightning 2.6. Install one, or upgrade it.")
     return imported()[0]
+
+
+def before_setup(package: Any, prepare: Callable[[Any], None]) -> None:
+    """Call `prepare` with each trainer ahead of its `setup` hooks. At those, its loggers have made new folders."""
+    call = package.trainer.call
+    base.require(call, _call_setup_hook="trainer, ...")
+    setup = call._call_setup_hook
+
+    def prepare_and_set_up(trainer: Any, *more: Any, **options: Any) -> None:
+        prepare(trainer)
+        setup(trainer, *more, **options)
+
+    base.replace(call, "_call_setup_hook", prepare_and_set_up)
