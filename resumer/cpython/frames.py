@@ -43,6 +43,9 @@ def is_installed(module: str) -> bool:
     if not isinstance(file, str) or is_library_file(file):
         return True
     package = module.partition(".")[0]
+    folders = (folder for folder in Path(file).parents if folder.name == package)
+    if any(any(folder.parent.glob("*.dist-info")) for folder in folders):
+        return True  # pip has installed it with --target.
     for distribution in importlib.metadata.distributions(name=package):
         origin = json.loads(distribution.read_text("direct_url.json") or "{}")
         if "url" in origin and Path(file).absolute().as_uri().startswith(origin["url"] + "/"):
