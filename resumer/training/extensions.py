@@ -33,8 +33,9 @@ class Extension(Generic[T]):
         self._functions.append(function)
         return function
 
-    def ask(self, value: object, *arguments: Any) -> T | None:
-        cls: Any = type(value)
+    def ask(self, value: object, *arguments: object) -> T | None:
+        """Return the first answer about the value, or None if every function passes."""
+        cls: type = type(value)
         _import_integrations(cls)
         if "deepspeed.runtime.engine" in sys.modules:  # It changes the script's own models and optimizers.
             importlib.import_module("resumer.integrations.deepspeed")
@@ -43,33 +44,34 @@ class Extension(Generic[T]):
 
 
 @functools.cache
-def _import_integrations(cls: Any) -> None:
+def _import_integrations(cls: type) -> None:
+    """Import the integration of each package that defines this class or one of its bases."""
     for package in {base.__module__.partition(".")[0] for base in cls.__mro__} & _INTEGRATIONS.keys():
         importlib.import_module(f"resumer.integrations.{_INTEGRATIONS[package]}")
 
 
 def is_a(value: object, class_name: str) -> bool:
-    """`isinstance` by name, for a class whose module is slow to import or may not be installed."""
+    """Return `isinstance` by name, for a class whose module is slow to import or may not be installed."""
     return any(base.__name__ == class_name for base in type(value).__mro__)
 
 
 adapter: Extension[Any] = Extension()
-"""Given an object and its tracked name: the adapter that saves and restores it."""
+"""Given an object and its tracked name, returns the adapter that saves and restores it."""
 
 inner_optimizer: Extension[Any] = Extension()
-"""Given a wrapper of an optimizer: what it wraps."""
+"""Given a wrapper of an optimizer, returns what it wraps."""
 
 source: Extension[Any] = Extension()
-"""Given a loader: the source that resumes a pass over it."""
+"""Given a loader, returns the source that resumes a pass over it."""
 
 indexed: Extension[bool] = Extension()
-"""Given a loader with an `__iter__` of its own: whether that behaves as DataLoader's does."""
+"""Given a loader with an `__iter__` of its own, says whether that behaves as DataLoader's does."""
 
 exact_state: Extension[bool] = Extension()
-"""Given a library's dataset: whether its `state_dict` holds all of its position."""
+"""Given a library's dataset, says whether its `state_dict` holds all of its position."""
 
 own_state: Extension[dict[str, Any]] = Extension()
-"""Given None, when a loop is entered: what a library holds that has to be tracked, by name."""
+"""Given None when a loop is entered, returns by name what a library holds that has to be tracked."""
 
 lost_state: Extension[str] = Extension()
-"""Given None, when a resumed run enters a loop: a sentence on what a library holds that no restore brings back."""
+"""Given None when a resumed run enters a loop, describes what a library holds that no restore brings back."""

@@ -7,13 +7,13 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from resumer.training.coordination import gloo_exit
+from resumer.training.coordination import gloo
 
 NAME = "pt_gloo_runloop"
 
 
 def test_it_waits_for_a_busy_thread(monkeypatch):
-    monkeypatch.setattr(gloo_exit, "PATIENCE_SECONDS", 600)
+    monkeypatch.setattr(gloo, "PATIENCE_SECONDS", 600)
     named, done = threading.Event(), []
 
     def work():
@@ -23,7 +23,7 @@ def test_it_waits_for_a_busy_thread(monkeypatch):
 
     threading.Thread(target=work).start()
     named.wait()
-    gloo_exit.wait_until_idle()
+    gloo.wait_until_idle()
     assert done
 
 

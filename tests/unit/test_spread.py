@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from resumer.training.coordination.spread import Spread
+from resumer.training.coordination.group import Spread
 from tests.support.threads import on_ranks
 
 

@@ -4,13 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from resumer.checkpoint.format.encode import State
+from resumer.training.base.saved import SavedState
 
-if TYPE_CHECKING:
-    from resumer.training.base.saved import SavedState
-    from resumer.training.data.base import Source
+
+class OpenPass(Protocol):
+    """What a save needs to know of the pass that is under way. The `Source` of `training.data` implements it."""
+
+    loader: Any
+    signature: dict[str, int | None]
+
+    def position(self) -> dict[str, Any]: ...
 
 
 @dataclass
@@ -19,16 +25,16 @@ class Capture:
 
     step: int
     common: State
-    """Expected to be the same on all ranks. What is not gets stored for each."""
+    """The state that is expected to be the same on all ranks. What is not gets stored for each."""
     own: Mapping[int, State]
-    """By the rank, or logical rank, that it belongs to."""
+    """The rest of the state, by the rank or logical rank that it belongs to."""
     has_logical_ranks: bool = False
-    source: Source | None = None
+    source: OpenPass | None = None
     """None at the end of a loop. Otherwise its next batch is fetched before this is saved."""
     is_routine: bool = False
-    """Whether the save may be dropped and made again, which allows for checks beside training."""
+    """The save may be dropped and made again, which allows for checks beside training."""
     has_stepped: bool = True
-    """Whether an optimizer's hooks ran in this iteration. In a CUDA graph they do not, so no copy can wait."""
+    """An optimizer's hooks ran in this iteration. In a CUDA graph they do not, so no copy can wait."""
     changed_late: Callable[[], bool] = bool
     """Hashes the large objects that were taken to be unchanged, and says whether one is not."""
     is_spoiled: Callable[[], bool] = bool
@@ -40,15 +46,18 @@ class Capture:
 
     @property
     def of_process(self) -> State:
-        """With logical ranks, every process has the same."""
+        """Return where the process's own state goes. With logical ranks, every process has the same."""
         return self.common if self.has_logical_ranks else next(iter(self.own.values()))
 
 
 class Component(Protocol):
-    """Called on the training thread. It stores its state under names that start with a dot, and never change."""
+    """Saves and restores one kind of state, on the training thread.
+
+    It stores its state under names that start with a dot, and never change.
+    """
 
     def collect(self, capture: Capture) -> None:
-        """Add this rank's state. It must not wait for another rank."""
+        """Add this rank's state to the capture. It must not wait for another rank."""
 
     def restore(self, saved: SavedState) -> None:
-        """Collective, and may be called again. An import or an older format may lack the state."""
+        """Put the state back. Collective, and may be called again. An import or an older format may lack it."""

@@ -10,50 +10,53 @@ from resumer.training.base.position import LoopPosition
 
 
 class Observer:
-    """Does nothing. Called on the training thread of every rank. It gives its findings to the reporter."""
+    """Has a hook for each point of the loop, which does nothing until a subclass overrides it.
+
+    The hooks are called on the training thread of every rank. An observer gives its findings to the reporter.
+    """
 
     def loop_entered(self) -> None:
-        """An outermost loop begins. No state is restored yet."""
+        """Called when an outermost loop begins, before any state is restored."""
 
     def at_boundary(self) -> None:
-        """Not in the step for the proof."""
+        """Called between two iterations, except in the step that is made only for the proof."""
 
     def saving(self, capture: Capture) -> None:
-        """The ranks have agreed to save this. An observer may add to its notes."""
+        """Called once the ranks have agreed to save this capture. An observer may add to its notes."""
 
     def iteration_begins(self, position: LoopPosition, batch: Any) -> None:
-        pass
+        """Called before the script gets the batch."""
 
     def share_begins(self, rank: int, batch: Any) -> None:
-        """Of a logical rank."""
+        """Called before the script gets a logical rank's batch."""
 
     def logged(self, values: Mapping[str, Any]) -> None:
-        pass
+        """Called with the values that the script logs inside an iteration."""
 
     def optimizer_stepped(self, position: LoopPosition) -> None:
-        """Inside a loop, once the restore is complete."""
+        """Called after an optimizer's step inside a loop, once the restore is complete."""
 
     def stray_step(self, optimizer: Any) -> None:
-        """An optimizer has stepped outside any iteration."""
+        """Called when an optimizer has stepped outside any iteration."""
 
     def iteration_ended(self, position: LoopPosition) -> None:
-        pass
+        """Called after the loop's body."""
 
     def pass_ended(self) -> None:
-        pass
+        """Called at the end of a pass."""
 
-    # Only `resumer verify` steps in.
+    # Only `resumer verify` changes the course of the loop.
 
     epoch_batches: int | None = None
     """The length to which it cuts each epoch, for a framework that has to know beforehand."""
 
     def cuts(self, position: LoopPosition) -> bool:
-        """Whether to end the pass here, ahead of its data."""
+        """Return whether to end the pass here, ahead of its data."""
         return False
 
 
 class Observers:
-    """All of one rank's, in the order in which they are called."""
+    """One rank's observers, in the order in which they are called."""
 
     def __init__(self) -> None:
         self._all: list[Observer] = []

@@ -27,10 +27,10 @@ Fingerprints = Mapping[str, list[int]]
 
 
 def digests(state: State, fingerprints: Fingerprints) -> dict[str, int]:
-    """One number for each tree, and one for each tensor."""
-    trees = {f"tree {name}": checksum(json.dumps(tree).encode()) for name, tree in state.trees.items()}
+    """Return one number for each tree, under "tree NAME", and one for each tensor, under its name."""
+    of_trees = {f"tree {name}": checksum(json.dumps(tree).encode()) for name, tree in state.trees.items()}
     # The hash of a tuple of whole numbers is the same in every process.
-    return trees | {
+    return of_trees | {
         name: hash((_dtype_number(tensor.dtype), tensor.shape, *fingerprints.get(name, ())))
         for name, tensor in state.tensors.items()
     }
@@ -42,71 +42,72 @@ def _dtype_number(dtype: torch.dtype) -> int:
 
 
 def separate(state: State, fingerprints: Fingerprints, group: Group) -> tuple[State, State]:
-    """The replicated part of the state, and the part that differs on some rank."""
-    same = None
-    if group.size > 1:
-        mine = digests(state, fingerprints)
-        if not group.same(checksum(repr([*mine.values(), "\0".join(mine)]).encode())):
-            first = group.broadcast(mine)
-            differs = group.maximum([mine.get(name) != digest for name, digest in first.items()])
-            same = [name for name, different in zip(first, differs, strict=True) if not different]
-    if same is None:
+    """Return the replicated part of the state, and the part that differs on some rank. Collective."""
+    if group.size == 1:
         return state, State()
-    shared, own = (State(optimizer_owned=state.optimizer_owned, frozen=state.frozen) for _ in range(2))
+    own_digests = digests(state, fingerprints)
+    if group.same(checksum(repr([*own_digests.values(), "\0".join(own_digests)]).encode())):
+        return state, State()
+    first_digests = group.broadcast(own_digests)
+    differs = group.maximum([own_digests.get(name) != digest for name, digest in first_digests.items()])
     # In rank 0's order, so that every rank computes the same split.
-    shared.trees = {name[5:]: state.trees[name[5:]] for name in same if name.startswith("tree ")}
+    same = [name for name, different in zip(first_digests, differs, strict=True) if not different]
+    same_trees = [name.removeprefix("tree ") for name in same if name.startswith("tree ")]
+    shared = State(optimizer_owned=state.optimizer_owned, frozen=state.frozen)
+    shared.trees = {name: state.trees[name] for name in same_trees}
     shared.tensors = {name: state.tensors[name] for name in same if name in state.tensors}
+    own = State(optimizer_owned=state.optimizer_owned, frozen=state.frozen)
     own.trees = {name: tree for name, tree in state.trees.items() if name not in shared.trees}
     own.tensors = {name: tensor for name, tensor in state.tensors.items() if name not in shared.tensors}
     return shared, own
 
 
 def writers_of(own: State, fingerprints: Fingerprints, group: Group) -> dict[str, int]:
-    """Collective. Ranks that have the same shards of an object, as under hybrid sharding, take turns to write them.
+    """Return the tensors of `own` that another rank writes, each with that rank. Collective.
 
-    Returns the tensors that another rank writes, each with that rank.
+    Ranks that have the same shards of an object, as under hybrid sharding, take turns to write them.
     """
     by_object: dict[str, list[str]] = {}
     for name in sorted(
-        own.tensors.keys() & fingerprints.keys(), key=lambda each: (-own.tensors[each].nbytes, each)
+        own.tensors.keys() & fingerprints.keys(), key=lambda name: (-own.tensors[name].nbytes, name)
     ):
         by_object.setdefault(name.partition("/")[0], []).append(name)
-    large = {
-        key: names
-        for key, names in by_object.items()
-        if sum(own.tensors[each].nbytes for each in names) >= LEAST_BYTES
-    }
-    known = digests(State(tensors=own.tensors), fingerprints)
-    mine = {
-        key: checksum(repr([(name, known[name]) for name in names]).encode()) for key, names in large.items()
-    }
-    everyones = group.gather_any((group.rank, mine) if mine else None)
-    found: dict[str, int] = {}
-    for key, names in large.items():
-        alike = [rank for rank, theirs in everyones if theirs.get(key) == mine[key]]
-        found.update(zip(names, itertools.cycle(alike)))
-    return {name: rank for name, rank in found.items() if rank != group.rank}
+    tensor_digests = digests(State(tensors=own.tensors), fingerprints)
+    object_digests = {}
+    for owner, names in by_object.items():
+        if sum(own.tensors[name].nbytes for name in names) >= LEAST_BYTES:
+            object_digests[owner] = checksum(repr([(name, tensor_digests[name]) for name in names]).encode())
+    of_all_ranks = group.gather_any((group.rank, object_digests) if object_digests else None)
+    writers: dict[str, int] = {}
+    for owner, digest in object_digests.items():
+        alike = [rank for rank, of_rank in of_all_ranks if of_rank.get(owner) == digest]
+        writers.update(zip(by_object[owner], itertools.cycle(alike)))
+    return {name: rank for name, rank in writers.items() if rank != group.rank}
 
 
 def assumable(shared: State, frozen: Iterable[str]) -> set[str]:
-    """A device fingerprints its tensors in no time. Frozen ones need theirs, to be linked to."""
+    """Return the tensors that the next background save may presume to be replicated, and compare late.
+
+    They are an optimizer's, in host memory. A device fingerprints its tensors in no time, and frozen ones need
+    their fingerprints at once, to be linked to.
+    """
     optimizer_owned = shared.optimizer_owned.difference(frozen)
     return {name for name, tensor in shared.tensors.items() if name in optimizer_owned and tensor.is_cpu}
 
 
 def late_digest(parts: Sequence[Part], assumed_replicated: set[str]) -> int:
-    """Of the presumed tensors: this process's blocks as they were at the step, and the others as they are now."""
-    vouched = {
-        (piece.entry, piece.start // BLOCK + number): value
-        for part in parts
-        for file in part.files
-        for piece in file.pieces
-        for number, value in enumerate(piece.sums or ())
-    }
-    sums = [
-        vouched.get((name, number)) or checksum(block)
-        for name, tensor in parts[0].shared.tensors.items()
-        if name in assumed_replicated
-        for number, block in enumerate(blocks_of(tensors.memory(tensor)))
-    ]
+    """Return a digest of the presumed tensors.
+
+    It covers this process's blocks as they were at the step, and the others as they are now.
+    """
+    vouched: dict[tuple[str, int], int] = {}
+    for file in itertools.chain.from_iterable(part.files for part in parts):
+        for piece in file.pieces:
+            for number, value in enumerate(piece.sums or (), piece.start // BLOCK):
+                vouched[piece.entry, number] = value
+    sums = []
+    for name, tensor in parts[0].shared.tensors.items():
+        if name in assumed_replicated:
+            for number, block in enumerate(blocks_of(tensors.memory(tensor))):
+                sums.append(vouched.get((name, number)) or checksum(block))
     return checksum(repr(sums).encode())

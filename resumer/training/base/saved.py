@@ -18,6 +18,8 @@ DATA = ".data"
 
 
 class SavedState:
+    """Gives each component its records, and says how this attempt differs from the one that saved them."""
+
     def __init__(self, loader: Loader, run: RunDir, reporter: Reporter, allow_changes: list[str]) -> None:
         self.loader = loader
         self.run = run
@@ -25,25 +27,25 @@ class SavedState:
         self.manifest = loader.checkpoint.manifest
         self.is_import = bool(self.manifest.started_with.get("imported"))
         self.live = State()
-        """Of the named objects, once they are restored."""
+        """The state of the named objects, once they are restored."""
         self.fingerprints: Mapping[str, list[int]] | None = None
-        """Of those, if they are known."""
+        """The fingerprints of `live`, if they are known."""
         self._reporter = reporter
 
     def has(self, name: str) -> bool:
         return name in self.loader.index.trees
 
     def get(self, name: str) -> Any:
-        """A small record, which this rank reads alone. None if there is none."""
+        """Return a small record, which this rank reads alone, or None if there is none."""
         return self.loader.small(name) if self.has(name) else None
 
     def position(self) -> LoopPosition | None:
-        """None for an import, which was saved in no loop."""
+        """Return where in the script's loops it was saved. An import was saved in no loop, and gives None."""
         return LoopPosition.from_saved(self.manifest.step, self.get)
 
     @property
     def at_end(self) -> bool:
-        """Whether it was made at the end of a loop."""
+        """Return whether it was saved at the end of a loop."""
         return self.get(DATA) is None
 
     @property
@@ -56,15 +58,17 @@ class SavedState:
 
     @property
     def is_set_up_anew(self) -> bool:
-        """Whether the script has a reason to build other things than before."""
+        """Return whether the script has a reason to build other things than before."""
         return self.has_new_inputs or not self.has_same_processes or not self.manifest.attempt
 
 
 def changed(what: str, old: object, new: object) -> str:
+    """Describe a change, as in "batch size changed from 8 to 16"."""
     return f"{what.replace('_', ' ')} changed from {old} to {new}"
 
 
 def refuse_change(what: str, old: object, new: object, run: RunDir) -> Refused:
+    """Return the error for a change that `allow_changes` does not list."""
     return Refused(
         f"{run.path} cannot go on as the same run: its {changed(what, old, new)}.\n"
         f"Change it back, accept it with `allow_changes: [{what}]`, or pass --fresh to start a new run."

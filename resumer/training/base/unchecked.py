@@ -25,10 +25,12 @@ class Unchecked:
     """This process's files of a checkpoint whose headers hold, and whose other bytes nobody has read yet."""
 
     def __init__(self, paths: Sequence[Path], page: RankStatus) -> None:
-        self._paths, self._page, self._needed = paths, page, threading.Event()
+        self._paths = paths
+        self._page = page
+        self._stopped = threading.Event()
 
     def read_ahead(self) -> None:
-        """Fill the page cache, where there is one, while the script sets itself up."""
+        """Start to fill the page cache, where there is one, while the script sets itself up."""
         if self._paths and files.has_page_cache(self._paths[0]):
             threading.Thread(target=self._read_ahead, name="resumer-read-ahead", daemon=True).start()
 
@@ -36,17 +38,17 @@ class Unchecked:
         with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere:
             for path in self._paths:
                 with path.open("rb") as file:
-                    while not self._needed.is_set() and os.sendfile(
+                    while not self._stopped.is_set() and os.sendfile(
                         nowhere.fileno(), file.fileno(), None, check.BATCH_BYTES
                     ):
                         self._page.beat()
 
     def stop_reading_ahead(self) -> None:
-        self._needed.set()
+        self._stopped.set()
 
     @contextlib.contextmanager
     def reading(self, folder: object) -> Iterator[None]:
-        """On damage the process ends at once, so that no handler of the script's can go on with the damaged bytes."""
+        """End the process at once if the block finds damage, so that no handler of the script's can go on."""
         try:
             yield
         except Damaged as problem:

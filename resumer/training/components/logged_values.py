@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from resumer.training.base.component import Capture
 from resumer.training.base.saved import SavedState
-from resumer.training.records.metrics import Metrics
-from resumer.training.records.spikes import Spikes
+from resumer.training.records.metrics import Metrics, Spikes
 
 METRICS = ".metrics"
 SPIKES = ".spikes"

@@ -1,1 +1,5 @@
-"""How ranks agree on something, apart from the process group that training uses."""
+"""Lets the ranks agree on small things, over channels that the script's own collectives never use.
+
+Start with `group.py`: a `Group` holds this rank's number and device, and has the collectives. `vote.py` decides at
+which step all ranks save or stop, and `barrier.py` is how they meet around a save.
+"""

@@ -1,4 +1,4 @@
-"""The ranks as a group: join it, and agree on small things over a channel that training never uses."""
+"""The ranks as a group: join it, and exchange values over a channel that training never uses."""
 
 from __future__ import annotations
 
@@ -14,9 +14,8 @@ import torch.distributed as dist
 
 from resumer.errors import InputError, Refused, ResumerError, Stopping
 from resumer.patches import collectives
-from resumer.training.coordination import gloo_exit, wire
-from resumer.training.coordination.placement import Placement
-from resumer.training.coordination.rounds import Rounds
+from resumer.training.coordination import gloo, wire
+from resumer.training.coordination.placement import Placement, has_nccl
 
 T = TypeVar("T")
 
@@ -34,13 +33,14 @@ class Group:
     """
 
     def __init__(self, gpus: bool | None, supervised: bool, store: Any, *, will_join: bool) -> None:
-        """`gpus`: whether the job has asked for any. None: use them if there are any.
+        """Meet the other ranks, and choose this rank's device.
 
-        `store` is where the ranks meet, if torch's own variables do not say. `will_join`: `join` is to follow.
+        `gpus` says whether the job has asked for any. With None, they are used if there are any. `store` is where
+        the ranks meet, if torch's own variables do not say. `will_join` says that a call of `join` is to follow.
         """
         placement = Placement(gpus, will_join=will_join)
-        atexit.register(gloo_exit.wait_until_idle)
-        self._shared_store, rank, size = _meet(store)
+        atexit.register(gloo.wait_until_idle)
+        self._shared_store, rank, size = _rendezvous(store)
         # Under a supervisor the watchdog judges hangs, and one rank may be busy alone for hours.
         patience = 7 * 86400.0 if supervised else 7200.0
         self.connect(self._shared_store, rank, size, patience)
@@ -66,16 +66,17 @@ class Group:
         )
 
     def connect(self, store: Any, rank: int, size: int, patience: float) -> None:
-        """`patience`: how many seconds to wait for another rank."""
-        self.rank, self.size, self.patience = rank, size, patience
+        """Make resumer's own gloo group, in which a rank waits up to `patience` seconds for another."""
+        self.rank, self.size = rank, size
+        self.patience = patience
         self.store = _c10d.PrefixStore("resumer", store)
         self._gloo = self.subgroup("gloo", range(size))
-        self._rounds = Rounds(self._gloo) if size > LONGEST_RING else None
-        self._largest = _c10d.AllreduceOptions()
-        self._largest.reduceOp = dist.ReduceOp.MAX
+        self._rounds = gloo.Rounds(self._gloo) if size > LONGEST_RING else None
+        self._max_options = _c10d.AllreduceOptions()
+        self._max_options.reduceOp = dist.ReduceOp.MAX
 
     def subgroup(self, name: str, ranks: Sequence[int]) -> Any:
-        """A new gloo group of these ranks, which alone call this. None for a single rank."""
+        """Return a new gloo group of these ranks, or None for a single rank. Only those ranks call this."""
         if len(ranks) == 1:
             return None
         store = _c10d.PrefixStore(name, self.store)
@@ -84,66 +85,67 @@ class Group:
         )
 
     def start_maximum(self, tensor: torch.Tensor) -> Callable[[], object]:
-        """Begin to reduce the tensor in place. Returns a function that waits for the result."""
+        """Begin to replace the tensor by its maximum over the ranks. Return a function that waits for that."""
         collectives.count_own()
         if self._rounds:
             return self._rounds.start(tensor)
-        return self._gloo.allreduce([tensor], self._largest).wait if self._gloo else lambda: None
-
-    def broadcast(self, value: T) -> T:
-        """Rank 0's value."""
         if not self._gloo:
-            return value
-        buffer = self._padded(value if self.rank == 0 else None)
-        self._gloo.broadcast(buffer, 0).wait()
-        return value if self.rank == 0 else wire.loads(buffer.numpy().tobytes())
+            return lambda: None
+        return self._gloo.allreduce([tensor], self._max_options).wait  # type: ignore[no-any-return]
 
     def maximum(self, numbers: Sequence[int]) -> list[int]:
+        """Return the maximum over the ranks of each number."""
         if not self._gloo or not numbers:
             return [int(number) for number in numbers]
         tensor = torch.tensor(numbers, dtype=torch.int64, device="cpu")
         self.start_maximum(tensor)()
         return tensor.tolist()
 
-    def _padded(self, value: object) -> torch.Tensor:
-        """The value as bytes, at the same length on all ranks."""
-        data = bytearray(wire.dumps(value))
-        return torch.frombuffer(data.ljust(self.maximum([len(data)])[0]), dtype=torch.uint8)
-
     def same(self, digest: int) -> bool:
-        highest, lowest = self.maximum([digest >> 1, -(digest >> 1)])
-        return highest == -lowest
+        """Return whether all ranks have the same 64-bit digest. Its lowest bit is dropped, to fit an int64."""
+        highest, negated_lowest = self.maximum([digest >> 1, -(digest >> 1)])
+        return highest == -negated_lowest
+
+    def broadcast(self, value: T) -> T:
+        """Return rank 0's value."""
+        if not self._gloo:
+            return value
+        buffer = self._padded(value if self.rank == 0 else None)
+        self._gloo.broadcast(buffer, 0).wait()
+        return value if self.rank == 0 else wire.loads(buffer.numpy().tobytes())
 
     def gather_any(self, value: T | None) -> list[T]:
-        """All values that are not None. It costs one small reduction when there are none."""
+        """Return the ranks' values that are not None. If there are none, it costs only one small reduction."""
         if not self.maximum([value is not None])[0]:
             return []
         values = [value]
         if self._gloo:
-            mine = self._padded(value)
-            buffers = [torch.empty_like(mine) for _ in range(self.size)]
-            self._gloo.allgather([buffers], [mine]).wait()
+            sent = self._padded(value)
+            buffers = [torch.empty_like(sent) for _ in range(self.size)]
+            self._gloo.allgather([buffers], [sent]).wait()
             values = [wire.loads(buffer.numpy().tobytes()) for buffer in buffers]
-        return [each for each in values if each is not None]
+        return [gathered for gathered in values if gathered is not None]
 
     def pass_on(self, value: T, distance: int) -> T:
-        """Send a value to the rank that far ahead. Returns that of the rank that far behind."""
-        mine = self._padded(value)
-        self.pass_on_tensors([mine], [theirs := torch.empty_like(mine)], distance)
-        received: T = wire.loads(theirs.numpy().tobytes())
-        return received
+        """Send a value to the rank `distance` ahead, and return that of the rank as far behind."""
+        sent = self._padded(value)
+        received = torch.empty_like(sent)
+        self.pass_on_tensors([sent], [received], distance)
+        return wire.loads(received.numpy().tobytes())  # type: ignore[no-any-return]
 
     def pass_on_tensors(
         self, sent: Sequence[torch.Tensor], received: Sequence[torch.Tensor], distance: int
     ) -> None:
+        """Send tensors to the rank `distance` ahead, and fill `received` from the rank as far behind."""
         ahead, behind = (self.rank + distance) % self.size, (self.rank - distance) % self.size
-        works = [self._gloo.recv([each], behind, tag) for tag, each in enumerate(received)]
-        for work in [*works, *(self._gloo.send([each], ahead, tag) for tag, each in enumerate(sent))]:
+        works = [self._gloo.recv([tensor], behind, tag) for tag, tensor in enumerate(received)]
+        works += [self._gloo.send([tensor], ahead, tag) for tag, tensor in enumerate(sent)]
+        for work in works:
             work.wait()
 
     def on_first(self, work: Callable[[], T]) -> T:
-        """Rank 0 does the work. Every rank gets its result, or raises its error."""
-        result, error = None, None
+        """Do the work on rank 0 alone. Every rank gets its result, or raises its error."""
+        result = error = None
         if self.rank == 0:
             try:
                 result = work()
@@ -155,28 +157,74 @@ class Group:
         return result  # type: ignore[return-value]
 
     def together(self, work: Callable[[], T]) -> T:
-        """Every rank does the work. If one is refused, all are, with its reason."""
-        result, error = None, None
+        """Do the work on every rank. If one rank is refused, all raise its error."""
+        result = error = None
         try:
             result = work()
         except (Refused, InputError, Stopping) as raised:
             error = _portable(raised)
-        if errors := self.gather_any(error):
+        errors = self.gather_any(error)
+        if errors:
             raise errors[0]
         return result  # type: ignore[return-value]
 
+    def _padded(self, value: object) -> torch.Tensor:
+        """Return the value as bytes, padded to the same length on all ranks."""
+        data = bytearray(wire.dumps(value))
+        return torch.frombuffer(data.ljust(self.maximum([len(data)])[0]), dtype=torch.uint8)
+
+
+class Spread:
+    """Broadcasts many bytes from any rank, so that they cross the network once per node.
+
+    Making it and `send` are collective. NCCL knows the nodes by itself. With gloo, each node's first rank is its
+    leader, and there is a group within each node and one between the leaders.
+    """
+
+    def __init__(self, group: Group, name: str) -> None:
+        self._group = group
+        self.on_device = group.device.type == "cuda" and has_nccl()
+        if not self.on_device:
+            ranks_by_host: dict[str, list[int]] = {}
+            for rank, host in enumerate(group.gather_any(group.host)):
+                ranks_by_host.setdefault(host, []).append(rank)
+            self._nodes = list(ranks_by_host.values())
+            self._here = ranks_by_host[group.host]
+            self._within = group.subgroup(f"{name}/{self._here[0]}", self._here)
+            leaders = [ranks[0] for ranks in self._nodes]
+            self._between = group.subgroup(f"{name}/leaders", leaders) if group.rank in leaders else None
+
+    def send(self, data: torch.Tensor, source: int) -> torch.Tensor:
+        """Return rank `source`'s data, perhaps on the device.
+
+        `data` is in host memory, and only its size matters on the other ranks.
+        """
+        if self.on_device:
+            device = self._group.device
+            data = data.to(device) if source == self._group.rank else torch.empty_like(data, device=device)
+            dist.broadcast(data, source)
+            return data
+        if self._within and source in self._here:
+            self._within.broadcast(data, self._here.index(source)).wait()
+        if self._between:
+            source_node = next(node for node, ranks in enumerate(self._nodes) if source in ranks)
+            self._between.broadcast(data, source_node).wait()
+        if self._within and source not in self._here:
+            self._within.broadcast(data, 0).wait()
+        return data
+
 
 def _portable(error: Exception) -> Exception:
+    """Return the error in a form that another rank can build again: any kind of refusal becomes a plain one."""
     return Refused(str(error)) if isinstance(error, Refused) else error
 
 
-def _meet(store: Any) -> tuple[Any, int, int]:
+def _rendezvous(store: Any) -> tuple[Any, int, int]:
     """Return the store that all ranks share, this rank and their number. It makes no process group."""
     if dist.is_initialized():
         return _c10d.group.WORLD.get_group_store(), dist.get_rank(), dist.get_world_size()
     if store is not None:
         return store, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        store, rank, size = next(_c10d.rendezvous("env://"))
-        return store, rank, size
+        return next(_c10d.rendezvous("env://"))  # type: ignore[no-any-return]
     return _c10d.HashStore(), 0, 1

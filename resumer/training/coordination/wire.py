@@ -1,10 +1,16 @@
-"""Small values as bytes, for other ranks. There is no pickle: only plain values and resumer's own records are built."""
+"""Turn small values into bytes for other ranks, and back, with their types.
+
+There is no pickle: only plain values and resumer's own records are built. Anything but a plain value or a list is
+sent as a JSON object whose one key names its kind. msgspec cannot do this: unless the receiver names the type, it
+gives back tuples and sets as lists, and records as dicts.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import json
 import sys
+from collections.abc import Iterable
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -23,19 +29,19 @@ def dumps(value: object) -> bytes:
 
 
 def loads(data: bytes) -> Any:
-    """Trailing spaces are padding."""
+    """Return the value that `dumps` was given. Trailing spaces are padding."""
     return json.loads(data, object_hook=_decode)
 
 
 def all_gather(value: object, device: torch.device) -> list[Any]:
-    """As `torch.distributed.all_gather_object`, over the default group."""
+    """Return every rank's value, as `torch.distributed.all_gather_object` would over the default group."""
     data = bytearray(dumps(value))
     longest = torch.tensor([len(data)], device=device)
     dist.all_reduce(longest, dist.ReduceOp.MAX)
-    mine = torch.frombuffer(data.ljust(int(longest)), dtype=torch.uint8).to(device)
-    everyones = [torch.empty_like(mine) for _ in range(dist.get_world_size())]
-    dist.all_gather(everyones, mine)
-    return [loads(each.cpu().numpy().tobytes()) for each in everyones]
+    sent = torch.frombuffer(data.ljust(int(longest)), dtype=torch.uint8).to(device)
+    buffers = [torch.empty_like(sent) for _ in range(dist.get_world_size())]
+    dist.all_gather(buffers, sent)
+    return [loads(buffer.cpu().numpy().tobytes()) for buffer in buffers]
 
 
 def _encode(value: Any) -> Any:
@@ -43,11 +49,11 @@ def _encode(value: Any) -> Any:
     if kind in PLAIN:
         return value
     if kind is list:
-        return _items(value)
+        return _encode_all(value)
     if kind is dict:
-        return {"dict": [_items(value), _items(value.values())]}
+        return {"dict": [_encode_all(value), _encode_all(value.values())]}
     if kind in _COLLECTIONS.values():
-        return {kind.__name__: _items(value)}
+        return {kind.__name__: _encode_all(value)}
     if isinstance(value, PurePath):
         return {"path": str(value)}
     if kind is torch.dtype:
@@ -55,20 +61,22 @@ def _encode(value: Any) -> Any:
     if kind is torch.Tensor:
         return {"tensor": [value.tolist(), _encode(value.dtype)]}
     if isinstance(value, OSError):
-        numbered = value.errno is not None
-        return {
-            "os error": _items([value.errno, value.strerror, value.filename] if numbered else [str(value)])
-        }
-    name = [kind.__module__, kind.__name__]
-    if isinstance(value, Text):
-        return {"record": [*name, [value.value]]}
-    if isinstance(value, ResumerError):
-        return {"record": [*name, [str(value)]]}
-    return {"record": [*name, _items(getattr(value, each.name) for each in dataclasses.fields(value))]}
+        arguments = [str(value)] if value.errno is None else [value.errno, value.strerror, value.filename]
+        return {"os error": _encode_all(arguments)}
+    return {"record": [kind.__module__, kind.__name__, _record_arguments(value)]}
 
 
-def _items(items: Any) -> list[Any]:
-    return [each if type(each) in PLAIN else _encode(each) for each in items]
+def _encode_all(items: Iterable[object]) -> list[Any]:
+    return [item if type(item) in PLAIN else _encode(item) for item in items]
+
+
+def _record_arguments(record: Any) -> list[Any]:
+    """Return the arguments from which the class of an enum member, an error or a dataclass builds it again."""
+    if isinstance(record, Text):
+        return [record.value]
+    if isinstance(record, ResumerError):
+        return [str(record)]
+    return _encode_all(getattr(record, field.name) for field in dataclasses.fields(record))
 
 
 def _decode(tree: dict[str, Any]) -> Any:
@@ -89,9 +97,13 @@ def _decode(tree: dict[str, Any]) -> Any:
     return _COLLECTIONS[kind](payload)
 
 
-def _record_class(module: str, name: str) -> Any:
-    found = vars(sys.modules[module]).get(name) if module in sys.modules else None
-    ours = isinstance(found, type) and found.__module__.startswith("resumer.")
-    if not ours or not (dataclasses.is_dataclass(found) or issubclass(found, (ResumerError, Text))):  # type: ignore[arg-type]
-        raise ResumerError(f"another rank sent a {module}.{name}, which is no record of resumer's.")
-    return found
+def _record_class(module: str, name: str) -> type:
+    """Return the class of that name, if it is one of resumer's dataclasses, errors or enums. Nothing is imported."""
+    cls = vars(sys.modules[module]).get(name) if module in sys.modules else None
+    if (
+        isinstance(cls, type)
+        and cls.__module__.startswith("resumer.")
+        and (dataclasses.is_dataclass(cls) or issubclass(cls, (ResumerError, Text)))
+    ):
+        return cls
+    raise ResumerError(f"another rank sent a {module}.{name}, which is no record of resumer's.")

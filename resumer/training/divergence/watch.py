@@ -1,4 +1,7 @@
-"""Watch a run for divergence, end the attempt if it has diverged, and judge the replay."""
+"""Watch a run for divergence, end the attempt if it has diverged, and judge the replay.
+
+There are three signs: a weight that is not finite, a spike of a logged value, and DDP replicas that differ.
+"""
 
 from __future__ import annotations
 
@@ -6,10 +9,12 @@ import collections
 import contextlib
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from resumer.checkpoint import check
 from resumer.checkpoint.format import sharded, tensors
@@ -23,10 +28,8 @@ from resumer.rundir.rollbacks import Fault, Result, Rollback, Rollbacks
 from resumer.training.base.observer import Observer
 from resumer.training.base.position import LoopPosition
 from resumer.training.components.training_state import TrainingState
-from resumer.training.divergence import skipping
-from resumer.training.divergence.updates import Updates
-from resumer.training.divergence.weights import Weights
-from resumer.training.records.spikes import Spikes
+from resumer.training.divergence.weights import Updates, Weights
+from resumer.training.records.metrics import Spikes
 from resumer.training.state import adapters
 
 SAMPLE_EVERY = 4
@@ -35,7 +38,7 @@ _TELLS_NOTHING = "The kernels are not deterministic, so a replay tells nothing a
 
 @dataclass(frozen=True)
 class _Sign:
-    """What one rank has found."""
+    """A sign of divergence that one rank has found."""
 
     fault: Fault
     step: int
@@ -45,10 +48,13 @@ class _Sign:
 
 
 def can_restart() -> bool:
+    """Return whether a supervisor is there to start another attempt."""
     return ENV_ATTEMPT in os.environ
 
 
 class Watch(Observer):
+    """Samples the weights every few steps, and looks at everything before a save and in each step of a replay."""
+
     def __init__(self, state: TrainingState, run: RunDir, settings: Settings, first_step: int) -> None:
         self._state = state
         self._group = state.group
@@ -63,14 +69,16 @@ class Watch(Observer):
         self._reduced: list[torch.Tensor] = []
         """The parameters that DDP keeps alike on all ranks."""
         self._sign: _Sign | None = None
-        self._updates = collections.deque([first_step], maxlen=2 * settings.spike_patience + 8)
+        self._update_steps = collections.deque([first_step], maxlen=2 * settings.spike_patience + 8)
         """The last steps in which an optimizer stepped."""
         self._clean_at = first_step
         self._skipping = contextlib.ExitStack()
         self._saved_step = first_step
-        """Of the newest checkpoint of either tier."""
+        """The step of the newest checkpoint of either tier."""
         if self._is_on:
             self._reporter.metrics.on_record = self._logged
+
+    # Following the loop
 
     def _logged(self, record: dict[str, object]) -> None:
         if record["step"] not in self._record.skipped:
@@ -85,18 +93,16 @@ class Watch(Observer):
 
     def loop_entered(self) -> None:
         self._weights = Weights(self._state.tracked.parameters, self._update_sizes) if self._is_on else None
-        whole = (
-            ddp for ddp in self._state.gradients.wrappers if ddp.process_group.size() == self._group.size
-        )
-        parameters = (each for ddp in whole for each in ddp._module_parameters)
-        self._reduced = [each for each in parameters if each.requires_grad and not sharded.is_dtensor(each)]
+        self._reduced = []
+        for ddp in self._state.gradients.wrappers:
+            if ddp.process_group.size() == self._group.size:
+                trained = (parameter for parameter in ddp._module_parameters if parameter.requires_grad)
+                self._reduced += [parameter for parameter in trained if not sharded.is_dtensor(parameter)]
 
     def iteration_begins(self, position: LoopPosition, batch: object) -> None:
         self._skipping.close()
         if position.step + 1 in self._record.skipped:
-            self._skipping.enter_context(
-                skipping.dropped(self._state.tracked.targets(adapters.Model).values())
-            )
+            self._skipping.enter_context(_skipped_step(self._state.tracked.targets(adapters.Model).values()))
 
     def iteration_ended(self, position: LoopPosition) -> None:
         step = position.step
@@ -104,10 +110,10 @@ class Watch(Observer):
         if not self._reporter.live:  # It was the step for the proof.
             return
         if self._state.gradients.stepped:
-            self._updates.append(step)
-        suspect = self._record.replaying
+            self._update_steps.append(step)
         if self._weights is None or self._sign:
             return
+        suspect = self._record.replaying
         if suspect and suspect.fault != Fault.REPLICAS:
             self.look(step)
         elif step % SAMPLE_EVERY == 0:
@@ -116,27 +122,29 @@ class Watch(Observer):
             if not self._weights.last_sample_was_finite(step // SAMPLE_EVERY) or self.spikes.is_confirmed:
                 self.look(step)
 
+    # Looking for signs
+
     @property
     def is_replay(self) -> bool:
-        """Whether an attempt has diverged since it resumed from, or saved, this checkpoint."""
-        last = self._record.rollbacks[-1] if self._record.rollbacks else None
-        return last is not None and last.back_to == self._saved_step
+        """Return whether an attempt has diverged since it resumed from, or saved, the newest checkpoint."""
+        return bool(self._record.rollbacks) and self._record.rollbacks[-1].back_to == self._saved_step
 
     @property
     def has_diverged(self) -> bool:
         return self._sign is not None
 
     def look(self, step: int) -> bool:
-        """At everything that this rank has, as before a save. Returns whether that is healthy beyond doubt."""
+        """Check all of this rank's weights and logged values. Return whether they are healthy beyond doubt."""
         spikes = self.spikes
         if self._weights is None or self._sign:
             return self._sign is None
         if spikes.name and self._reporter.first and self._reporter.live:
             self._reporter.metrics.take_in(wait=True)
-        if name := self._weights.first_not_finite():
-            self._sign = _Sign(Fault.NOT_FINITE, step, self._clean_at == step - 1, name)
+        not_finite = self._weights.first_not_finite()
+        if not_finite:
+            self._sign = _Sign(Fault.NOT_FINITE, step, is_located=self._clean_at == step - 1, name=not_finite)
         elif spikes.is_confirmed and spikes.since is not None:
-            self._sign = _Sign(Fault.SPIKE, spikes.since, True, str(spikes.name))
+            self._sign = _Sign(Fault.SPIKE, spikes.since, is_located=True, name=str(spikes.name))
         else:
             self._clean_at = step
             suspect = self._record.replaying
@@ -146,59 +154,66 @@ class Watch(Observer):
                 and step >= suspect.noticed_at
                 and spikes.since is None
             ):
-                self._passed(suspect)
+                self._replay_passed(suspect)
         return self._sign is None and spikes.since is None
 
     def wants_save(self, step: int) -> bool:
-        """Replicas are compared at saves, so their replay needs one at the same step."""
+        """Return whether a replay needs a save at this step, since replicas are compared only at saves."""
         suspect = self._record.replaying
         return suspect is not None and suspect.fault == Fault.REPLICAS and step == suspect.step
 
     def compare_replicas(self, step: int, differing: list[str], saved: Mapping[str, torch.Tensor]) -> None:
-        """Collective, at a save. `differing` names those of the `saved` tensors that are not alike on all ranks."""
+        """Go back if a parameter that DDP reduces differs between the ranks. Collective, at a save.
+
+        `differing` names those of the `saved` tensors that are not alike on all ranks.
+        """
         if not self._is_on or self._record.replicas_differ:
             return
-        names = self._group.gather_any(next(iter(self._replicated(differing, saved)), None))
+        names = self._group.gather_any(self._first_reduced(differing, saved))
         if not names:
-            if (
-                (suspect := self._record.replaying)
-                and suspect.fault == Fault.REPLICAS
-                and step >= suspect.step
-            ):
-                self._passed(suspect)
+            suspect = self._record.replaying
+            if suspect and suspect.fault == Fault.REPLICAS and step >= suspect.step:
+                self._replay_passed(suspect)
             return
+        shown_name = names[0].replace("/", ".")
         if not can_restart():  # The script may mean them to, and only a replay could tell.
-            self._reporter.warn(
-                f"{names[0].replace('/', '.')} differs between the ranks, though DDP reduces its gradient."
-            )
+            self._reporter.warn(f"{shown_name} differs between the ranks, though DDP reduces its gradient.")
             return
         tensor = saved.get(names[0])
         marks = self._group.gather_any(repr(tensor is not None and tensors.fingerprint_all({"": tensor})))
-        odd = [rank for rank, mark in enumerate(marks) if marks.count(mark) == 1]
-        rank = odd[0] if len(odd) == 1 else None
-        self._go_back(_Sign(Fault.REPLICAS, step, False, names[0].replace("/", "."), rank), step)
+        odd_ranks = [rank for rank, mark in enumerate(marks) if marks.count(mark) == 1]
+        culprit = odd_ranks[0] if len(odd_ranks) == 1 else None
+        self._go_back(_Sign(Fault.REPLICAS, step, is_located=False, name=shown_name, rank=culprit), step)
 
-    def _replicated(self, differing: list[str], saved: Mapping[str, torch.Tensor]) -> list[str]:
-        addresses = {each.data_ptr() for each in self._reduced} if differing else set()
-        return [name for name in differing if name in saved and saved[name].data_ptr() in addresses]
+    def _first_reduced(self, names: list[str], saved: Mapping[str, torch.Tensor]) -> str | None:
+        """Return the first of these names whose tensor is a parameter that DDP reduces."""
+        addresses = {parameter.data_ptr() for parameter in self._reduced} if names else set()
+        return next((name for name in names if name in saved and saved[name].data_ptr() in addresses), None)
+
+    # Going back
 
     def conclude(self, step: int) -> None:
-        """Collective, once any rank has diverged. Raises Diverged."""
+        """Agree on the earliest sign, and raise Diverged. Collective, once any rank has diverged."""
         self.look(step)
         signs = self._group.gather_any(self._sign and replace(self._sign, rank=self._group.rank))
-        sign = min(signs, key=lambda each: each.step)
-        is_alone = len(signs) == 1 < self._group.size and sign.fault == Fault.NOT_FINITE
-        self._go_back(sign if is_alone else replace(sign, rank=None), step)
+        earliest = min(signs, key=lambda sign: sign.step)
+        blames_one_rank = len(signs) == 1 and self._group.size > 1 and earliest.fault == Fault.NOT_FINITE
+        self._go_back(earliest if blames_one_rank else replace(earliest, rank=None), step)
 
     def _go_back(self, sign: _Sign, step: int) -> None:
+        """Record a rollback, and raise Diverged unless the script means its replicas to differ. Collective."""
         attempt = self._reporter.attempt.number
         new = Rollback(
             sign.fault, sign.step, sign.is_located, step, sign.name, self._saved_step, attempt, sign.rank
         )
-        allowed = self._settings.most_skips if self._settings.on_divergence == "skip" else 0
-        self._record = self._group.on_first(
-            lambda: self._recorded(rollbacks.after(self._record, new, self._offending(sign), allowed))
-        )
+        most_skips = self._settings.most_skips if self._settings.on_divergence == "skip" else 0
+
+        def add_to_record() -> Rollbacks:
+            record = rollbacks.after(self._record, new, self._offending_steps(sign), most_skips)
+            rollbacks.write(self._run, record)
+            return record
+
+        self._record = self._group.on_first(add_to_record)
         if sign.fault == Fault.REPLICAS and self._record.replicas_differ:
             self._reporter.warn(
                 f"{new.what}, and did so before. resumer takes it that the script means it to."
@@ -206,28 +221,27 @@ class Watch(Observer):
             return
         last = self._record.rollbacks[-1]
         outcome = Outcome.DIVERGED_HERE if last.rank == self._group.rank else Outcome.DIVERGED
-        text = self._group.on_first(lambda: self._explained(last))
+        text = self._group.on_first(lambda: self._explain(last))
         self._reporter.event("diverged", step=last.step)
         self._reporter.flush(wait=True)
         self._reporter.page.fail(Outcome.DIVERGED_AGAIN if last.result == Result.STOPPED else outcome, text)
-        self._group.maximum(
-            [0]
-        )  # torchrun ends the others once one has failed, so each has to have said why.
+        # A barrier: torchrun ends the others once one has failed, so each has to have said why.
+        self._group.maximum([0])
         raise Diverged(text)
 
-    def _offending(self, sign: _Sign) -> range:
-        """The steps of the update that did it. A value is computed ahead of its step's update, so that takes two."""
-        earlier = [each for each in self._updates if each < sign.step] or [sign.step - 1]
-        return range(earlier[-2 if sign.fault == Fault.SPIKE and len(earlier) > 1 else -1] + 1, sign.step + 1)
+    def _offending_steps(self, sign: _Sign) -> range:
+        """Return the steps of the update that caused the fault.
 
-    def _recorded(self, record: Rollbacks) -> Rollbacks:
-        rollbacks.write(self._run, record)
-        return record
+        A logged value is computed ahead of its step's update, so a spike takes in the update before too.
+        """
+        earlier = [step for step in self._update_steps if step < sign.step] or [sign.step - 1]
+        last_good = earlier[-2] if sign.fault == Fault.SPIKE and len(earlier) > 1 else earlier[-1]
+        return range(last_good + 1, sign.step + 1)
 
-    def _passed(self, suspect: Rollback) -> None:
+    def _replay_passed(self, suspect: Rollback) -> None:
         self._record = self._record.with_result(Result.PASSED)
         if self._reporter.first:
-            self._recorded(self._record)
+            rollbacks.write(self._run, self._record)
         cause = (
             "It was a passing fault, most likely of the hardware."
             if self._kernels_repeat()
@@ -238,14 +252,15 @@ class Watch(Observer):
         )
 
     def _kernels_repeat(self) -> bool:
-        return not any(each.kind == Found.NOT_REPEATABLE for each in self._reporter.progress.findings)
+        return not any(finding.kind == Found.NOT_REPEATABLE for finding in self._reporter.progress.findings)
 
-    def _explained(self, last: Rollback) -> str:
+    def _explain(self, last: Rollback) -> str:
+        """Return the message for the user: what has happened, and what comes next."""
         doubt = "" if self._kernels_repeat() else f" {_TELLS_NOTHING}"
         if last.result == Result.REPLAYING:
             return f"{last.what}. The run goes back to step {last.back_to}, and replays.{doubt}"
         if last.result == Result.SKIPPED:
-            steps = ", ".join(str(each) for each in self._record.skipped if each > last.back_to)
+            steps = ", ".join(str(step) for step in self._record.skipped if step > last.back_to)
             return f"{last.what}, again. The run goes back to step {last.back_to}, and skips step {steps}.{doubt}"
         newest = check.newest_manifest(self._run.checkpoints)
         path = str(self._run.path)
@@ -253,7 +268,47 @@ class Watch(Observer):
         if newest:
             fork = ["resumer", "fork", path, f"{path}-replay", "--step", str(newest.step)]
             replay = f"To replay it: {shlex.join(fork)}"
-        more = "Set `on_divergence: skip` to pass over such batches."
+        advice = "Set `on_divergence: skip` to pass over such batches."
         if self._settings.on_divergence == "skip":
-            more = "Skipping has not helped, or divergence.max_skips is used up."
-        return f"the run has diverged: {last.what}, in a replay too.{doubt}\n{more}\n{replay}"
+            advice = "Skipping has not helped, or divergence.max_skips is used up."
+        return f"the run has diverged: {last.what}, in a replay too.{doubt}\n{advice}\n{replay}"
+
+
+@contextlib.contextmanager
+def _skipped_step(models: Iterable[torch.nn.Module]) -> Iterator[None]:
+    """Let a step run, so that the data and all counters move on, but change no weight and no buffer."""
+    buffers = []
+    for model in models:
+        buffers += [(buffer, buffer.clone()) for buffer in model.buffers()]
+    handle = register_optimizer_step_pre_hook(torch.compiler.disable(_drop_gradients))
+    try:
+        yield
+    finally:
+        handle.remove()
+    with torch.no_grad():
+        for live, before in buffers:
+            if live.shape == before.shape and not live.equal(before):
+                live.copy_(before)
+
+
+def _drop_gradients(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """Clear the gradients before a step, since an optimizer leaves a parameter alone that has none.
+
+    A closure makes them inside the step, so it is wrapped to clear them too.
+    """
+    closure: Any = kwargs.get("closure") or next(iter(args[1:]), None)
+
+    def clear() -> None:
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
+
+    def run_and_clear() -> Any:
+        loss = closure()
+        clear()
+        return loss
+
+    clear()
+    if not callable(closure):
+        return args, kwargs
+    return args[:1], {**kwargs, "closure": run_and_clear}

@@ -1,4 +1,7 @@
-"""metrics.jsonl: one record per step, over all attempts. Rank 0 alone writes it."""
+"""The values that the script logs: write them to metrics.jsonl, and notice when one spikes.
+
+The file has one record per step, over all attempts. Rank 0 alone has the values, and writes it.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,7 @@ import itertools
 import json
 import math
 import os
+import statistics
 from collections import deque
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -20,10 +24,12 @@ from resumer.errors import InputError
 from resumer.rundir import files
 
 TREND_POINTS = 40
+SPIKE_HISTORY = 100
+LEAST_SPIKE_HISTORY = 10
 
 
-class _OnItsWay:
-    """A number on a device. It is copied to the host without making training wait."""
+class _InTransit:
+    """A number that is being copied from a device to the host, without making training wait."""
 
     def __init__(self, value: torch.Tensor) -> None:
         self.copy = value.to("cpu", non_blocking=value.is_cuda, copy=True)
@@ -36,11 +42,11 @@ class _OnItsWay:
 
 
 def scalar(name: str, value: Any) -> Any:
-    """A number or text, or a tensor that is on its way to the CPU."""
+    """Return a logged value as a number, text or None. For a tensor on a device, only start its copy to the host."""
     if name == "step":
         raise InputError("run.log adds the step by itself. Give that value another name.")
     if isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_complex():
-        return value.item() if value.is_cpu else _OnItsWay(value.detach())
+        return value.item() if value.is_cpu else _InTransit(value.detach())
     if isinstance(value, (np.generic, np.ndarray)) and value.size == 1:
         value = value.item()
     if not isinstance(value, (int, float, str)) and value is not None:
@@ -51,13 +57,17 @@ def scalar(name: str, value: Any) -> Any:
     return value
 
 
-def _finite(value: Any) -> Any:
-    """JSON has neither NaN nor infinity."""
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+def _json_line(record: Mapping[str, object]) -> bytes:
+    """Return a record as a line of the file. JSON has neither NaN nor infinity, so those become null."""
+    lost = [name for name, value in record.items() if isinstance(value, float) and not math.isfinite(value)]
+    return json.dumps({**record, **dict.fromkeys(lost)}).encode() + b"\n"
 
 
 class Metrics:
-    """The newest record stays in memory, since code between two iterations may still add to it."""
+    """Holds the records that are not yet in the file, and the latest value of each name.
+
+    The newest record stays in memory even once written, since code between two iterations may still add to it.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -65,7 +75,7 @@ class Metrics:
         self.trend: deque[float] = deque(maxlen=TREND_POINTS)
         self.on_record: Callable[[dict[str, Any]], None] = lambda record: None
         """Gets each step's values once they are on the host, and perhaps again."""
-        self._plotted: int | None = None
+        self._plotted_step: int | None = None
         self._records: deque[dict[str, Any]] = deque()
         self._offset = 0
         """Where the first record in memory belongs in the file."""
@@ -75,26 +85,29 @@ class Metrics:
         self._written: list[bytes] = []
 
     def add(self, step: int, values: Mapping[str, Any]) -> None:
-        """The values have been through `scalar`."""
-        same_step = self._records and self._records[-1]["step"] == step
-        self._records.append({**(self._records.pop() if same_step else {"step": step}), **values})
+        """Add values to a step's record. They must have been through `scalar`."""
+        if self._records and self._records[-1]["step"] == step:
+            self._records[-1] = {**self._records[-1], **values}
+        else:
+            self._records.append({"step": step, **values})
 
     def names_at(self, step: int) -> list[str]:
-        """Of the values that were logged at this step, if it is the newest."""
-        newest = self._records[-1] if self._records else {}
-        return [name for name in newest if name != "step"] if newest.get("step") == step else []
+        """Return the names that were logged at this step, or none if it is not the newest."""
+        if not self._records or self._records[-1]["step"] != step:
+            return []
+        return [name for name in self._records[-1] if name != "step"]
 
     def take_in(self, *, wait: bool) -> None:
-        """Update `latest` and `trend`. Without `wait`, only by what the device has already delivered."""
+        """Update `latest` and `trend`. Without `wait`, use only what the device has already delivered."""
         self._ready = max(0, self._ready - 1)  # The last may have grown.
         for record in itertools.islice(self._records, self._ready, None):
-            coming = {name: value for name, value in record.items() if isinstance(value, _OnItsWay)}
-            if not all(each.has_arrived(wait=wait) for each in coming.values()):
+            in_transit = {name: value for name, value in record.items() if isinstance(value, _InTransit)}
+            if not all(value.has_arrived(wait=wait) for value in in_transit.values()):
                 break
-            record.update({name: each.copy.item() for name, each in coming.items()})
-            self.latest.update(
-                {k: float(v) for k, v in record.items() if k != "step" and isinstance(v, (int, float))}
-            )
+            record.update({name: value.copy.item() for name, value in in_transit.items()})
+            for name, value in record.items():
+                if name != "step" and isinstance(value, (int, float)):
+                    self.latest[name] = float(value)
             self._ready += 1
             self.on_record(record)
             if not self.trend:
@@ -102,21 +115,29 @@ class Metrics:
         if self._ready:
             self._plot(self._records[self._ready - 1]["step"])
 
+    def _plot(self, step: int) -> None:
+        """Add the loss to `trend`, or else the first value that was logged."""
+        point = self.latest.get("loss", next(iter(self.latest.values()), math.nan))
+        if step != self._plotted_step and math.isfinite(point):
+            self.trend.append(point)
+            self._plotted_step = step
+
     def next_write(self) -> Callable[[], None]:
-        """A function for another thread. The one before must have returned."""
+        """Return a function that writes the complete records, for another thread. The last one must have returned."""
         self.forget_written()
-        ready = itertools.islice(self._records, self._ready)
-        lines = [json.dumps({k: _finite(v) for k, v in each.items()}).encode() + b"\n" for each in ready]
+        lines = [_json_line(record) for record in itertools.islice(self._records, self._ready)]
         return functools.partial(self._write, lines, len(self._records))
 
     def forget_written(self) -> None:
-        """Call while no write is under way."""
+        """Drop the records that are in the file for good. Call this while no write is under way."""
         for line in self._written:
-            self._offset, self._ready = self._offset + len(line), self._ready - 1
+            self._offset += len(line)
+            self._ready -= 1
             self._records.popleft()
         self._written = []
 
-    def _write(self, lines: list[bytes], known: int) -> None:
+    def _write(self, lines: list[bytes], records_in_memory: int) -> None:
+        """Write the lines. The first write after a start or a restore cuts off what came after the checkpoint."""
         if not lines and self._rewound:
             return
         # At a fixed offset: were a superseded attempt to wake up, it would write the same bytes there.
@@ -130,15 +151,9 @@ class Metrics:
             file.seek(self._offset)
             file.write(b"".join(lines))
             file.flush()
-            if os.fstat(descriptor).st_size > file.tell() and len(lines) == known:
+            if os.fstat(descriptor).st_size > file.tell() and len(lines) == records_in_memory:
                 file.truncate()
-        self._written = lines[: known - 1]
-
-    def _plot(self, step: int) -> None:
-        point = self.latest.get("loss", next(iter(self.latest.values()), math.nan))
-        if step != self._plotted and math.isfinite(point):
-            self.trend.append(point)
-            self._plotted = step
+        self._written = lines[: records_in_memory - 1]
 
     def sync(self) -> None:
         if self.path.exists():
@@ -146,14 +161,60 @@ class Metrics:
                 os.fsync(file.fileno())
 
     def get(self) -> dict[str, Any]:
-        """Call after the reporter's `flush(wait=True)`. Records that could not be written travel in the checkpoint."""
-        return {
-            "offset": self._offset,
-            "records": list(self._records),
-            "latest": dict(self.latest),
-        }
+        """Return the state for a checkpoint, with the records that could not be written.
+
+        Call this after the reporter's `flush(wait=True)`.
+        """
+        return {"offset": self._offset, "records": list(self._records), "latest": dict(self.latest)}
 
     def set(self, saved: Mapping[str, Any]) -> None:
-        """Call while no write is under way."""
-        self._offset, self.latest, self._rewound = saved["offset"], saved["latest"], False
-        self._records, self._ready, self._written = deque(saved["records"]), 0, []
+        """Go back to what `get` returned. Call this while no write is under way."""
+        self._offset = saved["offset"]
+        self.latest = saved["latest"]
+        self._records = deque(saved["records"])
+        self._rewound = False
+        self._ready = 0
+        self._written = []
+
+
+class Spikes:
+    """Notices when the value called `name` spikes, and stays up for `patience` records.
+
+    A spike is a value of over `factor` times the median of those before.
+    """
+
+    def __init__(self, name: str | None, factor: float, patience: int) -> None:
+        self.name = name
+        self._factor = factor
+        self._patience = patience
+        self._history: deque[float] = deque(maxlen=SPIKE_HISTORY)
+        self._last_step = -1
+        self._high_values = 0
+        self.since: int | None = None
+        """The step of the spike that has not yet recovered."""
+
+    @property
+    def is_confirmed(self) -> bool:
+        return self._high_values >= self._patience
+
+    def add(self, record: Mapping[str, Any]) -> None:
+        value = record.get(self.name or "")
+        if not isinstance(value, (int, float)) or record["step"] <= self._last_step or self.is_confirmed:
+            return
+        self._last_step = record["step"]
+        usual = statistics.median(self._history) if len(self._history) >= LEAST_SPIKE_HISTORY else math.inf
+        if not math.isfinite(value) or value - usual > (self._factor - 1) * abs(usual):
+            self.since = record["step"] if self.since is None else self.since
+            self._high_values += 1
+        else:
+            self._history.append(value)
+            self.since = None
+            self._high_values = 0
+
+    def get(self) -> dict[str, Any]:
+        return {"name": self.name, "history": list(self._history), "step": self._last_step}
+
+    def set(self, saved: Mapping[str, Any] | None) -> None:
+        if saved and saved["name"] == self.name:
+            self._history.extend(saved["history"])
+            self._last_step = saved["step"]

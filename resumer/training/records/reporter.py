@@ -19,9 +19,8 @@ from resumer.rundir.layout import AttemptDir, RunDir
 from resumer.rundir.records import Progress
 from resumer.snapshot import scopes
 from resumer.training.coordination.group import Group
-from resumer.training.coordination.mailbox import Mailbox
+from resumer.training.records.channels import Mailbox, RecordWriter
 from resumer.training.records.metrics import Metrics
-from resumer.training.records.record_writer import RecordWriter
 
 FLUSH_SECONDS = 1.0
 MAX_NOTES = 20
@@ -30,34 +29,42 @@ _EVENTS = {Found.DIFFERS: "inexact", Found.CHANGED: "changes", **dict.fromkeys(f
 
 
 class Reporter:
-    """Every rank has one. What another rank finds about exactness is passed on to rank 0, which records it.
+    """Takes one rank's messages, findings and progress. Every rank has one.
 
-    Any thread may warn, or report and collect findings.
+    What another rank finds about exactness is passed on to rank 0, which records it. Checkpoints carry those
+    findings on to later attempts. Any thread may warn, or report and collect findings.
     """
 
     def __init__(
         self, run: RunDir, attempt: AttemptDir, group: Group, page: RankStatus, progress: Progress
     ) -> None:
-        self.attempt, self.first, self.page, self.progress = attempt, group.rank == 0, page, progress
-        self.metrics, self.writer = Metrics(run.metrics), RecordWriter(self._not_recorded)
+        self.attempt = attempt
+        self.first = group.rank == 0
+        self.page = page
+        self.progress = progress
+        self.metrics = Metrics(run.metrics)
+        self.writer = RecordWriter(self._warn_not_recorded)
         self.live = False
         """False until a restore is complete. Before that the metrics on disk must not be touched."""
         self.proofs_needed = group.size
         """How many ranks have to match before the proof has."""
+        self.ignored: set[str] = set()
+        """The names that the script gave to `run.ignore`."""
         self._rank = str(group.rank)
-        self._compared: set[str] = set()
+        self._compared_ranks: set[str] = set()
         self._has_resumed = False
         self._proved_before = progress.proved_resumes
         self._lock = threading.RLock()
-        self.ignored: set[str] = set()
-        """The names that the script gave to `run.ignore`."""
-        self._mailbox, self._written = Mailbox(group), threading.Event()
+        self._mailbox = Mailbox(group)
+        self._written = threading.Event()
         self._written.set()
-        self._flushed = (0.0, progress.step)
-        self._step = page[Slot.STEP] = progress.step
+        self._flushed_at = 0.0
+        self._flushed_step = self._step = page[Slot.STEP] = progress.step
+
+    # Messages
 
     def tell(self, text: str, event: str | None = None, **details: object) -> None:
-        """Only rank 0's call has any effect."""
+        """Log a message, and record an event if one is named. Only rank 0's call has any effect."""
         if self.first:
             log.info(text)
             if event:
@@ -68,6 +75,7 @@ class Reporter:
             self.writer.submit(functools.partial(self.attempt.add_event, event, time=time.time(), **details))
 
     def warn(self, text: str) -> None:
+        """Log and record a warning, unless it is among the recent ones."""
         text = secrets.hide(text, os.environ)
         with self._lock:
             if text not in self.progress.warnings:
@@ -75,20 +83,60 @@ class Reporter:
                 self.progress.warnings = [*self.progress.warnings, text][-MAX_NOTES:]
                 self.event("warning", text=text)
 
+    # Findings
+
     def inexact(self, text: str) -> None:
-        """There is evidence that the run differs from an uninterrupted one. Checkpoints carry this on."""
+        """Report evidence that the run differs from an uninterrupted one."""
         self.found(Found.DIFFERS, text)
 
     def unrestored(self, text: str) -> None:
-        """The run may differ from an uninterrupted one. Checkpoints carry this on."""
+        """Report that the run may differ from an uninterrupted one."""
         self.found(Found.UNRESTORED, text)
 
     def changed(self, text: str) -> None:
-        """The run's code, files or arguments are not those of the attempt before. Checkpoints carry this on."""
+        """Report that the run's code, files or arguments are not those of the attempt before."""
         self.found(Found.CHANGED, text)
 
+    def found(self, kind: Found, text: str = "", name: str = "") -> None:
+        """Record a finding. The object called `name` gets only one, and none if the script ignores it."""
+        finding = Finding(kind, secrets.hide(text, os.environ), name)
+        with self._lock:
+            earlier = self.progress.findings
+            if finding in earlier or sum(other.kind == kind for other in earlier) >= MAX_NOTES:
+                return
+            if name and (scopes.covers(self.ignored, name) or any(other.name == name for other in earlier)):
+                return
+            self.progress.findings = [*earlier, finding]
+        if not self.first:
+            self._mailbox.send(kind, finding.text, name)
+        if kind in _EVENTS:
+            self.event(_EVENTS[kind], text=finding.text)
+            if finding.text not in self.progress.warnings:
+                verdict = "is no longer exact" if kind == Found.DIFFERS else "may not be exact"
+                log.warning(f"this run {verdict}: {finding.text}")
+
+    def ignore(self, names: Iterable[str]) -> None:
+        """Take no more findings on these names, and take back those so far, an earlier attempt's too."""
+        with self._lock:
+            self.ignored.update(names)
+            self.progress.findings = [
+                finding for finding in self.progress.findings if not scopes.covers(self.ignored, finding.name)
+            ]
+
+    def collect(self) -> None:
+        """Take in the other ranks' findings and proofs. Call this on rank 0, from any thread."""
+        # A commit has to wait for notes that another thread has taken, and not yet recorded.
+        with self._lock:
+            for kind, text, name in self._mailbox.take():
+                if kind == "proof":
+                    self._count_proof(result=text, rank=name)
+                else:
+                    self.found(Found(kind), text, name)
+
+    # Proofs
+
     def proved(self, step: int, *, matched: bool) -> None:
-        """This rank has made a step again that an earlier attempt had made."""
+        """Report whether this rank got the same bits from a step that an earlier attempt had made too."""
         if not matched:
             self.inexact(
                 f"step {step} gave other weights or random state than before the interruption. "
@@ -100,18 +148,6 @@ class Reporter:
         else:
             self._mailbox.send("proof", result, self._rank)
 
-    def _count_proof(self, result: str, rank: str) -> None:
-        """Count each rank once, though it may make several recorded steps again."""
-        with self._lock:
-            self._compared.add(rank)
-            if result == Proof.DIFFERED:
-                self.progress.proof = Proof.DIFFERED
-            elif len(self._compared) == self.proofs_needed and self.progress.proof is None:
-                self.progress.proof = Proof.MATCHED
-                self.found(Found.PROVED)
-                self.tell("a step that was made before the interruption gave the same bits again")
-            self._count_proved_resumes()
-
     def resumed(self) -> None:
         """Count this attempt as a resume: it has ended its first step after a restore."""
         with self._lock:
@@ -120,48 +156,26 @@ class Reporter:
             self.found(Found.RESUMED)
             self._count_proved_resumes()
 
+    def _count_proof(self, result: str, rank: str) -> None:
+        """Count each rank once, though it may make several recorded steps again."""
+        with self._lock:
+            self._compared_ranks.add(rank)
+            if result == Proof.DIFFERED:
+                self.progress.proof = Proof.DIFFERED
+            elif len(self._compared_ranks) == self.proofs_needed and self.progress.proof is None:
+                self.progress.proof = Proof.MATCHED
+                self.found(Found.PROVED)
+                self.tell("a step that was made before the interruption gave the same bits again")
+            self._count_proved_resumes()
+
     def _count_proved_resumes(self) -> None:
         is_proved = self._has_resumed and self.progress.proof == Proof.MATCHED
-        self.progress.proved_resumes = self._proved_before + is_proved
+        self.progress.proved_resumes = self._proved_before + int(is_proved)
 
-    def found(self, kind: Found, text: str = "", name: str = "") -> None:
-        """Checkpoints carry it on. An object gets one finding, and none if the script ignores it."""
-        finding = Finding(kind, secrets.hide(text, os.environ), name)
-        with self._lock:
-            known = self.progress.findings
-            if finding in known or sum(each.kind == kind for each in known) >= MAX_NOTES:
-                return
-            if name and (scopes.covers(self.ignored, name) or any(each.name == name for each in known)):
-                return
-            self.progress.findings = [*known, finding]
-        if not self.first:
-            self._mailbox.send(kind, finding.text, name)
-        if kind in _EVENTS:
-            self.event(_EVENTS[kind], text=finding.text)
-            if finding.text not in self.progress.warnings:
-                verdict = "is no longer exact" if kind == Found.DIFFERS else "may not be exact"
-                log.warning(f"this run {verdict}: {finding.text}")
-
-    def ignore(self, names: Iterable[str]) -> None:
-        """What an earlier attempt found under these names is taken back too."""
-        with self._lock:
-            self.ignored.update(names)
-            known = self.progress.findings
-            self.progress.findings = [each for each in known if not scopes.covers(self.ignored, each.name)]
-
-    def collect(self) -> None:
-        """On rank 0, from any thread: take in the other ranks' notes."""
-        with (
-            self._lock
-        ):  # A commit has to wait for notes that another thread has taken, and not yet recorded.
-            for kind, text, name in self._mailbox.take():
-                if kind == "proof":
-                    self._count_proof(text, name)
-                else:
-                    self.found(Found(kind), text, name)
+    # Progress
 
     def looping(self, looping: bool, step: int) -> None:
-        """An outermost loop begins or ends."""
+        """Report that an outermost loop begins or ends."""
         self.page[Slot.LOOPING] = int(looping)
         self.progress.loop_entered = self.progress.loop_entered or time.time()
         self.stepped(step)
@@ -172,41 +186,46 @@ class Reporter:
         self.page.beat()
 
     def due(self) -> bool:
-        return self.first and time.monotonic() - self._flushed[0] >= FLUSH_SECONDS
+        """Return whether it is time for a `flush`."""
+        return self.first and time.monotonic() - self._flushed_at >= FLUSH_SECONDS
 
     def flush(self, *, wait: bool = False) -> None:
-        """Write progress and metrics. With `wait`, also values that are still on the device, and before it returns."""
+        """Write progress and metrics. With `wait`, include values still on the device, and block until it is done."""
         if wait:
             self.writer.wait()
         if not self.first:
             return
         self.collect()
-        progress, step, now = self.progress, self._step, time.monotonic()
-        if self._flushed[0] and step > self._flushed[1]:
-            pace = (now - self._flushed[0]) / (step - self._flushed[1])
+        progress = self.progress
+        step = self._step
+        now = time.monotonic()
+        if self._flushed_at and step > self._flushed_step:
+            pace = (now - self._flushed_at) / (step - self._flushed_step)
             progress.step_seconds = 0.7 * (progress.step_seconds or pace) + 0.3 * pace
-        self._flushed = (now, step)
-        progress.step, progress.updated = step, time.time()
+        self._flushed_at = now
+        self._flushed_step = progress.step = step
+        progress.updated = time.time()
         if self.live:
             self.metrics.take_in(wait=wait)
-            progress.values, progress.trend = dict(self.metrics.latest), list(self.metrics.trend)
+            progress.values = dict(self.metrics.latest)
+            progress.trend = list(self.metrics.trend)
         if wait or self._written.is_set():  # Otherwise the records wait in memory until the stall is over.
             self._written.clear()
-            lines = self.metrics.next_write() if self.live else None
-            self.writer.submit(functools.partial(self._write, lines, copy.copy(progress)))
+            write_metrics = self.metrics.next_write() if self.live else None
+            self.writer.submit(functools.partial(self._write, write_metrics, copy.copy(progress)))
         if wait:
             self.writer.wait()
             self.metrics.forget_written()
 
-    def _write(self, lines: Callable[[], None] | None, progress: Progress) -> None:
+    def _write(self, write_metrics: Callable[[], None] | None, progress: Progress) -> None:
         try:
-            if lines:
-                lines()
+            if write_metrics:
+                write_metrics()
             self.attempt.write_progress(progress)
         finally:
             self._written.set()
 
-    def _not_recorded(self, error: Exception) -> None:
+    def _warn_not_recorded(self, error: Exception) -> None:
         self.warn(
             f"progress cannot be recorded: {getattr(error, 'strerror', None) or error}. Training goes on."
         )
