@@ -1,4 +1,4 @@
-"""What a pass needs of its data, and what all kinds of data share."""
+"""The `Source` that a pass takes its batches from, and the helpers that all kinds of source share."""
 
 from __future__ import annotations
 
@@ -15,28 +15,41 @@ from resumer.errors import Stopping
 from resumer.training.records.reporter import Reporter
 
 END = object()
+"""What `Source.fetch` returns once the pass has no more batches."""
+
+_LOADER_OPTIONS = (
+    "dataset",
+    "num_workers",
+    "collate_fn",
+    "pin_memory",
+    "timeout",
+    "worker_init_fn",
+    "multiprocessing_context",
+    "prefetch_factor",
+    "persistent_workers",
+)
 
 
 @dataclass
 class Workers:
-    """Loader workers that outlive a pass. The loop has one of these, and so has each stream."""
+    """What is known of the loader workers that outlive a pass. The loop has one of these, and so has each stream."""
 
     keep_streaming: bool
-    """Whether an iterable dataset's persistent workers are kept. A run of format 1 starts them anew for each pass."""
+    """An iterable dataset's persistent workers are kept. A run of format 1 starts them anew for each pass."""
     loaders: weakref.WeakKeyDictionary[Any, Any] = field(default_factory=weakref.WeakKeyDictionary)
-    """For each loader of the script's that has them: what its source needs again in the next pass."""
+    """What a source needs again in the next pass, by the script's loader."""
     passes: weakref.WeakKeyDictionary[Any, list[dict[str, Any]]] = field(
         default_factory=weakref.WeakKeyDictionary
     )
-    """For each that is replayed: how its passes so far began, and how many batches they gave."""
+    """How the passes so far began, and how many batches they gave, by the loader that is replayed."""
     settings: weakref.WeakKeyDictionary[Any, dict[str, Any]] = field(
         default_factory=weakref.WeakKeyDictionary
     )
-    """For each: what its workers saw when they were started."""
+    """What the workers saw when they were started, by their loader."""
     with_history: set[str] = field(default_factory=set)
     """The datasets, by class, whose workers remember earlier passes."""
     lost: set[str] = field(default_factory=set)
-    """Those whose workers went with an earlier attempt."""
+    """The datasets, by class, whose workers went with an earlier attempt."""
 
 
 @dataclass(frozen=True)
@@ -52,22 +65,22 @@ class Context:
     reporter: Reporter
     workers: Workers
     device_generators: Mapping[str, Any]
-    """Those of the GPUs. A run of format 1 or 2 does not lend them to its loaders."""
+    """The generators of the GPUs. A run of format 1 or 2 does not lend them to its loaders."""
     seed_source: random.Random | None = None
     """Gives the pass its seeds, in place of the global generators."""
 
     def skipped_one(self) -> None:
-        """Call for each batch that a resume passes over."""
+        """Show a sign of life, and raise Stopping if asked to stop. Call this for each batch that a resume skips."""
         self.reporter.page.beat()
         if self.reporter.page.stopping:
             raise Stopping
 
 
 class Source:
-    """One pass. This base only counts."""
+    """Gives the batches of one pass, and can begin in the middle of it. This base class only counts."""
 
     saves_itself = False
-    """Whether the loader's own `state_dict` holds its position."""
+    """The loader's own `state_dict` holds its position."""
 
     def __init__(self, length: int | None) -> None:
         self.length = length
@@ -81,19 +94,20 @@ class Source:
         self._index = index
 
     def position(self) -> dict[str, Any]:
+        """Return what `begin` needs to go on from here."""
         return {}
 
     def fetch(self) -> Any:
-        """The next batch, or END."""
+        """Return the next batch, or END."""
         self._index += 1
         return self._index - 1 if self.length is None or self._index <= self.length else END
 
     def close(self) -> None:
-        pass
+        """Let go of the loader's iterator."""
 
 
 class Counting(Source):
-    """The source of `run.steps`. It also ends once `goes_on` says so."""
+    """The source of `run.steps`. It also ends once `goes_on` returns false."""
 
     def __init__(self, numbers: range, goes_on: Callable[[], object] | None = None) -> None:
         super().__init__(None if goes_on else len(numbers))
@@ -101,11 +115,10 @@ class Counting(Source):
         self._goes_on = goes_on
 
     def begin(self, context: Context, index: int, saved: Mapping[str, Any] | None) -> None:
-        """A script that has loaded a checkpoint of its own may count from there."""
+        """Count from the saved start: a script that has loaded a checkpoint of its own may now give another."""
         super().begin(context, index, saved)
-        self._numbers = range(
-            (saved or {}).get("first", self._numbers.start), self._numbers.stop, self._numbers.step
-        )
+        if saved and "first" in saved:
+            self._numbers = range(saved["first"], self._numbers.stop, self._numbers.step)
         self.length = None if self._goes_on else len(self._numbers)
 
     def position(self) -> dict[str, Any]:
@@ -113,7 +126,9 @@ class Counting(Source):
 
     def fetch(self) -> Any:
         index = super().fetch()
-        return END if index is END or (self._goes_on and not self._goes_on()) else self._numbers[index]
+        if index is END or (self._goes_on and not self._goes_on()):
+            return END
+        return self._numbers[index]
 
 
 def length_of(sized: Any) -> int | None:
@@ -123,30 +138,27 @@ def length_of(sized: Any) -> int | None:
         return None
 
 
-def samplers_of(loader: Any) -> list[Any]:
-    """A loader's samplers and those that they wrap, outermost first."""
-    found: list[Any] = []
-    layer = [loader]
-    while layer:
-        inner = (getattr(each, name, None) for each in layer for name in ("batch_sampler", "sampler"))
-        layer = []
-        for each in inner:
-            if each is not None and not any(each is known for known in found):
-                found.append(each)
-                layer.append(each)
-    return found
+def samplers_of(loader: object) -> list[Any]:
+    """Return a loader's samplers and those that they wrap, outermost first."""
+    samplers: list[Any] = []
+    owners = [loader]
+    for owner in owners:  # It grows meanwhile.
+        for name in ("batch_sampler", "sampler"):
+            sampler = getattr(owner, name, None)
+            if sampler is not None and not any(sampler is known for known in samplers):
+                samplers.append(sampler)
+                owners.append(sampler)
+    return samplers
 
 
 def set_epoch(loader: Any, epoch: int) -> None:
-    for each in (loader, *samplers_of(loader), getattr(loader, "dataset", None)):
-        if callable(getattr(each, "set_epoch", None)):
-            each.set_epoch(epoch)  # type: ignore[union-attr]
+    """Call `set_epoch` on the loader, its samplers and its dataset, wherever there is one."""
+    for part in (loader, *samplers_of(loader), getattr(loader, "dataset", None)):
+        if callable(getattr(part, "set_epoch", None)):
+            part.set_epoch(epoch)  # type: ignore[union-attr]
 
 
 def rebuilt(loader: Any, kind: Any = DataLoader, **changes: Any) -> Any:
-    """A loader like the script's, with a generator of its own for the workers' seeds."""
-    names = ("dataset", "num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn")
-    names += ("multiprocessing_context", "prefetch_factor", "persistent_workers")  # type: ignore[assignment]
-    return kind(
-        **{name: getattr(loader, name) for name in names} | {"generator": torch.Generator()} | changes
-    )
+    """Return a loader like the script's but for `changes`, with a generator of its own for the workers' seeds."""
+    options = {name: getattr(loader, name) for name in _LOADER_OPTIONS}
+    return kind(**{**options, "generator": torch.Generator(), **changes})

@@ -1,4 +1,4 @@
-"""Pick the way to resume that fits a loader."""
+"""Pick the way to resume that fits a loader, and fingerprint a batch to see whether that has worked."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from resumer.training.state.base import has_state
 
 
 def is_indexed(loader: Any) -> bool:
+    """Return whether the loader iterates as DataLoader does, over a map-style dataset."""
     ordinary = (
         extensions.indexed.ask(loader) or getattr(type(loader), "__iter__", None) is DataLoader.__iter__
     )
@@ -28,29 +29,39 @@ def is_indexed(loader: Any) -> bool:
 
 
 def source_for(loader: Any, *, reseed: bool = True) -> Source:
+    """Return the source for one pass over the loader."""
     if not isinstance(loader, Iterable):
         raise InputError(f"resumer needs a loader or another iterable, but got a {type(loader).__name__}.")
     if not reseed:
         return Native(loader)
-    if isinstance(known := extensions.source.ask(loader), Source):
-        return known
+    of_integration = extensions.source.ask(loader)
+    if isinstance(of_integration, Source):
+        return of_integration
     if is_indexed(loader):
         return Indexed(loader)
     return Stateful(loader) if has_state(loader) and state_is_exact(loader) else Replayed(loader)
 
 
 def leaves(value: Any, path: str = "") -> Iterable[tuple[str, Any]]:
-    """The tensors, numbers and text in nested containers. Other objects are passed over."""
+    """Yield the tensors, numbers and text in nested containers, with their paths. Other objects are passed over."""
     if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biuf":
         yield path, torch.from_numpy(np.array(value, dtype=value.dtype.newbyteorder("=")))
     elif isinstance(value, (torch.Tensor, str, bytes, int, float)):
         yield path, value
-    elif isinstance(value, (Mapping, list, tuple)):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value[:]):
-            yield from leaves(item, f"{path}.{key}" if path else str(key))
+    elif isinstance(value, Mapping):
+        yield from _leaves_of_items(value.items(), path)
+    elif isinstance(value, (list, tuple)):
+        # The slice is a plain tuple: iterating over `Shares` itself would play the logical ranks.
+        yield from _leaves_of_items(enumerate(value[:]), path)
 
 
-def fingerprint(batch: Any) -> int:
+def _leaves_of_items(items: Iterable[tuple[object, object]], path: str) -> Iterable[tuple[str, Any]]:
+    for key, item in items:
+        yield from leaves(item, f"{path}.{key}" if path else str(key))
+
+
+def fingerprint(batch: object) -> int:
+    """Return a digest of the numbers, text and plain dense tensors in a batch."""
     marks = []
     for _, leaf in leaves(batch):
         if not isinstance(leaf, torch.Tensor):

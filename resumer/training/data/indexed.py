@@ -40,32 +40,34 @@ def _redeem(seed: int, indices: Any) -> Any:
 
 @functools.cache
 def _worker_generators() -> randomness.Generators:
+    """Return all generators that this worker's dataset and `collate_fn` can reach.
+
+    The name decides the seed. A generator that both searches find goes by the name that `randomness.find` gives it.
+    """
     info = get_worker_info()
     dataset = info and info.dataset
     near = {**randomness.GLOBAL, **randomness.find(dataset, "dataset")}
     deep = reach.generators({"dataset": dataset, "collate_fn": _WorkerStart.collate_in_worker})
-    return {
-        **{name: each for name, each in deep.items() if all(each is not g for g in near.values())},
-        **near,
-    }
+    near_ids = {id(generator) for generator in near.values()}
+    return {name: generator for name, generator in deep.items() if id(generator) not in near_ids} | near
 
 
 @dataclass(frozen=True)
 class _WorkerStart:
     """A `worker_init_fn` around the script's own. It is how a worker's copy of the `collate_fn` is found."""
 
-    theirs: Callable[[int], None] | None
+    script_init: Callable[[int], None] | None
     collate: Any
     collate_in_worker: ClassVar[Any] = None
 
     def __call__(self, worker: int) -> None:
         _WorkerStart.collate_in_worker = self.collate
-        if self.theirs:
-            self.theirs(worker)
+        if self.script_init:
+            self.script_init(worker)
 
 
 class _Feed:
-    """The sampler of our loader. It outlives a pass, as persistent workers do."""
+    """The sampler of resumer's loader. It outlives a pass, as persistent workers do."""
 
     items: Iterator[Any] = iter(())
 
@@ -74,7 +76,10 @@ class _Feed:
 
 
 class Indexed(Source):
-    """A DataLoader over a map-style dataset."""
+    """A pass of a DataLoader over a map-style dataset.
+
+    The script's sampler gives the indices, and a loader of resumer's, built like the script's, loads them.
+    """
 
     def __init__(self, loader: Any) -> None:
         super().__init__(base.length_of(loader))
@@ -83,7 +88,7 @@ class Indexed(Source):
         self.sampler = loader.batch_sampler if self.batched else loader.sampler
         inner = getattr(self.sampler, "sampler", None)
         self.distributed = type(self.sampler) is BatchSampler and type(inner) is DistributedSampler
-        sizes = (getattr(each, "batch_size", None) for each in base.samplers_of(loader))
+        sizes = (getattr(sampler, "batch_size", None) for sampler in base.samplers_of(loader))
         self.signature = {
             "batch_size": next((size for size in sizes if type(size) is int), None),
             "dataset_length": base.length_of(loader.dataset),
@@ -91,51 +96,57 @@ class Indexed(Source):
         self._batches: Iterator[Any] = iter(())
 
     def begin(self, context: Context, index: int, saved: Mapping[str, Any] | None) -> None:
-        loader, self.context = self.loader, context
+        loader = self.loader
+        self.context = context
         base.set_epoch(loader, context.epoch)
         samplers = base.samplers_of(loader)
-        own = randomness.find(loader.generator, "loader")
+        generators = randomness.find(loader.generator, "loader")
         for number, sampler in enumerate(samplers):
-            own |= randomness.find(sampler, f"sampler{number}", depth=1)
-        alike = saved is None or (saved["signature"] == self.signature and self._same_ranks(saved))
-        # A sampler's attributes hold its batch size and rank, which must not be put back if they changed.
-        self.pass_start = PassStart(
-            context, own, samplers, saved if alike or not saved else {**saved, "attributes": []}
-        )
+            generators |= randomness.find(sampler, f"sampler{number}", depth=1)
+        same_sizes = saved is None or (saved["signature"] == self.signature and self._same_ranks(saved))
+        if saved and not same_sizes:
+            # A sampler's attributes hold its batch size and rank, which must not be put back if they changed.
+            saved = {**saved, "attributes": []}
+        self.pass_start = PassStart(context, generators, samplers, saved)
         self._ahead = _AHEAD if all(map(is_torchs, samplers)) else 1
+        # The generators that loading draws from in this process. With workers there are none.
         self._in_process = (
             {} if loader.num_workers else {**randomness.GLOBAL, **randomness.find(loader.dataset, "dataset")}
         )
-        self._redealt = self._redeal(index, saved, alike)
+        self._redealt = self._redeal(index, saved, same_sizes)
         feed = _Feed()
-        how = {"batch_sampler": feed} if self.batched else {"sampler": feed, "batch_size": None}
+        sampling = {"batch_sampler": feed} if self.batched else {"sampler": feed, "batch_size": None}
         # Anew for each pass: the script may have changed its `collate_fn`.
-        ours = base.rebuilt(
-            loader, worker_init_fn=_WorkerStart(loader.worker_init_fn, loader.collate_fn), **how
+        own_loader = base.rebuilt(
+            loader, worker_init_fn=_WorkerStart(loader.worker_init_fn, loader.collate_fn), **sampling
         )
         if loader.persistent_workers:
             persistent.check_unchanged(loader, context, but_counters=False)
-            ours, feed = context.workers.loaders.setdefault(loader, (ours, feed))
-        ours.generator.manual_seed(randomness.derive(self.pass_start.seed, context.rank))
+            own_loader, feed = context.workers.loaders.setdefault(loader, (own_loader, feed))
+        own_loader.generator.manual_seed(randomness.derive(self.pass_start.seed, context.rank))
         feed.items = self._seeded(self.plan(index))
-        self._batches = iter(ours)
+        self._batches = iter(own_loader)
 
     def _same_ranks(self, saved: Mapping[str, Any]) -> bool:
         return bool(saved["world_size"] == self.context.world_size)
 
     def plan(self, index: int) -> Iterator[tuple[int, Any]]:
-        """The seed and the indices of each batch from `index` on."""
-        sampler, skip = self.sampler, index
+        """Return the seed and the indices of each batch from `index` on."""
         if self._redealt:
-            sampler, skip = self._rest_of_epoch(self._redealt[0]), index - self._redealt[1]
-        numbered = enumerate(self.sample(sampler, skip), index)
+            used_samples, redealt_at = self._redealt
+            batches = self.sample(self._rest_of_epoch(used_samples), index - redealt_at)
+        else:
+            batches = self.sample(self.sampler, index)
         return (
-            (randomness.derive(self.pass_start.seed, self.context.rank, n), indices)
-            for n, indices in numbered
+            (randomness.derive(self.pass_start.seed, self.context.rank, number), indices)
+            for number, indices in enumerate(batches, index)
         )
 
     def sample(self, sampler: Iterable[Any], skip: int) -> Iterator[Any]:
-        """What is skipped is run through at once, so that the restore can then undo what that did."""
+        """Return the sampler's items after the first `skip`, drawn from the pass's own random stream.
+
+        What is skipped is run through at once, so that the restore can then undo what that did.
+        """
         remaining = itertools.chain.from_iterable([sampler])  # It calls `iter` only when it is first asked.
         with self.pass_start.stream:
             for _ in itertools.islice(remaining, skip):
@@ -151,13 +162,19 @@ class Indexed(Source):
                 return
 
     def _seeded(self, plan: Iterator[tuple[int, Any]]) -> Iterator[Any]:
+        """Yield each batch's indices, and see to it that the process that loads them has the batch's seed."""
         for seed, indices in plan:
             randomness.seed_each(self._in_process, seed)
             yield indices if self._in_process else _Ticket(seed, indices)
 
-    def _redeal(self, index: int, saved: Mapping[str, Any] | None, alike: bool) -> tuple[int, int] | None:
-        """After a change of size in this epoch: how many samples were used up by then, and at which batch."""
-        if saved is None or alike:
+    def _redeal(
+        self, index: int, saved: Mapping[str, Any] | None, same_sizes: bool
+    ) -> tuple[int, int] | None:
+        """Return how many samples were used up when a size last changed in this epoch, and at which batch.
+
+        Return None if none has changed, or if the sampler's epoch cannot be dealt anew.
+        """
+        if saved is None or same_sizes:
             return saved["redealt"] if saved else None
         if not self.distributed:
             self.context.reporter.warn(
@@ -167,17 +184,19 @@ class Indexed(Source):
         used, since = saved["redealt"] or (0, 0)
         return used + (index - since) * saved["signature"]["batch_size"] * saved["world_size"], index
 
-    def _rest_of_epoch(self, used: int) -> Iterable[Any]:
-        theirs = self.sampler.sampler
-        whole: DistributedSampler[int] = DistributedSampler(theirs.dataset, 1, 0, theirs.shuffle, theirs.seed)
-        whole.set_epoch(theirs.epoch)
-        order, ranks = list(whole), theirs.num_replicas
+    def _rest_of_epoch(self, used: int) -> BatchSampler:
+        """Deal the samples after the first `used` to today's ranks, and return this rank's batches."""
+        sampler = self.sampler.sampler
+        ranks = sampler.num_replicas
+        whole: Any = DistributedSampler(sampler.dataset, 1, 0, sampler.shuffle, sampler.seed)
+        whole.set_epoch(sampler.epoch)
+        order = list(whole)
         rest = order[used:]
-        rest = (
-            rest[: len(rest) - len(rest) % ranks] if theirs.drop_last else rest + order[: -len(rest) % ranks]
-        )
-        batches = BatchSampler(rest[theirs.rank :: ranks], self.sampler.batch_size, self.sampler.drop_last)
-        return batches
+        if sampler.drop_last:
+            rest = rest[: len(rest) - len(rest) % ranks]
+        else:
+            rest += order[: -len(rest) % ranks]
+        return BatchSampler(rest[sampler.rank :: ranks], self.sampler.batch_size, self.sampler.drop_last)
 
     def position(self) -> dict[str, Any]:
         return {**self.pass_start.position(), "world_size": self.context.world_size, "redealt": self._redealt}

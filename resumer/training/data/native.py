@@ -15,7 +15,7 @@ from resumer.snapshot import kinds
 from resumer.training import extensions
 from resumer.training.data import base
 from resumer.training.data.base import END, Context
-from resumer.training.data.pass_start import Holders
+from resumer.training.data.pass_start import Holders, distinct
 from resumer.training.data.streamed import Replaying
 from resumer.training.state import randomness
 
@@ -24,7 +24,7 @@ READ_AHEAD = 4
 
 
 class Native(Replaying):
-    """`iterate` begins a pass, given its epoch. By default it is the loader's `__iter__`."""
+    """A pass of the script's own loader. `iterate` begins it, given its epoch, in place of the loader's `__iter__`."""
 
     def __init__(self, loader: Any, iterate: Callable[[int], Iterator[Any]] | None = None) -> None:
         super().__init__(loader)
@@ -32,23 +32,18 @@ class Native(Replaying):
         self._samplers = base.samplers_of(loader)
         # A library's sampler draws its order at the start. What a sample draws matters only for that sample.
         indexed = hasattr(type(self.dataset), "__getitem__") and not isinstance(self.dataset, IterableDataset)
-        self._forgets = indexed and not any(
-            kinds.is_of_script(type(each)) for each in (loader, *self._samplers)
+        self._forgets_old_draws = indexed and not any(
+            kinds.is_of_script(type(part)) for part in (loader, *self._samplers)
         )
 
     def open(self, context: Context, saved: Mapping[str, Any] | None) -> None:
-        holders = [
-            each
-            for each in (self.loader, self.dataset, *self._samplers)
-            if extensions.exact_state.ask(each) is None
-        ]
-        holders = list({id(each): each for each in holders}.values())
-        found = {**context.tracked_generators, **randomness.find(holders, "data")}
-        self._generators = {
-            **randomness.GLOBAL,
-            **dict({id(g): (name, g) for name, g in found.items()}.values()),
-        }
+        parts = (self.loader, self.dataset, *self._samplers)
+        by_id = {id(part): part for part in parts if extensions.exact_state.ask(part) is None}
+        holders = list(by_id.values())
+        private = distinct({**context.tracked_generators, **randomness.find(holders, "data")})
+        self._generators = {**randomness.GLOBAL, **private}
         self._holders = Holders(holders, saved)
+        # The states that generators must have before a batch is fetched, by the number of that batch.
         self._draws: dict[int, dict[str, Any]] = dict(saved["draws"]) if saved else {}
         if saved:
             randomness.set_states(self._generators, saved["random"])
@@ -57,9 +52,10 @@ class Native(Replaying):
                     "the loader and training take turns at one random generator too often for a replay. "
                     "Give the loader workers, or the dataset a generator of its own."
                 )
-        self._first = randomness.states(self._generators)
-        self._batches, self._taken = self._iterate(context.epoch), 0
-        self._left = randomness.states(self._generators)
+        self._at_start = randomness.states(self._generators)
+        self._batches = self._iterate(context.epoch)
+        self._taken = 0
+        self._after_fetch = randomness.states(self._generators)
 
     def begin(self, context: Context, index: int, saved: Mapping[str, Any] | None) -> None:
         super().begin(context, index, saved)
@@ -67,24 +63,27 @@ class Native(Replaying):
             randomness.set_states(self._generators, saved["now"])
 
     def start(self) -> dict[str, Any]:
-        return {"random": self._first, "draws": self._draws, **self._holders.position}
+        return {"random": self._at_start, "draws": self._draws, **self._holders.position}
 
     def position(self) -> dict[str, Any]:
         return {**super().position(), "now": randomness.states(self._generators)}
 
     def next_batch(self) -> Any:
-        generators, draws, number = self._generators, self._draws, self._taken
-        randomness.set_states(generators, draws.get(number, {}))
-        before = randomness.states(generators)
+        number = self._taken
+        randomness.set_states(self._generators, self._draws.get(number, {}))
+        before = randomness.states(self._generators)
         batch = next(self._batches, END)
-        left, self._left, self._taken = self._left, randomness.states(generators), number + 1
-        drawn = {
+        after = randomness.states(self._generators)
+        # The generators that this fetch drew from, and that someone else had drawn from since the last.
+        contested = {
             name: state
             for name, state in before.items()
-            if not randomness.same(state, self._left[name]) and not randomness.same(state, left[name])
+            if not randomness.same(state, after[name]) and not randomness.same(state, self._after_fetch[name])
         }
-        if drawn and len(draws) < MAX_DRAWS:
-            draws.setdefault(number, drawn)
-        if self._forgets and number > READ_AHEAD:
-            draws.pop(number - READ_AHEAD, None)
+        self._after_fetch = after
+        self._taken = number + 1
+        if contested and len(self._draws) < MAX_DRAWS:
+            self._draws.setdefault(number, contested)
+        if self._forgets_old_draws and number > READ_AHEAD:
+            self._draws.pop(number - READ_AHEAD, None)
         return batch

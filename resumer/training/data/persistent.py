@@ -22,29 +22,34 @@ from resumer.training.state import randomness
 
 @dataclass(frozen=True)
 class Reseeding:
-    """A `worker_init_fn` around the script's own."""
+    """A `worker_init_fn` around the script's own. It has the worker seeded anew for each pass after the first."""
 
-    theirs: Callable[[int], None] | None
+    script_init: Callable[[int], None] | None
 
     def __call__(self, worker: int) -> None:
-        if self.theirs:
-            self.theirs(worker)
+        if self.script_init:
+            self.script_init(worker)
         info = get_worker_info()
         generators = {**randomness.GLOBAL, **randomness.find(info and info.dataset, "dataset")}
         with randomness.preserved(generators):
-            first = {name: randomness.draw(generator) for name, generator in generators.items()}
+            first_draws = {name: randomness.draw(generator) for name, generator in generators.items()}
         passes = itertools.count()
 
         def reseed() -> None:
-            if number := next(passes):
+            number = next(passes)
+            if number > 0:
                 for name, generator in generators.items():
-                    randomness.seed_one(generator, randomness.derive(first[name], number))
+                    randomness.seed_one(generator, randomness.derive(first_draws[name], number))
 
         worker_seeds.install_in_worker(reseed)
 
 
 def check_unchanged(loader: Any, context: Context, *, but_counters: bool) -> None:
-    """At the start of a pass. Workers keep the dataset that they began with, but those of a resume get today's."""
+    """Report it if the dataset or the `collate_fn` has changed since the workers were started.
+
+    Call this at the start of a pass. Workers keep the dataset that they began with, but those of a resume get
+    today's. With `but_counters`, whole numbers may change.
+    """
     now = reach.settings({"dataset": loader.dataset, "collate_fn": loader.collate_fn})
     then = context.workers.settings.setdefault(loader, now)
     for name in sorted(now.keys() & then.keys()):
@@ -58,24 +63,24 @@ def check_unchanged(loader: Any, context: Context, *, but_counters: bool) -> Non
             return
 
 
-def among(stages: Iterable[Any]) -> list[Any]:
-    """The loaders that have persistent workers."""
-    return [
-        each for each in stages if issubclass(type(each), DataLoader) and vars(each).get("persistent_workers")
-    ]
+def among(stages: Iterable[Any]) -> list[DataLoader[Any]]:
+    """Return those stages of a pipeline that are loaders with persistent workers."""
+    loaders = (stage for stage in stages if issubclass(type(stage), DataLoader))
+    return [loader for loader in loaders if vars(loader).get("persistent_workers")]
 
 
-def have_started(loaders: Iterable[Any]) -> bool:
-    return any(vars(each).get("_iterator") is not None for each in loaders)
+def have_started(loaders: Iterable[DataLoader[Any]]) -> bool:
+    """Return whether any of the loaders has started its workers."""
+    return any(vars(loader).get("_iterator") is not None for loader in loaders)
 
 
 @contextlib.contextmanager
 def reseeding(loaders: Sequence[Any]) -> Iterator[None]:
-    """For the workers that the script's own loaders start inside the block."""
-    for each in loaders:
-        each.worker_init_fn = Reseeding(each.worker_init_fn)
+    """Apply `Reseeding` to the workers that the script's own loaders start inside the block."""
+    for loader in loaders:
+        loader.worker_init_fn = Reseeding(loader.worker_init_fn)
     try:
         yield
     finally:
-        for each in loaders:
-            each.worker_init_fn = each.worker_init_fn.theirs
+        for loader in loaders:
+            loader.worker_init_fn = loader.worker_init_fn.script_init

@@ -28,7 +28,7 @@ NEXT_BATCH = ".next_batch"
 
 
 class Data:
-    """Implements `Component`."""
+    """Begins each pass, and saves and restores the place in it. Implements `Component`."""
 
     def __init__(
         self,
@@ -48,7 +48,9 @@ class Data:
         self._workers = Workers(started_with["keep_streaming"])
         self._pass: tuple[Source, LoopPosition] | None = None
         self._expected_batch: list[int | None] = []
+        """Has one item from a restore until the next batch: that batch's fingerprint, or None if any will do."""
         self._in_use: list[tuple[Any, str, Any]] = []
+        """Each stage, name and value that beginning the restored pass has set."""
 
     def source_for(self, loader: Any) -> Source:
         if self._logical:
@@ -57,33 +59,33 @@ class Data:
 
     def _context(self, epoch: int, number: int, workers: Workers) -> Context:
         tracked = self._random.tracked
-        generators = tracked.process_generators if self._lends_devices else {}
+        lent = tracked.process_generators if self._lends_devices else {}
         rank, seed_source = self._random.stream()
         return Context(
-            rank,
-            self._group.size,
-            epoch,
-            number,
-            tracked.generators(),
-            self._reporter,
-            workers,
-            {name: each for name, each in generators.items() if name.startswith("cuda")},
-            seed_source,
+            rank=rank,
+            world_size=self._group.size,
+            epoch=epoch,
+            number=number,
+            tracked_generators=tracked.generators(),
+            reporter=self._reporter,
+            workers=workers,
+            device_generators={name: lent[name] for name in lent if name.startswith("cuda")},
+            seed_source=seed_source,
         )
 
     def stages(self) -> list[tuple[Any, bool]]:
-        """The parts of the pipelines in use, and for each whether it saves its own position."""
+        """Return the parts of the pipelines in use, and for each whether it saves its own position."""
         sources = [self._pass and self._pass[0], *(stream.source for stream in self.streams.living())]
-        found = []
+        parts = []
         for source in sources:
             if not source or source.loader is None:
                 continue
             loader = source.loader
             inside = [getattr(loader, "dataset", None), *base.samplers_of(loader)]
             inside += stages.find(loader).values()
-            found.append((loader, source.saves_itself))
-            found += [(each, False) for each in inside if each is not None]
-        return found
+            parts.append((loader, source.saves_itself))
+            parts += [(part, False) for part in inside if part is not None]
+        return parts
 
     def inputs(self) -> list[Any]:
         """Return the objects whose state at the start of the open pass decides its batches."""
@@ -95,12 +97,13 @@ class Data:
     # One pass
 
     def open(self, source: Source, position: LoopPosition) -> None:
-        """Follow this with `begin`, or with `restore`."""
+        """Make this the current pass. Follow it with `begin`, or with `restore`."""
         self._pass = source, position
         if self._logical:
             self._logical.check()
 
     def begin(self, saved: Mapping[str, Any] | None = None) -> None:
+        """Get the open pass ready for its next batch, as a new pass or from a `saved` position."""
         if self._pass:
             source, position = self._pass
             epoch = position.passes - 1 if position.epoch is None else position.epoch
@@ -122,6 +125,7 @@ class Data:
         capture.common.add(WORKERS, workers)
 
     def note_next_batch(self, capture: Capture, batch: Any) -> None:
+        """Add the fingerprint of the batch in hand, for `check_next_batch` after the restore."""
         next(iter(capture.own.values())).add(NEXT_BATCH, fingerprint(batch))
 
     # Restoring
@@ -132,14 +136,14 @@ class Data:
         # A stop during any rank's replay ends it for all.
         self._group.together(functools.partial(self.begin, data))
         self._group.together(functools.partial(self._restore_streams, saved))
-        self._in_use = [
-            (stage, name, value)
-            for stage, saves_itself in self.stages()
-            for name, value in contents.attributes(stage).items()
-            if id(stage) in before and value is not before[id(stage)].get(name)
-            if saves_itself or not is_atom(value)
-        ]
-        if workers := saved.get(WORKERS):
+        self._in_use = []
+        for stage, saves_itself in self.stages():
+            for name, value in contents.attributes(stage).items():
+                is_new = id(stage) in before and value is not before[id(stage)].get(name)
+                if is_new and (saves_itself or not is_atom(value)):
+                    self._in_use.append((stage, name, value))
+        workers = saved.get(WORKERS)
+        if workers:
             self._workers.lost = set(workers["history"]) - self._workers.with_history
             self._workers.with_history.update(workers["history"])
             self.worker_draws.set(workers["drawn"])
@@ -148,13 +152,16 @@ class Data:
             self._expected_batch = [saved.get(NEXT_BATCH) if is_same else None]
 
     def keep_iterators(self) -> None:
-        """After the objects are restored. An iterator that is under way may hold what its start has made."""
-        for each in self._in_use:
-            contents.set_attribute(*each)
+        """Put back the attributes that beginning the pass has set, since an iterator under way may hold them.
+
+        Call this after the objects are restored.
+        """
+        for stage, name, value in self._in_use:
+            contents.set_attribute(stage, name, value)
         self._in_use = []
 
     def require_same(self, saved: SavedState) -> None:
-        """Collective. The size of the batches and of the dataset."""
+        """Refuse another size of the batches or of the dataset, unless the job allows it. Collective."""
         data = saved.get(DATA)
         if data and self._pass:
             now = self._pass[0].signature
@@ -181,12 +188,13 @@ class Data:
             self._reporter.inexact(f"its {change} at step {saved.manifest.step}.")
 
     def check_next_batch(self, batch: Any, step: int) -> None:
-        """Collective. The first batch after a restore is the one that was in hand at the save."""
+        """Check that the first batch after a restore is the one that was in hand at the save. Collective."""
         if not self._expected_batch:
             return
         expected = self._expected_batch.pop()
         differs = expected is not None and (batch is END or fingerprint(batch) != expected)
-        if ranks := self._group.gather_any(self._group.rank if differs else None):
+        ranks = self._group.gather_any(self._group.rank if differs else None)
+        if ranks:
             self._reporter.inexact(
                 f"after step {step}, rank {ranks[0]} got another batch than it had before the stop. "
                 "Its data depends on something that is not restored. `resumer verify` shows more."

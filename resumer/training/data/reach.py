@@ -21,47 +21,6 @@ from resumer.training.data import base
 from resumer.training.data.pass_start import is_torchs
 
 
-def index_of(
-    roots: Mapping[str, object], is_skipped: Callable[[Node], bool] = lambda _: False
-) -> ObjectGraph:
-    index = ObjectGraph(is_skipped, with_globals=False)
-    index.add(roots)
-    seen: set[types.FunctionType] = set()
-    for node in index.nodes:  # It grows meanwhile.
-        for function in _functions(node):
-            if function in seen or not frames.is_script_function(function):
-                continue
-            namespace = function.__globals__
-            seen.add(function)
-            names = sorted(liveness.names_used(function.__code__, "LOAD_GLOBAL") & namespace.keys())
-            name = f"{function.__qualname__} "
-            index.add({name: Scope(name, {each: namespace[each] for each in names})})
-    return index
-
-
-def _functions(node: Node) -> Iterator[types.FunctionType]:
-    if node.cls is types.FunctionType:
-        yield node.get()
-    elif node.cls is not Scope and kinds.of_class(node.cls).of_script:
-        members = (
-            each for base in node.cls.__mro__ for name, each in vars(base).items() if name != "__init__"
-        )
-        yield from (each for each in members if type(each) is types.FunctionType)
-
-
-def _with_classes(index: ObjectGraph) -> ObjectGraph:
-    """Add the attributes of the script's classes, which their objects read as their own."""
-    bases = {base for cls in {node.cls for node in index.nodes} for base in cls.__mro__}
-    index.add(
-        {
-            f".{cls.__qualname__}": cls
-            for cls in sorted(bases, key=kinds.class_name)
-            if kinds.is_of_script(cls)
-        }
-    )
-    return index
-
-
 def inputs_of(loader: Any) -> list[Any]:
     """Return what a loader may read when a pass begins, apart from models and optimizers."""
     samplers = base.samplers_of(loader)
@@ -73,41 +32,81 @@ def inputs_of(loader: Any) -> list[Any]:
             return True
         return reads_samples_late and node.get() is loader.dataset
 
-    index = _with_classes(index_of({"loader": samplers if reads_samples_late else loader}, is_skipped))
-    return [node.get() for node in index.nodes if node.kind is not Kind.NOT_SAVED]
+    graph = _with_classes(_graph_of({"loader": samplers if reads_samples_late else loader}, is_skipped))
+    return [node.get() for node in graph.nodes if node.kind is not Kind.NOT_SAVED]
 
 
 def generators(roots: Mapping[str, object]) -> dict[str, Any]:
-    """The generators of random numbers, by their paths."""
-    nodes = (
-        node for node in index_of(roots).nodes if node.kind is Kind.LINK and issubclass(node.cls, GENERATORS)
-    )
-    return {"".join(node.path): node.get() for node in nodes}
+    """Return the generators of random numbers that the roots can reach, by their paths."""
+    links = (node for node in _graph_of(roots).nodes if node.kind is Kind.LINK)
+    return {"".join(node.path): node.get() for node in links if issubclass(node.cls, GENERATORS)}
 
 
 def settings(roots: Mapping[str, object]) -> dict[str, Any]:
     """Return the plain values, and digests of the others, by their names. Memory that processes share is left out."""
-    found: dict[str, Any] = {}
-    for node in _with_classes(index_of(roots)).nodes:
+    values: dict[str, Any] = {}
+    for node in _with_classes(_graph_of(roots)).nodes:
         if issubclass(node.cls, (*kinds.GENERATORS, np.random.Generator, ctypes._SimpleCData)):
             continue
-        name, value = name_of(node.path), node.get()
-        for key, each in node.attributes.items():
-            found[name_of([*node.path, f".{key}"])] = each.cls if type(each) is Node else each
+        items_name = f"{name_of(node.path)}[]"
+        target = node.get()
+        for key, child in node.attributes.items():
+            values[name_of([*node.path, f".{key}"])] = child.cls if type(child) is Node else child
         if node.bulk is not None:
-            found[f"{name}[]"] = [digests.of_items(value)]
+            values[items_name] = [digests.of_items(target)]
         elif node.kind is not Kind.ARRAY:
-            found[f"{name}[]"] = [each.cls if type(each) is Node else each for each in node.items]
-        elif not digests.is_constant(value) and not _is_shared(value):
-            found[f"{name}[]"] = [digests.of_array(value)]
-    return found
+            values[items_name] = [child.cls if type(child) is Node else child for child in node.items]
+        elif not digests.is_constant(target) and not _is_shared(target):
+            values[items_name] = [digests.of_array(target)]
+    return values
+
+
+def _graph_of(
+    roots: Mapping[str, object], is_skipped: Callable[[Node], bool] = lambda _: False
+) -> ObjectGraph:
+    """Walk the roots, and the globals that the script's functions and methods among them name."""
+    graph = ObjectGraph(is_skipped, with_globals=False)
+    graph.add(roots)
+    seen: set[types.FunctionType] = set()
+    for node in graph.nodes:  # It grows meanwhile.
+        for function in _functions(node):
+            if function in seen or not frames.is_script_function(function):
+                continue
+            seen.add(function)
+            namespace = function.__globals__
+            names = sorted(liveness.names_used(function.__code__, "LOAD_GLOBAL") & namespace.keys())
+            label = f"{function.__qualname__} "
+            graph.add({label: Scope(label, {name: namespace[name] for name in names})})
+    return graph
+
+
+def _functions(node: Node) -> Iterator[types.FunctionType]:
+    """Yield the node's function or, for an object of one of the script's classes, its methods but `__init__`."""
+    if node.cls is types.FunctionType:
+        yield node.get()
+    elif node.cls is not Scope and kinds.of_class(node.cls).of_script:
+        for cls in node.cls.__mro__:
+            for name, member in vars(cls).items():
+                if name != "__init__" and type(member) is types.FunctionType:
+                    yield member
+
+
+def _with_classes(graph: ObjectGraph) -> ObjectGraph:
+    """Add the attributes of the script's classes, which their objects read as their own."""
+    classes: set[type] = set()
+    for cls in {node.cls for node in graph.nodes}:
+        classes.update(cls.__mro__)
+    in_order = sorted(classes, key=kinds.class_name)
+    graph.add({f".{cls.__qualname__}": cls for cls in in_order if kinds.is_of_script(cls)})
+    return graph
 
 
 def _is_shared(array: Any) -> bool:
+    """Return whether other processes may see the array's memory. Any buffer from outside NumPy and torch may be."""
     if isinstance(array, torch.Tensor):
         return bool(array.is_shared())
     while isinstance(array.base, np.ndarray):
         array = array.base
-    return array.base is not None and not (
-        isinstance(array.base, torch.Tensor) and not array.base.is_shared()
-    )
+    if isinstance(array.base, torch.Tensor):
+        return bool(array.base.is_shared())
+    return array.base is not None

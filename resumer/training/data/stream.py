@@ -14,10 +14,11 @@ T = TypeVar("T")
 
 
 class Stream(Resumable, Generic[T]):
-    """What `run.stream` returns."""
+    """The iterator that `run.stream` returns. It begins a new pass whenever one ends."""
 
     def __init__(self, loader: Iterable[T], streams: Streams) -> None:
-        self.loader, self._streams = loader, streams
+        self.loader = loader
+        self._streams = streams
         self._workers = Workers(keep_streaming=True)
         self.source: Source | None = None
         self._passes = self._index = 0
@@ -26,16 +27,19 @@ class Stream(Resumable, Generic[T]):
         return self
 
     def __next__(self) -> T:
-        while (batch := (self.source or self._begin(None)).fetch()) is END:
+        while True:
+            batch: T = (self.source or self._begin(None)).fetch()
+            if batch is not END:
+                self._index += 1
+                return batch
             if not self._index:
                 raise InputError(
                     f"run.stream got no item from its {type(self.loader).__name__} in pass {self._passes + 1}. "
                     "Give it something that can be iterated again and again, such as a DataLoader."
                 )
             self._close()
-            self._passes, self._index = self._passes + 1, 0
-        self._index += 1
-        return batch  # type: ignore[no-any-return]
+            self._passes += 1
+            self._index = 0
 
     def position(self) -> dict[str, Any]:
         data = self.source and {"signature": self.source.signature, **self.source.position()}
@@ -44,22 +48,19 @@ class Stream(Resumable, Generic[T]):
     def restore(
         self, saved: Mapping[str, Any], check: Callable[[Mapping[str, Any], Mapping[str, Any]], None]
     ) -> None:
-        """`check` is given the saved signature and the present one."""
+        """Go back to a saved position. `check` is first given the saved signature and the present one."""
         self._close()
-        self._workers, self._passes, self._index = (
-            Workers(keep_streaming=True),
-            saved["passes"],
-            saved["index"],
-        )
+        self._workers = Workers(keep_streaming=True)
+        self._passes = saved["passes"]
+        self._index = saved["index"]
         if saved["data"]:
             check(saved["data"]["signature"], self._streams.source_for(self.loader).signature)
             self._begin(saved["data"])
 
     def _begin(self, saved: Mapping[str, Any] | None) -> Source:
         self.source = self._streams.source_for(self.loader)
-        self.source.begin(
-            self._streams.context(self._passes, self._passes + 1, self._workers), self._index, saved
-        )
+        context = self._streams.context(self._passes, self._passes + 1, self._workers)
+        self.source.begin(context, self._index, saved)
         return self.source
 
     def _close(self) -> None:
@@ -74,14 +75,16 @@ class Streams:
     def __init__(
         self, source_for: Callable[[Any], Source], context: Callable[[int, int, Workers], Context]
     ) -> None:
-        self.source_for, self.context = source_for, context
-        self._made: list[weakref.ref[Stream[Any]]] = []
+        self.source_for = source_for
+        self.context = context
+        self._references: list[weakref.ref[Stream[Any]]] = []
 
     def add(self, loader: Iterable[T]) -> Stream[T]:
         self.source_for(loader)  # It refuses what cannot be iterated.
         stream = Stream(loader, self)
-        self._made = [*map(weakref.ref, self.living()), weakref.ref(stream)]
+        self._references = [*map(weakref.ref, self.living()), weakref.ref(stream)]
         return stream
 
     def living(self) -> list[Stream[Any]]:
-        return [stream for reference in self._made if (stream := reference()) is not None]
+        streams = (reference() for reference in self._references)
+        return [stream for stream in streams if stream is not None]

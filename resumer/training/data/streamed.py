@@ -23,13 +23,14 @@ MAX_EARLIER_BATCHES = 2000
 """Persistent workers go through up to this many batches of earlier passes again. Beyond it, each is only begun."""
 
 
-def state_is_exact(dataset: Any) -> bool:
+def state_is_exact(dataset: object) -> bool:
+    """Return whether the object has a `state_dict` that holds all of its position."""
     known = extensions.exact_state.ask(dataset)
     return has_state(dataset) if known is None else known
 
 
 class Replaying(Source):
-    """A resume begins the pass again, and drops the batches that were already taken.
+    """The base of the sources that resume by beginning the pass again, and dropping the batches already taken.
 
     Persistent workers remember earlier passes, as a dataset that counts its epochs does. So a resume first takes
     the new workers through those.
@@ -37,7 +38,8 @@ class Replaying(Source):
 
     def __init__(self, loader: Any) -> None:
         super().__init__(base.length_of(loader))
-        self.loader, self.dataset = loader, getattr(loader, "dataset", loader)
+        self.loader = loader
+        self.dataset = getattr(loader, "dataset", loader)
         size = getattr(loader, "batch_size", None)
         self.signature = {
             "batch_size": size if type(size) is int else None,
@@ -48,52 +50,58 @@ class Replaying(Source):
         self._counters: stages.Counters = {}
         self._batches: Iterator[Any] = iter(())
         self._earlier: list[dict[str, Any]] = []
-        self._this: dict[str, Any] = {"fetches": 0}
+        self._this_pass: dict[str, Any] = {"fetches": 0}
 
     def open(self, context: Context, saved: Mapping[str, Any] | None) -> None:
         """Begin the pass at its first batch: as it began before, if `saved` is given."""
         raise NotImplementedError
 
     def start(self) -> dict[str, Any]:
-        """What `open` needs for that."""
+        """Return what `open` needs to begin this pass again."""
         raise NotImplementedError
 
     def next_batch(self) -> Any:
         raise NotImplementedError
 
     def keeps_workers(self, context: Context) -> bool:
+        """Return whether the loader's workers live on from pass to pass."""
         return bool(self._persistent)
 
     def repeats_all(self, batches: int) -> bool:
-        """Whether to go through all of these batches of earlier passes."""
+        """Return whether to go through all of these batches of earlier passes, and not only begin each pass."""
         return True
 
     def begin(self, context: Context, index: int, saved: Mapping[str, Any] | None) -> None:
         self.world_size = context.world_size
         if saved and (saved["signature"], saved["world_size"]) != (self.signature, context.world_size):
             saved = {**saved, "attributes": [], "earlier": []}  # They hold the old batch size and rank.
-        passes = self._earlier_passes(context, saved) if self.keeps_workers(context) else []
-        for loader in self._persistent if self.keeps_workers(context) else ():
-            persistent.check_unchanged(loader, context, but_counters=True)
-        self._open(context, saved)
+        passes = []
+        if self.keeps_workers(context):
+            passes = self._earlier_passes(context, saved)
+            for loader in self._persistent:
+                persistent.check_unchanged(loader, context, but_counters=True)
+        self._open_with_counters(context, saved)
         self._earlier = list(passes)
-        self._this = {**self.start(), "counters": self._counters, "epoch": context.epoch, "fetches": 0}
-        passes.append(self._this)
+        self._this_pass = {**self.start(), "counters": self._counters, "epoch": context.epoch, "fetches": 0}
+        passes.append(self._this_pass)
         if index:
             context.reporter.tell(f"replaying {index} batches, since this data cannot seek")
-        if (done := self._drop(context, index)) < index:
+        dropped = self._drop(context, index)
+        if dropped < index:
             raise Refused(
-                f"rank {context.rank} had taken {index} batches of this pass, but its data now ends after {done}.\n"
+                f"rank {context.rank} had taken {index} batches of this pass, but its data now ends after {dropped}.\n"
                 "Put the data back as it was, or pass --fresh to start a new run."
             )
 
-    def _open(self, context: Context, saved: Mapping[str, Any] | None) -> None:
+    def _open_with_counters(self, context: Context, saved: Mapping[str, Any] | None) -> None:
         stages.restore(self._stages, saved.get("counters", {}) if saved else {})
         self._counters = stages.counters(self._stages)
         self.open(context, saved)
 
     def _earlier_passes(self, context: Context, saved: Mapping[str, Any] | None) -> list[dict[str, Any]]:
-        workers, owner = context.workers, self._persistent[0]
+        """Return the list of the persistent workers' passes so far. New workers are first taken through those."""
+        workers = context.workers
+        owner = self._persistent[0]
         name = type(owner.dataset).__name__
         # A wrapper, such as a progress bar, may be new in each pass, so the passes belong to the loader inside.
         # But one that has started the workers itself may hold their iterator, and be good for one pass only.
@@ -107,32 +115,38 @@ class Replaying(Source):
                     "Set persistent_workers=False."
                 )
             workers.lost.discard(name)
-            whole = self.repeats_all(sum(each["fetches"] for each in passes))
-            one_each = sum(each.num_workers for each in self._persistent)
-            for each in passes:
+            in_full = self.repeats_all(sum(earlier["fetches"] for earlier in passes))
+            one_per_worker = sum(loader.num_workers for loader in self._persistent)
+            for earlier in passes:
+                count = earlier["fetches"] if in_full else min(earlier["fetches"], one_per_worker)
                 with stages.preserved(self._stages):
-                    self._open(replace(context, epoch=each["epoch"]), each)
-                    self._drop(context, each["fetches"] if whole else min(each["fetches"], one_each))
+                    self._open_with_counters(replace(context, epoch=earlier["epoch"]), earlier)
+                    self._drop(context, count)
         workers.with_history.add(name)
         return workers.passes[owner]
 
     def _drop(self, context: Context, count: int) -> int:
-        told = time.monotonic()
+        """Fetch and drop up to `count` batches. Return how many there were."""
+        told_at = time.monotonic()
         for done in range(count):
             if self.fetch() is END:
                 return done
             context.skipped_one()
-            if time.monotonic() - told > PROGRESS_SECONDS:
-                told = time.monotonic()
+            if time.monotonic() - told_at > PROGRESS_SECONDS:
+                told_at = time.monotonic()
                 context.reporter.tell(f"replayed {done + 1} of {count} batches")
         return count
 
     def position(self) -> dict[str, Any]:
-        more = {"counters": self._counters, "world_size": self.world_size, "earlier": self._earlier}
-        return {**self.start(), **more}
+        return {
+            **self.start(),
+            "counters": self._counters,
+            "world_size": self.world_size,
+            "earlier": self._earlier,
+        }
 
     def fetch(self) -> Any:
-        self._this["fetches"] += 1
+        self._this_pass["fetches"] += 1
         return self.next_batch()
 
     def close(self) -> None:
@@ -140,13 +154,13 @@ class Replaying(Source):
 
 
 class Replayed(Replaying):
-    """Any iterable, with a random stream of its own."""
+    """A pass over any iterable, with a random stream of its own."""
 
     _reseeded: Sequence[Any] = ()
     """The script's own loaders, where resumer cannot make one to take their place."""
 
     def _is_plain(self) -> bool:
-        """Whether resumer can make a loader that does the same, with seeds of its choice."""
+        """Return whether resumer can make a loader that does the same, with seeds of its choice."""
         plain = type(self.loader).__iter__ is DataLoader.__iter__ or extensions.indexed.ask(self.loader)
         return bool(plain) and isinstance(self.dataset, IterableDataset)
 
@@ -167,14 +181,13 @@ class Replayed(Replaying):
         self.prepare(context, saved)
         loader = self.loader
         if self._is_plain():
-            kept = self.keeps_workers(context)
-            how = (
-                {"worker_init_fn": persistent.Reseeding(loader.worker_init_fn)}
-                if kept
-                else {"persistent_workers": False}
-            )
-            loader = base.rebuilt(loader, batch_size=loader.batch_size, drop_last=loader.drop_last, **how)
-            loader = context.workers.loaders.setdefault(self.loader, loader) if kept else loader
+            batching = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
+            if self.keeps_workers(context):
+                reseeding = persistent.Reseeding(loader.worker_init_fn)
+                loader = base.rebuilt(loader, worker_init_fn=reseeding, **batching)
+                loader = context.workers.loaders.setdefault(self.loader, loader)
+            else:
+                loader = base.rebuilt(loader, persistent_workers=False, **batching)
             loader.generator.manual_seed(randomness.derive(self.pass_start.seed, context.rank))
         elif self.keeps_workers(context):
             self._reseeded = self._persistent
@@ -187,14 +200,15 @@ class Replayed(Replaying):
     def prepare(
         self, context: Context, saved: Mapping[str, Any] | None, *, with_holders: bool = True
     ) -> None:
+        """Tell the loader its epoch, and make the pass's random stream."""
         base.set_epoch(self.loader, context.epoch)
-        holders = [self.dataset, *base.samplers_of(self.loader)]
-        # The state of a library's stream is its own affair.
-        holders = [each for each in holders if extensions.exact_state.ask(each) is None]
-        own = randomness.find([getattr(self.loader, "generator", None), *holders], "data")
+        parts = [self.dataset, *base.samplers_of(self.loader)]
+        # A library's stream keeps its own state.
+        holders = [part for part in parts if extensions.exact_state.ask(part) is None]
+        generators = randomness.find([getattr(self.loader, "generator", None), *holders], "data")
         if not isinstance(self.loader, DataLoader):  # A wrapper may augment on the GPU, a batch ahead.
-            own |= context.device_generators
-        self.pass_start = PassStart(context, own, holders if with_holders else [], saved)
+            generators |= context.device_generators
+        self.pass_start = PassStart(context, generators, holders if with_holders else [], saved)
 
     def start(self) -> dict[str, Any]:
         return self.pass_start.position()
@@ -205,7 +219,7 @@ class Replayed(Replaying):
 
 
 class Stateful(Replayed):
-    """A loader whose own `state_dict` holds its position."""
+    """A pass of a loader whose own `state_dict` holds its position, so that nothing is replayed."""
 
     saves_itself = True
 
@@ -215,15 +229,15 @@ class Stateful(Replayed):
     def begin(self, context: Context, index: int, saved: Mapping[str, Any] | None) -> None:
         self.world_size = context.world_size
         self.prepare(context, saved, with_holders=False)
-        self._ours = self.loader_to_iterate(context)
+        self._iterated = self.loader_to_iterate(context)
         with self.pass_start.stream:
             if saved:
-                self._ours.load_state_dict(saved["loader"])
-            self._batches = iter(self._ours)
+                self._iterated.load_state_dict(saved["loader"])
+            self._batches = iter(self._iterated)
         if saved and index:
             self.pass_start.stream.inner |= saved["stream"]
 
     def position(self) -> dict[str, Any]:
         with randomness.preserved(self.pass_start.stream.generators):
-            state = self._ours.state_dict()
+            state = self._iterated.state_dict()
         return {**super().position(), "loader": state, "stream": self.pass_start.stream.inner}

@@ -24,54 +24,61 @@ from resumer.training.state.registry import Registry
 
 
 def tree_sum(rows: Sequence[torch.Tensor]) -> torch.Tensor:
-    """It adds in place, so the rows are used up."""
+    """Return the sum of the rows, adding neighbours pairwise. It adds in place, so the rows are used up."""
     while len(rows) > 1:
-        rows = [rows[i].add_(rows[i + 1]) if i + 1 < len(rows) else rows[i] for i in range(0, len(rows), 2)]
+        for left, right in zip(rows[::2], rows[1::2], strict=False):
+            left.add_(right)
+        rows = rows[::2]
     return rows[0]
 
 
 def stages(size: int, per_node: int) -> list[list[range]]:
-    """For each stage, the groups of ranks that sum in it."""
-    block = per_node & -per_node
+    """Return, for each stage of the sum, the groups of ranks that add in it."""
+    block = per_node & -per_node  # the largest power of two that divides it
     if block in (1, size) or size % block:
         return [[range(size)]] if size > 1 else []
-    within = [range(first, first + block) for first in range(0, size, block)]
-    return [within, [range(first, size, block) for first in range(block)]]
+    within_blocks = [range(first, first + block) for first in range(0, size, block)]
+    across_blocks = [range(first, size, block) for first in range(block)]
+    return [within_blocks, across_blocks]
 
 
 class Ordered:
     """Attaches the hook to every DDP wrapper, if it is `wanted`."""
 
     def __init__(self, group: Group, reporter: Reporter, *, wanted: bool) -> None:
-        self._group, self._reporter, self.wanted = group, reporter, wanted
+        self._group = group
+        self._reporter = reporter
+        self.wanted = wanted
         self._attached = False
         self._stages: list[Any] | None = None
+        """This rank's process group in each stage of the sum."""
 
-    def attach(self, ddp: Any) -> None:
-        """Collective."""
+    def attach(self, ddp: torch.nn.parallel.DistributedDataParallel) -> None:
+        """Register the hook on a wrapper. Collective."""
         if not self.wanted:
             return
-        if dist.get_world_size(ddp.process_group) != self._group.size:
+        size = self._group.size
+        if dist.get_world_size(ddp.process_group) != size:
             raise InputError(
                 "`reduction: ordered` sums over all ranks, but this DDP has a group of some. Remove it."
             )
         if self._stages is None:
             # Groups of its own: the script may start collectives during the backward pass, as SyncBatchNorm does.
-            size, backend = self._group.size, dist.get_backend_config(ddp.process_group)
-            plan = stages(size, self._group.broadcast(size // self._group.nodes))
+            backend = dist.get_backend_config(ddp.process_group)
+            per_node = self._group.broadcast(size // self._group.nodes)
             self._stages = [
                 dist.new_subgroups_by_enumeration(list(map(list, groups)), backend=backend)[0]
-                for groups in plan
+                for groups in stages(size, per_node)
             ]
 
         def hook(state, bucket):  # type: ignore[no-untyped-def]  # DDP refuses annotations that are text.
-            return self._start(bucket.buffer())
+            return self._start_average(bucket.buffer())
 
         wrappers.register_only_hook(ddp, hook, _refuse_hook)
         self._attached = True
 
     def is_in_charge(self, tracked: Registry) -> bool:
-        """Whether all gradients go through the hook. If they should and do not, it says so."""
+        """Return whether all gradients go through the hook. Warn if they should and do not."""
         in_charge = self._attached and not any(map(sharded.is_dtensor, tracked.parameters().values()))
         if self.wanted and not in_charge and self._group.size > 1:
             self._reporter.warn(
@@ -79,46 +86,51 @@ class Ordered:
             )
         return in_charge
 
-    def _start(self, flat: torch.Tensor) -> torch.futures.Future[torch.Tensor]:
-        if flat.is_sparse:
+    def _start_average(self, bucket: torch.Tensor) -> torch.futures.Future[torch.Tensor]:
+        if bucket.is_sparse:
             raise InputError("`reduction: ordered` cannot sum sparse gradients. Set sparse=False.")
-        return devices.of(flat.device).in_background(functools.partial(self._average, flat))
+        return devices.of(bucket.device).in_background(functools.partial(self._average, bucket))
 
     @torch.no_grad()
-    def _average(self, flat: torch.Tensor) -> torch.Tensor:
-        size = self._group.size
-        whole = len(flat) - len(flat) % size
-        if whole:
-            self._reduce(flat[:whole], flat[:whole], self._stages or [])
-        if whole < len(flat):  # Padding the whole bucket would copy it twice.
-            rest = flat.new_zeros(size)
-            rest[: len(flat) - whole] = flat[whole:]
-            self._reduce(rest, rest, self._stages or [])
-            flat[whole:] = rest[: len(flat) - whole]
-        return flat
+    def _average(self, bucket: torch.Tensor) -> torch.Tensor:
+        """Replace the bucket by its mean over all ranks, and return it."""
+        left_over = len(bucket) % self._group.size
+        divisible = len(bucket) - left_over
+        if divisible:
+            self._reduce(bucket[:divisible], bucket[:divisible], self._stages or [])
+        if left_over:  # Padding the whole bucket would copy it twice.
+            padded = bucket.new_zeros(self._group.size)
+            padded[:left_over] = bucket[divisible:]
+            self._reduce(padded, padded, self._stages or [])
+            bucket[divisible:] = padded[:left_over]
+        return bucket
 
     def _reduce(self, partial: torch.Tensor, result: torch.Tensor, groups: Sequence[Any]) -> None:
-        """`partial` is the sum over the earlier stages. Its mean over all ranks goes to `result`."""
+        """Write the mean over all ranks to `result`.
+
+        `partial` is the sum over the earlier stages, and `groups` are those of the stages that remain.
+        """
         if not groups:
             torch.div(partial, self._group.size, out=result)
             return
-        group, count = groups[0], groups[0].size()
+        group = groups[0]
         received = torch.empty_like(partial)
         _wait(dist.all_to_all_single(received, partial, group=group, async_op=True))
-        rows = received.view(count, -1).to(torch.promote_types(partial.dtype, torch.float32))
-        slices = result.view(count, -1).unbind()
-        self._reduce(tree_sum(rows.unbind()), mine := slices[group.rank()], groups[1:])
+        rows = received.view(group.size(), -1).to(torch.promote_types(partial.dtype, torch.float32))
+        slices = result.view(group.size(), -1).unbind()
+        own_slice = slices[group.rank()]
+        self._reduce(tree_sum(rows.unbind()), own_slice, groups[1:])
         if result.is_cpu:  # gloo's all-gather copies everything twice more.
-            others = [rank for rank in range(count) if rank != group.rank()]
-            _wait(
-                *(group.recv([slices[r]], r, 0) for r in others), *(group.send([mine], r, 0) for r in others)
-            )
+            others = [rank for rank in range(group.size()) if rank != group.rank()]
+            receives = [group.recv([slices[rank]], rank, 0) for rank in others]
+            sends = [group.send([own_slice], rank, 0) for rank in others]
+            _wait(*receives, *sends)
         else:
-            _wait(dist.all_gather(list(slices), mine, group=group, async_op=True))
+            _wait(dist.all_gather(list(slices), own_slice, group=group, async_op=True))
 
 
 def _wait(*works: Any) -> None:
-    """With NCCL only the stream waits."""
+    """Wait for the collectives. With NCCL only the stream waits."""
     for work in works:
         work.wait()
 

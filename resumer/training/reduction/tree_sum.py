@@ -7,6 +7,7 @@ gradient, and the slices are gathered.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
@@ -20,18 +21,23 @@ Gradients = list[torch.Tensor | None]
 
 
 class Tree(Generic[T]):
+    """Adds values that arrive in the order of their ranks, always in the same pairs."""
+
     def __init__(self, add: Callable[[T, T], T]) -> None:
         self.add = add
         self.nodes: list[tuple[int, int, T]] = []
         """Each partial sum's first rank, number of ranks, and value."""
 
     def push(self, first: int, count: int, value: T) -> None:
+        """Take the sum over `count` ranks from `first` on, and merge it with each sibling that is complete."""
         while self.nodes and self.nodes[-1][1] == count and self.nodes[-1][0] % (2 * count) == 0:
             first, _, left = self.nodes.pop()
-            count, value = 2 * count, self.add(left, value)
+            value = self.add(left, value)
+            count *= 2
         self.nodes.append((first, count, value))
 
     def total(self) -> T:
+        """Return the sum of the partial sums, from right to left. That empties the tree."""
         value = self.nodes.pop()[2]
         while self.nodes:
             value = self.add(self.nodes.pop()[2], value)
@@ -39,7 +45,7 @@ class Tree(Generic[T]):
 
 
 def spans(ranks: range) -> list[tuple[int, int]]:
-    """The partial sums that a process with these ranks is left with."""
+    """Return the first rank and the number of ranks of each partial sum that a process with these is left with."""
     tree: Tree[None] = Tree(lambda left, right: None)
     for rank in ranks:
         tree.push(rank, 1, None)
@@ -47,55 +53,75 @@ def spans(ranks: range) -> list[tuple[int, int]]:
 
 
 def add_gradients(left: Gradients, right: Gradients) -> Gradients:
-    return [b if a is None else a if b is None else a.add_(b) for a, b in zip(left, right, strict=True)]
+    """Return the sum for each parameter, in place in `left` where that has a gradient."""
+    return [_add(first, second) for first, second in zip(left, right, strict=True)]
+
+
+def _add(first: torch.Tensor | None, second: torch.Tensor | None) -> torch.Tensor | None:
+    if first is None:
+        return second
+    return first if second is None else first.add_(second)
 
 
 class Exchange:
-    """For parameters of one dtype and device. Its buffers are used again in every step."""
+    """Finishes the tree across processes, for parameters of one dtype and device.
+
+    Its buffers are used again in every step.
+    """
 
     def __init__(
-        self, parameters: Sequence[torch.Tensor], logical: int, process: int, processes: int
+        self, parameters: Sequence[torch.Tensor], logical_ranks: int, process: int, processes: int
     ) -> None:
-        self.parameters, self.logical, self.processes = parameters, logical, processes
-        self.spans = [spans(plan.hosted(each, processes, logical)) for each in range(processes)]
-        self.size = sum(parameter.numel() for parameter in parameters)
-        self.slice = -(-self.size // processes)
-        model, self.mine = parameters[0], len(self.spans[process])
-        self.outgoing = model.new_zeros(self.mine, processes * self.slice)
-        self.incoming = model.new_empty(sum(map(len, self.spans)) if processes > 1 else 0, self.slice)
-        self.slots = [self._views(row) for row in self.outgoing]
+        self._parameters = parameters
+        self._logical_ranks = logical_ranks
+        self._processes = processes
+        self._spans = [spans(plan.hosted(number, processes, logical_ranks)) for number in range(processes)]
+        self._size = sum(parameter.numel() for parameter in parameters)
+        self._slice_size = -(-self._size // processes)
+        # Each buffer has one row for each partial sum: this process's whole, and a slice of every process's.
+        self._outgoing = parameters[0].new_zeros(len(self._spans[process]), processes * self._slice_size)
+        incoming_rows = sum(map(len, self._spans)) if processes > 1 else 0
+        self._incoming = parameters[0].new_empty(incoming_rows, self._slice_size)
+        self._slots = [self._views(row) for row in self._outgoing]
+
+    def average(self, partial_sums: Sequence[Gradients]) -> Gradients:
+        """Return each parameter's mean gradient over all logical ranks, given this process's sums. Collective."""
+        for slots, gradients in zip(self._slots, partial_sums, strict=True):
+            for slot, gradient in zip(slots, gradients, strict=True):
+                if gradient is None:
+                    slot.fill_(-0.0)  # Adding -0.0 changes no number. Adding 0.0 would change -0.0.
+                else:
+                    slot.copy_(gradient)
+        tree: Tree[torch.Tensor] = Tree(torch.Tensor.add_)
+        received = self._trade_slices() if self._processes > 1 else self._outgoing
+        for (first, count), value in zip(itertools.chain.from_iterable(self._spans), received, strict=True):
+            tree.push(first, count, value)
+        total = torch.empty_like(self._outgoing[0])
+        if self._processes > 1:
+            dist.all_gather(list(total.view(self._processes, -1)), tree.total())
+        else:
+            total.copy_(tree.total())
+        total[: self._size].div_(self._logical_ranks)
+        return list(self._views(total))
 
     def _views(self, flat: torch.Tensor) -> list[torch.Tensor]:
-        views, offset = [], flat.storage_offset()
-        for parameter in self.parameters:
+        """Cut a flat tensor into one view for each parameter, with that parameter's shape and memory format."""
+        views = []
+        offset = flat.storage_offset()
+        for parameter in self._parameters:
             strides = torch.empty_like(parameter, device="meta").stride()
             views.append(flat.as_strided(parameter.shape, strides, offset))
             offset += parameter.numel()
         return views
 
-    def average(self, partial_sums: Sequence[Gradients]) -> Gradients:
-        for slots, gradients in zip(self.slots, partial_sums, strict=True):
-            for slot, gradient in zip(slots, gradients, strict=True):
-                # Adding -0.0 changes no number. Adding 0.0 would change -0.0.
-                slot.fill_(-0.0) if gradient is None else slot.copy_(gradient)
-        tree: Tree[torch.Tensor] = Tree(torch.Tensor.add_)
-        received = self._trade() if self.processes > 1 else self.outgoing
-        for (first, count), value in zip(
-            (span for each in self.spans for span in each), received, strict=True
-        ):
-            tree.push(first, count, value)
-        total = torch.empty_like(self.outgoing[0])
-        if self.processes > 1:
-            dist.all_gather(list(total.view(self.processes, -1)), tree.total())
-        else:
-            total.copy_(tree.total())
-        total[: self.size].div_(self.logical)
-        return list(self._views(total))
-
-    def _trade(self) -> torch.Tensor:
-        by_receiver = self.outgoing.view(self.mine, self.processes, self.slice).transpose(0, 1).contiguous()
-        counts = [len(each) for each in self.spans]
+    def _trade_slices(self) -> torch.Tensor:
+        """Send each process its slice of this one's partial sums. Return this process's slice of all of them."""
+        own_sums = len(self._outgoing)
+        by_receiver = self._outgoing.view(own_sums, self._processes, self._slice_size).transpose(0, 1)
         dist.all_to_all_single(
-            self.incoming, by_receiver.view(-1, self.slice), counts, [self.mine] * self.processes
+            self._incoming,
+            by_receiver.contiguous().view(-1, self._slice_size),
+            [len(of_process) for of_process in self._spans],
+            [own_sums] * self._processes,
         )
-        return self.incoming
+        return self._incoming
