@@ -1,4 +1,4 @@
-"""Ranks that plain `srun` or submitit has started, one task each, with no torchrun and no lead."""
+"""Support ranks that plain `srun` or submitit has started, one task each, with no torchrun and no lead."""
 
 from __future__ import annotations
 
@@ -28,10 +28,9 @@ _SPECIAL_STEPS = 2**32 - 16
 
 
 def _submitit() -> Any:
-    """Its description of this job, if it has started the process."""
-    started = getattr(getattr(sys.modules.get("__main__"), "__spec__", None), "name", "").startswith(
-        "submitit."
-    )
+    """Return submitit's description of this job, or None unless submitit has started the process."""
+    main_spec = getattr(sys.modules.get("__main__"), "__spec__", None)
+    started = getattr(main_spec, "name", "").startswith("submitit.")
     return sys.modules["submitit"].JobEnvironment() if started else None
 
 
@@ -40,10 +39,12 @@ def _in_step() -> bool:
 
 
 def name() -> str | None:
-    """srun or submitit, if each rank is a task of its own."""
+    """Return "srun" or "submitit" if each rank is a task of its own, and else None."""
     if "TORCHELASTIC_RUN_ID" in os.environ or "SLURM_PTY_PORT" in os.environ:
         return None
-    return "submitit" if _submitit() else "srun" if _in_step() else None
+    if _submitit():
+        return "submitit"
+    return "srun" if _in_step() else None
 
 
 def slurm_job() -> str | None:
@@ -54,7 +55,7 @@ def slurm_job() -> str | None:
 
 
 def array_task() -> str | None:
-    """submitit gives each task of its arrays a folder by itself."""
+    """Return the task's number in a job array, except under submitit, which gives each task a folder itself."""
     return None if _submitit() else os.environ.get("SLURM_ARRAY_TASK_ID")
 
 
@@ -63,9 +64,9 @@ class Call:
     """The function that submitit runs."""
 
     digest: str
-    """Of its name and arguments."""
+    """A digest of its name and arguments."""
     run_dir: Path
-    """A job's id outlasts its requeues."""
+    """Named after the job's id, which outlasts its requeues."""
     others: str
     """A pattern for the run directories of the executor's other jobs."""
 
@@ -86,7 +87,7 @@ def call() -> Call | None:
     )
 
 
-def meet() -> Any:
+def meet() -> object | None:
     """Set torchrun's variables from the launcher's. What the script has set stays.
 
     Returns the store at which the ranks meet, unless torch is to find it by those variables.
@@ -96,27 +97,33 @@ def meet() -> Any:
     env = os.environ
     job = _submitit()
     if job and job.cluster != "slurm":
-        rank, size, local_rank, node, nodes = job.global_rank, job.num_tasks, job.local_rank, 0, 1
+        rank, size, local_rank = job.global_rank, job.num_tasks, job.local_rank
+        node, nodes = 0, 1
         number = int(job.job_id)
     else:
-        names = ("PROCID", "STEP_NUM_TASKS", "LOCALID", "NODEID", "STEP_NUM_NODES")
-        rank, size, local_rank, node, nodes = (int(env[f"SLURM_{each}"]) for each in names)
+        keys = ("PROCID", "STEP_NUM_TASKS", "LOCALID", "NODEID", "STEP_NUM_NODES")
+        rank, size, local_rank, node, nodes = (int(env[f"SLURM_{key}"]) for key in keys)
         number = 16 * int(env["SLURM_JOB_ID"]) + int(env["SLURM_STEP_ID"])
     if size == 1:
         return None
     network.allow_many_sockets()
-    found = {"RANK": rank, "WORLD_SIZE": size, "LOCAL_RANK": local_rank, "GROUP_RANK": node}
-    found["LOCAL_WORLD_SIZE"] = -(-size // nodes)
-    found["MASTER_PORT"] = 10000 + number % 20011  # Below the ports that Linux hands out by itself.
-    for key, value in found.items():
+    variables = {
+        "RANK": rank,
+        "WORLD_SIZE": size,
+        "LOCAL_RANK": local_rank,
+        "GROUP_RANK": node,
+        "LOCAL_WORLD_SIZE": (size + nodes - 1) // nodes,
+        "MASTER_PORT": 10000 + number % 20011,  # Below the ports that Linux hands out by itself.
+    }
+    for key, value in variables.items():
         env.setdefault(key, str(value))
     if "MASTER_ADDR" in env or dist.is_initialized():
         return None
     return _store(int(env["MASTER_PORT"]), nodes, local_rank)
 
 
-def _store(port: int, nodes: int, local_rank: int) -> Any:
-    """The first task of the first listed node serves it. That need not be task 0."""
+def _store(port: int, nodes: int, local_rank: int) -> object:
+    """Serve or join the ranks' store. The first task of the first listed node serves, which need not be task 0."""
     host = address = "127.0.0.1"
     serves = local_rank == 0
     if nodes > 1:
@@ -133,12 +140,12 @@ def _store(port: int, nodes: int, local_rank: int) -> Any:
 
 
 def ask_slurm(what: str, run: Path) -> str:
-    """In a process of its own: the ranks do not load the code that talks to Slurm."""
+    """Put a question to Slurm from a process of its own: the ranks do not load the code that talks to it."""
     return _output([sys.executable, "-m", "resumer.schedulers.slurm.own_job", what, str(run)]).strip()
 
 
 def requeue_by_submitit(handler: Any) -> bool:
-    """Call submitit's own handler, now that the checkpoint is committed. Returns whether it has requeued the job.
+    """Call submitit's own handler, now that the checkpoint is committed. Return whether it has requeued the job.
 
     At the time limit it refuses a function that has no `checkpoint` method.
     """

@@ -46,10 +46,14 @@ class Run:
         resumed: bool,
         patches: contextlib.ExitStack,
     ) -> None:
-        self._id, self._folder, self._resumed = run_id, folder, resumed
-        self._state, self._patches = state, patches
+        self._id = run_id
+        self._folder = folder
+        self._resumed = resumed
+        self._state = state
+        self._patches = patches
         self._best = best
-        self._loops, self._loop = loops, loops.loop
+        self._loops = loops
+        self._loop = loops.loop
 
     @property
     def step(self) -> int:
@@ -230,17 +234,18 @@ class Run:
             run.log(loss=loss, lr=scheduler.get_last_lr()[0])
         """
         checked = {name: metrics.scalar(name, value) for name, value in values.items()}
-        logical, reporter = self._state.logical, self._state.reporter
-        if logical and logical.current:
+        reporter = self._state.reporter
+        if self._state.logical and self._state.logical.current:
             return  # With logical ranks, only logical rank 0's values are logged.
-        if in_iteration := self._loop.phase is Phase.ITERATION:
+        in_iteration = self._loop.phase is Phase.ITERATION
+        if in_iteration:
             for observer in self._loop.observers:
                 observer.logged(values)
         # Until the restore is complete, the code that runs has run before, and its values are recorded.
         if not reporter.live:
             return
         if reporter.first:
-            reporter.metrics.add(self.step + in_iteration, checked)
+            reporter.metrics.add(self.step + 1 if in_iteration else self.step, checked)
         self._best.logged(values)
 
     def save(self, *, wait: bool = False) -> None:
@@ -271,10 +276,10 @@ class Run:
                 loss.backward()
             gradients["model.head.weight"]
         """
-        found: dict[str, torch.Tensor] = {}
+        copies: dict[str, torch.Tensor] = {}
         parameters = self._state.tracked.parameters()
-        with gradients.recording(parameters, lambda name, grad: found.update({name: grad.detach().clone()})):
-            yield found
+        with gradients.recording(parameters, lambda name, grad: copies.update({name: grad.detach().clone()})):
+            yield copies
 
 
 def _range(what: str, count: Any) -> range:

@@ -1,1 +1,5 @@
-"""The observers whose findings decide whether a run is called exact."""
+"""The observers whose findings decide whether a run is called exact.
+
+Start at `prover`, which has two attempts make the same step. `auditor` looks at the script, `platform` at the nodes,
+and `kernels` at determinism. `tracer` runs only under `resumer verify`.
+"""

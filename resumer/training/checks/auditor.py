@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from typing import Any
 
 from resumer.checkpoint.format.manifest import Manifest
 from resumer.cpython import frames
@@ -16,7 +15,7 @@ from resumer.training.base.position import LoopPosition
 from resumer.training.components.training_state import TrainingState
 from resumer.training.state import adapters
 
-LAST_LOOK_SECONDS = 30.0
+LAST_REHEARSAL_SECONDS = 30.0
 STRAY_STEPS = 3
 """So many optimizer steps in a row outside any iteration are training that resumer does not see."""
 
@@ -30,7 +29,7 @@ class Auditor(Observer):
         if self.reporter.first:
             inputs.note_modules()
         self._began: float | None = None
-        self._looks = 0
+        self._rehearsals = 0
         self._stray_steps: Counter[int] = Counter()
 
     def saving(self, capture: Capture) -> None:
@@ -42,7 +41,8 @@ class Auditor(Observer):
             return
         opened_files.watching = False
         self._began = time.monotonic()
-        if manifest := self._resumed_from:
+        manifest = self._resumed_from
+        if manifest:
             then = manifest.audit.get("inputs", {})
             for change in self.state.group.on_first(lambda: self._inputs.changes(then)):
                 self.reporter.changed(f"{change} at step {manifest.step}.")
@@ -50,11 +50,11 @@ class Auditor(Observer):
     def at_boundary(self) -> None:
         """Try a save and a restore, with no file: after the first optimizer step, and again half a minute in."""
         self._stray_steps.clear()
-        if self._looks == 2:
+        if self._rehearsals == 2:
             return
-        is_late = time.monotonic() - (self._began or 0.0) > LAST_LOOK_SECONDS
-        if is_late or (self.state.gradients.steps and not self._looks):
-            self._looks = 1 + is_late
+        is_late = time.monotonic() - (self._began or 0.0) > LAST_REHEARSAL_SECONDS
+        if is_late or (self.state.gradients.steps and not self._rehearsals):
+            self._rehearsals = 2 if is_late else 1
             self.state.objects.rehearse(with_restore=self._resumed_from is None)
 
     def iteration_begins(self, position: LoopPosition, batch: object) -> None:
@@ -65,12 +65,14 @@ class Auditor(Observer):
                 "sharding library's gradients could not be stored."
             )
 
-    def stray_step(self, optimizer: Any) -> None:
+    def stray_step(self, optimizer: object) -> None:
         self._stray_steps[id(optimizer)] += 1
         if self._stray_steps[id(optimizer)] != STRAY_STEPS:
             return
-        if any(optimizer is each for each in self.state.tracked.targets(adapters.Optimizer).values()):
-            places = (frames.where(each.f_code.co_filename, each.f_lineno) for each in frames.script_frames())
+        if any(optimizer is known for known in self.state.tracked.targets(adapters.Optimizer).values()):
+            places = (
+                frames.where(frame.f_code.co_filename, frame.f_lineno) for frame in frames.script_frames()
+            )
             self.reporter.warn(
                 f"an optimizer steps again and again at {next(places, '')}, in a loop that is not resumer's, so the "
                 "run can neither save nor stop there. Iterate the loader as `for batch in run.batches(loader)`."

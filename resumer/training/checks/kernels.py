@@ -1,4 +1,4 @@
-"""Whether a run has deterministic kernels, and what its verdict says if they do not repeat."""
+"""Decide whether a run has deterministic kernels, and report any kernel that does not repeat its results."""
 
 from __future__ import annotations
 
@@ -19,8 +19,15 @@ from resumer.training.base.observer import Observer
 from resumer.training.records.reporter import Reporter
 
 
+def asked_for(deterministic: bool | None) -> bool | None:
+    """Return the argument of `resumer.start`, or True if the script has turned on strict determinism by itself."""
+    if deterministic is None and torch.are_deterministic_algorithms_enabled():
+        return None if torch.is_deterministic_algorithms_warn_only_enabled() else True
+    return deterministic
+
+
 def choose(wanted: bool | None, earlier: Mapping[str, Any], *, can_be_strict: bool) -> dict[str, bool]:
-    """The entries for the manifest's `started_with`. `earlier` is that of the checkpoint, if there is one.
+    """Return the entries for the manifest's `started_with`. `earlier` is that of the checkpoint, if there is one.
 
     If a kernel refuses to be deterministic, the supervisor starts the ranks again with `can_be_strict` off, which
     is recorded as `warn_only`. In a new run only flash-attn can refuse, and in an older one any operation.
@@ -32,7 +39,10 @@ def choose(wanted: bool | None, earlier: Mapping[str, Any], *, can_be_strict: bo
 
 
 class Determinism(Observer):
-    """By default an operation that has no deterministic kernel runs and is named, so the script meets no error."""
+    """Turns on deterministic kernels, if the run has them.
+
+    By default an operation that has none runs and is named, so the script meets no error.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""What each rank computes on, and the bits that it gives. A requeued job lands on other nodes."""
+"""Record what each rank computes on and the bits that it gives, since a requeued job lands on other nodes."""
 
 from __future__ import annotations
 
@@ -21,7 +21,8 @@ from resumer.training.reduction.ordered import Ordered
 
 Platform = Mapping[str, Sequence[tuple[str, int]]]
 
-_SUM, _PRODUCT = "all-reduce", "matrix product"
+_SUM = "all-reduce"
+_PRODUCT = "matrix product"
 _SAME_NODES = "Keep the run on nodes of one kind, with slurm.constraint, and with the same software."
 _ORDERED = (
     "Start runs with `reduction: ordered`, whose sums do not depend on the nodes. This run keeps the reduction "
@@ -30,7 +31,7 @@ _ORDERED = (
 
 
 class PlatformCheck(Observer):
-    """It measures when the first loop is entered, since the script has set its precision switches by then."""
+    """Compares the platform with the checkpoint's at the first loop, when the script has set its precision switches."""
 
     def __init__(self, state: TrainingState, ordered: Ordered, resumed_from: Manifest | None) -> None:
         self._state = state
@@ -47,7 +48,8 @@ class PlatformCheck(Observer):
             return
         is_ordered = bool(state.logical) or self._ordered.is_in_charge(state.tracked)
         self._now = measure(state.group, with_all_reduce=not is_ordered)
-        if then := self._resumed_from:
+        then = self._resumed_from
+        if then:
             for text in differences(then.platform, self._now):
                 state.reporter.inexact(f"at step {then.step}, {text}")
 
@@ -56,50 +58,58 @@ class PlatformCheck(Observer):
 
 
 def measure(group: Group, *, with_all_reduce: bool) -> dict[str, list[tuple[str, int]]]:
-    """Collective. It draws no random number."""
+    """Return each fact's values by rank, with how many ranks in a row have each. Collective; draws nothing."""
     used = sorted(cuda.in_use())
     device = torch.device("cuda", used[0]) if used and group.device.index not in used else group.device
-    on_gpu, facts = device.type == "cuda", devices.of(device).describe()
+    facts = devices.of(device).describe()
     # NCCL picks its algorithm by size, so on a GPU the sum has the size of DDP's buckets.
-    count, side = (25 * 1024**2 // 4, 1024) if on_gpu else (16 * 1024, 128)
+    count = 25 * 1024**2 // 4 if device.type == "cuda" else 16 * 1024
+    side = 1024 if device.type == "cuda" else 128
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
         matrix = _numbers(side * side, 0).view(side, side).to(device)
         facts[_PRODUCT] = _checksum(matrix @ matrix)
         reachable = dist.is_initialized() and device.type in dist.get_backend_config()
-        if not group.maximum([not (with_all_reduce and reachable and group.size > 2)])[0]:
-            dist.all_reduce(total := _numbers(count, group.rank).to(device))
-            facts[_SUM] = _checksum(total)
-        else:
+        skips_sum = not (with_all_reduce and reachable and group.size > 2)
+        if group.maximum([skips_sum])[0]:
             facts.pop("NCCL", None)
-    everyones = group.gather_any(facts)
-    return {
-        key: [
-            (value, len(list(run)))
-            for value, run in itertools.groupby(each.get(key, "") for each in everyones)
-        ]
-        for key in everyones[0]
-    }
+        else:
+            total = _numbers(count, group.rank).to(device)
+            dist.all_reduce(total)
+            facts[_SUM] = _checksum(total)
+    by_rank = group.gather_any(facts)
+    platform = {}
+    for key in by_rank[0]:
+        runs = itertools.groupby(rank_facts.get(key, "") for rank_facts in by_rank)
+        platform[key] = [(value, len(list(run))) for value, run in runs]
+    return platform
 
 
 def differences(then: Platform, now: Platform) -> list[str]:
-    """A sentence for each, with its remedy. After a resize, only the kinds of value are compared."""
-    found = []
-    for key in (key for key in now if key in then):
-        old, new = ([value for value, count in runs[key] for _ in range(count)] for runs in (then, now))
+    """Return a sentence for each difference, with its remedy. After a resize, only the kinds of value count."""
+    sentences = []
+    for key in now:
+        if key not in then:
+            continue
+        old = _by_rank(then[key])
+        new = _by_rank(now[key])
         if old == new or (len(old) != len(new) and (key == _SUM or set(old) == set(new))):
             continue
-        rank = next((n for n, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), None)
-        was, is_now = (old[rank], new[rank]) if rank is not None else (old[-1], new[-1])
+        rank = next((rank for rank in range(min(len(old), len(new))) if old[rank] != new[rank]), None)
+        shown = -1 if rank is None else rank
         if key in (_SUM, _PRODUCT):
             what = f"a fixed {key} gave other bits on rank {rank or 0}."
         else:
-            what = f"the {key} of rank {rank or 0} changed from {was} to {is_now}."
-        found.append(f"{what} {_ORDERED if key in (_SUM, 'NCCL') else _SAME_NODES}")
-    return found
+            what = f"the {key} of rank {rank or 0} changed from {old[shown]} to {new[shown]}."
+        sentences.append(f"{what} {_ORDERED if key in (_SUM, 'NCCL') else _SAME_NODES}")
+    return sentences
+
+
+def _by_rank(runs: Sequence[tuple[str, int]]) -> list[str]:
+    return [value for value, count in runs for _ in range(count)]
 
 
 def _numbers(count: int, seed: int) -> torch.Tensor:
-    """The same on every machine, and with all their digits in use, so that their sums round."""
+    """Return numbers that are the same on every machine, with all their digits in use so that their sums round."""
     words = torch.arange(seed * count, (seed + 1) * count, device="cpu") * 0x2545F4914F6CDD1D
     return ((words ^ words >> 29) * 0x2545F4914F6CDD1D >> 33).to(torch.float32) / 2**30
 

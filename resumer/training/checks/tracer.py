@@ -1,4 +1,4 @@
-"""A rank under `resumer verify`: record each stage of each iteration, and interrupt itself as it is told."""
+"""Record each stage of each iteration under `resumer verify`, and interrupt the rank as its plan says."""
 
 from __future__ import annotations
 
@@ -36,7 +36,8 @@ SAMPLES = 256
 def if_wanted(
     checkpointer: Checkpointer, determinism: Determinism, patches: contextlib.ExitStack
 ) -> list[Observer]:
-    if not (text := os.environ.get(trace.ENV_PROBE)):
+    text = os.environ.get(trace.ENV_PROBE)
+    if not text:
         return []
     tracer = Tracer(checkpointer, determinism, typed.build(TracePlan, json.loads(text), trace.ENV_PROBE))
     # After the step: a closure has the backward pass in it.
@@ -44,7 +45,7 @@ def if_wanted(
     return [tracer]
 
 
-def summary(leaf: Any) -> Value:
+def _summary(leaf: object) -> Value:
     if not isinstance(leaf, torch.Tensor):
         number = [float(leaf)] if isinstance(leaf, (int, float)) and abs(leaf) < 1e300 else []
         return Value(xxhash.xxh3_64_hexdigest(repr(leaf).encode(errors="replace")), number, sum(number))
@@ -52,7 +53,7 @@ def summary(leaf: Any) -> Value:
     flat = tensor.to_dense().cpu().contiguous().view(-1)
     numbers = (flat.abs() if flat.is_complex() else flat).double()
     digest = f"{list(tensor.shape)} {tensors.fingerprint_all({'': flat})['']}"
-    samples = numbers[:: max(1, -(-len(flat) // SAMPLES))].tolist()
+    samples = numbers[:: max(1, (len(flat) + SAMPLES - 1) // SAMPLES)].tolist()
     return Value(xxhash.xxh3_64_hexdigest(digest.encode()), samples, float(numbers.sum()))
 
 
@@ -61,25 +62,32 @@ class Tracer(Observer):
 
     def __init__(self, checkpointer: Checkpointer, determinism: Determinism, plan: TracePlan) -> None:
         self._kernels = determinism.kernels
-        self.checkpointer, self.plan, self.state = checkpointer, plan, checkpointer.state
-        self.rank, self.run = self.state.group.rank, checkpointer.saves.saver.workspace.run
+        self.checkpointer = checkpointer
+        self.plan = plan
+        self.state = checkpointer.state
+        self.rank = self.state.group.rank
+        self.run = checkpointer.saves.saver.workspace.run
         self.file = self.state.reporter.attempt.path / f"trace-{self.rank:05}.jsonl"
         self.traced: dict[int, dict[str, dict[str, Value]]] = {}
-        self.hooks, self.epoch_batches = contextlib.ExitStack(), plan.epoch_batches
+        self.hooks = contextlib.ExitStack()
+        self.epoch_batches = plan.epoch_batches
         self.suspects: dict[str, Any] = {}
         self._seconds: list[float] | None = None
-        """Of each step after the traced ones."""
+        """How long each step took that came after the traced ones. None while steps are traced."""
         self._began = 0.0
 
     def note(self, stage: str, name: str, value: Any) -> None:
-        """With logical ranks, what lies outside the shares is the same everywhere, and process 0 records it."""
+        """Add a value to this iteration's trace.
+
+        With logical ranks, what lies outside the shares is the same everywhere, and process 0 records it.
+        """
         if self._seconds is not None:
             return
         logical = self.state.logical
         rank = self.rank if not logical or logical.current is None else logical.current
         if not logical or logical.current is not None or self.rank == 0:
-            found = self.traced.setdefault(rank, {}).setdefault(stage, {})
-            found.update((path, summary(leaf)) for path, leaf in leaves(value, name))
+            values = self.traced.setdefault(rank, {}).setdefault(stage, {})
+            values.update((path, _summary(leaf)) for path, leaf in leaves(value, name))
 
     def loop_entered(self) -> None:
         self.suspects = self.state.changes.of_class(GENERATORS)
@@ -88,7 +96,8 @@ class Tracer(Observer):
         if position.step < self.plan.steps:
             return position.epoch is not None and (position.iteration or 0) >= self.plan.epoch_batches
         count = self.plan.timed_steps
-        self._seconds = seconds = self._seconds or []
+        seconds = self._seconds or []
+        self._seconds = seconds
         if self._kernels and len(seconds) < 2 * count:
             self._kernels.switch(on=len(seconds) < count)
             return False
@@ -107,7 +116,7 @@ class Tracer(Observer):
             return
         parameters = self.state.tracked.parameters()
         self.hooks.enter_context(
-            gradients.recording(parameters, lambda n, g: self.note("local gradient", n, g))
+            gradients.recording(parameters, lambda name, grad: self.note("local gradient", name, grad))
         )
         if not self.state.logical:
             self.share_begins(self.rank, batch)
@@ -130,11 +139,11 @@ class Tracer(Observer):
 
     def logged(self, values: Mapping[str, Any]) -> None:
         # Plain numbers are left out: they are often timings.
-        self.note("logged value", "", {name: v for name, v in values.items() if isinstance(v, torch.Tensor)})
+        logged = {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
+        self.note("logged value", "", logged)
 
     def iteration_ended(self, position: LoopPosition) -> None:
         step = position.step
-        plan = self.plan
         if self._seconds is not None:
             devices.of(self.state.group.device).synchronize()
             self._seconds.append(time.perf_counter() - self._began)
@@ -148,6 +157,10 @@ class Tracer(Observer):
             for rank, stages in self.traced.items():
                 file.write(json.dumps(TracedStep(step, rank, stages), default=vars) + "\n")
         self.traced = {}
+        self._interrupt(step)
+
+    def _interrupt(self, step: int) -> None:
+        plan = self.plan
         if step == plan.pause_at and self._first_time("pause"):
             submission = self.run.submission()
             if submission and self.rank == 0:

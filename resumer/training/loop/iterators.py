@@ -24,7 +24,10 @@ class LoopIterator(Generic[T]):
     """What `run.epochs`, `run.batches` and `run.steps` return."""
 
     def __init__(self, owner: OpenLoops, site: Site, start: Start[T], length: int | None) -> None:
-        self._owner, self._site, self._start, self._length = owner, site, start, length
+        self._owner = owner
+        self._site = site
+        self._start = start
+        self._length = length
         self._items: Generator[T, None, None] | None = None
         self._left: list[Exit] = []  # Shared with the generator, which must not refer to this object.
 
@@ -43,6 +46,7 @@ class LoopIterator(Generic[T]):
         return self.advance(self)
 
     def advance(self, caller: object) -> T:
+        """Return the next item. The first call starts the loop, and finds what is wrapped around `caller`."""
         left = self._left
         left.clear()
         if self._items is not None:
@@ -53,15 +57,18 @@ class LoopIterator(Generic[T]):
         resuming = self._owner.loop.saved is not None
         self._owner.opened(self)
         item = next(self._items)
-        self._adjust(around, starts, resuming)
+        self._adjust_wrappers(around, starts, resuming)
         return item
 
-    def _adjust(self, around: wrapping.Wrapping, starts: list[int], resuming: bool) -> None:
-        loop, site = self._owner.loop, self._site
-        skipped = loop.position.iteration or 0
+    def _adjust_wrappers(self, around: wrapping.Wrapping, starts: list[int], resuming: bool) -> None:
+        """Move each `enumerate` to where the loop goes on, and report the wrappers that cannot be moved."""
+        loop = self._owner.loop
+        site = self._site
         if site.kind == "epochs":
-            skipped, resuming = loop.position.epoch or 0, False
+            skipped = loop.position.epoch or 0
+            resuming = False
         else:
+            skipped = loop.position.iteration or 0
             starts = loop.position.counters or []
         pairs = zip(around.counters, starts, strict=True)
         moved = all(wrapping.set_count(counter, start + skipped) for counter, start in pairs)
@@ -84,7 +91,7 @@ class LoopIterator(Generic[T]):
         return bool(self._left)
 
     def released(self, how: Exit) -> None:
-        """A `for` statement has let go. The pass stays open while the script holds it in some other way."""
+        """Note how a `for` statement has let go. The pass stays open while the script holds it in some other way."""
         self._left[:] = [how]
 
     def close(self) -> None:
@@ -93,7 +100,7 @@ class LoopIterator(Generic[T]):
             self._items.close()
 
     def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        """As Python exits, this module's globals may be gone already."""
+        """Close the loop, and save after a `break`. `exiting` is bound early, since at exit the globals may be gone."""
         if not exiting() and self._items is not None and os.getpid() == self._owner.pid:
             self.close()
             frame = exits.consumer()
@@ -136,27 +143,31 @@ class OpenLoops:
     """Makes the iterators, and closes those that the script has left but still holds."""
 
     def __init__(self, loop: Loop) -> None:
-        self.loop, self.pid = loop, os.getpid()
+        self.loop = loop
+        self.pid = os.getpid()
         self._open: list[weakref.ref[LoopIterator[Any]]] = []
 
     def epochs(self, numbers: range, goes_on: Callable[[], object] = lambda: True) -> LoopIterator[int]:
-        site, loop = Site.here("epochs"), self.loop
+        site = Site.here("epochs")
         return LoopIterator(
             self,
             site,
-            lambda how_left, _: loop.epochs(site, numbers, goes_on, how_left, self.close_passes),
+            lambda how_left, _: self.loop.epochs(site, numbers, goes_on, how_left, self.close_passes),
             None,
         )
 
     def one_pass(self, kind: str, source: Source) -> LoopIterator[Any]:
-        site, loop = Site.here(kind), self.loop
+        site = Site.here(kind)
         return LoopIterator(
-            self, site, lambda how_left, starts: loop.iterate(site, source, how_left, starts), source.length
+            self,
+            site,
+            lambda how_left, starts: self.loop.iterate(site, source, how_left, starts),
+            source.length,
         )
 
     def opened(self, iterator: LoopIterator[Any]) -> None:
         self.close_left()
-        self._open = [*(weakref.ref(each) for each in reversed(self._living())), weakref.ref(iterator)]
+        self._open = [weakref.ref(living) for living in (*reversed(self._living()), iterator)]
 
     def close_left(self) -> None:
         for iterator in self._living():
@@ -173,12 +184,13 @@ class OpenLoops:
             iterator.close()
 
     def save_after_break(self) -> None:
-        """This runs in a finalizer, where an error cannot be raised. The save is tried again at exit."""
+        """Make the final save from a finalizer, where an error cannot be raised. It is tried again at exit."""
         try:
             self.loop.finish_if_left()
         except (ResumerError, RuntimeError) as error:
             self.loop.reporter.warn(f"the state at the end of the loop could not be saved: {error}")
 
     def _living(self) -> list[LoopIterator[Any]]:
-        """Innermost first."""
-        return [iterator for reference in reversed(self._open) if (iterator := reference()) is not None]
+        """Return the iterators that the script still holds, innermost first."""
+        iterators = (reference() for reference in reversed(self._open))
+        return [iterator for iterator in iterators if iterator is not None]
