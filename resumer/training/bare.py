@@ -1,4 +1,4 @@
-"""A script that `resumer submit` did not start has no lead, so rank 0 keeps the attempt's records itself."""
+"""Find the run and keep the attempt's records on rank 0, when `resumer submit` did not start the script."""
 
 from __future__ import annotations
 
@@ -19,11 +19,12 @@ from resumer.errors import InputError, Refused, ResumerError, explained
 from resumer.ipc.processes import STOP_SIGNALS
 from resumer.ipc.status_page import Outcome, RankStatus, Slot
 from resumer.log import log
-from resumer.rundir import lock, presence, registry, states, tickets
+from resumer.rundir import files, lock, presence, registry, states, tickets
 from resumer.rundir.enums import Action, JobStatus, QueueState
-from resumer.rundir.layout import RECORD_NAMES, RunDir, token
-from resumer.rundir.records import Settings, Submission
+from resumer.rundir.layout import RECORD_NAMES, AttemptDir, RunDir, token
+from resumer.rundir.records import Identity, Settings, Submission
 from resumer.training import launchers
+from resumer.training.coordination.group import Group
 
 
 def default_run_dir() -> Path:
@@ -39,9 +40,10 @@ def default_run_dir() -> Path:
 
 
 def _run_of_call(call: launchers.Call) -> Path:
-    """A call that is submitted again goes on with its run, unless that is complete, cancelled or active."""
+    """Return a submitit call's run. Submitted again, it goes on unless its run is complete, cancelled or active."""
     unfinished = []
-    for run in (RunDir(Path(path)) for path in glob.glob(call.others)):
+    for path in glob.glob(call.others):
+        run = RunDir(Path(path))
         with contextlib.suppress(ResumerError, OSError):
             submission = run.submission()
             if submission and submission.job_id and submission.job_id == launchers.slurm_job():
@@ -60,29 +62,26 @@ def _run_of_call(call: launchers.Call) -> Path:
 
 def _array_task_of(run: RunDir) -> str | None:
     submission = run.submission()
-    of_job = (
-        submission.job_id.partition("_")[2]
-        if submission and submission.launcher and submission.job_id
-        else ""
-    )
-    return run.identity().array_task or of_job or None
+    job_id = submission.job_id if submission and submission.launcher else None
+    return run.identity().array_task or (job_id or "").partition("_")[2] or None
 
 
 def _require_own_task(run: RunDir) -> None:
-    ours = launchers.array_task()
-    theirs = _array_task_of(run)
-    if ours and theirs and ours != theirs:
+    task = launchers.array_task()
+    owner = _array_task_of(run)
+    if task and owner and task != owner:
         raise Refused(
-            f"{run.path} is the run of array task {theirs}, and this is task {ours}.\n"
+            f"{run.path} is the run of array task {owner}, and this is task {task}.\n"
             "Leave run_dir out, or put SLURM_ARRAY_TASK_ID in it. A run needs no chain of tasks: it requeues itself."
         )
 
 
 def prepare(run: RunDir, settings: Settings) -> Settings:
-    """Make the run if need be. Returns the settings, with the retention that its job file gave it, if any."""
+    """Make the run if need be. Return the settings, with the retention that its job file gave it, if any."""
     with lock.starting(run.path):
         if not run.exists():
-            if taken := [name for name in RECORD_NAMES if os.path.lexists(run.path / name)]:
+            taken = [name for name in RECORD_NAMES if os.path.lexists(run.path / name)]
+            if taken:
                 raise InputError(
                     f"{run.path} is not a run directory, and holds a {taken[0]} that resumer would overwrite.\n"
                     "Nothing was changed. Give resumer.start a run_dir of its own."
@@ -91,12 +90,29 @@ def prepare(run: RunDir, settings: Settings) -> Settings:
             run.create(run.path.name, array_task=launchers.array_task(), call=call.digest if call else None)
         _require_own_task(run)
         _require_idle(run)
-    if (launch := run.last_launch()) is None:
+    launch = run.last_launch()
+    if launch is None:
         return settings
     job = launch.settings
     return replace(
         settings, keep=max(settings.keep, job.keep), keep_every=job.keep_every, keep_best=job.keep_best
     )
+
+
+def require_shared(run: RunDir, identity: Identity, group: Group) -> None:
+    """Refuse a run directory that some node does not see as rank 0 does. Collective."""
+    deadline = time.monotonic() + files.CACHE_SECONDS
+    while True:
+        is_seen = run.exists() and run.identity().id == identity.id
+        if is_seen or time.monotonic() >= deadline:
+            break
+        time.sleep(0.2)
+    hosts = group.gather_any(None if is_seen else group.host)
+    if hosts:
+        raise Refused(
+            f"{', '.join(sorted(set(hosts)))} cannot see the run directory {run.path} as rank 0 does. "
+            "Every node must share it: set run_dir to a folder on a shared file system."
+        )
 
 
 def _require_idle(run: RunDir) -> None:
@@ -118,29 +134,47 @@ def _require_idle(run: RunDir) -> None:
 
 
 def _submission(run: RunDir) -> Submission:
-    made = Submission(token(), tickets.new(), "bare", time.time(), presence.of(os.getpid()), True)
-    if (job_id := launchers.slurm_job()) is None:
-        return made
-    if (
-        (before := run.submission())
-        and before.job_id == job_id
-        and not states.settled(before, run.last_record())
-    ):
+    submission = Submission(token(), tickets.new(), "bare", time.time(), presence.of(os.getpid()), True)
+    job_id = launchers.slurm_job()
+    if job_id is None:
+        return submission
+    before = run.submission()
+    if before and before.job_id == job_id and not states.settled(before, run.last_record()):
         return before  # The job was requeued.
-    made = replace(made, scheduler="slurm", job_id=job_id, user=os.getuid(), launcher=launchers.name())
     return replace(
-        made, job_name=os.environ.get("SLURM_JOB_NAME", ""), cluster=os.environ.get("SLURM_CLUSTER_NAME")
+        submission,
+        scheduler="slurm",
+        job_id=job_id,
+        user=os.getuid(),
+        launcher=launchers.name(),
+        job_name=os.environ.get("SLURM_JOB_NAME", ""),
+        cluster=os.environ.get("SLURM_CLUSTER_NAME"),
     )
 
 
+def begin_attempt(run: RunDir, group: Group, page: RankStatus) -> tuple[AttemptDir, BareAttempt | None]:
+    """Have rank 0 begin an attempt. Return its folder, and on rank 0 the keeper of its records. Collective."""
+    records = None
+
+    def begin() -> int:
+        nonlocal records
+        records = BareAttempt(run, group.size, page)
+        return records.folder.number
+
+    number = group.on_first(begin)
+    return run.attempt(number), records
+
+
 class BareAttempt:
-    """The attempt that rank 0 records for itself."""
+    """The attempt that rank 0 records for itself, since there is no lead to do so."""
 
     def __init__(self, run: RunDir, processes: int, page: RankStatus) -> None:
-        self.run, self.page = run, page
+        self.run = run
+        self.page = page
         with lock.starting(run.path):
             _require_idle(run)
-            run.write_submission(submission := _submission(run))
+            submission = _submission(run)
+            run.write_submission(submission)
             self.attempts = AttemptLog(run, submission, Rules(retries=0 if submission.job_id else None))
             if submission.job_id and self.attempts.last and self.attempts.last.ended is None:
                 self.attempts.close_abandoned()
@@ -159,20 +193,27 @@ class BareAttempt:
             return
 
     def close(self, *, stopped: bool, by_submitit: Callable[..., object] | None) -> None:
-        """At exit. A status other than 0 shows only later, in the attempt's `exit_statuses`."""
+        """Record at exit how the attempt has ended, and requeue the job if it is to go on.
+
+        An exit status other than 0 shows only later, in the attempt's `exit_statuses`.
+        """
         if not self.folder.path.exists():
             return
+        job_id = self.attempts.submission.job_id
         # Slurm signals all the job's processes, even for the requeue that one asks for. Children inherit this.
-        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS if self.attempts.submission.job_id else ())
-        ending, status, series = self._ending(stopped), JobStatus.RUNNING, self.attempts.record.series
-        if self.attempts.submission.job_id and ending.kind in (Kind.STOPPED, Kind.CRASHED):
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS if job_id else ())
+        ending = self._ending(stopped)
+        series = self.attempts.record.series
+        status = JobStatus.RUNNING
+        if job_id and ending.kind in (Kind.STOPPED, Kind.CRASHED):
             with contextlib.suppress(ResumerError):
                 status = JobStatus(launchers.ask_slurm("status", self.run.path))
         goes_on = self.attempts.close(ending, status, end_step=self.page[Slot.STEP]).action == Action.REQUEUE
-        locally = stopped and not self.attempts.submission.job_id and not self.run.requested(series)
+        stopped_locally = stopped and not job_id and not self.run.requested(series)
         try:
-            asked = by_submitit and (goes_on or locally) and status != JobStatus.REQUEUED
-            if not (asked and launchers.requeue_by_submitit(by_submitit)) and goes_on:
+            ask_submitit = by_submitit and (goes_on or stopped_locally) and status != JobStatus.REQUEUED
+            is_requeued = ask_submitit and launchers.requeue_by_submitit(by_submitit)
+            if goes_on and not is_requeued:
                 launchers.ask_slurm("requeue", self.run.path)
         except ResumerError as error:
             log.error(str(error))
@@ -184,7 +225,8 @@ class BareAttempt:
         if self.page[Slot.OUTCOME] >= Outcome.DIVERGED:
             again = self.page[Slot.OUTCOME] == Outcome.DIVERGED_AGAIN or self.attempts.submission.job_id
             return Ending(Kind.DIVERGED_AGAIN if again else Kind.DIVERGED, self.page.error)
-        if (raised := getattr(sys, "last_value", None)) is not None:
+        raised = getattr(sys, "last_value", None)
+        if raised is not None:
             error = explained(raised)
             text = (
                 str(error) if isinstance(error, ResumerError) else "".join(traceback.format_exception(error))

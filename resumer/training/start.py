@@ -1,7 +1,8 @@
-"""`resumer.start`: check the script's arguments, and build its run."""
+"""Check the arguments of `resumer.start`, and have the run built."""
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing
 import operator
 import os
@@ -20,7 +21,7 @@ _DEFAULTS = Job()
 
 
 def current() -> Run | None:
-    """For the framework adapters, which join a run that the script has started by itself."""
+    """Return this process's run, if it has one. A framework's adapter joins one that the script has started."""
     return _current
 
 
@@ -93,26 +94,33 @@ def start(
         checkpoint=Checkpointing(
             every=_parsed("checkpoint.every", every), keep=_parsed("checkpoint.keep", keep)
         ),
-        allow_changes=tuple(_parsed("allow_changes", each) for each in allowed),
+        allow_changes=tuple(_parsed("allow_changes", what) for what in allowed),
         logical_ranks=None if logical_ranks is None else _parsed("logical_ranks", logical_ranks),
         resize=_parsed("resize", resize),
         prove=_parsed("prove", prove),
         on_divergence=_parsed("on_divergence", on_divergence),
         reduction=_parsed("reduction", reduction),
     )
-    if seed is not None and not (hasattr(seed, "__index__") and 0 <= (seed := operator.index(seed)) < 2**64):
+    if seed is not None and hasattr(seed, "__index__"):
+        seed = operator.index(seed)
+    if seed is not None and not (isinstance(seed, int) and 0 <= seed < 2**64):
         raise InputError(f"seed is {seed!r}, but must be a whole number from 0 to 2**64 - 1.")
-    folder = None if run_dir is None else Path(os.path.abspath(run_dir))
-    _current = bootstrap.build(
-        bootstrap.Options(
-            folder, Settings.of(job), seed, deterministic, exact_reduction, bool(reseed), join_group
+    with contextlib.ExitStack() as patches:
+        _current = bootstrap.build(
+            patches,
+            Settings.of(job),
+            run_dir=None if run_dir is None else Path(os.path.abspath(run_dir)),
+            seed=seed,
+            deterministic=deterministic,
+            exact_reduction=exact_reduction,
+            reseed=bool(reseed),
+            join_group=join_group,
         )
-    )
     return _current
 
 
 def _parsed(key: str, given: object) -> Any:
-    """An argument is read as the job file's key of the same meaning is."""
+    """Parse an argument as the job file's key of the same meaning is parsed."""
     try:
         return KEYS[key].parse(str(given))
     except ValueError as error:

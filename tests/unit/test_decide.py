@@ -14,7 +14,7 @@ from resumer.schedulers.slurm import commands
 from resumer.schedulers.slurm.allocation import JobInfo, interpret
 from resumer.supervisor import diagnose
 from resumer.supervisor.monitor import Watchdog
-from resumer.training.save.policy import auto_interval, grace_warning
+from resumer.training.save.schedule import auto_interval, grace_warning
 
 FACTS = st.builds(
     Facts,

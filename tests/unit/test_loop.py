@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from resumer.errors import InputError, Refused
 from resumer.training.base.observer import Observers
+from resumer.training.coordination.barrier import Verdict
 from resumer.training.data.base import END, Source
-from resumer.training.loop.checkpointing import Verdict
 from resumer.training.loop.iterators import OpenLoops
 from resumer.training.loop.loop import Loop, Phase
 

@@ -1,5 +1,7 @@
 """One save among three ranks, from captured state to commit."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -17,6 +19,7 @@ from resumer.rundir.records import Progress, Settings
 from resumer.training.base.component import Capture
 from resumer.training.records.reporter import Reporter
 from resumer.training.save.saver import Saver
+from resumer.training.save.tiers import DiskTier
 from tests.support.threads import on_ranks
 
 
@@ -30,7 +33,8 @@ def run(tmp_path):
 def saver_of(run, group):
     reporter = Reporter(run, run.attempt(1), group, RankStatus(), Progress())
     template = Manifest(FORMAT, run.identity().id, 0, group.size, 0.0, [], 1)
-    return Saver(group, DirectoryStore(run, 1), Settings(), reporter, template)
+    disk = DiskTier(DirectoryStore(run, 1), Settings(), reporter, None)
+    return Saver(group, disk, reporter, template, watch=mock.Mock(), best=mock.Mock())
 
 
 def save(saver, step, background=False):

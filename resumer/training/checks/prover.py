@@ -1,4 +1,4 @@
-"""The proof: a step that two attempts both make must give the same bits in each.
+"""Prove a resume: a step that two attempts both make must give the same bits in each.
 
 After each checkpoint, every rank records a fingerprint of the result of the next optimizer step. An attempt that
 resumes from the checkpoint makes that step again, and compares.
@@ -31,7 +31,11 @@ KEPT = 4
 
 
 class Prover(Observer):
-    """It never waits for another rank. After a stop, it ends the process once the fingerprint is recorded."""
+    """Records and compares the fingerprints. After a stop, it ends the process once the fingerprint is recorded.
+
+    It never waits for another rank. `is_replay` says that the attempt before has diverged, so if a step differs,
+    the fault was most likely that attempt's.
+    """
 
     def __init__(
         self,
@@ -42,42 +46,44 @@ class Prover(Observer):
         *,
         is_replay: bool,
     ) -> None:
-        """`is_replay`: the attempt before has diverged, so if a step differs, the fault was most likely its."""
         self._is_replay = is_replay
         self._last_step = last_step
-        self.state, self.reporter, group = state, state.reporter, state.group
+        self.state = state
+        self.reporter = state.reporter
+        group = state.group
         # With logical ranks every process holds the same, and their number may change.
         self._takes_part = not state.logical or group.rank == 0
-        self._name = f"proof-{group.rank:05}.json"
+        self._file_name = f"proof-{group.rank:05}.json"
         self._recorded: dict[str, str] = {}
         self._expected: dict[str, str] = {}
         self._waiting = False
-        """Whether no fingerprint has been recorded since the last checkpoint."""
+        """True while no fingerprint has been recorded since the last checkpoint."""
         self._stepped_in: str | None = None
         self.reporter.proofs_needed = 1 if state.logical else group.size
         if resumed_from and self._takes_part and (state.logical or resumed_from.processes == group.size):
             with contextlib.suppress(OSError, Damaged):
-                found = files.read_json(run.attempt(resumed_from.attempt).path / self._name)
-                self._expected = found if isinstance(found, dict) else {}
-        self._start = resumed_from.step if resumed_from else 0
+                recorded = files.read_json(run.attempt(resumed_from.attempt).path / self._file_name)
+                if isinstance(recorded, dict):
+                    self._expected = {
+                        key: digest for key, digest in recorded.items() if _step_of(key) >= resumed_from.step
+                    }
         self._needs_proof = bool(resumed_from and resumed_from.attempt)  # The start of a fork is no resume.
-        self._expected = {key: each for key, each in self._expected.items() if _step_of(key) >= self._start}
 
     def saving(self, capture: Capture) -> None:
         self._waiting = True
 
     def optimizer_stepped(self, position: LoopPosition) -> None:
-        """Only the first step of an iteration counts."""
-        if (key := f"{position.step} {position.passes} stepped") != self._stepped_in:
+        """Prove the iteration by its first optimizer step. Later ones do not count."""
+        key = f"{position.step} {position.passes} stepped"
+        if key != self._stepped_in:
             self._stepped_in = key
             self._compare_and_record(key, may_record=True, with_gradients=False)
         if self._last_step.under_way:
             self._last_step.end()
 
     def iteration_ended(self, position: LoopPosition) -> None:
-        """One in which no optimizer steps is proved by its end, unless it only accumulates gradients."""
-        if self._last_step.must_end:
-            self._last_step.give_up()
+        """Prove an iteration in which no optimizer steps by its end, unless it only accumulates gradients."""
+        self._last_step.give_up_if_told()
         step = position.step - 1
         gradients = self.state.gradients
         if self._needs_proof:
@@ -95,7 +101,8 @@ class Prover(Observer):
 
     def _compare_and_record(self, key: str, *, may_record: bool, with_gradients: bool) -> None:
         digest = None
-        if expected := self._expected.pop(key, None):
+        expected = self._expected.pop(key, None)
+        if expected:
             digest = self._fingerprint(with_gradients)
             self._report(_step_of(key) + 1, matched=digest == expected)
         if self._waiting and may_record:
@@ -103,7 +110,8 @@ class Prover(Observer):
             if self._takes_part:
                 newest = key, digest or self._fingerprint(with_gradients)
                 self._recorded = dict([*self._recorded.items(), newest][-KEPT:])
-                path, text = self.reporter.attempt.path / self._name, json.dumps(self._recorded)
+                path = self.reporter.attempt.path / self._file_name
+                text = json.dumps(self._recorded)
                 self.reporter.writer.submit(lambda: files.replace(path, text, sync=False))
 
     def _report(self, step: int, *, matched: bool) -> None:
@@ -111,16 +119,15 @@ class Prover(Observer):
             self.reporter.proved(step, matched=matched)
 
     def _fingerprint(self, with_gradients: bool) -> str:
-        """Of the weights, which the gradients and the optimizer's state have gone into, and of the generators."""
+        """Hash the generators and the weights, which the gradients and the optimizer's state have gone into."""
         tracked = self.state.tracked
-        found: dict[str, Any] = tracked.parameters()
+        hashed: dict[str, Any] = tracked.parameters()
         if with_gradients:
-            found |= {
-                f"{name}.grad": each.grad for name, each in found.items() if self.state.gradients.unused(each)
-            }
-        weights = {name: sharded.local(each) for name, each in found.items()}
+            unused = self.state.gradients.unused
+            hashed |= {f"{name}.grad": weight.grad for name, weight in hashed.items() if unused(weight)}
+        shards = {name: sharded.local(tensor) for name, tensor in hashed.items()}
         weights = {
-            name: each.to_dense().contiguous() for name, each in weights.items() if digests.size_of(each)
+            name: shard.to_dense().contiguous() for name, shard in shards.items() if digests.size_of(shard)
         }
         numbers = [
             list(tensors.fingerprint_all(weights).values()),
@@ -130,6 +137,6 @@ class Prover(Observer):
 
 
 def _step_of(key: str) -> int:
-    """The number of iterations that had ended before the one that the key stands for."""
+    """Return the number of iterations that had ended before the one that the key stands for."""
     step = key.partition(" ")[0]
     return int(step) if step.isdigit() else -1

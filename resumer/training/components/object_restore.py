@@ -1,7 +1,7 @@
 """Give the script's objects the state that a checkpoint has of them.
 
 The script's code at the start of the saved epoch runs for a second time, and so does the sampler's at the start of
-the saved pass. Each has to read what it read before, and what it does has to be undone. So `put` is called up to
+the saved pass. Each has to read what it read before, and what it does has to be undone. So `apply` is called up to
 three times, and reads only what is not as it left it.
 """
 
@@ -26,47 +26,45 @@ from resumer.snapshot.reader import NOT_STORED, TableReader
 from resumer.snapshot.view import View
 from resumer.training.base import replicas
 from resumer.training.base.saved import SavedState
-from resumer.training.components import older
+from resumer.training.legacy.named_objects import NamedObjectRestore
 from resumer.training.records.reporter import Reporter
 from resumer.training.state import adapters, randomness
 from resumer.training.state.changes import EPOCH, PASS, Changes
 
-Tensors = dict[str, torch.Tensor]
+Tensors = Mapping[str, torch.Tensor]
+Places = Mapping[tuple[str, ...], Any]
 
 
-class Objects:
-    """For one checkpoint on one rank. Made when the loop has been entered."""
+class ObjectRestore:
+    """Restores the objects of one checkpoint on one rank. Make it once the loop has been entered."""
 
     def __init__(self, saved: SavedState, changes: Changes, reporter: Reporter) -> None:
-        self._saved = saved
-        self._loader = loader = saved.loader
+        self._loader = saved.loader
         self._reporter = reporter
         self._changes = changes
         self._tracked = changes.tracked
         self._at_end = saved.at_end
-        self._trees = trees = loader.index.trees
-        self._require_movable()
-        self._older = None
-        if OBJECTS not in trees:
-            self._older = older.Older(
-                self._tracked, loader.small(older.LINEAGE) if older.LINEAGE in trees else None
-            )
+        self._trees = saved.loader.index.trees
+        self._require_loadable(saved)
+        self._legacy = None if saved.has(OBJECTS) else NamedObjectRestore(self._tracked, saved)
         self._steady: set[Key] = set()
-        if saved.is_set_up_anew and EPOCH in trees:
-            self._steady = entries.steady(*map(self._entries, (OBJECTS, EPOCH, PASS)))
-        self._alive = [node.get() for node in self._changes.baseline.index.nodes]
-        """One entry may drop an object that another refers to."""
+        if saved.is_set_up_anew and saved.has(EPOCH):
+            self._steady = entries.steady(self._entries(OBJECTS), self._entries(EPOCH), self._entries(PASS))
+        self._alive = [node.get() for node in changes.baseline.index.nodes]
+        """Keeps the objects alive, since one entry may drop an object that another refers to."""
         self._named_digests: dict[str, int] | None = None
+        """The named objects' digests as the last `apply` left them."""
         self._array_digests: dict[Node, int] = {}
         self.overwritten: list[tuple[Node, str]] = []
 
-    def _require_movable(self) -> None:
+    def _require_loadable(self, saved: SavedState) -> None:
+        """Refuse a resize or an import that a tracked object cannot take."""
         for part in self._tracked.parts():
             if part.is_split_by_rank and self._loader.resized:
                 raise Refused(
                     f"{part.name} is split by rank, and cannot be resized. Go back to the old world size."
                 )
-            if part.is_flat and self._saved.is_import:
+            if part.is_flat and saved.is_import:
                 raise Refused(
                     f"{part.name} is kept in flat buffers, which an import cannot fill. Pass --fresh, and load the "
                     "weights in the script, ahead of sharding them."
@@ -76,98 +74,102 @@ class Objects:
         return self._trees[table]["entries"] if table in self._trees else []
 
     @garbage.paused()
-    def put(self, moment: str | None) -> tuple[State, replicas.Fingerprints | None]:
-        """Collective. The state as it was at the start of the EPOCH or PASS, or else at the save.
+    def apply(self, moment: str | None) -> tuple[State, replicas.Fingerprints | None]:
+        """Set the objects to their state at the start of the EPOCH or PASS, or with None at the save. Collective.
 
         Named tensors and large objects exist only as they were at the save. Returns the live state of the named
         objects, and its fingerprints if they are known.
         """
-        if self._older:
-            self._older.prepare(in_pass=moment != EPOCH and not self._at_end, last=moment is None)
-            return self._put_named({}, lambda _: [NOT_STORED], last=moment is None)
+        if self._legacy:
+            self._legacy.prepare(in_pass=moment != EPOCH and not self._at_end, last=moment is None)
+            return self._restore_named({}, lambda _: [NOT_STORED], last=moment is None)
         snapshot = self._trees.get(moment) if moment else None
         places = self._changes.placed()
         with self._changes.view(at_end=self._at_end) as view:
-            put = ChangeApplier(view, self._wanted(view, snapshot))
-            found = self._loader.group.together(lambda: self._read(put))
-            reader = self._reader(OBJECTS, found, view, places)
-            put.undo_others()
-            put.apply(reader)
-            result = self._put_named(found, reader.values, last=moment is None)
-            put.apply_attributes_again()
+            applier = ChangeApplier(view, self._wanted_entries(view, snapshot))
+            loaded = self._loader.group.together(lambda: self._read_tensors(applier))
+            reader = self._table_reader(OBJECTS, loaded, view, places)
+            applier.undo_others()
+            applier.apply(reader)
+            result = self._restore_named(loaded, reader.values, last=moment is None)
+            applier.apply_attributes_again()
             reader.finish()
             if moment is None:
-                self._conclude(put, reader, view)
+                self._conclude(applier, reader, view)
                 return result
-            large = (
-                node
-                for entry, node in put.entries
-                if entry["slot"] == ELEMENTS and node in view.baseline.large
-            )
-            self._array_digests |= {node: digests.of_array(node.get()) for node in large}
+            for entry, node in applier.entries:
+                if entry["slot"] == ELEMENTS and node in view.baseline.large:
+                    self._array_digests[node] = digests.of_array(node.get())
             if snapshot:
                 with self._loader.reading():
-                    self._put_snapshot(moment, view, places)
+                    self._apply_snapshot(moment, view, places)
         return result
 
-    def _wanted(self, view: View, snapshot: Any) -> list[Entry]:
-        """Elements cannot be changed back, so those that a snapshot decides on are left to it."""
-        left_out = set(map(key_of, snapshot["left out"])) if snapshot else set()
+    def _wanted_entries(self, view: View, snapshot: dict[str, Any] | None) -> list[Entry]:
+        """Return the entries of the main table that are to be applied ahead of this snapshot, if there is one.
 
+        Elements cannot be changed back, so those that the snapshot decides on are left to it.
+        """
+        left_out = set(map(key_of, snapshot["left out"])) if snapshot else set()
         as_set_up = self._trees.get(PASS, {}).get("as set up", []) if snapshot else []
 
         def is_wanted(entry: Entry) -> bool:
             if entry["path"] in as_set_up:
                 return False
-            if snapshot and entry["slot"] == ELEMENTS and (node := view.find(entry["path"])):
+            node = view.find(entry["path"]) if snapshot and entry["slot"] == ELEMENTS else None
+            if node:
                 return node.digest is None or node in view.baseline.large or key_of(entry) in left_out
             return key_of(entry) not in self._steady
 
         return list(filter(is_wanted, self._entries(OBJECTS)))
 
-    def _read(self, put: ChangeApplier) -> Tensors:
-        targets = put.targets()
-        known = self._array_digests
+    def _read_tensors(self, applier: ChangeApplier) -> Tensors:
+        """Read the main table's tensors, in place where possible. A large array that is as it was left is skipped."""
+        targets = applier.targets()
         unchanged = {
             name: tensor
             for name, (node, tensor) in targets.items()
-            if node in known and known[node] == digests.of_array(node.get())
+            if node in self._array_digests and self._array_digests[node] == digests.of_array(node.get())
         }
         names = self._loader.names(OBJECTS.__eq__) | set(self._trees[OBJECTS]["borrowed"])
         into = State(tensors={name: tensor for name, (_, tensor) in targets.items()}, writable=set(targets))
         return self._loader.read(names - unchanged.keys(), into) | unchanged
 
-    def _reader(
-        self, table: str, found: Mapping[str, torch.Tensor], view: View, places: Mapping[tuple[str, ...], Any]
-    ) -> TableReader:
-        decode = self._loader.decoder(found, self._tracked.capture(self._changes.named().values()))
+    def _table_reader(self, table: str, loaded: Tensors, view: View, places: Places) -> TableReader:
+        decode = self._loader.decoder(loaded, self._tracked.capture(self._changes.named().values()))
         return TableReader(
             self._trees[table], lambda tree: decode(tree, table), view.index, places, self._changes.markers
         )
 
-    def _put_snapshot(self, moment: str, view: View, places: Mapping[tuple[str, ...], Any]) -> None:
-        tree = self._trees[moment]
-        reader = self._reader(moment, self._loader.on_demand(), view, places)
-        kept = set(map(key_of, tree["left out"])) | self._steady
-        put = ChangeApplier(view, (each for each in tree["entries"] if key_of(each) not in self._steady))
-        put.undo_others(lambda node, key: key in kept or node in view.baseline.large)
-        put.apply(reader)
+    def _apply_snapshot(self, moment: str, view: View, places: Places) -> None:
+        """Set the small objects back to the start of the EPOCH or PASS."""
+        table = self._trees[moment]
+        reader = self._table_reader(moment, self._loader.on_demand(), view, places)
+        kept = set(map(key_of, table["left out"])) | self._steady
+        applier = ChangeApplier(
+            view, (entry for entry in table["entries"] if key_of(entry) not in self._steady)
+        )
+        applier.undo_others(lambda node, key: key in kept or node in view.baseline.large)
+        applier.apply(reader)
         reader.finish()
-        if tree["random"] and not self._loader.resized:
-            randomness.set_states(self._tracked.process_generators, reader.decode(tree["random"]))
+        if table["random"] and not self._loader.resized:
+            randomness.set_states(self._tracked.process_generators, reader.decode(table["random"]))
 
-    def _conclude(self, put: ChangeApplier, reader: TableReader, view: View) -> None:
-        """A restored value may happen to be the one of this set-up. The next set-up may have another."""
-        self.overwritten = [(node, entry["slot"]) for entry, node in put.entries]
-        seen = {
-            (each.node, each.slot)
-            for each in view.baseline.changes({node for node, _ in self.overwritten}, None)
-        }
+    def _conclude(self, applier: ChangeApplier, reader: TableReader, view: View) -> None:
+        """Have later checkpoints keep all that was restored, and report what could not be.
+
+        A restored value may happen to be the one of this set-up, and so look unchanged. The next set-up may have
+        another.
+        """
+        self.overwritten = [(node, entry["slot"]) for entry, node in applier.entries]
+        nodes = {node for node, _ in self.overwritten}
+        changed = {(change.node, change.slot) for change in view.baseline.changes(nodes, None)}
         view.baseline.always_saved.update(
-            each for each in self.overwritten if each[1] != KEYS and each not in seen
+            (node, slot) for node, slot in self.overwritten if slot != KEYS and (node, slot) not in changed
         )
         missing = {
-            name_of_slot(each["path"], each["slot"]): "the script no longer has it" for each in put.missing
+            name_of_slot(entry["path"], entry["slot"]): "the script no longer has it"
+            for entry in applier.missing
         }
         step = self._loader.checkpoint.manifest.step
         for name, why in (missing | reader.problems).items():
@@ -175,54 +177,67 @@ class Objects:
 
     # The named objects
 
-    def _put_named(
-        self, found: Tensors, objects: Callable[[Any], list[Any]], *, last: bool
+    def _restore_named(
+        self, loaded: Tensors, objects: Callable[[Any], list[Any]], *, last: bool
     ) -> tuple[State, replicas.Fingerprints | None]:
-        """`found` has the tensors that are read already."""
-        group, chosen = self._loader.group, self._changes.named()
-        live = self._tracked.capture(chosen.values())
-        fingerprints, names = None, set(chosen)
+        """Restore the named objects: all of them the first time, and then those that any rank has changed since.
+
+        `loaded` has the tensors that are read already, and `objects` builds what refers to the main table.
+        """
+        group = self._loader.group
+        named = self._changes.named()
+        live = self._tracked.capture(named.values())
+        fingerprints = None
+        names = set(named)
         if self._named_digests is not None:
-            now = replicas.digests(live, fingerprints := tensors.fingerprint_all(live.tensors))
+            fingerprints = tensors.fingerprint_all(live.tensors)
+            now = replicas.digests(live, fingerprints)
             keys = {key for key, _ in now.items() ^ self._named_digests.items()}
-            keys |= self._older.incomplete if self._older else set()
+            if self._legacy:
+                keys |= self._legacy.incomplete
             changed = {key.removeprefix("tree ").partition("/")[0] for key in keys}
             names = set().union(*group.gather_any(changed or None))
         if group.maximum([bool(names)])[0]:
-            values = group.together(lambda: self._load(names & chosen.keys(), live, found, objects))
-            group.together(lambda: self._set(values, chosen))
-            live = self._tracked.capture(chosen.values())
+            values = group.together(lambda: self._read_named(names & named.keys(), live, loaded, objects))
+            group.together(lambda: self._set_named(values, named))
+            live = self._tracked.capture(named.values())
             fingerprints = None if last else self._loader.fingerprints(live)
         self._named_digests = None if last else replicas.digests(live, fingerprints or {})
         return live, fingerprints
 
-    def _load(
-        self, names: set[str], live: State, found: Tensors, objects: Callable[[Any], list[Any]]
+    def _read_named(
+        self, names: set[str], live: State, loaded: Tensors, objects: Callable[[Any], list[Any]]
     ) -> dict[str, Any]:
-        """One object may refer to another's tensors. After the first time, the live ones of the others serve."""
-        again = self._named_digests is not None
-        wanted = self._loader.names(names.__contains__ if again else lambda name: not name.startswith("."))
-        have = {
+        """Read and decode the saved values of these named objects.
+
+        One object may refer to another's tensors. After the first time, the live ones of the others serve.
+        """
+        if self._named_digests is None:
+            wanted = self._loader.names(lambda name: not name.startswith("."))
+            of_others = {}
+        else:
+            wanted = self._loader.names(names.__contains__)
+            of_others = live.tensors
+        usable = {
             name: tensor
-            for name, tensor in found.items()
+            for name, tensor in loaded.items()
             if name not in live.writable or live.tensors[name].data_ptr() == tensor.data_ptr()
         }
-        read = self._loader.read(wanted - have.keys(), live)
-        decode = self._loader.decoder((live.tensors if again else {}) | have | read, live)
+        read = self._loader.read(wanted - usable.keys(), live)
+        decode = self._loader.decoder(of_others | usable | read, live)
         decode.objects = objects
         return {name: decode(tree, name) for name, tree in self._trees.items() if name in names}
 
-    def _set(self, values: Mapping[str, Any], chosen: Mapping[str, adapters.Adapter]) -> None:
+    def _set_named(self, values: Mapping[str, Any], named: Mapping[str, adapters.Adapter]) -> None:
+        """Hand each value to its object: models and optimizers first, and otherwise by name."""
         first = (adapters.Model, adapters.Optimizer)
-        if self._older:
-            self._older.incomplete = set()
-        for name in sorted(values, key=lambda each: (not isinstance(chosen[each], first), each)):
-            adapter, value = chosen[name], values[name]
-            if self._older and self._saved.is_import and isinstance(adapter, adapters.Optimizer):
-                value = adapters.by_number(name, value, self._tracked.layout()["optimizers"][name])
-            if self._older:
-                self._older.restore(adapter, value)
+        if self._legacy:
+            self._legacy.incomplete = set()
+        for name in sorted(values, key=lambda name: (not isinstance(named[name], first), name)):
+            adapter = named[name]
+            if self._legacy:
+                self._legacy.restore(name, adapter, values[name])
             elif isinstance(adapter, adapters.Optimizer) and not adapter.is_standard:
-                adapter.set_groups(value)
+                adapter.set_groups(values[name])
             else:
-                adapter.restore(value)
+                adapter.restore(values[name])

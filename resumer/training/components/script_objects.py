@@ -1,4 +1,4 @@
-"""The script's own objects: those that have a name, and all that the loop has changed."""
+"""Save and restore the script's own objects: those that have a name, and all that the loop has changed."""
 
 from __future__ import annotations
 
@@ -6,10 +6,12 @@ import contextlib
 import json
 import os
 from collections.abc import Iterator
+from typing import Any
 
 from resumer.checkpoint import plan
 from resumer.checkpoint.format import tensors
 from resumer.checkpoint.format.columns import OBJECTS
+from resumer.checkpoint.format.decode import Decoder
 from resumer.checkpoint.format.encode import State
 from resumer.checkpoint.interop.load import LAYOUT
 from resumer.cpython import garbage
@@ -18,25 +20,23 @@ from resumer.ipc.status_page import ENV_ATTEMPT
 from resumer.rundir.findings import Found
 from resumer.snapshot import scopes
 from resumer.snapshot.baseline import name_of_slot
-from resumer.snapshot.switches import Switches
+from resumer.snapshot.reader import TableReader
 from resumer.training.base.component import Capture
 from resumer.training.base.saved import SavedState
-from resumer.training.components import rehearsal
-from resumer.training.components.object_restore import Objects
+from resumer.training.components.object_restore import ObjectRestore
 from resumer.training.coordination.group import Group
 from resumer.training.data.progress import Data
+from resumer.training.legacy import unrecorded
 from resumer.training.records.reporter import Reporter
-from resumer.training.state import adapters, variables
+from resumer.training.state import adapters, randomness, variables
 from resumer.training.state.changes import NUMBERS, PASS, SETUP, Changes
 from resumer.training.state.parallelism import Parallelism
 
 MAX_COPIED_BYTES = 128 * 1024**2
-OLDER_SWITCHES = ".switches"
-"""The first checkpoints of format 3 have the turned switches here, and not in the table of objects."""
 
 
 class ScriptObjects:
-    """Implements `Component`."""
+    """The `Component` that keeps the script's objects, and reports what it cannot store or restore."""
 
     def __init__(
         self, changes: Changes, data: Data, group: Group, reporter: Reporter, parallelism: Parallelism
@@ -47,13 +47,15 @@ class ScriptObjects:
         self._data = data
         self._group = group
         self._reporter = reporter
-        self._restoring: Objects | None = None
+        self._restoring: ObjectRestore | None = None
         self._changed_by_fetch: set[str] = set()
-        changes.stages = data.stages
 
     @contextlib.contextmanager
-    def _looking(self) -> Iterator[None]:
-        """The walk meets arbitrary objects, which other threads may be changing. It must never end the run."""
+    def _guarded_walk(self) -> Iterator[None]:
+        """Turn an error of the walk into a finding, so that it never ends the run.
+
+        The walk meets arbitrary objects, which other threads may be changing.
+        """
         try:
             with garbage.paused():
                 yield
@@ -64,34 +66,45 @@ class ScriptObjects:
             self._reporter.found(Found.UNCHECKED, text, "variables")
 
     def note_setup(self) -> None:
-        with self._looking():
+        """Record the objects as the script has set them up. What changes from here on is state."""
+        with self._guarded_walk():
             self._changes.enter()
 
-    def note(self, moment: str, *, wanted: bool = True) -> None:
-        """At the start of an EPOCH or a PASS."""
+    def take_snapshot(self, moment: str, *, wanted: bool = True) -> None:
+        """Drop the last snapshot of the start of an EPOCH or a PASS, and take a new one if it is `wanted`."""
         self._changes.forget(moment)
         if wanted:
-            with self._looking():
+            with self._guarded_walk():
                 self._changes.note(moment, self._data.inputs() if moment == PASS else ())
 
     # Saving
 
     def collect(self, capture: Capture) -> None:
         source = capture.source
-        found = self._find(at_end=source is None, hash_all=not capture.is_routine)
+        state = self._capture_objects(at_end=source is None, hash_all=not capture.is_routine)
         if source and source.loader is not None:
-            self._guard_against_fetch(found, capture)
-        found.trees |= capture.common.trees
-        found.tensors |= capture.common.tensors
-        capture.common = found
+            self._guard_against_fetch(state, capture)
+        state.trees |= capture.common.trees
+        state.tensors |= capture.common.tensors
+        capture.common = state
         if capture.is_routine:
             capture.changed_late = self._changes.changed_late()
         capture.common.add(LAYOUT, {**self._tracked.layout(), "stage": self._parallelism.stage})
 
-    def _guard_against_fetch(self, state: State, capture: Capture) -> None:
-        """The next batch is fetched before the save, and a dataset may count its samples in a tensor.
+    def _capture_objects(self, *, at_end: bool, hash_all: bool) -> State:
+        """Return the named objects and all changes, or only the named objects if the walk fails."""
+        with self._guarded_walk():
+            state = State()
+            for finding in self._changes.capture(state, at_end=at_end, hash_all=hash_all):
+                self._report_unseen(finding.text, finding.name)
+            return state
+        return self._tracked.capture(self._changes.named().values())
 
-        Small tensors are copied. A large one is hashed, and copied in later captures if a fetch has changed it.
+    def _guard_against_fetch(self, state: State, capture: Capture) -> None:
+        """Protect the captured tensors from the fetch of the next batch, which comes before the save.
+
+        A dataset may count its samples in a tensor. Small tensors are copied. A large one is hashed, and copied in
+        later captures if a fetch has changed it.
         """
         room = MAX_COPIED_BYTES
         uncopied = {}
@@ -114,10 +127,10 @@ class ScriptObjects:
 
     def rehearse(self, *, with_restore: bool) -> None:
         """Report now what a save could not store, and what a restore could not build from it."""
-        state = self._find(at_end=False, hash_all=True)
+        state = self._capture_objects(at_end=False, hash_all=True)
         if with_restore and OBJECTS in state.trees:
-            with self._looking():
-                for name, why in rehearsal.problems(state, self._changes).items():
+            with self._guarded_walk():
+                for name, why in _rehearse_restore(state, self._changes).items():
                     self._report_unseen(f"{name} could not be restored: {why}.", name)
 
     def _report_unseen(self, text: str, name: str) -> None:
@@ -126,52 +139,45 @@ class ScriptObjects:
             advice = f"add `ignore: {json.dumps([name], ensure_ascii=False)}` to the job file"
         self._reporter.found(Found.UNSEEN, f"{text} If training does not depend on it, {advice}.", name)
 
-    def _find(self, *, at_end: bool, hash_all: bool) -> State:
-        with self._looking():
-            state = State()
-            for each in self._changes.capture(state, at_end=at_end, hash_all=hash_all):
-                self._report_unseen(each.text, each.name)
-            return state
-        return self._tracked.capture(self._changes.named().values())
-
     # Restoring
 
     def reset_numbers(self, saved: SavedState) -> None:
         """Undo what loading a checkpoint of the script's own did to its set-up."""
         if saved.is_set_up_anew:
             return
-        if names := self._changes.put_numbers(saved.get(NUMBERS) or ()):
+        names = self._changes.put_numbers(saved.get(NUMBERS) or ())
+        if names:
             self._reporter.tell(
                 f"{', '.join(names)}: set back to what the run began with, ahead of the restore"
             )
             self.note_setup()
 
-    def rewind(self, saved: SavedState, moment: str | None) -> Objects:
-        """Collective. The objects as they were at the start of the saved EPOCH or PASS, or else at the save."""
-        objects = self._restoring = self._restoring or Objects(saved, self._changes, self._reporter)
-        saved.live, saved.fingerprints = objects.put(moment)
-        return objects
+    def rewind(self, saved: SavedState, moment: str | None) -> ObjectRestore:
+        """Set the objects back to the start of the saved EPOCH or PASS, or with None to the save. Collective."""
+        if self._restoring is None:
+            self._restoring = ObjectRestore(saved, self._changes, self._reporter)
+        saved.live, saved.fingerprints = self._restoring.apply(moment)
+        return self._restoring
 
     def restore(self, saved: SavedState) -> None:
-        objects = self.rewind(saved, None)
+        restored = self.rewind(saved, None)
         self._restoring = None
         self._data.keep_iterators()
-        for name, value in (saved.get(OLDER_SWITCHES) or {}).items():
-            Switches().assign(name, value)
+        unrecorded.restore_switches(saved)
         self._group.together(lambda: self._require_same_names(saved))
-        step = saved.manifest.step
         if not saved.has(OBJECTS) and not saved.is_import:
+            step = saved.manifest.step
             text = f"the checkpoint of step {step} holds only the objects that the script tracked."
             self._reporter.found(Found.UNCHECKED, text)
         elif saved.manifest.elastic and not saved.has_same_processes:
             self._compare_processes(saved)
         elif saved.has(SETUP) and not saved.is_set_up_anew:
-            self._compare_setup(saved, objects)
+            self._compare_setup(saved, restored)
 
-    def _compare_setup(self, saved: SavedState, objects: Objects) -> None:
-        """What the loop has not changed is not restored, so the set-up has to have built it as before."""
+    def _compare_setup(self, saved: SavedState, restored: ObjectRestore) -> None:
+        """Report what the set-up has built otherwise than before. What the loop has not changed is not restored."""
         then = saved.get(SETUP)
-        now = self._changes.setup.digests(objects.overwritten)
+        now = self._changes.setup.digests(restored.overwritten)
         for name in sorted(then.keys() & now.keys()):
             if then[name] != now[name] and not scopes.covers(self._tracked.variables.names, name):
                 self._reporter.found(
@@ -182,14 +188,12 @@ class ScriptObjects:
                 )
 
     def _compare_processes(self, saved: SavedState) -> None:
-        ranks = (0, *plan.hosted(self._group.rank, self._group.size, saved.manifest.world_size))
-        with saved.loader.reading():
-            tables = [saved.loader.checkpoint.own(rank).trees.get(OBJECTS, {"entries": []}) for rank in ranks]
-        first, *mine = (
-            {(name_of_slot(each["path"], each["slot"]), each["digest"]) for each in table["entries"]}
-            for table in tables
-        )
-        for name in sorted({name for each in mine for name, _ in each ^ first}):
+        """Report what differed between the processes of the checkpoint, now that their number has changed."""
+        on_first = _entry_digests(saved, 0)
+        differing = set()
+        for rank in plan.hosted(self._group.rank, self._group.size, saved.manifest.world_size):
+            differing |= {name for name, _ in _entry_digests(saved, rank) ^ on_first}
+        for name in sorted(differing):
             self._reporter.found(
                 Found.UNRESTORED,
                 f"{name} differed between the processes at step {saved.manifest.step}, and their number has "
@@ -198,7 +202,10 @@ class ScriptObjects:
             )
 
     def _require_same_names(self, saved: SavedState) -> None:
-        """A name that resumer gave may be new: the checkpoint has that object in its table, or not at all."""
+        """Refuse a checkpoint that holds other names than the script tracks, unless that is allowed.
+
+        A name that resumer gave may be new: the checkpoint has that object in its table, or not at all.
+        """
         then = {name for name in saved.loader.index.trees if not name.startswith(".")}
         now = set(self._changes.named())
         optional = {variables.NAME} if saved.has(OBJECTS) else set()
@@ -217,3 +224,60 @@ class ScriptObjects:
         lacking = ", ".join(sorted(now - then)) or "nothing"
         left = ", ".join(sorted(unused)) or "nothing"
         self._reporter.warn(f"tracked, but not in the checkpoint: {lacking}. In it, but not tracked: {left}.")
+
+
+def _entry_digests(saved: SavedState, rank: int) -> set[tuple[str, int]]:
+    """Return the name and the digest of each entry in one logical rank's table of objects."""
+    with saved.loader.reading():
+        table = saved.loader.checkpoint.own(rank).trees.get(OBJECTS, {"entries": []})
+    return {(name_of_slot(entry["path"], entry["slot"]), entry["digest"]) for entry in table["entries"]}
+
+
+# The rehearsal of a restore
+
+
+class _HasFinalizer(BaseException):
+    """Ends a rehearsal: a copy would run `__del__`, which may close or remove what the original still needs."""
+
+
+class _CopyingReader(TableReader):
+    """Makes a new object wherever a restore would fill an existing one."""
+
+    def make(self, block: dict[str, Any]) -> list[Any]:
+        if "class" in block and hasattr(self.column(block["class"])[0], "__del__"):
+            raise _HasFinalizer
+        if "class" in block or "array" in block:
+            block = {key: part for key, part in block.items() if key not in ("path", "place")}
+        return super().make(block)
+
+    def set_attributes(self, owner: Any, attributes: dict[str, Any], block: dict[str, Any]) -> None:
+        known = dict(self.problems)
+        super().set_attributes(owner, attributes, block)
+        if "path" in block or "place" in block:  # The object that a restore finds has the missing parts.
+            self.problems = known
+
+
+def _rehearse_restore(state: State, changes: Changes) -> dict[str, str]:
+    """Build a capture's objects anew, and return the reason for each that could not be built, by its name.
+
+    This shows in the first minute whether a restore could work. It works on copies, and writes nothing into the
+    script's own objects. So it runs no `load_state_dict`.
+    """
+    trees = json.loads(json.dumps(state.trees))
+    decoder = Decoder(state.tensors, lambda path, _, shard: state.distributed.get(path))
+    reader = _CopyingReader(
+        trees[OBJECTS], lambda tree: decoder(tree, OBJECTS), changes.baseline.index, changes.placed(), {}
+    )
+    decoder.objects = reader.values
+    wanted = [(name, trees[name]) for name in changes.named()]
+    for entry in trees[OBJECTS]["entries"]:
+        if "blocks" in entry:
+            wanted.append((name_of_slot(entry["path"], entry["slot"]), {"object": entry["values"]}))
+    with randomness.preserved(changes.tracked.process_generators), contextlib.suppress(_HasFinalizer):
+        for name, tree in wanted:
+            reader.label = name
+            try:
+                decoder(tree, name)
+            except Exception as error:  # It may be a library's own code.
+                reader.problems.setdefault(name, str(error).rstrip("."))
+    return reader.problems

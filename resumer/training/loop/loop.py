@@ -17,9 +17,12 @@ from resumer.errors import InputError, Refused, Stopping
 from resumer.ipc.status_page import STOPPED_STATUS
 from resumer.training.base.observer import Observers
 from resumer.training.base.position import LoopPosition, Site
+from resumer.training.coordination.barrier import Verdict
 from resumer.training.data.base import END, Counting, Source
-from resumer.training.loop.checkpointing import Restoring, Saving, Verdict
+from resumer.training.legacy import unrecorded
 from resumer.training.records.reporter import Reporter
+from resumer.training.restore.restorer import Restorer
+from resumer.training.save.checkpointer import Checkpointer
 
 
 class Phase(enum.Enum):
@@ -45,7 +48,7 @@ class Loop:
     """One rank's position in the script's loops. Only the training thread calls it."""
 
     def __init__(
-        self, restorer: Restoring, checkpointer: Saving, reporter: Reporter, observers: Observers
+        self, restorer: Restorer, checkpointer: Checkpointer, reporter: Reporter, observers: Observers
     ) -> None:
         self.restorer = restorer
         self.checkpointer = checkpointer
@@ -59,19 +62,19 @@ class Loop:
             self.position.history = self.saved.history
         self._epochs: range | None = None
         self._had_passes = True
-        """Whether the epoch before had any."""
+        """False if the epoch before had no pass."""
         self._half_done = False
         """An exception left an iteration, and no iteration has begun since."""
 
     @property
     def is_stopped(self) -> bool:
-        """The step for the proof may end by a `SystemExit` that never passes through the loop."""
+        """Tell whether the run has stopped. The proof's step may end by a `SystemExit` that bypasses the loop."""
         return self.phase is Phase.STOPPED or self.checkpointer.has_stopped
 
     # The outermost loop
 
     def open(self, site: Site) -> bool:
-        """Enter an outermost loop. False for one that an earlier attempt has been through."""
+        """Enter an outermost loop, and begin its restore. Return False if an earlier attempt has been through it."""
         self._require_running()
         if self.phase in (Phase.EPOCH, Phase.ITERATION):
             raise InputError(
@@ -79,13 +82,15 @@ class Loop:
             )
         if self.phase in (Phase.LEFT, Phase.DROPPED):
             self._save_end(patient=True)
-        earlier, saved = self.position, self.saved
-        number = self._find(site) if saved else self._add(site)
+        earlier = self.position
+        saved = self.saved
+        number = self._find_loop(site) if saved else self._add_loop(site)
         self.position = LoopPosition(earlier.step, number, passes=earlier.passes, history=earlier.history)
-        self.phase, self._had_passes = Phase.OUTSIDE, True
+        self.phase = Phase.OUTSIDE
+        self._had_passes = True
         if saved and number < saved.loop:
             with self._restoring():
-                self._skip(site)
+                self._skip_loop(site)
             return False
         if saved:
             self.position.step = saved.step
@@ -96,21 +101,22 @@ class Loop:
             self.restorer.enter(self.position, saved)
         self.checkpointer.loop_entered(self.position, resumed=saved is not None)
         if saved and saved.iteration is None:
-            self.position, self.saved = saved, None
+            self.position = saved
+            self.saved = None
         if not self.position.finished:
             self.phase = Phase.EPOCH
         self.reporter.looping(self.phase is Phase.EPOCH, self.position.step)
         return self.phase is Phase.EPOCH
 
     def close(self, *, for_good: bool = False) -> None:
-        """The outermost loop has run to its end: save."""
+        """Make the final save of an outermost loop that has run to its end."""
         self._require_resumed()
         self.position.finished |= for_good
         self.phase = Phase.LEFT
         self._save_end(patient=True)
 
     def save(self, *, wait: bool, handling_error: bool) -> None:
-        """`run.save()`: inside a loop a request, and after it a save that all ranks make together."""
+        """Carry out `run.save()`: inside a loop as a request, and after it as a save that all ranks make together."""
         if self.saved or self.phase is Phase.STOPPED:
             return
         if self.phase in (Phase.EPOCH, Phase.ITERATION) or self.position.loop < 0:
@@ -135,7 +141,7 @@ class Loop:
         self.reporter.looping(False, self.position.step)
 
     def _leave(self, how: Exit) -> None:
-        """The outermost loop is left before its end. Nothing here may wait: other ranks may be anywhere."""
+        """Note that the outermost loop is left before its end. Nothing here may wait: other ranks may be anywhere."""
         if self.phase is Phase.STOPPED:
             return
         if self.checkpointer.script_saw_stop:  # Its own handler has most likely ended the loop.
@@ -144,7 +150,8 @@ class Loop:
             self.phase = Phase.FAILED
         else:
             self.phase = Phase.DROPPED if how is Exit.UNKNOWN else Phase.LEFT
-            self.position.finished, self.position.iteration = True, None
+            self.position.finished = True
+            self.position.iteration = None
         if self.phase in (Phase.STOPPED, Phase.FAILED):
             self.checkpointer.abandon()
         if self.phase is not Phase.STOPPED:
@@ -152,7 +159,7 @@ class Loop:
 
     # Several outermost loops
 
-    def _add(self, site: Site) -> int:
+    def _add_loop(self, site: Site) -> int:
         position = self.position
         repeated = position.history.add(site, position.loop + 1)
         if repeated and site.kind in ("batches", "steps"):
@@ -165,7 +172,7 @@ class Loop:
             self.checkpointer.keep_loop_end(position.loop)
         return position.loop + 1
 
-    def _find(self, site: Site) -> int:
+    def _find_loop(self, site: Site) -> int:
         number, sure = self.position.history.find(site, self.position.loop)
         if not sure:
             self.reporter.unrestored(
@@ -173,8 +180,9 @@ class Loop:
             )
         return number
 
-    def _skip(self, site: Site) -> None:
-        if ended := self.restorer.restore_loop_end(self.position.loop):
+    def _skip_loop(self, site: Site) -> None:
+        ended = self.restorer.restore_loop_end(self.position.loop)
+        if ended:
             self.position.step = ended.step
         else:
             self.reporter.unrestored(
@@ -192,13 +200,14 @@ class Loop:
         how_left: Callable[[], Exit],
         end_pass: Callable[[], None],
     ) -> Generator[int, None, None]:
-        """`end_pass` closes a pass that the script has left but still holds."""
+        """Yield the epochs that are still to do. `end_pass` closes a pass that the script has left but holds."""
         if not self.open(site):
             return
-        saved, self._epochs = self.saved, numbers
+        saved = self.saved
         first = (saved or self.position).epoch or 0
         if saved and first < numbers.start:  # The script has loaded a later checkpoint of its own.
-            numbers = self._epochs = range(first, numbers.stop, numbers.step)
+            numbers = range(first, numbers.stop, numbers.step)
+        self._epochs = numbers
         try:
             if saved and first not in numbers:
                 raise Refused(
@@ -223,25 +232,30 @@ class Loop:
         self.close()
 
     def begin_epoch(self, epoch: int) -> None:
-        self.position.epoch, self.position.pass_in_epoch, self.position.iteration = epoch, 0, None
+        self._move_to_epoch(epoch)
         self.restorer.begin_epoch(may_have_passes=self._had_passes)
 
     def end_epoch(self) -> int:
-        """Returns how many passes it had."""
+        """Move on to the next epoch, and return how many passes this one had."""
         self._require_running()
         self._require_resumed()
         self.checkpointer.state_changed()
-        position, passes = self.position, self.position.pass_in_epoch
-        position.epoch, position.pass_in_epoch, position.iteration = (position.epoch or 0) + 1, 0, None
+        passes = self.position.pass_in_epoch
+        self._move_to_epoch((self.position.epoch or 0) + 1)
         self._had_passes = passes > 0
         return passes
+
+    def _move_to_epoch(self, epoch: int) -> None:
+        self.position.epoch = epoch
+        self.position.pass_in_epoch = 0
+        self.position.iteration = None
 
     # One pass
 
     def iterate(
         self, site: Site, source: Source, how_left: Callable[[], Exit], counters: list[int] | None = None
     ) -> Generator[Any, None, None]:
-        """One pass over the source: an outermost loop, or part of an epoch."""
+        """Yield the batches of one pass over the source, which is an outermost loop or part of an epoch."""
         self._require_running()
         outermost = self.phase is not Phase.EPOCH
         if outermost and not self.open(site):
@@ -253,7 +267,8 @@ class Loop:
         try:
             batch = self._begin_pass(source, outermost, counters)
             while batch is not END:
-                self.phase, self._half_done = Phase.ITERATION, False
+                self.phase = Phase.ITERATION
+                self._half_done = False
                 self.checkpointer.begin_iteration()
                 for observer in self.observers:
                     observer.iteration_begins(self.position, batch)
@@ -268,7 +283,8 @@ class Loop:
                 self._leave(how)
             raise
         finally:
-            position.pass_in_epoch += not outermost
+            if not outermost:
+                position.pass_in_epoch += 1
             position.counters = None
             source.close()
         for observer in self.observers:
@@ -280,7 +296,9 @@ class Loop:
             self.close(for_good=position.iteration is None)
 
     def _begin_pass(self, source: Source, outermost: bool, counters: list[int] | None) -> Any:
-        position, saved = self.position, self.saved
+        """Bring the source to where the pass begins or goes on, and return its first batch."""
+        position = self.position
+        saved = self.saved
         position.iteration = (saved.iteration or 0) if saved else 0
         position.passes = saved.passes if saved else position.passes + 1
         position.counters = _counters(counters or [], saved)
@@ -289,8 +307,9 @@ class Loop:
             self.restorer.begin_pass(position, source)
         self.saved = None
         if source.length is not None and (outermost or self._epochs is not None):
-            epochs = () if outermost else self._epochs or ()
-            epochs_left = len(epochs) - bisect.bisect_right(epochs, position.epoch or 0)
+            epochs_left = 0
+            if not outermost and self._epochs:
+                epochs_left = len(self._epochs) - bisect.bisect_right(self._epochs, position.epoch or 0)
             total = position.step + source.length * (1 + epochs_left) - position.iteration
             self.reporter.progress.total_steps = total if total < 2**48 else None
         batch = self._boundary(source)
@@ -301,7 +320,8 @@ class Loop:
     def _leave_pass(self, how: Exit) -> None:
         if self.phase is not Phase.ITERATION:
             return
-        self.phase, self._half_done = Phase.EPOCH, how is Exit.ERROR
+        self.phase = Phase.EPOCH
+        self._half_done = how is Exit.ERROR
         if self.checkpointer.leave_iteration():  # It counts if it got as far as an optimizer's step.
             self._count_iteration()
         if self.checkpointer.script_saw_stop:
@@ -329,7 +349,7 @@ class Loop:
             observer.iteration_ended(self.position)
 
     def optimizer_stepped(self, optimizer: object) -> None:
-        """It ends the process by `SystemExit` if that was the step for the proof."""
+        """Tell the observers of an optimizer's step. If it was the step for the proof, this raises `SystemExit`."""
         for observer in self.observers:
             if self.phase is not Phase.ITERATION:
                 observer.stray_step(optimizer)
@@ -359,8 +379,9 @@ class Loop:
 
 
 def _counters(starts: list[int], saved: LoopPosition | None) -> list[int]:
-    """What each `enumerate` around the pass began with in the attempt that began the pass."""
-    if saved and saved.counters is not None and len(saved.counters) == len(starts):
+    """Return what each `enumerate` around the pass began with in the attempt that began the pass."""
+    if not saved:
+        return list(starts)
+    if saved.counters is not None and len(saved.counters) == len(starts):
         return saved.counters
-    # Format 1 has no record of that. There, a start above 1 is one that the script has moved by itself.
-    return [start - (saved.iteration or 0) if saved and start > 1 else start for start in starts]
+    return unrecorded.counters(starts, saved.iteration or 0)

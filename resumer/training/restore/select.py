@@ -1,4 +1,7 @@
-"""Choose the checkpoint to go on from: the newest whose manifest, rank coverage and checksums hold."""
+"""Choose the checkpoint to go on from, and announce it: the newest whose manifest, ranks and checksums hold.
+
+`now` is, throughout, what this attempt is started with. Each manifest has the same record of its own attempt.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ import functools
 import os
 import sysconfig
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,19 +23,22 @@ from resumer.checkpoint.format.folder import DiskFolder, Folder
 from resumer.checkpoint.format.manifest import FileEntry, Manifest, require_world_size
 from resumer.checkpoint.format.rankfile import RankFile
 from resumer.checkpoint.memory.held import Generation
+from resumer.checkpoint.stores.directory import DirectoryStore
+from resumer.checkpoint.writer import Previous
 from resumer.cpython import garbage
 from resumer.errors import Damaged, Refused
 from resumer.job import secrets
 from resumer.rundir import files
+from resumer.rundir.enums import Tier
+from resumer.rundir.findings import Finding, Found
 from resumer.rundir.layout import RunDir
-from resumer.rundir.records import Settings
+from resumer.rundir.records import Progress, Settings
 from resumer.training.base import unchecked
 from resumer.training.base.saved import changed, refuse_change
 from resumer.training.coordination.group import Group
-from resumer.training.save import memory_tier
-
-_OLDER_WAYS = {"reduction": "backend", "keep_streaming": False, "lend_devices": False, "share_streams": False}
-"""Of a run that began before one of these was recorded. They decide the bits, so a run keeps its own."""
+from resumer.training.legacy import unrecorded
+from resumer.training.records.reporter import Reporter
+from resumer.training.save import tiers
 
 # What may change results without being the user's choice: worth a mark in `status`, never a refusal.
 _CIRCUMSTANCES = {
@@ -50,17 +56,36 @@ class Selection:
     """The checkpoint to go on from, if any, and the newer ones that are damaged."""
 
     seen: list[DiskFolder]
-    """All that are in the run directory."""
+    """All checkpoints that are in the run directory."""
     damaged: list[tuple[Folder, str]]
     folder: Folder | None = None
     manifest: Manifest | None = None
     checked: bool = True
-    """If not, only its files' sizes and headers were."""
+    """False if only its files' sizes and headers were checked."""
 
     @property
     def in_memory(self) -> str | None:
-        """The name of the generation, if one is chosen."""
+        """Return the name of the chosen generation, if the checkpoint is in memory."""
         return self.folder.name if self.folder and self.folder.is_in_memory else None
+
+    def previous_on_disk(self) -> Previous | None:
+        """Return the files of frozen tensors that the first save can link to."""
+        if not isinstance(self.folder, DiskFolder) or not self.manifest:
+            return None
+        return Previous(self.folder, {entry.name: entry for entry in self.manifest.files if entry.content})
+
+    def first_progress(self, ranks: int) -> Progress:
+        if self.manifest is None:
+            return Progress(world_size=ranks)
+        return Progress(
+            start_step=self.manifest.step,
+            step=self.manifest.step,
+            world_size=ranks,
+            findings=self.manifest.findings,
+            resumes=self.manifest.resumes,
+            proved_resumes=self.manifest.proved_resumes,
+            tier=Tier.MEMORY if self.in_memory else Tier.DISK,
+        )
 
 
 def started_with(
@@ -93,39 +118,44 @@ def choose(
     *,
     check_first: bool,
 ) -> Selection:
-    """Changes nothing on disk. Each file is checked by the process that hosts its rank."""
+    """Return the newest checkpoint that is whole, and change nothing on disk. Collective.
+
+    Each file is checked by the process that hosts its rank.
+    """
     seen = group.on_first(lambda: check.candidates(run.checkpoints))
     damaged: list[tuple[Folder, str]] = []
-    in_memory = _in_memory(group, settings)
-    for folder in sorted([*seen, *in_memory], key=lambda each: -each.step):
+    in_memory = _generations(group) if settings.memory else []
+    for folder in sorted([*seen, *in_memory], key=lambda folder: -folder.step):
         try:
             manifest = group.on_first(folder.manifest)
         except Damaged as problem:
             damaged.append((folder, str(problem)))
             continue
-        group.on_first(functools.partial(_require_own, folder, manifest, run))
+        group.on_first(functools.partial(_require_same_run, folder, manifest, run))
         require_world_size(
-            manifest, run.path, nodes=group.nodes, processes=group.size, logical=settings.logical_ranks,
+            manifest,
+            run.path,
+            nodes=group.nodes,
+            processes=group.size,
+            logical=settings.logical_ranks,
             resize=settings.resize,
-        )  # fmt: skip
+        )
         _require_same_start(manifest, now, settings, run)
         # Generations in memory that are not chosen go at once, so there would be no falling back to them.
         whole = check_first or bool(in_memory) or manifest.size < unchecked.LARGE_BYTES
-        if problems := group.gather_any(check_mine(folder, manifest, group, beat, whole=whole)):
-            damaged.append((folder, "; ".join(problems[:4])))
-        else:
+        problems = group.gather_any(check_own_files(folder, manifest, group, beat, whole=whole))
+        if not problems:
             return Selection(seen, damaged, folder, manifest, whole)
+        damaged.append((folder, "; ".join(problems[:4])))
     on_disk = [(folder, why) for folder, why in damaged if folder in seen]
     group.on_first(lambda: _require_nothing_lost(run, on_disk))
     return Selection(seen, damaged)
 
 
-def _in_memory(group: Group, settings: Settings) -> list[Generation]:
-    """Those that are committed on rank 0's node, each as this rank's node has it."""
-    if not settings.memory:
-        return []
-    here = memory_tier.store(0).generations()
-    committed = group.broadcast([(each.name, each.step) for each in here.values() if each.committed])
+def _generations(group: Group) -> list[Generation]:
+    """Return the checkpoints that are committed in the memory of rank 0's node, each as this node has it."""
+    here = tiers.memory_store(0).generations()
+    committed = group.broadcast([(held.name, held.step) for held in here.values() if held.committed])
     return [here.get(name, Generation(name, step)) for name, step in committed]
 
 
@@ -134,18 +164,18 @@ def own_files(manifest: Manifest, group: Group) -> list[FileEntry]:
     return [entry for entry in manifest.files if entry.rank in hosted]
 
 
-def check_mine(
+def check_own_files(
     folder: Folder, manifest: Manifest, group: Group, beat: Callable[[], None], *, whole: bool = True
 ) -> str | None:
-    """Collective. Returns what is wrong with this process's files, or only with their sizes and headers."""
-    mine = own_files(manifest, group)
+    """Return what is wrong with this process's files, or only with their sizes and headers. Collective."""
+    entries = own_files(manifest, group)
     if isinstance(folder, DiskFolder):
-        _await_files(folder.path, [entry.name for entry in mine], group, beat)
+        _await_files(folder.path, [entry.name for entry in entries], group, beat)
     try:
         if whole:
-            check.check_bytes(folder, mine, beat)
+            check.check_bytes(folder, entries, beat)
         else:
-            for entry in mine:
+            for entry in entries:
                 RankFile(folder, entry)
     except Damaged as problem:
         return str(problem)
@@ -153,18 +183,18 @@ def check_mine(
 
 
 def _await_files(folder: Path, names: list[str], group: Group, beat: Callable[[], None]) -> None:
-    """A file that rank 0 sees is not missing, even if this node has cached that it is."""
+    """Wait for the files that rank 0 sees. They are not missing, even if this node has cached that they are."""
     absent = [name for name in names if not os.path.lexists(folder / name)]
     if group.maximum([bool(absent)])[0]:
-        there = group.on_first(lambda: set(os.listdir(folder)))
+        seen_by_first = group.on_first(lambda: set(os.listdir(folder)))
         deadline = time.monotonic() + files.CACHE_SECONDS
-        for name in there.intersection(absent):
+        for name in seen_by_first.intersection(absent):
             while not os.path.lexists(folder / name) and time.monotonic() < deadline:
                 beat()
                 time.sleep(0.2)
 
 
-def _require_own(folder: Folder, manifest: Manifest, run: RunDir) -> None:
+def _require_same_run(folder: Folder, manifest: Manifest, run: RunDir) -> None:
     if manifest.run_id != run.identity().id:
         raise Refused(
             f"{folder} was saved by another run: its id is {manifest.run_id}, and this run's is "
@@ -174,59 +204,106 @@ def _require_own(folder: Folder, manifest: Manifest, run: RunDir) -> None:
 
 
 def _require_nothing_lost(run: RunDir, damaged: list[tuple[DiskFolder, str]]) -> None:
+    """Refuse to start from step 0 in a run that has had a checkpoint."""
     saved = run.saved()
     # A folder with no manifest, in a run that never committed, was never a checkpoint.
-    if not saved and not any(
-        os.path.lexists(run.checkpoints / folder.name / manifests.NAME) for folder, _ in damaged
-    ):
+    if any(saved or os.path.lexists(run.checkpoints / folder.name / manifests.NAME) for folder, _ in damaged):
+        problems = "".join(f"\n  {folder.name}: {problem}" for folder, problem in damaged)
+        what = f"no checkpoint of {run.path} is whole:{problems}"
+    elif saved:
+        what = f"{run.path} had a checkpoint of step {saved.step}, but {run.checkpoints} has none now."
+    else:
         return
-    found = "".join(f"\n  {folder.name}: {problem}" for folder, problem in damaged)
-    what = f"no checkpoint of {run.path} is whole:{found}" if damaged else (
-        f"{run.path} had a checkpoint of step {saved and saved.step}, but {run.checkpoints} has none now."
-    )  # fmt: skip
     raise Refused(
         f"{what}\nNothing was changed. Put a checkpoint back from a copy, or pass --fresh to start anew."
     )
 
 
-def _then(manifest: Manifest, now: dict[str, Any]) -> dict[str, Any]:
-    """An earlier release knew fewer secrets, so its arguments are hidden anew."""
-    defaults = {} if manifest.started_with.get("imported") else {**_OLDER_WAYS, "reseed": True}
-    then = {**now, **defaults, **manifest.started_with}
-    return {**then, "args": secrets.hide_arguments(then["args"], os.environ)}
+# What has changed since the checkpoint
+
+
+def _started_then(manifest: Manifest, now: dict[str, Any]) -> dict[str, Any]:
+    """Return what the checkpoint's attempt was started with. What it does not say counts as unchanged.
+
+    An earlier release knew fewer secrets, so the arguments are hidden anew.
+    """
+    then = now | unrecorded.started_with(manifest)
+    return then | {"args": secrets.hide_arguments(then["args"], os.environ)}
 
 
 def _require_same_start(manifest: Manifest, now: dict[str, Any], settings: Settings, run: RunDir) -> None:
-    if (reseed := _then(manifest, now)["reseed"]) != now["reseed"]:
+    then = _started_then(manifest, now)
+    if then["reseed"] != now["reseed"]:
         raise Refused(
-            f"{run.path} was started with reseed={reseed}, which decides all its random numbers.\n"
+            f"{run.path} was started with reseed={then['reseed']}, which decides all its random numbers.\n"
             "Change it back, or pass --fresh to start a new run."
         )
     for what in ("seed", "args"):
-        old = _then(manifest, now)[what]
-        if (
-            old != now[what]
-            and what not in settings.allow_changes
-            and not (what == "args" and manifest.forked)
-        ):
-            raise refuse_change(what, old, now[what], run)
+        may_change = what in settings.allow_changes or (what == "args" and manifest.forked)
+        if then[what] != now[what] and not may_change:
+            raise refuse_change(what, then[what], now[what], run)
 
 
-def carried_on(manifest: Manifest | None, now: dict[str, Any]) -> dict[str, Any]:
-    """What this attempt is started with: an older run keeps its own ways."""
-    return now | {key: _then(manifest, now)[key] for key in _OLDER_WAYS} if manifest else now
+def carried_on(manifest: Manifest, now: dict[str, Any]) -> dict[str, Any]:
+    """Return what this attempt goes on with: a run keeps the ways that it began with."""
+    then = _started_then(manifest, now)
+    return now | {key: then[key] for key in unrecorded.OLDER_WAYS}
 
 
-def allowed_changes(manifest: Manifest, now: dict[str, Any]) -> list[str]:
-    then = _then(manifest, now)
-    changes = (changed(what, then[what], now[what]) for what in ("seed", "args") if then[what] != now[what])
-    return [f"{each} at step {manifest.step}, as allowed." for each in changes]
+def announce(
+    choice: Selection,
+    unfinished: Sequence[int],
+    workspace: DirectoryStore,
+    reporter: Reporter,
+    now: dict[str, Any],
+    group: Group,
+) -> None:
+    """Say where the attempt starts from and what has changed, and set damaged checkpoints aside. Collective.
+
+    Every rank learns the run's changes so far, which its restore reads.
+    """
+    manifest = choice.manifest
+
+    def on_first_rank() -> list[str]:
+        for step in unfinished:
+            reporter.tell(f"skipping an incomplete checkpoint of step {step}", "skipped", step=step)
+        for folder, problem in choice.damaged:
+            if folder.is_in_memory:
+                reporter.warn(f"{folder} is damaged: {problem}.")
+            else:
+                aside = workspace.set_aside(workspace.run.checkpoints / folder.name)
+                reporter.warn(f"{folder.name} is damaged: {problem}. It was set aside as {aside.name}.")
+        if manifest:
+            where = ", in memory" if choice.in_memory else ""
+            reporter.tell(f"resuming from step {manifest.step}{where}", "resumed", step=manifest.step)
+            _warn_of_changes(manifest, now, reporter, group.size)
+        else:
+            reporter.tell("starting from step 0", "started")
+        reporter.flush(wait=True)
+        return reporter.progress.changes
+
+    changes = group.on_first(on_first_rank)
+    new = [Finding(Found.CHANGED, text) for text in changes if text not in reporter.progress.changes]
+    reporter.progress.findings = [*reporter.progress.findings, *new]
+    if manifest:
+        then = _started_then(manifest, now)
+        for what in ("seed", "args"):
+            if then[what] != now[what]:
+                change = changed(what, then[what], now[what])
+                reporter.changed(f"{change} at step {manifest.step}, as allowed.")
 
 
-def differences(manifest: Manifest, now: dict[str, Any]) -> list[str]:
-    """Warnings about what has changed since the checkpoint."""
-    then = _then(manifest, now)
-    moved = (
-        changed(label, then[key], now[key]) for key, label in _CIRCUMSTANCES.items() if then[key] != now[key]
-    )
-    return [f"{each}. From here on, results may differ from an uninterrupted run's." for each in moved]
+def _warn_of_changes(manifest: Manifest, now: dict[str, Any], reporter: Reporter, processes: int) -> None:
+    then = _started_then(manifest, now)
+    for key, label in _CIRCUMSTANCES.items():
+        if then[key] != now[key]:
+            change = changed(label, then[key], now[key])
+            text = f"{change}. From here on, results may differ from an uninterrupted run's."
+            reporter.warn(text)
+            reporter.changed(text)
+    if then["reduction"] != now["reduction"]:
+        reporter.warn(
+            f"this run began with `reduction: {then['reduction']}`, and keeps to that. Pass --fresh to change it."
+        )
+    if not manifest.elastic and manifest.world_size != processes:
+        reporter.inexact(f"it went from {manifest.world_size} to {processes} ranks at step {manifest.step}.")

@@ -1,11 +1,10 @@
-"""At each boundary: vote with the other ranks, and save and stop with them."""
+"""Vote with the other ranks at each boundary between two iterations, and save and stop with them."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from resumer.checkpoint import check
 from resumer.errors import ResumerError
@@ -20,7 +19,7 @@ from resumer.training.data.base import END, Source
 from resumer.training.divergence.watch import Watch
 from resumer.training.save.best import Best
 from resumer.training.save.last_step import LastStep
-from resumer.training.save.schedule import Saves
+from resumer.training.save.schedule import SaveSchedule
 
 ARRIVE_SECONDS = 120.0
 """How long a rank that has left the loop by itself waits for the others."""
@@ -33,24 +32,27 @@ class _Ballot:
     """What a rank has prepared before the fetch, for the vote after it."""
 
     request: SaveRequest = SaveRequest.NONE
-    mid_accumulation: bool = False
     has_diverged: bool = False
+    mid_accumulation: bool = False
     capture: Capture | None = None
 
 
 class Checkpointer:
-    """Implements `checkpointing.Saving`, which describes each method."""
+    """All that the loop knows of saving. The loop calls it on the training thread.
+
+    A method that is collective needs the same call on every rank. `poll`, if there is one, is handed to rank 0's
+    writing thread about once a second.
+    """
 
     def __init__(
         self,
-        saves: Saves,
+        saves: SaveSchedule,
         stop: StopFlag,
         watch: Watch,
         best: Best,
         observers: Observers,
-        poll: Callable[[], None],
+        poll: Callable[[], None] | None,
     ) -> None:
-        """`poll` is called on rank 0 about once a second."""
         self.saves = saves
         self.stop = stop
         self.watch = watch
@@ -60,29 +62,29 @@ class Checkpointer:
         self.last_step = LastStep(saves.settings, self.reporter, self.group)
         self.asked = SaveRequest.NONE
         self.unsaved = False
-        """Whether the state has changed since the run directory last had it."""
+        """True if the state has changed since the run directory last had it."""
         self._best = best
         self._observers = observers
         self._poll = poll
         self._vote = Vote(self.group)
-        self._ends = Barrier(self.group, "ended")
+        self._end_barrier = Barrier(self.group, "ended")
         self._meetings = 0
         self._ballot = _Ballot()
         self._owes_vote = False
         self._is_first_loop = True
-        saves.saver.on_compared = watch.compare_replicas
-        saves.saver.on_committed = watch.committed
-        saves.saver.on_failure = best.save_failed
 
     @property
     def has_stopped(self) -> bool:
+        """Tell whether a stop's checkpoint is committed. What the script has trained since was for the proof alone."""
         return self.last_step.under_way
 
     @property
     def script_saw_stop(self) -> bool:
+        """Tell whether a stop signal has reached a handler of the script's own, or the stop is saved already."""
         return self.stop.seen_by_script or self.has_stopped
 
     def loop_entered(self, position: LoopPosition, *, resumed: bool) -> None:
+        """Note that an outermost loop begins. `resumed` says that the checkpoint was made in this loop."""
         from_memory = self._is_first_loop and self.reporter.progress.tier == Tier.MEMORY
         self.unsaved = from_memory or not resumed
         if self._is_first_loop:
@@ -94,6 +96,7 @@ class Checkpointer:
         self.state.gradients.stepped = False
 
     def leave_iteration(self) -> bool:
+        """Note that the iteration is left early, and return whether an optimizer has stepped in it. Never waits."""
         if self.has_stopped:
             self.last_step.must_end = True
             return False
@@ -101,15 +104,18 @@ class Checkpointer:
         return self.state.gradients.stepped
 
     def state_changed(self) -> None:
+        """Note that code of the script's has run outside an iteration."""
         self.unsaved = True
 
     def request(self, *, wait: bool) -> None:
+        """Ask for a save at the next boundary."""
         if self.reporter.live:
-            self.asked |= _AT_ONCE | SaveRequest.WAIT if wait else _AT_ONCE
+            self.asked |= (_AT_ONCE | SaveRequest.WAIT) if wait else _AT_ONCE
 
     # Boundaries
 
     def before_fetch(self, position: LoopPosition, source: Source) -> None:
+        """Prepare this rank's vote, and capture the state if a save may happen at this boundary."""
         if self.state.logical:
             self.state.logical.require_played()
         if self.has_stopped:
@@ -127,15 +133,17 @@ class Checkpointer:
         self.last_step.at_boundary(stopping=bool(wanted & SaveRequest.STOP))
         if self.reporter.due():
             self.reporter.flush()
-            self._poll()
+            if self._poll:
+                self.reporter.writer.offer(self._poll)
             self.saves.review(position.step)
-        self._ballot = ballot = _Ballot(request | self.saves.due_by_clock())
-        ballot.has_diverged = bool(wanted & SaveRequest.DIVERGED)
-        gradients = self.state.gradients
-        if not is_healthy or ballot.has_diverged or gradients.out_of_sight():
+        ballot = _Ballot(
+            request | self.saves.due_by_clock(), has_diverged=bool(wanted & SaveRequest.DIVERGED)
+        )
+        self._ballot = ballot
+        if not is_healthy or ballot.has_diverged or self.state.gradients.out_of_sight():
             return
-        can_wait = self.saves.policy.can_wait(wanted, time.monotonic())
-        ballot.mid_accumulation = can_wait and gradients.accumulating()
+        can_wait = self.saves.can_wait(wanted, time.monotonic())
+        ballot.mid_accumulation = can_wait and self.state.gradients.accumulating()
         if not ballot.mid_accumulation or wanted & SaveRequest.NOW:
             is_routine = not wanted & ~(SaveRequest.SAVE | SaveRequest.MEMORY)
             ballot.capture = self.state.capture(position, source, is_routine=is_routine)
@@ -149,7 +157,8 @@ class Checkpointer:
             request |= SaveRequest.STOP
         return request
 
-    def after_fetch(self, position: LoopPosition, batch: Any) -> bool:
+    def after_fetch(self, position: LoopPosition, batch: object) -> bool:
+        """Vote, and save if the ranks agree to. Return whether training goes on."""
         if self.has_stopped:
             if batch is END:
                 self.last_step.give_up()
@@ -171,22 +180,24 @@ class Checkpointer:
             return True
         self.state.data.note_next_batch(ballot.capture, batch)
         if agreed & SaveRequest.STOP:
-            return self._stop(ballot.capture, agreed)
-        self._announce(ballot.capture, to_disk=agreed != SaveRequest.MEMORY)
-        if agreed == SaveRequest.MEMORY:
-            self.saves.save_to_memory(ballot.capture)
-        elif agreed & SaveRequest.WAIT:
+            return self._save_and_stop(ballot.capture, agreed)
+        to_memory = agreed == SaveRequest.MEMORY
+        self._announce(ballot.capture, to_disk=not to_memory)
+        if agreed & SaveRequest.WAIT:
             self.saves.save_or_raise(ballot.capture)
         else:
-            self.saves.save_periodic(ballot.capture)
+            self.saves.save_periodic(ballot.capture, to_memory=to_memory)
         return True
 
-    def _stop(self, capture: Capture, agreed: SaveRequest) -> bool:
-        """Returns whether training goes on, for the proof. If the save fails, the checkpoint before it serves."""
+    def _save_and_stop(self, capture: Capture, agreed: SaveRequest) -> bool:
+        """Save for a stop, and return whether training goes on for the proof.
+
+        If the save fails, the checkpoint before it serves.
+        """
         if self.unsaved or agreed & SaveRequest.NOW:
             self._announce(capture, to_disk=True)
             result = self.saves.save(capture, background=False)
-            if result and result.error is None and self.last_step.begins(capture.step):
+            if result and result.error is None and self.last_step.begin(capture.step):
                 return True
         self.reporter.tell(f"stopped at step {capture.step}", "stopped", step=capture.step)
         return False
@@ -205,6 +216,7 @@ class Checkpointer:
     # The end of a pass, and of a loop
 
     def align(self, position: LoopPosition) -> None:
+        """Agree on the step between two passes, if the ranks' data was uneven. Collective."""
         self._cast_last_vote()
         self._vote.collect()
         if self._vote.uneven:
@@ -221,6 +233,10 @@ class Checkpointer:
             self._vote.cast(SaveRequest.NONE, ready=False, ended=True)
 
     def finish(self, position: LoopPosition, *, patient: bool, explicit: bool) -> Verdict:
+        """Meet the other ranks at the end of an outermost loop, and save if all come.
+
+        A rank that is not `patient` gives up after a while. `explicit` says that the script called `run.save()`.
+        """
         if self.has_stopped:
             self.last_step.give_up()
         self.state.data.close()
@@ -248,14 +264,16 @@ class Checkpointer:
         deadline = time.monotonic() + self.group.patience
         while True:
             self._meetings += 1
-            verdict = self._ends.meet(self._meetings, self.group.patience if patient else ARRIVE_SECONDS)
+            timeout = self.group.patience if patient else ARRIVE_SECONDS
+            verdict = self._end_barrier.meet(self._meetings, timeout)
             if verdict is Verdict.LATE and (explicit or time.monotonic() > deadline):
                 doing = "call run.save(), which after the loop all ranks must" if explicit else "end the loop"
-                self._ends.require_all(self._meetings, doing)
+                self._end_barrier.require_all(self._meetings, doing)
             elif verdict is not Verdict.LATE or not patient:
                 return verdict
 
     def keep_loop_end(self, loop: int) -> None:
+        """Keep the state that this loop ended with. Another loop follows it, so a resume will need that."""
         try:
             if self.group.rank == 0:
                 self.saves.saver.keep(check.loop_end_name(loop))
@@ -263,8 +281,9 @@ class Checkpointer:
             self.reporter.warn(f"the state at the end of loop {loop + 1} could not be kept: {error}")
 
     def abandon(self) -> None:
+        """Tell the other ranks that this one will not come to the end of the loop. Never waits."""
         self._meetings += 1
         try:
-            self._ends.decide(self._meetings, Verdict.ABANDONED)
+            self._end_barrier.decide(self._meetings, Verdict.ABANDONED)
         except RuntimeError:  # The store has gone, and with it whoever could wait.
             return

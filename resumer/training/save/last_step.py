@@ -29,7 +29,8 @@ _POLL_SECONDS = 0.1
 _PATIENCE_SECONDS = 1.0
 """How long a rank has to come out by itself once the step is given up."""
 _MEETING_SECONDS = 10.0
-_GIVEN_UP, _ENDED = "last step/given up", "last step/ended"
+_GIVEN_UP = "last step/given up"
+_ENDED = "last step/ended"
 
 
 def seconds_allowed(grace: float | None) -> float:
@@ -37,12 +38,12 @@ def seconds_allowed(grace: float | None) -> float:
 
 
 def fits(elapsed: float, iteration_seconds: float, grace: float | None) -> bool:
-    """Whether there is time for one more iteration. The stop may have come as long ago as the last one began."""
+    """Tell whether there is time for one more iteration. The stop may have come as early as the last one began."""
     return elapsed + 2 * iteration_seconds < seconds_allowed(grace)
 
 
 class LastStep:
-    """On every rank, on the training thread."""
+    """Runs the step for the proof, and ends the process after it. Every rank calls it on the training thread."""
 
     def __init__(self, settings: Settings, reporter: Reporter, group: Group) -> None:
         self._settings = settings
@@ -52,7 +53,7 @@ class LastStep:
         self._iteration_seconds = 0.0
         self._stop_seen_at: float | None = None
         self._saved_step: int | None = None
-        self._unwatch: Callable[[], object] = bool
+        self._unwatch: Callable[[], object] = lambda: None
         self._ending = threading.Lock()
         self.must_end = False
         """The script is to be stopped at its next call."""
@@ -64,14 +65,16 @@ class LastStep:
     def at_boundary(self, *, stopping: bool) -> None:
         now = time.monotonic()
         if self._stop_seen_at is None:
-            self._iteration_seconds, self._boundary_at = now - (self._boundary_at or now), now
+            self._iteration_seconds = now - (self._boundary_at or now)
+            self._boundary_at = now
             self._stop_seen_at = now if stopping else None
 
-    def begins(self, step: int) -> bool:
-        """Collective, after the commit of a stop. Returns whether training goes on."""
+    def begin(self, step: int) -> bool:
+        """Begin the step after the commit of a stop, if there is time. Return whether training goes on. Collective."""
         if not self._settings.prove:
             return False
-        elapsed, grace = time.monotonic() - (self._stop_seen_at or time.monotonic()), self._settings.grace
+        elapsed = time.monotonic() - (self._stop_seen_at or time.monotonic())
+        grace = self._settings.grace
         if self._group.maximum([not fits(elapsed, self._iteration_seconds, grace)])[0]:
             self._reporter.tell("there is too little time left to train one step more for the proof")
             return False
@@ -80,11 +83,15 @@ class LastStep:
         self._reporter.live = False
         deadline = time.monotonic() + seconds_allowed(grace) - elapsed - self._iteration_seconds
         threading.Thread(target=self._watch, args=(deadline,), name="resumer-last-step", daemon=True).start()
-        self._unwatch = first_write.install(self.give_up, lambda: self.give_up() if self.must_end else None)
+        self._unwatch = first_write.install(self.give_up, self.give_up_if_told)
         return True
 
+    def give_up_if_told(self) -> None:
+        if self.must_end:
+            self.give_up()
+
     def end(self) -> NoReturn:
-        """This rank's step is made."""
+        """End the process, now that this rank's step is made."""
         self._leave(given_up=False)
 
     def give_up(self) -> NoReturn:
@@ -98,7 +105,8 @@ class LastStep:
         raise SystemExit(STOPPED_STATUS)
 
     def _conclude(self, *, given_up: bool) -> None:
-        step, store = self._saved_step or 0, self._group.store
+        step = self._saved_step or 0
+        store = self._group.store
         self._reporter.stepped(step)
         if given_up:
             self._reporter.tell(
@@ -116,17 +124,17 @@ class LastStep:
                 time.sleep(_POLL_SECONDS / 10)
 
     def _watch(self, deadline: float) -> None:
-        """On a thread of its own. It ends a process whose training thread waits for a rank that has given up."""
+        """End the process from a thread of its own, if the training thread waits for a rank that has given up."""
         with contextlib.suppress(RuntimeError):
             while not (self.must_end or time.monotonic() > deadline or self._group.store.check([_GIVEN_UP])):
                 time.sleep(_POLL_SECONDS)
         self.must_end = True
         time.sleep(_PATIENCE_SECONDS)
         if self._ending.acquire(blocking=False):
-            for each in gc.get_objects():
-                if type(each) in (io.TextIOWrapper, io.BufferedWriter):
+            for value in gc.get_objects():
+                if type(value) in (io.TextIOWrapper, io.BufferedWriter):
                     with contextlib.suppress(OSError, ValueError):
-                        each.flush()
+                        value.flush()
             self._reporter.page[Slot.OUTCOME] = Outcome.STOPPED
             self._conclude(given_up=True)
             os._exit(STOPPED_STATUS)

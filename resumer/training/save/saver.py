@@ -1,4 +1,4 @@
-"""One save, from captured state to commit. The writing and the commit run on a thread of their own."""
+"""Make one save, from captured state to commit. The writing and the commit run on a thread of their own."""
 
 from __future__ import annotations
 
@@ -17,16 +17,16 @@ from resumer.checkpoint.format.folder import DiskFolder
 from resumer.checkpoint.format.manifest import FileEntry, Manifest
 from resumer.checkpoint.staging import Staging
 from resumer.checkpoint.stores.base import Superseded
-from resumer.checkpoint.stores.directory import DirectoryStore
 from resumer.checkpoint.writer import Changed, Part
 from resumer.ipc.status_page import Slot
-from resumer.rundir.records import Settings
 from resumer.training.base import replicas
 from resumer.training.base.component import Capture
 from resumer.training.coordination.barrier import Barrier
 from resumer.training.coordination.group import Group
+from resumer.training.divergence.watch import Watch
 from resumer.training.records.reporter import Reporter
-from resumer.training.save.tiers import DiskTier, Tier
+from resumer.training.save.best import Best
+from resumer.training.save.tiers import DiskTier, SaveTier
 
 WRITE_SECONDS = 3600.0
 
@@ -39,9 +39,9 @@ class Result:
     folder: DiskFolder | None = None
     error: str | None = None
     changed: bool = False
-    """It has to be made again."""
+    """The state changed while it was being saved, so the save has to be made again."""
     incomplete: bool = False
-    """That is because it lacks a large object, which was only then seen to change."""
+    """What changed is a large object that the save had left out."""
     superseded: bool = False
     seconds: float = 0.0
     in_memory: bool = False
@@ -50,43 +50,43 @@ class Result:
 
 
 class Saver:
-    """Writes this rank's part of one checkpoint at a time. Rank 0 also commits and prunes."""
+    """Writes this rank's part of one checkpoint at a time. Rank 0 also commits and prunes.
+
+    `template` has those fields of the manifest that are the same in all checkpoints of this attempt.
+    """
 
     def __init__(
-        self,
-        group: Group,
-        workspace: DirectoryStore,
-        settings: Settings,
-        reporter: Reporter,
-        template: Manifest,
+        self, group: Group, disk: DiskTier, reporter: Reporter, template: Manifest, watch: Watch, best: Best
     ) -> None:
-        self.group, self.workspace, self.reporter = group, workspace, reporter
-        self.page, self.template = reporter.page, template
-        self.disk = DiskTier(workspace, settings, reporter)
-        self._tier: Tier = self.disk
+        self.group = group
+        self.workspace = disk.workspace
+        self.reporter = reporter
+        self.template = template
         self.late_copies = True
-        self.on_failure: Callable[[int], None] = lambda step: None
-        """Called on rank 0's saving thread."""
-        self.on_committed: Callable[[int], None] = lambda step: None
-        self.on_compared: Callable[[int, list[str], Any], None] = lambda *_: None
-        """Gets the step, the names of what differs between the ranks, and the tensors. It may raise."""
+        """Allows a background save to copy the weights beside the next forward pass."""
         self.result: Result | None = None
-        """Of the save that was begun last, once it is known. Only rank 0 knows before `settle`."""
+        """How the save ended that was begun last, once that is known. Only rank 0 knows before `settle`."""
         self.serial = 0
-        """Of that save, from 1."""
+        """The number of that save, from 1."""
         self.differing: list[str] = []
+        """The names of what differed between the ranks in that save."""
+        self._disk = disk
+        self._tier: SaveTier = disk
+        self._watch = watch
+        self._best = best
         self._staging = Staging()
         self._barrier = Barrier(group, "written")
         self._frozen: dict[str, list[int]] = {}
         self._alike: set[str] = set()
         self._assumed_replicated: set[str] = set()
         self._unsettled = False
-        self._copied, self._done = threading.Event(), threading.Event()
+        self._done = threading.Event()
+        self._copied = threading.Event()
         self._copied.set()
         self._changing_folders = threading.Lock()  # A commit waits for the pruning after the last.
 
     def wait_for_copy(self, *_: object) -> None:
-        """Before an optimizer's step, which would change what a background save is still copying."""
+        """Hold back an optimizer's step, which would change what a background save is still copying."""
         if not self._copied.is_set():
             began = time.monotonic()
             self._copied.wait()
@@ -97,46 +97,22 @@ class Saver:
         return self._unsettled and not self._done.is_set()
 
     def note_frozen(self, state: State, fingerprints: Mapping[str, list[int]] | None = None) -> None:
-        """A weight with no gradient counts as frozen until it is seen to change, as an average's do."""
+        """Remember the weights with no gradient. Each counts as frozen until it changes, as an average's do."""
         frozen = {name: tensor for name, tensor in state.tensors.items() if name in state.frozen}
-        self._frozen = (
-            tensors.fingerprint_all(frozen)
-            if fingerprints is None
-            else {name: fingerprints[name] for name in frozen}
-        )
+        if fingerprints is None:
+            self._frozen = tensors.fingerprint_all(frozen)
+        else:
+            self._frozen = {name: fingerprints[name] for name in frozen}
 
-    def begin(self, capture: Capture, *, background: bool, tier: Tier | None = None) -> None:
-        """Collective. Call `settle` before the next one. By default it goes to the run directory."""
+    def begin(self, capture: Capture, *, background: bool, tier: SaveTier | None = None) -> None:
+        """Start a save, by default to the run directory. Collective. Call `settle` before the next one."""
         assert not self._unsettled
         began = time.monotonic()
-        self.page[Slot.SAVING] = 1
-        assumed_replicated = self._assumed_replicated = (
-            self._alike if background and self.late_copies else set()
-        )
-        fingerprints = tensors.fingerprint_all(
-            {n: t for n, t in capture.common.tensors.items() if n not in assumed_replicated}
-        )
-        shared, differing = replicas.separate(capture.common, fingerprints, self.group)
-        self.differing = [*differing.trees, *differing.tensors]
-        self.on_compared(capture.step, self.differing, capture.common.tensors)
-        self._frozen = {name: old for name, old in self._frozen.items() if fingerprints.get(name) == old}
-        shared.frozen = shared.frozen & self._frozen.keys()
-        self._alike = replicas.assumable(shared, self._frozen)
-        # In memory a node can read only its own files, and a logical rank's file must stand alone.
-        can_refer = tier is None and not capture.has_logical_ranks
-        written_by = replicas.writers_of(differing, fingerprints, self.group) if can_refer else {}
-        own = {
-            rank: State(
-                differing.trees | s.trees,
-                differing.tensors | s.tensors,
-                differing.optimizer_owned | s.optimizer_owned,
-                written_by=written_by,
-            )
-            for rank, s in capture.own.items()
-        }
-        self._tier = tier or self.disk
-        if not (parts := self._tier.parts(Part(shared, fingerprints, own, self.template.world_size), own)):
-            self.page[Slot.SAVING] = 0
+        self.reporter.page[Slot.SAVING] = 1
+        self._assumed_replicated = self._alike if background and self.late_copies else set()
+        parts = self._divide(capture, tier or self._disk)
+        if not parts:
+            self.reporter.page[Slot.SAVING] = 0
             return
         files = [file for part in parts for file in part.files]
         if background:
@@ -147,12 +123,11 @@ class Saver:
         else:
             for device in {piece.tensor.device for file in files for piece in file.pieces}:
                 devices.of(device).synchronize()
-        metrics = self.reporter.metrics
         manifest = replace(
             self.template,
             step=capture.step,
-            values=dict(metrics.latest),
-            logged_here=metrics.names_at(capture.step),
+            values=dict(self.reporter.metrics.latest),
+            logged_here=self.reporter.metrics.names_at(capture.step),
             **capture.notes,
         )
         self.serial += 1
@@ -160,42 +135,72 @@ class Saver:
         self._done.clear()
         self._unsettled = True
         threads.start(
-            lambda: self._run(parts, manifest, capture.changed_late, background, began),
+            lambda: self._write_and_commit(parts, manifest, capture.changed_late, background, began),
             "resumer-save",
         )
 
+    def _divide(self, capture: Capture, tier: SaveTier) -> list[Part]:
+        """Compare the ranks' states, and return the parts that this rank writes to the tier. Collective."""
+        common = capture.common.tensors
+        fingerprints = tensors.fingerprint_all(
+            {name: tensor for name, tensor in common.items() if name not in self._assumed_replicated}
+        )
+        shared, differing = replicas.separate(capture.common, fingerprints, self.group)
+        self.differing = [*differing.trees, *differing.tensors]
+        self._watch.compare_replicas(capture.step, self.differing, capture.common.tensors)
+        self._frozen = {name: old for name, old in self._frozen.items() if fingerprints.get(name) == old}
+        shared.frozen = shared.frozen & self._frozen.keys()
+        self._alike = replicas.assumable(shared, self._frozen)
+        # In memory a node can read only its own files, and a logical rank's file must stand alone.
+        can_refer = tier is self._disk and not capture.has_logical_ranks
+        written_by = replicas.writers_of(differing, fingerprints, self.group) if can_refer else {}
+        own = {
+            rank: State(
+                differing.trees | state.trees,
+                differing.tensors | state.tensors,
+                differing.optimizer_owned | state.optimizer_owned,
+                written_by=written_by,
+            )
+            for rank, state in capture.own.items()
+        }
+        self._tier = tier
+        return tier.parts(Part(shared, fingerprints, own, self.template.world_size), own)
+
     def wait(self) -> None:
-        """Until this rank's part of the save in flight is done."""
+        """Wait until this rank's part of the save in flight is done."""
         if self._unsettled:
             self._done.wait()
 
     def keep(self, name: str) -> None:
-        """On rank 0: keep the last commit under this name too, out of the reach of pruning."""
-        if previous := self.disk.previous:
+        """Keep the last commit under this name too, out of the reach of pruning. Only rank 0 calls it."""
+        previous = self._disk.previous
+        if previous:
             with self._changing_folders:
                 self.workspace.keep(
                     self.workspace.run.checkpoints / check.folder_name(previous.folder.step), name
                 )
 
     def settle(self) -> Result | None:
-        """Collective. Wait for the save in flight, if there is one, and give every rank its result."""
+        """Wait for the save in flight, if there is one, and give every rank its result. Collective."""
         if not self._unsettled:
             return None
-        self.page[Slot.SAVING] = 1
+        self.reporter.page[Slot.SAVING] = 1
         self._done.wait()
         result = self.result = self.group.broadcast(self.result)
         assert result is not None
         self._unsettled = False  # It may still be pruning. The interpreter waits for it at exit.
-        self.page[Slot.SAVING] = 0
+        self.reporter.page[Slot.SAVING] = 0
         if result.superseded:
             raise Superseded
         if result.error is None:
             self._tier.committed(result.folder)
-            self.on_committed(result.step)
+            self._watch.committed(result.step)
         self.late_copies &= result.incomplete or not result.changed
         return result
 
-    def _run(
+    # On the saving thread
+
+    def _write_and_commit(
         self,
         parts: list[Part],
         manifest: Manifest,
@@ -203,25 +208,26 @@ class Saver:
         background: bool,
         began: float,
     ) -> None:
-        tier, serial = self._tier, self.serial
+        tier = self._tier  # The next save may begin while this one prunes.
         # Outside the lock: the optimizer's step waits for the copy, and must not wait for pruning too.
         receipt = self._write(parts, manifest.step, changed_late, background)
         with self._changing_folders:
             try:
-                self._barrier.arrive(serial, receipt)
+                self._barrier.arrive(self.serial, receipt)
                 result = self._commit(manifest, began) if self.group.rank == 0 else None
             except Exception as error:
                 result = Result(manifest.step, error=str(error), superseded=isinstance(error, Superseded))
-            result = result and replace(result, in_memory=tier is not self.disk)
+            if result:
+                result = replace(result, in_memory=tier is not self._disk)
             failed = self.group.rank == 0 and result is not None and result.error is not None
             try:
                 with contextlib.suppress(OSError, RuntimeError):  # The attempt is coming apart.
-                    tier.conclude(serial, manifest.step, failed)
+                    tier.conclude(self.serial, manifest.step, failed)
                 if result and failed:
                     self._report_failure(result)
             finally:
                 self.result = result
-                self.page[Slot.SAVING] = 0 if background else 1
+                self.reporter.page[Slot.SAVING] = 0 if background else 1
                 self._done.set()
             if result and result.error is None:
                 tier.prune(manifest.step)
@@ -229,45 +235,47 @@ class Saver:
     def _write(
         self, parts: list[Part], step: int, changed_late: Callable[[], bool], background: bool
     ) -> dict[str, Any]:
+        """Write this rank's files. Return its receipt for rank 0, which lists them or gives the error."""
+        assumed = self._assumed_replicated
         try:
             try:
                 devices.of(self.group.device).bind_thread()
-                if background:
-                    self._staging.finish(bool if self._assumed_replicated else self._copied.set)
-                digest = (
-                    replicas.late_digest(parts, self._assumed_replicated)
-                    if self._assumed_replicated
-                    else None
-                )
+                if background:  # The optimizer has to wait for the late digest too, if there is one.
+                    self._staging.finish((lambda: None) if assumed else self._copied.set)
+                digest = replicas.late_digest(parts, assumed) if assumed else None
             finally:
                 self._copied.set()
             if changed_late():
                 return {"error": "a large object has begun to change", "changed": True, "incomplete": True}
             not_finite = finite.first_not_finite(parts[0].files)
-            self.page[Slot.WRITING] = 1
+            self.reporter.page[Slot.WRITING] = 1
             entries = self._tier.write(parts, self.serial, step, background)
         except Changed as tensor:
             return {"error": f"{tensor} was changed before the optimizer's next step", "changed": True}
         except Exception as error:
             return {"error": f"rank {self.group.rank} on {self.group.host}: {error}"}
         finally:
-            self.page[Slot.WRITING] = 0
+            self.reporter.page[Slot.WRITING] = 0
         return {"files": entries, "late_digest": digest, "not_finite": not_finite}
 
     def _commit(self, manifest: Manifest, began: float) -> Result:
+        """Wait on rank 0 for every rank's receipt, and commit the checkpoint if they are all good and agree."""
         self._barrier.wait(self.serial, WRITE_SECONDS, "finish writing")
         receipts = self._barrier.receipts(self.serial)
-        if failed := [receipt for receipt in receipts if "error" in receipt]:
+        failures = [receipt for receipt in receipts if "error" in receipt]
+        if failures:
             self.workspace.require_current()
-            changed, incomplete = (all(key in each for each in failed) for key in ("changed", "incomplete"))
-            return Result(manifest.step, error=failed[0]["error"], changed=changed, incomplete=incomplete)
+            return Result(
+                manifest.step,
+                error=failures[0]["error"],
+                changed=all("changed" in failure for failure in failures),
+                incomplete=all("incomplete" in failure for failure in failures),
+            )
         # In memory there are two copies of each file, which must be the same.
-        entries = list(
-            dict.fromkeys(FileEntry(**entry) for receipt in receipts for entry in receipt["files"])
-        )
-        if len({each["late_digest"] for each in receipts}) > 1 or len({e.name for e in entries}) < len(
-            entries
-        ):
+        written = [FileEntry(**entry) for receipt in receipts for entry in receipt["files"]]
+        entries = list(dict.fromkeys(written))
+        copies_differ = len({entry.name for entry in entries}) < len(entries)
+        if copies_differ or len({receipt["late_digest"] for receipt in receipts}) > 1:
             error = "weights differ between ranks, or were changed before the optimizer's next step"
             return Result(manifest.step, error=error, changed=self.late_copies)
         self.reporter.collect()  # Each rank sent its notes before its receipt.
@@ -275,7 +283,7 @@ class Saver:
         manifest = replace(
             manifest,
             files=entries,
-            not_finite=next(filter(None, (each["not_finite"] for each in receipts)), None),
+            not_finite=next((receipt["not_finite"] for receipt in receipts if receipt["not_finite"]), None),
             created=time.time(),
             findings=progress.findings,
             resumes=progress.resumes,
@@ -289,13 +297,12 @@ class Saver:
 
     def _report_failure(self, result: Result) -> None:
         if not result.in_memory:
-            self.on_failure(result.step)
+            self._best.save_failed(result.step)
+        what = f"step {result.step} was not saved: {result.error}"
         if result.incomplete:
-            self.reporter.tell(f"step {result.step} was not saved: {result.error}. The next step is.")
+            self.reporter.tell(f"{what}. The next step is.")
         elif result.changed:
-            self.reporter.tell(
-                f"step {result.step} was not saved: {result.error}. From now on it is copied at once."
-            )
+            self.reporter.tell(f"{what}. From now on it is copied at once.")
         elif not result.superseded and not result.in_memory:
-            self.reporter.warn(f"step {result.step} was not saved: {result.error}")
+            self.reporter.warn(what)
             self.reporter.event("save_failed", step=result.step)

@@ -1,17 +1,16 @@
-"""Keep what `torch.compile` has built with the run, for an attempt on a node whose cache is empty.
-
-That also keeps the kernels that autotuning chose. Each rank has a file, since the cache's keys name its GPU. Native
-libraries are kept for each kind of machine, since they are built for its very processor.
-"""
+"""Keep with the run what other libraries need in its later attempts: compiled code, and MLflow's id for it."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import io
+import os
 import platform
 import re
+import sys
 import time
+import urllib.parse
 import zipfile
 from pathlib import Path
 
@@ -28,6 +27,12 @@ _LIBRARY = re.compile(r"\w\w/[\w.]+\.so")
 
 
 class CompiledCode(Observer):
+    """Keeps what `torch.compile` has built, for an attempt on a node whose cache is empty.
+
+    That also keeps the kernels that autotuning chose. Each rank has a file, since the cache's keys name its GPU.
+    Native libraries are kept for each kind of machine, since they are built for its very processor.
+    """
+
     def __init__(self, run: RunDir, rank: int, reporter: Reporter) -> None:
         self._path = run.path / ".compiled" / f"torch-{torch.__version__}-rank-{rank:05}"
         self._reporter = reporter
@@ -35,7 +40,7 @@ class CompiledCode(Observer):
         self._began = time.time()
 
     def load(self, patches: contextlib.ExitStack) -> None:
-        """It only saves time, so no trouble with it may end the run."""
+        """Fill torch's cache from an earlier attempt. It only saves time, so no trouble with it may end the run."""
         try:
             with files.open_plain(self._path) as file:
                 artifacts = file.read()
@@ -82,3 +87,24 @@ class CompiledCode(Observer):
             for path in inductor.libraries(self._began):
                 archive.write(path, f"{path.parent.name}/{path.name}")
         files.replace(self._libraries_path(), packed.getvalue())
+
+
+class MlflowRun(Observer):
+    """Records the id that MLflow's server gives the run, so that later attempts can be told to go on with it."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+
+    def at_boundary(self) -> None:
+        progress = self._reporter.progress
+        fluent = sys.modules.get("mlflow.tracking.fluent")
+        if not fluent or not self._reporter.first or progress.mlflow_run:
+            return
+        run = fluent.active_run()
+        if run:
+            progress.mlflow_run = run.info.run_id
+            uri = urllib.parse.urlsplit(sys.modules["mlflow"].get_tracking_uri())
+            if uri.scheme in ("", "file", "sqlite"):
+                path = urllib.parse.unquote(uri.path)
+                progress.mlflow_path = os.path.abspath(path[1:] if uri.scheme == "sqlite" else path)
+            self._reporter.flush(wait=True)
