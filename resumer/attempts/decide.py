@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from resumer.attempts.ending import Kind
+from resumer.attempts.ending import EndingKind
 from resumer.rundir.enums import Action, JobStatus, Reason, Wanted
 from resumer.rundir.records import History
 
@@ -25,7 +25,7 @@ _TAKEN_AWAY = {
 class Facts:
     """All that a decision depends on, apart from the history."""
 
-    ranks: Kind
+    ranks: EndingKind
     status: JobStatus
     request: Wanted | None
     progressed: bool | None
@@ -48,39 +48,39 @@ def decide(facts: Facts, history: History, retries: int | None) -> Decision:
     """`retries` is None for a script with no supervisor, which nothing can start again."""
     if facts.progressed:
         history = replace(history, failures=0, stalls=0, advice=None, damage=False)
-    free = facts.ranks == Kind.DAMAGED and not history.damage
+    free = facts.ranks == EndingKind.DAMAGED and not history.damage
     history = replace(history, damage=history.damage or free)
-    relaxes = facts.ranks == Kind.NOT_DETERMINISTIC and not history.warn_only
+    relaxes = facts.ranks == EndingKind.NOT_DETERMINISTIC and not history.warn_only
     history = replace(history, warn_only=history.warn_only or relaxes)
-    if facts.ranks == Kind.FINISHED:
+    if facts.ranks == EndingKind.FINISHED:
         return Decision(Action.COMPLETE, Reason.COMPLETED, replace(history, advice=None))
     if facts.request == Wanted.CANCEL or (
         facts.status == JobStatus.CANCELLED and facts.request != Wanted.PAUSE
     ):
         return Decision(Action.CANCEL, Reason.CANCELLED, history)
-    if facts.ranks == Kind.REFUSED:
+    if facts.ranks == EndingKind.REFUSED:
         return Decision(Action.FAIL, Reason.REFUSED, history)
-    if facts.ranks == Kind.DIVERGED_AGAIN:
+    if facts.ranks == EndingKind.DIVERGED_AGAIN:
         return Decision(Action.FAIL, Reason.DIVERGED, history)
     if facts.request == Wanted.PAUSE:
         return Decision(Action.PAUSE, Reason.PAUSED, history)
-    if retries is None and facts.ranks == Kind.STOPPED:
+    if retries is None and facts.ranks == EndingKind.STOPPED:
         return Decision(Action.PAUSE, Reason.PREEMPTED, history)
-    if retries is None and facts.ranks == Kind.DIVERGED:
+    if retries is None and facts.ranks == EndingKind.DIVERGED:
         return Decision(Action.FAIL, Reason.DIVERGED, history, "Start the script again for that replay.")
     if retries is None:
         return Decision(Action.FAIL, Reason.CRASHED, history)
-    if facts.ranks == Kind.LOST:
+    if facts.ranks == EndingKind.LOST:
         return _interrupted(facts, _blamed(history, facts.suspect), Reason.NODE_FAILURE)
     if facts.status in _TAKEN_AWAY:
         return _interrupted(facts, history, _TAKEN_AWAY[facts.status])
-    if facts.ranks == Kind.STOPPED:
+    if facts.ranks == EndingKind.STOPPED:
         timed = facts.status == JobStatus.NEAR_LIMIT and facts.request != Wanted.PREEMPT
         return _interrupted(facts, history, Reason.TIME_LIMIT if timed else Reason.PREEMPTED)
     again = Action.REQUEUE if facts.status == JobStatus.NEAR_LIMIT else Action.RESTART
     if free:
         return Decision(again, Reason.CRASHED, history, "The next attempt takes the checkpoint before it.")
-    if facts.ranks == Kind.DIVERGED:
+    if facts.ranks == EndingKind.DIVERGED:
         after = _blamed(history, facts.suspect)
         stays = after.excluded == history.excluded and facts.request is None
         return Decision(again if stays else Action.REQUEUE, Reason.DIVERGED, after)
@@ -90,15 +90,17 @@ def decide(facts: Facts, history: History, retries: int | None) -> Decision:
 
 
 def _failed(facts: Facts, history: History, retries: int) -> Decision:
-    reason = {Kind.HUNG: Reason.HUNG, Kind.BAD_NODE: Reason.NODE_FAILURE}.get(facts.ranks, Reason.CRASHED)
+    reason = {EndingKind.HUNG: Reason.HUNG, EndingKind.BAD_NODE: Reason.NODE_FAILURE}.get(
+        facts.ranks, Reason.CRASHED
+    )
     after = replace(history, failures=history.failures + 1)
-    if facts.ranks == Kind.BAD_NODE and facts.suspect is None:
+    if facts.ranks == EndingKind.BAD_NODE and facts.suspect is None:
         return Decision(Action.FAIL, reason, after, "The job has no other node to go to.")
-    after = _blamed(after, facts.suspect, FAILURES_TO_EXCLUDE if facts.ranks == Kind.BAD_NODE else 1)
+    after = _blamed(after, facts.suspect, FAILURES_TO_EXCLUDE if facts.ranks == EndingKind.BAD_NODE else 1)
     if after.failures > retries:
         tries = "once" if after.failures == 1 else f"{after.failures} times in a row"
         return Decision(Action.FAIL, reason, after, f"The run failed {tries}, and retries is {retries}.")
-    elsewhere = facts.ranks == Kind.BAD_NODE or after.excluded != history.excluded
+    elsewhere = facts.ranks == EndingKind.BAD_NODE or after.excluded != history.excluded
     requeue = elsewhere or facts.status == JobStatus.NEAR_LIMIT
     return Decision(Action.REQUEUE if requeue else Action.RESTART, reason, after)
 

@@ -21,7 +21,7 @@ NEVER_IN_A_LOOP = (
 )
 
 
-class Kind(Text):
+class EndingKind(Text):
     FINISHED = "finished"
     STOPPED = "stopped"
     CRASHED = "crashed"
@@ -42,7 +42,7 @@ class Kind(Text):
 
 @dataclass(frozen=True)
 class Ending:
-    kind: Kind
+    kind: EndingKind
     error: str | None = None
     rank: int | None = None
     node: str | None = None

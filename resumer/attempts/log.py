@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from resumer.attempts.decide import Facts, decide
-from resumer.attempts.ending import Ending, Kind
+from resumer.attempts.ending import Ending, EndingKind
 from resumer.job import secrets
 from resumer.log import log
 from resumer.rundir import files, typed
@@ -133,10 +133,10 @@ class AttemptLog:
         record = self.record
         progress = self.run.attempt(record.number).progress()
         if record.scheduler_word:
-            ending = Ending(Kind.STOPPED)
+            ending = Ending(EndingKind.STOPPED)
         else:
             node = record.lead_node
-            ending = Ending(Kind.LOST, f"the lead on {node or 'its node'} was lost.", node=node)
+            ending = Ending(EndingKind.LOST, f"the lead on {node or 'its node'} was lost.", node=node)
         ended = max(record.started, progress.updated if progress else 0)
         return self.close(ending, record.scheduler_word or JobStatus.UNKNOWN, ended=ended)
 

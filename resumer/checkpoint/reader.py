@@ -39,13 +39,13 @@ class StoredTensor:
 
 
 @dataclass(frozen=True)
-class Index:
+class StateIndex:
     trees: dict[str, Any]
     tensors: dict[str, StoredTensor]
 
-    def under(self, own: Index) -> Index:
+    def under(self, own: StateIndex) -> StateIndex:
         """One rank's whole state: what it stored as its own, and the replicated rest."""
-        return Index({**self.trees, **own.trees}, {**self.tensors, **own.tensors})
+        return StateIndex({**self.trees, **own.trees}, {**self.tensors, **own.tensors})
 
 
 Target = tuple[StoredTensor, torch.Tensor]
@@ -57,7 +57,7 @@ class Checkpoint:
         self.folder, self.manifest, self.beat = folder, manifest, beat
         self._entries = {entry.name: entry for entry in manifest.files}
         self._files: dict[str, RankFile] = {}
-        self._indexes: dict[int, tuple[Index, Index | None]] = {}
+        self._indexes: dict[int, tuple[StateIndex, StateIndex | None]] = {}
 
     def file(self, rank: int, frozen: bool = False) -> RankFile:
         name = file_name(rank, frozen)
@@ -67,15 +67,15 @@ class Checkpoint:
             self._files[name] = RankFile(self.folder, self._entries[name])
         return self._files[name]
 
-    def own(self, rank: int) -> Index:
+    def own(self, rank: int) -> StateIndex:
         return self._index(rank)[0]
 
-    def shared(self) -> Index:
+    def shared(self) -> StateIndex:
         if (shared := self._index(0)[1]) is None:
             raise Damaged(f"{file_name(0)} has no index of the replicated state")
         return shared
 
-    def _index(self, rank: int) -> tuple[Index, Index | None]:
+    def _index(self, rank: int) -> tuple[StateIndex, StateIndex | None]:
         if rank not in self._indexes:
             file = self.file(rank)
             packed = file.read_bytes(INDEX)
@@ -88,7 +88,7 @@ class Checkpoint:
                 raise Damaged(f"{file.name} has an index that resumer did not write") from None
         return self._indexes[rank]
 
-    def _parse(self, data: dict[str, Any], rank: int | None) -> Index:
+    def _parse(self, data: dict[str, Any], rank: int | None) -> StateIndex:
         table, total = {}, 0
         for name, (dtype_name, shape, on_cpu, *place) in data["tensors"].items():
             dtype = dtype_named(dtype_name)
@@ -107,7 +107,7 @@ class Checkpoint:
         # Nothing is allocated for an index that promises more bytes than the files can hold.
         if total > self.manifest.size:
             raise ValueError
-        return Index(dict(data["trees"]), table)
+        return StateIndex(dict(data["trees"]), table)
 
     def blocks(self, stored: StoredTensor, rank: int, length: int) -> tuple[RankFile, Iterator[Block]]:
         file = self.file(rank, stored.frozen)
@@ -150,7 +150,7 @@ class Checkpoint:
                         file.read(_through(lane, zip(groups[first:], places, strict=False)))
         self.beat()
 
-    def on_demand(self, index: Index, device: torch.device = HOST) -> Mapping[str, torch.Tensor]:
+    def on_demand(self, index: StateIndex, device: torch.device = HOST) -> Mapping[str, torch.Tensor]:
         """The index's tensors, each read when it is first asked for. Those that were on a device go to this one."""
         checkpoint = self
 

@@ -151,9 +151,21 @@ class _Follower(TrainerCallback):  # type: ignore[misc]
         if self.driver.reseed:
             return self.driver.source_for(loader)
 
+        # The Trainer also tells the batch sampler inside Accelerate's, which the loader does not reach.
+        told = [loader]
+        inner = getattr(getattr(loader, "batch_sampler", None), "batch_sampler", None)
+        if self.run._state.started_with["inner_sampler_epoch"]:
+            told.append(inner)
+        elif hasattr(inner, "set_epoch"):
+            self.driver.loop.reporter.warn(
+                "this run began with a release that did not tell the Trainer's batch sampler the epoch, so each "
+                "epoch may have the same batches. It keeps to that. Pass --fresh to start a run that does not."
+            )
+
         def iterate(epoch: int) -> Iterator[Any]:
-            if hasattr(loader, "set_epoch"):  # as the Trainer does
-                loader.set_epoch(epoch)
+            for part in told:
+                if hasattr(part, "set_epoch"):
+                    part.set_epoch(epoch)
             batches: Iterator[Any] = iter(loader)
             return batches
 

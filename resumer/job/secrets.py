@@ -28,6 +28,9 @@ _FILE_NAME = re.compile(
     r"(?i)(^|[._-])(credentials?|secrets?)([._-]|$)|^(token|kaggle)\.json$"
     r"|^\.(env|(.*[._-])?(env|token|key|pat|auth|history)$|.*(pass|passwd|password|netrc|npmrc|pypirc)$)"
 )
+_MAY_NAME_KEY = re.compile(r"(?i)(key|token|secret|credential|webhook|auth)s?_*$")
+_RANDOM_WORD = re.compile(r"(?=[A-Za-z]*[0-9])(?=[0-9]*[A-Za-z])[A-Za-z0-9]{16}")
+_SETTING = re.compile(r"([\w.-]+)[:=](.+)")
 _SEPARATOR = re.compile(r"""["']?[ \t]?([:=])[ \t]*["']?""")
 _WORD = re.compile(r"""[^\s"',\[\]{}()]{2,}""")
 _NO_LITERAL = re.compile(r"[$<%*/~].*|[0-9.]+")
@@ -40,10 +43,18 @@ def is_secret(name: str, value: str) -> bool:
         return False
     name = name.upper()
     named = _NAME.search(name) and not name.endswith(("_FILE", "_PATH", "_DIR", "_SOCK"))
-    return len(value) >= _SHORTEST and bool(named or _passwords_in(value))
+    return len(value) >= _SHORTEST and bool(named or passwords_in(value))
 
 
-def _passwords_in(text: str) -> list[str]:
+def looks_like_key(name: str, value: str) -> bool:
+    """Return whether this is a long random word, under a name that could also be harmless, such as `token`."""
+    return bool(_MAY_NAME_KEY.search(name) and _RANDOM_WORD.search(value)) and len(value.split()) == 1
+
+
+def passwords_in(text: str) -> list[str]:
+    """Return the passwords of the URLs in the text."""
+    if "://" not in text:
+        return []
     return [each for each in _PASSWORD_IN_URL.findall(text) if not placeholders.is_one_variable(each)]
 
 
@@ -94,6 +105,8 @@ def are_in(text: str) -> bool:
     if "PRIVATE KEY-----" in text:
         return True
     words = _WORD.findall(_SEPARATOR.sub(r"\1", text))
+    if any(looks_like_key(*setting.groups()) for setting in filter(None, map(_SETTING.fullmatch, words))):
+        return True
     return any(len(value) >= _SHORTEST and not _NO_LITERAL.fullmatch(value) for value in _spelled_out(words))
 
 
@@ -107,4 +120,4 @@ def _spelled_out(words: Sequence[str]) -> Iterator[str]:
         else:
             yield from (match["value"] for match in _KEY_AND_VALUE.finditer(word))
         yield from (value for name, value in _ASSIGNMENT.findall(word) if is_secret(name, value))
-        yield from _passwords_in(word)
+        yield from passwords_in(word)

@@ -20,7 +20,8 @@ _BARE_KEY = re.compile(r"(?=[\w+/-]*[0-9])(?<![\w+/-])[\w+/-]{20,}")
 def withheld(run: RunDir) -> list[Path]:
     """Return the files of the code snapshot that hold secrets.
 
-    A run cannot be rebuilt without its source, so that stays out only if it is both private and spells out a secret.
+    A run cannot be rebuilt without its source, so that stays out only if it spells out a secret, and its mode or
+    its name marks it too.
     """
     suffixes = copies.SOURCE | copies.CONFIG
     copied = [
@@ -33,11 +34,11 @@ def withheld(run: RunDir) -> list[Path]:
     secret = []
     for path in copied:
         is_guarded = modes_tell and is_private[path]
+        is_marked = is_guarded or any(map(secrets.is_secret_file, path.relative_to(run.code).parts))
         if path.suffix in copies.SOURCE - {".sh"}:
-            stays_out = is_guarded and _holds_secret(path, path.stat().st_ctime_ns)
+            stays_out = is_marked and _holds_secret(path, path.stat().st_ctime_ns)
         else:
-            is_named = any(map(secrets.is_secret_file, path.relative_to(run.code).parts))
-            stays_out = is_guarded or is_named or _holds_secret(path, path.stat().st_ctime_ns)
+            stays_out = is_marked or _holds_secret(path, path.stat().st_ctime_ns)
         if stays_out:
             secret.append(path)
     return secret

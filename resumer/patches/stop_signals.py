@@ -22,7 +22,7 @@ class StopFlag:
         self.warn = warn
         self.seen_by_script = False
         """A handler of the script's own has been called for it."""
-        self.submitits: Any = None
+        self.submitit_handler: Any = None
         """submitit's handler, which requeues the job."""
         self._replaced: dict[signal.Signals, Any] = {}
         self._handler = self._handle
@@ -54,7 +54,7 @@ class StopFlag:
                 if getattr(current, "__module__", "").startswith("submitit."):
                     # It would end the process at once. It is called after the save instead.
                     if number != signal.SIGTERM:
-                        self.submitits = current
+                        self.submitit_handler = current
                     current = signal.SIG_DFL
                 if callable(current):
                     self.warn(

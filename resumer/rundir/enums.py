@@ -61,7 +61,7 @@ class Proof(Text):
     DIFFERED = "differed"
 
 
-class Tier(Text):
+class RestoredFrom(Text):
     """Where a checkpoint is: in the nodes' memory, or in the run directory."""
 
     MEMORY = "memory"

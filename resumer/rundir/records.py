@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from resumer.job.spec import Job
-from resumer.rundir.enums import Action, JobStatus, Proof, Reason, Tier, Wanted
+from resumer.rundir.enums import Action, JobStatus, Proof, Reason, RestoredFrom, Wanted
 from resumer.rundir.findings import DOUBTS, NO_PROOF, Finding, Found, lacks_proof, texts, verdict
 
 FORMAT = 2
@@ -201,7 +201,7 @@ class Progress:
     """How often the run has trained on after a restore. One whose steps were all lost does not count."""
     proved_resumes: Count = 0
     proof: Proof | None = None
-    tier: Tier | None = None
+    tier: RestoredFrom | None = None
     """Where the checkpoint was that the attempt went on from."""
     mlflow_run: str | None = None
     mlflow_path: str | None = None

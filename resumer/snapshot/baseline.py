@@ -34,7 +34,7 @@ AT_ONCE_BYTES = 64 * 1024**2
 """So much is hashed while training waits. What is larger is checked beside it."""
 _BYTES_PER_ITEM = 2000
 """An item of a large container takes as long to hash as so many bytes of an array."""
-_IMMUTABLE_CALLABLES = (types.MethodType, types.BuiltinMethodType, functools.partial)
+_IMMUTABLE_CALLABLES = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, functools.partial)
 _LOOKED_INTO = (Kind.OBJECT, Kind.LINK, Kind.ARRAY, Kind.NAMESPACE)
 
 

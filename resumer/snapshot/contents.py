@@ -5,9 +5,10 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
+import json
 import threading
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -89,6 +90,8 @@ def attributes(value: Any) -> dict[str, Any]:
         return {} if value == types.CellType() else {"cell_contents": value.cell_contents}
     if issubclass(cls, torch.optim.Optimizer) and hasattr(own.get("step"), "_wrapped_by_lr_sched"):
         own = {name: part for name, part in own.items() if name != "step"}  # It only serves a warning.
+    if issubclass(cls, collections.defaultdict):  # It may count, as `itertools.count().__next__` does.
+        own = {**own, "<factory>": value.default_factory}
     if known.is_wrapper:
         children = {f"_modules:{name}": child for name, child in own.get("_modules", {}).items()}
         return {name: own[name] for name in kinds.WRAPPED if name in own} | children
@@ -120,7 +123,8 @@ def _module_attributes(module: torch.nn.Module, own: dict[str, Any]) -> dict[str
 def _array_attributes(array: Any) -> dict[str, Any]:
     """Return the attributes of a tensor or array. Its elements are not among them."""
     if isinstance(array, np.ndarray):
-        return {}
+        own = {} if isinstance(array, np.memmap) else getattr(array, "__dict__", {})  # such as a mask
+        return {"<shape>": json.dumps(array.shape), **own}
     if torch.nn.parameter.is_lazy(array):
         return {"<form>": None, "requires_grad": array.requires_grad}
     parts = {"requires_grad": array.requires_grad}
@@ -133,7 +137,27 @@ def _array_attributes(array: Any) -> dict[str, Any]:
     if kinds.is_composite(array):
         parts |= {name: getattr(array, name) for name in array.__tensor_flatten__()[0]}
     form = None if array.is_nested else (array.shape, array.dtype)
-    return {"<form>": form, **parts, **vars(array)}
+    return {"<form>": form, "<order>": _order_in_memory(array), **parts, **vars(array)}
+
+
+def _order_in_memory(tensor: torch.Tensor) -> str:
+    """Return the dimensions from the widest stride to the narrowest, as JSON. It is empty for the usual order."""
+    if (
+        tensor.layout != torch.strided
+        or tensor.is_nested
+        or kinds.is_composite(tensor)
+        or tensor.is_contiguous()
+    ):
+        return ""
+    return json.dumps(sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True))
+
+
+def _reorder(tensor: torch.Tensor, wanted: str) -> None:
+    """Give a tensor this order in memory, such as channels last. Kernels are chosen by it."""
+    if wanted != _order_in_memory(tensor):
+        order = json.loads(wanted) if wanted else list(range(tensor.dim()))
+        reordered = torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device)
+        tensor.data = reordered.copy_(tensor.data)
 
 
 def _class_attributes(cls: type) -> dict[str, Any]:
@@ -168,8 +192,9 @@ def set_attribute(owner: Any, name: str, value: Any) -> None:
             known.link.write(owner, value)
     elif name == "<form>":
         _reshape(owner, value)
-    elif name == "<defaults>":
-        owner.__defaults__ = value
+    elif name in _SETTERS:
+        if value is not ABSENT:  # An older checkpoint lacks it.
+            _SETTERS[name](owner, value)
     elif name.startswith("<"):
         return  # It cannot change.
     elif known.kind is Kind.ARRAY and name in ("grad", "_backward_hooks"):
@@ -186,6 +211,14 @@ def set_attribute(owner: Any, name: str, value: Any) -> None:
             base.__delattr__(owner, name)
         else:
             base.__setattr__(owner, name, value)
+
+
+_SETTERS: dict[str, Callable[[Any, Any], None]] = {
+    "<order>": _reorder,
+    "<shape>": lambda array, shape: setattr(array, "shape", tuple(json.loads(shape))),
+    "<defaults>": lambda function, defaults: setattr(function, "__defaults__", defaults),
+    "<factory>": lambda mapping, factory: setattr(mapping, "default_factory", factory),
+}
 
 
 def _set_entry(mapping: dict[str, Any], key: str, value: Any) -> None:
@@ -225,7 +258,7 @@ def length(value: Any) -> int:
     return container.__len__(value) if container else 0
 
 
-def each_item(value: Any) -> Iterator[Any]:
+def iter_items(value: Any) -> Iterator[Any]:
     """Iterate over a container's items. A dict gives its keys and values in turn."""
     container = kinds.of(value).container
     if container in kinds.DICTS:
@@ -236,8 +269,8 @@ def each_item(value: Any) -> Iterator[Any]:
 
 
 def items(value: Any) -> list[Any]:
-    """Return the items of `each_item` as a list. A set of texts is sorted."""
-    listed = list(each_item(value))
+    """Return the items of `iter_items` as a list. A set of texts is sorted."""
+    listed = list(iter_items(value))
     if kinds.of(value).container in (set, frozenset) and set(map(type, listed)) <= {str, bytes}:
         listed.sort(key=repr)  # Their order differs between processes.
     return listed

@@ -44,6 +44,8 @@ def of_array(array: Any) -> int:
     """Hash the elements of a tensor or array. A tensor without plain memory gives its version counter."""
     if isinstance(array, np.ndarray):
         return 0 if array.dtype.hasobject else of_bytes(raw(array))
+    if array.is_sparse and not sharded.is_dtensor(array):  # Its counter misses changes to its values.
+        return hash((of_array(array._indices()), of_array(array._values())))
     plain = _plain(array)
     if plain is None:
         return int(array._version)
@@ -135,7 +137,7 @@ def of_items(container: Any, closed: list[Any] | None = None) -> int:
     """Hash a large container and all that is in it. Objects that do not show their state are added to `closed`."""
     total = xxhash.xxh3_64()
     is_set = kinds.of(container).container in (set, frozenset)
-    remaining = iter(contents.items(container)) if is_set else contents.each_item(container)
+    remaining = iter(contents.items(container)) if is_set else contents.iter_items(container)
     for chunk in iter(lambda: list(itertools.islice(remaining, _CHUNK)), []):
         try:
             total.update(marshal.dumps(chunk, 2))

@@ -18,9 +18,9 @@ from resumer.checkpoint.format.encode import State
 from resumer.errors import InputError
 from resumer.snapshot import baseline, contents, digests, kinds, recipes
 from resumer.snapshot.baseline import ELEMENTS, ITEMS, KEYS, Change, name_of_slot
+from resumer.snapshot.boundary import BoundaryObjects
 from resumer.snapshot.graph import UNORDERED, Node
 from resumer.snapshot.reader import NOT_STORED, TableReader, merge, merge_items, put_elements
-from resumer.snapshot.view import View
 from resumer.snapshot.writer import TableWriter, TooLarge
 
 Entry = dict[str, Any]
@@ -74,6 +74,9 @@ def _without_secrets(writer: TableWriter, change: Change) -> list[Any]:
         return writer.without_secrets([slot[1:], values[0]])[1:]
     if slot in (ITEMS, KEYS) and issubclass(node.cls, dict):
         return writer.without_secrets(values)
+    if slot == ITEMS and node.cls is list:
+        _, items = writer.without_secrets([node.step.lstrip("."), values])
+        return values if items is values else [items] * len(values)
     return values
 
 
@@ -92,14 +95,14 @@ def tensor_of(entry: Entry) -> str | None:
     return None
 
 
-class ChangeApplier:
+class SavedChanges:
     """Puts saved changes back into the script's live objects.
 
     It pairs each entry with the object at its path. `undo_others` takes back what this attempt has changed beyond
     the entries, and `apply` writes the entries.
     """
 
-    def __init__(self, view: View, entries: Iterable[Entry]) -> None:
+    def __init__(self, view: BoundaryObjects, entries: Iterable[Entry]) -> None:
         self._view = view
         self.entries: list[tuple[Entry, Node]] = []
         self.missing: list[Entry] = []

@@ -103,7 +103,7 @@ DICTS = (dict, collections.OrderedDict)
 CONTAINERS: tuple[Any, ...] = (collections.OrderedDict, dict, list, collections.deque, set)
 _EXTENDED = (object, *CONTAINERS, collections.defaultdict, types.SimpleNamespace, types.CellType)
 _C_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
-_HEAP_TYPE = 1 << 9
+HEAP_TYPE = 1 << 9
 
 
 class Kind(enum.Enum):
@@ -221,7 +221,7 @@ def _is_native(cls: type) -> bool:
     """Return whether a class is written in C, and keeps state that its attributes and items do not show."""
     own_new = type(vars(cls).get("__new__")) is types.BuiltinFunctionType
     methods = (member for member in vars(cls).values() if type(member) in _C_METHODS)
-    in_c = own_new or not cls.__flags__ & _HEAP_TYPE or any(method.__objclass__ is cls for method in methods)
+    in_c = own_new or not cls.__flags__ & HEAP_TYPE or any(method.__objclass__ is cls for method in methods)
     return in_c and cls not in _EXTENDED and cls.__module__ != "typing"
 
 

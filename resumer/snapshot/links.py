@@ -112,6 +112,7 @@ _BY_CLASS = {
     "builtins.function": _parts(closure="__closure__", defaults="__defaults__")._replace(has_attributes=True),
     "builtins.method": _parts(self="__self__", function="__func__"),
     "builtins.builtin_function_or_method": _parts(self="__self__"),
+    "builtins.method-wrapper": _parts(self="__self__"),
     "functools.partial": _parts(function="func", arguments="args", keywords="keywords"),
     "functools._lru_cache_wrapper": Link(_of_cache, caches.fill),
     "random.Random": _generator(random.Random.getstate, _set_random),

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 
 from resumer.cpython import frames, liveness
 from resumer.job import secrets
@@ -117,6 +118,8 @@ def roots(index: ObjectGraph) -> dict[str, Scope]:
         names = _tokenizer_attributes(node.cls)
         if names:
             scope(node.get(), name_of(node.path)).names.update(names)
+    hooks = vars(torch.nn.modules.module)
+    scope(torch.nn.modules.module).names.update(name for name in hooks if name.startswith("_global_"))
     return {
         **scopes,
         ".os.environ": Environment(_texts_beside_environ(codes)),
@@ -232,5 +235,5 @@ def _is_or_holds(value: object, is_wanted: Callable[[Any], bool]) -> bool:
     """Return whether a value is wanted, or holds wanted parts and otherwise only plain values."""
     if kinds.of(value).kind is not Kind.OBJECT:
         return is_wanted(value)
-    parts = [*contents.attributes(value).values(), *contents.each_item(value)]
+    parts = [*contents.attributes(value).values(), *contents.iter_items(value)]
     return any(map(is_wanted, parts)) and all(is_wanted(part) or is_atom(part) for part in parts)

@@ -300,13 +300,15 @@ def put_elements(live: Any, saved: Any) -> None:
         if not np.may_share_memory(live, saved) and live.flags.writeable:
             if saved.nbytes != live.nbytes:
                 raise recipes.Unstorable("it has another size now")
-            live[...] = digests.raw(saved).view(live.dtype).reshape(live.shape)
+            np.asarray(live)[...] = digests.raw(saved).view(live.dtype).reshape(live.shape)
         return
     if live.shape != saved.shape:
         raise recipes.Unstorable("it has another shape now")
     if sharded.is_dtensor(live):
         live = sharded.local(live)
         saved = sharded.local(saved)
-    if live.layout != torch.strided or live.data_ptr() != saved.data_ptr():
-        with torch.no_grad():
+    with torch.no_grad():
+        if live.is_sparse:  # A copy gives it new indices and values, which a detached one would not pass on.
+            live.copy_(saved)
+        elif live.layout != torch.strided or live.data_ptr() != saved.data_ptr():
             live.detach().copy_(saved)

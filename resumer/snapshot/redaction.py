@@ -17,12 +17,11 @@ from resumer.job import secrets
 from resumer.snapshot.graph import ObjectGraph
 
 _NAME = re.compile(
-    r"(?i).*(password|passwd|passphrase|authorization|(api|access|secret|private)[-_]?key"
+    r"(?i).*(password|passwd|passphrase|authorization|(api|access|secret|private)[-_]?keys?"
     r"|(api|access|auth|bearer|client|refresh|session|hf|hub|wandb|github)[-_]?(token|secret))"
 )
-_AMBIGUOUS_NAMES = ("token", "secret")
-"""A language model has tokens too, so under these the value has to look like a key."""
-_KEY = re.compile(r"(?=.*\d)[\w.+=-]{20,}")
+_LOOKUP_KEY = re.compile(r"(?!.*(openai|anthropic|wandb|comet|aws))[^A-Z]*keys?_*")
+"""A name such as `cache_key`, whose value may be a hash."""
 _SHORTEST = 6
 
 
@@ -48,27 +47,35 @@ def markers(index: ObjectGraph) -> dict[str, str]:
 
 def without_secrets(pairs: list[Any], marked: Mapping[str, str]) -> list[Any]:
     """Take names and values in turn, and return them with a `Secret` for each secret that has no marker."""
-    if {str, bytes}.isdisjoint(map(type, pairs[1::2])):
+    if {str, bytes, list, tuple}.isdisjoint(map(type, pairs[1::2])):
         return pairs
     known = [text for text, marker in marked.items() if not marker.startswith("\0run.")]
     pairs = list(pairs)
     for place in range(1, len(pairs), 2):
-        name, value = pairs[place - 1 : place + 1]
-        if type(value) is str:
-            is_hidden = _is_secret(name, value) and not any(text in value for text in known)
-        elif type(value) is bytes:
-            is_hidden = _is_secrets_name(name) or any(os.fsencode(text) in value for text in known)
-        else:
-            continue
-        if is_hidden:
+        if _holds_secret(pairs[place - 1], pairs[place], known):
             pairs[place] = Secret()
     return pairs
 
 
+def _holds_secret(name: object, value: object, known: list[str]) -> bool:
+    """Return whether a value, or an item of it, is a secret. In text, the `known` ones get markers instead."""
+    if type(value) is str:
+        return _is_secret(name, value) and not any(text in value for text in known)
+    if type(value) is bytes:
+        return _is_secrets_name(name) or any(os.fsencode(text) in value for text in known)
+    if (type(value) is list or type(value) is tuple) and value and type(value[0]) is str:
+        return _holds_secret(name, value[0], known) or _holds_secret(name, value[-1], known)
+    return False
+
+
 def _is_secret(name: object, value: str) -> bool:
-    if type(name) is str and name in _AMBIGUOUS_NAMES:
-        return bool(_KEY.fullmatch(value))
-    return len(value) >= _SHORTEST and _is_secrets_name(name)
+    if secrets.passwords_in(value):
+        return True
+    if type(name) is not str or len(value) < _SHORTEST:
+        return False
+    if _matches(name):
+        return True
+    return secrets.looks_like_key(name, value) and not _LOOKUP_KEY.fullmatch(name)
 
 
 def _is_secrets_name(name: object) -> bool:

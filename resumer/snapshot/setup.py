@@ -44,7 +44,9 @@ class Setup:
             for name, value in node.attributes.items():
                 if type(value) is not Node and self._repeats(value):
                     self._add(node, path, f".{name}", value)
-            if node.digest is not None:
+            if node.digest is not None and issubclass(node.cls, torch.Tensor) and node.get().is_sparse:
+                self._add(node, path, ELEMENTS, node.get()._version)  # Stored runs have this, and no hash.
+            elif node.digest is not None:
                 self._add(node, path, ELEMENTS if node.bulk is None else ITEMS, node.digest)
             elif node.items:
                 is_sequence = node.cls in (list, tuple)

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import decimal
 import functools
+import json
 import operator
 import sys
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from resumer.snapshot.contents import ABSENT, Scope
@@ -74,6 +77,9 @@ _ATTRIBUTES = (
     "mkldnn.matmul.fp32_precision",
     "mkldnn.conv.fp32_precision",
     "mkldnn.enabled",
+    "mkldnn.deterministic",
+    "opt_einsum.enabled",
+    "quantized.engine",
 )
 
 
@@ -84,6 +90,16 @@ def _table() -> dict[str, Switch]:
         "default dtype": (torch.get_default_dtype, torch.set_default_dtype),
         "matmul precision": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
         "grad mode": (torch.is_grad_enabled, torch.set_grad_enabled),
+        "anomaly mode": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+        "attention's fast path": (
+            torch.backends.mha.get_fastpath_enabled,
+            torch.backends.mha.set_fastpath_enabled,
+        ),
+        "NumPy's errors": (lambda: json.dumps(np.geterr()), lambda text: np.seterr(**json.loads(text))),
+        "decimal precision": (
+            lambda: decimal.getcontext().prec,
+            lambda digits: setattr(decimal.getcontext(), "prec", digits),
+        ),
         "threads": (torch.get_num_threads, torch.set_num_threads),
         "flush denormal": (_flushes_denormals, torch.set_flush_denormal),
         **_autocast("cpu"),

@@ -26,7 +26,7 @@ from resumer.snapshot.graph import Node, ObjectGraph, name_of
 from resumer.snapshot.kinds import Kind
 
 _MS_SYNC = 4
-_STREAM = "If it gives training data, make it with run.stream(iterable)."
+_STREAM = "If it gives training data, port the script by hand, and make it with run.stream(iterable)."
 _DATA = ("tokenizers.Tokenizer", "sentencepiece", "tiktoken", "datasets", "pyarrow")
 """The walk does not look into these, but it matters which one a variable has."""
 _WITH_STATE = ("_hash", "_blake2", "_sha", "_md5", "zlib", "_bz2", "_lzma", "_zstd", "pyexpat")
@@ -81,6 +81,8 @@ def _may_hold_state(value: Any) -> bool:
     if type(value) is memoryview:
         return "released" not in repr(value) and not value.readonly
     package = type(value).__module__.partition(".")[0]
+    if package == "builtins":  # An extension type that names no module. Python's own are not on the heap.
+        return bool(type(value).__flags__ & kinds.HEAP_TYPE)
     return package not in sys.stdlib_module_names or package.startswith(_WITH_STATE)
 
 
@@ -120,6 +122,7 @@ _READERS: dict[str, Callable[[Any], object]] = {
     "tokenizers.implementations.base_tokenizer.BaseTokenizer": lambda outer: _of_tokenizer(outer._tokenizer),
     "datasets.arrow_dataset.Dataset": lambda dataset: dataset._fingerprint,
     "sqlite3.Connection": lambda connection: connection.total_changes,
+    "PIL.Image.Image": lambda image: vars(image).get("_im") and digests.of_bytes(image.tobytes()),
     "threading.Event": lambda event: event.is_set(),
     "mmap.mmap": lambda pages: (pages.tell(), memoryview(pages).readonly or digests.of_bytes(pages)),
     "_ctypes.Array": digests.of_bytes,
@@ -137,8 +140,11 @@ class Watched:
             read = _reader_of(node.cls)
             if node.kind is Kind.ARRAY and _is_writable(node.get()) and digests.is_constant(node.get()):
                 read = _time_of_last_write
-            if read:
-                self._at_entry[node] = read, _state(read, node)
+            elif issubclass(node.cls, np.ndarray) and _has_hidden_objects(node.get()):
+                read = _of_records
+            before = read and _state(read, node)
+            if read and before is not None:
+                self._at_entry[node] = read, before
 
     def changed(self, counted: Container[Node]) -> dict[str, str]:
         """Return a sentence for each of the counted objects that has changed, by its name."""
@@ -163,6 +169,15 @@ def _state(read: Callable[[Any], object], node: Node) -> object:
     with contextlib.suppress(Exception):
         return read(node.get())
     return None
+
+
+def _has_hidden_objects(array: Any) -> bool:
+    """Return whether the array holds objects that the walk does not reach, as a field of a record does."""
+    return bool(array.dtype.hasobject) and not (type(array) is np.ndarray and array.dtype == object)
+
+
+def _of_records(array: Any) -> int:
+    return digests.of_items(array.reshape(-1).tolist())
 
 
 def _is_writable(array: Any) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from resumer.attempts.ending import Ending, Kind
+from resumer.attempts.ending import Ending, EndingKind
 from resumer.errors import Damaged
 from resumer.ipc.messages import RankReport, Waiting
 from resumer.ipc.processes import STOP_SIGNALS, signal_name
@@ -32,30 +32,31 @@ _STARTS_A_RUN = re.compile(r"\bresumer\.(start|lightning|transformers)\b")
 def ending(reports: Sequence[RankReport], problems: dict[str, str], *, stopping: bool) -> Ending:
     """`problems` are faults of whole nodes. `stopping`: a stop was asked for before anything failed."""
     if refusal := next((r for r in reports if r.outcome == Outcome.REFUSED), None):
-        return Ending(Kind.REFUSED, refusal.error)
+        return Ending(EndingKind.REFUSED, refusal.error)
     if unfit := next((r for r in reports if r.outcome == Outcome.BAD_NODE), None):
-        return Ending(Kind.BAD_NODE, unfit.error, unfit.rank, unfit.node)
+        return Ending(EndingKind.BAD_NODE, unfit.error, unfit.rank, unfit.node)
     if finder := next((r for r in reports if r.outcome == Outcome.DAMAGED), None):
-        return Ending(Kind.DAMAGED, finder.error)
+        return Ending(EndingKind.DAMAGED, finder.error)
     if diverged := [r for r in reports if r.outcome >= Outcome.DIVERGED]:
         first = max(diverged, key=lambda r: r.outcome)
         if first.outcome == Outcome.DIVERGED_HERE:
-            return Ending(Kind.DIVERGED, first.error, first.rank, first.node)
+            return Ending(EndingKind.DIVERGED, first.error, first.rank, first.node)
         return Ending(
-            Kind.DIVERGED if first.outcome == Outcome.DIVERGED else Kind.DIVERGED_AGAIN, first.error
+            EndingKind.DIVERGED if first.outcome == Outcome.DIVERGED else EndingKind.DIVERGED_AGAIN,
+            first.error,
         )
     if strict := next((r for r in reports if r.outcome == Outcome.NOT_DETERMINISTIC), None):
-        return Ending(Kind.NOT_DETERMINISTIC, strict.error)
+        return Ending(EndingKind.NOT_DETERMINISTIC, strict.error)
     outcomes = {Outcome.FINISHED if r.status == 0 and not r.outcome else r.outcome for r in reports}
     if not problems and outcomes <= {Outcome.FINISHED, Outcome.STOPPED}:
         # A script's own handler may leave with status 0 long before the training is done.
         cut_short = stopping and any(r.looping or (r.told_to_stop and not r.armed) for r in reports)
-        return Ending(Kind.STOPPED if Outcome.STOPPED in outcomes or cut_short else Kind.FINISHED)
+        return Ending(EndingKind.STOPPED if Outcome.STOPPED in outcomes or cut_short else EndingKind.FINISHED)
     # Before `resumer.start` a stop signal just ends a rank, and there is nothing to save.
     if any(not r.armed and (stopping or -(r.status or 0) in STOP_SIGNALS) for r in reports):
-        return Ending(Kind.STOPPED)
+        return Ending(EndingKind.STOPPED)
     if stopping and not reports:
-        return Ending(Kind.STOPPED)
+        return Ending(EndingKind.STOPPED)
     crash = _crash(reports, problems)
     return replace(crash, node=None) if _FULL_DISK.search(crash.error or "") else crash
 
@@ -67,17 +68,17 @@ def _crash(reports: Sequence[RankReport], problems: dict[str, str]) -> Ending:
     if killed and not own:
         first = killed[0]
         return Ending(
-            Kind.CRASHED, f"rank {first.rank} on {first.node} {_death(first)}", first.rank, first.node
+            EndingKind.CRASHED, f"rank {first.rank} on {first.node} {_death(first)}", first.rank, first.node
         )
     if problems and not own:
         node, problem = next(iter(problems.items()))
-        return Ending(Kind.CRASHED, problem, node=node if len(problems) == 1 else None)
+        return Ending(EndingKind.CRASHED, problem, node=node if len(problems) == 1 else None)
     if not raised:
-        return Ending(Kind.CRASHED, "the ranks ended with no message. Their logs may say why.")
+        return Ending(EndingKind.CRASHED, "the ranks ended with no message. Their logs may say why.")
     first = (own or raised)[0]
     suspect = first.node if own and all(r.node == first.node for r in own) else None
     return Ending(
-        Kind.CRASHED, f"rank {first.rank} on {first.node} failed:\n{first.error}", first.rank, suspect
+        EndingKind.CRASHED, f"rank {first.rank} on {first.node} failed:\n{first.error}", first.rank, suspect
     )
 
 
@@ -92,7 +93,7 @@ def hang(reports: Sequence[RankReport], waiting: Mapping[int, Waiting], why: str
     """The rank that is behind is to blame, and never one that merely gave up waiting for it."""
     if left := [r for r in reports if r.stack is None and r.outcome == Outcome.FINISHED]:
         return Ending(
-            Kind.HUNG, f"{why}. Rank {left[0].rank} ended, and others still wait for it.", left[0].rank
+            EndingKind.HUNG, f"{why}. Rank {left[0].rank} ended, and others still wait for it.", left[0].rank
         )
     places = {r.rank: (r.step, waiting.get(r.rank, Waiting()).collectives) for r in reports}
     last = min(places.values(), default=None)
@@ -105,14 +106,16 @@ def hang(reports: Sequence[RankReport], waiting: Mapping[int, Waiting], why: str
     if not suspects:
         stuck = next((r for r in reports if r.stack), None)
         where = f" Rank {stuck.rank} is at:\n{main_stack(stuck)}" if stuck else ""
-        return Ending(Kind.HUNG, f"{why}. No rank is behind the others.{where}")
+        return Ending(EndingKind.HUNG, f"{why}. No rank is behind the others.{where}")
     first = suspects[0]
     more = f" and {len(suspects) - 1} more" if len(suspects) > 1 else ""
     where = (
         f", which {'was frozen' if first.frozen else 'is'} at:\n{main_stack(first)}" if first.stack else "."
     )
     error = f"{why}. The others wait for rank {first.rank} on {first.node}{more}{where}"
-    return Ending(Kind.HUNG, error, first.rank, first.node if len({r.node for r in suspects}) == 1 else None)
+    return Ending(
+        EndingKind.HUNG, error, first.rank, first.node if len({r.node for r in suspects}) == 1 else None
+    )
 
 
 def main_stack(report: RankReport) -> str:

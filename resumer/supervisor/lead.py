@@ -10,7 +10,7 @@ import os
 import signal
 import time
 
-from resumer.attempts.ending import NEVER_IN_A_LOOP, NEVER_RESTORED, Ending, Kind
+from resumer.attempts.ending import NEVER_IN_A_LOOP, NEVER_RESTORED, Ending, EndingKind
 from resumer.attempts.log import AttemptLog, Rules
 from resumer.checkpoint.memory import write_out
 from resumer.checkpoint.stores.directory import DirectoryStore
@@ -168,7 +168,7 @@ class Lead:
             connection.serve(self.signals.fileno(), lambda: self.attend(monitor, connection))
         except OSError as error:
             self.close()
-            return attempts.close(Ending(Kind.CRASHED, f"the lead failed: {error}"), self.status)
+            return attempts.close(Ending(EndingKind.CRASHED, f"the lead failed: {error}"), self.status)
         finally:
             self.chores.helpers.attempt_ended()
         return self.conclude(monitor, folder, plan)
@@ -188,19 +188,19 @@ class Lead:
 
     def conclude(self, monitor: Monitor, folder: AttemptDir, plan: Launch) -> Attempt:
         attempts, ending, reports = self.attempts, monitor.ending(), monitor.reports
-        if ending.kind == Kind.HUNG:
+        if ending.kind == EndingKind.HUNG:
             with contextlib.suppress(OSError):
                 files.replace(folder.path / "stacks.txt", diagnose.all_stacks(reports))
         steps = [report.step for report in reports if report.armed]
         armed = bool(steps) or monitor.pulse.armed
-        if ending.kind != Kind.FINISHED:
+        if ending.kind != EndingKind.FINISHED:
             self.ask_scheduler()
         elif not armed and self.dir.saved():
-            ending = Ending(Kind.REFUSED, NEVER_RESTORED)
+            ending = Ending(EndingKind.REFUSED, NEVER_RESTORED)
         elif not armed and edit.is_wanted(self.job):
-            ending = Ending(Kind.REFUSED, NEVER_IN_A_LOOP)
+            ending = Ending(EndingKind.REFUSED, NEVER_IN_A_LOOP)
         # A script that was left to run, and never called `resumer.start`, keeps its own checkpoints.
-        if armed or (attempts.record.uses_resumer is None and ending.kind == Kind.FINISHED):
+        if armed or (attempts.record.uses_resumer is None and ending.kind == EndingKind.FINISHED):
             attempts.note(uses_resumer=armed)
         starting = not armed and diagnose.still_starting(plan, reports, time.time() - attempts.record.started)
         return attempts.close(

@@ -10,7 +10,7 @@ import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from resumer.attempts.ending import Ending, Kind
+from resumer.attempts.ending import Ending, EndingKind
 from resumer.ipc import messages
 from resumer.ipc.messages import Hello, Order, Pulse, RankReport, Waiting
 from resumer.ipc.processes import STOP_SIGNALS, signal_name
@@ -84,7 +84,7 @@ class Monitor:
 
     @property
     def lost_a_node(self) -> bool:
-        return self._verdict is not None and self._verdict.kind == Kind.LOST
+        return self._verdict is not None and self._verdict.kind == EndingKind.LOST
 
     @property
     def nodes_can_stay(self) -> bool:
@@ -229,15 +229,15 @@ class Monitor:
             return self._verdict
         bad = next((node for node in self.nodes if node.never_started), None)
         if bad and any(node.hello for node in self.nodes):
-            return Ending(Kind.BAD_NODE, f"{bad.name} could not start: {bad.problem}", node=bad.name)
+            return Ending(EndingKind.BAD_NODE, f"{bad.name} could not start: {bad.problem}", node=bad.name)
         ending = diagnose.ending(self.reports, self._problems(), stopping=self._stop_came_first)
         waiting = {
             report.rank: each
             for node in self.nodes
             for report, each in zip(node.reports or [], node.waiting, strict=False)
         }
-        timed_out = ending.kind == Kind.CRASHED and any(each.timed_out for each in waiting.values())
-        if not (self.hang or timed_out) or ending.kind in (Kind.FINISHED, Kind.REFUSED):
+        timed_out = ending.kind == EndingKind.CRASHED and any(each.timed_out for each in waiting.values())
+        if not (self.hang or timed_out) or ending.kind in (EndingKind.FINISHED, EndingKind.REFUSED):
             return ending
         return diagnose.hang(self.reports, waiting, self.hang or _TIMED_OUT)
 
@@ -248,13 +248,15 @@ class Monitor:
                 f"{', '.join(apart)} cannot see the run directory {self._run_dir} as the batch script "
                 "does. Every node must share it: set run_dir to a folder on a shared file system."
             )
-            self._verdict = Ending(Kind.REFUSED, error)
+            self._verdict = Ending(EndingKind.REFUSED, error)
         elif unfit := [
             (node.name, node.hello.unfit) for node in self.nodes if node.hello and node.hello.unfit
         ]:
-            kind = Kind.REFUSED if len(unfit) == len(self.nodes) else Kind.BAD_NODE
+            kind = EndingKind.REFUSED if len(unfit) == len(self.nodes) else EndingKind.BAD_NODE
             self._verdict = Ending(
-                kind, f"on {unfit[0][0]}, {unfit[0][1]}", node=unfit[0][0] if kind == Kind.BAD_NODE else None
+                kind,
+                f"on {unfit[0][0]}, {unfit[0][1]}",
+                node=unfit[0][0] if kind == EndingKind.BAD_NODE else None,
             )
         elif not self.stopping and (first := self.nodes[0].hello):
             self.orders.append(messages.Go(first.host, first.port))
@@ -272,7 +274,7 @@ class Monitor:
                 self._lose(node)
 
     def _lose(self, node: _NodeState) -> None:
-        self._verdict = Ending(Kind.LOST, f"{node.name} stopped answering.", node=node.name)
+        self._verdict = Ending(EndingKind.LOST, f"{node.name} stopped answering.", node=node.name)
 
     def _problems(self) -> dict[str, str]:
         return {node.name: node.problem for node in self.nodes if node.problem}

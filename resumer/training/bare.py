@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from resumer.attempts.ending import NEVER_RESTORED, Ending, Kind
+from resumer.attempts.ending import NEVER_RESTORED, Ending, EndingKind
 from resumer.attempts.log import AttemptLog, Rules
 from resumer.errors import InputError, Refused, ResumerError, explained
 from resumer.ipc.processes import STOP_SIGNALS
@@ -205,7 +205,7 @@ class BareAttempt:
         ending = self._ending(stopped)
         series = self.attempts.record.series
         status = JobStatus.RUNNING
-        if job_id and ending.kind in (Kind.STOPPED, Kind.CRASHED):
+        if job_id and ending.kind in (EndingKind.STOPPED, EndingKind.CRASHED):
             with contextlib.suppress(ResumerError):
                 status = JobStatus(launchers.ask_slurm("status", self.run.path))
         goes_on = self.attempts.close(ending, status, end_step=self.page[Slot.STEP]).action == Action.REQUEUE
@@ -221,18 +221,18 @@ class BareAttempt:
 
     def _ending(self, stopped: bool) -> Ending:
         if stopped:
-            return Ending(Kind.STOPPED)
+            return Ending(EndingKind.STOPPED)
         if self.page[Slot.OUTCOME] >= Outcome.DIVERGED:
             again = self.page[Slot.OUTCOME] == Outcome.DIVERGED_AGAIN or self.attempts.submission.job_id
-            return Ending(Kind.DIVERGED_AGAIN if again else Kind.DIVERGED, self.page.error)
+            return Ending(EndingKind.DIVERGED_AGAIN if again else EndingKind.DIVERGED, self.page.error)
         raised = getattr(sys, "last_value", None)
         if raised is not None:
             error = explained(raised)
             text = (
                 str(error) if isinstance(error, ResumerError) else "".join(traceback.format_exception(error))
             )
-            return Ending(Kind.REFUSED if isinstance(error, Refused) else Kind.CRASHED, text)
+            return Ending(EndingKind.REFUSED if isinstance(error, Refused) else EndingKind.CRASHED, text)
         if self.page[Slot.RESTORING]:
             log.error(NEVER_RESTORED)
-            return Ending(Kind.REFUSED, NEVER_RESTORED)
-        return Ending(Kind.CRASHED, self.page.error) if self.page.error else Ending(Kind.FINISHED)
+            return Ending(EndingKind.REFUSED, NEVER_RESTORED)
+        return Ending(EndingKind.CRASHED, self.page.error) if self.page.error else Ending(EndingKind.FINISHED)

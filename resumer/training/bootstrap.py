@@ -45,11 +45,11 @@ from resumer.training.checks.prover import Prover
 from resumer.training.components.training_state import LoggedValues, TrainingState
 from resumer.training.coordination.group import Group
 from resumer.training.data.logical_ranks import LogicalRanks
-from resumer.training.divergence.watch import Watch
+from resumer.training.divergence.watch import DivergenceWatch
 from resumer.training.loop.iterators import OpenLoops
 from resumer.training.loop.loop import Loop, Phase
 from resumer.training.records.reporter import Reporter
-from resumer.training.reduction.ordered import Ordered
+from resumer.training.reduction.ordered import OrderedReduction
 from resumer.training.restore import select
 from resumer.training.restore.restorer import Restorer, open_checkpoint
 from resumer.training.run import Run
@@ -156,12 +156,14 @@ def build(
     self_test.require_readable()
     reporter.ignore(settings.ignore)
     observers = Observers()
-    ordered = Ordered(group, reporter, wanted=now["reduction"] == "ordered" and not settings.logical_ranks)
+    ordered = OrderedReduction(
+        group, reporter, wanted=now["reduction"] == "ordered" and not settings.logical_ranks
+    )
     state = _training_state(run, group, reporter, settings, now, ordered, observers, patches, had_group)
     saved = open_checkpoint(choice, run, state, settings.allow_changes)
 
     # Build what saves it.
-    watch = Watch(state, run, settings, reporter.progress.step)
+    watch = DivergenceWatch(state, run, settings, reporter.progress.step)
     best = Best(settings.keep_best, run, reporter, state.gradients)
     template = Manifest(
         FORMAT,
@@ -287,7 +289,7 @@ def _training_state(
     reporter: Reporter,
     settings: Settings,
     started_with: Mapping[str, Any],
-    ordered: Ordered,
+    ordered: OrderedReduction,
     observers: Observers,
     patches: contextlib.ExitStack,
     had_group: bool,
@@ -342,4 +344,4 @@ def _close_at_exit(loops: OpenLoops, own_records: bare.BareAttempt | None) -> No
     if reporter.first:
         workspace.leave()
     if own_records:
-        own_records.close(stopped=loop.is_stopped, by_submitit=checkpointer.stop.submitits)
+        own_records.close(stopped=loop.is_stopped, by_submitit=checkpointer.stop.submitit_handler)

@@ -21,7 +21,7 @@ from resumer.checkpoint.format.encode import State
 from resumer.checkpoint.reader import Checkpoint
 from resumer.cpython import garbage
 from resumer.rundir.layout import RunDir
-from resumer.training.base.loader import Loader
+from resumer.training.base.loader import CheckpointLoader
 from resumer.training.base.position import LoopPosition
 from resumer.training.base.saved import SavedState
 
@@ -85,7 +85,7 @@ def unpickled():
 def restored():
     checkpointer = run._loop.checkpointer
     newest = check.candidates(run.dir / "checkpoints")[0]
-    loader = Loader(Checkpoint(newest, newest.manifest()), checkpointer.group)
+    loader = CheckpointLoader(Checkpoint(newest, newest.manifest()), checkpointer.group)
     saved = SavedState(loader, RunDir(run.dir), checkpointer.reporter, [])
     checkpointer.state.objects.restore(saved)
 

@@ -22,7 +22,7 @@ import resumer
 from resumer.checkpoint.format import tensors
 from resumer.checkpoint.format.direct_io import PAGE, DirectWriter
 from resumer.checkpoint.reader import Checkpoint
-from resumer.training.base.loader import Loader
+from resumer.training.base.loader import CheckpointLoader
 from resumer.training.base.saved import SavedState
 from resumer.training.restore import select
 from resumer.training.state.changes import EPOCH
@@ -219,7 +219,7 @@ def restore():
         lambda: None,
         check_first=False,
     )
-    loader = Loader(Checkpoint(choice.folder, choice.manifest), group)
+    loader = CheckpointLoader(Checkpoint(choice.folder, choice.manifest), group)
     saved = SavedState(loader, directory, checkpointer.reporter, [])
     checkpointer.state.objects.rewind(saved, EPOCH)
     for component in checkpointer.state.components[

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import idioms
+from tests.support import idioms, ranks
 
 NET = """
 import lightning as L
@@ -151,3 +151,30 @@ def test_a_checkpoint_that_the_script_finds_by_itself_is_ignored_with_a_note(tmp
     calm, stopped = idioms.both(tmp_path, idioms.script(TRAINER, text), stops=[5])
     assert (stopped.results, stopped.status.exact) == (calm.results, True)
     assert "resume_from_checkpoint is ignored" in stopped.logs[1]
+
+
+def test_a_batch_sampler_inside_accelerates_gets_the_epochs_that_the_trainer_alone_gives_it(tmp_path):
+    text = """
+        class Shuffling(torch.utils.data.BatchSampler):
+            epoch = 0
+            def set_epoch(self, epoch): self.epoch = epoch
+            def __iter__(self):
+                generator = torch.Generator().manual_seed(self.epoch)
+                return iter(torch.randperm(24, generator=generator).view(-1, 2).tolist())
+
+        class Own(Disturbed if "PLAIN" not in os.environ else transformers.Trainer):
+            def get_train_dataloader(self):
+                loader = DataLoader(self.train_dataset, batch_sampler=Shuffling(range(24), 2, True))
+                return self.accelerator.prepare(loader)
+
+        trainer = make(Own, save_strategy="no", num_train_epochs=3)
+        if "PLAIN" not in os.environ:
+            run = resumer.transformers.attach(trainer, run_dir="run", reseed=False)
+        trainer.train()
+        result(trainer.model)
+    """
+    text = idioms.script(TRAINER, text)
+    ranks.until_done(idioms.write(tmp_path / "plain", text), 2, case={}, env={"PLAIN": "1"})
+    stopped = idioms.run(tmp_path / "stopped", text, count=2, stops=[8])
+    assert stopped.results["result-0"] == (tmp_path / "plain/result-0").read_text()
+    assert stopped.status.exact is True

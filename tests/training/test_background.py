@@ -24,9 +24,9 @@ TRAINING = """
         if run.rank == 0: torch.save(net.weight.data, f"{HERE}/truth-{step}.pt")
         if "CLAMP" in os.environ: net.weight.data.mul_(0.9)
         if run._loop.checkpointer.saves.saver.busy: turn_begun.release()
-        optimizer.zero_grad()
         model(torch.randn(2, 900)).pow(2).mean().backward()
         optimizer.step()
+        optimizer.zero_grad()
         average.update_parameters(net)
         if run._loop.checkpointer.saves.saver.busy: run._loop.checkpointer.saves.saver._done.wait()
 """

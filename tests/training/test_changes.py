@@ -104,6 +104,30 @@ HIDING_PLACES = {
         "names = names or set(); names.add((-run.step, 0)); names.discard((2 - run.step, 0) * (run.step % 3)); "
         + STEP.format("(list(pool)[0] + next(iter(names))[0]) / 100"),
     ),
+    "a sparse tensor": (
+        "links = torch.eye(4).to_sparse()",
+        "links.mul_(0.9); " + STEP.format("links.to_dense()[0, 0]"),
+    ),
+    "a mask": (
+        "scores = np.ma.array(np.arange(1.0, 20), mask=False)",
+        "scores[run.step] = np.ma.masked; scores[-1] += 1; " + STEP.format("float(scores.mean())"),
+    ),
+    "a layout": (
+        "square, flat = torch.rand(2, 2), np.ones(6); conv = nn.Conv2d(2, 2, 2)",
+        "square.t_(); flat.shape = (3, 2); run.step == 1 and conv.to(memory_format=torch.channels_last); "
+        "conv.weight.data.add_(0.1); "
+        + STEP.format(
+            "(square[0, 1] + square.stride(0) + conv.weight.stride(1) + conv.weight[0, 1, 0, 0].item())"
+        ),
+    ),
+    "a factory that counts": (
+        "ids = collections.defaultdict(itertools.count().__next__)",
+        STEP.format("ids[run.step]"),
+    ),
+    "a hook on all modules": (
+        "def halve(module, inputs, output): return output / 2",
+        "run.step == 1 and nn.modules.module.register_module_forward_hook(halve); " + STEP.format(1),
+    ),
     "a name with two underscores": ("__count = 0", "__count += 1; " + STEP.format("__count")),
     "a library's object": (
         "scaler = torch.amp.GradScaler('cpu', growth_interval=2)",
@@ -187,10 +211,13 @@ SWITCHES = """
             if run.step == 9:
                 torch.set_default_dtype(torch.float64)
                 torch.set_num_threads(2)
+                torch.backends.mha.set_fastpath_enabled(False)
+                np.seterr(under="warn")
                 torch.set_flush_denormal(True)
                 torch.set_autocast_dtype("cpu", torch.float16)
             seen.append((torch.get_num_threads(), torch.tensor(1e-320).item() > 0, torch.get_autocast_dtype("cpu")))
             seen.append((torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.conv.fp32_precision))
+            seen.append((torch.backends.mha.get_fastpath_enabled(), np.geterr()))
             seen.append(torch.ones(1).div(3).item())
     result(model, seen)
 """

@@ -188,6 +188,13 @@ def test_named_in_the_first_attempt_and_after_a_resume(tmp_path, text, advice):
     assert advice in calm.logs[0]
 
 
+@pytest.mark.parametrize("threshold", [700, 1])
+def test_enumerate_is_found_however_often_the_collector_runs(tmp_path, threshold):
+    """The other tests raise Python's own threshold of 700, which keeps the wrappers among the youngest objects."""
+    often = f"import gc; gc.set_threshold({threshold})"
+    idioms.assert_exact(tmp_path, whole(COUNTING), count=1, stops=[7], SABOTAGE=often)
+
+
 @pytest.mark.parametrize(
     ("text", "off"),
     [

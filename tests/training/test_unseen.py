@@ -37,6 +37,14 @@ UNSEEN = {
         "os.path.exists('f') or np.zeros(1, 'f4').tofile('f'); visits = np.memmap('f', 'f4', 'r+')",
         "visits += 1; " + STEP.format("float(visits[0])"),
     ),
+    "records": (
+        "records = np.zeros(1, [('score', 'f4'), ('seen', 'O')])",
+        "records['score'] += 1; " + STEP.format("float(records['score'][0])"),
+    ),
+    "canvas": (
+        "from PIL import Image; canvas = Image.new('L', (9, 9))",
+        "canvas.putpixel((0, 0), canvas.getpixel((0, 0)) + 1); " + STEP.format("canvas.getpixel((0, 0))"),
+    ),
     "ahead": (
         "import queue, threading\nahead = queue.Queue(2)\n"
         "threading.Thread(target=lambda: [ahead.put(n) for n in range(1, 99)], daemon=True).start()",

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from resumer.attempts.decide import MAX_STALLS, Facts, decide
-from resumer.attempts.ending import Kind
+from resumer.attempts.ending import EndingKind
 from resumer.ipc.messages import RankReport
 from resumer.ipc.status_page import Outcome
 from resumer.rundir.enums import JobStatus
@@ -18,7 +18,7 @@ from resumer.training.save.schedule import auto_interval, grace_warning
 
 FACTS = st.builds(
     Facts,
-    ranks=st.sampled_from(Kind),
+    ranks=st.sampled_from(EndingKind),
     status=st.sampled_from(JobStatus),
     request=st.sampled_from([None, None, None, "preempt", "pause", "cancel"]),
     progressed=st.sampled_from([True, False, None]),

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from resumer.errors import InputError, Refused
 from resumer.training.base.observer import Observers
-from resumer.training.coordination.barrier import Verdict
+from resumer.training.coordination.barrier import Meeting
 from resumer.training.data.base import END, Source
 from resumer.training.loop.iterators import OpenLoops
 from resumer.training.loop.loop import Loop, Phase
@@ -66,7 +66,7 @@ class InMemory:
 
     def finish(self, position, *, patient, explicit):
         self.save(position)
-        return Verdict.MET
+        return Meeting.MET
 
     def begin_epoch(self, may_have_passes): ...
     def note_setup(self): ...

@@ -3,7 +3,7 @@
 import pytest
 
 from resumer.errors import ResumerError
-from resumer.training.coordination.barrier import Barrier, Verdict
+from resumer.training.coordination.barrier import Barrier, Meeting
 from resumer.training.coordination.vote import SaveRequest, Vote
 from tests.support.threads import on_ranks
 
@@ -53,7 +53,7 @@ def test_all_ranks_get_one_verdict_however_late_they_come():
     def work(group):
         barrier = Barrier(group, "test")
         met = barrier.meet(1, 30)
-        abandoned = barrier.decide(2, Verdict.ABANDONED) if group.rank == 1 else barrier.meet(2, 30)
+        abandoned = barrier.decide(2, Meeting.ABANDONED) if group.rank == 1 else barrier.meet(2, 30)
         late = barrier.meet(3, 0.05) if group.rank == 0 else None
         if group.rank == 0:
             with pytest.raises(ResumerError, match="ranks 1, 2 did not come"):
@@ -61,7 +61,7 @@ def test_all_ranks_get_one_verdict_however_late_they_come():
         group.maximum([0])
         return met, abandoned, late or barrier.meet(3, 30)
 
-    assert on_ranks(work) == [(Verdict.MET, Verdict.ABANDONED, Verdict.LATE)] * 3
+    assert on_ranks(work) == [(Meeting.MET, Meeting.ABANDONED, Meeting.LATE)] * 3
 
 
 def test_among_many_ranks_each_learns_of_every_other_in_a_few_rounds():

@@ -37,7 +37,7 @@ class _Span(NamedTuple):
     """In the first block of the rank's part of the tensor, the length of that part. Otherwise 0."""
 
 
-class Loader:
+class CheckpointLoader:
     """Reads one checkpoint on one rank. Creating it is collective."""
 
     @garbage.paused()

@@ -10,7 +10,7 @@ from resumer.errors import Refused
 from resumer.rundir import findings
 from resumer.rundir.findings import Found
 from resumer.rundir.layout import RunDir
-from resumer.training.base.loader import Loader
+from resumer.training.base.loader import CheckpointLoader
 from resumer.training.base.position import LoopPosition
 from resumer.training.records.reporter import Reporter
 
@@ -20,7 +20,9 @@ DATA = ".data"
 class SavedState:
     """Gives each component its records, and says how this attempt differs from the one that saved them."""
 
-    def __init__(self, loader: Loader, run: RunDir, reporter: Reporter, allow_changes: list[str]) -> None:
+    def __init__(
+        self, loader: CheckpointLoader, run: RunDir, reporter: Reporter, allow_changes: list[str]
+    ) -> None:
         self.loader = loader
         self.run = run
         self.allow_changes = allow_changes

@@ -17,7 +17,7 @@ from resumer.training.base.component import Capture
 from resumer.training.base.observer import Observer
 from resumer.training.components.training_state import TrainingState
 from resumer.training.coordination.group import Group
-from resumer.training.reduction.ordered import Ordered
+from resumer.training.reduction.ordered import OrderedReduction
 
 Platform = Mapping[str, Sequence[tuple[str, int]]]
 
@@ -33,7 +33,9 @@ _ORDERED = (
 class PlatformCheck(Observer):
     """Compares the platform with the checkpoint's at the first loop, when the script has set its precision switches."""
 
-    def __init__(self, state: TrainingState, ordered: Ordered, resumed_from: Manifest | None) -> None:
+    def __init__(
+        self, state: TrainingState, ordered: OrderedReduction, resumed_from: Manifest | None
+    ) -> None:
         self._state = state
         self._ordered = ordered
         self._resumed_from = resumed_from

@@ -20,10 +20,10 @@ from resumer.errors import Refused
 from resumer.rundir.findings import Found
 from resumer.snapshot import digests, entries
 from resumer.snapshot.baseline import ELEMENTS, KEYS, name_of_slot
-from resumer.snapshot.entries import ChangeApplier, Entry, Key, key_of
+from resumer.snapshot.boundary import BoundaryObjects
+from resumer.snapshot.entries import Entry, Key, SavedChanges, key_of
 from resumer.snapshot.graph import Node
 from resumer.snapshot.reader import NOT_STORED, TableReader
-from resumer.snapshot.view import View
 from resumer.training.base import replicas
 from resumer.training.base.saved import SavedState
 from resumer.training.legacy.named_objects import NamedObjectRestore
@@ -86,7 +86,7 @@ class ObjectRestore:
         snapshot = self._trees.get(moment) if moment else None
         places = self._changes.placed()
         with self._changes.view(at_end=self._at_end) as view:
-            applier = ChangeApplier(view, self._wanted_entries(view, snapshot))
+            applier = SavedChanges(view, self._wanted_entries(view, snapshot))
             loaded = self._loader.group.together(lambda: self._read_tensors(applier))
             reader = self._table_reader(OBJECTS, loaded, view, places)
             applier.undo_others()
@@ -105,7 +105,7 @@ class ObjectRestore:
                     self._apply_snapshot(moment, view, places)
         return result
 
-    def _wanted_entries(self, view: View, snapshot: dict[str, Any] | None) -> list[Entry]:
+    def _wanted_entries(self, view: BoundaryObjects, snapshot: dict[str, Any] | None) -> list[Entry]:
         """Return the entries of the main table that are to be applied ahead of this snapshot, if there is one.
 
         Elements cannot be changed back, so those that the snapshot decides on are left to it.
@@ -123,7 +123,7 @@ class ObjectRestore:
 
         return list(filter(is_wanted, self._entries(OBJECTS)))
 
-    def _read_tensors(self, applier: ChangeApplier) -> Tensors:
+    def _read_tensors(self, applier: SavedChanges) -> Tensors:
         """Read the main table's tensors, in place where possible. A large array that is as it was left is skipped."""
         targets = applier.targets()
         unchanged = {
@@ -135,18 +135,20 @@ class ObjectRestore:
         into = State(tensors={name: tensor for name, (_, tensor) in targets.items()}, writable=set(targets))
         return self._loader.read(names - unchanged.keys(), into) | unchanged
 
-    def _table_reader(self, table: str, loaded: Tensors, view: View, places: Places) -> TableReader:
+    def _table_reader(
+        self, table: str, loaded: Tensors, view: BoundaryObjects, places: Places
+    ) -> TableReader:
         decode = self._loader.decoder(loaded, self._tracked.capture(self._changes.named().values()))
         return TableReader(
             self._trees[table], lambda tree: decode(tree, table), view.index, places, self._changes.markers
         )
 
-    def _apply_snapshot(self, moment: str, view: View, places: Places) -> None:
+    def _apply_snapshot(self, moment: str, view: BoundaryObjects, places: Places) -> None:
         """Set the small objects back to the start of the EPOCH or PASS."""
         table = self._trees[moment]
         reader = self._table_reader(moment, self._loader.on_demand(), view, places)
         kept = set(map(key_of, table["left out"])) | self._steady
-        applier = ChangeApplier(
+        applier = SavedChanges(
             view, (entry for entry in table["entries"] if key_of(entry) not in self._steady)
         )
         applier.undo_others(lambda node, key: key in kept or node in view.baseline.large)
@@ -155,7 +157,7 @@ class ObjectRestore:
         if table["random"] and not self._loader.resized:
             randomness.set_states(self._tracked.process_generators, reader.decode(table["random"]))
 
-    def _conclude(self, applier: ChangeApplier, reader: TableReader, view: View) -> None:
+    def _conclude(self, applier: SavedChanges, reader: TableReader, view: BoundaryObjects) -> None:
         """Have later checkpoints keep all that was restored, and report what could not be.
 
         A restored value may happen to be the one of this set-up, and so look unchanged. The next set-up may have

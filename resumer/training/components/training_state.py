@@ -41,6 +41,7 @@ class TrainingState:
         logical: LogicalRanks | None,
         started_with: Mapping[str, Any],
     ) -> None:
+        self.started_with = started_with
         self.group = group
         self.reporter = reporter
         self.changes = changes

@@ -20,7 +20,7 @@ _KEYS_AT_ONCE = 1024
 _MAX_RANKS_NAMED = 16
 
 
-class Verdict(enum.Enum):
+class Meeting(enum.Enum):
     """The outcome of a meeting of the ranks."""
 
     MET = "met"
@@ -67,18 +67,18 @@ class Barrier:
         noun = "ranks" if len(absent) > 1 else "rank"
         raise ResumerError(f"{noun} {listed} did not {doing}.")
 
-    def meet(self, serial: int, timeout: float) -> Verdict:
+    def meet(self, serial: int, timeout: float) -> Meeting:
         """Arrive, and wait for the others. All ranks get the same verdict, however late they come."""
         if self.arrive(serial) == self.group.size:
-            return self.decide(serial, Verdict.MET)
+            return self.decide(serial, Meeting.MET)
         with contextlib.suppress(RuntimeError):  # the timeout
             self.group.store.wait([f"{self.name}/verdict/{serial}"], timedelta(seconds=timeout))
-        return self.decide(serial, Verdict.LATE)
+        return self.decide(serial, Meeting.LATE)
 
-    def decide(self, serial: int, verdict: Verdict) -> Verdict:
+    def decide(self, serial: int, verdict: Meeting) -> Meeting:
         """Propose a verdict, and return the first one that any rank has proposed."""
         first = self.group.store.compare_set(f"{self.name}/verdict/{serial}", "", verdict.value)
-        return Verdict(first.decode())
+        return Meeting(first.decode())
 
     def receipts(self, serial: int) -> list[Any]:
         """Return every rank's receipt, and delete the count. Only one rank may call this, after `wait`."""

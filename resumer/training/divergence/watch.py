@@ -52,7 +52,7 @@ def can_restart() -> bool:
     return ENV_ATTEMPT in os.environ
 
 
-class Watch(Observer):
+class DivergenceWatch(Observer):
     """Samples the weights every few steps, and looks at everything before a save and in each step of a replay."""
 
     def __init__(self, state: TrainingState, run: RunDir, settings: Settings, first_step: int) -> None:

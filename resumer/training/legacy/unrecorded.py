@@ -8,7 +8,13 @@ from resumer.checkpoint.format.manifest import Manifest
 from resumer.snapshot.switches import Switches
 from resumer.training.base.saved import SavedState
 
-OLDER_WAYS = {"reduction": "backend", "keep_streaming": False, "lend_devices": False, "share_streams": False}
+OLDER_WAYS = {
+    "reduction": "backend",
+    "keep_streaming": False,
+    "lend_devices": False,
+    "share_streams": False,
+    "inner_sampler_epoch": False,
+}
 """How a run behaves that began before one of these was recorded. They decide the bits, so a run keeps its own."""
 
 

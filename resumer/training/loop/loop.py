@@ -17,7 +17,7 @@ from resumer.errors import InputError, Refused, Stopping
 from resumer.ipc.status_page import STOPPED_STATUS
 from resumer.training.base.observer import Observers
 from resumer.training.base.position import LoopPosition, Site
-from resumer.training.coordination.barrier import Verdict
+from resumer.training.coordination.barrier import Meeting
 from resumer.training.data.base import END, Counting, Source
 from resumer.training.legacy import unrecorded
 from resumer.training.records.reporter import Reporter
@@ -136,8 +136,8 @@ class Loop:
 
     def _save_end(self, *, patient: bool, explicit: bool = False) -> None:
         verdict = self.checkpointer.finish(self.position, patient=patient, explicit=explicit)
-        if verdict is not Verdict.LATE:
-            self.phase = Phase.OUTSIDE if verdict is Verdict.MET else Phase.FAILED
+        if verdict is not Meeting.LATE:
+            self.phase = Phase.OUTSIDE if verdict is Meeting.MET else Phase.FAILED
         self.reporter.looping(False, self.position.step)
 
     def _leave(self, how: Exit) -> None:

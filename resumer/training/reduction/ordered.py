@@ -42,7 +42,7 @@ def stages(size: int, per_node: int) -> list[list[range]]:
     return [within_blocks, across_blocks]
 
 
-class Ordered:
+class OrderedReduction:
     """Attaches the hook to every DDP wrapper, if it is `wanted`."""
 
     def __init__(self, group: Group, reporter: Reporter, *, wanted: bool) -> None:

@@ -8,7 +8,7 @@ from resumer.checkpoint.reader import Checkpoint
 from resumer.errors import Damaged
 from resumer.ipc.status_page import Slot
 from resumer.rundir.layout import RunDir
-from resumer.training.base.loader import Loader
+from resumer.training.base.loader import CheckpointLoader
 from resumer.training.base.position import LoopPosition
 from resumer.training.base.saved import SavedState
 from resumer.training.base.unchecked import Unchecked
@@ -31,7 +31,7 @@ def open_checkpoint(
         entries = select.own_files(choice.manifest, state.group)
         unchecked = Unchecked([choice.folder.path / entry.name for entry in entries], page)
         unchecked.read_ahead()
-    loader = Loader(Checkpoint(choice.folder, choice.manifest, page.beat), state.group, unchecked)
+    loader = CheckpointLoader(Checkpoint(choice.folder, choice.manifest, page.beat), state.group, unchecked)
     return SavedState(loader, run, state.reporter, allow_changes)
 
 
@@ -118,7 +118,7 @@ class Restorer:
         is_ours = manifest.run_id == self._saved.manifest.run_id
         if not is_ours or group.gather_any(select.check_own_files(folder, manifest, group, beat)):
             return None
-        loader = Loader(Checkpoint(folder, manifest, beat), group)
+        loader = CheckpointLoader(Checkpoint(folder, manifest, beat), group)
         ended = SavedState(loader, self._saved.run, self._state.reporter, allow_changes=["tracked"])
         self.note_setup()
         self._state.restore(ended, is_earlier_loop=True)

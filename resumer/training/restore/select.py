@@ -29,7 +29,7 @@ from resumer.cpython import garbage
 from resumer.errors import Damaged, Refused
 from resumer.job import secrets
 from resumer.rundir import files
-from resumer.rundir.enums import Tier
+from resumer.rundir.enums import RestoredFrom
 from resumer.rundir.findings import Finding, Found
 from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Progress, Settings
@@ -84,7 +84,7 @@ class Selection:
             findings=self.manifest.findings,
             resumes=self.manifest.resumes,
             proved_resumes=self.manifest.proved_resumes,
-            tier=Tier.MEMORY if self.in_memory else Tier.DISK,
+            tier=RestoredFrom.MEMORY if self.in_memory else RestoredFrom.DISK,
         )
 
 
@@ -105,6 +105,7 @@ def started_with(
         "keep_streaming": True,
         "lend_devices": True,
         "share_streams": True,
+        "inner_sampler_epoch": True,
     }
 
 

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from resumer.checkpoint import check
 from resumer.errors import ResumerError
 from resumer.patches.stop_signals import StopFlag
-from resumer.rundir.enums import Tier
+from resumer.rundir.enums import RestoredFrom
 from resumer.training.base.component import Capture
 from resumer.training.base.observer import Observers
 from resumer.training.base.position import LoopPosition
-from resumer.training.coordination.barrier import Barrier, Verdict
+from resumer.training.coordination.barrier import Barrier, Meeting
 from resumer.training.coordination.vote import SaveRequest, Vote
 from resumer.training.data.base import END, Source
-from resumer.training.divergence.watch import Watch
+from resumer.training.divergence.watch import DivergenceWatch
 from resumer.training.save.best import Best
 from resumer.training.save.last_step import LastStep
 from resumer.training.save.schedule import SaveSchedule
@@ -48,7 +48,7 @@ class Checkpointer:
         self,
         saves: SaveSchedule,
         stop: StopFlag,
-        watch: Watch,
+        watch: DivergenceWatch,
         best: Best,
         observers: Observers,
         poll: Callable[[], None] | None,
@@ -85,7 +85,7 @@ class Checkpointer:
 
     def loop_entered(self, position: LoopPosition, *, resumed: bool) -> None:
         """Note that an outermost loop begins. `resumed` says that the checkpoint was made in this loop."""
-        from_memory = self._is_first_loop and self.reporter.progress.tier == Tier.MEMORY
+        from_memory = self._is_first_loop and self.reporter.progress.tier == RestoredFrom.MEMORY
         self.unsaved = from_memory or not resumed
         if self._is_first_loop:
             self._is_first_loop = False
@@ -232,7 +232,7 @@ class Checkpointer:
             self._owes_vote = False
             self._vote.cast(SaveRequest.NONE, ready=False, ended=True)
 
-    def finish(self, position: LoopPosition, *, patient: bool, explicit: bool) -> Verdict:
+    def finish(self, position: LoopPosition, *, patient: bool, explicit: bool) -> Meeting:
         """Meet the other ranks at the end of an outermost loop, and save if all come.
 
         A rank that is not `patient` gives up after a while. `explicit` says that the script called `run.save()`.
@@ -243,7 +243,7 @@ class Checkpointer:
         self._cast_last_vote()
         self.saves.saver.wait()  # Its thread needs the store, which a meeting holds.
         verdict = self._meet(patient=patient, explicit=explicit)
-        if verdict is not Verdict.MET:
+        if verdict is not Meeting.MET:
             return verdict
         self.align(position)
         self.watch.look(position.step)
@@ -260,16 +260,16 @@ class Checkpointer:
         self._best.loop_ended(position.step)
         return verdict
 
-    def _meet(self, *, patient: bool, explicit: bool) -> Verdict:
+    def _meet(self, *, patient: bool, explicit: bool) -> Meeting:
         deadline = time.monotonic() + self.group.patience
         while True:
             self._meetings += 1
             timeout = self.group.patience if patient else ARRIVE_SECONDS
             verdict = self._end_barrier.meet(self._meetings, timeout)
-            if verdict is Verdict.LATE and (explicit or time.monotonic() > deadline):
+            if verdict is Meeting.LATE and (explicit or time.monotonic() > deadline):
                 doing = "call run.save(), which after the loop all ranks must" if explicit else "end the loop"
                 self._end_barrier.require_all(self._meetings, doing)
-            elif verdict is not Verdict.LATE or not patient:
+            elif verdict is not Meeting.LATE or not patient:
                 return verdict
 
     def keep_loop_end(self, loop: int) -> None:
@@ -284,6 +284,6 @@ class Checkpointer:
         """Tell the other ranks that this one will not come to the end of the loop. Never waits."""
         self._meetings += 1
         try:
-            self._end_barrier.decide(self._meetings, Verdict.ABANDONED)
+            self._end_barrier.decide(self._meetings, Meeting.ABANDONED)
         except RuntimeError:  # The store has gone, and with it whoever could wait.
             return

@@ -23,7 +23,7 @@ from resumer.training.base import replicas
 from resumer.training.base.component import Capture
 from resumer.training.coordination.barrier import Barrier
 from resumer.training.coordination.group import Group
-from resumer.training.divergence.watch import Watch
+from resumer.training.divergence.watch import DivergenceWatch
 from resumer.training.records.reporter import Reporter
 from resumer.training.save.best import Best
 from resumer.training.save.tiers import DiskTier, SaveTier
@@ -56,7 +56,13 @@ class Saver:
     """
 
     def __init__(
-        self, group: Group, disk: DiskTier, reporter: Reporter, template: Manifest, watch: Watch, best: Best
+        self,
+        group: Group,
+        disk: DiskTier,
+        reporter: Reporter,
+        template: Manifest,
+        watch: DivergenceWatch,
+        best: Best,
     ) -> None:
         self.group = group
         self.workspace = disk.workspace

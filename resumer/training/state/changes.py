@@ -16,11 +16,11 @@ from resumer.patches.ddp import Wrappers
 from resumer.rundir.findings import Finding, Found
 from resumer.snapshot import contents, digests, entries, kinds, outside, redaction, unseen
 from resumer.snapshot.baseline import ELEMENTS, ITEMS, KEYS, Baseline, Change, name_of_slot
+from resumer.snapshot.boundary import BoundaryObjects, owned_by
 from resumer.snapshot.graph import BULK_ITEMS, Node, ObjectGraph, name_of, steps_to_items
 from resumer.snapshot.kinds import Kind
 from resumer.snapshot.scopes import Scopes
 from resumer.snapshot.setup import Setup
-from resumer.snapshot.view import View, owned_by
 from resumer.snapshot.writer import Known, TableWriter
 from resumer.training.state import naming, randomness
 from resumer.training.state.base import Adapter
@@ -129,12 +129,12 @@ class Changes:
         return objects
 
     @contextlib.contextmanager
-    def view(self, *, at_end: bool = False) -> Iterator[View]:
+    def view(self, *, at_end: bool = False) -> Iterator[BoundaryObjects]:
         """Give the script's objects as they are at this boundary. With `at_end`, the loop may be over."""
         with self._scopes.running(at_end=at_end) as running:
             naming.follow(self.tracked, running, self._variables)
             self_saving = (stage for stage, saves_itself in self.stages() if saves_itself)
-            yield View(self.baseline, running, self.ignored, self_saving)
+            yield BoundaryObjects(self.baseline, running, self.ignored, self_saving)
 
     # Snapshots
 
@@ -277,7 +277,7 @@ class Changes:
         baseline = self.baseline
         return lambda: bool(baseline.check(baseline.late))
 
-    def _unseen(self, view: View, lost: Iterable[tuple[str, Any, bool]]) -> dict[str, str]:
+    def _unseen(self, view: BoundaryObjects, lost: Iterable[tuple[str, Any, bool]]) -> dict[str, str]:
         """Return a sentence for each object whose state no checkpoint can hold, by its name."""
         stages = [stage for stage, _ in self.stages()] + [node.get() for node in self._last_stages]
         of_stages = set(map(id, stages))
@@ -311,7 +311,7 @@ def _find_unnamed(index: ObjectGraph, named: set[int]) -> Callable[[type], dict[
     return lambda cls: {name: node.get() for name, node in nodes[cls].items() if node.get() is not None}
 
 
-def _set_layouts(writer: TableWriter, view: View, written: list[entries.Entry]) -> Any:
+def _set_layouts(writer: TableWriter, view: BoundaryObjects, written: list[entries.Entry]) -> Any:
     """Write the hash tables of the sets that were stored, and return their column."""
     nodes = (view.find(entry["path"]) for entry in written if entry["slot"] == ITEMS)
     return writer.set_layouts(node.get() for node in nodes if node)

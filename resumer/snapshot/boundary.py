@@ -17,7 +17,7 @@ from resumer.snapshot.graph import Node
 from resumer.snapshot.kinds import Kind
 
 
-class View:
+class BoundaryObjects:
     """The script's objects that a save or a restore at this boundary has to deal with.
 
     Those are the baseline's objects and the variables of functions that the loop has called, less what the job
