@@ -73,7 +73,9 @@ def _resolve() -> dict[str, Any]:
     lasts = RENEW_SECONDS  # At most half of the time that the credentials have left
     while lasts and hasattr(credentials, "refresh_needed") and credentials.refresh_needed(2 * lasts):
         lasts //= 2
-    bundle = session.get_config_variable("ca_bundle")
+    bundle = (
+        session.get_config_variable("ca_bundle") if client.meta.endpoint_url.startswith("https:") else None
+    )
     return {
         "endpoint": client.meta.endpoint_url,
         "region": region,
