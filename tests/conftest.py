@@ -1,3 +1,4 @@
+import collections
 import os
 import subprocess
 import sys
@@ -21,8 +22,26 @@ settings.load_profile("seeded")
 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
+def pytest_addoption(parser):
+    parser.addoption("--release", action="store_true", help="also run the tests that are marked long")
+
+
+def leave_out_long_tests(config, items):
+    cases = collections.Counter()
+    left_out = set()
+    for item in items:
+        marker = item.get_closest_marker("long")
+        if marker and cases[item.function] >= marker.kwargs.get("from_case", 0):
+            left_out.add(item)
+        cases[item.function] += 1
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("release"):
+        leave_out_long_tests(config, items)
     for item in items:
         if "lab" in item.fixturenames:  # There is one lab, so one worker runs all its tests.
             item.add_marker(pytest.mark.slurm)

@@ -17,6 +17,7 @@ from tests.support.project import ROOT
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.long(from_case=1)
 def test_init_then_submit_with_no_slurm(tmp_path, source):
     clone, environment, work = tmp_path / "clone", tmp_path / "venv", tmp_path / "work"
     clone.mkdir()

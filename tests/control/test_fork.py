@@ -38,6 +38,7 @@ def rank_files(run):
     return [path.read_bytes() for path in sorted(max(run.glob("checkpoints/step-*")).glob("rank-*"))]
 
 
+@pytest.mark.long
 def test_a_week_with_one_run(project):
     (project.folder / "train.py").write_text(SCRIPT)
     saving = {"every": "2 steps", "keep": 2, "keep_every": 6, "keep_best": "min val"}

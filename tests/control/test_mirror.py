@@ -84,6 +84,7 @@ sys.addaudithook(note)
 
 
 @pytest.mark.long
+@pytest.mark.both_labs
 def test_a_run_that_is_preempted_on_one_lab_is_finished_on_the_other(lab, current_lab, tmp_path):
     """The labs have no network in common, so the server moves from one to the other with its data."""
     first = s3.Server(tmp_path / "s3", [lab.prefix[0], "root"])

@@ -128,6 +128,7 @@ def test_doctor_says_in_plain_words_what_to_change(lab):
     assert "setup lines" in " ".join(failed.split())
 
 
+@pytest.mark.long
 def test_status_takes_slurms_accounts_for_a_job_that_left_the_queue(lab):
     lab_do("accounting", "on")
     try:
@@ -149,6 +150,7 @@ def test_status_takes_slurms_accounts_for_a_job_that_left_the_queue(lab):
         lab_do("accounting", "off")
 
 
+@pytest.mark.long
 def test_preemption_by_qos_goes_by_the_grace_time_of_the_qos(lab):
     lab_do("accounting", "on")
     try:
@@ -191,6 +193,7 @@ def test_a_slow_notification_is_ended_and_a_missing_one_is_no_error(tmp_path, mo
     assert "was ended after" in said and "could not be started" in said
 
 
+@pytest.mark.long
 def test_a_slice_of_the_fault_campaign(project):
     said = project.call(
         sys.executable, ROOT / "scripts/chaos", "--seed", "1", "--faults", "6", "--epochs", "6"

@@ -37,6 +37,7 @@ def test_a_plain_scripts_exit_status_is_recorded(project, ending, status):
     )
 
 
+@pytest.mark.long
 def test_attempts_that_end_before_resumer_start_are_counted_and_the_setting_is_named(project):
     text = "import time\ntime.sleep(600)\nresumer.start(0)"
     error = one_rank(project, text, time="1s", preemption={"warning": "0.8s"}).submit(status=1).stderr
@@ -134,7 +135,6 @@ def test_a_full_disk_is_named_and_blamed_on_no_node(project):
         subprocess.run(["umount", "--lazy", runs], check=True)
 
 
-@pytest.mark.long
 def test_a_run_that_the_first_release_paused_goes_on_to_that_releases_bits(project, tmp_path):
     archive = subprocess.run(
         ["git", "-C", ROOT, "archive", "-o", tmp_path / "old.tar", FIRST_RELEASE], capture_output=True

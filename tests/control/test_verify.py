@@ -85,6 +85,7 @@ def test_lightning_with_early_stopping(project):
         ({"off": "random_state"}, 0, "random generator", "python", "before the loop"),
     ],
 )
+@pytest.mark.long(from_case=1)
 def test_the_right_stage_is_named(tmp_path, case, rank, stage, name, fix):
     traces, plain = [], {"steps": 6, "epoch_batches": 6}
     for folder, script in (("calm", plain), ("run", {**plain, "stop_at": 3})):
@@ -158,6 +159,7 @@ for step in range(100):
 
 
 @pytest.mark.parametrize(("scale", "blamed"), [("1", None), ("random.random()", "python")])
+@pytest.mark.long(from_case=1)
 def test_an_unseeded_generator_is_blamed_only_if_the_script_draws_from_it(project, scale, blamed):
     (project.folder / "train.py").write_text(UNSEEDED.format(scale=scale))
     project.job(script="train.py", port=True, procs_per_node=1)

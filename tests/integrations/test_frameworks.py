@@ -51,6 +51,7 @@ LIGHTNING = {
 
 
 @pytest.mark.parametrize("name", LIGHTNING)
+@pytest.mark.long(from_case=1)
 def test_lightning(tmp_path, name):
     count = 3 if name in ("accumulation", "manual optimization", "validation in mid-epoch") else 1
     assert_exact("lit.py", tmp_path, count, **{"stop": [2, 4, 7], **LIGHTNING[name]})
@@ -102,10 +103,12 @@ def test_lightning_under_real_preemption(lab):
     ],
     ids=["full", "LoRA", "iterable"],
 )
+@pytest.mark.long(from_case=1)
 def test_transformers(tmp_path, case):
     assert_exact("hub.py", tmp_path, 1 if case.get("lora") else 3, **{"stop": [4, 6], **case})
 
 
+@pytest.mark.long
 def test_exported_weights_load_with_from_pretrained(tmp_path):
     from transformers import AutoModelForCausalLM
 
@@ -128,6 +131,7 @@ def example(tmp_path, name, folder):
     [("with_accelerate", 3, []), ("with_fsdp", 3, []), ("with_fsdp", 4, ["--replicas", "2"])],
     ids=["Accelerate", "FSDP2", "FSDP2 on a two-dimensional mesh"],
 )
+@pytest.mark.long
 def test_the_examples_resume_exactly(tmp_path, name, count, args):
     traces, plain = [], {"steps": 11, "epoch_batches": 99}
     for folder, script in (("calm", plain), ("run", {**plain, "stop_at": 3, "stop_after_epoch": True})):

@@ -91,7 +91,7 @@ STACKS = {
     "under Accelerate": UNDER_ACCELERATE,
     "under Transformers": idioms.script(TINY_LLAMA, UNDER_TRANSFORMERS),
 }
-IN_CI = {("by itself", 1), ("by itself", 3), ("under Accelerate", 2), ("under Transformers", 3)}
+IN_CI = {("by itself", 3)}
 CASES = [
     pytest.param(
         STACKS[name],
@@ -113,6 +113,7 @@ def assert_exported(folder, parts=(0,)):
     assert expected and all(torch.equal(exported[key], each) for key, each in expected.items())
 
 
+@pytest.mark.long
 def test_without_the_engines_state_the_run_differs(tmp_path):
     off = "from resumer.integrations.deepspeed import EngineState; EngineState.set = lambda *_: None"
     idioms.assert_differs_without(off, tmp_path, idioms.script(DEEPSPEED, BY_ITSELF), 1, stops=[3])
@@ -231,6 +232,7 @@ PIPELINE = """
 
 
 @pytest.mark.parametrize(("text", "parts"), [(TENSOR, [0]), (PIPELINE, [0, 1])], ids=["tensor", "pipeline"])
+@pytest.mark.long(from_case=1)
 def test_the_ranks_of_one_replica_keep_seeing_the_same(tmp_path, text, parts):
     idioms.assert_exact(tmp_path, idioms.script(MESH, text), 4, stops=[3], kills=[8])
     seen = [json.loads((tmp_path / f"stopped/seen-{rank}").read_text()) for rank in range(4)]
@@ -338,6 +340,7 @@ def test_fabric_with_fsdp1(tmp_path):
 
 
 @pytest.mark.parametrize("text", LIGHTNING.values(), ids=LIGHTNING)
+@pytest.mark.long(from_case=1)
 def test_lightning(tmp_path, text):
     idioms.assert_exact(tmp_path, text, stops=[3], kills=[8])
 

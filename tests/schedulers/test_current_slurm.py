@@ -68,6 +68,7 @@ def test_the_main_path_with_a_fresh_start_a_preemption_and_a_pause(current_lab):
 @pytest.mark.parametrize(
     ("partition", "status", "goes"), [("low", 1, "afternotok"), ("cancel", 0, "afterok")]
 )
+@pytest.mark.long
 def test_dependants_see_the_true_end_of_a_run_that_was_once_preempted(current_lab, partition, status, goes):
     lab = short(current_lab, env={"HOLD": 1, "STATUS": status}, slurm={"partition": partition})
     lab.submit()
@@ -112,6 +113,7 @@ def test_one_bad_node_is_named_and_excluded(current_lab):
     assert (second["reason"], second["nodes"]) == ("completed", ["n1", "n3"])
 
 
+@pytest.mark.long
 def test_a_job_that_cannot_do_without_the_node_is_requeued_and_keeps_its_traceback(current_lab):
     lab = short(
         current_lab, env={"STATUS": 3}, retries=2, slurm={"exclude": "n2,n3"}, checkpoint={"every": "never"}

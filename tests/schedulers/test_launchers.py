@@ -81,6 +81,7 @@ def test_under_plain_srun(lab):
     assert len({each["job_id"] for each in assert_twins(lab, 3)["attempts"]}) == 1
 
 
+@pytest.mark.long
 def test_under_submitit(lab):
     (lab.folder / "launch.py").write_text(SUBMITIT)
     # The TERM of a requeue may reach the commands before they have ended.

@@ -90,6 +90,7 @@ def test_the_example_goes_through_every_interruption_and_ends_identical(lab, tmp
     assert losses[-1] < 0.6 * losses[0]
 
 
+@pytest.mark.long
 def test_signals_to_the_batch_shell_the_steps_and_the_whole_job(lab):
     lab.job({"hold": [1, 3, 5], "workers": 1}, retries=0)
     shim(
@@ -125,6 +126,7 @@ def test_signals_to_the_batch_shell_the_steps_and_the_whole_job(lab):
     assert lab.status()["state"] == "completed"
 
 
+@pytest.mark.long
 def test_a_preemption_is_no_cancel_while_a_slow_node_has_yet_to_take_its_signal(lab):
     lab.job({"hold": [2]}, retries=0).submit()
     lab.holding(2)
@@ -158,6 +160,7 @@ def test_the_time_limit_warning_gives_another_slice(lab):
     lab.assert_identical()
 
 
+@pytest.mark.long
 def test_after_scancel_it_stays_cancelled_and_pause_and_resume_work(lab):
     lab.job({"hold": [2, 5, 8]}).submit()
     lab.holding(2)
@@ -210,7 +213,6 @@ def test_a_cluster_that_cancels_and_forbids_requeue_gets_a_new_job_with_the_code
     assert toy.outcome(lab.run.path) == toy.reference()
 
 
-@pytest.mark.long
 def test_losing_the_first_node_and_then_another(lab):
     lab.job({"hold": [4, 8]}, checkpoint={"every": "3 steps", "background": False}, retries=0).submit()
     for step, node in ((4, "n1"), (8, "n3")):
@@ -239,6 +241,7 @@ def test_a_crash_restarts_in_place_and_a_node_that_keeps_failing_is_excluded(lab
     lab.assert_identical(4)
 
 
+@pytest.mark.long
 def test_a_run_moves_to_the_two_nodes_that_are_left_and_back(lab):
     lab.job({**toy.ELASTIC, "hold": [2, 4]}, nodes="1-3", logical_ranks=12).submit()
     lab.holding(2)

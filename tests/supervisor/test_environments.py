@@ -43,6 +43,7 @@ def test_a_python_without_torch_is_refused_before_any_rank_starts(project):
 
 
 @pytest.mark.skipif(os.getuid() != 0, reason="it makes namespaces")
+@pytest.mark.long
 def test_a_container_with_its_own_process_ids_and_memory(project):
     own_memory = 'mount -t tmpfs none /dev/shm && exec "$@"'
     container = ["unshare", "--pid", "--fork", "--mount-proc", "sh", "-c", own_memory, "sh"]
@@ -133,6 +134,7 @@ open(f"how-{{os.environ['RANK']}}", "w").write(f"{{FORKED}} {{torch.initial_seed
     ("first", "keys", "forked"),
     [("", {}, True), ("", {"restart": "cold"}, False), ("os.environ['MKL_NUM_THREADS'] = '1'", {}, False)],
 )
+@pytest.mark.long(from_case=1)
 def test_ranks_are_forked_only_where_the_script_cannot_notice(project, first, keys, forked):
     text = SAYS_HOW.format(f"import os, sys\n{first}").replace(
         "FORKED", "'resumer.supervisor.agent' in sys.orig_argv"
@@ -199,6 +201,7 @@ finally:
 
 
 @pytest.mark.parametrize("how", ["fork_from='a?_step=1'", "settings=wandb.Settings(fork_from='a?_step=1')"])
+@pytest.mark.long
 def test_wandb_forks_once_and_later_attempts_resume_the_fork(project, how):
     (project.folder / "forked.py").write_text(FORKED.format(how))
     env = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}

@@ -33,6 +33,7 @@ for step in run.steps(2):
 
 @pytest.mark.cold
 @pytest.mark.parametrize("restart", ["warm", "cold"])
+@pytest.mark.long(from_case=1)
 def test_ranks_read_the_snapshot_get_expanded_variables_and_listen_on_loopback(project, restart):
     folder = project.folder
     files = {

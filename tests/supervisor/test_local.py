@@ -107,6 +107,7 @@ def test_a_script_that_always_raises_stops_after_retries_with_its_traceback(proj
         ("raise_and_block", "crashed", "rank 1 on local-1 failed"),
     ],
 )
+@pytest.mark.long(from_case=1)
 def test_a_rank_that_dies_or_hangs_is_named_and_the_restart_is_identical(project, fault, reason, message):
     project.job({fault: [6], "ranks": [1]}, nodes=3, hang_timeout="8s", checkpoint={"every": "2 steps"})
     project.submit()
@@ -139,6 +140,7 @@ def test_a_killed_agent_or_supervisor_leaves_no_process_and_the_run_goes_on(proj
     project.assert_nothing_left()
 
 
+@pytest.mark.long
 def test_a_save_of_45_s_commits_though_every_process_got_term(project):
     project.job(
         {"hold": [4], "writing": {"kind": "slow", "seconds": 45, "steps": [4]}}, retries=0, hang_timeout="30s"
@@ -155,6 +157,7 @@ def test_a_save_of_45_s_commits_though_every_process_got_term(project):
 
 
 @pytest.mark.parametrize("during", ["step", "save", "rendezvous"])
+@pytest.mark.long(from_case=1)
 def test_cancel_leaves_no_process(project, during):
     cases = {
         "step": ({"sleep": [2]}, "runs/job/done-sleep-2-2"),
@@ -284,6 +287,7 @@ def test_failing_setup_lines_are_shown(project):
     assert "the setup lines" in error and "no such module" in error
 
 
+@pytest.mark.long
 def test_the_script_also_runs_under_bare_python_and_torchrun(project):
     project.job()
     project.env = {"CASE": json.dumps({"run_dir": "runs/job", "stop": [5]}), "OMP_NUM_THREADS": "1"}

@@ -39,6 +39,7 @@ def damage(link):
 
 
 @pytest.mark.parametrize("shape", [{"nodes": 3}, {"procs_per_node": 3}])
+@pytest.mark.long(from_case=1)
 def test_crashes_restart_from_memory_on_the_same_supervisors_and_that_is_progress(project, shape):
     saving = {"every": "never", "memory": "1 steps"}
     project.job(
@@ -74,8 +75,12 @@ def test_the_loss_of_each_node_costs_no_saved_step_and_damage_one_generation(pro
     next_attempt(project, 5, 9)
     rank = project.holding(11)[1]
     (worker,) = psutil.Process(rank).children()
-    assert held(worker) == held(psutil.Process(rank)) == []
+    assert held(worker) == []
     files = held(project.supervisors()[1])
+    # A rank keeps its own files open, to write over them later. It must hold no third generation.
+    assert {link.stat().st_ino for link in held(psutil.Process(rank))} <= {
+        link.stat().st_ino for link in files
+    }
     assert len(files) == 2 * 3, "two generations, each of the node's own file, its partner's and the manifest"
     damage(files[-3]), damage(files[-2])
     psutil.Process(rank).kill()

@@ -46,6 +46,7 @@ def test_it_keeps_its_numbers_though_it_loads_its_own_checkpoint_on_a_restart(pr
     assert (project.folder / "result").read_text() == (tmp_path / "result").read_text()
 
 
+@pytest.mark.long
 def test_an_unedited_script_is_preempted_on_slurm(lab, tmp_path):
     (lab.folder / "hold").touch()
     unedited(lab, env={"ROWS": "1200"}, **ONE_NODE).submit()
@@ -163,6 +164,7 @@ def python_without(package, folder):
 
 
 @pytest.mark.cold
+@pytest.mark.long
 def test_pytorch_lightning_is_ported_where_lightning_is_not_installed(project, tmp_path):
     project.python = python_without("lightning", tmp_path / "environment")
     (project.folder / "train.py").write_text(OLD_LIGHTNING)
@@ -203,6 +205,7 @@ def test_an_installed_copy_of_the_loop_fails_the_run_while_it_trains(project, tm
     assert f"{installed}/package/engine.py" in status["error"] and "pip install -e" in status["error"]
 
 
+@pytest.mark.long
 def test_a_ported_run_that_never_reaches_its_loop_fails_and_one_that_does_completes(project):
     packaged(project, steps=3)
     keys = {"script": "train.py", "port": True, "procs_per_node": 1}

@@ -138,6 +138,7 @@ NO_CHANGES = "from resumer.snapshot import entries; entries.write = lambda *_: (
 
 
 @pytest.mark.parametrize("name", HIDING_PLACES)
+@pytest.mark.long(from_case=17)
 def test_state_that_nothing_names_comes_back(tmp_path, name):
     set_up, line = HIDING_PLACES[name]
     idioms.assert_exact(tmp_path, whole("k = 'losses'\n" + set_up, line), count=1, stops=[2, 5, 8])

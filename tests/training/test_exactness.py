@@ -60,6 +60,7 @@ STATE = {
 
 
 @pytest.mark.parametrize("name", DATA | REDUCTION | STATE)
+@pytest.mark.long(from_case=6)
 def test_stops_change_nothing(tmp_path, name):
     count = 3 if name in REDUCTION or name == "distributed sampler" else 1
     assert (
@@ -68,19 +69,18 @@ def test_stops_change_nothing(tmp_path, name):
     )
 
 
-@pytest.mark.long
 def test_spawned_workers(tmp_path):
     toy.assert_exact(
         tmp_path, stop=[6], workers=1, context="spawn", persistent=True, children=True, signal="SIGTERM"
     )
 
 
-@pytest.mark.long
 def test_compiled_model(tmp_path):
     toy.assert_exact(tmp_path, stop=[6], compile="inductor")
 
 
 @pytest.mark.parametrize("data", ["hub_shuffled", "stateful_hub", "stateful_hub_shuffled"])
+@pytest.mark.long
 def test_streaming_hugging_face_dataset(tmp_path, data):
     (file := tmp_path / "rows.jsonl").write_text("".join(json.dumps({"index": i}) + "\n" for i in range(14)))
     results = toy.assert_exact(tmp_path / "run", 1, stop=[6], data=data, files=str(file))
@@ -190,6 +190,7 @@ STEPS = st.lists(st.integers(1, 12), max_size=2)
 
 @settings(max_examples=8, phases=[Phase.generate])
 @given(features=FEATURES, stop=STEPS, kill=STEPS, save=STEPS, every=st.integers(1, 5), rank=st.integers(0, 2))
+@pytest.mark.long
 def test_any_loop_interrupted_anywhere(tmp_path_factory, features, stop, kill, save, every, rank):
     faults = {"stop": stop, "kill": kill, "save": save, "ranks": [rank], "start": {"every": f"{every} steps"}}
     toy.assert_exact(tmp_path_factory.mktemp("run"), scaler="overflow" in features, **features, **faults)

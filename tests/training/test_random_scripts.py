@@ -2,6 +2,7 @@
 
 import os
 
+import pytest
 from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
 
@@ -110,6 +111,7 @@ def build(graphs, loop, in_function):
     in_function=st.booleans(),
     stops=st.sets(st.integers(1, 8), min_size=1, max_size=2),
 )
+@pytest.mark.long
 def test_none_that_differs_is_called_exact(tmp_path_factory, graphs, loop, in_function, stops):
     folder = tmp_path_factory.mktemp("script")
     calm, stopped = idioms.both(folder, build(graphs, loop, in_function), 1, sorted(stops))

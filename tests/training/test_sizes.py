@@ -44,6 +44,7 @@ SAMPLERS = {
 
 @pytest.mark.parametrize("size", [16, 200_000])
 @pytest.mark.parametrize("name", SAMPLERS)
+@pytest.mark.long(from_case=4)
 def test_a_pass_is_drawn_again_from_the_weights_of_its_start(tmp_path, name, size):
     sampler, track = SAMPLERS[name]
     text = HARD_EXAMPLES.format(size=size, sampler=sampler, track=track)
@@ -105,6 +106,7 @@ def test_generators_in_a_list_are_named(tmp_path, size):
 
 
 @pytest.mark.parametrize("size", [3, 3000])
+@pytest.mark.long(from_case=1)
 def test_closures_in_a_list_come_back(tmp_path, size):
     set_up = f"""
         def counter():

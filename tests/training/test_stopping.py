@@ -32,6 +32,7 @@ def test_a_signal_to_all_ranks_costs_no_further_step(tmp_path):
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1"])
 @pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.long(from_case=1)
 def test_loader_workers_outlive_the_signal(tmp_path, name, persistent):
     validation = {"num_workers": 1, "persistent_workers": True}
     case = {"workers": 2, "persistent": persistent, "validation": validation}

@@ -119,6 +119,7 @@ def text_of(case):
 
 @pytest.mark.parametrize("case", (STRUCTURE | MORE).values(), ids=STRUCTURE | MORE)
 @pytest.mark.parametrize("tracked", [True, False], ids=["tracked", "not tracked"])
+@pytest.mark.long(from_case=8)
 def test_it_comes_back(tmp_path, case, tracked):
     text = text_of(case) if tracked else text_of(case).replace("run.track(", "dict(")
     idioms.assert_exact(tmp_path, text, count=1, stops=(2, 6, 10))
