@@ -15,7 +15,9 @@ from resumer.rundir.layout import RunDir
 _Place = tuple[int, str, str]
 """A rank, a stage and a name."""
 
-_KEEP_IN_SIGHT = "keep that state in a variable of the script, and do not name it in run.ignore"
+_KEEP_IN_SIGHT = (
+    "keep that state in a variable of the script, and do not name it under `ignore` or in run.ignore"
+)
 _AFTER_RESUME = {
     "batch": (
         "the data depends on something that is not restored, such as a counter or cache in the dataset",

@@ -42,7 +42,7 @@ class Finding:
     kind: Found
     text: str = ""
     name: str = ""
-    """Of the script's object that it is about, as `run.ignore` takes it."""
+    """The script's object that it is about, as `ignore` takes it."""
 
 
 def verdict(findings: Iterable[Finding], step: int) -> bool | None:

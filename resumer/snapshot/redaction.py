@@ -69,7 +69,7 @@ def _holds_secret(name: object, value: object, known: list[str]) -> bool:
 
 
 def _is_secret(name: object, value: str) -> bool:
-    if secrets.passwords_in(value):
+    if secrets.passwords_in(value) and len(value.split()) == 1:  # A document may quote such a URL.
         return True
     if type(name) is not str or len(value) < _SHORTEST:
         return False

@@ -216,3 +216,26 @@ def test_a_ported_run_that_never_reaches_its_loop_fails_and_one_that_does_comple
     assert "nothing was saved" in status["error"] and "resumer port" in status["error"]
     project.job(args=["train"], **keys).submit()
     assert (project.status()["checkpoint_step"], project.status()["exact"]) == (3, True)
+
+
+REPORTING = """
+import queue, torch
+model, reports = torch.nn.Linear(1, 1), {"up": queue.Queue()}
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for step in range(3):
+    model(torch.ones(1)).backward()
+    optimizer.step()
+    reports["up"].put(step)
+"""
+
+
+def test_the_line_that_a_warning_advises_makes_the_run_exact(project):
+    (project.folder / "train.py").write_text(REPORTING)
+    project.job(script="train.py", port=True, procs_per_node=1).submit()
+    status = project.status()
+    assert status["exact"] is None
+    (warning,) = status["unrestored"]
+    with (project.folder / "job.yaml").open("a") as job:
+        print(warning.split("`")[1], file=job)
+    project.submit("--fresh")
+    assert project.status()["exact"] is True

@@ -20,6 +20,7 @@ KEY = "madeUp0123456789abcdef"
         ("password", "hunter2", True),
         ("Authorization", f"Bearer {KEY}", True),
         ("database", f"postgres://me:{KEY}@localhost/runs", True),
+        ("text", "Log in at ftp://guest:guest@localhost, and wait.", False),
         ("token", "internationalization", False),
         ("pad_token", "<|endoftext|>", False),
         ("tokens", ["The", "year", "2024"], False),

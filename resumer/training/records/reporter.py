@@ -49,7 +49,7 @@ class Reporter:
         self.proofs_needed = group.size
         """How many ranks have to match before the proof has."""
         self.ignored: set[str] = set()
-        """The names that the script gave to `run.ignore`."""
+        """The names under `ignore` in the job file, and those that the script gave to `run.ignore`."""
         self._rank = str(group.rank)
         self._compared_ranks: set[str] = set()
         self._has_resumed = False
