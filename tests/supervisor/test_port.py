@@ -239,3 +239,23 @@ def test_the_line_that_a_warning_advises_makes_the_run_exact(project):
         print(warning.split("`")[1], file=job)
     project.submit("--fresh")
     assert project.status()["exact"] is True
+
+
+LIMITED = """
+import os, signal, torch
+model = torch.nn.Linear(1, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+deadline = 100 * int(os.path.basename(os.environ["RESUMER_ATTEMPT"]))
+for step in range(4):
+    model(torch.ones(1)).backward()
+    optimizer.step()
+    if step == 1:
+        signal.raise_signal(signal.SIGUSR2)
+print("DEADLINE", deadline)
+"""
+
+
+def test_an_ignored_number_of_the_set_up_stays_this_attempts(project):
+    (project.folder / "train.py").write_text(LIMITED)
+    done = project.job(script="train.py", port=True, procs_per_node=1, ignore=["deadline"]).submit()
+    assert "DEADLINE 200" in done.stdout and project.status()["exact"] is True

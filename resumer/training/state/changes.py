@@ -101,7 +101,9 @@ class Changes:
         with self.view(at_end=True) as view:
             for path, name, value in saved:
                 node = view.find(path)
-                if node and name in node.attributes and repr(node.attributes[name]) != repr(value):
+                if node is None or view.is_ignored(node, f".{name}"):
+                    continue
+                if name in node.attributes and repr(node.attributes[name]) != repr(value):
                     contents.set_attribute(node.get(), name, value)
                     differing.append(name_of([*path, f".{name}"]))
         return differing
