@@ -20,6 +20,8 @@ from resumer.snapshot.kinds import Kind
 
 _BEGAN = time.monotonic()
 _BEFORE_IMPORT_SECONDS = 600.0
+_LEAST_PID = 1025
+"""In a container a process has a small id, which is often also a size or a count in the script."""
 _DEPTH = 2
 """Steps from a variable to what has a digest of its own."""
 
@@ -66,7 +68,7 @@ class Setup:
                 or not any(0 <= now - value < window for now in self._clocks)
             )
         if type(value) is int:
-            return abs(value) < 10**9 and value != os.getpid()
+            return abs(value) < 10**9 and (value < _LEAST_PID or value != os.getpid())
         if type(value) is str:
             return with_text and "/" not in value
         return not isinstance(value, (bytes, os.PathLike))

@@ -187,3 +187,12 @@ def test_if_it_cannot_look_it_says_so_and_training_goes_on(tmp_path):
     assert stopped.results == calm.results
     assert "could not be looked at (ZeroDivisionError" in calm.logs[0]
     assert stopped.status.exact is None and "could not be looked at" in stopped.unrestored
+
+
+def test_a_size_that_happens_to_be_the_process_id_raises_no_alarm(tmp_path):
+    in_container = (
+        "import types; from resumer.snapshot import setup; "
+        "setup.os = types.SimpleNamespace(PathLike=os.PathLike, getpid=lambda: 42 + os.path.exists('STOPS-5-0'))"
+    )
+    text = whole("sizes = argparse.Namespace(rows=42, columns=4)", STEP.format("sizes.rows / 42"))
+    idioms.assert_exact(tmp_path, "import argparse\n" + text, count=1, stops=[5], SABOTAGE=in_container)
