@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from resumer.control.status import Status, scheduler_of, statuses
 from resumer.errors import ResumerError
 from resumer.job.load import load_recorded
+from resumer.mirror.sender import Sender
 from resumer.rundir import tickets
 from resumer.rundir.enums import RunState, Wanted
 from resumer.rundir.evaluations import FOLDER
@@ -50,14 +51,27 @@ def _signal_unless_seen(found: Sequence[Status], name: str) -> None:
 
 
 def pause(runs: Sequence[RunDir]) -> list[Status]:
+    withdrawn = []
     for status in statuses(runs):
         if status.active and status.submission:
             if status.run.requested(status.submission.series) != Wanted.CANCEL:
                 status.run.ask(Request(status.submission.series, Wanted.PAUSE))
             if status.state == RunState.PENDING:
                 scheduler_of(status.submission).withdraw(status.run, status.submission)
+                withdrawn.append(status.run)
     _signal_unless_seen(statuses(runs), "HUP")
-    return wait(runs)
+    paused = wait(runs)
+    for run in withdrawn:
+        _complete_mirror(run)
+    return paused
+
+
+def _complete_mirror(run: RunDir) -> None:
+    """Send what the mirror lacks. A requeue does not wait for it, and a pending run has no lead to send it."""
+    if (run.path / "mirror.json").exists() and run.saved():
+        job = load_recorded(run.job_file)
+        if job.mirror:
+            Sender(job, run).send()
 
 
 def cancel(runs: Sequence[RunDir]) -> list[Status]:
