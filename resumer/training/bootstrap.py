@@ -51,7 +51,7 @@ from resumer.training.loop.loop import Loop, Phase
 from resumer.training.records.reporter import Reporter
 from resumer.training.reduction.ordered import OrderedReduction
 from resumer.training.restore import select
-from resumer.training.restore.restorer import Restorer, open_checkpoint
+from resumer.training.restore.restorer import Restorer
 from resumer.training.run import Run
 from resumer.training.save.best import Best
 from resumer.training.save.checkpointer import Checkpointer
@@ -160,7 +160,7 @@ def build(
         group, reporter, wanted=now["reduction"] == "ordered" and not settings.logical_ranks
     )
     state = _training_state(run, group, reporter, settings, now, ordered, observers, patches, had_group)
-    saved = open_checkpoint(choice, run, state, settings.allow_changes)
+    saved = select.open_checkpoint(choice, run, group, reporter, settings.allow_changes)
 
     # Build what saves it.
     watch = DivergenceWatch(state, run, settings, reporter.progress.step)

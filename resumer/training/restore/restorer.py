@@ -7,32 +7,14 @@ from resumer.checkpoint.format.folder import DiskFolder
 from resumer.checkpoint.reader import Checkpoint
 from resumer.errors import Damaged
 from resumer.ipc.status_page import Slot
-from resumer.rundir.layout import RunDir
 from resumer.training.base.loader import CheckpointLoader
 from resumer.training.base.position import LoopPosition
 from resumer.training.base.saved import SavedState
-from resumer.training.base.unchecked import Unchecked
 from resumer.training.components.training_state import TrainingState
 from resumer.training.data.base import Source
 from resumer.training.restore import select
 from resumer.training.save.saver import Saver
 from resumer.training.state.changes import EPOCH, PASS
-
-
-def open_checkpoint(
-    choice: select.Selection, run: RunDir, state: TrainingState, allow_changes: list[str]
-) -> SavedState | None:
-    """Open the chosen checkpoint, if there is one, and read its index. Collective."""
-    if not choice.folder or not choice.manifest:
-        return None
-    page = state.reporter.page
-    unchecked = None
-    if isinstance(choice.folder, DiskFolder) and not choice.checked:
-        entries = select.own_files(choice.manifest, state.group)
-        unchecked = Unchecked([choice.folder.path / entry.name for entry in entries], page)
-        unchecked.read_ahead()
-    loader = CheckpointLoader(Checkpoint(choice.folder, choice.manifest, page.beat), state.group, unchecked)
-    return SavedState(loader, run, state.reporter, allow_changes)
 
 
 class Restorer:

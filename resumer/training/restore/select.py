@@ -23,6 +23,7 @@ from resumer.checkpoint.format.folder import DiskFolder, Folder
 from resumer.checkpoint.format.manifest import FileEntry, Manifest, require_world_size
 from resumer.checkpoint.format.rankfile import RankFile
 from resumer.checkpoint.memory.held import Generation
+from resumer.checkpoint.reader import Checkpoint
 from resumer.checkpoint.stores.directory import DirectoryStore
 from resumer.checkpoint.writer import Previous
 from resumer.cpython import garbage
@@ -34,7 +35,9 @@ from resumer.rundir.findings import Finding, Found
 from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Progress, Settings
 from resumer.training.base import unchecked
-from resumer.training.base.saved import changed, refuse_change
+from resumer.training.base.loader import CheckpointLoader
+from resumer.training.base.saved import SavedState, changed, refuse_change
+from resumer.training.base.unchecked import Unchecked
 from resumer.training.coordination.group import Group
 from resumer.training.legacy import unrecorded
 from resumer.training.records.reporter import Reporter
@@ -308,3 +311,19 @@ def _warn_of_changes(manifest: Manifest, now: dict[str, Any], reporter: Reporter
         )
     if not manifest.elastic and manifest.world_size != processes:
         reporter.inexact(f"it went from {manifest.world_size} to {processes} ranks at step {manifest.step}.")
+
+
+def open_checkpoint(
+    choice: Selection, run: RunDir, group: Group, reporter: Reporter, allow_changes: list[str]
+) -> SavedState | None:
+    """Open the chosen checkpoint, if there is one, and read its index. Collective."""
+    if not choice.folder or not choice.manifest:
+        return None
+    page = reporter.page
+    unchecked = None
+    if isinstance(choice.folder, DiskFolder) and not choice.checked:
+        entries = own_files(choice.manifest, group)
+        unchecked = Unchecked([choice.folder.path / entry.name for entry in entries], page)
+        unchecked.read_ahead()
+    loader = CheckpointLoader(Checkpoint(choice.folder, choice.manifest, page.beat), group, unchecked)
+    return SavedState(loader, run, reporter, allow_changes)
