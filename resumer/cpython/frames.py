@@ -11,7 +11,7 @@ import os
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from pathlib import Path
 from types import CodeType, FrameType, FunctionType
 from typing import Any
@@ -104,14 +104,17 @@ def variables(frame: FrameType) -> dict[str, Any]:
     return copy
 
 
-def live_variables(frame: FrameType, *, at_end: bool) -> dict[str, Any]:
-    """Return those of a frame's variables that it may still read. With `at_end`, its `for` statement may be over."""
+def live_variables(frame: FrameType, *, at_end: bool, also: Set[str] = frozenset()) -> dict[str, Any]:
+    """Return those of a frame's variables that it may still read, and `also` these.
+
+    With `at_end`, its `for` statement may be over.
+    """
     code = frame.f_code
     flow = liveness.flow_of(code)
     overwritten = set() if at_end else flow.targets(frame.f_lasti)
     if liveness.reads_by_name(code):
         return {name: value for name, value in variables(frame).items() if name not in overwritten}
-    live = flow.live(frame.f_lasti, at_end=at_end) | (liveness.shared_variables(code) - overwritten)
+    live = flow.live(frame.f_lasti, at_end=at_end) | (liveness.shared_variables(code) - overwritten) | also
     return {name: value for name, value in variables(frame).items() if name in live}
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from resumer.cpython.exits import Exit
+from resumer.errors import InputError
 from resumer.training.base.position import LoopPosition, Site
 from resumer.training.data.base import END, Context, Source
 from resumer.training.run import Run
@@ -28,6 +29,10 @@ class Driver:
     def begin(self, total_steps: int | None) -> bool:
         """Restores the tracked state. False if an earlier attempt has been through this training."""
         self.run._loops.close_left()
+        if self.loop.is_inside:
+            raise InputError(
+                f"a {self._name} cannot train inside a loop of resumer's. Make the loop around it a plain Python loop."
+            )
         self._open = self.loop.open(Site.here(self._name))
         self.loop.reporter.progress.total_steps = total_steps
         return self._open
@@ -74,6 +79,8 @@ class Driver:
 
 class Wrapped(Source):
     """A source that passes its calls on to another."""
+
+    is_scripts = can_hold_loops = False
 
     def __init__(self, inner: Source) -> None:
         super().__init__(inner.length)

@@ -28,6 +28,13 @@ def batches(loader: Any) -> Any:
     return _inside_bar(loader, _run().batches)
 
 
+def items(iterable: Any) -> Any:
+    """A loop over folds, phases or the like, which holds another."""
+    return _inside_bar(
+        iterable, lambda inner: _run()._loops.one_pass("items", _run()._state.data.source_for(inner))
+    )
+
+
 def epochs_while(condition: Callable[[], object]) -> Any:
     return _run()._loops.epochs(_ENDLESS, condition)
 

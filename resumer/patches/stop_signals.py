@@ -1,17 +1,50 @@
-"""Catch the stop signals in a rank. The handler only sets a flag, and children that the script forks do not keep it."""
+"""Catch the stop signals in a rank. The handler only sets a flag, and children that the script forks do not keep it.
+
+In a loop, a handler of the script's own is called only after the save. What it sets belongs to this attempt.
+"""
 
 from __future__ import annotations
 
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from resumer.cpython import frames, statements
 from resumer.ipc.processes import STOP_SIGNALS
-from resumer.ipc.status_page import RankStatus, Slot
+from resumer.ipc.status_page import STOPPED_STATUS, RankStatus, Slot
 from resumer.patches import base
+
+
+class Stop(SystemExit):
+    """Leaves the script when the run has stopped. If a bare `except` swallows it, the next line raises another.
+
+    Otherwise the script would go on, and record the result of a training that is not over.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(STOPPED_STATUS)
+
+    def __del__(self) -> None:
+        caught = self.__traceback__  # It begins at the last frame that it has reached.
+        if caught is None or sys.is_finalizing():
+            return
+        frame: FrameType | None = caught.tb_frame
+        if statements.catches_everything(caught.tb_frame.f_code.co_filename, caught.tb_lineno):
+            while frame:
+                if frames.is_script(frame):
+                    frame.f_trace = _stop_again
+                    sys.settrace(lambda *_: None)
+                frame = frame.f_back
+
+
+def _stop_again(frame: FrameType, event: str, argument: object) -> Any:
+    if event == "line":
+        raise Stop
+    return _stop_again
 
 
 class StopFlag:
@@ -27,6 +60,7 @@ class StopFlag:
         self._replaced: dict[signal.Signals, Any] = {}
         self._handler = self._handle
         self._calling = False
+        self._held: list[int] | None = None
         self._forking = threading.local()
 
     @property
@@ -56,19 +90,31 @@ class StopFlag:
                     if number != signal.SIGTERM:
                         self.submitit_handler = current
                     current = signal.SIG_DFL
-                if callable(current):
-                    self.warn(
-                        f"the script has its own handler for {number.name}. It is called, and then the run saves "
-                        "and stops. If it exits or leaves the loop, the work since the last checkpoint is done again."
-                    )
                 self._replaced[number] = signal.SIG_DFL if current is None else current
                 signal.signal(number, self._handler)
 
+    def hold(self) -> None:
+        """Put off the calls to the script's own handlers until `release`."""
+        self._held = self._held or []
+
+    def release(self) -> None:
+        """Make the calls that were put off, and put off no more."""
+        held = self._held or []
+        self._held = None
+        for number in dict.fromkeys(held):
+            self._call_previous(number, sys._getframe(1))
+
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        previous = self._replaced.get(signal.Signals(number))
         # With none replaced this is a forked child, and a handler of the script's has passed the signal on.
         if self._replaced:
             self.page[Slot.SIGNAL] = number
+        if self._held is None:
+            self._call_previous(number, frame)
+        else:
+            self._held.append(number)
+
+    def _call_previous(self, number: int, frame: FrameType | None) -> None:
+        previous = self._replaced.get(signal.Signals(number))
         if callable(previous) and not self._calling:  # The script's handler may call ours in turn.
             self._calling = True
             self.seen_by_script = True

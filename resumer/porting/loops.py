@@ -73,7 +73,7 @@ def _unwrapped(node: ast.expr) -> ast.expr:
 
 
 def choose(files: list[File], named: Sequence[str]) -> dict[Loop, str]:
-    """By loop: epochs, steps or batches. `named` has the user's choice, as FILE:LINE."""
+    """By loop: epochs, items, steps or batches. `named` has the user's choice, as FILE:LINE."""
     chains = list(
         dict.fromkeys(
             chain for file in files for step in _steps(file) for chain in _chains(files, file, step)
@@ -88,28 +88,35 @@ def choose(files: list[File], named: Sequence[str]) -> dict[Loop, str]:
             f"port found no loop around an optimizer's step in {files[0].name} or the files that it imports.\n"
             f"Name the loop as in `port: [{files[0].name}:LINE]`, with the loop over the epochs first if there is one."
         )
-    if not all(picks) or len({pick[0] for pick in picks}) > 1 or len(set(map(len, picks))) > 1:
+    if not all(picks) or len({pick[0] for pick in picks}) > 1 or len({len(pick) > 1 for pick in picks}) > 1:
         candidates = dict.fromkeys(loop for chain in chains for loop in chain)
         example = ", ".join(map(str, next(filter(None, picks), chains[0][-2:])))
         raise InputError(
             "port cannot tell which of these loops are the training's:\n"
             + "".join(f"  {loop}  {loop.text}\n" for loop in candidates)
-            + f"Name them in the job file, as in `port: [{example}]`: one loop, or the epochs and the loop inside."
+            + f"Name them in the job file, as in `port: [{example}]`: the loop over the batches, and those around it."
         )
     return _roles(picks)
 
 
 def _pick(chain: Chain) -> Chain:
-    """Empty if it is not certain. A loop further inside is part of a step, as one over micro-batches is."""
-    loops = [each for each in chain if not each.is_over_a_few]
+    """The loops down to the one whose iterations are the steps. Empty if that is not certain."""
+    innermost = _innermost([each for each in chain if not each.is_over_a_few])
+    return chain[: chain.index(innermost) + 1] if innermost else ()
+
+
+def _innermost(loops: list[Loop]) -> Loop | None:
+    """A loop further inside is part of a step, as one over micro-batches is."""
     if len(loops) < 2:
-        return tuple(loops)
+        return next(iter(loops), None)
     outer, inner, *rest = loops
+    if inner.is_over_epochs and not (outer.counts and rest and all(each.counts for each in rest)):
+        return _innermost(loops[1:])  # The outer one is over folds or seeds.
     if not outer.counts:
-        return (outer,) if inner.counts and not inner.is_over_epochs else ()
+        return outer if inner.counts else None
     if not inner.counts or (outer.is_over_epochs and not inner.is_over_epochs):
-        return outer, inner
-    return () if any(not each.counts for each in rest) else (outer,)
+        return inner
+    return next((each for each in rest if not each.counts), outer)
 
 
 def _named(files: list[File], chains: list[Chain], named: Sequence[str]) -> list[Chain]:
@@ -128,18 +135,12 @@ def _named(files: list[File], chains: list[Chain], named: Sequence[str]) -> list
     chosen = [known[name] for name in named]
     around = ((*chain, loop) for loop in chosen for chain in _chains(files, loop.file, loop.node))
     picks = [tuple(loop for loop in chain if loop in chosen) for chain in around]
-    picks = [pick for pick in picks if not any(other[:-1] == pick for other in picks)]
-    for pick in picks:
-        if len(pick) > 2 or (len(pick) == 2 and not pick[0].counts):
-            raise InputError(
-                f"port names {pick[1]} inside {pick[0]}. Only one loop that counts epochs can hold others."
-            )
-    return picks
+    return [pick for pick in picks if not any(other[:-1] == pick for other in picks)]
 
 
 def _roles(picks: Sequence[Chain]) -> dict[Loop, str]:
     roles = {pick[-1]: "steps" if pick[-1].counts else "batches" for pick in picks}
-    return roles | {pick[0]: "epochs" for pick in picks if len(pick) == 2}
+    return roles | {loop: "epochs" if loop.counts else "items" for pick in picks for loop in pick[:-1]}
 
 
 def _steps(file: File) -> Iterator[ast.Call]:

@@ -8,7 +8,7 @@ import itertools
 import json
 import threading
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from typing import Any
 
 import numpy as np
@@ -47,14 +47,17 @@ class Scope:
         self.frame: types.FrameType | None = None
         """Set only while resumer looks. Kept for longer, a frame would keep its variables alive."""
         self.at_end = False
+        self.also_live: Set[str] = frozenset()
+        self.only: Set[str] | None = None
+        """If given, no other variable counts."""
         self._live: set[str] | None = None
         """The variables that it could still read when it was last seen to run."""
 
     def variables(self) -> dict[str, Any]:
         """Return the variables that the code may still read."""
         if self.frame:
-            values = frames.live_variables(self.frame, at_end=self.at_end)
-            self._live = set(values)
+            values = frames.live_variables(self.frame, at_end=self.at_end, also=self.also_live)
+            self._live = set(values) if self.only is None else values.keys() & self.only
         else:
             values = self.namespace or {}
         return {

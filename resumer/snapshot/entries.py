@@ -19,6 +19,7 @@ from resumer.errors import InputError
 from resumer.snapshot import baseline, contents, digests, kinds, recipes
 from resumer.snapshot.baseline import ELEMENTS, ITEMS, KEYS, Change, name_of_slot
 from resumer.snapshot.boundary import BoundaryObjects
+from resumer.snapshot.clocks import Pause
 from resumer.snapshot.graph import UNORDERED, Node
 from resumer.snapshot.reader import NOT_STORED, TableReader, merge, merge_items, put_elements
 from resumer.snapshot.writer import TableWriter, TooLarge
@@ -33,6 +34,11 @@ _BUDGET_PER_SLOT = 20_000
 def key_of(entry: Entry) -> Key:
     """Return what identifies an entry across tables. KEYS and ITEMS of one dict have the same key."""
     return *entry["path"], ITEMS if entry["slot"] == KEYS else entry["slot"]
+
+
+def is_variable(entry: Entry) -> bool:
+    """Return whether the entry is of a variable, and not of a part of an object."""
+    return len(entry["path"]) == 1 and entry["path"][0].endswith(" ")
 
 
 def write(
@@ -102,8 +108,9 @@ class SavedChanges:
     the entries, and `apply` writes the entries.
     """
 
-    def __init__(self, view: BoundaryObjects, entries: Iterable[Entry]) -> None:
+    def __init__(self, view: BoundaryObjects, entries: Iterable[Entry], pause: Pause) -> None:
         self._view = view
+        self._pause = pause
         self.entries: list[tuple[Entry, Node]] = []
         self.missing: list[Entry] = []
         """The entries whose object the script does not have, or whose function is not running."""
@@ -169,6 +176,8 @@ class SavedChanges:
                 values = [merge(values[0], live)]
             if values[0] is NOT_STORED:
                 return
+        if slot.startswith(".") and values and type(values[0]) is float:
+            values = [self._pause.carry_over(values[0], contents.attributes(node.get()).get(slot[1:]))]
         change = Change(node, slot, values)
         baseline.apply(change)
         reader.fill_gaps(node.get(), before)
@@ -184,7 +193,6 @@ class SavedChanges:
 def steady(saved: Iterable[Entry], at_epoch: Iterable[Entry], at_pass: Iterable[Entry]) -> set[Key]:
     """Return the plain variables that the code at the start of the epoch has set, and that have kept their value."""
     values_at_pass = {key_of(entry): entry.get("values") for entry in at_pass}
-    variables = (entry for entry in saved if len(entry["path"]) == 1 and entry["path"][0].endswith(" "))
-    plain = (entry for entry in variables if type(entry.get("values")) is list)
+    plain = (entry for entry in saved if is_variable(entry) and type(entry.get("values")) is list)
     unchanged = {key_of(entry) for entry in plain if values_at_pass.get(key_of(entry)) == entry["values"]}
     return unchanged - set(map(key_of, at_epoch))

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import inspect
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Set
+from types import CodeType
+from typing import Any
 
-from resumer.cpython import frames
+from resumer.cpython import frames, statements
 from resumer.snapshot.contents import Scope
 from resumer.snapshot.graph import Node, ObjectGraph
 
@@ -21,13 +24,21 @@ class Scopes:
 
     def __init__(self) -> None:
         self._known: dict[str, Scope] = {}
+        self.also_live: Mapping[CodeType, Set[str]] = {}
+        """Variables that count though their code will not read them again."""
 
     @contextlib.contextmanager
-    def running(self, *, at_end: bool) -> Iterator[dict[str, Scope]]:
-        """Give the running scopes by name: innermost first, and then the modules that their functions are from."""
+    def running(self, *, at_end: bool, generators: Iterable[Any] = ()) -> Iterator[dict[str, Scope]]:
+        """Give the running scopes by name: innermost first, and then the modules that their functions are from.
+
+        Those of the `generators` that wait at a `yield` count as running, with the variables that they assign.
+        """
         scopes: dict[str, Scope] = {}
         counts: collections.Counter[str] = collections.Counter()
-        running = frames.script_frames()
+        waiting = [
+            one.gi_frame for one in generators if inspect.getgeneratorstate(one) == inspect.GEN_SUSPENDED
+        ]
+        running = waiting + frames.script_frames()
         for frame in reversed(running):
             name = module = str(frame.f_globals.get("__name__"))
             if frame.f_locals is not frame.f_globals:
@@ -38,6 +49,8 @@ class Scopes:
             scope = self._scope(f"{name} ", frame.f_globals if name == module else None)
             scope.frame = frame
             scope.at_end = at_end
+            scope.only = statements.own_variables(frame.f_code) if frame in waiting else None
+            scope.also_live = self.also_live.get(frame.f_code, frozenset())
             scopes = {scope.name: scope, **scopes}
         for frame in running:
             name = f"{frame.f_globals.get('__name__')} "

@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import argparse
 import collections
+import math
 import os
-import time
 import types
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
 
-from resumer.snapshot import digests, kinds
+from resumer.snapshot import clocks, digests, kinds
 from resumer.snapshot.baseline import ELEMENTS, ITEMS, KEYS, name_of_slot
 from resumer.snapshot.contents import Scope
 from resumer.snapshot.graph import UNORDERED, Node, ObjectGraph
 from resumer.snapshot.kinds import Kind
 
-_BEGAN = time.monotonic()
-_BEFORE_IMPORT_SECONDS = 600.0
 _LEAST_PID = 1025
 """In a container a process has a small id, which is often also a size or a count in the script."""
 _DEPTH = 2
@@ -33,7 +31,9 @@ class Setup:
     """
 
     def __init__(self, index: ObjectGraph, skipped: Collection[Node]) -> None:
-        self._clocks = (time.time(), time.monotonic(), time.perf_counter())
+        self.now = clocks.Now()
+        self.seconds_ahead: dict[str, float] = {}
+        """For each variable with a number that may be a deadline: how far that is ahead of `time.monotonic()`."""
         self._slots: dict[tuple[Node, str], tuple[str, int]] = {}
         self._totals: dict[str, int] = collections.defaultdict(int)
         paths: dict[Node | None, list[str]] = {None: []}
@@ -61,12 +61,7 @@ class Setup:
         Names, paths, readings of a clock and ids differ from one attempt to the next with good reason.
         """
         if type(value) is float:
-            window = self._clocks[1] - _BEGAN + _BEFORE_IMPORT_SECONDS
-            return (
-                value < 10
-                or len(repr(value)) < 10
-                or not any(0 <= now - value < window for now in self._clocks)
-            )
+            return not self.now.is_reading(value)
         if type(value) is int:
             return abs(value) < 10**9 and (value < _LEAST_PID or value != os.getpid())
         if type(value) is str:
@@ -80,6 +75,13 @@ class Setup:
         digest = digests.of_bytes(repr((path[depth:], slot, value)).encode(errors="replace"))
         self._slots[node, slot] = name, digest
         self._totals[name] ^= digest
+        ahead = self.now.seconds_ahead(value)
+        if ahead and len(path) < depth:
+            self.seconds_ahead[name] = ahead
+
+    def has_same_time_limit(self, name: str, earlier: Mapping[str, float]) -> bool:
+        """Return whether a variable has a deadline that is as far ahead as in the attempt that gave `earlier`."""
+        return abs(self.seconds_ahead.get(name, math.inf) - earlier.get(name, -math.inf)) < self.now.window
 
     def numbers(self, index: ObjectGraph) -> list[list[Any]]:
         """Return the path, name and value of each plain number in the script's variables, and in their records."""

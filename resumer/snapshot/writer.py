@@ -50,6 +50,8 @@ class Known:
     """Newer objects by their ids, with the paths that they had when the pass began."""
     markers: Mapping[str, str] = field(default_factory=dict)
     """Text that must not be stored as it is, and what stands for it."""
+    by_place: Collection[int] = ()
+    """The ids of those in `places` that another table restores, so that their place is enough."""
 
 
 class TableWriter:
@@ -215,6 +217,8 @@ class TableWriter:
             value = new.pop(key)
             if key in indexed:
                 self._add_indexed(value, indexed[key])
+            elif key in self._known.by_place:
+                self._add([value], {"place": self._known.places[key][1]})
             else:
                 self._add_new([value], {"place": self._known.places[key][1]})
         if new:

@@ -14,7 +14,7 @@ from resumer.errors import InputError
 from resumer.training.components.training_state import TrainingState
 from resumer.training.data.base import Counting
 from resumer.training.loop.iterators import LoopIterator, OpenLoops
-from resumer.training.loop.loop import Phase
+from resumer.training.loop.outermost import Phase
 from resumer.training.records import metrics
 from resumer.training.save.best import Best
 from resumer.training.state import gradients
@@ -158,7 +158,9 @@ class Run:
             )
 
     def epochs(self, count: int | range) -> LoopIterator[int]:
-        """`range(count)`, or the given range, from the epoch that the run is in. It may hold the other loops.
+        """`range(count)`, or the given range, from the epoch that the run is in. Use it for any loop that holds others.
+
+        Loops nest to any depth, as folds around epochs do. A resume enters each at the iteration that it was in.
 
         Example:
             for epoch in run.epochs(10):

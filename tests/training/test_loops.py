@@ -82,7 +82,7 @@ def test_a_break_on_the_scripts_own_signal_handler_does_not_finish_the_loop(tmp_
     attempt(tmp_path, text, STOPS="[4]")
     assert idioms.status(tmp_path).state == "paused"
     attempt(tmp_path, text)
-    assert (idioms.status(tmp_path).state, toy.steps_saved(tmp_path / "run")) == ("completed", [9])
+    assert (idioms.status(tmp_path).state, toy.steps_saved(tmp_path / "run")) == ("completed", [4, 9])
 
 
 ENDINGS = {

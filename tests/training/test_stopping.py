@@ -69,7 +69,7 @@ def test_a_signal_in_the_last_step_lets_the_run_complete(tmp_path):
 def test_the_scripts_own_handler_is_called_and_the_save_still_happens(tmp_path):
     results = toy.assert_exact(tmp_path, stop=[5], signal="SIGUSR1", own_handler=True)
     assert "the script's own handler ran" in results[0].log
-    assert "has its own handler for SIGUSR1" in results[0].log
+    assert results[0].log.index("saved step 5") < results[0].log.index("the script's own handler ran")
     assert events(tmp_path, "saved") == [5, 12]
 
 

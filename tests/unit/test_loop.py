@@ -16,7 +16,8 @@ from resumer.training.base.observer import Observers
 from resumer.training.coordination.barrier import Meeting
 from resumer.training.data.base import END, Source
 from resumer.training.loop.iterators import OpenLoops
-from resumer.training.loop.loop import Loop, Phase
+from resumer.training.loop.loop import Loop
+from resumer.training.loop.outermost import Phase
 
 
 class InMemory:
@@ -33,17 +34,16 @@ class InMemory:
     def save(self, position):
         self.disk.newest = copy.deepcopy((position, self.trace))
 
-    def restore(self):
+    def complete(self):
         if self.pending is not None:
             self.trace[:], self.pending = self.pending, None
 
-    def enter(self, position, saved):
-        if saved and saved.iteration is None:
-            self.restore()
-
-    def begin_pass(self, position, source):
+    def begin_pass(self, position, source, holds_saved):
         source.begin(None, position.iteration, None)
-        self.restore()
+        return source
+
+    def all_agree(self, is_true):
+        return is_true
 
     def keep_loop_end(self, loop):
         self.disk.ends[loop] = self.disk.newest
@@ -58,7 +58,7 @@ class InMemory:
         self.save(position)
         return False
 
-    def begin_iteration(self):
+    def begin_iteration(self, depth=None, may_hold_loops=None):
         self.stepped = False
 
     def leave_iteration(self):
@@ -68,7 +68,13 @@ class InMemory:
         self.save(position)
         return Meeting.MET
 
-    def begin_epoch(self, may_have_passes): ...
+    def enter_outermost(self, position): ...
+    def enter(self, position, source): ...
+    def go_back_to_iteration(self, depth): ...
+    def note_end(self, depth, number): ...
+    def skip_inner_loop(self, position, number): ...
+    def release_signals(self): ...
+    def keep_live(self, frame, names): ...
     def note_setup(self): ...
     def loop_entered(self, position, resumed): ...
     def align(self, position): ...
@@ -100,21 +106,23 @@ def source_of(program):
     """Real `for` statements, each on a line of its own."""
     lines = []
 
-    def one_pass(kind, length, break_at, indent):
-        source = f"{'Source' if kind == 'steps' else 'Letters'}({length})"
-        lines.append(f"{indent}for number, item in enumerate(loops.one_pass({kind!r}, {source})):")
-        lines.append(f"{indent}    step({len(lines)}, number, item)")
-        lines.append(f"{indent}    if item == {break_at}: break")
-
-    for kind, length, break_at, passes in program:
+    def add(loop, indent):
+        kind, length, break_at, inner_loops = loop
+        name = f"item{len(indent)}"
+        items = f"loops.one_pass({kind!r}, {'Source' if kind == 'steps' else 'Letters'}({length}))"
         if kind == "epochs":
-            lines.append(f"for epoch in loops.epochs(range({length})):")
-            lines.append("    trace.append(('epoch', epoch))")
-            for inner in passes:
-                one_pass(*inner, "    ")
-            lines.append(f"    if epoch == {break_at}: break")
+            items = f"loops.epochs(range({length}))"
+        lines.append(f"{indent}for number, {name} in enumerate({items}):")
+        if inner_loops or kind in ("epochs", "items"):
+            lines.append(f"{indent}    trace.append(({kind!r}, number, {name}))")
         else:
-            one_pass(kind, length, break_at, "")
+            lines.append(f"{indent}    step({len(lines)}, number, {name})")
+        for inner in inner_loops:
+            add(inner, indent + "    ")
+        lines.append(f"{indent}    if {name} == {break_at}: break")
+
+    for loop in program:
+        add(loop, "")
         lines.append("between.append((len(trace), loops.loop.position.step))")
     body = "".join(f"    {line}\n" for line in lines)
     return (
@@ -150,10 +158,11 @@ def run_to_the_end(program, stops=(), errors=()):
 
 
 BREAKS = st.sampled_from([None, None, 0, 1, 2])
-PASSES = st.tuples(st.sampled_from(["steps", "batches"]), st.integers(0, 3), BREAKS)
-LOOPS = st.one_of(
-    PASSES.map(lambda each: (*each, [])),
-    st.tuples(st.just("epochs"), st.integers(0, 3), BREAKS, st.lists(PASSES, max_size=3)),
+KINDS = st.sampled_from(["steps", "batches", "epochs", "items"])
+LOOPS = st.recursive(
+    st.tuples(KINDS, st.integers(0, 3), BREAKS, st.just([])),
+    lambda inner: st.tuples(KINDS, st.integers(0, 3), BREAKS, st.lists(inner, min_size=1, max_size=3)),
+    max_leaves=6,
 )
 STEPS = st.sets(st.integers(0, 12), max_size=4)
 
@@ -203,11 +212,21 @@ def test_nothing_follows_a_stop(disk):
     assert (disk.newest[0].loop, disk.newest[0].step) == (0, 1)
 
 
-def test_a_loop_inside_an_iteration_is_refused(disk):
+def test_a_loop_inside_a_pass_that_keeps_its_own_position_is_refused(disk):
     loops, _ = attempt(disk)
-    with pytest.raises(InputError, match="inside another"):
-        for _ in loops.one_pass("steps", Source(1)):
+    source = Source(1)
+    source.can_hold_loops = False
+    with pytest.raises(InputError, match="cannot hold other loops"):
+        for _ in loops.one_pass("batches", source):
             list(loops.epochs(range(1)))
+
+
+@pytest.mark.parametrize("kind", ["epochs", "steps"])
+def test_two_loops_in_one_zip_are_refused(disk, kind):
+    loops, _ = attempt(disk)
+    both = [loops.epochs(range(3)) if kind == "epochs" else loops.one_pass(kind, Source(3)) for _ in range(2)]
+    with pytest.raises(InputError, match=r"run\.stream"):
+        list(zip(*both, strict=True))
 
 
 def test_a_script_that_lost_the_saved_pass_is_refused(disk):
@@ -218,5 +237,5 @@ def test_a_script_that_lost_the_saved_pass_is_refused(disk):
 
     with pytest.raises(SystemExit):
         train(attempt(disk, stop_after=3)[0], 2)
-    with pytest.raises(Refused, match="inside pass 2 of epoch 0"):
+    with pytest.raises(Refused, match="inside loop 2 of epoch 0"):
         train(attempt(disk)[0], 1)

@@ -59,6 +59,26 @@ FOUND = {
         """,
         ["for iteration in R.steps(range(1, 9)):"],
     ),
+    "folds, epochs and phases": (
+        f"""
+        for fold, (train, test) in enumerate(folds.split(rows)):
+            for epoch in range(3):
+                for phase in ["train", "val"]:
+                    for batch in loaders[phase]:
+                        for optimizer in optimizers:
+                            {STEP}
+        """,
+        [
+            "for batch in R.batches(loaders[phase]):",
+            "for epoch in R.epochs(range(3)):",
+            "for fold, (train, test) in enumerate(R.items(folds.split(rows))):",
+            'for phase in R.items(["train", "val"]):',
+        ],
+    ),
+    "seeds around full-batch epochs": (
+        f"for seed in range(3):\n    for epoch in range(9):\n        {STEP}",
+        ["for epoch in R.steps(range(9)):", "for seed in R.epochs(range(3)):"],
+    ),
     "methods": (
         """
         class Trainer:
@@ -110,7 +130,10 @@ FOLDS = f"for fold in range(5):\n    for epoch in range(3):\n        for batch i
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        (FOLDS, ["train.py:2  for fold in range(5):", "`port: [train.py:3, train.py:4]`"]),
+        (
+            f"for a in one:\n    for b in a:\n        {STEP}",
+            ["train.py:2  for a in one:", "`port: [train.py:2, train.py:3]`"],
+        ),
         (f"for a in one:\n    {STEP}\nfor b in other:\n    {STEP}", ["train.py:2", "train.py:4"]),
         ("for a in one:\n    print(a)", ["found no loop"]),
         ("import resumer\nresumer.start()", ["calls resumer.start by itself"]),

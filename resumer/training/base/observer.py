@@ -18,6 +18,9 @@ class Observer:
     def loop_entered(self) -> None:
         """Called when an outermost loop begins, before any state is restored."""
 
+    def objects_named(self) -> None:
+        """Called when a loop inside another begins with new models or optimizers, before they are restored."""
+
     def at_boundary(self) -> None:
         """Called between two iterations, except in the step that is made only for the proof."""
 

@@ -3,31 +3,22 @@
 from __future__ import annotations
 
 import linecache
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import xxhash
 
 from resumer.cpython import frames
 
-# The name of each field of LoopPosition in a checkpoint, which never changes.
-_STORED_AS = {
-    "loop": "loop",
-    "epoch": "epoch",
-    "pass_in_epoch": "part",
-    "iteration": "turn",
-    "passes": "passes",
-    "finished": "finished",
-}
+POSITION = ".position"
 
 
 @dataclass(frozen=True)
 class Site:
-    """The place in the script where an outermost loop is made."""
+    """The place in the script where a loop is made."""
 
     kind: str
-    """epochs, steps, batches, or a framework's name."""
+    """epochs, items, steps, batches, or a framework's name."""
     text: int = 0
     """A digest of the line. It outlasts edits elsewhere in the file."""
     calls: list[str] = field(default_factory=list)
@@ -80,44 +71,72 @@ class LoopHistory:
 
 
 @dataclass
+class Level:
+    """Where the script is in one of its nested loops."""
+
+    kind: str
+    """A loop of "epochs" counts, and one of "items" iterates: both are made to hold others. Any other is a "pass"."""
+    index: int = 0
+    """The number of the iteration from 0, or the epoch itself."""
+    inner_loops: int = 0
+    """How many loops directly inside this iteration have ended."""
+    number: int = 0
+    """How many passes the run had begun, this one included."""
+    counters: list[int] | None = None
+    """The start of each `enumerate` around the loop, if that is known."""
+
+
+@dataclass(frozen=True)
+class Leaving:
+    """How a `break` has finished an outermost loop, if its condition can be asked again. See `loop/breaks.py`."""
+
+    number: int
+    """Which of the loop's `break` statements it was."""
+    is_between_iterations: bool
+
+
+@dataclass
 class LoopPosition:
     """The point between two iterations that a checkpoint stands for."""
 
     step: int = 0
-    """The number of finished iterations, over all loops and attempts."""
+    """The number of finished iterations that held no other loop, over all loops and attempts."""
     loop: int = -1
     """Which of the script's outermost loops this is, in the order that it enters them."""
-    epoch: int | None = None
-    pass_in_epoch: int = 0
-    iteration: int | None = None
-    """The iteration within the pass. None between two passes."""
+    levels: list[Level] = field(default_factory=list)
+    """One for each loop around the point, outermost first."""
     passes: int = 0
     finished: bool = False
-    """The loop is over for good. One that has merely reached its count can be given a higher one."""
+    """The loop is over. One that has merely reached its count is not: it can be given a higher one."""
+    left: Leaving | None = None
     history: LoopHistory = field(default_factory=LoopHistory)
-    counters: list[int] | None = None
-    """The start of each `enumerate` around the current pass, if that is known."""
 
-    def copy(self) -> LoopPosition:
-        return replace(self, history=LoopHistory(list(self.history.sites)))
+    @property
+    def epoch(self) -> int | None:
+        """The epoch of the innermost loop over epochs, if there is one."""
+        return next((level.index for level in reversed(self.levels) if level.kind == "epochs"), None)
+
+    @property
+    def iteration(self) -> int | None:
+        """The iteration within the pass. None between two passes."""
+        if self.finished or not self.levels or self.levels[-1].kind == "epochs":
+            return None
+        return self.levels[-1].index
+
+    def __str__(self) -> str:
+        """Describe the loop that it is in, as in "loop 2 of epoch 0"."""
+        names = {"epochs": "epoch", "items": "iteration", "pass": "iteration"}
+        around = (
+            f"loop {one.inner_loops + 1} of {names[one.kind]} {one.index}" for one in self.levels[-2::-1]
+        )
+        return " of ".join(around) or "an outermost loop"
 
     def to_saved(self) -> dict[str, Any]:
-        """Return the two records of a checkpoint: ".loop" is what format 1 has, and ".loops" was added since."""
-        history = [[asdict(site), first, last] for site, first, last in self.history.sites]
-        return {
-            ".loop": {stored: getattr(self, name) for name, stored in _STORED_AS.items()},
-            ".loops": {"history": history, "counters": self.counters},
-        }
+        return asdict(self)
 
     @classmethod
-    def from_saved(cls, step: int, get: Callable[[str], Any]) -> LoopPosition | None:
-        """Build a position from the records that `get` reads by name. Return None if there are none."""
-        loop = get(".loop")
-        if not loop:
-            return None
-        position = cls(step, **{name: loop[stored] for name, stored in _STORED_AS.items()})
-        added = get(".loops")
-        if added:
-            position.history.sites = [(Site(**site), first, last) for site, first, last in added["history"]]
-            position.counters = added["counters"]
-        return position
+    def from_saved(cls, saved: dict[str, Any]) -> LoopPosition:
+        levels = [Level(**level) for level in saved["levels"]]
+        sites = [(Site(**site), first, last) for site, first, last in saved["history"]["sites"]]
+        left = saved["left"] and Leaving(**saved["left"])
+        return cls(**{**saved, "levels": levels, "left": left, "history": LoopHistory(sites)})

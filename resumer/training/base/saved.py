@@ -11,7 +11,6 @@ from resumer.rundir import findings
 from resumer.rundir.findings import Found
 from resumer.rundir.layout import RunDir
 from resumer.training.base.loader import CheckpointLoader
-from resumer.training.base.position import LoopPosition
 from resumer.training.records.reporter import Reporter
 
 DATA = ".data"
@@ -33,6 +32,7 @@ class SavedState:
         self.fingerprints: Mapping[str, list[int]] | None = None
         """The fingerprints of `live`, if they are known."""
         self._reporter = reporter
+        self.identity = loader.group.on_first(run.identity)
 
     def has(self, name: str) -> bool:
         return name in self.loader.index.trees
@@ -40,10 +40,6 @@ class SavedState:
     def get(self, name: str) -> Any:
         """Return a small record, which this rank reads alone, or None if there is none."""
         return self.loader.small(name) if self.has(name) else None
-
-    def position(self) -> LoopPosition | None:
-        """Return where in the script's loops it was saved. An import was saved in no loop, and gives None."""
-        return LoopPosition.from_saved(self.manifest.step, self.get)
 
     @property
     def at_end(self) -> bool:
@@ -61,7 +57,9 @@ class SavedState:
     @property
     def is_set_up_anew(self) -> bool:
         """Return whether the script has a reason to build other things than before."""
-        return self.has_new_inputs or not self.has_same_processes or not self.manifest.attempt
+        origin = self.identity.forked_from
+        is_branch = not self.manifest.attempt and (origin is None or origin.changed)  # An import, or a fork
+        return self.has_new_inputs or not self.has_same_processes or is_branch
 
 
 def changed(what: str, old: object, new: object) -> str:

@@ -1,12 +1,13 @@
 """Give the script's objects the state that a checkpoint has of them.
 
-The script's code at the start of the saved epoch runs for a second time, and so does the sampler's at the start of
-the saved pass. Each has to read what it read before, and what it does has to be undone. So `apply` is called up to
-three times, and reads only what is not as it left it.
+The code between the heads of the saved loops runs for a second time, and so does the sampler's at the start of the
+saved pass. Each has to read what it read before, and what it does has to be undone. So `apply` is called for each
+snapshot and once more, and reads only what is not as it left it.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -21,15 +22,18 @@ from resumer.rundir.findings import Found
 from resumer.snapshot import digests, entries
 from resumer.snapshot.baseline import ELEMENTS, KEYS, name_of_slot
 from resumer.snapshot.boundary import BoundaryObjects
+from resumer.snapshot.clocks import Pause
 from resumer.snapshot.entries import Entry, Key, SavedChanges, key_of
 from resumer.snapshot.graph import Node
 from resumer.snapshot.reader import NOT_STORED, TableReader
 from resumer.training.base import replicas
 from resumer.training.base.saved import SavedState
+from resumer.training.legacy import unrecorded
 from resumer.training.legacy.named_objects import NamedObjectRestore
 from resumer.training.records.reporter import Reporter
 from resumer.training.state import adapters, randomness
-from resumer.training.state.changes import EPOCH, PASS, Changes
+from resumer.training.state.changes import Changes
+from resumer.training.state.snapshots import Moment, Point
 
 Tensors = Mapping[str, torch.Tensor]
 Places = Mapping[tuple[str, ...], Any]
@@ -39,6 +43,8 @@ class ObjectRestore:
     """Restores the objects of one checkpoint on one rank. Make it once the loop has been entered."""
 
     def __init__(self, saved: SavedState, changes: Changes, reporter: Reporter) -> None:
+        self._saved = saved
+        self._pause = Pause(saved.identity.created, saved.manifest.created)
         self._loader = saved.loader
         self._reporter = reporter
         self._changes = changes
@@ -48,8 +54,10 @@ class ObjectRestore:
         self._require_loadable(saved)
         self._legacy = None if saved.has(OBJECTS) else NamedObjectRestore(self._tracked, saved)
         self._steady: set[Key] = set()
-        if saved.is_set_up_anew and saved.has(EPOCH):
-            self._steady = entries.steady(self._entries(OBJECTS), self._entries(EPOCH), self._entries(PASS))
+        position = unrecorded.position_in(saved)
+        self._depth = len(position.levels) - 1 if position else 0
+        if saved.is_set_up_anew and position and self._depth > 0:
+            self._steady = self._computed_anew(position.levels[-2].inner_loops)
         self._alive = [node.get() for node in changes.baseline.index.nodes]
         """Keeps the objects alive, since one entry may drop an object that another refers to."""
         self._named_digests: dict[str, int] | None = None
@@ -70,23 +78,36 @@ class ObjectRestore:
                     "weights in the script, ahead of sharding them."
                 )
 
-    def _entries(self, table: str) -> list[Entry]:
-        return self._trees[table]["entries"] if table in self._trees else []
+    def _computed_anew(self, earlier_loops: int) -> set[Key]:
+        """Return the plain variables that the code ahead of the innermost loop sets, perhaps from new settings."""
+        before = [Moment(self._depth - 1, Point.ITERATION)]
+        before += [Moment(self._depth, Point.END, number) for number in range(earlier_loops)]
+        snapshots = [self._snapshot(moment) for moment in (*before, Moment(self._depth, Point.START))]
+        if not all(snapshots):
+            return set()
+        *earlier, at_start = (snapshot["entries"] for snapshot in snapshots)
+        return entries.steady(self._trees[OBJECTS]["entries"], itertools.chain(*earlier), at_start)
+
+    def _snapshot(self, moment: Moment) -> dict[str, Any]:
+        """Return the snapshot's table, which is empty if the checkpoint has none."""
+        return self._trees.get(unrecorded.snapshot_table(self._saved, moment)) or {}
 
     @garbage.paused()
-    def apply(self, moment: str | None) -> tuple[State, replicas.Fingerprints | None]:
-        """Set the objects to their state at the start of the EPOCH or PASS, or with None at the save. Collective.
+    def apply(self, moment: Moment | None) -> tuple[State, replicas.Fingerprints | None]:
+        """Set the objects to their state at a snapshot's moment, or with None at the save. Collective.
 
         Named tensors and large objects exist only as they were at the save. Returns the live state of the named
         objects, and its fingerprints if they are known.
         """
         if self._legacy:
-            self._legacy.prepare(in_pass=moment != EPOCH and not self._at_end, last=moment is None)
+            in_pass = not self._at_end and (moment is None or moment.point is Point.START)
+            self._legacy.prepare(in_pass=in_pass, last=moment is None)
             return self._restore_named({}, lambda _: [NOT_STORED], last=moment is None)
-        snapshot = self._trees.get(moment) if moment else None
+        snapshot = self._snapshot(moment) if moment else {}
         places = self._changes.placed()
-        with self._changes.view(at_end=self._at_end) as view:
-            applier = SavedChanges(view, self._wanted_entries(view, snapshot))
+        at_end = self._at_end or (moment is not None and moment.point is Point.END)
+        with self._changes.view(at_end=at_end) as view:
+            applier = SavedChanges(view, self._wanted_entries(view, snapshot), self._pause)
             loaded = self._loader.group.together(lambda: self._read_tensors(applier))
             reader = self._table_reader(OBJECTS, loaded, view, places)
             applier.undo_others()
@@ -102,26 +123,31 @@ class ObjectRestore:
                     self._array_digests[node] = digests.of_array(node.get())
             if snapshot:
                 with self._loader.reading():
-                    self._apply_snapshot(moment, view, places)
+                    self._apply_snapshot(unrecorded.snapshot_table(self._saved, moment), view, places)
         return result
 
-    def _wanted_entries(self, view: BoundaryObjects, snapshot: dict[str, Any] | None) -> list[Entry]:
+    def _wanted_entries(self, view: BoundaryObjects, snapshot: dict[str, Any]) -> list[Entry]:
         """Return the entries of the main table that are to be applied ahead of this snapshot, if there is one.
 
         Elements cannot be changed back, so those that the snapshot decides on are left to it.
         """
         left_out = set(map(key_of, snapshot["left out"])) if snapshot else set()
-        as_set_up = self._trees.get(PASS, {}).get("as set up", []) if snapshot else []
+        in_use = left_out | set(map(key_of, snapshot.get("entries", ())))
+        as_set_up = []
+        for depth in range(self._depth + 1) if snapshot else ():
+            as_set_up += self._snapshot(Moment(depth, Point.START)).get("as set up", [])
 
         def is_wanted(entry: Entry) -> bool:
             if entry["path"] in as_set_up:
                 return False
+            if snapshot and entries.is_variable(entry) and key_of(entry) not in in_use:
+                return False  # It had not changed by then, or was not going to be read.
             node = view.find(entry["path"]) if snapshot and entry["slot"] == ELEMENTS else None
             if node:
                 return node.digest is None or node in view.baseline.large or key_of(entry) in left_out
             return key_of(entry) not in self._steady
 
-        return list(filter(is_wanted, self._entries(OBJECTS)))
+        return list(filter(is_wanted, self._trees[OBJECTS]["entries"]))
 
     def _read_tensors(self, applier: SavedChanges) -> Tensors:
         """Read the main table's tensors, in place where possible. A large array that is as it was left is skipped."""
@@ -143,14 +169,13 @@ class ObjectRestore:
             self._trees[table], lambda tree: decode(tree, table), view.index, places, self._changes.markers
         )
 
-    def _apply_snapshot(self, moment: str, view: BoundaryObjects, places: Places) -> None:
-        """Set the small objects back to the start of the EPOCH or PASS."""
-        table = self._trees[moment]
-        reader = self._table_reader(moment, self._loader.on_demand(), view, places)
+    def _apply_snapshot(self, name: str, view: BoundaryObjects, places: Places) -> None:
+        """Set the small objects back to what the snapshot of this name has."""
+        table = self._trees[name]
+        reader = self._table_reader(name, self._loader.on_demand(), view, places)
         kept = set(map(key_of, table["left out"])) | self._steady
-        applier = SavedChanges(
-            view, (entry for entry in table["entries"] if key_of(entry) not in self._steady)
-        )
+        wanted = (entry for entry in table["entries"] if key_of(entry) not in self._steady)
+        applier = SavedChanges(view, wanted, self._pause)
         applier.undo_others(lambda node, key: key in kept or node in view.baseline.large)
         applier.apply(reader)
         reader.finish()

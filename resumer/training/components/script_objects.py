@@ -29,8 +29,10 @@ from resumer.training.data.progress import Data
 from resumer.training.legacy import unrecorded
 from resumer.training.records.reporter import Reporter
 from resumer.training.state import adapters, randomness, variables
-from resumer.training.state.changes import NUMBERS, PASS, SETUP, Changes
+from resumer.training.state.changes import DEADLINES, NUMBERS, SETUP, Changes
+from resumer.training.state.inner_loader import InnerLoader
 from resumer.training.state.parallelism import Parallelism
+from resumer.training.state.snapshots import Moment, Point, Snapshots
 
 MAX_COPIED_BYTES = 128 * 1024**2
 
@@ -45,6 +47,7 @@ class ScriptObjects:
         self._changes = changes
         self._tracked = changes.tracked
         self._data = data
+        self._snapshots = Snapshots(changes)
         self._group = group
         self._reporter = reporter
         self._restoring: ObjectRestore | None = None
@@ -68,14 +71,32 @@ class ScriptObjects:
     def note_setup(self) -> None:
         """Record the objects as the script has set them up. What changes from here on is state."""
         with self._guarded_walk():
+            self._snapshots.forget(Moment(0, Point.START))
             self._changes.enter()
 
-    def take_snapshot(self, moment: str, *, wanted: bool = True) -> None:
-        """Drop the last snapshot of the start of an EPOCH or a PASS, and take a new one if it is `wanted`."""
-        self._changes.forget(moment)
+    def take_snapshot(self, moment: Moment, *, wanted: bool = True) -> None:
+        """Drop the snapshots from this moment on, and take a new one if it is `wanted`."""
+        self._snapshots.forget(moment)
         if wanted:
             with self._guarded_walk():
-                self._changes.note(moment, self._data.inputs() if moment == PASS else ())
+                self._snapshots.take(moment)
+
+    def note_start(self, depth: int, loader: object, *, may_name: bool) -> bool:
+        """Take the snapshot at the start of a loop, and return whether a new model or optimizer got a name.
+
+        `loader` is given if the code ahead of the loop may have built it.
+        """
+        moment = Moment(depth, Point.START)
+        has_named = False
+        self._snapshots.forget(moment)
+        with self._guarded_walk():
+            state = self._snapshots.take(moment, self._data.inputs())
+            has_named = may_name and self._changes.name_new(depth)
+            if has_named:
+                state = self._snapshots.take(moment, self._data.inputs())
+            if loader is not None and not self._changes.baseline.index.node_of(loader):
+                InnerLoader(loader, self._changes).add_to(state, f"{moment.table}-loader")
+        return has_named
 
     # Saving
 
@@ -84,6 +105,8 @@ class ScriptObjects:
         state = self._capture_objects(at_end=source is None, hash_all=not capture.is_routine)
         if source and source.loader is not None:
             self._guard_against_fetch(state, capture)
+        if source:
+            self._snapshots.add_to(state)
         state.trees |= capture.common.trees
         state.tensors |= capture.common.tensors
         capture.common = state
@@ -143,7 +166,7 @@ class ScriptObjects:
 
     def reset_numbers(self, saved: SavedState) -> None:
         """Undo what loading a checkpoint of the script's own did to its set-up."""
-        if saved.is_set_up_anew:
+        if saved.is_set_up_anew or not self._changes.keeps_numbers:
             return
         names = self._changes.put_numbers(saved.get(NUMBERS) or ())
         if names:
@@ -152,12 +175,29 @@ class ScriptObjects:
             )
             self.note_setup()
 
-    def rewind(self, saved: SavedState, moment: str | None) -> ObjectRestore:
-        """Set the objects back to the start of the saved EPOCH or PASS, or with None to the save. Collective."""
+    def rewind(self, saved: SavedState, moment: Moment | None) -> ObjectRestore:
+        """Set the objects back to a moment ahead of the save, or with None to the save. Collective."""
         if self._restoring is None:
             self._restoring = ObjectRestore(saved, self._changes, self._reporter)
         saved.live, saved.fingerprints = self._restoring.apply(moment)
         return self._restoring
+
+    def restore_loader(self, saved: SavedState, depth: int, loader: object) -> None:
+        """Make a loader that the script has just built again the one that it had built before."""
+        table = f"{Moment(depth, Point.START).table}-loader"
+        tree = saved.loader.index.trees.get(table)
+        if tree is None or saved.is_set_up_anew:
+            return
+        with self._guarded_walk(), saved.loader.reading():
+            built = InnerLoader(loader, self._changes)
+            if built.digest() != tree["digest"] and "values" in tree:
+                decode = saved.loader.decoder(saved.loader.on_demand(), saved.live)
+                built.put_back(tree, lambda part: decode(part, table))
+            if InnerLoader(loader, self._changes).digest() != tree["digest"]:
+                self._reporter.unrestored(
+                    f"the loader of step {saved.manifest.step} was built otherwise than before, and could not be "
+                    "put back. Keep it in a variable that the script reads again after the pass."
+                )
 
     def restore(self, saved: SavedState) -> None:
         restored = self.rewind(saved, None)
@@ -178,8 +218,10 @@ class ScriptObjects:
         """Report what the set-up has built otherwise than before. What the loop has not changed is not restored."""
         then = saved.get(SETUP)
         now = self._changes.setup.digests(restored.overwritten)
+        deadlines = saved.get(DEADLINES) or {}
         for name in sorted(then.keys() & now.keys()):
-            if then[name] != now[name] and not scopes.covers(self._tracked.variables.names, name):
+            is_same = then[name] == now[name] or self._changes.setup.has_same_time_limit(name, deadlines)
+            if not is_same and not scopes.covers(self._tracked.variables.names, name):
                 self._reporter.found(
                     Found.UNRESTORED,
                     f"{name} is set up otherwise than before step {saved.manifest.step}. "

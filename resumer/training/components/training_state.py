@@ -11,7 +11,7 @@ from resumer.checkpoint.format.encode import State
 from resumer.cpython import garbage
 from resumer.device import cuda
 from resumer.training.base.component import Capture, Component
-from resumer.training.base.position import LoopPosition
+from resumer.training.base.position import POSITION, LoopPosition
 from resumer.training.base.saved import SavedState
 from resumer.training.components.script_objects import ScriptObjects
 from resumer.training.coordination.group import Group
@@ -72,8 +72,7 @@ class TrainingState:
         for component in self.components + self.run_components:
             component.collect(capture)
             capture.common.forget_ties()
-        for name, tree in position.to_saved().items():
-            capture.common.add(name, tree)
+        capture.common.add(POSITION, position.to_saved())
         capture.seconds = time.monotonic() - began
         self.reporter.progress.blocked_seconds += capture.seconds
         return capture

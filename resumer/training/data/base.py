@@ -81,6 +81,10 @@ class Source:
 
     saves_itself = False
     """The loader's own `state_dict` holds its position."""
+    is_scripts = True
+    """The script has handed over the loader, and no framework."""
+    can_hold_loops = True
+    """`position`, asked after a fetch, serves to fetch that batch again."""
 
     def __init__(self, length: int | None) -> None:
         self.length = length

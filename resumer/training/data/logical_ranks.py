@@ -234,6 +234,8 @@ class LogicalRankSource(Indexed):
     A logical rank gets the same batches whichever process hosts it.
     """
 
+    can_hold_loops = False
+
     def __init__(self, loader: Any, count: int, hosted: range, wrap: Callable[[list[Any]], Shares]) -> None:
         if not is_indexed(loader):
             raise InputError(

@@ -1,16 +1,17 @@
-"""A rank's place in its data: the pass that is under way, the streams, and the loaders' workers."""
+"""A rank's place in its data: the passes that are under way, the streams, and the loaders' workers."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from resumer.checkpoint.format.encode import State
 from resumer.patches.worker_seeds import Draws
 from resumer.snapshot import contents
 from resumer.snapshot.graph import is_atom
-from resumer.training.base.component import Capture
+from resumer.training.base.component import Capture, OpenPass
 from resumer.training.base.position import LoopPosition
 from resumer.training.base.saved import DATA, SavedState, changed, refuse_change
 from resumer.training.coordination.group import Group
@@ -22,6 +23,7 @@ from resumer.training.data.stream import Streams
 from resumer.training.records.reporter import Reporter
 from resumer.training.state.process_random import ProcessRandom
 
+OUTER_PASSES = ".outer passes"
 STREAMS = ".streams"
 WORKERS = ".workers"
 NEXT_BATCH = ".next_batch"
@@ -46,7 +48,10 @@ class Data:
         self.streams = Streams(self.source_for, self._context)
         self.worker_draws = Draws(always=random.reseed)
         self._workers = Workers(started_with["keep_streaming"])
-        self._pass: tuple[Source, LoopPosition] | None = None
+        self._sources: dict[int, Source] = {}
+        """The open passes, by the depth of their loops."""
+        self._depth = -1
+        self._position = LoopPosition()
         self._expected_batch: list[int | None] = []
         """Has one item from a restore until the next batch: that batch's fingerprint, or None if any will do."""
         self._in_use: list[tuple[Any, str, Any]] = []
@@ -75,7 +80,7 @@ class Data:
 
     def stages(self) -> list[tuple[Any, bool]]:
         """Return the parts of the pipelines in use, and for each whether it saves its own position."""
-        sources = [self._pass and self._pass[0], *(stream.source for stream in self.streams.living())]
+        sources = [*self._sources.values(), *(stream.source for stream in self.streams.living())]
         parts = []
         for source in sources:
             if not source or source.loader is None:
@@ -89,37 +94,50 @@ class Data:
 
     def inputs(self) -> list[Any]:
         """Return the objects whose state at the start of the open pass decides its batches."""
-        source = self._pass[0] if self._pass else None
+        source = self._source
         if source is None or source.loader is None or source.saves_itself:
             return []
         return reach.inputs_of(source.loader)
 
-    # One pass
+    # The passes
 
-    def open(self, source: Source, position: LoopPosition) -> None:
-        """Make this the current pass. Follow it with `begin`, or with `restore`."""
-        self._pass = source, position
-        if self._logical:
-            self._logical.check()
+    @property
+    def _source(self) -> Source | None:
+        """The source of the innermost loop, unless that is one over epochs."""
+        return self._sources.get(self._depth)
+
+    def enter(self, position: LoopPosition, source: Source | None) -> None:
+        """Note that the position's innermost loop begins. If it has a source, go on with `begin` or `restore`."""
+        depth = len(position.levels) - 1
+        self.go_back_to(depth - 1)
+        self._depth = depth
+        self._position = position
+        if source:
+            self._sources[depth] = source
+            if self._logical:
+                self._logical.check()
+
+    def go_back_to(self, depth: int) -> None:
+        """Let go of the passes inside the loop at this depth. With -1, of all."""
+        self._sources = {outer: source for outer, source in self._sources.items() if outer <= depth}
+        self._depth = depth
 
     def begin(self, saved: Mapping[str, Any] | None = None) -> None:
-        """Get the open pass ready for its next batch, as a new pass or from a `saved` position."""
-        if self._pass:
-            source, position = self._pass
-            epoch = position.passes - 1 if position.epoch is None else position.epoch
-            context = self._context(epoch, position.passes, self._workers)
-            source.begin(context, position.iteration or 0, saved)
+        """Get the innermost pass ready for its next batch, as a new pass or from a `saved` position."""
+        source = self._source
+        if source:
+            level = self._position.levels[self._depth]
+            epoch = level.number - 1 if self._position.epoch is None else self._position.epoch
+            source.begin(self._context(epoch, level.number, self._workers), level.index, saved)
             if saved is None:  # Asking for its state would spoil one that it applies late, as litdata does.
                 State().add("the loader's state", source.position())  # What cannot be stored is refused now.
-
-    def close(self) -> None:
-        self._pass = None
 
     # Saving
 
     def collect(self, capture: Capture) -> None:
-        source = capture.source
-        capture.of_process.add(DATA, source and {"signature": source.signature, **source.position()})
+        outer = {depth: source for depth, source in self._sources.items() if source is not capture.source}
+        capture.of_process.add(DATA, capture.source and _position_of(capture.source))
+        capture.of_process.add(OUTER_PASSES, {depth: _position_of(source) for depth, source in outer.items()})
         capture.of_process.add(STREAMS, [stream.position() for stream in self.streams.living()])
         workers = {"history": sorted(self._workers.with_history), "drawn": self.worker_draws.get()}
         capture.common.add(WORKERS, workers)
@@ -130,25 +148,42 @@ class Data:
 
     # Restoring
 
-    def restore(self, saved: SavedState) -> None:
+    def resume_outer(self, saved: SavedState) -> None:
+        """Bring a pass that holds the saved loop to the iteration that it was in. Collective."""
+        with self._noting_iterators():
+            self._group.together(functools.partial(self.begin, self._saved_pass(saved)))
+
+    def _saved_pass(self, saved: SavedState) -> dict[str, Any] | None:
+        """Return the saved position of the innermost open pass."""
+        if not self._source:
+            return None
+        position: dict[str, Any] | None = (saved.get(OUTER_PASSES) or {}).get(self._depth) or saved.get(DATA)
+        return position
+
+    @contextlib.contextmanager
+    def _noting_iterators(self) -> Iterator[None]:
+        """Note the attributes that the block gives the stages, for `keep_iterators`."""
         before = {id(stage): dict(contents.attributes(stage)) for stage, _ in self.stages()}
-        data = saved.get(DATA) if self._pass else None
-        # A stop during any rank's replay ends it for all.
-        self._group.together(functools.partial(self.begin, data))
-        self._group.together(functools.partial(self._restore_streams, saved))
-        self._in_use = []
+        yield
         for stage, saves_itself in self.stages():
             for name, value in contents.attributes(stage).items():
                 is_new = id(stage) in before and value is not before[id(stage)].get(name)
                 if is_new and (saves_itself or not is_atom(value)):
                     self._in_use.append((stage, name, value))
+
+    def restore(self, saved: SavedState) -> None:
+        data = self._saved_pass(saved)
+        with self._noting_iterators():
+            # A stop during any rank's replay ends it for all.
+            self._group.together(functools.partial(self.begin, data))
+            self._group.together(functools.partial(self._restore_streams, saved))
         workers = saved.get(WORKERS)
         if workers:
             self._workers.lost = set(workers["history"]) - self._workers.with_history
             self._workers.with_history.update(workers["history"])
             self.worker_draws.set(workers["drawn"])
-        if self._pass:
-            is_same = data and data["signature"] == self._pass[0].signature and saved.has_same_processes
+        if self._source:
+            is_same = data and data["signature"] == self._source.signature and saved.has_same_processes
             self._expected_batch = [saved.get(NEXT_BATCH) if is_same else None]
 
     def keep_iterators(self) -> None:
@@ -162,9 +197,9 @@ class Data:
 
     def require_same(self, saved: SavedState) -> None:
         """Refuse another size of the batches or of the dataset, unless the job allows it. Collective."""
-        data = saved.get(DATA)
-        if data and self._pass:
-            now = self._pass[0].signature
+        data = self._saved_pass(saved)
+        if data and self._source:
+            now = self._source.signature
             self._group.together(lambda: self._require_same(saved, data["signature"], now))
 
     def _restore_streams(self, saved: SavedState) -> None:
@@ -199,3 +234,7 @@ class Data:
                 f"after step {step}, rank {ranks[0]} got another batch than it had before the stop. "
                 "Its data depends on something that is not restored. `resumer verify` shows more."
             )
+
+
+def _position_of(source: OpenPass) -> dict[str, Any]:
+    return {"signature": source.signature, **source.position()}

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from resumer.cpython import statements
 from resumer.errors import Refused
 from resumer.training import extensions
 from resumer.training.data import base, persistent, stages
@@ -86,7 +87,10 @@ class Replaying(Source):
         passes.append(self._this_pass)
         if index:
             context.reporter.tell(f"replaying {index} batches, since this data cannot seek")
-        dropped = self._drop(context, index)
+        if index and saved and saved.get("has variables") and statements.only_passes_on(self.loader):
+            dropped = self._drop_beneath(context, index)
+        else:
+            dropped = self._drop(context, index)
         if dropped < index:
             raise Refused(
                 f"rank {context.rank} had taken {index} batches of this pass, but its data now ends after {dropped}.\n"
@@ -137,8 +141,22 @@ class Replaying(Source):
                 context.reporter.tell(f"replayed {done + 1} of {count} batches")
         return count
 
+    def _drop_beneath(self, context: Context, count: int) -> int:
+        """Drop batches from the iterator inside the generator, whose code may count on the loop's body having run.
+
+        It gives the first batch itself, and so waits at its `yield`, where the restore gives it its variables.
+        """
+        if not self._drop(context, 1):
+            return 0
+        through_generator = self._batches
+        self._batches = statements.iterator_of(self.loader)
+        dropped = self._drop(context, count - 1)
+        self._batches = through_generator
+        return 1 + dropped
+
     def position(self) -> dict[str, Any]:
         return {
+            "has variables": statements.only_passes_on(self.loader),
             **self.start(),
             "counters": self._counters,
             "world_size": self.world_size,
@@ -222,6 +240,7 @@ class Stateful(Replayed):
     """A pass of a loader whose own `state_dict` holds its position, so that nothing is replayed."""
 
     saves_itself = True
+    can_hold_loops = False
 
     def loader_to_iterate(self, context: Context) -> Any:
         return self.loader

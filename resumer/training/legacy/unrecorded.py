@@ -6,7 +6,9 @@ from typing import Any
 
 from resumer.checkpoint.format.manifest import Manifest
 from resumer.snapshot.switches import Switches
+from resumer.training.base.position import POSITION, Level, LoopHistory, LoopPosition, Site
 from resumer.training.base.saved import SavedState
+from resumer.training.state.snapshots import Moment, Point
 
 OLDER_WAYS = {
     "reduction": "backend",
@@ -29,6 +31,31 @@ def restore_switches(saved: SavedState) -> None:
     """Restore the turned switches, which the first checkpoints of format 3 keep outside the table of objects."""
     for name, value in (saved.get(".switches") or {}).items():
         Switches().assign(name, value)
+
+
+def position_in(saved: SavedState) -> LoopPosition | None:
+    """Return where a checkpoint was saved, or None for an import. Formats 1 to 3 have at most an epoch and a pass."""
+    if saved.has(POSITION):
+        return LoopPosition.from_saved(saved.get(POSITION))
+    loop = saved.get(".loop")
+    if not loop:
+        return None
+    added = saved.get(".loops") or {"history": [], "counters": None}  # Format 1 lacks it.
+    levels = []
+    if loop["epoch"] is not None:
+        levels.append(Level("epochs", loop["epoch"], loop["part"]))
+    if loop["turn"] is not None:
+        levels.append(Level("pass", loop["turn"], number=loop["passes"], counters=added["counters"]))
+    history = LoopHistory([(Site(**site), first, last) for site, first, last in added["history"]])
+    step = saved.manifest.step
+    return LoopPosition(step, loop["loop"], levels, loop["passes"], loop["finished"], history=history)
+
+
+def snapshot_table(saved: SavedState, moment: Moment) -> str:
+    """Return the name of a snapshot's table. Format 3 has one for the epoch, and one for the pass."""
+    if saved.has(".loop"):
+        return {Point.ITERATION: ".epoch", Point.START: ".pass"}.get(moment.point, moment.table)
+    return moment.table
 
 
 def counters(starts: list[int], iterations_done: int) -> list[int]:

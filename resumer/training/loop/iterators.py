@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import os
 import sys
 import weakref
 from collections.abc import Callable, Generator, Iterator
+from types import FrameType
 from typing import Any, Generic, TypeVar
 
 from resumer.cpython import exits, wrapping
@@ -17,7 +20,9 @@ from resumer.training.loop.loop import Loop
 
 T = TypeVar("T")
 
-Start = Callable[[Callable[[], Exit], list[int]], Generator[T, None, None]]
+_BEGUN = itertools.count()
+
+Start = Callable[[Callable[[], Exit], Callable[[], None], list[int]], Generator[T, None, None]]
 
 
 class LoopIterator(Generic[T]):
@@ -28,6 +33,8 @@ class LoopIterator(Generic[T]):
         self._site = site
         self._start = start
         self._length = length
+        self.number = 0
+        """Its place in the order in which the loops have begun."""
         self._items: Generator[T, None, None] | None = None
         self._left: list[Exit] = []  # Shared with the generator, which must not refer to this object.
 
@@ -53,7 +60,9 @@ class LoopIterator(Generic[T]):
             return next(self._items)
         around = wrapping.find(self, caller)
         starts = [wrapping.count_of(counter) for counter in around.counters]
-        self._items = self._start(lambda: left[0] if left else Exit.UNKNOWN, starts)
+        self.number = next(_BEGUN)
+        close_inside = functools.partial(self._owner.close_inside, self._site, self.number)
+        self._items = self._start(lambda: left[0] if left else Exit.UNKNOWN, close_inside, starts)
         resuming = self._owner.loop.saved is not None
         self._owner.opened(self)
         item = next(self._items)
@@ -64,12 +73,11 @@ class LoopIterator(Generic[T]):
         """Move each `enumerate` to where the loop goes on, and report the wrappers that cannot be moved."""
         loop = self._owner.loop
         site = self._site
+        skipped = loop.iterations_done
         if site.kind == "epochs":
-            skipped = loop.position.epoch or 0
             resuming = False
         else:
-            skipped = loop.position.iteration or 0
-            starts = loop.position.counters or []
+            starts = loop.position.levels[-1].counters or []
         pairs = zip(around.counters, starts, strict=True)
         moved = all(wrapping.set_count(counter, start + skipped) for counter, start in pairs)
         if skipped and (around.lost_counter or not moved):
@@ -105,7 +113,7 @@ class LoopIterator(Generic[T]):
             self.close()
             frame = exits.consumer()
             if self._left == [Exit.BREAK] and frame and exits.how_left(frame) is Exit.BREAK:
-                self._owner.save_after_break()
+                self._owner.save_after_break(frame)
 
 
 _FIXES = {
@@ -149,21 +157,15 @@ class OpenLoops:
 
     def epochs(self, numbers: range, goes_on: Callable[[], object] = lambda: True) -> LoopIterator[int]:
         site = Site.here("epochs")
-        return LoopIterator(
-            self,
-            site,
-            lambda how_left, _: self.loop.epochs(site, numbers, goes_on, how_left, self.close_passes),
-            None,
-        )
+
+        def start(how_left: Callable[[], Exit], close_inside: Callable[[], None], _: list[int]) -> Any:
+            return self.loop.epochs(site, numbers, goes_on, how_left, close_inside)
+
+        return LoopIterator(self, site, start, None)
 
     def one_pass(self, kind: str, source: Source) -> LoopIterator[Any]:
         site = Site.here(kind)
-        return LoopIterator(
-            self,
-            site,
-            lambda how_left, starts: self.loop.iterate(site, source, how_left, starts),
-            source.length,
-        )
+        return LoopIterator(self, site, functools.partial(self.loop.iterate, site, source), source.length)
 
     def opened(self, iterator: LoopIterator[Any]) -> None:
         self.close_left()
@@ -174,18 +176,23 @@ class OpenLoops:
             if iterator.was_left:
                 iterator.close()
 
-    def close_passes(self) -> None:
+    def close_inside(self, outer: Site, number: int) -> None:
+        """Close the loops that began after this one, and that the script has left. An epoch ends any pass."""
         for iterator in self._living():
-            if iterator._site.kind != "epochs":
+            is_inside = iterator.number > number
+            if is_inside and (
+                iterator.was_left or (outer.kind == "epochs" and iterator._site.kind != "epochs")
+            ):
                 iterator.close()
 
     def close_all(self) -> None:
         for iterator in self._living():
             iterator.close()
 
-    def save_after_break(self) -> None:
+    def save_after_break(self, frame: FrameType) -> None:
         """Make the final save from a finalizer, where an error cannot be raised. It is tried again at exit."""
         try:
+            self.loop.note_break(frame)
             self.loop.finish_if_left()
         except (ResumerError, RuntimeError) as error:
             self.loop.reporter.warn(f"the state at the end of the loop could not be saved: {error}")

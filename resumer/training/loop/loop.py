@@ -1,196 +1,163 @@
 """The script's loops: where the run is in them, and what happens between two iterations.
 
-A save happens just before a batch is handed out, once it is known that there is one. So a resumed epoch
-always has a batch left, and a stop in an epoch's last iteration waits until the code at the epoch's end has run.
+Loops nest to any depth, and each is one level of the position. An iteration that holds no other loop is a step. A save
+happens just before a step's batch is handed out, once it is known that there is one. So a resumed loop always has a
+batch left, and a stop in an epoch's last step waits until the code at the epoch's end has run.
 """
 
 from __future__ import annotations
 
 import bisect
-import contextlib
-import enum
-from collections.abc import Callable, Generator, Iterator
+import sys
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from resumer.cpython.exits import Exit
-from resumer.errors import InputError, Refused, Stopping
-from resumer.ipc.status_page import STOPPED_STATUS
-from resumer.training.base.observer import Observers
-from resumer.training.base.position import LoopPosition, Site
-from resumer.training.coordination.barrier import Meeting
+from resumer.errors import InputError, Refused
+from resumer.patches.stop_signals import Stop
+from resumer.training.base.position import Level, Site
 from resumer.training.data.base import END, Counting, Source
 from resumer.training.legacy import unrecorded
-from resumer.training.records.reporter import Reporter
-from resumer.training.restore.restorer import Restorer
-from resumer.training.save.checkpointer import Checkpointer
+from resumer.training.loop.outermost import OutermostLoops, Phase
+
+_UNKNOWN = sys.maxsize
 
 
-class Phase(enum.Enum):
-    """What the script is doing, as the loop sees it."""
+@dataclass(eq=False)
+class _OpenLoop:
+    """One level of the position, with all that no checkpoint needs of it."""
 
-    OUTSIDE = enum.auto()
-    """Before the first loop, or after one whose end is saved."""
-    EPOCH = enum.auto()
-    """In an outermost loop, between two passes."""
-    ITERATION = enum.auto()
-    """In the body of the innermost loop."""
-    LEFT = enum.auto()
-    """The outermost loop was left on purpose, and its final save is still to come."""
-    DROPPED = enum.auto()
-    """The script let go of the outermost loop, and it is not known why. Only `run.save()` finishes it."""
-    FAILED = enum.auto()
-    """An exception left the outermost loop. The state may hold half a step, so it is never saved."""
-    STOPPED = enum.auto()
-    """The run was told to stop. Nothing may follow in this attempt."""
+    site: Site
+    level: Level
+    depth: int
+    inner_loops_before: int
+    """How many loops the last iteration at this site held."""
+    source: Source | None = None
+    """None for a loop over epochs."""
+    epochs: range = range(0)
+    has_inner_loop: bool = False
+    has_snapshot: bool = False
+    is_cut_short: bool = False
+    """This iteration has left a loop inside it early, or was itself left before it counted as a step."""
 
 
-class Loop:
+class Loop(OutermostLoops):
     """One rank's position in the script's loops. Only the training thread calls it."""
 
-    def __init__(
-        self, restorer: Restorer, checkpointer: Checkpointer, reporter: Reporter, observers: Observers
-    ) -> None:
-        self.restorer = restorer
-        self.checkpointer = checkpointer
-        self.reporter = reporter
-        self.observers = observers
-        self.phase = Phase.OUTSIDE
-        self.position = LoopPosition(restorer.first_step)
-        self.saved = restorer.saved_position
-        """Where the checkpoint was made, until the script has got there again."""
-        if self.saved:
-            self.position.history = self.saved.history
-        self._epochs: range | None = None
-        self._had_passes = True
-        """False if the epoch before had no pass."""
-        self._half_done = False
-        """An exception left an iteration, and no iteration has begun since."""
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
+        self._open: list[_OpenLoop] = []
+        self._inner_loops_at: dict[str, int] = {}
 
     @property
-    def is_stopped(self) -> bool:
-        """Tell whether the run has stopped. The proof's step may end by a `SystemExit` that bypasses the loop."""
-        return self.phase is Phase.STOPPED or self.checkpointer.has_stopped
+    def iterations_done(self) -> int:
+        """How many iterations of the innermost loop have ended."""
+        current = self._open[-1]
+        index = current.level.index
+        return index if current.source else bisect.bisect_left(current.epochs, index)
 
-    # The outermost loop
+    # Entering and leaving a loop
 
-    def open(self, site: Site) -> bool:
-        """Enter an outermost loop, and begin its restore. Return False if an earlier attempt has been through it."""
+    def open(self, site: Site, source: Source | None = None) -> bool:
+        """Enter a loop over epochs, or a pass over the source. Return False if an earlier attempt has ended it."""
         self._require_running()
-        if self.phase in (Phase.EPOCH, Phase.ITERATION):
-            raise InputError(
-                "this loop is inside another of resumer's. Only run.epochs can hold other loops."
-            )
-        if self.phase in (Phase.LEFT, Phase.DROPPED):
-            self._save_end(patient=True)
-        earlier = self.position
-        saved = self.saved
-        number = self._find_loop(site) if saved else self._add_loop(site)
-        self.position = LoopPosition(earlier.step, number, passes=earlier.passes, history=earlier.history)
-        self.phase = Phase.OUTSIDE
-        self._had_passes = True
-        if saved and number < saved.loop:
-            with self._restoring():
-                self._skip_loop(site)
+        level = Level("epochs" if source is None else "items" if site.kind == "items" else "pass")
+        if self.is_inside:
+            goes_on = self._open_inner(site, level)
+        else:
+            self._open = []
+            goes_on = self._open_outermost(site, level)
+        if not goes_on:
             return False
-        if saved:
-            self.position.step = saved.step
+        depth = len(self._open)
+        before = self._inner_loops_at.get(str(site), _UNKNOWN)
+        self._open.append(_OpenLoop(site, level, depth, before, source))
+        if self.saved:
+            _take_over(level, self.saved.levels[depth], site)
+        if source is None:
+            with self._restoring():
+                self._enter(self._open[-1])
+                if self._holds_saved_loop(depth):
+                    self.restorer.go_back_to_iteration(depth)
+                else:
+                    self._complete_restore()
+        return True
+
+    def _open_inner(self, site: Site, level: Level) -> bool:
+        outer = self._open[-1]
+        if outer.source and not outer.source.can_hold_loops:
+            raise InputError(
+                f"{site} is inside {outer.site}, which cannot hold other loops: its loader keeps its own position, "
+                "or serves a framework or logical ranks. Make the inner one a plain Python loop."
+            )
+        outer.has_inner_loop = True
+        self.phase = Phase.EPOCH
+        self.position.levels.append(level)
+        number = outer.level.inner_loops
+        if not self.saved or number >= self.saved.levels[outer.depth].inner_loops:
+            return True
         with self._restoring():
-            self.restorer.note_setup()
+            self.restorer.skip_inner_loop(self.position, number)
+        self.position.levels.pop()
+        outer.level.inner_loops += 1
+        return False
+
+    def _enter(self, current: _OpenLoop) -> None:
+        if self.restorer.enter(self.position, current.source):
             for observer in self.observers:
-                observer.loop_entered()
-            self.restorer.enter(self.position, saved)
-        self.checkpointer.loop_entered(self.position, resumed=saved is not None)
-        if saved and saved.iteration is None:
-            self.position = saved
-            self.saved = None
-        if not self.position.finished:
-            self.phase = Phase.EPOCH
-        self.reporter.looping(self.phase is Phase.EPOCH, self.position.step)
-        return self.phase is Phase.EPOCH
+                observer.objects_named()
+
+    def _holds_saved_loop(self, depth: int) -> bool:
+        return self.saved is not None and len(self.saved.levels) > depth + 1
 
     def close(self, *, for_good: bool = False) -> None:
-        """Make the final save of an outermost loop that has run to its end."""
+        """End the innermost loop, which has run to its end. An outermost one gets its final save."""
         self._require_resumed()
-        self.position.finished |= for_good
-        self.phase = Phase.LEFT
-        self._save_end(patient=True)
+        if len(self._open) > 1:
+            self._close_inner(is_whole=True)
+        else:
+            self._close_outermost(for_good=for_good)
 
-    def save(self, *, wait: bool, handling_error: bool) -> None:
-        """Carry out `run.save()`: inside a loop as a request, and after it as a save that all ranks make together."""
-        if self.saved or self.phase is Phase.STOPPED:
+    def _close_inner(self, *, is_whole: bool) -> None:
+        """Go back to the iteration around the innermost loop. `is_whole` is False if an exception has left that."""
+        ended = self._open.pop()
+        self.position.levels.pop()
+        outer = self._open[-1]
+        number = outer.level.inner_loops
+        outer.level.inner_loops += 1
+        if not is_whole:
+            self._half_done = True
+        elif outer.level.inner_loops < outer.inner_loops_before:
+            self.restorer.note_end(ended.depth, number)
+
+    def _leave(self, current: _OpenLoop, how: Exit) -> None:
+        """Note that a loop is left before its end. Nothing here may wait: other ranks may be anywhere."""
+        if self.phase is Phase.STOPPED or current not in self._open:
             return
-        if self.phase in (Phase.EPOCH, Phase.ITERATION) or self.position.loop < 0:
-            self.checkpointer.request(wait=wait)
-        elif self.phase is Phase.FAILED or (self.phase is Phase.DROPPED and handling_error):
-            self.reporter.warn(
-                "run.save() saved nothing: an exception left the loop, perhaps in the middle of a step. "
-                "The last checkpoint stands. To end training early, use `break`."
-            )
+        del self._open[current.depth + 1 :]
+        del self.position.levels[current.depth + 1 :]
+        has_counted = self._leave_step(current)
+        if current.depth == 0 or self.checkpointer.script_saw_stop:
+            self._half_done |= how is Exit.ERROR
+            is_whole = has_counted or (current.has_inner_loop and not current.is_cut_short)
+            self._leave_outermost(how, current.source, has_counted=has_counted, is_whole=is_whole)
         else:
-            self._save_end(patient=False, explicit=True)
+            self._close_inner(is_whole=how is not Exit.ERROR and not self.saved)
+            self._open[-1].is_cut_short = True
 
-    def finish_if_left(self) -> None:
-        """Make the final save of a loop that was left on purpose, if the other ranks have left it too."""
-        if self.phase is Phase.LEFT:
-            self._save_end(patient=False)
+    def _leave_step(self, current: _OpenLoop) -> bool:
+        """Count the step that the script leaves, if it got as far as an optimizer's step. Return whether it did."""
+        if self.phase is not Phase.ITERATION:
+            return False
+        self.phase = Phase.EPOCH
+        if not self.checkpointer.leave_iteration():
+            return False
+        current.level.index += 1
+        self._count_step()
+        return True
 
-    def _save_end(self, *, patient: bool, explicit: bool = False) -> None:
-        verdict = self.checkpointer.finish(self.position, patient=patient, explicit=explicit)
-        if verdict is not Meeting.LATE:
-            self.phase = Phase.OUTSIDE if verdict is Meeting.MET else Phase.FAILED
-        self.reporter.looping(False, self.position.step)
-
-    def _leave(self, how: Exit) -> None:
-        """Note that the outermost loop is left before its end. Nothing here may wait: other ranks may be anywhere."""
-        if self.phase is Phase.STOPPED:
-            return
-        if self.checkpointer.script_saw_stop:  # Its own handler has most likely ended the loop.
-            self.phase = Phase.STOPPED
-        elif how is Exit.ERROR or self._half_done or self.saved:
-            self.phase = Phase.FAILED
-        else:
-            self.phase = Phase.DROPPED if how is Exit.UNKNOWN else Phase.LEFT
-            self.position.finished = True
-            self.position.iteration = None
-        if self.phase in (Phase.STOPPED, Phase.FAILED):
-            self.checkpointer.abandon()
-        if self.phase is not Phase.STOPPED:
-            self.reporter.looping(False, self.position.step)
-
-    # Several outermost loops
-
-    def _add_loop(self, site: Site) -> int:
-        position = self.position
-        repeated = position.history.add(site, position.loop + 1)
-        if repeated and site.kind in ("batches", "steps"):
-            self.reporter.warn(
-                f"{site} is started again and again, as in `for epoch in range(n)`. A resume would run the code "
-                "around it once more for every earlier epoch, with the wrong weights, and rewrite that epoch's "
-                "files. Write `for epoch in run.epochs(n)`."
-            )
-        elif position.loop >= 0 and self.phase is Phase.OUTSIDE:
-            self.checkpointer.keep_loop_end(position.loop)
-        return position.loop + 1
-
-    def _find_loop(self, site: Site) -> int:
-        number, sure = self.position.history.find(site, self.position.loop)
-        if not sure:
-            self.reporter.unrestored(
-                f"{site} is none of those that the run has been through, but took the place of one."
-            )
-        return number
-
-    def _skip_loop(self, site: Site) -> None:
-        ended = self.restorer.restore_loop_end(self.position.loop)
-        if ended:
-            self.position.step = ended.step
-        else:
-            self.reporter.unrestored(
-                f"the state that {site} ended with was not kept, so the code after it ran with another. "
-                "If that loop is one epoch of several, write `for epoch in run.epochs(n)` around it."
-            )
-
-    # Epochs
+    # Loops over epochs
 
     def epochs(
         self,
@@ -198,18 +165,18 @@ class Loop:
         numbers: range,
         goes_on: Callable[[], object],
         how_left: Callable[[], Exit],
-        end_pass: Callable[[], None],
+        close_inside: Callable[[], None],
     ) -> Generator[int, None, None]:
-        """Yield the epochs that are still to do. `end_pass` closes a pass that the script has left but holds."""
+        """Yield the epochs that are still to do. `close_inside` ends the loops that the script has left but holds."""
         if not self.open(site):
             return
-        saved = self.saved
-        first = (saved or self.position).epoch or 0
-        if saved and first < numbers.start:  # The script has loaded a later checkpoint of its own.
+        current = self._open[-1]
+        first = current.level.index
+        if self.saved and first < numbers.start:  # The script has loaded a later checkpoint of its own.
             numbers = range(first, numbers.stop, numbers.step)
-        self._epochs = numbers
+        current.epochs = numbers
         try:
-            if saved and first not in numbers:
+            if self.saved and first not in numbers:
                 raise Refused(
                     f"the run is in epoch {first} already, but the script's epochs end before {numbers.stop}."
                 )
@@ -218,115 +185,149 @@ class Loop:
                     break
                 self.begin_epoch(epoch)
                 yield epoch
-                end_pass()
-                if not self.end_epoch():  # With no inner loop of ours, an epoch is one iteration.
-                    self._count_iteration()
+                close_inside()
+                if self._end_iteration(current):
+                    self._count_step()
                     if epoch != numbers[-1]:
                         self._boundary(Source(None))
         except BaseException as error:
-            end_pass()
-            self._leave(how_left() if isinstance(error, GeneratorExit) else Exit.ERROR)
+            close_inside()
+            self._leave(current, how_left() if isinstance(error, GeneratorExit) else Exit.ERROR)
             raise
-        finally:
-            self._epochs = None
         self.close()
 
     def begin_epoch(self, epoch: int) -> None:
-        self._move_to_epoch(epoch)
-        self.restorer.begin_epoch(may_have_passes=self._had_passes)
+        current = self._open[-1]
+        current.level.index = epoch
+        self.restorer.begin_iteration(current.depth, may_hold_loops=current.inner_loops_before > 0)
 
-    def end_epoch(self) -> int:
-        """Move on to the next epoch, and return how many passes this one had."""
-        self._require_running()
-        self._require_resumed()
-        self.checkpointer.state_changed()
-        passes = self.position.pass_in_epoch
-        self._move_to_epoch((self.position.epoch or 0) + 1)
-        self._had_passes = passes > 0
-        return passes
+    def end_epoch(self) -> None:
+        self._end_iteration(self._open[0])
 
-    def _move_to_epoch(self, epoch: int) -> None:
-        self.position.epoch = epoch
-        self.position.pass_in_epoch = 0
-        self.position.iteration = None
-
-    # One pass
+    # Passes
 
     def iterate(
-        self, site: Site, source: Source, how_left: Callable[[], Exit], counters: list[int] | None = None
+        self,
+        site: Site,
+        source: Source,
+        how_left: Callable[[], Exit],
+        close_inside: Callable[[], None] = lambda: None,
+        counters: Sequence[int] = (),
     ) -> Generator[Any, None, None]:
-        """Yield the batches of one pass over the source, which is an outermost loop or part of an epoch."""
-        self._require_running()
-        outermost = self.phase is not Phase.EPOCH
-        if outermost and not self.open(site):
+        """Yield the batches of one pass over the source. `counters` has the start of each `enumerate` around it."""
+        if not self.open(site, source):
             return
-        position = self.position
-        if self.saved and position.pass_in_epoch < self.saved.pass_in_epoch:
-            position.pass_in_epoch += 1
-            return
+        current = self._open[-1]
         try:
-            batch = self._begin_pass(source, outermost, counters)
+            source = self._begin_pass(current, source, counters)
+            batch = self._first_batch(current, source)
             while batch is not END:
-                self.phase = Phase.ITERATION
-                self._half_done = False
-                self.checkpointer.begin_iteration()
-                for observer in self.observers:
-                    observer.iteration_begins(self.position, batch)
+                self._begin_batch(current, source, batch)
                 yield batch
                 del batch
-                self._count_iteration()
-                batch = self._boundary(source)
+                if current.has_inner_loop:
+                    close_inside()
+                if self._end_iteration(current):
+                    self._count_step()
+                    batch = self._boundary(source)
+                else:
+                    batch = source.fetch()
         except BaseException as error:
-            how = how_left() if isinstance(error, GeneratorExit) else Exit.ERROR
-            self._leave_pass(how)
-            if outermost:
-                self._leave(how)
+            close_inside()
+            self._leave(current, how_left() if isinstance(error, GeneratorExit) else Exit.ERROR)
             raise
         finally:
-            if not outermost:
-                position.pass_in_epoch += 1
-            position.counters = None
             source.close()
         for observer in self.observers:
             observer.pass_ended()
-        can_be_extended = outermost and type(source) in (Source, Counting)  # as `run.steps` can
-        if not can_be_extended:
-            position.iteration = None
-        if outermost:
-            self.close(for_good=position.iteration is None)
+        self.close(for_good=type(source) not in (Source, Counting))  # A count can be raised.
 
-    def _begin_pass(self, source: Source, outermost: bool, counters: list[int] | None) -> Any:
-        """Bring the source to where the pass begins or goes on, and return its first batch."""
+    def _begin_pass(self, current: _OpenLoop, source: Source, counters: Sequence[int]) -> Source:
+        """Bring the pass to where it begins or goes on. Return its source, which a restore may make anew."""
         position = self.position
-        saved = self.saved
-        position.iteration = (saved.iteration or 0) if saved else 0
-        position.passes = saved.passes if saved else position.passes + 1
-        position.counters = _counters(counters or [], saved)
+        level = current.level
+        if not self.saved:
+            position.passes += 1
+            level.number = position.passes
+        if level.counters is None or len(level.counters) != len(counters):
+            level.counters = unrecorded.counters(list(counters), level.index if self.saved else 0)
         self.checkpointer.align(position)
         with self._restoring():
-            self.restorer.begin_pass(position, source)
-        self.saved = None
-        if source.length is not None and (outermost or self._epochs is not None):
-            epochs_left = 0
-            if not outermost and self._epochs:
-                epochs_left = len(self._epochs) - bisect.bisect_right(self._epochs, position.epoch or 0)
-            total = position.step + source.length * (1 + epochs_left) - position.iteration
-            self.reporter.progress.total_steps = total if total < 2**48 else None
+            self._enter(current)
+            holds_saved = self._holds_saved_loop(current.depth)
+            current.source = self.restorer.begin_pass(position, source, holds_saved=holds_saved)
+        return current.source
+
+    def _first_batch(self, current: _OpenLoop, source: Source) -> Any:
+        is_resumed = self.saved is not None
+        if self._holds_saved_loop(current.depth):
+            current.inner_loops_before = _UNKNOWN
+            batch = source.fetch()
+            with self._restoring():
+                self.restorer.go_back_to_iteration(current.depth)
+            return batch
+        with self._restoring():
+            self._complete_restore()
+        if current.level.kind == "items" and not is_resumed:
+            return source.fetch()
+        self._estimate_total(current, source)
         batch = self._boundary(source)
-        if not saved:
+        if not is_resumed:
             self.checkpointer.state_changed()
         return batch
 
-    def _leave_pass(self, how: Exit) -> None:
-        if self.phase is not Phase.ITERATION:
+    def _estimate_total(self, current: _OpenLoop, source: Source) -> None:
+        """Tell the reporter at which step the run will end, if no more than one loop over epochs is around."""
+        outermost = self._open[0]
+        if source.length is None or current.depth > bool(outermost.epochs):
             return
+        epochs_left = len(outermost.epochs) - bisect.bisect_right(outermost.epochs, outermost.level.index)
+        total = self.position.step + source.length * (1 + epochs_left) - current.level.index
+        self.reporter.progress.total_steps = total if total < 2**48 else None
+
+    def _begin_batch(self, current: _OpenLoop, source: Source, batch: Any) -> None:
+        """Begin an iteration of a pass. It is taken for a step until another loop begins inside it."""
+        is_made_to_hold = current.level.kind == "items"
+        may_hold = is_made_to_hold or (current.inner_loops_before > 0 and source.can_hold_loops)
+        if may_hold or current.has_snapshot:
+            current.has_snapshot = may_hold
+            self.restorer.begin_iteration(current.depth, may_hold_loops=may_hold)
+        if is_made_to_hold or self.saved:
+            return
+        self.phase = Phase.ITERATION
+        self._half_done = False
+        self.checkpointer.begin_iteration()
+        for observer in self.observers:
+            observer.iteration_begins(self.position, batch)
+
+    # Between two iterations
+
+    def _end_iteration(self, current: _OpenLoop) -> bool:
+        """Move on to the loop's next iteration, and return whether this one was a step."""
+        self._require_running()
+        self._require_resumed()
+        if current is not self._open[-1]:
+            raise InputError(
+                f"{current.site} goes on while {self._open[-1].site} inside it has not ended. "
+                "To take from two loaders in turn, make one of them `run.stream(loader)`."
+            )
+        level = current.level
+        if level.inner_loops != current.inner_loops_before:
+            current.inner_loops_before = self._inner_loops_at[str(current.site)] = level.inner_loops
+        is_step = not current.has_inner_loop
+        current.has_inner_loop = current.is_cut_short = False
+        level.inner_loops = 0
+        level.index += 1
+        self.checkpointer.state_changed()
+        return is_step
+
+    def _count_step(self) -> None:
         self.phase = Phase.EPOCH
-        self._half_done = how is Exit.ERROR
-        if self.checkpointer.leave_iteration():  # It counts if it got as far as an optimizer's step.
-            self._count_iteration()
-        if self.checkpointer.script_saw_stop:
-            self.phase = Phase.STOPPED
-            self.checkpointer.abandon()
+        self._half_done = False
+        self.position.step += 1
+        self.reporter.stepped(self.position.step)
+        for observer in self.observers:
+            observer.iteration_ended(self.position)
 
     def _boundary(self, source: Source) -> Any:
         """Fetch the next batch. If the ranks agree to, save as things stood before the fetch, and stop."""
@@ -337,51 +338,35 @@ class Loop:
         if self.checkpointer.after_fetch(position, batch):
             return batch
         self.phase = Phase.STOPPED
-        raise SystemExit(STOPPED_STATUS)
-
-    def _count_iteration(self) -> None:
-        self.phase = Phase.EPOCH
-        self.position.step += 1
-        if self.position.iteration is not None:
-            self.position.iteration += 1
-        self.reporter.stepped(self.position.step)
-        for observer in self.observers:
-            observer.iteration_ended(self.position)
+        raise Stop
 
     def optimizer_stepped(self, optimizer: object) -> None:
         """Tell the observers of an optimizer's step. If it was the step for the proof, this raises `SystemExit`."""
         for observer in self.observers:
             if self.phase is not Phase.ITERATION:
                 observer.stray_step(optimizer)
-            if self.phase in (Phase.ITERATION, Phase.EPOCH) and not self.saved:
+            if self.is_inside and not self.saved:
                 observer.optimizer_stepped(self.position)
-
-    @contextlib.contextmanager
-    def _restoring(self) -> Iterator[None]:
-        try:
-            yield
-        except Stopping:
-            self.reporter.tell("stopped during the restore", "stopped", step=self.restorer.first_step)
-            self.reporter.stepped(self.restorer.first_step)
-            self.phase = Phase.STOPPED
-            raise SystemExit(STOPPED_STATUS) from None
 
     def _require_running(self) -> None:
         if self.phase is Phase.STOPPED:  # The script has caught the SystemExit, or left the loop by itself.
-            raise SystemExit(STOPPED_STATUS)
+            raise Stop
 
     def _require_resumed(self) -> None:
         if self.saved:
             raise Refused(
-                f"the checkpoint was saved inside pass {self.saved.pass_in_epoch + 1} of epoch {self.saved.epoch}, "
-                "but the script has not come to that pass. Put its loops back as they were, or pass --fresh."
+                f"the checkpoint was saved inside {self.saved}, but the script has not come to that loop. "
+                "Put its loops back as they were, or pass --fresh."
             )
 
 
-def _counters(starts: list[int], saved: LoopPosition | None) -> list[int]:
-    """Return what each `enumerate` around the pass began with in the attempt that began the pass."""
-    if not saved:
-        return list(starts)
-    if saved.counters is not None and len(saved.counters) == len(starts):
-        return saved.counters
-    return unrecorded.counters(starts, saved.iteration or 0)
+def _take_over(level: Level, saved: Level, site: Site) -> None:
+    """Put a loop that has just begun at its saved iteration."""
+    if saved.kind != level.kind:
+        raise Refused(
+            f"the checkpoint was saved in another kind of loop than {site}. Put the script's loops back as they "
+            "were, name the earlier ones as in `port: [FILE:LINE, FILE:LINE]`, or pass --fresh."
+        )
+    level.index = saved.index
+    level.number = saved.number
+    level.counters = saved.counters

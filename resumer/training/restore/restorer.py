@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Set
+from types import FrameType
+
 from resumer.checkpoint import check
 from resumer.checkpoint.format.folder import DiskFolder
 from resumer.checkpoint.reader import Checkpoint
 from resumer.errors import Damaged
 from resumer.ipc.status_page import Slot
 from resumer.training.base.loader import CheckpointLoader
-from resumer.training.base.position import LoopPosition
+from resumer.training.base.position import POSITION, LoopPosition
 from resumer.training.base.saved import SavedState
 from resumer.training.components.training_state import TrainingState
 from resumer.training.data.base import Source
+from resumer.training.legacy import unrecorded
 from resumer.training.restore import select
 from resumer.training.save.saver import Saver
-from resumer.training.state.changes import EPOCH, PASS
+from resumer.training.state.snapshots import Moment, Point
+
+_MOST_ENDS = 8
+"""A plain loop around one of resumer's may start it very often in one iteration."""
 
 
 class Restorer:
@@ -31,55 +38,93 @@ class Restorer:
         self._is_fresh = saved is None
         self.first_step = saved.manifest.step if saved else 0
         """The step that this attempt starts from."""
-        self.saved_position = saved.position() if saved else None
+        self.saved_position = unrecorded.position_in(saved) if saved else None
         """Where the checkpoint that it starts from was made."""
         state.reporter.live = saved is None
         state.reporter.page[Slot.RESTORING] = int(saved is not None)
 
     def note_setup(self) -> None:
         """Record the set-up just before an outermost loop. What the script changes from here on is its state."""
-        self._state.data.close()
+        self._state.data.go_back_to(-1)
         self._state.objects.note_setup()
 
-    def enter(self, position: LoopPosition, saved: LoopPosition | None) -> None:
-        """Begin an outermost loop. `saved` is given if the checkpoint was made in it. Collective.
-
-        A checkpoint from between two passes is restored here. For one from inside an epoch's pass, the objects
-        go back to the start of that epoch.
-        """
+    def enter_outermost(self, position: LoopPosition) -> None:
+        """Begin an outermost loop, whose set-up has been recorded. Collective."""
         state = self._state
         if self._is_fresh:
             self._is_fresh = False
             self._saver.note_frozen(state.tracked.capture(state.tracked.common.values()))
             state.random.give_own_stream(position.step)
-        if self._saved is None:
-            return
-        state.objects.reset_numbers(self._saved)
-        if saved is None or saved.iteration is None:
-            self._complete(self._saved)
-        elif saved.epoch is not None:
-            state.objects.rewind(self._saved, EPOCH)
+        if self._saved:
+            state.objects.reset_numbers(self._saved)
 
-    def begin_epoch(self, *, may_have_passes: bool) -> None:
-        """Take the epoch's snapshot, just before the script's code at the start of the epoch runs."""
-        self._state.data.close()
-        self._state.objects.take_snapshot(EPOCH, wanted=may_have_passes)
+    def enter(self, position: LoopPosition, source: Source | None) -> bool:
+        """Begin the position's innermost loop, and return whether a new model or optimizer got a name."""
+        depth = len(position.levels) - 1
+        self._state.data.enter(position, source)
+        if source is None and depth == 0:
+            return False
+        loader = source.loader if source and source.is_scripts and depth > 0 else None
+        is_older = self._saved is not None and not self._saved.has(POSITION)  # Its proof knows no such names.
+        return self._state.objects.note_start(depth, loader, may_name=depth > 0 and not is_older)
 
-    def begin_pass(self, position: LoopPosition, source: Source) -> None:
-        """Bring the source to the position, and complete a restore that is under way. Collective."""
+    def begin_pass(self, position: LoopPosition, source: Source, *, holds_saved: bool) -> Source:
+        """Bring the pass that was just entered to its position, and return the source to go on with. Collective.
+
+        If the checkpoint was made in this very pass, `complete` has to follow.
+        """
         state = self._state
-        state.data.open(source, position)
-        state.objects.take_snapshot(PASS)
-        if self._saved is None:
+        saved = self._saved
+        if saved is None:
             state.data.begin()
-            return
-        state.data.require_same(self._saved)
+            return source
+        depth = len(position.levels) - 1
+        if saved.is_set_up_anew:  # The script may then mean to build another loader.
+            state.data.require_same(saved)
         if source.loader is not None or state.data.streams.living():
-            state.objects.rewind(self._saved, PASS)
-            state.objects.take_snapshot(PASS)
-        self._complete(self._saved)
+            state.objects.rewind(saved, Moment(depth, Point.START))
+            if source.is_scripts and source.loader is not None and not saved.is_set_up_anew:
+                state.objects.restore_loader(saved, depth, source.loader)
+                source = state.data.source_for(source.loader)
+            self.enter(position, source)
+        if not saved.is_set_up_anew:
+            state.data.require_same(saved)
+        if holds_saved:
+            state.data.resume_outer(saved)
+        return source
 
-    def _complete(self, saved: SavedState) -> None:
+    def go_back_to_iteration(self, depth: int) -> None:
+        """Set the objects back to the start of the saved iteration of the loop at this depth. Collective."""
+        assert self._saved is not None
+        self._state.objects.rewind(self._saved, Moment(depth, Point.ITERATION))
+
+    def begin_iteration(self, depth: int, *, may_hold_loops: bool) -> None:
+        """Take the snapshot at the start of an iteration, just before the script's code there runs."""
+        self._state.data.go_back_to(depth)
+        self._state.objects.take_snapshot(Moment(depth, Point.ITERATION), wanted=may_hold_loops)
+
+    def note_end(self, depth: int, number: int) -> None:
+        """Take the snapshot at the end of a loop that another may follow in the same iteration."""
+        if number < _MOST_ENDS:
+            self._state.objects.take_snapshot(Moment(depth, Point.END, number))
+
+    def skip_inner_loop(self, position: LoopPosition, number: int) -> None:
+        """Give the code after a loop that had ended, and so is empty now, what that loop had left. Collective."""
+        moment = Moment(len(position.levels) - 1, Point.END, number)
+        if self._saved and self._saved.has(moment.table):
+            self.enter(position, None)
+            self._state.objects.rewind(self._saved, moment)
+            self.note_end(moment.depth, number)
+
+    def keep_live(self, frame: FrameType, names: Set[str]) -> None:
+        """Have the next checkpoint hold these variables of a frame, though it will not read them again."""
+        self._state.changes.keep_live(frame, names)
+
+    def complete(self) -> None:
+        """Give everything the state of the save, if a restore is under way. Collective."""
+        saved = self._saved
+        if saved is None:
+            return
         self._state.restore(saved)
         self._saver.note_frozen(saved.live, saved.fingerprints)
         self._saved = None
@@ -104,4 +149,4 @@ class Restorer:
         ended = SavedState(loader, self._saved.run, self._state.reporter, allow_changes=["tracked"])
         self.note_setup()
         self._state.restore(ended, is_earlier_loop=True)
-        return ended.position()
+        return unrecorded.position_in(ended)

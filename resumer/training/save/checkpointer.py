@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -87,6 +88,7 @@ class Checkpointer:
         """Note that an outermost loop begins. `resumed` says that the checkpoint was made in this loop."""
         from_memory = self._is_first_loop and self.reporter.progress.tier == RestoredFrom.MEMORY
         self.unsaved = from_memory or not resumed
+        self.stop.hold()
         if self._is_first_loop:
             self._is_first_loop = False
             self.saves.start_clocks(position.step, from_memory=from_memory)
@@ -106,6 +108,14 @@ class Checkpointer:
     def state_changed(self) -> None:
         """Note that code of the script's has run outside an iteration."""
         self.unsaved = True
+
+    def release_signals(self) -> None:
+        """Call the script's own handlers for the signals that have come. No save can hold their effect now."""
+        self.stop.release()
+
+    def all_agree(self, is_true: bool) -> bool:
+        """Return whether this is true on every rank. Collective."""
+        return not self.group.maximum([not is_true])[0]
 
     def request(self, *, wait: bool) -> None:
         """Ask for a save at the next boundary."""
@@ -194,11 +204,14 @@ class Checkpointer:
 
         If the save fails, the checkpoint before it serves.
         """
+        result = None
         if self.unsaved or agreed & SaveRequest.NOW:
             self._announce(capture, to_disk=True)
             result = self.saves.save(capture, background=False)
-            if result and result.error is None and self.last_step.begin(capture.step):
-                return True
+        with contextlib.suppress(SystemExit):  # The run is about to stop anyway.
+            self.release_signals()
+        if result and result.error is None and self.last_step.begin(capture.step):
+            return True
         self.reporter.tell(f"stopped at step {capture.step}", "stopped", step=capture.step)
         return False
 
@@ -239,7 +252,7 @@ class Checkpointer:
         """
         if self.has_stopped:
             self.last_step.give_up()
-        self.state.data.close()
+        self.state.data.go_back_to(-1)
         self._cast_last_vote()
         self.saves.saver.wait()  # Its thread needs the store, which a meeting holds.
         verdict = self._meet(patient=patient, explicit=explicit)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Set
+from types import FrameType
 from typing import Any
 
 import torch
@@ -12,12 +13,13 @@ import torch
 from resumer.checkpoint.format import tensors
 from resumer.checkpoint.format.columns import OBJECTS
 from resumer.checkpoint.format.encode import State
+from resumer.cpython import statements
 from resumer.patches.ddp import Wrappers
 from resumer.rundir.findings import Finding, Found
 from resumer.snapshot import contents, digests, entries, kinds, outside, redaction, unseen
-from resumer.snapshot.baseline import ELEMENTS, ITEMS, KEYS, Baseline, Change, name_of_slot
+from resumer.snapshot.baseline import ITEMS, Baseline, name_of_slot
 from resumer.snapshot.boundary import BoundaryObjects, owned_by
-from resumer.snapshot.graph import BULK_ITEMS, Node, ObjectGraph, name_of, steps_to_items
+from resumer.snapshot.graph import Node, ObjectGraph, name_of
 from resumer.snapshot.kinds import Kind
 from resumer.snapshot.scopes import Scopes
 from resumer.snapshot.setup import Setup
@@ -26,12 +28,9 @@ from resumer.training.state import naming, randomness
 from resumer.training.state.base import Adapter
 from resumer.training.state.registry import Registry
 
-EPOCH = ".epoch"
-PASS = ".pass"
-"""The small changes as they were when the epoch, and the pass, began. Code that runs again then reads the same."""
 SETUP = ".setup"
+DEADLINES = ".deadlines"
 NUMBERS = ".numbers"
-_SNAPSHOT_BUDGET = 100_000
 
 
 class Changes:
@@ -56,9 +55,9 @@ class Changes:
         self._numbers: list[list[Any]] = []
         self.baseline = Baseline(ObjectGraph(), lambda _: False)
         self.setup = Setup(self.baseline.index, ())
-        self.snapshots: dict[str, State] = {}
-        self.places = ObjectGraph()
-        """The objects that the loop had made when the pass began."""
+        self._places: dict[int, ObjectGraph] = {}
+        self._named_at: dict[str, int] = {}
+        """The names that were given inside the outermost loop, each with the depth of the loop that began then."""
         self.markers: dict[str, str] = {}
         """Text that must not be stored as it is, and what stands for it."""
         self._watched = unseen.Watched(self.baseline.index)
@@ -72,9 +71,9 @@ class Changes:
         """Name the script's models and optimizers, and take the baseline. Call it ahead of any restore."""
         tracked = self.tracked
         self.baseline = Baseline(ObjectGraph(), lambda _: False)
-        self.snapshots = {}
         self._last_stages = []
-        self.places = ObjectGraph()
+        self.forget_places(0)
+        self._scopes.also_live = {}
         tracked.unnamed = lambda cls: {}
         with self._scopes.running(at_end=True) as running:
             self._variables = naming.name_all(tracked, {**self.more, **running}, self.ignored)
@@ -108,6 +107,10 @@ class Changes:
                     differing.append(name_of([*path, f".{name}"]))
         return differing
 
+    def keep_live(self, frame: FrameType, names: Set[str]) -> None:
+        """Save these variables of a running frame, though it will not read them again."""
+        self._scopes.also_live = {frame.f_code: names}
+
     def of_class(self, cls: Any) -> dict[str, Any]:
         """Return the objects of this class that the script had at the loop's entry, by their names."""
         nodes = (
@@ -133,92 +136,44 @@ class Changes:
     @contextlib.contextmanager
     def view(self, *, at_end: bool = False) -> Iterator[BoundaryObjects]:
         """Give the script's objects as they are at this boundary. With `at_end`, the loop may be over."""
-        with self._scopes.running(at_end=at_end) as running:
+        generators = [stage for stage, _ in self.stages() if statements.only_passes_on(stage)]
+        with self._scopes.running(at_end=at_end, generators=generators) as running:
             naming.follow(self.tracked, running, self._variables)
             self_saving = (stage for stage, saves_itself in self.stages() if saves_itself)
             yield BoundaryObjects(self.baseline, running, self.ignored, self_saving)
 
-    # Snapshots
+    # The objects that the code between two loops' heads has made
 
-    def forget(self, moment: str) -> None:
-        """Drop the snapshot of this moment, and that of the pass."""
-        self.snapshots = {name: state for name, state in self.snapshots.items() if name not in (moment, PASS)}
-        self.places = ObjectGraph()
+    @property
+    def places(self) -> ObjectGraph:
+        """The objects that the loop had made when its innermost level began."""
+        return self._places[max(self._places)] if self._places else ObjectGraph()
 
-    def note(self, moment: str, data_inputs: Iterable[object] = ()) -> None:
-        """Take the snapshot at the start of an EPOCH or a PASS.
+    def note_places(self, depth: int, places: ObjectGraph) -> None:
+        """Take note of the new objects at the start of a loop. A resume makes them again, and fills them in place."""
+        self._places[depth] = places
+        self._last_stages = self.baseline.index.among({id(stage): stage for stage, _ in self.stages()})
 
-        It leaves out large changes, except in `data_inputs`: the objects that decide the pass's batches.
-        """
-        self.baseline.let_go()
-        state = State()
-        by_id = {id(value): value for value in data_inputs}
-        with self.view() as view:
-            inputs = set(view.index.among(by_id))
-            replaced = self.baseline.hash_all(but=self.baseline.large - inputs)
-            changes = view.changes(None)
-            if moment == PASS:
-                self.places = self._places_of(changes)
-                self._last_stages = view.index.among({id(stage): stage for stage, _ in self.stages()})
-            needed, optional = self._by_need(changes, inputs, by_id.keys())
-            writer = TableWriter(state, moment, self._known(replaced), copies=True)
-            written, left_out = entries.write(writer, needed)
-            also_written, also_left_out = entries.write(writer, optional, _SNAPSHOT_BUDGET)
-            layouts = _set_layouts(writer, view, written + also_written)
-        unchanged = (self.baseline.large & inputs) - {change.node for change in needed}
-        generators = randomness.states(self.tracked.process_generators) if moment == EPOCH else None
-        state.trees[moment] = {
-            "blocks": writer.blocks,
-            "entries": written + also_written,
-            "sets": layouts,
-            "left out": [entry for entry, _ in left_out + also_left_out],
-            "as set up": sorted(node.path for node in unchanged),
-            "random": state.encode(generators, f"{moment}/random"),
-        }
-        self.snapshots[moment] = state
+    def forget_places(self, depth: int) -> None:
+        """Drop the places of the loops from this depth on, and the names that were given at their starts."""
+        self._places = {outer: places for outer, places in self._places.items() if outer < depth}
+        for name in [name for name, given_at in self._named_at.items() if given_at >= depth]:
+            del self._named_at[name]
+            self._variables.pop(name, None)
+            self.tracked.drop_automatic([name])
 
-    def _by_need(
-        self, changes: list[Change], inputs: set[Node], input_ids: Set[int]
-    ) -> tuple[list[Change], list[Change]]:
-        """Return the changes that a snapshot must have, as they decide the batches, and the others that are small."""
-        needed = self._named_contents(inputs, changes)
-        optional = []
-        for change in changes:
-            holds_input = change.slot.startswith(".") and not input_ids.isdisjoint(map(id, change.values))
-            if change.node in inputs or holds_input:
-                needed.append(change)
-            elif change.node not in self.baseline.large:
-                optional.append(change)
-        return needed, optional
-
-    def _named_contents(self, nodes: set[Node], changes: Iterable[Change]) -> list[Change]:
-        """Return the contents of those nodes that are tracked. A restore overwrites them, changed or not."""
-        tracked = self.baseline.index.node_of(self.tracked.scope)
-        if tracked is None or not nodes:
-            return []
-        known = {change.node for change in changes if change.slot in (ELEMENTS, ITEMS)}
-        named = tracked.below(lambda node: issubclass(node.cls, (torch.nn.Module, torch.optim.Optimizer)))
-        added = []
-        for node in sorted((nodes & named) - known, key=lambda node: node.path):
-            value = node.get()
-            if node.bulk is not None:
-                added.append(Change(node, ITEMS, contents.items(value)))
-            elif node.kind is Kind.ARRAY and digests.size_of(value) and not digests.is_constant(value):
-                added.append(Change(node, ELEMENTS, [value]))
-        return added
-
-    def _places_of(self, changes: Iterable[Change]) -> ObjectGraph:
-        """Return a graph of the new objects in these changes. Each root is named after the place that holds it."""
-        known = self.baseline.index
-        places = ObjectGraph(lambda node: known.node_of(node.get()) is not None, with_globals=False)
-        roots = {}
-        for node, slot, values in changes:
-            if slot != ELEMENTS and len(values) <= BULK_ITEMS:
-                steps = [slot] if slot.startswith(".") else steps_to_items(node.get(), values)
-                prefix = "".join(node.path) + ("+" if slot == KEYS else "")
-                roots.update({prefix + step: value for step, value in zip(steps, values, strict=False)})
-        places.add(roots)
-        return places
+    def name_new(self, depth: int) -> bool:
+        """Name the models and optimizers that an outer loop has made, as for each fold. Return whether it had any."""
+        tracked = self.tracked
+        new = (node for node in self.places.nodes if node.kind is not Kind.NOT_SAVED)
+        optimizers = {id(node.get()) for node in new if issubclass(node.cls, torch.optim.Optimizer)}
+        if not optimizers or optimizers <= {id(part.target) for part in tracked.parts()}:
+            return False
+        before = set(tracked.objects)
+        with self._scopes.running(at_end=False) as running:
+            self._variables |= naming.name_others(tracked, running, self.ignored)
+        self._named_at |= dict.fromkeys(tracked.objects.keys() - before, depth)
+        return tracked.objects.keys() != before
 
     def placed(self) -> dict[tuple[str, ...], Any]:
         """Return the objects of `places` that still exist, by their paths."""
@@ -229,7 +184,8 @@ class Changes:
                 placed[tuple(node.path)] = value
         return placed
 
-    def _known(self, replaced: Collection[int]) -> Known:
+    def known(self, replaced: Collection[int]) -> Known:
+        """Return what a table need not store. `replaced` is what `Baseline.hash_all` has returned."""
         places = {id(value): (value, list(path)) for path, value in self.placed().items()}
         owned = set(map(id, self.tracked.parameters().values()))
         return Known(self.baseline.index, replaced, owned, places, self.markers)
@@ -244,7 +200,7 @@ class Changes:
         self.baseline.let_go()
         with self.view(at_end=at_end) as view:
             replaced = self.baseline.hash_all(but=() if hash_all else self.baseline.late)
-            writer = TableWriter(state, OBJECTS, self._known(replaced))
+            writer = TableWriter(state, OBJECTS, self.known(replaced))
             self.tracked.capture(
                 self.named().values(),
                 lambda value, path: {"object": writer.write(path, [value], whole=True)},
@@ -252,7 +208,7 @@ class Changes:
             )
             changes = view.changes(owned_by(state))
             written, left_out = entries.write(writer, changes)
-            layouts = _set_layouts(writer, view, written)
+            layouts = set_layouts(writer, view, written)
         if self._is_logical:
             _add_digests(written, writer.blocks, state)
         state.trees[OBJECTS] = {
@@ -262,11 +218,8 @@ class Changes:
             "borrowed": sorted(state.borrowed),
         }
         state.add(SETUP, self.setup.digests((change.node, change.slot) for change in changes))
+        state.add(DEADLINES, self.setup.seconds_ahead)
         state.add(NUMBERS, self._numbers)
-        if not at_end:
-            for snapshot in self.snapshots.values():
-                state.trees |= snapshot.trees
-                state.tensors |= snapshot.tensors
         problems = {
             name_of_slot(entry["path"], entry["slot"]): f"cannot be stored: {why}." for entry, why in left_out
         }
@@ -313,7 +266,7 @@ def _find_unnamed(index: ObjectGraph, named: set[int]) -> Callable[[type], dict[
     return lambda cls: {name: node.get() for name, node in nodes[cls].items() if node.get() is not None}
 
 
-def _set_layouts(writer: TableWriter, view: BoundaryObjects, written: list[entries.Entry]) -> Any:
+def set_layouts(writer: TableWriter, view: BoundaryObjects, written: list[entries.Entry]) -> Any:
     """Write the hash tables of the sets that were stored, and return their column."""
     nodes = (view.find(entry["path"]) for entry in written if entry["slot"] == ITEMS)
     return writer.set_layouts(node.get() for node in nodes if node)

@@ -69,6 +69,8 @@ class Hyperparameters(Observer):
             ]
             self._built[name] = _Built(weakref.ref(optimizer), groups, own, _settings(groups, own))
 
+    objects_named = loop_entered
+
     def _outer_schedulers(self) -> list[LRScheduler]:
         """Return each of the script's schedulers once, without those that are part of another."""
         candidates = []
@@ -92,7 +94,7 @@ class Hyperparameters(Observer):
 
         A checkpoint of format 1 does not say how things were built, so it takes changed inputs too.
         """
-        origin = saved.loader.group.on_first(saved.run.identity).forked_from
+        origin = saved.identity.forked_from
         if not saved.has(BUILT) and (saved.is_import or not saved.has_new_inputs):
             return
         allowed = "hyperparameters" in saved.allow_changes

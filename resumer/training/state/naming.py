@@ -25,8 +25,13 @@ _NAMED = (nn.Module, torch.optim.Optimizer, LRScheduler)
 
 def name_all(tracked: Registry, roots: Mapping[str, object], ignored: Collection[str]) -> Variables:
     """Track the unnamed models, optimizers and schedulers. The names given at an earlier loop are taken back."""
-    tracked.drop_automatic()
+    tracked.drop_automatic(list(tracked.automatic))
     tracked.add(extensions.own_state.ask(None) or {}, per_rank=False)
+    return name_others(tracked, roots, ignored)
+
+
+def name_others(tracked: Registry, roots: Mapping[str, object], ignored: Collection[str]) -> Variables:
+    """Track the models, optimizers and schedulers that have no name yet."""
     index = ObjectGraph(lambda node: issubclass(node.cls, (nn.Module, torch.Tensor)))
     index.add(roots)
     nodes = [node for node in index.nodes if issubclass(node.cls, _NAMED) and UNORDERED not in node.path]

@@ -77,9 +77,11 @@ class Registry:
         self.automatic.add(name)
         return True
 
-    def drop_automatic(self) -> None:
-        while self.automatic:
-            del self.objects[self.automatic.pop()]
+    def drop_automatic(self, names: Iterable[str]) -> None:
+        """Take back those of these names that the script did not give."""
+        for name in self.automatic.intersection(names):
+            self.automatic.remove(name)
+            del self.objects[name]
 
     def add_variables(self, frame: FrameType, names: Sequence[str]) -> None:
         self.variables.add(frame, names)
