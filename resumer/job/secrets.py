@@ -1,9 +1,14 @@
-"""Keep the values of secret variables out of everything that resumer records."""
+"""Recognise secrets, and keep their values out of everything that resumer records.
+
+All patterns are here. How much a name says depends on where it stands: `KEY` is a secret in the environment, and
+`--secret` in a command, but a script's own `key` or `secret` is as a rule its data.
+"""
 
 from __future__ import annotations
 
+import functools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from resumer.job import placeholders
 
@@ -13,9 +18,15 @@ _NAME = re.compile(
     r"(^|_)(SECRETS?|PASS|KEY|CREDENTIALS?|AUTH|WEBHOOK|PAT|TOKEN)(_|$)|(PASSWORD|PASSWD|PASSPHRASE|APIKEY|_PWD)(_|$)"
 )
 _PASSWORD_IN_URL = re.compile(r"://[^/\s:@]*:([^/\s@]+)@")
+_CREDENTIAL = (
+    r"password|passwd|passphrase|authorization|(api|access|secret|private)[-_.]?keys?"
+    r"|(api|access|auth|bearer|client|refresh|session|hf|hub|wandb|github)[-_.]?(token|secret)"
+)
+"""The endings that make a name a secret's, in a script as in a command or a file."""
+_CREDENTIALS_NAME = re.compile(rf"(?i)({_CREDENTIAL})\Z")
 # Narrower than for variables: `--sort-key` and `--pad_token` are no secrets.
 _SERVICE = "api|access|auth|secret|private|hf|huggingface|hub|wandb|comet|neptune|mlflow|github|slack"
-_KEY = rf"[\w.-]*(password|passwd|passphrase|secret|({_SERVICE})[-_.]?(key|token))|token"
+_KEY = rf"[\w.-]*({_CREDENTIAL}|secret|({_SERVICE})[-_.]?(key|token))|token"
 _OPTION = re.compile(rf"(?i)--?({_KEY})")
 # As an option with its value, as Hydra's `+wandb.api_key=...`, and inside JSON or a list of such pairs.
 _KEY_AND_VALUE = re.compile(
@@ -29,7 +40,11 @@ _FILE_NAME = re.compile(
     r"|^\.(env|(.*[._-])?(env|token|key|pat|auth|history)$|.*(pass|passwd|password|netrc|npmrc|pypirc)$)"
 )
 _MAY_NAME_KEY = re.compile(r"(?i)(key|token|secret|credential|webhook|auth)s?_*$")
-_RANDOM_WORD = re.compile(r"(?=[A-Za-z]*[0-9])(?=[0-9]*[A-Za-z])[A-Za-z0-9]{16}")
+_RANDOM_LENGTH = 16
+_RANDOM_WORD = re.compile(rf"(?=[A-Za-z]*[0-9])(?=[0-9]*[A-Za-z])[A-Za-z0-9]{{{_RANDOM_LENGTH}}}")
+_LOOKUP_KEY = re.compile(r"(?!.*(openai|anthropic|wandb|comet|aws))[^A-Z]*keys?_*")
+"""A script's name such as `cache_key`, whose value may be a hash."""
+_BARE_KEY = re.compile(r"(?=[\w+/-]*[0-9])(?<![\w+/-])[\w+/-]{20,}")
 _SETTING = re.compile(r"([\w.-]+)[:=](.+)")
 _SEPARATOR = re.compile(r"""["']?[ \t]?([:=])[ \t]*["']?""")
 _WORD = re.compile(r"""[^\s"',\[\]{}()]{2,}""")
@@ -44,6 +59,32 @@ def is_secret(name: str, value: str) -> bool:
     name = name.upper()
     named = _NAME.search(name) and not name.endswith(("_FILE", "_PATH", "_DIR", "_SOCK"))
     return len(value) >= _SHORTEST and bool(named or passwords_in(value))
+
+
+@functools.lru_cache(4096)
+def names_credential(name: str) -> bool:
+    """Return whether whatever a script keeps under this name is a secret."""
+    return bool(_CREDENTIALS_NAME.search(name[-40:]))
+
+
+def is_scripts_secret(name: str, value: str) -> bool:
+    """Return whether the text that a script keeps under this name is a secret."""
+    if passwords_in(value) and len(value.split()) == 1:  # A document may quote such a URL.
+        return True
+    if len(value) < _SHORTEST:
+        return False
+    return names_credential(name) or (looks_like_key(name, value) and not _LOOKUP_KEY.fullmatch(name))
+
+
+def in_script(name: str, texts: Collection[str]) -> list[str]:
+    """Return the secrets among the texts that a script keeps under one name. There may be millions of them."""
+    if names_credential(name):
+        suspects = texts
+    elif _MAY_NAME_KEY.search(name) and not _LOOKUP_KEY.fullmatch(name):
+        suspects = [text for text in texts if len(text) >= _RANDOM_LENGTH or "@" in text]
+    else:
+        suspects = [text for text in texts if "@" in text]
+    return [text for text in suspects if is_scripts_secret(name, text)]
 
 
 def looks_like_key(name: str, value: str) -> bool:
@@ -100,9 +141,12 @@ def is_secret_file(name: str) -> bool:
     return bool(_FILE_NAME.search(name))
 
 
-def are_in(text: str) -> bool:
-    """Return whether a file's text spells out a secret, as a setting, an option, a URL's password or a PEM key."""
-    if "PRIVATE KEY-----" in text:
+def are_in(text: str, *, bare: bool = False) -> bool:
+    """Return whether a file's text spells out a secret, as a setting, an option, a URL's password or a PEM key.
+
+    With `bare`, a key that stands alone counts too.
+    """
+    if "PRIVATE KEY-----" in text or (bare and _BARE_KEY.search(text)):
         return True
     words = _WORD.findall(_SEPARATOR.sub(r"\1", text))
     if any(looks_like_key(*setting.groups()) for setting in filter(None, map(_SETTING.fullmatch, words))):

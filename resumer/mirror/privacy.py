@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import re
 import stat
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,7 +13,6 @@ from resumer.rundir.code_snapshot import MAX_CONFIG_BYTES
 from resumer.rundir.layout import RunDir
 
 _GROUP_OR_OTHERS = stat.S_IRGRP | stat.S_IROTH
-_BARE_KEY = re.compile(r"(?=[\w+/-]*[0-9])(?<![\w+/-])[\w+/-]{20,}")
 
 
 def withheld(run: RunDir) -> list[Path]:
@@ -49,7 +47,7 @@ def _holds_secret(path: Path, version: int) -> bool:
     """Read the file, once for each `version`. One with no suffix, such as `.wandb`, may be a key and nothing else."""
     with files.open_plain(path) as file:
         text = file.read(MAX_CONFIG_BYTES).replace(b"\0", b"").decode(errors="replace")
-    return secrets.are_in(text) or (not path.suffix and bool(_BARE_KEY.search(text)))
+    return secrets.are_in(text, bare=not path.suffix)
 
 
 def allowed_mode(run: RunDir, paths: Iterable[Path]) -> int:
