@@ -103,6 +103,16 @@ def among(env: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in env.items() if is_secret(name, value)}
 
 
+def without_hidden(env: Mapping[str, str]) -> dict[str, str]:
+    """Return a recorded job's variables, less the secrets, of which it has only the names."""
+    return {name: value for name, value in env.items() if value != HIDDEN}
+
+
+def hidden_in(env: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables as a run records them."""
+    return {**env, **dict.fromkeys(among(env), HIDDEN)}
+
+
 def hide(text: str, env: Mapping[str, str]) -> str:
     for value in sorted(set(among(env).values()) - {HIDDEN}, key=len, reverse=True):
         text = text.replace(value, HIDDEN)

@@ -50,7 +50,7 @@ def main(run: RunDir, run_id: str, step: int) -> None:
     while still_open():
         try:
             values, error = _evaluate(load_recorded(run.job_file), run, step), None
-        except (ResumerError, OSError, placeholders.UnsetVariable) as problem:
+        except (ResumerError, OSError) as problem:
             values, error = {}, secrets.hide(str(problem), os.environ)
         if evaluation := still_open():
             failures = evaluation.failures + bool(error)
@@ -79,10 +79,7 @@ def _evaluate(job: Job, run: RunDir, step: int) -> dict[str, float]:
     result = folder / "result.json"
     result.unlink(missing_ok=True)
     own = {"checkpoint": run.checkpoints / check.folder_name(step), "step": step, "result": result}
-    env = clean_environment()
-    for key, value in job.env.items():
-        if value != secrets.HIDDEN:
-            env[key] = placeholders.fill(placeholders.expand_variables(value, env), run.path, name)
+    env = clean_environment(environment.expand(*environment.of_job(job, run)))
 
     def fill(found: re.Match[str]) -> str:
         return (
