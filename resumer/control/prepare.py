@@ -58,7 +58,7 @@ def prepare(
         return True, notes
 
     before = load_recorded(run.job_file) if run.job_file.exists() else None
-    unchanged = before is not None and (before.args, before.env) == (_hidden(job).args, _hidden(job).env)
+    unchanged = before is not None and (before.args, before.env) == (job.args, secrets.hidden_in(job.env))
     edited = code_snapshot.edited(job, run, file.path.resolve()) if job.code.snapshot else []
     if status.state == RunState.COMPLETED and unchanged and not options.refresh_code:
         extend = "Pass --refresh-code to go on with the edited code, or" if edited else "Pass"
@@ -183,13 +183,6 @@ def remember(path: Path, undo: contextlib.ExitStack) -> None:
         undo.callback(files.replace, path, path.read_text(errors="surrogateescape"))
     else:
         undo.callback(path.unlink, missing_ok=True)
-
-
-def _hidden(job: Job) -> Job:
-    hidden = secrets.among(job.env)
-    return replace(
-        job, env={name: secrets.HIDDEN if name in hidden else value for name, value in job.env.items()}
-    )
 
 
 def recorded(job: Job) -> str:

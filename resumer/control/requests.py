@@ -13,7 +13,7 @@ from resumer.rundir import tickets
 from resumer.rundir.enums import RunState, Wanted
 from resumer.rundir.evaluations import FOLDER
 from resumer.rundir.layout import RunDir, token
-from resumer.rundir.records import Request, Submission
+from resumer.rundir.records import Mirrored, Request, Submission
 from resumer.schedulers import evaluations
 
 LONGEST_PAUSE_SECONDS = 10.0
@@ -68,7 +68,7 @@ def pause(runs: Sequence[RunDir]) -> list[Status]:
 
 def _complete_mirror(run: RunDir) -> None:
     """Send what the mirror lacks. A requeue does not wait for it, and a pending run has no lead to send it."""
-    if (run.path / "mirror.json").exists() and run.saved():
+    if run.mirrored() != Mirrored() and run.saved():
         job = load_recorded(run.job_file)
         if job.mirror:
             Sender(job, run).send()

@@ -38,12 +38,8 @@ class RankReport(msgspec.Struct, frozen=True):
     out_of_memory: bool = False
     frozen: bool = False
     stack: str | None = None
-
-
-class Waiting(msgspec.Struct, frozen=True):
-    """How far one rank had got with its collectives."""
-
     collectives: int = 0
+    """How many it has entered."""
     timed_out: bool = False
     """The backend gave up waiting for another rank."""
 
@@ -96,8 +92,6 @@ class Ended(_Message, frozen=True):
 
     ranks: list[RankReport]
     problem: str | None
-    waiting: list[Waiting] = []
-    """For each of `ranks`. A lead of the first release refuses a report with more fields."""
     held_step: int = 0
     """Of the newest checkpoint in the node's memory."""
 

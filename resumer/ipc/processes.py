@@ -6,7 +6,6 @@ import contextlib
 import os
 import re
 import signal
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -23,12 +22,6 @@ def read_number(file: str | Path, name: str) -> int:
 
 def birth(pid: int) -> str | None:
     """Return something that differs between two processes with this id. None if there is no such process."""
-    if sys.platform != "linux":
-        try:
-            os.kill(pid, 0)
-        except OSError:
-            return None
-        return ""
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:
             state, *fields = file.read().rpartition(b")")[2].split()
@@ -57,10 +50,9 @@ def as_seen_here(pid: int, its_namespace: int) -> int | None:
 
 
 def signal_on_parent_death(number: int) -> None:
-    if sys.platform == "linux":
-        import ctypes
+    import ctypes
 
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(number), 0, 0, 0)
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(number), 0, 0, 0)
 
 
 def signal_main_thread(pid: int, number: int) -> None:

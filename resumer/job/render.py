@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import json
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from typing import Any
 
+import yaml
+
 from resumer.job import secrets
 from resumer.job.spec import Job
-
-_SHORT_ESCAPES = {"\n": "\\n", "\t": "\\t", '"': '\\"', "\\": "\\\\"}
 
 
 def render(job: Job, origins: Mapping[str, str] | None = None) -> str:
@@ -34,10 +35,9 @@ def _rows(section: Any, prefix: str) -> Iterator[tuple[str, str | None]]:
             yield from _rows(value, f"{item.name}.")
         elif key.shape == "table":
             yield f"{indent}{item.name}:", None
-            hidden = secrets.among(value) if item.name == "env" else {}
-            for name, text in value.items():
+            for name, text in (secrets.hidden_in(value) if item.name == "env" else value).items():
                 yield (
-                    f"{indent}  {name}: {_quoted(secrets.HIDDEN if name in hidden else text)}",
+                    f"{indent}  {name}: {_quoted(text)}",
                     f"{prefix}{item.name}.{name}",
                 )
         elif key.shape == "scalar":
@@ -52,10 +52,4 @@ def _quoted(value: object) -> str:
     retyped = re.fullmatch(r"(?i)null|true|false|yes|no|on|off|-+|[-+.0-9_e]+", value)
     if re.fullmatch(r"[1-9][0-9]*", value) or (re.fullmatch(r"[\w/.+-][\w/.+=-]*", value) and not retyped):
         return value
-    return '"' + "".join(map(_escaped, value)) + '"'
-
-
-def _escaped(character: str) -> str:
-    if character in _SHORT_ESCAPES:
-        return _SHORT_ESCAPES[character]
-    return character if character.isprintable() else f"\\U{ord(character):08x}"
+    return yaml.safe_dump(value, default_style='"', allow_unicode=True, width=sys.maxsize).rstrip("\n")

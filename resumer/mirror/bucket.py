@@ -114,10 +114,9 @@ class Bucket:
 def _aws_variables(job_env: Mapping[str, str]) -> dict[str, str]:
     """Return this process's variables, with the job's `AWS_*` filled in and on top."""
     env = dict(os.environ)
-    for name, text in job_env.items():
+    for name, text in secrets.without_hidden(job_env).items():
         try:
-            if text != secrets.HIDDEN:
-                env[name] = placeholders.expand_variables(text, env)
+            env[name] = placeholders.expand_variables(text, env)
         except placeholders.UnsetVariable as unset:
             if name.startswith("AWS_"):
                 raise ValueError(f"env.{name} uses ${unset}, which is not set here.") from None

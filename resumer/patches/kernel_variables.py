@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import os
 
+CUBLAS = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
 _VALUES = {
-    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+    **CUBLAS,
     # The sums that an NVSwitch makes differ from run to run with some drivers. torch leaves them out only if its
     # deterministic mode is on when the process group is made.
     "NCCL_ALGO": "^NVLS,NVLSTree",

@@ -47,7 +47,7 @@ def fork_by_default() -> base.Undo:
     From Python 3.14 on, a worker would otherwise run a script that has no `__main__` guard again.
     """
     contexts: Any = multiprocessing.context
-    if sys.platform != "linux" or sys.version_info < (3, 14):
+    if sys.version_info < (3, 14):
         return lambda: None
     return base.replace(contexts._default_context, "_default_context", multiprocessing.get_context("fork"))
 
@@ -58,15 +58,13 @@ def _shielded(process: Any) -> Iterator[None]:
 
     Slurm signals every process of a job, and a rank whose worker dies raises before it can save.
     """
-    if hasattr(signal, "sigwaitinfo"):
-        process._target = functools.partial(_work, os.getpid(), process._target)
+    process._target = functools.partial(_work, os.getpid(), process._target)
     # The worker inherits the mask, so there is no moment in which a signal could kill it.
-    blocked = STOP_SIGNALS if hasattr(signal, "sigwaitinfo") else STOP_SIGNALS[:2]
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         if not _is_forked(process):
             multiprocessing.resource_tracker.ensure_running()  # Its first start lifts the mask.
-            signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
+            signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)

@@ -122,11 +122,18 @@ class Dispatcher:
             name: value for name, value in job.slurm.items() if name not in _OF_THE_TRAINING
         } | wanted.slurm
         # The job inherits the secrets from this process. The recorded job has only their placeholders.
-        env = {name: value for name, value in job.env.items() if value != secrets.HIDDEN}
-        own = replace(job, name=f"{job.name}-step-{step}", slurm=slurm, env=env)
-        own = replace(own, nodes=Nodes(wanted.nodes, wanted.nodes), procs_per_node=wanted.procs_per_node)
-        own = replace(own, gpus_per_node=wanted.gpus_per_node, cpus_per_proc=wanted.cpus_per_proc)
-        own = replace(own, memory=wanted.memory, time=wanted.time or job.time)
+        own = replace(
+            job,
+            name=f"{job.name}-step-{step}",
+            slurm=slurm,
+            env=secrets.without_hidden(job.env),
+            nodes=Nodes(wanted.nodes, wanted.nodes),
+            procs_per_node=wanted.procs_per_node,
+            gpus_per_node=wanted.gpus_per_node,
+            cpus_per_proc=wanted.cpus_per_proc,
+            memory=wanted.memory,
+            time=wanted.time or job.time,
+        )
         log = evaluations.folder_of(self._run, step) / "output.log"
         return Carrier(job_id=Batch(own, [self._run], "", command=command, log=log).submit())
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal
 
-from resumer.ipc import processes
+from resumer.ipc import network, processes
 from resumer.job import gpus, secrets
 from resumer.job.spec import Job
 from resumer.rundir import files, presence
@@ -21,8 +21,6 @@ from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Submission
 from resumer.rundir.states import Answer
 from resumer.schedulers.base import ENV_NODE, NOTE_PATH, clean_environment, lead_command, shells_slurm
-
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def _hold_stop_signals() -> None:
@@ -104,7 +102,7 @@ class LocalAllocation:
         ]
 
     def _environment(self, node: int) -> dict[str, str]:
-        env = {ENV_NODE: str(node), "GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK}
+        env = {ENV_NODE: str(node), network.GLOO: "lo", network.NCCL: "lo"}
         if per_node := gpus.per_node(self.job):
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             devices = visible.split(",") if visible else list(map(str, range(self.nodes * per_node)))

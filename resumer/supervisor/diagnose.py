@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from resumer.attempts.ending import Ending, EndingKind
 from resumer.errors import Damaged
-from resumer.ipc.messages import RankReport, Waiting
+from resumer.ipc.messages import RankReport
 from resumer.ipc.processes import STOP_SIGNALS, signal_name
 from resumer.ipc.status_page import Outcome
 from resumer.job.spec import Job
@@ -89,19 +89,17 @@ def _death(report: RankReport) -> str:
     return f"was killed by {signal_name(-status)}." if status < 0 else f"ended with status {status}."
 
 
-def hang(reports: Sequence[RankReport], waiting: Mapping[int, Waiting], why: str) -> Ending:
+def hang(reports: Sequence[RankReport], why: str) -> Ending:
     """The rank that is behind is to blame, and never one that merely gave up waiting for it."""
     if left := [r for r in reports if r.stack is None and r.outcome == Outcome.FINISHED]:
         return Ending(
             EndingKind.HUNG, f"{why}. Rank {left[0].rank} ended, and others still wait for it.", left[0].rank
         )
-    places = {r.rank: (r.step, waiting.get(r.rank, Waiting()).collectives) for r in reports}
+    places = {r.rank: (r.step, r.collectives) for r in reports}
     last = min(places.values(), default=None)
-    behind = [r for r in reports if places[r.rank] == last and not waiting.get(r.rank, Waiting()).timed_out]
+    behind = [r for r in reports if places[r.rank] == last and not r.timed_out]
     # One whose script has ended looks frozen while Python exits.
-    frozen = [
-        r for r in reports if r.frozen and not r.outcome and not waiting.get(r.rank, Waiting()).timed_out
-    ]
+    frozen = [r for r in reports if r.frozen and not r.outcome and not r.timed_out]
     suspects = frozen if 0 < len(frozen) < len(reports) else behind if len(set(places.values())) > 1 else []
     if not suspects:
         stuck = next((r for r in reports if r.stack), None)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from resumer.attempts.ending import NEVER_RESTORED
 from resumer.ipc import processes
-from resumer.ipc.messages import RankReport, Waiting
+from resumer.ipc.messages import RankReport
 from resumer.ipc.status_page import ENV_ATTEMPT, ENV_FOLDER, ENV_SCRATCH, Outcome, RankStatus, Slot
 from resumer.rundir import files
 from resumer.rundir.layout import AttemptDir
@@ -104,16 +104,9 @@ class Launcher:
         """Whether a rank has gone with no word of why."""
         return any(page[Slot.PID] and not self._lives(page) and not page[Slot.OUTCOME] for page in self.pages)
 
-    def waiting(self) -> list[Waiting]:
-        """NCCL aborts the process on a timeout, so only the rank's log tells that from a crash."""
-        texts = (
-            log.tail() + files.tail(Path(page.error_file))
-            for log, page in zip(self.logs, self.pages, strict=True)
-        )
-        return [
-            Waiting(page[Slot.COLLECTIVES], bool(_TIMEOUT.search(text)))
-            for page, text in zip(self.pages, texts, strict=True)
-        ]
+    def timed_out(self, local: int) -> bool:
+        """Return whether a rank gave up waiting. NCCL aborts the process then, so only its log tells that."""
+        return bool(_TIMEOUT.search(self.logs[local].tail() + files.tail(Path(self.pages[local].error_file))))
 
     def over(self) -> bool:
         if self.living():
@@ -210,6 +203,8 @@ class Launcher:
             out_of_memory=status == -signal.SIGKILL and _oom_kills() > self._oom_kills,
             frozen=frozen,
             stack=stack,
+            collectives=page[Slot.COLLECTIVES],
+            timed_out=self.timed_out(local),
         )
 
     def _log(self) -> str:

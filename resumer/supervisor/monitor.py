@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from resumer.attempts.ending import Ending, EndingKind
 from resumer.ipc import messages
-from resumer.ipc.messages import Hello, Order, Pulse, RankReport, Waiting
+from resumer.ipc.messages import Hello, Order, Pulse, RankReport
 from resumer.ipc.processes import STOP_SIGNALS, signal_name
 from resumer.job.values import show_duration
 from resumer.supervisor import diagnose
@@ -50,7 +50,6 @@ class _NodeState:
     heard: float = 0.0
     reports: list[RankReport] | None = None
     problem: str | None = None
-    waiting: list[Waiting] = field(default_factory=list)
     never_started: bool = False
     gone: bool = False
     held_step: int = 0
@@ -163,8 +162,8 @@ class Monitor:
             case messages.Exited(status, name):
                 node.name = name
                 self.supervisors_exited([index], status, output)
-            case messages.Ended(ranks, problem, waiting, held_step):
-                node.reports, node.problem, node.waiting, node.held_step = ranks, problem, waiting, held_step
+            case messages.Ended(ranks, problem, held_step):
+                node.reports, node.problem, node.held_step = ranks, problem, held_step
             case messages.WrittenOut():
                 node.written_out += 1
 
@@ -231,15 +230,10 @@ class Monitor:
         if bad and any(node.hello for node in self.nodes):
             return Ending(EndingKind.BAD_NODE, f"{bad.name} could not start: {bad.problem}", node=bad.name)
         ending = diagnose.ending(self.reports, self._problems(), stopping=self._stop_came_first)
-        waiting = {
-            report.rank: each
-            for node in self.nodes
-            for report, each in zip(node.reports or [], node.waiting, strict=False)
-        }
-        timed_out = ending.kind == EndingKind.CRASHED and any(each.timed_out for each in waiting.values())
+        timed_out = ending.kind == EndingKind.CRASHED and any(report.timed_out for report in self.reports)
         if not (self.hang or timed_out) or ending.kind in (EndingKind.FINISHED, EndingKind.REFUSED):
             return ending
-        return diagnose.hang(self.reports, waiting, self.hang or _TIMED_OUT)
+        return diagnose.hang(self.reports, self.hang or _TIMED_OUT)
 
     def _launch(self) -> None:
         self._launched = True

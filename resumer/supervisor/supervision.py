@@ -94,7 +94,7 @@ class Supervision:
     def watch(self) -> None:
         signals = [*self.signal_queue.take(), *filter(None, (page[Slot.SIGNAL] for page in self.ranks.pages))]
         if not self.ended and not self.failed and self.ranks.failed():
-            self.failed, self.timed_out = True, any(each.timed_out for each in self.ranks.waiting())
+            self.failed, self.timed_out = True, any(map(self.ranks.timed_out, range(len(self.ranks.pages))))
             self.vanished = self.ranks.vanished()
             self.pulse()
         if signals and not self.stop_signal and not self.failed:
@@ -159,4 +159,4 @@ class Supervision:
         self.ranks.drain_logs()
         self.pulse()
         held = self.keeper.step if self.keeper else 0
-        self.tell(messages.Ended(*self.ranks.reports(self.failed), self.ranks.waiting(), held))
+        self.tell(messages.Ended(*self.ranks.reports(self.failed), held))

@@ -3,6 +3,7 @@
 import os
 import signal
 
+import msgspec
 import pytest
 
 from resumer.ipc import messages
@@ -117,5 +118,6 @@ def test_when_nccl_gives_up_the_rank_that_is_behind_is_blamed(monitor, steps, co
     assert orders_after(monitor) == [Kill(stacks=True)]
     for rank, (step, count) in enumerate(zip(steps, collectives, strict=True)):
         report = RankReport(rank, f"n{rank}", status=None if rank else -signal.SIGABRT, armed=True, step=step)
-        monitor.hear(rank, Ended([report], None, [messages.Waiting(count, timed_out=rank == 0)]))
+        report = msgspec.structs.replace(report, collectives=count, timed_out=rank == 0)
+        monitor.hear(rank, Ended([report], None))
     assert (monitor.ending().kind, monitor.ending().node) == ("hung", blamed)

@@ -33,7 +33,7 @@ class DirectWriter:
         self.beat = beat
         self._direct: int | None = None
         self._cached = os.open(file, os.O_WRONLY | os.O_CREAT, 0o666)
-        with contextlib.suppress(OSError, AttributeError):
+        with contextlib.suppress(OSError):
             self._direct = os.open(file, os.O_WRONLY | os.O_DIRECT)
         self._buffer, self._other = _aligned(), _aligned()
         self._filled, self._offset = 0, start
@@ -109,7 +109,7 @@ class DirectWriter:
 
 def _aligned() -> memoryview:
     pages = mmap.mmap(-1, BUFFER_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with contextlib.suppress(OSError, AttributeError):
+    with contextlib.suppress(OSError):
         pages.madvise(mmap.MADV_HUGEPAGE, 2 * 1024**2)  # A few bytes alone should not cost a large page.
     return memoryview(pages)
 

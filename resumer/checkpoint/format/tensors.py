@@ -40,7 +40,7 @@ def blocks(tensor: torch.Tensor, start: int, stop: int) -> Iterable[memoryview]:
 
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     tensor = torch.empty(shape, dtype=dtype, device=device)
-    if tensor.is_cpu and tensor.nbytes >= _LARGE and hasattr(mmap, "MADV_HUGEPAGE"):
+    if tensor.is_cpu and tensor.nbytes >= _LARGE:
         # Most of the time to fill fresh memory goes on page faults, and large pages need far fewer.
         skip = -tensor.data_ptr() % mmap.PAGESIZE
         address, length = ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(tensor.nbytes - skip)
@@ -54,7 +54,7 @@ def host_buffer(size: int) -> torch.Tensor:
     A forked child does not have them: Linux would copy locked pages for each loader worker.
     """
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(AttributeError, OSError):
+    with contextlib.suppress(OSError):
         pages.madvise(mmap.MADV_DONTFORK)
         pages.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(pages, dtype=torch.uint8)

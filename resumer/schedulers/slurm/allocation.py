@@ -264,9 +264,8 @@ class SlurmAllocation:
         current = self.run.submission()
         if current is None or current.job_id != self.job_id:
             return  # Someone has submitted the run again already.
-        kept = {name: value for name, value in self.job.env.items() if value != secrets.HIDDEN}
         options = {k: v for k, v in self.job.slurm.items() if k not in ("dependency", "begin", "hold")}
-        job = replace(self.job, env=kept, slurm=options)
+        job = replace(self.job, env=secrets.without_hidden(self.job.env), slurm=options)
         successor = replace(current, ticket=tickets.new(), job_name=job_name(job), excluded=list(exclude))
         self.run.write_submission(replace(successor, job_id=None, process=presence.of(os.getpid())))
         try:
