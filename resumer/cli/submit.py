@@ -75,9 +75,8 @@ def _imports_resumer(job: Job) -> bool:
 
 
 def _dry_run(file: JobFile) -> int:
-    from resumer.schedulers.slurm import step
     from resumer.schedulers.slurm.batch import Batch
-    from resumer.schedulers.slurm.options import arrays
+    from resumer.schedulers.slurm.options import arrays, srun
 
     if not RunDir(file.members[0].run_dir).code.exists():
         require_code(file)
@@ -87,8 +86,8 @@ def _dry_run(file: JobFile) -> int:
         say("".join(["# Its members\n", *(f"#   {m.name}: {shlex.join(m.args)}\n" for m in file.members)]))
     for job, runs in arrays(file.job.name, file.members):
         say("# The batch script\n" + Batch(job, runs, "TICKET", file.parallel).script())
-        srun = shlex.join(step.srun(job, job.nodes.most)).replace("\n", " ")
-        say(f"# It starts a supervisor on each node with\n#   {srun}")
+        command = shlex.join(srun(job, job.nodes.most)).replace("\n", " ")
+        say(f"# It starts a supervisor on each node with\n#   {command}")
     return 0
 
 

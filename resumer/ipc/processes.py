@@ -1,4 +1,4 @@
-"""Identify processes, so that others can tell whether they still live, and send and receive their signals."""
+"""Identify processes, so that others can tell whether they still live, wait for them, and pass signals between them."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import contextlib
 import os
 import re
 import signal
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 STOP_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM)
@@ -47,6 +48,16 @@ def as_seen_here(pid: int, its_namespace: int) -> int | None:
             if namespace(name) == its_namespace and read_number(f"/proc/{name}/status", "NSpid:") == pid:
                 return int(name)
     return None
+
+
+def wait_until(condition: Callable[[], object], seconds: float, *, pause: float) -> bool:
+    """Poll for what another process or thread brings about. Return False if it has not come in so many seconds."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(pause)
+    return True
 
 
 def signal_on_parent_death(number: int) -> None:

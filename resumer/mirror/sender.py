@@ -20,11 +20,11 @@ from resumer.checkpoint.format.manifest import Manifest
 from resumer.errors import ResumerError
 from resumer.job.spec import Job
 from resumer.log import log
-from resumer.mirror import commits, turns
+from resumer.mirror import commits
 from resumer.mirror.bucket import Bucket, Unreachable
 from resumer.mirror.chunks import Digests
 from resumer.mirror.store import BucketStore, TakenOver
-from resumer.rundir import files
+from resumer.rundir import files, lock
 from resumer.rundir.layout import RunDir, token
 from resumer.rundir.records import Settings
 
@@ -66,7 +66,7 @@ class Sender:
         with self._lock:
             try:
                 if not self._is_fenced and (self._sent is None or self._wanted()):
-                    with turns.turn(self._run):
+                    with lock.sending(self._run.path):
                         self._catch_up(BucketStore(Bucket(self._url, self._env), self._run))
             except (ResumerError, OSError) as error:
                 self._is_fenced = isinstance(error, TakenOver)

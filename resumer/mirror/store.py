@@ -128,7 +128,7 @@ class BucketStore:
 
 
 class BucketDraft:
-    """A checkpoint on its way to the bucket. It has `add`, `commit` and `abort` of `stores.base.Draft`."""
+    """A checkpoint on its way to the bucket."""
 
     def __init__(self, store: BucketStore, serial: int, step: int) -> None:
         self._store = store

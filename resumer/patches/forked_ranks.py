@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import subprocess
-import time
 from collections.abc import Mapping
 from typing import Any, cast
 
+from resumer.ipc.processes import wait_until
 from resumer.patches import base
 
 
@@ -33,11 +34,9 @@ class Waiting:
         return self.returncode
 
     def wait(self, timeout: float | None = None) -> int:
-        began = time.monotonic()
-        while self.poll() is None:
-            if timeout is not None and time.monotonic() - began > timeout:
-                raise subprocess.TimeoutExpired("rank", timeout)
-            time.sleep(0.01)
+        seconds = math.inf if timeout is None else timeout
+        if not wait_until(lambda: self.poll() is not None, seconds, pause=0.01):
+            raise subprocess.TimeoutExpired("rank", seconds)
         return cast(int, self.returncode)
 
 

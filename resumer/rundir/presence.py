@@ -6,6 +6,7 @@ import contextlib
 import os
 import threading
 import time
+from pathlib import Path
 
 from resumer.ipc.processes import birth
 from resumer.rundir.layout import RunDir
@@ -33,11 +34,17 @@ def was_touched(run: RunDir) -> bool:
 
 def keep_showing(run: RunDir) -> None:
     """Other hosts cannot see this process, so they go by the age of the submission's file."""
+    keep_touching(run.path / "submission.json", TOUCH_SECONDS)
+
+
+def keep_touching(path: Path, seconds: float) -> threading.Event:
+    """Touch a file every so often, until the event that is returned is set."""
+    done = threading.Event()
 
     def touch() -> None:
-        while True:
-            time.sleep(TOUCH_SECONDS)
+        while not done.wait(seconds):
             with contextlib.suppress(OSError):
-                os.utime(run.path / "submission.json")
+                os.utime(path)
 
     threading.Thread(target=touch, name="resumer-presence", daemon=True).start()
+    return done

@@ -66,9 +66,7 @@ def main(run: RunDir, run_id: str, step: int) -> None:
 
 def _wait_for_turn(run: RunDir, step: int) -> None:
     """On one machine they take turns. On Slurm this node may not see the record yet."""
-    deadline = time.monotonic() + files.CACHE_SECONDS
-    while evaluations.read(run, step) is None and time.monotonic() < deadline:
-        time.sleep(0.2)
+    processes.wait_until(lambda: evaluations.read(run, step), files.CACHE_SECONDS, pause=0.2)
     for earlier in (each for each in evaluations.steps_of(run) if each < step):
         while evaluations.holds(run, earlier, None) and presence.alive(run, carrier_of(run, earlier).process):
             time.sleep(0.2)

@@ -133,9 +133,7 @@ class Launcher:
             processes.signal_main_thread(pid, STACK_SIGNAL)
         for pid in pids:
             _send(pid, signal.SIGCONT)  # A stopped process writes its stack as it wakes.
-        deadline = time.monotonic() + 2
-        while time.monotonic() < deadline and not all(os.path.getsize(b.stack_file) for b in living):
-            time.sleep(0.01)
+        processes.wait_until(lambda: all(os.path.getsize(page.stack_file) for page in living), 2, pause=0.01)
         time.sleep(0.05)
         for page, still in zip(living, frozen, strict=True):
             self._stacks[page] = (still, files.tail(Path(page.stack_file), 16_000))
@@ -143,20 +141,18 @@ class Launcher:
     def kill_ranks(self, explain: bool) -> None:
         """With `explain`, wait for the agent to say how the first rank failed."""
         self._kill_groups(map(self._pid, self.pages))
-        deadline = time.monotonic() + 3
-        while explain and self.agent and self.agent.poll() is None and time.monotonic() < deadline:
-            if _FIRST_FAILURE.search(self._log()):
-                break
-            time.sleep(0.02)
+        agent = self.agent
+        if explain and agent:
+            processes.wait_until(
+                lambda: agent.poll() is not None or _FIRST_FAILURE.search(self._log()), 3, pause=0.02
+            )
 
     def close(self) -> None:
         """Each rank leads a process group, which takes its loader workers along."""
         if self.agent:
             self.agent.kill()
         self._kill_groups(map(self._pid, self.pages))
-        deadline = time.monotonic() + 10
-        while self.living() and time.monotonic() < deadline:
-            time.sleep(0.01)
+        processes.wait_until(lambda: not self.living(), 10, pause=0.01)
         self.drain_logs()
         for log in self.logs:
             log.close()

@@ -10,6 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from resumer.checkpoint.memory.write_out import Keeper
 from resumer.errors import Damaged, InputError
 from resumer.ipc import messages, network, processes
 from resumer.ipc.processes import SignalQueue
@@ -17,8 +18,7 @@ from resumer.rundir import files
 from resumer.rundir.layout import AttemptDir
 from resumer.rundir.records import Launch
 from resumer.schedulers.base import ENV_NODE
-from resumer.supervisor import environment, interpreter, node_folder
-from resumer.supervisor.keeper import Keeper
+from resumer.supervisor import environment, node_folder
 from resumer.supervisor.launcher import Launcher
 from resumer.supervisor.supervision import Supervision
 from resumer.supervisor.torchrun import Torchrun
@@ -48,7 +48,7 @@ class NodeSupervisor:
         launch, _ = self._completed(launch)
         self.scratch = stack.enter_context(_temporary("resumer-"))
         memory = stack.enter_context(node_folder.in_memory())
-        self.python = interpreter.Interpreter([]) if self.problem else interpreter.find(launch, memory)
+        self.python = environment.Interpreter([]) if self.problem else environment.find_python(launch, memory)
         self.warning = self.python.warning or node_folder.why_not_in_memory()
         self.folder = memory if self.python.sees_memory else self.scratch
         self.torchrun = stack.enter_context(contextlib.closing(Torchrun(self.python.command)))

@@ -10,6 +10,7 @@ import threading
 import time
 from pathlib import Path
 
+from resumer.ipc.processes import wait_until
 from resumer.rundir import files
 
 _PIECE, _MOST_PIECES = 65536, 100_000
@@ -36,9 +37,7 @@ class RankLog:
     def drain(self) -> None:
         """Wait until all that is in the file, unless the file system has stalled for good."""
         self._take()
-        deadline = time.monotonic() + files.CACHE_SECONDS / 2
-        while self._pieces.unfinished_tasks and time.monotonic() < deadline:
-            time.sleep(0.005)
+        wait_until(lambda: not self._pieces.unfinished_tasks, files.CACHE_SECONDS / 2, pause=0.005)
 
     def close(self) -> None:
         self._open = False

@@ -7,11 +7,11 @@ import select
 import signal
 import time
 
+from resumer.checkpoint.memory.write_out import Keeper
 from resumer.ipc import messages
 from resumer.ipc.messages import Message
 from resumer.ipc.processes import SignalQueue
 from resumer.ipc.status_page import Outcome, Slot
-from resumer.supervisor.keeper import Keeper
 from resumer.supervisor.launcher import Launcher
 from resumer.supervisor.uploads import Uploader
 

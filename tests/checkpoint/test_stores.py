@@ -6,6 +6,8 @@ import shutil
 import pytest
 import torch
 
+from resumer.checkpoint import check
+from resumer.checkpoint.format import manifest as manifests
 from resumer.checkpoint.format import tensors
 from resumer.checkpoint.format.encode import State
 from resumer.checkpoint.format.manifest import FORMAT, Manifest
@@ -14,7 +16,7 @@ from resumer.checkpoint.memory.holder import Holder
 from resumer.checkpoint.reader import Checkpoint
 from resumer.checkpoint.stores.base import Superseded
 from resumer.checkpoint.stores.directory import DirectoryStore
-from resumer.checkpoint.stores.memory import MemoryStore
+from resumer.checkpoint.stores.memory import MemoryDraft, MemoryStore
 from resumer.checkpoint.writer import Part
 from resumer.errors import Damaged
 from resumer.mirror.bucket import Bucket
@@ -23,6 +25,39 @@ from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Mirrored
 
 SERIALS = itertools.count(1)
+
+
+class InMemory(MemoryStore):
+    """The memory with the calls that the other two have. The ranks need none of them."""
+
+    def begin(self, serial, step):
+        return DraftInMemory(self, super().begin(serial, step).generation)
+
+    def fence(self):
+        self.keep_only(None)
+
+    def list(self):
+        committed = [each for each in self.generations().values() if each.committed]
+        return [*{each.step: each for each in reversed(committed)}.values()][::-1]
+
+    def delete(self, folder):
+        self.keep_only([name for name, each in self.generations().items() if each.step != folder.step])
+
+
+class DraftInMemory(MemoryDraft):
+    def add(self, source, entries):
+        for entry in entries:
+            with source.open(entry.name) as original, self.place_for(entry.name).open("wb") as copy:
+                shutil.copyfileobj(original, copy)
+        check.check_bytes(self.generation, entries)
+        self.hand_in(entries)
+
+    def commit(self, manifest):
+        self.commit_text(manifests.text_of(manifest).encode())
+        return self.generation
+
+    def abort(self):
+        self._store.keep_only([name for name in self._store.generations() if name != self.generation.name])
 
 
 def new_run(path):
@@ -44,7 +79,7 @@ def take_over(request, tmp_path):
         if request.param == "directory":
             store = DirectoryStore(run, run.new_attempt().number)
         elif request.param == "memory":
-            store = MemoryStore(str(tmp_path), number)
+            store = InMemory(str(tmp_path), number)
         else:
             url = request.getfixturevalue("url")
             copy = RunDir(shutil.copytree(run.path, tmp_path / f"copy-{number}"))

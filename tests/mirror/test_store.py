@@ -5,9 +5,9 @@ import shutil
 import threading
 
 from resumer.checkpoint import check
-from resumer.mirror import commits, turns
+from resumer.mirror import commits
 from resumer.mirror.bucket import Bucket
-from resumer.rundir import typed
+from resumer.rundir import lock, typed
 from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Process
 
@@ -67,7 +67,7 @@ def test_a_moved_project_keeps_its_mirror_and_shuts_out_older_copies(site):
 def test_senders_take_turns(site):
     run = site.submit()
     second = threading.Thread(target=site.save, args=(run, 10))
-    with turns.turn(run):
+    with lock.sending(run.path):
         second.start()
         second.join(1)
         assert second.is_alive() and held(site) == []
@@ -77,9 +77,9 @@ def test_senders_take_turns(site):
 
 def test_a_sender_that_was_killed_here_or_on_another_node_holds_nobody_up(site):
     run = site.submit()
-    lock = run.path / ".mirror.lock"
-    typed.write(lock, Process(os.uname().nodename, os.getpid(), "an earlier process"))
+    path = run.path / ".mirror.lock"
+    typed.write(path, Process(os.uname().nodename, os.getpid(), "an earlier process"))
     assert site.save(run, 10)
-    typed.write(lock, Process("another-node", 1, ""))
-    os.utime(lock, (0, 0))
+    typed.write(path, Process("another-node", 1, ""))
+    os.utime(path, (0, 0))
     assert site.save(run, 20)

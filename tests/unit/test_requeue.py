@@ -13,8 +13,9 @@ from resumer.ipc.messages import Hello
 from resumer.job.spec import Job
 from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Submission
-from resumer.schedulers.slurm import allocation, cluster, commands, step
+from resumer.schedulers.slurm import allocation, cluster, commands
 from resumer.schedulers.slurm.batch import Batch
+from resumer.schedulers.slurm.options import step_command
 from resumer.supervisor.monitor import Monitor
 
 PARTITIONS = "PartitionName=low PriorityTier=1 PreemptMode=CANCEL GraceTime=120\n"
@@ -135,7 +136,7 @@ sys.exit(3)
 
 
 def test_the_task_passes_each_stop_on_and_reports_its_supervisors_failure():
-    command = step.command(Job(), 1, ["-c", LISTENER])
+    command = step_command(Job(), 1, ["-c", LISTENER])
     env = {**os.environ, "SLURM_PROCID": "0", "SLURMD_NODENAME": "n1"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command[command.index("/bin/sh") :], env=env, **pipes) as task:

@@ -18,8 +18,9 @@ from resumer.job.render import render
 from resumer.rundir import files
 from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Submission
-from resumer.schedulers.slurm import commands, queue, step
+from resumer.schedulers.slurm import commands, queue
 from resumer.schedulers.slurm.batch import Batch
+from resumer.schedulers.slurm.options import step_command
 from resumer.supervisor.monitor import Monitor
 
 
@@ -70,7 +71,7 @@ def test_other_resources_are_no_gpus(job_of):
 
 
 def test_under_pyxis_the_supervisor_runs_in_the_container(job_of):
-    command = step.command(
+    command = step_command(
         job_of("srun: {container_image: a.sqsh, container-writable: true}"), 2, ["-m", "x"]
     )
     assert {"--container-image=a.sqsh", "--container-writable"} <= set(command) and command[-3] == "python3"

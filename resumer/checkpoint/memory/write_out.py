@@ -9,16 +9,19 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
+import threading
 import time
 from collections.abc import Container, Sequence
 from pathlib import Path
 
 from resumer.checkpoint.format.manifest import FileEntry, Manifest
 from resumer.checkpoint.memory.held import Generation
+from resumer.checkpoint.memory.holder import Holder
 from resumer.checkpoint.stores.directory import DirectoryStore, DiskDraft
-from resumer.errors import Damaged
+from resumer.errors import Damaged, ResumerError
 from resumer.log import log
 from resumer.rundir import files
+from resumer.rundir.layout import AttemptDir, RunDir
 from resumer.rundir.records import Saved
 
 PATIENCE_SECONDS = 10.0
@@ -100,3 +103,39 @@ def _bytes_under_way(draft: DiskDraft) -> int:
     with contextlib.suppress(OSError):
         return sum(each.stat().st_size for each in draft.parts.glob("*/*"))
     return 0
+
+
+class Keeper:
+    """Called on the supervisor's main thread, which must go on with its pulses while the files are written."""
+
+    def __init__(self, folder: str, own_ranks: range) -> None:
+        self._holder, self._own_ranks = Holder(folder), own_ranks
+        self._thread: threading.Thread | None = None
+
+    @property
+    def step(self) -> int:
+        """Of the newest that is committed, or 0."""
+        return next((each.step for each in self._holder.newest_first() if each.committed), 0)
+
+    @property
+    def writing(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
+    def begin_writing(self, attempt: AttemptDir) -> None:
+        self._thread = threading.Thread(
+            target=self._write, args=[attempt, self._thread], name="resumer-write-out"
+        )
+        self._thread.start()
+
+    def wait(self) -> None:
+        if self._thread:
+            self._thread.join()
+
+    def _write(self, attempt: AttemptDir, earlier: threading.Thread | None) -> None:
+        if earlier:
+            earlier.join()
+        workspace = DirectoryStore(RunDir(attempt.path.parent.parent), attempt.number)
+        try:
+            write_out(self._holder.newest_first(), workspace, self._own_ranks)
+        except (OSError, ResumerError) as error:
+            log.warning(f"the checkpoint in memory could not be written to the run directory: {error}")

@@ -1,13 +1,11 @@
-"""What all stores have in common: the draft that becomes a checkpoint, and the error of a superseded writer."""
+"""What the stores have in common: the draft that ranks write into, and the error of a superseded writer."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from resumer.checkpoint.format.folder import Folder
-from resumer.checkpoint.format.manifest import FileEntry, Manifest
+from resumer.checkpoint.format.manifest import FileEntry
 from resumer.errors import Refused
 
 
@@ -20,14 +18,6 @@ class Superseded(Refused):
 
 class Draft(Protocol):
     """A checkpoint in the making, which the ranks write into."""
-
-    def add(self, source: Folder, entries: Sequence[FileEntry]) -> None:
-        """Copy these files from a checkpoint in any store. Raises Damaged unless every byte holds."""
-
-    def commit(self, manifest: Manifest) -> Folder:
-        """Finish it, once it has all its files. It replaces an earlier checkpoint of its step. Raises Superseded."""
-
-    def abort(self) -> None: ...
 
     def place_for(self, name: str) -> Path:
         """Return where to write this file."""

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
-from resumer.checkpoint import check
 from resumer.checkpoint.format import manifest as manifests
-from resumer.checkpoint.format.folder import Folder
-from resumer.checkpoint.format.manifest import FileEntry, Manifest
+from resumer.checkpoint.format.manifest import FileEntry
 from resumer.checkpoint.memory.held import Generation, HeldFile
 from resumer.checkpoint.memory.holder import Client
 
@@ -17,18 +14,8 @@ from resumer.checkpoint.memory.holder import Client
 class MemoryStore(Client):
     """The store in the node's memory."""
 
-    def fence(self) -> None:
-        self.keep_only(None)
-
     def begin(self, serial: int, step: int) -> MemoryDraft:
         return MemoryDraft(self, Generation(f"{self.attempt}-{serial}", step))
-
-    def list(self) -> Sequence[Generation]:
-        committed = [each for each in self.generations().values() if each.committed]
-        return [*{each.step: each for each in reversed(committed)}.values()][::-1]
-
-    def delete(self, folder: Folder) -> None:
-        self.keep_only([name for name, each in self.generations().items() if each.step != folder.step])
 
 
 class MemoryDraft:
@@ -49,26 +36,12 @@ class MemoryDraft:
         self.generation.files[entry.name] = source.files[entry.name]
         return True
 
-    def add(self, source: Folder, entries: Sequence[FileEntry]) -> None:
-        for entry in entries:
-            with source.open(entry.name) as original, self.place_for(entry.name).open("wb") as copy:
-                shutil.copyfileobj(original, copy)
-        check.check_bytes(self.generation, entries)
-        self.hand_in(entries)
-
     def hand_in(self, entries: Iterable[FileEntry]) -> None:
         """Once the files are written."""
         self.generation.entries |= {entry.name: entry for entry in entries}
         self._store.put(self.generation)
 
-    def commit(self, manifest: Manifest) -> Generation:
-        self.commit_text(manifests.text_of(manifest).encode())
-        return self.generation
-
     def commit_text(self, manifest: bytes) -> None:
         self.place_for(manifests.NAME).write_bytes(manifest)
         only_manifest = {manifests.NAME: self.generation.files[manifests.NAME]}
         self._store.put(Generation(self.generation.name, self.generation.step, only_manifest))
-
-    def abort(self) -> None:
-        self._store.keep_only([name for name in self._store.generations() if name != self.generation.name])

@@ -17,8 +17,8 @@ from resumer.log import log
 from resumer.rundir import presence, tickets
 from resumer.rundir.enums import JobStatus
 from resumer.rundir.layout import RunDir
-from resumer.schedulers.slurm import cluster, commands, queue, step
-from resumer.schedulers.slurm.options import job_name
+from resumer.schedulers.slurm import cluster, commands, queue
+from resumer.schedulers.slurm.options import job_name, step_command
 
 SIGNAL_SLACK = 65
 """Slurm may send the time-limit warning up to a minute early."""
@@ -93,7 +93,7 @@ class SlurmAllocation:
         self._known_cluster: cluster.Cluster | None = None
 
     def launch(self, arguments: Sequence[str]) -> list[subprocess.Popen[bytes]]:
-        command = step.command(self.job, self.nodes, arguments)
+        command = step_command(self.job, self.nodes, arguments)
         # Unbuffered, srun would cut the supervisors' messages into pieces and mix them.
         env = {name: value for name, value in os.environ.items() if name != "SLURM_UNBUFFEREDIO"}
         return [subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE)]

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping
+import os
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -20,11 +23,14 @@ from resumer.checkpoint.reader import Checkpoint, Target
 from resumer.cpython import garbage
 from resumer.device import cuda
 from resumer.device.base import HOST
-from resumer.errors import Refused
-from resumer.training.base.unchecked import Unchecked
+from resumer.errors import Damaged, Refused
+from resumer.ipc.status_page import Outcome, RankStatus
+from resumer.rundir import files
 from resumer.training.coordination.group import Group, Spread
 
 _SERIAL = itertools.count()
+LARGE_BYTES = 64 * 1024**2
+"""Checking a smaller checkpoint first takes no time worth saving."""
 
 
 class _Span(NamedTuple):
@@ -218,3 +224,43 @@ def _form(description: dict[str, Any]) -> tuple[Any, ...]:
 
 def _refuse_dtensor(path: str, *_: object) -> None:
     raise Refused(f"{path} is sharded, and cannot belong to one rank.")
+
+
+class Unchecked:
+    """This process's files of a checkpoint whose headers hold, and whose other bytes nobody has read yet.
+
+    A large checkpoint is read once, and checked on its way into the tensors. A check ahead of that would hold up the
+    script's set-up for a whole read from shared storage. Damage then shows only when part of the state is overwritten.
+    So the attempt ends, and the next one checks all bytes first and falls back to the checkpoint before.
+    """
+
+    def __init__(self, paths: Sequence[Path], page: RankStatus) -> None:
+        self._paths = paths
+        self._page = page
+        self._stopped = threading.Event()
+
+    def read_ahead(self) -> None:
+        """Start to fill the page cache, where there is one, while the script sets itself up."""
+        if self._paths and files.has_page_cache(self._paths[0]):
+            threading.Thread(target=self._read_ahead, name="resumer-read-ahead", daemon=True).start()
+
+    def _read_ahead(self) -> None:
+        with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere:
+            for path in self._paths:
+                with path.open("rb") as file:
+                    while not self._stopped.is_set() and os.sendfile(
+                        nowhere.fileno(), file.fileno(), None, check.BATCH_BYTES
+                    ):
+                        self._page.beat()
+
+    def stop_reading_ahead(self) -> None:
+        self._stopped.set()
+
+    @contextlib.contextmanager
+    def reading(self, folder: object) -> Iterator[None]:
+        """End the process at once if the block finds damage, so that no handler of the script's can go on."""
+        try:
+            yield
+        except Damaged as problem:
+            self._page.fail(Outcome.DAMAGED, f"{folder} is damaged: {problem}.")
+            os._exit(1)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import queue
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 import torch
+
+from resumer.ipc.processes import wait_until
 
 PATIENCE_SECONDS = 5.0
 
@@ -70,10 +71,10 @@ def wait_until_idle() -> None:
     an active exception". Closing the groups would join those threads, but it would also wait for any collective
     that a peer never enters.
     """
-    deadline = time.monotonic() + PATIENCE_SECONDS
     # Reading a file lets go of the GIL, so a thread that waits for it shows as running.
-    while any(map(_is_busy, Path("/proc/self/task").glob("*/stat"))) and time.monotonic() < deadline:
-        time.sleep(0.001)
+    wait_until(
+        lambda: not any(map(_is_busy, Path("/proc/self/task").glob("*/stat"))), PATIENCE_SECONDS, pause=0.001
+    )
 
 
 def _is_busy(stat: Path) -> bool:

@@ -34,10 +34,8 @@ from resumer.rundir.enums import RestoredFrom
 from resumer.rundir.findings import Finding, Found
 from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Progress, Settings
-from resumer.training.base import unchecked
-from resumer.training.base.loader import CheckpointLoader
+from resumer.training.base.loader import LARGE_BYTES, CheckpointLoader, Unchecked
 from resumer.training.base.saved import SavedState, changed, refuse_change
-from resumer.training.base.unchecked import Unchecked
 from resumer.training.coordination.group import Group
 from resumer.training.legacy import unrecorded
 from resumer.training.records.reporter import Reporter
@@ -146,7 +144,7 @@ def choose(
         )
         _require_same_start(manifest, now, settings, run)
         # Generations in memory that are not chosen go at once, so there would be no falling back to them.
-        whole = check_first or bool(in_memory) or manifest.size < unchecked.LARGE_BYTES
+        whole = check_first or bool(in_memory) or manifest.size < LARGE_BYTES
         problems = group.gather_any(check_own_files(folder, manifest, group, beat, whole=whole))
         if not problems:
             return Selection(seen, damaged, folder, manifest, whole)
