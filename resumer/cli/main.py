@@ -17,9 +17,8 @@ _COMMANDS_BY_MODULE = {
     "job_file": ("init", "port", "schema"),
     "submit": ("submit", "resume"),
     "status": ("status", "logs"),
-    "stop": ("pause", "cancel", "preempt"),
     "checkpoints": ("checkpoints", "prune"),
-    "new_run": ("fork", "pull"),
+    "runs": ("pause", "cancel", "preempt", "fork", "pull"),
     "exchange": ("export", "import"),
     "checks": ("verify", "doctor"),
     "report": ("report", "metrics"),
@@ -50,11 +49,12 @@ def parser() -> argparse.ArgumentParser:
             sub.add_argument(f"--{flag.replace('_', '-')}", action="store_true", help=meaning)
         return sub
 
+    def takes_changes(sub: argparse.ArgumentParser, meaning: str) -> None:
+        sub.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help=meaning)
+
     def takes_job(sub: argparse.ArgumentParser) -> None:
         sub.add_argument("job", metavar="JOB", help="the job file")
-        sub.add_argument(
-            "--set", action="append", default=[], metavar="KEY=VALUE", help="override a dotted key"
-        )
+        takes_changes(sub, "override a dotted key")
 
     def takes_step(sub: argparse.ArgumentParser) -> None:
         sub.add_argument("--step", type=_step, metavar="N|best", help="default: the newest")
@@ -107,9 +107,7 @@ def parser() -> argparse.ArgumentParser:
     ):
         sub.add_argument("run", metavar="RUN", help=_RUN)
 
-    resume.add_argument(
-        "--set", action="append", default=[], metavar="KEY=VALUE", help="change a key of its job"
-    )
+    takes_changes(resume, "change a key of its job")
 
     sub = command("pull", "Rebuild a paused run from its mirror.")
     sub.add_argument("url", metavar="URL", help="the run's mirror")
@@ -123,9 +121,7 @@ def parser() -> argparse.ArgumentParser:
     sub.add_argument("run", metavar="RUN", help=_RUN)
     sub.add_argument("new_dir", metavar="NEW_DIR", help="the new run's directory")
     takes_step(sub)
-    sub.add_argument(
-        "--set", action="append", default=[], metavar="KEY=VALUE", help="change a key of its job"
-    )
+    takes_changes(sub, "change a key of its job")
 
     sub = command(
         "prune", "Remove checkpoints to free disk space.",
@@ -160,9 +156,7 @@ def parser() -> argparse.ArgumentParser:
         probe="submit a short job that tries everything out", json=json,
     )  # fmt: skip
     sub.add_argument("run", nargs="?", metavar="RUN", help="also say whether this run's save fits")
-    sub.add_argument(
-        "--set", action="append", default=[], metavar="KEY=VALUE", help="a key of the probe's job"
-    )
+    takes_changes(sub, "a key of the probe's job")
 
     sub = command("report", "Show where the time of runs went.", json=json)
     sub.add_argument("runs", nargs="+", metavar="RUN", help=_RUN)

@@ -7,6 +7,7 @@ import itertools
 import os
 import re
 import shutil
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -27,9 +28,7 @@ def held(run: RunDir) -> int:
 def freed_by(folders: Iterable[Path]) -> int:
     """A file stays while a checkpoint that is kept, or a fork, links to it."""
     found = _files(folders)
-    links: dict[int, int] = {}
-    for facts in found:
-        links[facts.st_ino] = links.get(facts.st_ino, 0) + 1
+    links = Counter(facts.st_ino for facts in found)
     return sum({each.st_ino: each.st_size for each in found if links[each.st_ino] >= each.st_nlink}.values())
 
 

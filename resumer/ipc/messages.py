@@ -9,7 +9,6 @@ from __future__ import annotations
 import json
 import os
 import re
-from typing import Any
 
 import msgspec
 
@@ -156,14 +155,9 @@ Order = Go | Stop | Kill | WriteOut | Upload | Next | Dismiss
 Message = Report | Order
 
 
-def _fields(message: msgspec.Struct) -> dict[str, Any]:
-    tag = message.__struct_config__.tag
-    return {**({"kind": tag} if tag else {}), **msgspec.structs.asdict(message)}
-
-
 def send(descriptor: int, sender: int, message: Message) -> bool:
     """False if the other end has gone."""
-    text = json.dumps(message, default=_fields)
+    text = json.dumps(msgspec.to_builtins(message))
     try:
         for start in range(0, len(text), _PART):
             more = "+" if start + _PART < len(text) else "."

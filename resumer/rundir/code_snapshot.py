@@ -108,18 +108,17 @@ def edited(job: Job, run: RunDir, job_file: Path) -> list[str]:
     ported: dict[Path, bytes] = {}
     with contextlib.suppress(InputError, OSError):
         ported = edits(job)
-    for folder, _, names in os.walk(run.code):
-        for copy in (Path(folder, name) for name in names):
-            relative = str(copy.relative_to(run.code))
-            original = root / relative
-            if copy.suffix not in suffixes or original == job_file or not copies.in_use(run.code, relative):
-                continue
-            if copy.suffix in copies.CONFIG and shared.has_outdated(copy, os.path.realpath(original)):
-                continue
-            if original in ported and ported[original] == copy.read_bytes():
-                continue
-            if not os.path.isfile(original) or not filecmp.cmp(copy, original):
-                found.append(relative)
+    for copy in copies.files_in(run.code):
+        relative = str(copy.relative_to(run.code))
+        original = root / relative
+        if copy.suffix not in suffixes or original == job_file or not copies.in_use(run.code, relative):
+            continue
+        if copy.suffix in copies.CONFIG and shared.has_outdated(copy, os.path.realpath(original)):
+            continue
+        if original in ported and ported[original] == copy.read_bytes():
+            continue
+        if not os.path.isfile(original) or not filecmp.cmp(copy, original):
+            found.append(relative)
     return sorted(found)
 
 

@@ -1,13 +1,17 @@
-"""The supervisor of one node. It lasts from attempt to attempt, and so do its fork server and its memory."""
+"""The supervisor of one node. It lasts from attempt to attempt, and so do its fork server and its folder in memory."""
 
 from __future__ import annotations
 
 import contextlib
+import fcntl
+import glob
 import os
+import shutil
 import socket
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from resumer.checkpoint.memory.write_out import Keeper
@@ -18,10 +22,13 @@ from resumer.rundir import files
 from resumer.rundir.layout import AttemptDir
 from resumer.rundir.records import Launch
 from resumer.schedulers.base import ENV_NODE
-from resumer.supervisor import environment, node_folder
+from resumer.supervisor import environment
 from resumer.supervisor.launcher import Launcher
 from resumer.supervisor.supervision import Supervision
 from resumer.supervisor.torchrun import Torchrun
+
+MEMORY = "/dev/shm"
+LEAST_FREE_BYTES = 1024**2
 
 
 def _read_launch(attempt: AttemptDir, nonce: str) -> Launch | None:
@@ -47,9 +54,9 @@ class NodeSupervisor:
         self.problem: str | None = None
         launch, _ = self._completed(launch)
         self.scratch = stack.enter_context(_temporary("resumer-"))
-        memory = stack.enter_context(node_folder.in_memory())
+        memory = stack.enter_context(folder_in_memory())
         self.python = environment.Interpreter([]) if self.problem else environment.find_python(launch, memory)
-        self.warning = self.python.warning or node_folder.why_not_in_memory()
+        self.warning = self.python.warning or why_not_in_memory()
         self.folder = memory if self.python.sees_memory else self.scratch
         self.torchrun = stack.enter_context(contextlib.closing(Torchrun(self.python.command)))
         own_ranks = range(index * launch.procs_per_node, (index + 1) * launch.procs_per_node)
@@ -110,6 +117,49 @@ def main(attempt_path: str, nonce: str) -> None:
                 return
             node = node or NodeSupervisor(index, name, launch, stack)
             task = node.supervise(attempt, launch, signals, orders)
+
+
+def why_not_in_memory() -> str | None:
+    """A process that writes to a mapped file on a full file system dies of SIGBUS."""
+    if os.access(MEMORY, os.W_OK) and shutil.disk_usage(MEMORY).free < LEAST_FREE_BYTES:
+        return f"{MEMORY} is full on {os.uname().nodename}, and loader workers need room there. Free some."
+    return None
+
+
+@contextlib.contextmanager
+def folder_in_memory() -> Iterator[str]:
+    """Make a folder for the ranks' status pages. TMPDIR may be on a shared file system.
+
+    Before and after, it removes those that killed supervisors of this user have left.
+    """
+    prefix = f"resumer-{os.getuid()}-"
+    _remove_abandoned(prefix)
+    parent = MEMORY if os.access(MEMORY, os.W_OK) and not why_not_in_memory() else None
+    with (
+        _temporary(prefix, parent) as folder,
+        _locked(folder) if parent else contextlib.nullcontext(),
+    ):
+        yield folder
+    _remove_abandoned(prefix)
+
+
+def _remove_abandoned(prefix: str) -> None:
+    for old in glob.glob(f"{MEMORY}/{prefix}*"):
+        with contextlib.suppress(OSError):
+            # A new one is not locked at once, but stays empty until it is.
+            if os.listdir(old) or time.time() - os.stat(old).st_mtime > 10:
+                with _locked(old):
+                    shutil.rmtree(old)
+
+
+@contextlib.contextmanager
+def _locked(folder: str) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 if __name__ == "__main__":

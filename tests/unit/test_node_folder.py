@@ -3,15 +3,15 @@
 import os
 from pathlib import Path
 
-from resumer.supervisor import node_folder
+from resumer.supervisor import node
 
 
 def test_the_last_supervisor_to_leave_removes_what_killed_ones_left(tmp_path, monkeypatch):
-    monkeypatch.setattr(node_folder, "MEMORY", str(tmp_path))
+    monkeypatch.setattr(node, "MEMORY", str(tmp_path))
     killed, starting = (tmp_path / f"resumer-{os.getuid()}-{name}" for name in ("killed", "starting"))
-    with node_folder.in_memory() as living:
+    with node.folder_in_memory() as living:
         Path(living, "pages").mkdir()
-        with node_folder.in_memory():
+        with node.folder_in_memory():
             (killed / "pages").mkdir(parents=True)
             starting.mkdir()
         assert set(tmp_path.iterdir()) == {Path(living), starting}

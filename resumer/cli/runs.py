@@ -1,4 +1,4 @@
-"""Make a paused run from another one, or from its mirror: `resumer fork` and `pull`."""
+"""Act on runs that exist: `resumer pause`, `cancel` and `preempt` stop one, and `fork` and `pull` copy one."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import shlex
 from argparse import Namespace
 from pathlib import Path
 
-from resumer.cli.output import say
-from resumer.control import mirror
-from resumer.control.find import find_run
+from resumer.cli.output import say, say_states
+from resumer.control import mirror, requests
+from resumer.control.find import find_run, find_runs
 from resumer.control.fork import fork
+from resumer.rundir.enums import RunState
 
 
 def fork_command(arguments: Namespace) -> None:
@@ -37,3 +38,23 @@ def pull_command(arguments: Namespace) -> None:
     for note in notes:
         say(note)
     say(f"Go on with: resumer resume {shlex.quote(str(run.path))}")
+
+
+def pause_command(arguments: Namespace) -> int:
+    """Have runs save, stop and give their nodes back."""
+    return say_states(requests.pause(find_runs(arguments.run)))
+
+
+def cancel_command(arguments: Namespace) -> int:
+    """Stop runs for good."""
+    runs = find_runs(arguments.run)
+    for run in runs:
+        say(f"Cancelling {run.path}")
+    return say_states(requests.cancel(runs))
+
+
+def preempt_command(arguments: Namespace) -> int:
+    """Have runs save, requeue and resume, as a drill."""
+    statuses = requests.preempt(find_runs(arguments.run))
+    say_states(statuses, active="preempted")
+    return int(any(status.state == RunState.FAILED for status in statuses))
