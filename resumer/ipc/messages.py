@@ -9,7 +9,6 @@ from __future__ import annotations
 import json
 import os
 import re
-from typing import Any
 
 import msgspec
 
@@ -38,12 +37,8 @@ class RankReport(msgspec.Struct, frozen=True):
     out_of_memory: bool = False
     frozen: bool = False
     stack: str | None = None
-
-
-class Waiting(msgspec.Struct, frozen=True):
-    """How far one rank had got with its collectives."""
-
     collectives: int = 0
+    """How many it has entered."""
     timed_out: bool = False
     """The backend gave up waiting for another rank."""
 
@@ -96,8 +91,6 @@ class Ended(_Message, frozen=True):
 
     ranks: list[RankReport]
     problem: str | None
-    waiting: list[Waiting] = []
-    """For each of `ranks`. A lead of the first release refuses a report with more fields."""
     held_step: int = 0
     """Of the newest checkpoint in the node's memory."""
 
@@ -162,14 +155,9 @@ Order = Go | Stop | Kill | WriteOut | Upload | Next | Dismiss
 Message = Report | Order
 
 
-def _fields(message: msgspec.Struct) -> dict[str, Any]:
-    tag = message.__struct_config__.tag
-    return {**({"kind": tag} if tag else {}), **msgspec.structs.asdict(message)}
-
-
 def send(descriptor: int, sender: int, message: Message) -> bool:
     """False if the other end has gone."""
-    text = json.dumps(message, default=_fields)
+    text = json.dumps(msgspec.to_builtins(message))
     try:
         for start in range(0, len(text), _PART):
             more = "+" if start + _PART < len(text) else "."

@@ -1,4 +1,4 @@
-"""Identify processes, so that others can tell whether they still live, and send and receive their signals."""
+"""Identify processes, so that others can tell whether they still live, wait for them, and pass signals between them."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import contextlib
 import os
 import re
 import signal
-import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 STOP_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM)
@@ -23,12 +23,6 @@ def read_number(file: str | Path, name: str) -> int:
 
 def birth(pid: int) -> str | None:
     """Return something that differs between two processes with this id. None if there is no such process."""
-    if sys.platform != "linux":
-        try:
-            os.kill(pid, 0)
-        except OSError:
-            return None
-        return ""
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:
             state, *fields = file.read().rpartition(b")")[2].split()
@@ -56,11 +50,20 @@ def as_seen_here(pid: int, its_namespace: int) -> int | None:
     return None
 
 
-def signal_on_parent_death(number: int) -> None:
-    if sys.platform == "linux":
-        import ctypes
+def wait_until(condition: Callable[[], object], seconds: float, *, pause: float) -> bool:
+    """Poll for what another process or thread brings about. Return False if it has not come in so many seconds."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(pause)
+    return True
 
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(number), 0, 0, 0)
+
+def signal_on_parent_death(number: int) -> None:
+    import ctypes
+
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(number), 0, 0, 0)
 
 
 def signal_main_thread(pid: int, number: int) -> None:

@@ -50,7 +50,7 @@ def main(run: RunDir, run_id: str, step: int) -> None:
     while still_open():
         try:
             values, error = _evaluate(load_recorded(run.job_file), run, step), None
-        except (ResumerError, OSError, placeholders.UnsetVariable) as problem:
+        except (ResumerError, OSError) as problem:
             values, error = {}, secrets.hide(str(problem), os.environ)
         if evaluation := still_open():
             failures = evaluation.failures + bool(error)
@@ -66,9 +66,7 @@ def main(run: RunDir, run_id: str, step: int) -> None:
 
 def _wait_for_turn(run: RunDir, step: int) -> None:
     """On one machine they take turns. On Slurm this node may not see the record yet."""
-    deadline = time.monotonic() + files.CACHE_SECONDS
-    while evaluations.read(run, step) is None and time.monotonic() < deadline:
-        time.sleep(0.2)
+    processes.wait_until(lambda: evaluations.read(run, step), files.CACHE_SECONDS, pause=0.2)
     for earlier in (each for each in evaluations.steps_of(run) if each < step):
         while evaluations.holds(run, earlier, None) and presence.alive(run, carrier_of(run, earlier).process):
             time.sleep(0.2)
@@ -79,10 +77,7 @@ def _evaluate(job: Job, run: RunDir, step: int) -> dict[str, float]:
     result = folder / "result.json"
     result.unlink(missing_ok=True)
     own = {"checkpoint": run.checkpoints / check.folder_name(step), "step": step, "result": result}
-    env = clean_environment()
-    for key, value in job.env.items():
-        if value != secrets.HIDDEN:
-            env[key] = placeholders.fill(placeholders.expand_variables(value, env), run.path, name)
+    env = clean_environment(environment.expand(*environment.of_job(job, run)))
 
     def fill(found: re.Match[str]) -> str:
         return (

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from resumer.attempts.ending import NEVER_RESTORED
 from resumer.ipc import processes
-from resumer.ipc.messages import RankReport, Waiting
+from resumer.ipc.messages import RankReport
 from resumer.ipc.status_page import ENV_ATTEMPT, ENV_FOLDER, ENV_SCRATCH, Outcome, RankStatus, Slot
 from resumer.rundir import files
 from resumer.rundir.layout import AttemptDir
@@ -104,16 +104,9 @@ class Launcher:
         """Whether a rank has gone with no word of why."""
         return any(page[Slot.PID] and not self._lives(page) and not page[Slot.OUTCOME] for page in self.pages)
 
-    def waiting(self) -> list[Waiting]:
-        """NCCL aborts the process on a timeout, so only the rank's log tells that from a crash."""
-        texts = (
-            log.tail() + files.tail(Path(page.error_file))
-            for log, page in zip(self.logs, self.pages, strict=True)
-        )
-        return [
-            Waiting(page[Slot.COLLECTIVES], bool(_TIMEOUT.search(text)))
-            for page, text in zip(self.pages, texts, strict=True)
-        ]
+    def timed_out(self, local: int) -> bool:
+        """Return whether a rank gave up waiting. NCCL aborts the process then, so only its log tells that."""
+        return bool(_TIMEOUT.search(self.logs[local].tail() + files.tail(Path(self.pages[local].error_file))))
 
     def over(self) -> bool:
         if self.living():
@@ -140,9 +133,7 @@ class Launcher:
             processes.signal_main_thread(pid, STACK_SIGNAL)
         for pid in pids:
             _send(pid, signal.SIGCONT)  # A stopped process writes its stack as it wakes.
-        deadline = time.monotonic() + 2
-        while time.monotonic() < deadline and not all(os.path.getsize(b.stack_file) for b in living):
-            time.sleep(0.01)
+        processes.wait_until(lambda: all(os.path.getsize(page.stack_file) for page in living), 2, pause=0.01)
         time.sleep(0.05)
         for page, still in zip(living, frozen, strict=True):
             self._stacks[page] = (still, files.tail(Path(page.stack_file), 16_000))
@@ -150,20 +141,18 @@ class Launcher:
     def kill_ranks(self, explain: bool) -> None:
         """With `explain`, wait for the agent to say how the first rank failed."""
         self._kill_groups(map(self._pid, self.pages))
-        deadline = time.monotonic() + 3
-        while explain and self.agent and self.agent.poll() is None and time.monotonic() < deadline:
-            if _FIRST_FAILURE.search(self._log()):
-                break
-            time.sleep(0.02)
+        agent = self.agent
+        if explain and agent:
+            processes.wait_until(
+                lambda: agent.poll() is not None or _FIRST_FAILURE.search(self._log()), 3, pause=0.02
+            )
 
     def close(self) -> None:
         """Each rank leads a process group, which takes its loader workers along."""
         if self.agent:
             self.agent.kill()
         self._kill_groups(map(self._pid, self.pages))
-        deadline = time.monotonic() + 10
-        while self.living() and time.monotonic() < deadline:
-            time.sleep(0.01)
+        processes.wait_until(lambda: not self.living(), 10, pause=0.01)
         self.drain_logs()
         for log in self.logs:
             log.close()
@@ -210,6 +199,8 @@ class Launcher:
             out_of_memory=status == -signal.SIGKILL and _oom_kills() > self._oom_kills,
             frozen=frozen,
             stack=stack,
+            collectives=page[Slot.COLLECTIVES],
+            timed_out=self.timed_out(local),
         )
 
     def _log(self) -> str:

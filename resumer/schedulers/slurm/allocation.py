@@ -17,8 +17,8 @@ from resumer.log import log
 from resumer.rundir import presence, tickets
 from resumer.rundir.enums import JobStatus
 from resumer.rundir.layout import RunDir
-from resumer.schedulers.slurm import cluster, commands, queue, step
-from resumer.schedulers.slurm.options import job_name
+from resumer.schedulers.slurm import cluster, commands, queue
+from resumer.schedulers.slurm.options import job_name, step_command
 
 SIGNAL_SLACK = 65
 """Slurm may send the time-limit warning up to a minute early."""
@@ -93,7 +93,7 @@ class SlurmAllocation:
         self._known_cluster: cluster.Cluster | None = None
 
     def launch(self, arguments: Sequence[str]) -> list[subprocess.Popen[bytes]]:
-        command = step.command(self.job, self.nodes, arguments)
+        command = step_command(self.job, self.nodes, arguments)
         # Unbuffered, srun would cut the supervisors' messages into pieces and mix them.
         env = {name: value for name, value in os.environ.items() if name != "SLURM_UNBUFFEREDIO"}
         return [subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE)]
@@ -264,9 +264,8 @@ class SlurmAllocation:
         current = self.run.submission()
         if current is None or current.job_id != self.job_id:
             return  # Someone has submitted the run again already.
-        kept = {name: value for name, value in self.job.env.items() if value != secrets.HIDDEN}
         options = {k: v for k, v in self.job.slurm.items() if k not in ("dependency", "begin", "hold")}
-        job = replace(self.job, env=kept, slurm=options)
+        job = replace(self.job, env=secrets.without_hidden(self.job.env), slurm=options)
         successor = replace(current, ticket=tickets.new(), job_name=job_name(job), excluded=list(exclude))
         self.run.write_submission(replace(successor, job_id=None, process=presence.of(os.getpid())))
         try:
