@@ -64,6 +64,8 @@ class Baseline:
         """Slots that count as changed, whatever they hold. Those that a restore has set do."""
         self.replaced: set[Node] = set()
         """Objects that have changed, and cannot be changed back in place. Each of their holders gets a new one."""
+        self.counted: dict[object, tuple[set[tuple[Node, str]], list[Node]]] = {}
+        """What `BoundaryObjects` has last worked out from the graph, by what it was given."""
         self._costs: dict[Node, int] = {}
         arrays = (node.get() for node in index.nodes if node.kind is Kind.ARRAY)
         on_devices = digests.of_those_on_devices(itertools.filterfalse(is_owned, arrays))
@@ -130,9 +132,9 @@ class Baseline:
             changes += own
         return changes
 
-    def let_go(self) -> None:
-        """Release the objects that only the graph still holds. Holders come first, so what they held goes too."""
-        for node in self.index.nodes:
+    def let_go(self, nodes: Iterable[Node]) -> None:
+        """Release those of these objects that only the graph still holds. Holders come first, so what they held goes too."""
+        for node in nodes:
             is_held = type(node.get) is types.FunctionType and not issubclass(node.cls, Scope)
             if is_held and sys.getrefcount(node.get()) <= 2:
                 node.get = type(None)

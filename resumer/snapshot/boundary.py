@@ -13,7 +13,7 @@ from resumer.checkpoint.format.encode import State
 from resumer.snapshot import kinds, scopes
 from resumer.snapshot.baseline import Baseline, Change, name_of_slot
 from resumer.snapshot.contents import Scope
-from resumer.snapshot.graph import Node
+from resumer.snapshot.graph import Node, ObjectGraph
 from resumer.snapshot.kinds import Kind
 
 
@@ -39,19 +39,11 @@ class BoundaryObjects:
             name: Node(scope, None, name) for name, scope in running.items() if name not in index.roots
         }
         """Functions that the loop has called. All their variables are new."""
-        self._ignored_slots: set[tuple[Node, str]] = set()
-        for name in ignored:
-            self._ignored_slots.update(scopes.resolve(index, name))
-        hidden = {node.children[step] for node, step in self._ignored_slots if step in node.children}
-        self.nodes: Collection[Node] = index.nodes
-        if hidden:
-            reached = set().union(*(root.below(hidden.__contains__) for root in index.roots.values()))
-            self.nodes = [node for node in index.nodes if node in reached]
-        in_loaders: set[Node] = set()
-        for loader in filter(None, map(index.node_of, self_saving)):
-            in_loaders.update(node for node in loader.below(_is_scripts) if not _is_scripts(node))
-        if in_loaders:
-            self.nodes = [node for node in self.nodes if node not in in_loaders]
+        loaders = tuple(filter(None, map(index.node_of, self_saving)))
+        key = frozenset(ignored), loaders
+        if key not in baseline.counted:
+            baseline.counted = {key: _counted(index, ignored, loaders)}
+        self._ignored_slots, self.nodes = baseline.counted[key]
 
     def find(self, path: Sequence[str]) -> Node | None:
         """Return the node at a path, or None if there is none or its object is gone."""
@@ -66,10 +58,26 @@ class BoundaryObjects:
             return True
         return scopes.covers(self._ignored, name_of_slot(node.path, slot))
 
-    def changes(self, is_owned: Callable[[Any], bool] | None) -> list[Change]:
+    def changes(self, is_owned: Callable[[Any], bool] | None, among: list[Node] | None = None) -> list[Change]:
         """Return all changes since the loop's entry that are not ignored. `Baseline.changes` explains `is_owned`."""
-        changes = self.baseline.changes([*self._inner.values(), *self.nodes], is_owned)
+        changes = self.baseline.changes([*self._inner.values(), *(among or self.nodes)], is_owned)
         return [change for change in changes if not self.is_ignored(change.node, change.slot)]
+
+
+def _counted(
+    index: ObjectGraph, ignored: Iterable[str], loaders: Iterable[Node]
+) -> tuple[set[tuple[Node, str]], list[Node]]:
+    """Return the slots that are ignored, and the nodes that are neither behind those nor inside these loaders."""
+    slots: set[tuple[Node, str]] = set()
+    for name in ignored:
+        slots.update(scopes.resolve(index, name))
+    hidden = {node.children[step] for node, step in slots if step in node.children}
+    counted = set(index.nodes)
+    if hidden:
+        counted = set().union(*(root.below(hidden.__contains__) for root in index.roots.values()))
+    for loader in loaders:
+        counted -= {node for node in loader.below(_is_scripts) if not _is_scripts(node)}
+    return slots, [node for node in index.nodes if node in counted]
 
 
 def _is_scripts(node: Node) -> bool:

@@ -6,6 +6,7 @@ An entry has the `path` of an object, one `slot` of it, and either a column of `
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import math
 from collections.abc import Callable, Iterable
@@ -80,7 +81,7 @@ def _without_secrets(writer: TableWriter, change: Change) -> list[Any]:
         return writer.without_secrets([slot[1:], values[0]])[1:]
     if slot in (ITEMS, KEYS) and issubclass(node.cls, dict):
         return writer.without_secrets(values)
-    if slot == ITEMS and node.cls is list:
+    if slot == ITEMS and node.cls in (list, set, collections.deque):
         _, items = writer.without_secrets([node.step.lstrip("."), values])
         return values if items is values else [items] * len(values)
     return values

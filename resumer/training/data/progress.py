@@ -129,7 +129,8 @@ class Data:
             level = self._position.levels[self._depth]
             epoch = level.number - 1 if self._position.epoch is None else self._position.epoch
             source.begin(self._context(epoch, level.number, self._workers), level.index, saved)
-            if saved is None:  # Asking for its state would spoil one that it applies late, as litdata does.
+            # After a restore, asking for its state would spoil one that it applies late, as litdata does.
+            if saved is None and (source.saves_itself or level.number == 1):
                 State().add("the loader's state", source.position())  # What cannot be stored is refused now.
 
     # Saving

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Set
+from dataclasses import replace
 from types import FrameType
 from typing import Any
 
@@ -187,8 +188,7 @@ class Changes:
     def known(self, replaced: Collection[int]) -> Known:
         """Return what a table need not store. `replaced` is what `Baseline.hash_all` has returned."""
         places = {id(value): (value, list(path)) for path, value in self.placed().items()}
-        owned = set(map(id, self.tracked.parameters().values()))
-        return Known(self.baseline.index, replaced, owned, places, self.markers)
+        return Known(self.baseline.index, replaced, (), places, self.markers)
 
     # Saving
 
@@ -197,10 +197,11 @@ class Changes:
 
         Without `hash_all`, the caller has to call `changed_late`.
         """
-        self.baseline.let_go()
+        self.baseline.let_go(self.baseline.index.nodes)
         with self.view(at_end=at_end) as view:
             replaced = self.baseline.hash_all(but=() if hash_all else self.baseline.late)
-            writer = TableWriter(state, OBJECTS, self.known(replaced))
+            owned = set(map(id, self.tracked.parameters().values()))
+            writer = TableWriter(state, OBJECTS, replace(self.known(replaced), owned=owned))
             self.tracked.capture(
                 self.named().values(),
                 lambda value, path: {"object": writer.write(path, [value], whole=True)},

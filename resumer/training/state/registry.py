@@ -89,7 +89,11 @@ class Registry:
 
     @property
     def all(self) -> dict[str, Adapter]:
-        by_name = {name: adapters.adapt(name, target) for name, target in self.objects.items()}
+        return self._adapters(())
+
+    def _adapters(self, but: Any) -> dict[str, Adapter]:
+        wanted = {name: target for name, target in self.objects.items() if not isinstance(target, but)}
+        by_name = {name: adapters.adapt(name, target) for name, target in wanted.items()}
         return by_name | ({variables.NAME: self.variables} if self.variables.in_use else {})
 
     @property
@@ -100,9 +104,10 @@ class Registry:
     def per_rank(self) -> dict[str, Adapter]:
         return {name: adapters.adapt(name, self.objects[name]) for name in sorted(self._per_rank)}
 
-    def parts(self) -> list[Adapter]:
-        """Return all adapters, those inside tracked containers too."""
-        return list(itertools.chain.from_iterable(adapter.parts() for _, adapter in sorted(self.all.items())))
+    def parts(self, but: Any = ()) -> list[Adapter]:
+        """Return all adapters, those inside tracked containers too. Names of the classes in `but` are left out."""
+        by_name = sorted(self._adapters(but).items())
+        return list(itertools.chain.from_iterable(adapter.parts() for _, adapter in by_name))
 
     def capture(
         self, chosen: Iterable[Adapter], fallback: Fallback = _unique, state: State | None = None
@@ -136,9 +141,11 @@ class Registry:
 
     def generators(self) -> dict[str, Any]:
         """Return the tracked random generators, those inside tracked containers too."""
-        generators = self.targets(adapters.Generator)
-        for name, container in self.targets(adapters.Container).items():
-            generators.update(randomness.find(container, name))
+        parts = self.parts(but=nn.Module)
+        generators = {part.name: part.target for part in parts if isinstance(part, adapters.Generator)}
+        for part in parts:
+            if isinstance(part, adapters.Container):
+                generators.update(randomness.find(part.target, part.name))
         return generators
 
     def parameters(self) -> dict[str, nn.Parameter]:

@@ -15,9 +15,11 @@ import torch
 
 from resumer.checkpoint.format.encode import State
 from resumer.snapshot import contents, digests, entries
-from resumer.snapshot.baseline import ELEMENTS, ITEMS, KEYS, Change
+from resumer.snapshot.baseline import ELEMENTS, ITEMS, KEYS, Baseline, Change
+from resumer.snapshot.boundary import BoundaryObjects
 from resumer.snapshot.graph import BULK_ITEMS, Node, ObjectGraph, steps_to_items
 from resumer.snapshot.kinds import Kind
+from resumer.snapshot.quiet import QuietNodes
 from resumer.snapshot.writer import TableWriter
 from resumer.training.state import randomness
 from resumer.training.state.changes import Changes, set_layouts
@@ -48,12 +50,33 @@ class Moment(NamedTuple):
         return f".{self.point.name.lower()}-{self.depth}-{self.number}"
 
 
+class _Look:
+    """What a snapshot has found in the quiet objects. The next one of that moment need not look at them again."""
+
+    def __init__(self, view: BoundaryObjects, changed: list[Change], written: list[entries.Entry]) -> None:
+        self._nodes = view.nodes
+        self._marks = _marks(view.baseline)
+        self.quiet = QuietNodes(view.nodes, changed)
+        others = set(self.quiet.others)
+        modes = (entry for entry in written if entry["slot"] == ".training" and not entries.is_variable(entry))
+        self.entries = [entry for entry in modes if view.find(entry["path"]) not in others]
+
+    def holds_for(self, view: BoundaryObjects) -> bool:
+        return view.nodes is self._nodes and _marks(view.baseline) == self._marks and self.quiet.are_unchanged()
+
+
+def _marks(baseline: Baseline) -> int:
+    """Count the objects that the baseline takes as changed without looking. That number only grows."""
+    return len(baseline.always_saved) + len(baseline.replaced)
+
+
 class Snapshots:
     """The snapshots of the moments that lead to this rank's position."""
 
     def __init__(self, changes: Changes) -> None:
         self._changes = changes
         self._taken: dict[Moment, State] = {}
+        self._last_looks: dict[Moment, _Look] = {}
 
     def add_to(self, state: State) -> None:
         """Add all snapshots to a state that is to be saved."""
@@ -63,6 +86,8 @@ class Snapshots:
 
     def forget(self, moment: Moment) -> None:
         """Drop the snapshots from this moment on."""
+        if moment == (0, Point.START):
+            self._last_looks = {}  # They would keep the last loop's objects alive.
         self._taken = {earlier: state for earlier, state in self._taken.items() if earlier < moment}
         if moment.point is not Point.END:
             self._changes.forget_places(moment.depth + (moment.point is Point.ITERATION))
@@ -71,27 +96,35 @@ class Snapshots:
         """Take a snapshot. It leaves out large changes, except in the objects that decide a pass's batches."""
         changes = self._changes
         baseline = changes.baseline
-        baseline.let_go()
         state = State()
         by_id = {id(value): value for value in data_inputs}
         with changes.view(at_end=moment.point is Point.END) as view:
             inputs = set(view.index.among(by_id))
             replaced = baseline.hash_all(but=baseline.large - inputs)
-            changed = view.changes(None)
+            last_look = self._last_looks.get(moment)
+            if last_look and not last_look.holds_for(view):
+                last_look = None
+            baseline.let_go(last_look.quiet.others if last_look else baseline.index.nodes)
+            changed = view.changes(None, last_look.quiet.others if last_look else None)
             if moment.point is Point.START:
                 changes.note_places(moment.depth, _places_of(changed, view.index))
             needed, optional = self._by_need(changed, inputs, by_id.keys())
             writer = TableWriter(state, moment.table, changes.known(replaced), copies=True)
             written, left_out = entries.write(writer, needed)
             also_written, also_left_out = entries.write(writer, optional, _BUDGET)
-            layouts = set_layouts(writer, view, written + also_written)
+            written += also_written
+            layouts = set_layouts(writer, view, written)
+            if last_look:
+                written += last_look.entries
+            else:
+                self._last_looks[moment] = _Look(view, changed, written)
         unchanged = (baseline.large & inputs) - {change.node for change in needed}
         generators = None
         if moment.point is not Point.START:  # A pass keeps those that it needs.
             generators = randomness.states(changes.tracked.process_generators)
         state.trees[moment.table] = {
             "blocks": writer.blocks,
-            "entries": written + also_written,
+            "entries": written,
             "sets": layouts,
             "left out": [entry for entry, _ in left_out + also_left_out],
             "as set up": sorted(node.path for node in unchanged),
