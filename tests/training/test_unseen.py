@@ -9,51 +9,12 @@ import safetensors.numpy
 
 from resumer.cli.main import main
 from tests.support import idioms
+from tests.support.kinds_of_state import UNSEEN
+from tests.support.marks import long_but
 from tests.support.plain_loop import STEP, whole
 
-UNSEEN = {
-    "ticks": ("ticks = (n for n in itertools.count(1))", STEP.format("next(ticks)")),
-    "rows": ("import csv; rows = csv.reader(map(str, range(99)))", STEP.format("int(next(rows)[0])")),
-    "digest": ("digest = hashlib.sha256()", "digest.update(b'1'); " + STEP.format("digest.digest()[0]")),
-    "table": (
-        "import sqlite3; table = sqlite3.connect(':memory:'); table.execute('create table t (n)')",
-        STEP.format("table.execute('insert into t values (1)').lastrowid"),
-    ),
-    "labels": (
-        "import sqlite3; labels = sqlite3.connect('db'); labels.execute('create table if not exists t (n)')",
-        "labels.execute('insert into t values (1)'); "
-        + STEP.format("len(list(labels.execute('select * from t')))"),
-    ),
-    "words": (
-        "import tokenizers; words = tokenizers.Tokenizer(tokenizers.models.WordLevel({'?': 0}, '?'))",
-        "words.add_tokens([str(run.step)]); " + STEP.format("words.get_vocab_size()"),
-    ),
-    "warm": (
-        "import threading; warm = threading.Event()",
-        "run.step == 2 and warm.set(); " + STEP.format("(1 + (run.step > 8 and warm.is_set()))"),
-    ),
-    "counts": ("import ctypes; counts = (ctypes.c_int * 2)()", "counts[0] += 1; " + STEP.format("counts[0]")),
-    "visits": (
-        "os.path.exists('f') or np.zeros(1, 'f4').tofile('f'); visits = np.memmap('f', 'f4', 'r+')",
-        "visits += 1; " + STEP.format("float(visits[0])"),
-    ),
-    "records": (
-        "records = np.zeros(1, [('score', 'f4'), ('seen', 'O')])",
-        "records['score'] += 1; " + STEP.format("float(records['score'][0])"),
-    ),
-    "canvas": (
-        "from PIL import Image; canvas = Image.new('L', (9, 9))",
-        "canvas.putpixel((0, 0), canvas.getpixel((0, 0)) + 1); " + STEP.format("canvas.getpixel((0, 0))"),
-    ),
-    "ahead": (
-        "import queue, threading\nahead = queue.Queue(2)\n"
-        "threading.Thread(target=lambda: [ahead.put(n) for n in range(1, 99)], daemon=True).start()",
-        STEP.format("ahead.get()"),
-    ),
-}
 
-
-@pytest.mark.parametrize("name", UNSEEN)
+@pytest.mark.parametrize("name", long_but(UNSEEN, "ticks", "warm", "ahead"))
 def test_what_no_checkpoint_can_hold_is_named_at_once(tmp_path, name, capsys):
     calm, _ = idioms.assert_named(tmp_path, whole(*UNSEEN[name]), f"{name} is ", count=1, stops=[5])
     assert calm.logs[0].count(f"may not be exact: {name} is ") == 1
