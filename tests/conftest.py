@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support import s3  # noqa: E402
+from tests.support.marks import FRAMEWORKS  # noqa: E402
 from tests.support.project import LAB, ROOT, Project, wait_for  # noqa: E402
 from tests.support.site.warm_torch import ENV_SOCKET, READ_AT_IMPORT  # noqa: E402
 
@@ -50,7 +51,7 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.slurm)
             item.add_marker(pytest.mark.xdist_group("current lab"))
         if item.path.parent.name == "integrations" and not item.get_closest_marker("slurm"):
-            item.add_marker(pytest.mark.xdist_group("frameworks"))  # Only one worker has to import them.
+            item.add_marker(FRAMEWORKS)
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,6 @@ import contextlib
 import gc
 import importlib
 import os
-import sys
 
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # A process that has started CUDA cannot be forked.
@@ -22,6 +21,5 @@ for name in MODULES:
     with contextlib.suppress(ImportError):  # The core's tests need no framework.
         importlib.import_module(name)
 
-# Or each rank would read that class's bytecode.
-sys.modules["resumer.snapshot.kinds"].of_class(sys.modules["torch.nn.parallel"].DistributedDataParallel)
+importlib.import_module("tests.support.first_use").make()
 gc.freeze()  # Or each rank would copy every page that a look at its objects touches.

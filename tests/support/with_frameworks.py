@@ -14,4 +14,5 @@ for name in (
 ):
     with contextlib.suppress(ImportError):  # A GPU machine may lack one.
         importlib.import_module(name)
+importlib.import_module("tests.support.first_use").make()
 gc.freeze()

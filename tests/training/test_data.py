@@ -1,8 +1,11 @@
 """Ways in which scripts iterate their data, on three real ranks. Each is exact, or is named."""
 
+import subprocess
+import sys
+
 import pytest
 
-from tests.support import idioms, plain_loop
+from tests.support import idioms, plain_loop, ranks
 
 SET_UP = """
 from tqdm import tqdm
@@ -57,6 +60,8 @@ PIPELINE = """
             step(x, number / 10)
 """
 WRAPPED = PIPELINE % "num_workers=1, persistent_workers=True"
+IGNORED = (PIPELINE % "").replace("    for epoch", "    run.ignore('loader')\n    for epoch")
+"""The walk over objects leaves this pipeline alone, so only the stages' own counters can bring it back."""
 NOISY = """
     class Noisy(Dataset):
         def __len__(self): return 4
@@ -137,6 +142,7 @@ EXACT = {
     """,
     "persistent workers that count epochs": PERSISTENT,
     "a stage of a pipeline that counts epochs": PIPELINE % "",
+    "the same, in a loader that is ignored": IGNORED,
     "persistent workers inside a wrapper": WRAPPED,
     "the same, with too many earlier batches to replay": ONLY_BEGUN,
     "persistent workers inside new wrappers for each epoch": NOISY,
@@ -189,9 +195,15 @@ def test_named_in_the_first_attempt_and_after_a_resume(tmp_path, text, advice):
     assert advice in calm.logs[0]
 
 
-@pytest.mark.parametrize("threshold", [700, 1])
+def test_ranks_have_the_collectors_threshold_that_users_have(tmp_path):
+    show = "import gc; print('THRESHOLD', gc.get_threshold())"
+    usual = subprocess.check_output([sys.executable, "-I", "-c", show], text=True)
+    assert usual in ranks.launch(idioms.write(tmp_path, show), 1).log
+
+
+@pytest.mark.parametrize("threshold", [1, 700, 1_000_000])
 def test_enumerate_is_found_however_often_the_collector_runs(tmp_path, threshold):
-    """The other tests raise Python's own threshold of 700, which keeps the wrappers among the youngest objects."""
+    """The search for wrappers begins among the youngest objects, and each collection makes them older."""
     often = f"import gc; gc.set_threshold({threshold})"
     idioms.assert_exact(tmp_path, whole(COUNTING), count=1, stops=[7], SABOTAGE=often)
 
@@ -206,18 +218,15 @@ def test_enumerate_is_found_however_often_the_collector_runs(tmp_path, threshold
             "from resumer.training.data import streamed; streamed.Replaying.keeps_workers = "
             "lambda self, context: not os.path.exists('STOPS-7-0')",
         ),
-        (
-            PIPELINE % "",
-            "from resumer.training.data import stages; stages.restore = lambda *_: None\n"
-            "from resumer.snapshot import entries; entries.write = lambda *_: ([], [])",
-        ),
+        (IGNORED, "from resumer.training.data import stages; stages.restore = lambda *_: None"),
+        (PIPELINE % "", "from resumer.snapshot import entries; entries.write = lambda *_: ([], [])"),
         (
             ONLY_BEGUN,
             "from resumer.training.data import persistent; persistent.Reseeding.__call__ = lambda *_: None",
         ),
         (NOISY, "from resumer.training.data import persistent; persistent.have_started = lambda _: True"),
     ],
-    ids=["enumerate", "streams", "persistent workers", "stages", "reseeding", "new wrappers"],
+    ids=["enumerate", "streams", "persistent workers", "stages", "changes", "reseeding", "new wrappers"],
 )
 def test_the_run_differs_when_a_mechanism_is_off(tmp_path, text, off):
     idioms.assert_differs_without(off, tmp_path, whole(text), count=1, stops=[7])

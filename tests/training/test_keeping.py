@@ -9,6 +9,7 @@ import resumer
 from resumer.checkpoint.format.encode import State
 from resumer.cli.main import main
 from tests.support import idioms, ranks, toy
+from tests.support.marks import FRAMEWORKS
 
 DIVERGING = """
     run, model, optimizer, loader = start(every="2 steps", keep=2, on_divergence="ignore")
@@ -100,6 +101,7 @@ def test_a_fork_changes_only_what_is_new_in_it(tmp_path, parent, fork, factor, d
     assert logged(tmp_path / "fork/run", "decay")[8:] == [decay] * 4
 
 
+@FRAMEWORKS
 def test_a_wrapped_optimizer_still_sees_the_rate_that_the_script_sets(tmp_path):
     text = """
         import lightning

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support import idioms
+from tests.support.marks import FRAMEWORKS
 from tests.support.plain_loop import STEP, whole
 
 APART = "sys.path.append(f'{sys.prefix}/kernels/site-packages')"
@@ -123,6 +124,7 @@ def test_a_model_that_the_loop_compiles_is_named_before_any_stop(tmp_path):
     )
 
 
+@FRAMEWORKS
 def test_a_tokenizers_settings_and_a_kept_encoding_come_back(tmp_path):
     set_up = """
         import tokenizers, transformers

@@ -1,6 +1,7 @@
 """For every Python that the tests start. Half of a short rank's life would go on taking torch apart at exit."""
 
 import atexit
+import functools
 import gc
 import os
 import sys
@@ -25,6 +26,9 @@ def _spare_torchs_operators(self, owner, function, /, *args, _plain=weakref.fina
 
 
 weakref.finalize.__init__ = _spare_torchs_operators
+
+# Imports are quicker with few collections. A forked rank gets Python's own threshold back, as users' ranks have it.
+os.register_at_fork(after_in_child=functools.partial(gc.set_threshold, *gc.get_threshold()))
 gc.set_threshold(1_000_000)
 
 forks_ranks = "resumer.supervisor.agent" in sys.orig_argv

@@ -39,6 +39,7 @@ def serve(path):
     print(flush=True)
     for name in ("resumer.supervisor.bound_torchrun", "torch._dynamo", "resumer.training.start"):
         importlib.import_module(name)
+    importlib.import_module("tests.support.first_use").make()
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while 0 not in select.select([0, listener], [], [])[0]:
@@ -69,6 +70,7 @@ def become_fork_server(peer):
         peer.recv(1)
         os.killpg(0, signal.SIGKILL)
     peer.close()
+    gc.set_threshold(1_000_000)  # For the script's imports. The fork has undone what sitecustomize had set.
     sys.path[:] = [folder, *path]
     sys.argv = sys.orig_argv[sys.orig_argv.index(AGENT) :]
     runpy.run_module(AGENT, run_name="__main__")
