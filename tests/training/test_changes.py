@@ -1,5 +1,7 @@
 """A resume restores whatever the loop has changed. `tests/snapshot` has the quick form of the longer tables."""
 
+import re
+
 import pytest
 import torch
 
@@ -129,7 +131,9 @@ READERS = {
 
 
 @pytest.mark.parametrize("how", READERS)
-def test_a_variable_that_is_only_read_by_name_comes_back(tmp_path, how):
+def test_a_variable_that_is_only_read_by_name_comes_back(tmp_path, how, monkeypatch):
+    # The preamble's own `exec` would make resumer save every variable, whatever the reader.
+    monkeypatch.setattr(idioms, "PREAMBLE", re.sub(r"(?m)^exec\(.*", "", idioms.PREAMBLE))
     line = STEP.format(1) + "\n        if run.step == 2: best = 2"
     text = whole(READERS[how] + "\nbest = -1", line).replace("result(model)", "result(model, read())")
     assert "(2,)" in idioms.assert_exact(tmp_path, text, count=1, stops=[5]).results["result-0"]

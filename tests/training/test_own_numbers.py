@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support import idioms, ranks
+from tests.support.marks import FRAMEWORKS
 
 SET_UP = """
     WITH = "PLAIN" not in os.environ
@@ -91,7 +92,13 @@ def without_resumer(folder, text, count):
     return {path.name: path.read_text() for path in folder.glob("result-*")}
 
 
-@pytest.mark.parametrize("text", SCRIPTS.values(), ids=SCRIPTS)
+@pytest.mark.parametrize(
+    "text",
+    [
+        pytest.param(text, id=name, marks=FRAMEWORKS if text in (LIGHTNING, TRANSFORMERS) else ())
+        for name, text in SCRIPTS.items()
+    ],
+)
 def test_on_two_ranks_an_interrupted_run_equals_the_script_without_resumer(tmp_path, text):
     text = idioms.script(SET_UP, text)
     stopped = idioms.run(tmp_path / "with", text, 2, stops=[2, 4, 7])
@@ -108,7 +115,14 @@ def test_three_ranks_resume_exactly(tmp_path):
     idioms.assert_exact(tmp_path, idioms.script(SET_UP, SCRIPTS["no workers"]), stops=[2, 7], kills=[10])
 
 
+def test_on_three_ranks_only_the_fixed_buckets_differ_from_the_script_without_resumer(tmp_path):
+    text = idioms.script(SET_UP, SCRIPTS["no workers"])
+    text = text.replace("reseed=False", "reseed=False, exact_reduction=False")
+    assert idioms.run(tmp_path / "with", text, 3).results == without_resumer(tmp_path / "plain", text, 3)
+
+
 CYCLING = """
+    import types
     class Cycle:
         def __init__(self, loader): self.loader, self.batches = loader, iter(())
         def __iter__(self): return self
@@ -117,14 +131,18 @@ CYCLING = """
             self.batches = (batch for batch in self.loader)
             return next(self.batches)
     torch.manual_seed(0)
-    run, model = resumer.start(run_dir="run", reseed=False), network()
+    WITH = "PLAIN" not in os.environ
+    run = resumer.start(run_dir="run", reseed=False) if WITH else types.SimpleNamespace(step=0, rank=0)
+    model = network()
     optimizer, cycle = torch.optim.AdamW(model.parameters()), Cycle(batches())
-    for x, y in run.batches(cycle):
+    for x, y in run.batches(cycle) if WITH else cycle:
         if run.step == 10: break
         train(run, model, optimizer, x, y)
+        if not WITH: run.step += 1
     result(model, cycle.loader.batch_size)
 """
 
 
 def test_an_endless_iterator_that_is_left_by_break_raises_no_doubt(tmp_path):
-    idioms.assert_exact(tmp_path, CYCLING, 1, stops=[2, 6])
+    stopped = idioms.assert_exact(tmp_path, CYCLING, 1, stops=[2, 6])
+    assert stopped.results == without_resumer(tmp_path / "plain", CYCLING, 1)
