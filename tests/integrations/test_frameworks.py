@@ -57,6 +57,7 @@ def test_lightning(tmp_path, name):
     assert_exact("lit.py", tmp_path, count, **{"stop": [2, 4, 7], **LIGHTNING[name]})
 
 
+@pytest.mark.long
 def test_a_finished_lightning_fit_makes_no_further_step_and_can_be_extended(tmp_path):
     for folder, epochs in (("calm", 3), ("run", 2), ("run", 2), ("run", 3)):
         ranks.until_done(

@@ -172,6 +172,7 @@ FSDP1 = """
 @pytest.mark.parametrize(
     "options", ["", "use_orig_params=True, sharding_strategy=ShardingStrategy.SHARD_GRAD_OP"]
 )
+@pytest.mark.long(from_case=1)
 def test_fsdp1(tmp_path, options):
     idioms.assert_exact(tmp_path, FSDP1.format(options), stops=[3], kills=[11])
     assert_exported(tmp_path / "stopped")

@@ -76,7 +76,7 @@ LIGHTNING = {
 
 
 @pytest.mark.parametrize("text", LIGHTNING.values(), ids=LIGHTNING)
-@pytest.mark.long(from_case=2)
+@pytest.mark.long(from_case=1)
 def test_lightning(tmp_path, text):
     idioms.assert_exact(tmp_path, idioms.script(NET, text), stops=[6, 14])
 

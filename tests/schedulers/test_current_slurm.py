@@ -100,6 +100,7 @@ def test_a_job_goes_on_as_a_new_one_where_slurm_would_hold_it_for_its_many_reque
     assert shown(lab, waiting).startswith("COMPLETED")
 
 
+@pytest.mark.long
 def test_one_bad_node_is_named_and_excluded(current_lab):
     """Its Python does not start."""
     lab = short(current_lab, nodes=2, retries=1)
@@ -156,6 +157,7 @@ def test_gpus_whole_nodes_srun_options_and_the_users_variables(current_lab):
     assert lab.run.attempt(1).record().gpus == 2
 
 
+@pytest.mark.long
 def test_a_job_that_cannot_be_seen_is_not_called_failed_and_a_superseded_lead_stops(current_lab):
     lab = short(current_lab, env={"HOLD": 1})
     lab.submit()

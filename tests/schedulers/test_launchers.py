@@ -69,6 +69,7 @@ def assert_twins(lab, world_size):
     return stopped
 
 
+@pytest.mark.long
 def test_under_plain_srun(lab):
     """Task 0 is on the second node of the step's list, as it may be where Slurm numbers tasks by topology."""
     for name, hold in (("calm", False), ("held", True)):

@@ -197,6 +197,7 @@ def test_cancelled_while_pending_and_after_slurm_has_forgotten(lab):
     assert lab.status()["state"] == "cancelled"
 
 
+@pytest.mark.long
 def test_a_cluster_that_cancels_and_forbids_requeue_gets_a_new_job_with_the_code_as_submitted(lab):
     lab.job(
         {"hold": [5]}, **ONE_NODE, slurm={"partition": "cancel", "no-requeue": True, "begin": "now+2"}
