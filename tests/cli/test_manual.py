@@ -8,6 +8,8 @@ import pytest
 from resumer.cli.main import parser
 from tests.support.project import ROOT
 
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
 SCRIPT = """
 import argparse, torch, resumer
 parser = argparse.ArgumentParser()
@@ -30,15 +32,25 @@ for epoch in run.epochs(args.epochs):
 
 def commands(page):
     blocks = re.findall(r"^```\w*\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
-    lines = (line for block in blocks for line in block.splitlines() if line.startswith("resumer "))
+    typed = (line.removeprefix("$ ") for block in blocks for line in block.splitlines())
+    lines = (line for line in typed if line.startswith("resumer "))
     return [shlex.split(line, comments=True)[1:] for line in lines if "─" not in line]
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_command_parses(page):
     assert all(parser().parse_args(words).command for words in commands(page))
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_to_a_heading_finds_it(page):
+    for name, anchor in re.findall(r"\]\(([^)#:]*)#([^)]+)\)", page.read_text()):
+        assert anchor in anchors(page.parent / name if name else page)
 
 
 def test_the_recipes_run_in_their_order(project):
