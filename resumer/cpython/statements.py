@@ -43,6 +43,20 @@ def catches_everything(file: str, line: int) -> bool:
     return "BaseException" in caught and "SystemExit" not in caught
 
 
+def depends_on_how_it_ends(file: str, line: int) -> bool:
+    """Return whether other code follows this `for` statement if it is left early than if it runs to its end."""
+    loop = loop_at(file, line)
+    if loop is None:
+        return False
+    following = "return"
+    for node in _nodes(file):
+        block = getattr(node, "body", None)
+        if isinstance(block, list) and loop in block[:-1]:
+            following = ast.unparse(block[block.index(loop) + 1])
+    returns = {ast.unparse(path[-1]) for path in paths(loop) if isinstance(path[-1], ast.Return)}
+    return bool(loop.orelse or returns - {following})
+
+
 def paths(statement: ast.AST) -> Iterator[list[ast.AST]]:
     """Yield, for each statement in this one and in the order of the source, the nodes from this one down to it."""
     for child in ast.iter_child_nodes(statement):

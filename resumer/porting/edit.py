@@ -81,6 +81,8 @@ def _is_trainer(node: ast.AST) -> bool:
 
 def _of_loop(loop: loops.Loop, role: str) -> list[_Change]:
     node = loop.node
+    if isinstance(loop.iterable, ast.GeneratorExp):  # Its brackets may be those of a call.
+        return _wrap(loop.iterable, f"(resumer.ported.{role}", ")")
     if loop.iterable is not None:
         is_bare_tuple = isinstance(loop.iterable, ast.Tuple)
         return _wrap(

@@ -58,7 +58,9 @@ class BoundaryObjects:
             return True
         return scopes.covers(self._ignored, name_of_slot(node.path, slot))
 
-    def changes(self, is_owned: Callable[[Any], bool] | None, among: list[Node] | None = None) -> list[Change]:
+    def changes(
+        self, is_owned: Callable[[Any], bool] | None, among: list[Node] | None = None
+    ) -> list[Change]:
         """Return all changes since the loop's entry that are not ignored. `Baseline.changes` explains `is_owned`."""
         changes = self.baseline.changes([*self._inner.values(), *(among or self.nodes)], is_owned)
         return [change for change in changes if not self.is_ignored(change.node, change.slot)]

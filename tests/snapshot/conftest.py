@@ -5,6 +5,7 @@ import json
 import random
 import sys
 import textwrap
+import time
 import types
 
 import numpy as np
@@ -16,6 +17,7 @@ from resumer.checkpoint.format.encode import State
 from resumer.snapshot import entries, unseen
 from resumer.snapshot.baseline import ITEMS, Baseline
 from resumer.snapshot.boundary import BoundaryObjects
+from resumer.snapshot.clocks import Pause
 from resumer.snapshot.contents import Scope
 from resumer.snapshot.graph import ObjectGraph, name_of
 from resumer.snapshot.reader import TableReader
@@ -104,7 +106,7 @@ class Attempt:
         table = json.loads(text)
         decode = Decoder(tensors, on_dtensor=None)
         reader = TableReader(table, lambda tree: decode(tree, "table"), self._graph, {}, {})
-        changes = entries.SavedChanges(self._objects(), table["entries"])
+        changes = entries.SavedChanges(self._objects(), table["entries"], Pause(time.time(), time.time()))
         changes.apply(reader)
         reader.finish()
         assert (changes.missing, reader.problems) == ([], {})

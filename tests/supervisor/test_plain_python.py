@@ -52,10 +52,7 @@ def results(folder):
 
 
 @pytest.mark.parametrize("kind", long_but(KINDS, "functions"))
-def test_a_preempted_run_equals_the_script_without_resumer(project, tmp_path, kind, request):
-    if kind == "transformers":
-        why = "a replay forgets what an evaluation drew from Python's and NumPy's generators"
-        request.applymarker(pytest.mark.xfail(reason=why, raises=AssertionError, strict=True))
+def test_a_preempted_run_equals_the_script_without_resumer(project, tmp_path, kind):
     plain = Project(tmp_path / "plain")
     copy_for_two_ranks(kind, plain.folder)
     with contextlib.closing(plain):

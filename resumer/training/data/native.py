@@ -84,6 +84,14 @@ class Native(Replaying):
         self._taken = number + 1
         if contested and len(self._draws) < MAX_DRAWS:
             self._draws.setdefault(number, contested)
-        if self._forgets_old_draws and number > READ_AHEAD:
-            self._draws.pop(number - READ_AHEAD, None)
+        if self._forgets_old_draws and number - READ_AHEAD in self._draws:
+            self._forget_before(number - READ_AHEAD)
         return batch
+
+    def _forget_before(self, number: int) -> None:
+        """Drop the earlier states of the generators that this batch has a state for. The first batch keeps its own."""
+        replaced = self._draws[number].keys()
+        for earlier in [earlier for earlier in self._draws if 0 < earlier < number]:
+            states = self._draws.pop(earlier)
+            if not states.keys() <= replaced:
+                self._draws[earlier] = {name: states[name] for name in states.keys() - replaced}

@@ -32,6 +32,7 @@ def read_clocks() -> Clocks:
 class Head:
     """The head of a `for` statement that is running."""
 
+    file: str
     line: int
     position: int
     clocks: Clocks
@@ -40,7 +41,9 @@ class Head:
     @classmethod
     def of(cls, frame: FrameType | None) -> Head | None:
         """Return the head that the frame is at, if it is at one."""
-        return cls(frame.f_lineno, frame.f_lasti, read_clocks()) if frame and exits.is_at_for(frame) else None
+        if frame is None or not exits.is_at_for(frame):
+            return None
+        return cls(frame.f_code.co_filename, frame.f_lineno, frame.f_lasti, read_clocks())
 
 
 @dataclass(frozen=True)
@@ -51,15 +54,15 @@ class Break:
     path: list[Any]
 
     @classmethod
-    def all_of(cls, frame: FrameType, head: Head) -> list[Break]:
-        loop = statements.loop_at(frame.f_code.co_filename, head.line)
+    def all_of(cls, head: Head) -> list[Break]:
+        loop = statements.loop_at(head.file, head.line)
         paths = [path for path in statements.paths(loop) if _leaves(path[-1])] if loop else []
         return [cls(number, path) for number, path in enumerate(paths)]
 
     @classmethod
     def taken(cls, frame: FrameType, head: Head) -> Break | None:
         """Return the one by which the frame is leaving, if its condition can be asked."""
-        here = [one for one in cls.all_of(frame, head) if one.path[-1].lineno == frame.f_lineno]
+        here = [one for one in cls.all_of(head) if one.path[-1].lineno == frame.f_lineno]
         return here[0] if len(here) == 1 and here[0].holds(frame, read_clocks()) else None
 
     @property

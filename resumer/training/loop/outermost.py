@@ -7,7 +7,7 @@ import enum
 from collections.abc import Iterator
 from types import FrameType
 
-from resumer.cpython import exits
+from resumer.cpython import exits, statements
 from resumer.cpython.exits import Exit
 from resumer.errors import Stopping
 from resumer.patches.stop_signals import Stop
@@ -99,6 +99,7 @@ class OutermostLoops:
         self.checkpointer.loop_entered(self.position, resumed=saved is not None)
         if saved and saved.finished and not self._goes_on_after_break(saved, level):
             self.position = saved
+            self._check_end(site, saved)
         else:
             self.phase = Phase.EPOCH
         self.reporter.looping(self.is_inside, self.position.step)
@@ -129,10 +130,20 @@ class OutermostLoops:
         ended = self.restorer.restore_loop_end(self.position.loop)
         if ended:
             self.position.step = ended.step
+            self._check_end(site, ended)
         else:
             self.reporter.unrestored(
                 f"the state that {site} ended with was not kept, so the code after it ran with another. "
                 "If that loop is one epoch of several, write `for epoch in run.epochs(n)` around it."
+            )
+
+    def _check_end(self, site: Site, ended: LoopPosition) -> None:
+        """Report a loop that was left early, if the script takes another way now that it finds the loop empty."""
+        head = self._head
+        if ended.finished and head and statements.depends_on_how_it_ends(head.file, head.line):
+            self.reporter.unrestored(
+                f"{site} may have been left early, and a resume goes on after it, whatever its `return` or `else` "
+                "would have done. Leave it by `break`, and keep the result in a variable."
             )
 
     def _complete_restore(self) -> None:
@@ -227,7 +238,7 @@ class OutermostLoops:
         frame = exits.consumer()
         would_leave = None
         if saved.left and frame and self._head:
-            for taken in Break.all_of(frame, self._head)[saved.left.number :][:1]:
+            for taken in Break.all_of(self._head)[saved.left.number :][:1]:
                 would_leave = taken.holds(frame, read_clocks())
                 self.restorer.keep_live(frame, taken.needed(frame, self._head))
         if not self.checkpointer.all_agree(would_leave is False) or not saved.left:

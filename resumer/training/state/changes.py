@@ -177,16 +177,19 @@ class Changes:
         return tracked.objects.keys() != before
 
     def placed(self) -> dict[tuple[str, ...], Any]:
-        """Return the objects of `places` that still exist, by their paths."""
+        """Return the objects noted at the loops' starts that still exist, by their paths."""
         placed = {}
-        for node in self.places.nodes:
-            value = node.get()
-            if value is not None and not self.baseline.index.node_of(value):
-                placed[tuple(node.path)] = value
+        for depth, places in reversed(self._places.items()):
+            for node in places.nodes:
+                value = node.get()
+                if value is not None and not self.baseline.index.node_of(value):
+                    root, *steps = node.path
+                    placed[("+" * (depth - 1) + root, *steps)] = value
         return placed
 
     def known(self, replaced: Collection[int]) -> Known:
         """Return what a table need not store. `replaced` is what `Baseline.hash_all` has returned."""
+        # An object goes by its place at the outermost start that has it, which is where a resume makes it.
         places = {id(value): (value, list(path)) for path, value in self.placed().items()}
         return Known(self.baseline.index, replaced, (), places, self.markers)
 

@@ -58,11 +58,15 @@ class _Look:
         self._marks = _marks(view.baseline)
         self.quiet = QuietNodes(view.nodes, changed)
         others = set(self.quiet.others)
-        modes = (entry for entry in written if entry["slot"] == ".training" and not entries.is_variable(entry))
+        modes = (
+            entry for entry in written if entry["slot"] == ".training" and not entries.is_variable(entry)
+        )
         self.entries = [entry for entry in modes if view.find(entry["path"]) not in others]
 
     def holds_for(self, view: BoundaryObjects) -> bool:
-        return view.nodes is self._nodes and _marks(view.baseline) == self._marks and self.quiet.are_unchanged()
+        return (
+            view.nodes is self._nodes and _marks(view.baseline) == self._marks and self.quiet.are_unchanged()
+        )
 
 
 def _marks(baseline: Baseline) -> int:
