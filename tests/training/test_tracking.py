@@ -51,7 +51,7 @@ def test_values_come_back_with_their_types_and_in_place(tmp_path):
         ("[run.track(late={}) for _ in run.steps(1)]", "late is tracked inside the inner loop"),
         ("run.log(x=torch.ones(2))", "run.log got a Tensor of shape [2] for x"),
         ("list(run.batches(5))", "needs a loader"),
-        ("[list(run.steps(1)) for _ in run.steps(1)]", "inside another of resumer's"),
+        ("list(zip(run.steps(2), run.steps(2)))", "inside it has not ended"),
         ("run.steps(1e3)", "needs a range or a whole number"),
         ("resumer.start()", "called twice"),
     ],
