@@ -14,7 +14,7 @@ from resumer.errors import Damaged, Refused
 from resumer.rundir import files, typed
 from resumer.rundir.findings import Finding, migrated
 
-FORMAT = 3
+FORMAT = 4
 NAME = "manifest.json"
 
 
