@@ -16,6 +16,7 @@ from resumer.checkpoint import check, retention
 from resumer.checkpoint.format import manifest as manifests
 from resumer.control import prepare, submit
 from resumer.errors import Damaged, InputError
+from resumer.files import history
 from resumer.job import secrets
 from resumer.job.load import load_changed, load_recorded
 from resumer.job.spec import Job
@@ -53,6 +54,7 @@ def fork(
             seed=old.seed,
             placeholders=old.placeholders,
             older_launch=old.older_launch,
+            file_view=old.file_view,
             forked_from=origin,
         )
         saved = _link(source.path, draft.checkpoints / source.path.with_suffix("").name, identity)
@@ -65,6 +67,7 @@ def fork(
                 ):
                     _link(parent.checkpoints / name, draft.checkpoints / name, identity)
         _copy_metrics(parent, draft, saved.step)
+        history.hand_down(parent, draft, history.mark_of(saved.attempt, saved.audit))
         if job:
             _record(job, parent, draft, refresh_code)
         os.rename(draft.path, run.path)

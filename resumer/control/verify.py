@@ -15,10 +15,10 @@ from resumer.errors import InputError, ResumerError
 from resumer.exactness import compare
 from resumer.exactness.compare import Difference
 from resumer.exactness.trace import ENV_PROBE, Timing, TracedStep, TracePlan
+from resumer.files import landlock
 from resumer.job.load import JobFile
 from resumer.job.spec import AfterCheckpoint, Checkpointing, Job
 from resumer.job.values import Every, Nodes
-from resumer.patches.sandbox import landlock
 from resumer.rundir import files, findings, typed
 from resumer.rundir.layout import RunDir
 

@@ -14,8 +14,8 @@ import xxhash
 
 from resumer.cpython import frames
 from resumer.exactness import trace
+from resumer.files import configs
 from resumer.job import secrets
-from resumer.patches import opened_files
 from resumer.rundir import files
 from resumer.rundir.layout import RunDir
 
@@ -34,7 +34,7 @@ class Inputs:
 
     def get(self) -> dict[str, str]:
         self.note_modules()
-        read = {path: digest for path, digest in opened_files.read.items() if self._is_configuration(path)}
+        read = {path: digest for path, digest in configs.read.items() if self._is_configuration(path)}
         found = {_FILE + self._label(path): digest for path, digest in (self._code | read).items() if digest}
         return found | self._variables() | {_REFRESHES: str(self._refreshes)}
 
@@ -47,7 +47,7 @@ class Inputs:
             if key.startswith(_FILE):
                 folder, slash, rest = key.removeprefix(_FILE).partition("/")
                 path = self._folders.get(folder, folder) + slash + rest
-                if (opened_files.read.get(path) or opened_files.digest(path) or digest) != digest:
+                if (configs.read.get(path) or configs.digest(path) or digest) != digest:
                     found.append(f"{rest if folder else path} changed")
         now = self._variables()
         if _ENV in then and _ENV in now:
@@ -76,14 +76,14 @@ class Inputs:
                 if (
                     isinstance(name, str)
                     and not frames.is_library_file(name)
-                    and len(self._code) < opened_files.MAX_FILES
+                    and len(self._code) < configs.MAX_FILES
                 ):
                     path = os.path.abspath(name)
-                    self._code[path] = self._code.get(path) or opened_files.digest(path)
+                    self._code[path] = self._code.get(path) or configs.digest(path)
 
     def _is_configuration(self, path: str) -> bool:
         if (
-            path in opened_files.written
+            path in configs.written
             or frames.is_library_file(path)
             or path.startswith(("/proc/", "/sys/", "/etc/"))
         ):

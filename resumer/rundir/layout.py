@@ -128,7 +128,7 @@ class RunDir:
         self.path.mkdir(parents=True, exist_ok=True)
         seed = int.from_bytes(os.urandom(4), "little")
         identity = Identity(FORMAT, token(), name, time.time(), seed, placeholders=True, older_launch=False)
-        identity = replace(identity, **facts)
+        identity = replace(identity, **{"file_view": True, **facts})
         typed.write(self.path / "run.json", identity)
         return identity
 

@@ -59,6 +59,8 @@ class Identity:
     Its ranks have their supervisor's Slurm variables and always a process group, a `$` in `container` is plain text,
     NCCL may use NVLS, and all kernels are strict until one refuses.
     """
+    file_view: bool = False
+    """Whether the script's files have had a journal since the first attempt. If not, none is hidden or rolled back."""
 
     @property
     def expands_env(self) -> bool:

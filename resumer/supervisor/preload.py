@@ -52,7 +52,7 @@ class Plan:
 def make_plan(launch: Launch, *, is_trial: bool) -> Plan:
     """List the script's leading imports of installed packages. Any other code might set a variable that they read.
 
-    In a trial of `verify` a package must not write outside the sandbox, so there the list ends sooner.
+    In a trial of `verify` a package must not write to the user's files, so there the list ends sooner.
     """
     kind, name, *_ = launch.target
     folder = Path(launch.import_from)

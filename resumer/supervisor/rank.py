@@ -16,6 +16,9 @@ from pathlib import Path
 
 from resumer.errors import BadNode, Diverged, InputError, Refused, explained
 from resumer.exactness.trace import ENV_PROBE
+from resumer.files import trial
+from resumer.files.code_copy import CodeCopy
+from resumer.files.view import View
 from resumer.ipc import processes
 from resumer.ipc.status_page import (
     ENV_ATTEMPT,
@@ -27,15 +30,7 @@ from resumer.ipc.status_page import (
     Slot,
 )
 from resumer.job import placeholders, secrets
-from resumer.patches import (
-    collectives,
-    kernel_variables,
-    opened_files,
-    rendezvous,
-    sandbox,
-    snapshot_reads,
-    trackers,
-)
+from resumer.patches import collectives, kernel_variables, rendezvous, trackers
 from resumer.rundir.layout import AttemptDir, RunDir
 from resumer.rundir.records import Launch
 from resumer.supervisor import slurm_variables, unedited
@@ -67,7 +62,7 @@ def main() -> int:
     os.close(log)
 
     if os.environ.get(ENV_PROBE):
-        sandbox.install(path.parent.parent, os.environ[ENV_SCRATCH], os.environ[ENV_FOLDER])
+        trial.install(path.parent.parent, os.environ[ENV_SCRATCH], os.environ[ENV_FOLDER])
     faulthandler.enable()
     faulthandler.register(STACK_SIGNAL, os.open(page.stack_file, os.O_WRONLY | os.O_CREAT, 0o600))
     snapshot = RunDir(path.parent.parent).code
@@ -76,7 +71,6 @@ def main() -> int:
     page[Slot.PID] = os.getpid()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, processes.STOP_SIGNALS)
 
-    opened_files.install()
     outcome, error = _outcome_of(launch, attempt, page)
     if page[Slot.PID] != os.getpid():  # a child that the script forked
         return int(error is not None)
@@ -125,7 +119,12 @@ def _prepare_process(launch: Launch, attempt: AttemptDir) -> None:
         slurm_variables.set_own()
         kernel_variables.add()
     rendezvous.install()
-    trackers.install(launch.trackers, attempt.path.parent.parent, attempt.number)
+    run = RunDir(attempt.path.parent.parent)
+    trackers.install(launch.trackers, run.path, attempt.number)
+    code = None
+    if launch.code_root and launch.reads_snapshot:
+        code = CodeCopy(Path(launch.code_root), run.code, is_resume=launch.is_resume)
+    View(run, attempt.number, int(os.environ["RANK"]), launch.settings.ignore, code).install()
 
 
 def _run_script(launch: Launch, run: RunDir) -> None:
@@ -137,8 +136,6 @@ def _run_script(launch: Launch, run: RunDir) -> None:
     if launch.code_root:
         sys.path[:] = [_in_snapshot(entry, launch.code_root, snapshot) for entry in sys.path]
         sys.path.append(str(snapshot))  # ahead of the import hook of an editable install
-        if launch.reads_snapshot:
-            snapshot_reads.install(Path(launch.code_root), snapshot, is_resume=launch.is_resume)
     sys.path.insert(0, launch.import_from)
     sys.argv = [name, *secrets.reveal(args, os.environ)]
     if kind == "module":

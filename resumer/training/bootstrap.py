@@ -19,6 +19,7 @@ from resumer.checkpoint.stores.directory import DirectoryStore
 from resumer.cpython import self_test
 from resumer.errors import Damaged, InputError, Refused, ResumerError
 from resumer.exactness.inputs import Inputs
+from resumer.files import configs, view
 from resumer.ipc.status_page import ENV_ATTEMPT, Outcome, RankStatus, Slot
 from resumer.job import placeholders, secrets
 from resumer.log import log
@@ -27,7 +28,6 @@ from resumer.patches import (
     exit_status,
     kernel_variables,
     loader_workers,
-    opened_files,
     optimizer_steps,
     plain_errors,
     worker_seeds,
@@ -42,6 +42,7 @@ from resumer.training.checks import kernels, tracer
 from resumer.training.checks.auditor import Auditor
 from resumer.training.checks.platform import PlatformCheck
 from resumer.training.checks.prover import Prover
+from resumer.training.components.script_files import ScriptFiles
 from resumer.training.components.training_state import LoggedValues, TrainingState
 from resumer.training.coordination.group import Group
 from resumer.training.data.logical_ranks import LogicalRanks
@@ -150,7 +151,10 @@ def build(
         reporter.warn(
             "with reseed=False resumer seeds nothing, so the seed that resumer.start got is not used."
         )
+    now["file_view"] = identity.file_view
     _note_files_in_arguments()
+    if view.current is None:
+        patches.callback(view.View(run, attempt.number, group.rank, ()).install())
 
     # Build the state, and open the checkpoint that will fill it.
     self_test.require_readable()
@@ -188,7 +192,8 @@ def build(
         saves, stop, watch, best, observers, own_records.poll if own_records else None
     )
     hyperparameters = Hyperparameters(state.changes, reporter)
-    state.run_components += [LoggedValues(reporter.metrics, watch.spikes), hyperparameters]
+    script_files = ScriptFiles(run, group, reporter, settings, manifest)
+    state.run_components += [LoggedValues(reporter.metrics, watch.spikes), hyperparameters, script_files]
 
     # Build the observers and the loop, and take over the optimizers' steps and the stop signals.
     compiled = CompiledCode(run, group.rank, reporter)
@@ -196,6 +201,7 @@ def build(
     patches.callback(optimizer_steps.install(saver.wait_for_copy, before=True))
     patches.callback(optimizer_steps.install(watch.after_step))
     observers.add(
+        script_files,
         hyperparameters,
         compiled,
         MlflowRun(reporter),
@@ -211,7 +217,6 @@ def build(
     loop = Loop(Restorer(state, saver, saved), checkpointer, reporter, observers)
     patches.callback(optimizer_steps.install(loop.optimizer_stepped))
     patches.callback(stop.install())
-    patches.callback(opened_files.install())
     loops = OpenLoops(loop)
     atexit.register(_close_at_exit, loops, own_records)
     return Run(
@@ -278,9 +283,7 @@ def _choose(
 def _note_files_in_arguments() -> None:
     """Count the files that the arguments name as read. With no supervisor, reads before `start` were not seen."""
     for word in sys.argv[1:]:
-        if word.endswith(opened_files.SUFFIXES):
-            path = os.path.abspath(word.rpartition("=")[2])
-            opened_files.read.setdefault(path, opened_files.digest(path))
+        configs.note_read(os.path.abspath(word.rpartition("=")[2]))
 
 
 def _training_state(

@@ -1,5 +1,6 @@
 """The job that the recovery benchmark kills: under resumer, or under bare torchrun with `async_save`."""
 
+import io
 import os
 import time
 from pathlib import Path
@@ -47,7 +48,8 @@ def state_dicts():
 
 if run:
     run.track(model=model, optimizer=optimizer)
-with open(f"steps-{dist.get_rank()}", "a", buffering=1) as file:
+# Unlike with `open`, resumer does not take these lines back.
+with io.TextIOWrapper(io.FileIO(f"steps-{dist.get_rank()}", "a"), line_buffering=True) as file:
     for step in run.steps(STEPS) if run else plain_steps():
         print(os.getpid(), step, time.time(), file=file)
         optimizer.zero_grad()

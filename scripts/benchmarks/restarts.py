@@ -34,7 +34,7 @@ def to_first_steps(folder, device, since, *, restart="warm", first="", forward="
     folder.mkdir()
     (folder / "train.py").write_text(SCRIPT.format(first=first, forward=forward))
     gpus = "gpus_per_node: 1" if device == "cuda" else ""
-    (folder / "job.yaml").write_text(f"script: train.py\nrestart: {restart}\n{gpus}")
+    (folder / "job.yaml").write_text(f"script: train.py\nrestart: {restart}\nignore: [./times]\n{gpus}")
     command = [sys.executable, "-m", "resumer", "submit", "job.yaml", "--local"]
     done = subprocess.run(
         command, cwd=folder, env=environment(folder, device), capture_output=True, text=True

@@ -1,6 +1,7 @@
 """What a test script does to itself. A fault happens once per run, in the iteration that completes its step."""
 
 import atexit
+import io
 import json
 import os
 import re
@@ -74,7 +75,7 @@ class Faults:
     def once(self, name):
         mark = self.run.dir / f"done-{name}-{self.run.rank}"
         first = not mark.exists()
-        mark.touch()
+        io.FileIO(mark, "w").close()  # Unlike `open`, this is not taken back.
         return first
 
     def due(self, kind):

@@ -6,6 +6,7 @@ its final state in `final-RANK`.
 
 import contextlib
 import hashlib
+import io
 import json
 import os
 import random
@@ -42,8 +43,8 @@ class Samples(td.Dataset):
 
     def __getitem__(self, index):
         if option("count_loads"):
-            with open(option("count_loads"), "a") as file:
-                file.write(".")
+            with io.FileIO(option("count_loads"), "a") as file:  # Unlike `open`, this is not taken back.
+                file.write(b".")
         x, index = sample(int(index))
         return x + self.private.random(), index
 

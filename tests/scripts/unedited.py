@@ -1,6 +1,7 @@
 """A script that knows nothing of resumer. It has checkpoints of its own, and goes on from them."""
 
 import hashlib
+import io
 import os
 import time
 from pathlib import Path
@@ -18,10 +19,10 @@ def train(model, optimizer, loader, epoch, seen):
         seen += len(x)
         mark = Path(f"paused-{epoch}-{number}-{dist.get_rank()}")
         if f"{epoch}.{number}" in os.environ.get("STOPS", "").split() and not mark.exists():
-            mark.touch()
+            io.FileIO(mark, "w").close()
             os.kill(os.getpid(), 10)
         while epoch == 1 and Path("hold").exists() and not mark.exists():
-            mark.touch()
+            io.FileIO(mark, "w").close()
             time.sleep(0.5)
     return seen
 

@@ -95,7 +95,7 @@ def test_a_trial_changes_no_file_in_a_cache_and_no_mode(project, tmp_path):
     (project.folder / "run").mkdir()
     before = contents(cache)
     script = (
-        "import pathlib, subprocess; from resumer.patches import sandbox; sandbox.install(pathlib.Path('run'), 'run')\n"
+        "import pathlib, subprocess; from resumer.files import trial; trial.install(pathlib.Path('run'), 'run')\n"
         f"open('{cache}/weights', 'w').write('lost'); subprocess.run(['chmod', '0', '{cache}/weights'], check=True)"
     )
     env = {**os.environ, "XDG_CACHE_HOME": str(cache.parent)}

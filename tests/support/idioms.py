@@ -11,7 +11,7 @@ from tests.support import ranks
 STOPS = (2, 6, 8, 10, 14)
 
 PREAMBLE = """\
-import collections, copy, dataclasses, hashlib, itertools, json, os, random, signal, sys, time
+import collections, copy, dataclasses, hashlib, io, itertools, json, os, random, signal, sys, time
 import numpy as np, torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
@@ -35,7 +35,7 @@ def disturb(run):
     for name, number in (("STOPS", signal.SIGUSR1), ("KILLS", signal.SIGKILL)):
         mark = f"{name}-{run.step + 1}-{run.rank}"
         if run.step + 1 in json.loads(os.environ.get(name, "[]")) and not os.path.exists(mark):
-            open(mark, "w").close()
+            io.FileIO(mark, "w").close()  # Unlike `open`, this is not taken back.
             if number == signal.SIGKILL: torch.distributed.barrier()
             os.kill(os.getpid(), number)
 

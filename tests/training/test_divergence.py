@@ -16,7 +16,7 @@ TEXT = """
     model.module.mask = nn.Parameter(torch.tensor([0, -float("inf")]), requires_grad=False)
     def once(step, rank):
         is_due = (run.step + 1, run.rank) == (step, rank) and not os.path.exists("happened")
-        return is_due and not open("happened", "w").close()
+        return is_due and not io.FileIO("happened", "w").close()
     for epoch in run.epochs(4):
         for x, y in run.batches(loader):
             run.log(loss=train(run, model, optimizer, x, y{poison}))

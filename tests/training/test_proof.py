@@ -57,7 +57,7 @@ def test_without_the_proof_the_run_is_not_called_exact(tmp_path):
 
 
 def test_a_resume_with_no_proof_is_counted_and_shown(tmp_path):
-    writes = "(open('log', 'a').close() or 1 if run.step == 6 else 1)"
+    writes = "(os.system('true') or 1 if run.step == 6 else 1)"
     stopped = idioms.run(tmp_path, text(scale=writes), count=1, stops=[2, 6, 9])
     assert (proofs(stopped), counts(stopped)) == ([None, "matched", None, "matched"], (2, 3))
     assert "resumes     2 of 3 proved" in as_text(stopped.status)
@@ -95,16 +95,17 @@ WRITES = {
     "write": "file.write(f'before {step}')",
     "open": "open('made/' + str(len(os.listdir('made'))), 'w').close()",
     "torch.save": "torch.save(x, 'made/' + str(len(os.listdir('made'))))",
+    "child": "os.system(f'touch made/{len(os.listdir(\"made\"))}')",
 }
 
 
 @pytest.mark.parametrize("write", WRITES)
 def test_a_stop_repeats_none_of_the_scripts_writes(tmp_path, write):
-    """One rank gives the step up, while the others wait for it in the backward pass."""
+    """For a child, one rank gives the step up, while the others wait for it in the backward pass."""
     text = idioms.script("os.makedirs('made', exist_ok=True)", EFFECTS.format(before=WRITES[write]))
     calm, stopped = idioms.both(tmp_path, text, stops=[3])
     assert stopped.results == calm.results
-    assert stopped.status.exact is (True if write == "nothing" else None)
+    assert stopped.status.exact is (None if write == "child" else True)
 
 
 def test_with_too_little_time_it_is_left_out(tmp_path):

@@ -8,7 +8,6 @@ from collections import Counter
 from resumer.checkpoint.format.manifest import Manifest
 from resumer.cpython import frames
 from resumer.exactness.inputs import Inputs
-from resumer.patches import opened_files
 from resumer.training.base.component import Capture
 from resumer.training.base.observer import Observer
 from resumer.training.base.position import LoopPosition
@@ -34,12 +33,11 @@ class Auditor(Observer):
 
     def saving(self, capture: Capture) -> None:
         if self.reporter.first:
-            capture.notes["audit"] = {"inputs": self._inputs.get()}
+            capture.notes.setdefault("audit", {})["inputs"] = self._inputs.get()
 
     def loop_entered(self) -> None:
         if self._began is not None:
             return
-        opened_files.watching = False
         self._began = time.monotonic()
         manifest = self._resumed_from
         if manifest:

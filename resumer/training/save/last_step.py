@@ -1,7 +1,8 @@
 """After the commit of a stop, train on up to the next optimizer step, for the resume to compare with.
 
-That step must leave no trace, since the resume makes it again. It ends inside the optimizer's `step`, and is given
-up before its first write to a file. A rank that gives up takes the others with it: they may be waiting for it.
+That step must leave no trace, since the resume makes it again. It ends inside the optimizer's `step`, and its writes
+to files are discarded. It is given up before an effect that cannot be discarded, such as a child program. A rank that
+gives up takes the others with it: they may be waiting for it.
 """
 
 from __future__ import annotations
@@ -15,8 +16,9 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
+from resumer.files import view
 from resumer.ipc.status_page import STOPPED_STATUS, Outcome, Slot
-from resumer.patches import first_write
+from resumer.patches import other_effects
 from resumer.rundir.records import Settings
 from resumer.training.coordination.group import Group
 from resumer.training.records.reporter import Reporter
@@ -83,7 +85,9 @@ class LastStep:
         self._reporter.live = False
         deadline = time.monotonic() + seconds_allowed(grace) - elapsed - self._iteration_seconds
         threading.Thread(target=self._watch, args=(deadline,), name="resumer-last-step", daemon=True).start()
-        self._unwatch = first_write.install(self.give_up, self.give_up_if_told)
+        if view.current:
+            view.current.prove()
+        self._unwatch = other_effects.install(self.give_up, self.give_up_if_told)
         return True
 
     def give_up_if_told(self) -> None:

@@ -1,19 +1,13 @@
-"""Under the overlay, file operations behave as they do on a real copy, and the originals stay as they are."""
+"""Random file operations, and a small tree of files to make them on."""
 
 import glob
 import os
 import shutil
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
-import pytest
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from resumer.patches.sandbox import landlock, redirect
-from resumer.patches.sandbox.overlay import Overlay
 from tests.support.project import contents
 
 FILES = st.sampled_from(
@@ -76,32 +70,3 @@ def play(folder, operations):
         except OSError as error:
             results.append(type(error))
     return results, contents("."), sorted(glob.glob("**", recursive=True))
-
-
-@settings(max_examples=200)
-@given(st.lists(OPERATIONS, max_size=8))
-def test_any_operations_give_what_they_give_on_a_copy(operations):
-    with tempfile.TemporaryDirectory() as name, pytest.MonkeyPatch.context() as patch:
-        patch.chdir(root := Path(name))
-        expected = play(fill(root / "copy"), operations)
-        before = contents(fill(root / "original"))
-        undo = redirect.install(Overlay(f"{name}/scratch/overlay", [f"{name}/scratch"]))
-        try:
-            found = play(root / "original", operations)
-        finally:
-            undo()
-        assert found == expected
-        assert contents(root / "original") == before
-
-
-@pytest.mark.skipif(not landlock.available(), reason="this kernel has no Landlock")
-def test_the_kernel_refuses_a_write_that_is_not_redirected(tmp_path):
-    (tmp_path / "run").mkdir()
-    script = (
-        "import pathlib, sqlite3; from resumer.patches import sandbox; sandbox.install(pathlib.Path('run'), 'run')\n"
-        "sqlite3.connect('run/own.db').execute('create table t (x)')\n"
-        "sqlite3.connect('other.db').execute('create table t (x)')"
-    )
-    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
-    assert "line 3" in done.stderr and "unable to open" in done.stderr
-    assert os.listdir(tmp_path) == ["run"]

@@ -1,7 +1,7 @@
 """Keep a trial run, as `resumer verify` makes them, from changing the user's files.
 
-`overlay` holds what the script writes, `redirect` sends Python's file functions there, and `landlock` has the
-kernel refuse every other write. Landlock does not cover a file's mode, owner and times, so `seccomp` does.
+A layer beneath the view sends every write to a scratch folder, and `landlock` has the kernel refuse those that it
+does not see. Landlock does not cover a file's mode, owner and times, so `seccomp` does.
 """
 
 from __future__ import annotations
@@ -10,21 +10,38 @@ import contextlib
 import os
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from resumer.files import calls, landlock, seccomp
+from resumer.files.layer import KERNEL, Layer
+from resumer.files.scratch import Scratch, Use
 from resumer.patches import base
-from resumer.patches.sandbox import landlock, redirect, seccomp
-from resumer.patches.sandbox.overlay import Overlay
 
 _COMPILER_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "TORCH_EXTENSIONS_DIR")
+
+
+class Trial(Layer):
+    """Discards every write outside the `writable` folders, one of which holds `root`."""
+
+    def __init__(self, root: str, writable: Sequence[str]) -> None:
+        super().__init__(Scratch(root))
+        self._writable = (*(f"{folder}/" for folder in writable), *KERNEL)
+        calls.endings = ("",)
+
+    def discards(self, path: str, use: Use) -> bool:
+        return not f"{path}/".startswith(self._writable)
+
+    def find(self, path: str) -> str:
+        return super().find(path) if self.discards(path, Use.READ) else path
 
 
 def install(run: Path, node_folder: str, *more: str) -> base.Undo:
     """Call it before any thread starts. The kernel's part lasts as long as the process, and its children have it.
 
     Args:
-        run: The trial's run directory. All of its ranks and attempts share one overlay in it.
+        run: The trial's run directory. All of its ranks and attempts share one scratch folder in it.
         node_folder: A folder on this node that is removed when the attempt ends.
         more: Other folders that stay writable.
     """
@@ -34,13 +51,12 @@ def install(run: Path, node_folder: str, *more: str) -> base.Undo:
         os.environ[name] = os.path.join(node_folder, name.lower())
     sys.dont_write_bytecode = True
     writable = [os.path.realpath(each) for each in (str(run), node_folder, *more, *_downloads())]
-    overlay = Overlay(os.path.join(writable[0], "overlay"), writable)
     if landlock.available():
         landlock.allow_writes_only_in([*writable, "/dev", "/proc"])
     seccomp.ignore_changes_of_attributes()
     undo = contextlib.ExitStack()
     undo.callback(base.replace_function(os, "utime", _require_file))
-    undo.callback(redirect.install(overlay))
+    undo.callback(calls.install(Trial(f"{writable[0]}/.files/trial", writable)))
     return undo.close
 
 

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 
+from resumer.files.code_copy import CodeCopy
+from resumer.files.view import View
 from resumer.job.load import load
-from resumer.patches import opened_files, snapshot_reads
 from resumer.rundir import code_snapshot
 from resumer.rundir.layout import RunDir
 
@@ -19,7 +20,6 @@ from resumer.rundir.layout import RunDir
 @pytest.fixture(autouse=True)
 def in_project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(opened_files, "watching", False)
     Path("job.yaml").write_text("script: train.py")
     Path("train.py").touch()
     edit({"old": 1})
@@ -41,10 +41,13 @@ def submit(name):
 
 
 @contextlib.contextmanager
-def running(run, is_resume=False):
-    undo = snapshot_reads.install(Path.cwd(), run.code, is_resume=is_resume)
+def running(run, is_resume=False, in_set_up=False):
+    view = View(run, 1, 0, (), CodeCopy(Path.cwd(), run.code, is_resume=is_resume))
+    undo = view.install()
     try:
-        yield
+        if not in_set_up:
+            view.train()
+        yield view
     finally:
         undo()
 
@@ -81,10 +84,16 @@ def test_members_and_other_runs_keep_one_anothers_entries(write):
     assert list(Path("runs").glob("**/overwritten-*")) == []
 
 
-WRITES = """
+VIEW = """
 import pathlib, sys
-from resumer.patches import snapshot_reads
-snapshot_reads.install(pathlib.Path.cwd(), pathlib.Path(sys.argv[1]))
+from resumer.files import code_copy, trial, view
+from resumer.rundir.layout import RunDir
+run = RunDir(pathlib.Path(sys.argv[1]))
+if "trial" in sys.argv:
+    trial.install(run.path, str(run.path))
+view.View(run, 1, 0, (), code_copy.CodeCopy(pathlib.Path.cwd(), run.code, is_resume=False)).install()
+"""
+WRITES = f"""{VIEW}
 pathlib.Path("results.json").write_text("[]")
 """
 
@@ -93,7 +102,7 @@ def test_a_member_that_runs_meanwhile_and_a_later_submit_see_each_write():
     first, second = submit("sweep/a"), submit("sweep/b")
     with running(second):
         assert read() == {"old": 1}
-        subprocess.run([sys.executable, "-c", WRITES, first.code], check=True)
+        subprocess.run([sys.executable, "-c", WRITES, first.path], check=True)
         assert read() == []
     edit({})
     later = submit("later")
@@ -113,13 +122,12 @@ def test_a_file_that_a_run_wrote_before_the_submit_is_still_safe_from_edits():
 
 def test_a_resumed_set_up_reads_what_the_first_one_read():
     paused, other = submit("paused"), submit("other")
-    opened_files.watching = True
-    with running(paused):
+    with running(paused, in_set_up=True):
         read()
     add(other, "other")
-    with running(paused, is_resume=True):
+    with running(paused, is_resume=True, in_set_up=True) as view:
         assert list(read()) == ["old"]
-        opened_files.watching = False
+        view.train()
         assert list(read()) == ["old", "other"]
 
 
@@ -131,13 +139,8 @@ def test_changes_that_a_script_could_not_see_are_kept_when_it_writes_over_them()
     assert json.loads(kept.read_text()) == {"by hand": 1}
 
 
-PICKLES = """
-import copy, importlib.machinery, io, os, pathlib, pickle, posix, sys
-from resumer.patches import sandbox, snapshot_reads
-run = pathlib.Path(sys.argv[1])
-if sys.argv[2] == "trial":
-    sandbox.install(run, str(run))
-snapshot_reads.install(pathlib.Path.cwd(), run / "code")
+PICKLES = f"""{VIEW}
+import copy, importlib.machinery, io, os, pickle, posix
 import safetensors
 functions = [open, io.open, io.open_code, safetensors.serialize_file]
 functions += [getattr(os, name) for name in posix.__dict__ if name in os.__all__ and callable(getattr(os, name))]

@@ -1,0 +1,192 @@
+"""Put the script's files back as they were at a checkpoint. One process does so, while no rank uses them.
+
+A file is given a second name in the attempt's folder before it is touched, and is then replaced in one step. The
+history is rewritten last. So after a kill or a full disk every version is whole, and the next attempt goes on.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from resumer.errors import Damaged, Refused
+from resumer.files import history
+from resumer.files.history import OPEN, SET_UP, Entry, History, Kind, LostError, Mark, Version, stamp_of
+from resumer.rundir import files
+from resumer.rundir.layout import AttemptDir, RunDir
+
+_CLOCK_SECONDS = 2.0
+
+
+@dataclass
+class Outcome:
+    folder: str
+    """Where the newer versions are now, each under its whole path."""
+    displaced: list[str] = field(default_factory=list)
+    changed_unseen: list[str] = field(default_factory=list)
+    """The databases and mapped files that have changed since the checkpoint."""
+    stale: dict[str, str] = field(default_factory=dict)
+    """The other files that are not as of the checkpoint, with the stamps that they had then."""
+    left_alone: list[str] = field(default_factory=list)
+    """Those of them that this rollback has come across."""
+
+
+def roll_back(run: RunDir, attempt: AttemptDir, past: History, mark: Mark) -> Outcome:
+    """Take back what training has done since the mark, and merge the journals of the earlier attempts."""
+    outcome = Outcome(f"{attempt.path}/files")
+    wanted = _plan(run, past, mark, outcome)
+    try:
+        for path in sorted(wanted, reverse=True):
+            _clear(path, wanted[path], outcome)
+        for path, version in sorted(wanted.items()):
+            if version:
+                _put_back(path, version, outcome)
+        for folder in {os.path.dirname(path) for path in wanted}:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                files.sync_directory(Path(folder))
+        _merge(run, attempt.number, past, mark, [*wanted])
+    except OSError as error:
+        raise Refused(
+            f"the script's files could not be put back as they were at the checkpoint: {error}\n"
+            "No version is lost. Make room, or mend the permissions, and resume the run."
+        ) from None
+    outcome.stale = past.stale
+    return outcome
+
+
+def _plan(run: RunDir, past: History, mark: Mark, outcome: Outcome) -> dict[str, Version | None]:
+    """Return the version that each path is to get, and note those that cannot have it."""
+    wanted = {}
+    if any((number, save) < mark < (by, 0) for number, save, by in past.cuts):
+        past.stale |= dict.fromkeys(past.stamps, "taken back")  # The files have been at an older checkpoint.
+    for path, entries in past.by_path().items():
+        later = history.since(entries, mark)
+        changes = [entry for entry in later if entry.kind is not Kind.DISTURBED]
+        if not changes:
+            continue
+        watched = [entry for entry in changes if entry.kind is Kind.WATCHED and entry.mark == changes[0].mark]
+        if watched:
+            if history.content_stamp_of(path) != watched[0].stamp:
+                outcome.changed_unseen.append(path)
+            continue
+        try:
+            version = history.version_in(later, run)
+            if not _is_in_place(path, version) and _is_anothers(run, path, later, past):
+                raise LostError
+            wanted[path] = version
+        except LostError:
+            if stamp_of(path) != changes[0].stamp:
+                past.stale[path] = changes[0].stamp
+                outcome.left_alone.append(path)
+    return wanted
+
+
+def _is_anothers(run: RunDir, path: str, later: list[Entry], past: History) -> bool:
+    """Return whether anyone else has changed the file since the first of these entries."""
+    now = stamp_of(path)
+    if now in ("", "folder") or any(entry.stamp == now for entry in later[:1]):
+        return False
+    has_one_writer = len({entry.rank for entry in later}) == 1
+    if has_one_writer and any(entry.kind is Kind.DISTURBED for entry in later[1:]):
+        return True
+    for stamp in past.stamps.get(path, [f"{OPEN} {later[-1].attempt}"]):
+        if stamp == now:
+            return False
+        if stamp.startswith(OPEN) and os.lstat(path).st_mtime <= _end_of(run.attempt(int(stamp.split()[1]))):
+            return False
+    return True
+
+
+def _is_in_place(path: str, version: Version | None) -> bool:
+    """Return whether the path is this version already. Some file systems give times in whole seconds."""
+    now = stamp_of(path)
+    if version is None or not version.is_file:
+        return now == (version.stamp if version else "")
+    if version.source == path:
+        return os.path.getsize(path) == version.size
+    if now != version.stamp:
+        return False
+    if version.size > history.LARGE_BYTES:
+        return os.path.samefile(path, version.source)
+    with open(version.source, "rb") as kept:
+        return kept.read(version.size) == Path(path).read_bytes()
+
+
+def _end_of(attempt: AttemptDir) -> float:
+    """Return a time by which the attempt was over, on the file system's clock."""
+    with contextlib.suppress(OSError, Damaged):
+        record = attempt.record()
+        if record and record.ended:
+            return (attempt.path / "attempt.json").stat().st_mtime + _CLOCK_SECONDS
+    return float("inf")
+
+
+def _clear(path: str, version: Version | None, outcome: Outcome) -> None:
+    """Remove what is at the path, unless the version can take its place in one step."""
+    now = stamp_of(path)
+    is_folder = version is not None and version.kind is Kind.FOLDER
+    if now == "folder" and not is_folder:
+        with contextlib.suppress(OSError):  # It holds files that are not the run's.
+            os.rmdir(path)
+    elif now not in ("", "folder") and (version is None or is_folder) and _displace(path, outcome, True):
+        os.unlink(path)
+
+
+def _put_back(path: str, version: Version, outcome: Outcome) -> None:
+    now = stamp_of(path)
+    if now == "folder" or _is_in_place(path, version):
+        return
+    if version.is_file and version.source == path:
+        if _displace(path, outcome, may_link=False):
+            version.trim(path)
+        return
+    folder, name = os.path.split(path)
+    os.makedirs(folder, exist_ok=True)
+    if version.kind is Kind.FOLDER:
+        os.mkdir(path)
+        return
+    draft = Path(folder, f".{name[:200]}.resumer")
+    draft.unlink(missing_ok=True)
+    try:
+        if version.is_file and stamp_of(version.source) == version.stamp:
+            history.keep(version.source, str(draft), may_link=version.size > history.LARGE_BYTES)
+        else:
+            version.copy_to(str(draft))
+        if stamp_of(path) == now and (not now or _displace(path, outcome, may_link=True)):
+            os.rename(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _displace(path: str, outcome: Outcome, may_link: bool) -> bool:
+    """Keep the file in the attempt's folder. Return False if someone has changed it meanwhile."""
+    before = stamp_of(path)
+    history.keep(path, outcome.folder + path, may_link=may_link)
+    outcome.displaced.append(path)
+    return stamp_of(path) == before
+
+
+def _merge(run: RunDir, attempt: int, past: History, mark: Mark, restored: list[str]) -> None:
+    if not past.entries and not past.has_trained:
+        return
+    for path, entries in past.by_path().items():
+        if path in past.stale:  # Later set-ups must still see what it was before the run.
+            entries[0].save = SET_UP
+    past.entries = [entry for entry in past.entries if entry.mark < mark or entry.save == SET_UP]
+    past.stamps |= {path: [stamp_of(path)] for path in restored}
+    past.cuts.append((*mark, attempt))
+    past.merged = attempt
+    history.write(run, past)
+    needed = {entry.source for entry in past.entries}
+    for number, journal in history.journals(run):
+        if number < attempt:
+            journal.unlink()
+    for kept in history.folder_of(run).glob("kept/*"):
+        if kept.name not in needed and int(kept.name.partition("-")[0]) < attempt:
+            kept.unlink()
+    for scratch in history.folder_of(run).glob("scratch-*"):
+        if int(scratch.name.split("-")[1]) < attempt:
+            shutil.rmtree(scratch, ignore_errors=True)

@@ -1,0 +1,103 @@
+"""Tell the script's files from those of resumer, of libraries and of one attempt."""
+
+from __future__ import annotations
+
+import fnmatch
+import linecache
+import os
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Collection
+from types import FrameType
+
+import xxhash
+
+from resumer.cpython import frames
+from resumer.files.layer import KERNEL
+from resumer.files.scratch import Use
+
+_WITH_OWN_FILES = (
+    *("wandb.", "mlflow.", "comet_ml.", "neptune.", "clearml.", "aim.", "filelock.", "triton."),
+    *("torch._inductor.", "torch._dynamo.", "torch._functorch.", "torch.utils.cpp_extension."),
+    *("torch.distributed.elastic.", "multiprocessing.util.", "multiprocessing.heap.", "coverage."),
+)
+"""The libraries whose files are their own affair, wherever they lie."""
+_CACHES = {
+    "XDG_CACHE_HOME": "~/.cache",
+    "XDG_CONFIG_HOME": "~/.config",
+    **dict.fromkeys(("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME", "MPLCONFIGDIR"), ""),
+}
+_IN_BETWEEN = ("resumer.files.", "resumer.patches.", "resumer.rundir.files.")
+_NO_RECORDS = ("resumer.integrations.",)
+_MAX_PER_SITE = 100
+
+
+class Scope:
+    """Decides whose a write is. `ignored` holds the names under `ignore`, of which some are paths."""
+
+    def __init__(self, run: str, workdir: str, ignored: Collection[str]) -> None:
+        self._workdir = workdir
+        self.ignored = ignored
+        self._records = (f"{run}/attempts/", f"{run}/.files/")
+        self._temporary: set[str] = set()
+        self.made_in_set_up: list[str] = []
+        self._sites: dict[tuple[str, str], int] = {}
+        self._counts: Counter[str] = Counter()
+
+    def covers(self, path: str, use: Use, *, in_set_up: bool) -> bool:
+        """Return whether the call that is under way changes one of the script's files."""
+        if path.startswith(self._records) or "/__pycache__" in path or "/site-packages/" in path:
+            return False
+        caches = [os.environ.get(name) or os.path.expanduser(default) for name, default in _CACHES.items()]
+        others = [*KERNEL, *(f"{os.path.realpath(folder)}/" for folder in caches if folder)]
+        if any(path.startswith(folder) and not f"{self._workdir}/".startswith(folder) for folder in others):
+            return False
+        if self.is_ignored(path) or self._is_temporary(path):
+            return False
+        return self._is_by_script(path, use, in_set_up)
+
+    def site(self, path: str) -> str | None:
+        """Return a name for the place in the script that makes this path, which holds in later attempts.
+
+        There is none for a thread of a library's, nor for the many files of an archive that is unpacked.
+        """
+        places = [(frame.f_code.co_filename, frame.f_lineno) for frame in frames.script_frames()]
+        lines = [linecache.getline(*place).strip() for place in places]
+        site = xxhash.xxh3_64_hexdigest(repr([lines, path.count("/")]).encode())
+        if (site, path) not in self._sites and self._counts[site] < _MAX_PER_SITE:
+            self._sites[site, path] = self._counts[site]
+            self._counts[site] += 1
+        return f"{site}-{self._sites[site, path]}" if places and (site, path) in self._sites else None
+
+    def is_ignored(self, path: str) -> bool:
+        """Match the names that look like paths. A plain word is a variable's, even if a folder has that name."""
+        for name in self.ignored:
+            if set(name) & set("/.*"):
+                pattern = os.path.realpath(os.path.join(self._workdir, os.path.expanduser(name)))
+                if fnmatch.fnmatchcase(path, pattern) or fnmatch.fnmatchcase(path, f"{pattern}/*"):
+                    return True
+        return False
+
+    def _is_temporary(self, path: str) -> bool:
+        while path != "/" and path not in self._temporary:
+            path = os.path.dirname(path)
+        return path != "/"
+
+    def _is_by_script(self, path: str, use: Use, in_set_up: bool) -> bool:
+        frame: FrameType | None = sys._getframe()
+        has_left_python = makes_temporary = False
+        while frame and not frames.is_script(frame):
+            module = f"{frame.f_globals.get('__name__')}."
+            is_resumer = module.startswith("resumer.") and not module.startswith(_IN_BETWEEN + _NO_RECORDS)
+            if module.startswith(_WITH_OWN_FILES) or (is_resumer and not has_left_python):
+                return False
+            if frame.f_code.co_filename == tempfile.__file__ and use in (Use.CREATE, Use.FOLDER):
+                makes_temporary = makes_temporary or frame.f_code.co_name != "_get_default_tempdir"
+                self._temporary.add(path)
+            if module.partition(".")[0] not in sys.stdlib_module_names and not module.startswith(_IN_BETWEEN):
+                has_left_python = True
+            frame = frame.f_back
+        if makes_temporary and in_set_up and frame and not has_left_python:
+            self.made_in_set_up.append(path)
+        return path not in self._temporary
