@@ -113,8 +113,10 @@ def _resolve(layer: Layer, given: Any, folder: int | None = None, follow: bool =
     """Return None for anything but a path, such as a descriptor or an open file."""
     path = os.fsdecode(given) if isinstance(given, (str, bytes, os.PathLike)) else ""
     if path and not path.startswith("/"):
-        start = os.getcwd() if folder is None else os.readlink(f"/proc/self/fd/{folder}")
-        path = f"{known_as(start)}/{path}"
+        if folder is None:
+            path = f"{known_as(os.getcwd())}/{path}"
+        else:
+            path = f"{layer.folders.get(folder) or os.readlink(f'/proc/self/fd/{folder}')}/{path}"
     return layer.resolve(path, follow) if path else None
 
 
@@ -129,8 +131,19 @@ def _on_paths(plain: Callable[..., Any], how: _Paths, follows: bool = True) -> C
     only_reads = how[0][2] in (Use.READ, Use.LOOK)
 
     def call(*given: Any, **keywords: Any) -> Any:
-        if only_reads and given and not _is_asked_for(given[0]):
-            return plain(*given, **keywords)
+        try:
+            if only_reads and given and not _is_asked_for(given[0]):
+                return plain(*given, **keywords)
+            return call_through_layer(*given, **keywords)
+        except FileNotFoundError:
+            layer = _top()
+            with below():
+                is_found = layer and given and how[0][2] is Use.LOOK and layer.missed(given[0])
+            if not is_found:
+                raise
+        return call_through_layer(*given, **keywords)
+
+    def call_through_layer(*given: Any, **keywords: Any) -> Any:
         layer = _top()
         if layer is None:
             return plain(*given, **keywords)
@@ -184,6 +197,8 @@ def _replace_functions(undo: contextlib.ExitStack) -> None:
                 raise
             if known and use is not Use.READ:
                 layer.opened(known, descriptor)
+            elif known and S_ISDIR(os.fstat(descriptor).st_mode):
+                layer.folders[descriptor] = known
             return descriptor
 
     def open_file(file: Any, mode: str = "r", *args: Any, **keywords: Any) -> Any:
@@ -200,6 +215,8 @@ def _replace_functions(undo: contextlib.ExitStack) -> None:
         return opened
 
     def close(fd: int) -> None:
+        for layer in layers:
+            layer.folders.pop(fd, None)
         plain.close(fd)
         _tell_closed(fd)
 

@@ -14,7 +14,7 @@ import os
 import shutil
 import stat
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -129,6 +129,12 @@ class History:
     cuts: list[tuple[int, int, int]] = field(default_factory=list)
     """For each rollback: the mark that it went back to, and the attempt that made it."""
     has_trained: bool = False
+
+    def forget(self, is_ignored: Callable[[str], bool]) -> None:
+        """Leave out the files that have been put under `ignore` since."""
+        ignored = set(filter(is_ignored, {entry.path for entry in self.entries} | self.stamps.keys()))
+        self.entries = [entry for entry in self.entries if entry.path not in ignored]
+        self.stamps = {path: stamps for path, stamps in self.stamps.items() if path not in ignored}
 
     def by_path(self) -> dict[str, list[Entry]]:
         found: dict[str, list[Entry]] = {}

@@ -22,6 +22,8 @@ class Layer:
     def __init__(self, scratch: Scratch | None = None) -> None:
         self.scratch = scratch
         self.aliases: dict[str, str] = {}
+        self.folders: dict[int, str] = {}
+        """The path by which each open folder was opened. Its descriptor may lead into the scratch folder."""
 
     def discards(self, path: str, use: Use) -> bool:
         return self.scratch is not None
@@ -37,6 +39,10 @@ class Layer:
 
     def closed(self, descriptor: int) -> None:
         """Called when a descriptor has been closed."""
+
+    def missed(self, given: object) -> bool:
+        """Called when a path that was looked for is absent. Return True to have the call look again."""
+        return False
 
     def resolve(self, path: str, follow: bool = True, links: int = 0) -> str:
         """Return the absolute path with aliases and links followed. A last link is followed only with `follow`."""

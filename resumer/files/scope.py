@@ -7,7 +7,6 @@ import linecache
 import os
 import sys
 import tempfile
-from collections import Counter
 from collections.abc import Collection
 from types import FrameType
 
@@ -42,33 +41,34 @@ class Scope:
         self._records = (f"{run}/attempts/", f"{run}/.files/")
         self._temporary: set[str] = set()
         self.made_in_set_up: list[str] = []
-        self._sites: dict[tuple[str, str], int] = {}
-        self._counts: Counter[str] = Counter()
+        self._sites: dict[str, list[str]] = {}
 
     def covers(self, path: str, use: Use, *, in_set_up: bool) -> bool:
         """Return whether the call that is under way changes one of the script's files."""
+        return self.could_cover(path) and self._is_by_script(path, use, in_set_up)
+
+    def could_cover(self, path: str) -> bool:
         if path.startswith(self._records) or "/__pycache__" in path or "/site-packages/" in path:
             return False
         caches = [os.environ.get(name) or os.path.expanduser(default) for name, default in _CACHES.items()]
         others = [*KERNEL, *(f"{os.path.realpath(folder)}/" for folder in caches if folder)]
         if any(path.startswith(folder) and not f"{self._workdir}/".startswith(folder) for folder in others):
             return False
-        if self.is_ignored(path) or self._is_temporary(path):
-            return False
-        return self._is_by_script(path, use, in_set_up)
+        return os.path.isabs(path) and not self.is_ignored(path) and not self._is_temporary(path)
 
-    def site(self, path: str) -> str | None:
-        """Return a name for the place in the script that makes this path, which holds in later attempts.
+    def site(self, path: str, use: Use) -> str:
+        """Return a name for the place in the script that uses this path, which holds in later attempts.
 
-        There is none for a thread of a library's, nor for the many files of an archive that is unpacked.
+        It is empty for a thread of a library's, and for the many files of an archive that is unpacked.
         """
         places = [(frame.f_code.co_filename, frame.f_lineno) for frame in frames.script_frames()]
         lines = [linecache.getline(*place).strip() for place in places]
-        site = xxhash.xxh3_64_hexdigest(repr([lines, path.count("/")]).encode())
-        if (site, path) not in self._sites and self._counts[site] < _MAX_PER_SITE:
-            self._sites[site, path] = self._counts[site]
-            self._counts[site] += 1
-        return f"{site}-{self._sites[site, path]}" if places and (site, path) in self._sites else None
+        library = next((frame.f_code.co_name for frame in frames.stack() if not _is_pythons(frame)), "")
+        site = f"{use.name}-{xxhash.xxh3_64_hexdigest(ascii([lines, library, path.count('/')]).encode())}"
+        paths = self._sites.setdefault(site, [])
+        if path not in paths and len(paths) < _MAX_PER_SITE:
+            paths.append(path)
+        return f"{site}-{paths.index(path)}" if places and path in paths else ""
 
     def is_ignored(self, path: str) -> bool:
         """Match the names that look like paths. A plain word is a variable's, even if a folder has that name."""
@@ -95,9 +95,13 @@ class Scope:
             if frame.f_code.co_filename == tempfile.__file__ and use in (Use.CREATE, Use.FOLDER):
                 makes_temporary = makes_temporary or frame.f_code.co_name != "_get_default_tempdir"
                 self._temporary.add(path)
-            if module.partition(".")[0] not in sys.stdlib_module_names and not module.startswith(_IN_BETWEEN):
+            if not _is_pythons(frame) and not module.startswith(_IN_BETWEEN):
                 has_left_python = True
             frame = frame.f_back
         if makes_temporary and in_set_up and frame and not has_left_python:
             self.made_in_set_up.append(path)
         return path not in self._temporary
+
+
+def _is_pythons(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in sys.stdlib_module_names

@@ -1,4 +1,4 @@
-"""Drop what code that runs again logs to wandb and MLflow, and flush what TensorBoard's threads still hold."""
+"""Drop what code that runs again logs to wandb, MLflow and TensorBoard, and flush what TensorBoard's threads hold."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def install(runs_again: Callable[[], bool]) -> base.Undo:
 
     for module in _LOGGING:
         undo.callback(after_import.install(module, mute))
-    undo.callback(after_import.install(_EVENT_WRITERS, functools.partial(_note_writers, undo)))
+    undo.callback(after_import.install(_EVENT_WRITERS, functools.partial(_note_writers, undo, runs_again)))
     return undo.close
 
 
@@ -64,11 +64,12 @@ def _without_metrics(runs_again: Callable[[], bool], plain: Callable[..., Any]) 
     return log_batch
 
 
-def _note_writers(undo: contextlib.ExitStack, module: Any) -> None:
+def _note_writers(undo: contextlib.ExitStack, runs_again: Callable[[], bool], module: Any) -> None:
     plain = module.EventFileWriter.add_event
 
     def add_event(writer: Any, event: Any) -> None:
         _writers.add(writer)
-        plain(writer, event)
+        if not (runs_again() and event.HasField("summary")):
+            plain(writer, event)
 
     undo.callback(base.replace(module.EventFileWriter, "add_event", add_event))

@@ -16,6 +16,8 @@ import contextlib
 import enum
 import errno
 import fcntl
+import gc
+import io
 import mmap
 import os
 import shutil
@@ -37,6 +39,7 @@ from resumer.files.scratch import Scratch, Use, error, known_as
 from resumer.patches import base
 from resumer.rundir.layout import RunDir
 
+_MAX_MISSED = 10_000
 current: View | None = None
 
 
@@ -63,6 +66,7 @@ class View(Layer):
         self.scope = Scope(str(self._folder.parent), workdir, ignored)
         self.journal = Journal(run, attempt, rank, workdir) if run.identity().file_view else None
         self.past = history.read(run, attempt, workdir)
+        self.past.forget(self.scope.is_ignored)
         self.stale: dict[str, str] = {}
         """The files that are not as of the checkpoint, with the stamps that they had then."""
         self.on_stale_read: Callable[[str], None] = lambda path: None
@@ -73,13 +77,15 @@ class View(Layer):
         self._before_replay: dict[str, str] = {}
         self._links = Links(self._folder / "links")
         self._written: set[str] = set()
+        self._missed: dict[str, str] = {}
+        """The paths that the set-up has looked for in vain, with their sites."""
         self._process = os.getpid()
         self._is_worker = False
         self._parent_trains = mmap.mmap(-1, 1)
         self._earlier = _before_the_run(self.past, run)
         self._protected = {str(folder) for path in self.past.stamps for folder in Path(path).parents}
         self._known = {entry.path for entry in self.past.entries} | self.past.stamps.keys()
-        self._appended = {entry.path for entry in self.past.entries if entry.site.endswith("+")}
+        self._appended = {entry.path for entry in self.past.entries if entry.site.startswith(Use.APPEND.name)}
         self._sites = {
             entry.site: entry.path
             for entry in self.past.entries
@@ -96,9 +102,24 @@ class View(Layer):
         undo.callback(calls.install(self))
         undo.callback(trackers.install(self._runs_again))
         self._ask_for_reads()
+        self._adopt_open_files()
         os.register_at_fork(after_in_child=self._forked)
         atexit.register(self.remove_links)
         return undo.close
+
+    def _adopt_open_files(self) -> None:
+        """Follow the files that the script has opened for writing ahead of `resumer.start`."""
+        paths = dict(_descriptors())
+        console = {paths.get(1), paths.get(2)}
+        paths = {
+            fd: path for fd, path in paths.items() if path not in console and self.scope.could_cover(path)
+        }
+        for file in gc.get_objects() if any(map(os.path.isfile, paths.values())) else ():
+            if type(file) in (io.TextIOWrapper, io.BufferedWriter):
+                with contextlib.suppress(OSError, ValueError, KeyError):
+                    if file.writable() and os.path.isfile(paths[file.fileno()]):
+                        self._open[file.fileno()] = paths[file.fileno()]
+                        self.opened(None, file.fileno(), file)
 
     def _runs_again(self) -> bool:
         return self.past.has_trained if self.phase is Phase.SET_UP else self.phase is not Phase.TRAINING
@@ -126,6 +147,13 @@ class View(Layer):
                     self._turn(
                         descriptor, known_as(path), Use.APPEND if _is_writable(descriptor) else Use.READ
                     )
+                elif (
+                    path == f"{self._open.get(descriptor)} (deleted)"
+                    and self._open[descriptor] in self.past.stamps
+                ):
+                    self._turn(
+                        descriptor, self._open[descriptor], Use.APPEND
+                    )  # The rollback has replaced it.
             copies = [known_as(path) for path in _mapped() if path.startswith(f"{self._folder}/scratch-")]
             before = self._before_replay
             return copies + [path for path in before if history.content_stamp_of(path) != before[path]]
@@ -303,11 +331,12 @@ class View(Layer):
             self._databases.add(path)
         elif self.phase is Phase.SET_UP:
             self._written.add(path)
-            site = self.scope.site(path)
-            if site:
-                self.journal.changing(path, use, site=site + "+" * (use is Use.APPEND))
+            site = self.scope.site(path, use)
+            if site and path not in self._known:
+                self.journal.changing(path, use, site=site)
         elif not (use in (Use.CREATE, Use.FOLDER) and os.path.lexists(path)):
-            self.journal.changing(path, use, is_open=path in self._open.values())
+            site = self._missed.get(path, "") if use is Use.FOLDER else ""
+            self.journal.changing(path, use, site=site, is_open=path in self._open.values())
 
     def changed(self, path: str) -> None:
         if self.journal and path not in self._open.values() and self.find(path) == path:
@@ -337,20 +366,44 @@ class View(Layer):
 
     def _alias(self, path: str, use: Use) -> str:
         """Return the output that this place in the set-up made in an earlier attempt, if it now makes another."""
-        site = self.scope.site(path) if self._sites and use is not Use.REMOVE else None
-        first = self._sites.get(f"{site}{'+' * (use is Use.APPEND)}")
-        name = os.path.basename(path)
-        if not first or path in self._known or os.path.isdir(first) != (use is Use.FOLDER):
+        site = self.scope.site(path, use) if self._sites and use is not Use.REMOVE else ""
+        first = self._first_name(path, site, is_folder=use is Use.FOLDER)
+        if not first:
             return path
-        if any(name in word.replace("=", "/").split("/") for word in sys.argv[1:]):
-            return path  # The user has chosen it.
         if use is Use.FOLDER:
-            if not os.path.isdir(os.path.dirname(path)):
+            if not os.path.isdir(os.path.dirname(path)):  # It may be about to get an alias too.
                 raise error(errno.ENOENT, path)
             self._links.add(path, first)
         self.aliases[path] = first
         self._ask_for_reads()
         return first
+
+    def missed(self, given: object) -> bool:
+        """Link a folder that the set-up names, but only training makes, as Lightning's for its checkpoints."""
+        is_early = self.phase is Phase.SET_UP and len(self._missed) < _MAX_MISSED
+        if not is_early or not isinstance(given, (str, os.PathLike)):
+            return False
+        path = self.resolve(os.path.abspath(given))
+        site = self._missed.setdefault(path, self.scope.site(path, Use.LOOK))
+        first = self._first_name(path, site, is_folder=True)
+        if not first or os.path.lexists(path):
+            return False
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        self._links.add(path, first)
+        return True
+
+    def _first_name(self, path: str, site: str, *, is_folder: bool) -> str | None:
+        first = self._sites.get(site)
+        if not first or path in self._known or os.path.isdir(first) != is_folder:
+            return None
+        if (
+            Path(first).parent.parent != Path(path).parent.parent
+        ):  # Only the folder for the day may differ too.
+            return None
+        is_users_choice = any(
+            os.path.basename(path) in word.replace("=", "/").split("/") for word in sys.argv
+        )
+        return None if is_users_choice else first
 
     def remove_links(self) -> None:
         journal = self.journal

@@ -136,6 +136,9 @@ def render(results):
             title = f"Mirror, {int(size) / 1e9:g} GB: {what}, to obstore's {f[f'{what}: peer']:.1f} s"
             rows.append([title, 1.11, _judged(f[f"{what}: our"] / f[f"{what}: peer"], 1.11, "{:.2f}")])
             rows.append(["Its memory, MB", 512, _judged(f[f"memory of {what}: our"] / 1e6, 512, "{:.0f}")])
+    for kind, f in results.get("files", {}).items():
+        title = f"Reading 100,000 data files {kind}, to plain Python's {f['plain']:.1f} s"
+        rows.append([title, 1.02, _judged(f["ratio"], 1.02, "{:.3f}")])
     if f := results.get("vote"):
         rows.append(
             [

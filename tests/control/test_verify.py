@@ -3,9 +3,9 @@
 import json
 
 import pytest
-from resumer.patches.sandbox import landlock
 
 from resumer.exactness import compare
+from resumer.files import landlock
 from resumer.rundir.layout import RunDir
 from tests.support import ranks
 from tests.support.project import contents, copy_examples

@@ -1,6 +1,7 @@
 """In a trial, file operations behave as they do on a real copy, and the originals stay as they are."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -43,3 +44,15 @@ def test_the_kernel_refuses_a_write_that_is_not_redirected(tmp_path):
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert "line 3" in done.stderr and "unable to open" in done.stderr
     assert os.listdir(tmp_path) == ["run"]
+
+
+def test_removing_a_scratch_folder_does_not_reach_the_files_that_it_mirrors(tmp_path):
+    (tmp_path / "run/own").mkdir(parents=True)
+    (tmp_path / f"run/.files/scratch-1/tree{tmp_path}/run/own").mkdir(parents=True)
+    (tmp_path / "run/own/file").touch()
+    undo = calls.install(Trial(f"{tmp_path}/run/.files/trial", [f"{tmp_path}/run"]))
+    try:
+        shutil.rmtree(tmp_path / "run/.files/scratch-1")
+    finally:
+        undo()
+    assert sorted(contents(tmp_path / "run")) == [".files", "own", "own/file"]

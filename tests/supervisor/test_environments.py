@@ -205,6 +205,6 @@ finally:
 def test_wandb_forks_once_and_later_attempts_resume_the_fork(project, how):
     (project.folder / "forked.py").write_text(FORKED.format(how))
     env = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
-    project.job(script="forked.py", procs_per_node=1, retries=0, env=env).submit()
+    project.job(script="forked.py", procs_per_node=1, retries=0, ignore=["./calls"], env=env).submit()
     first, second = map(str.split, (project.folder / "calls").read_text().splitlines())
     assert (first[1:], second) == (["True", "None"], [first[0], "False", "allow"])

@@ -82,6 +82,7 @@ class ScriptFiles(Observer):
         mark = history.mark_of(manifest.attempt, manifest.audit) if manifest else history.BEGINNING
         step = manifest.step if manifest else 0
         assert self._view.journal is not None
+        self._view.past.forget(self._view.scope.is_ignored)
         self._reporter.page[Slot.WRITING] = 1  # A large file may have to be copied.
         with calls.below():
             outcome = rollback.roll_back(self._run, self._reporter.attempt, self._view.past, mark)

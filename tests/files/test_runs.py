@@ -1,0 +1,193 @@
+"""Real runs end with the files of an uninterrupted one."""
+
+import json
+
+import pytest
+from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
+
+from tests.support import idioms, ranks
+
+OUTPUTS = """
+    import logging, safetensors.torch, shutil
+    from torch.utils.tensorboard import SummaryWriter
+    early = open(f"early-{os.environ['RANK']}.txt", "a")
+    run, model, optimizer, loader = start(every="3 steps")
+    if run.rank == 0:
+        os.mkdir("out")
+        board = SummaryWriter(f"out/board-{time.time_ns()}")
+        board.add_text("set-up", "once")
+        logging.getLogger("train").addHandler(logging.FileHandler("out/train.log", "w"))
+    torch.distributed.barrier()
+    assert not os.path.exists("out/latest.pt")
+    shared = open("out/shared.txt", "a")
+    for epoch in run.epochs(3):
+        if run.rank == 0:
+            os.mkdir(f"out/epoch-{epoch}")
+            np.save(f"out/epoch-{epoch}/before.npy", model.module[0].bias.detach())
+            board.add_scalar("epoch", epoch, run.step)
+        for x, y in run.batches(loader):
+            print(run.step, run.rank, file=shared)
+            print(run.step, file=early)
+            if run.rank == 0:
+                logging.getLogger("train").warning("step %d", run.step)
+                board.add_scalar("x", x.sum(), run.step)
+                torch.save(model.state_dict(), "out/latest.pt")
+                os.makedirs("out/draft")
+                safetensors.torch.save_file(model.state_dict(), "out/draft/model.safetensors")
+                os.rename("out/draft", f"out/step-{run.step}")
+                shutil.rmtree(f"out/step-{run.step - 2}", ignore_errors=True)
+            train(run, model, optimizer, x, y)
+    result(model)
+    if run.rank == 0: board.close()
+"""
+
+
+def outputs(folder):
+    events = list(folder.glob("out/board-*/*"))
+    loaded = [each for path in events for each in EventFileLoader(str(path)).Load()]
+    scalars = sorted((each.step, str(each.summary)) for each in loaded if each.HasField("summary"))
+    assert len(scalars) == 1 + 3 + 12
+    paths = [path for path in [*folder.glob("out/**/*"), *folder.glob("early-*")] if path.is_file()]
+    files = {str(path.relative_to(folder)): path.read_bytes() for path in paths if path not in events}
+    return files | {"out/shared.txt": sorted(files["out/shared.txt"].splitlines())}, scalars
+
+
+@pytest.mark.parametrize(("stops", "kills"), [([2, 10], [8]), ([], [2]), ([5], [6, 12])])
+@pytest.mark.long(from_case=1)
+def test_stops_and_kills_leave_the_files_of_an_undisturbed_run(tmp_path, stops, kills):
+    calm, stopped = idioms.both(tmp_path, OUTPUTS, count=2, stops=stops, kills=kills)
+    assert stopped.results == calm.results
+    assert outputs(tmp_path / "stopped") == outputs(tmp_path / "calm")
+    assert len(list(tmp_path.glob("stopped/out/board-*"))) == 1
+    assert "The newer versions are in" in "".join(stopped.logs)
+    assert not stopped.status.progress.inexact and "ignore" not in stopped.unrestored
+
+
+GOES_BACK = """
+    run, model, optimizer, loader = start(every="never")
+    for step in run.steps(12):
+        if step in (3, 7): run.save(wait=True)
+        if step % 4 == 1: model.load_state_dict(torch.load("best.pt")) if step > 1 else None
+        if step % 4 == 2: torch.save(model.state_dict(), "best.pt")
+        train(run, model, optimizer, torch.randn(4, 4), 1)
+    result(model)
+"""
+NO_ROLLBACK = "from resumer.files import rollback; rollback._plan = lambda *_: {}"
+
+
+@pytest.mark.long
+def test_a_file_that_the_loop_reads_back_is_as_of_the_checkpoint(tmp_path):
+    calm, stopped = idioms.both(tmp_path, GOES_BACK, count=1, stops=[], kills=[11])
+    assert (stopped.results, stopped.status.exact) == (calm.results, True)
+    assert (
+        idioms.run(tmp_path / "off", GOES_BACK, 1, kills=[11], SABOTAGE=NO_ROLLBACK).results != calm.results
+    )
+
+
+@pytest.mark.long
+def test_the_files_go_back_to_an_older_checkpoint_if_the_newest_is_damaged(tmp_path):
+    calm = idioms.run(tmp_path / "calm", GOES_BACK, 1)
+    ranks.launch(idioms.write(tmp_path / "stopped", GOES_BACK), 1, env={"KILLS": "[11]"})
+    (newest,) = tmp_path.glob("stopped/run/checkpoints/step-*8/rank-*")
+    newest.write_bytes(b"damaged")
+    stopped = idioms.run(tmp_path / "stopped", GOES_BACK, 1)
+    assert "resuming from step 4" in stopped.logs[0]
+    assert stopped.results == calm.results
+
+
+@pytest.mark.long
+def test_a_file_that_was_left_alone_is_named_if_the_loop_reads_it(tmp_path):
+    ranks.launch(idioms.write(tmp_path, GOES_BACK), 1, env={"KILLS": "[11]"})
+    (tmp_path / "best.pt").write_bytes((tmp_path / "best.pt").read_bytes())
+    assert (
+        "./best.pt is read by the loop, but is not as it was at step 8"
+        in idioms.run(tmp_path, GOES_BACK, 1).unrestored
+    )
+
+
+DATABASE = """
+    import sqlite3
+    run, model, optimizer, loader = start(every="never")
+    def count():
+        with sqlite3.connect("visits.db") as database:
+            database.execute("create table if not exists visits (step)")
+            database.execute("insert into visits values (1)")
+            return database.execute("select count(*) from visits").fetchone()[0]
+    for step in run.steps(6):
+        if step == 2: run.save(wait=True)
+        train(run, model, optimizer, torch.randn(4, 4), count())
+    result(model)
+"""
+
+
+@pytest.mark.long
+def test_a_database_that_has_changed_since_the_checkpoint_is_named(tmp_path):
+    idioms.assert_named(tmp_path, DATABASE, "./visits.db is a database", count=1, stops=[], kills=[5])
+
+
+TRACKED = """
+    import mlflow, wandb
+    run, model, optimizer, loader = start()
+    mlflow.set_tracking_uri("file:mlruns")
+    mlflow.start_run()
+    tracker = wandb.init(mode="offline")
+    tracker._log = lambda data, **more: io.FileIO("sent", "a").write(b"%d " % data["step"])
+    for epoch in run.epochs(2):
+        mlflow.log_metric("epoch", epoch)
+        for x, y in run.batches(loader):
+            mlflow.log_metrics({"step": run.step})
+            wandb.log({"step": run.step})
+            train(run, model, optimizer, x, y)
+    result(model)
+"""
+
+
+@pytest.mark.long
+def test_trackers_get_each_value_once_and_the_stop_has_its_proof(tmp_path):
+    env = {
+        "MLFLOW_ALLOW_FILE_STORE": "true",
+        "MLFLOW_DISABLE_TELEMETRY": "true",
+        "WANDB_ERROR_REPORTING": "false",
+    }
+    stopped = idioms.run(tmp_path, TRACKED, 1, stops=[6], **env)
+    assert stopped.status.progress.proved_resumes == 1
+    for name, count in (("step", 8), ("epoch", 2)):
+        lines = [
+            line for path in tmp_path.glob(f"mlruns/**/{name}") for line in path.read_text().splitlines()
+        ]
+        assert sorted(float(line.split()[1]) for line in lines) == list(range(count))
+    assert (tmp_path / "sent").read_text().split() == list("01234567")
+
+
+FORKED = """
+import os, torch
+torch.manual_seed(0)
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.05)
+assert not os.path.exists("latest.pt")
+for step in range(8):
+    if step == 5:
+        model.load_state_dict(torch.load("latest.pt"))
+    optimizer.zero_grad()
+    model(torch.randn(2, 4)).square().mean().backward()
+    optimizer.step()
+    if step in (1, 6):
+        torch.save(model.state_dict(), "latest.pt")
+    if step == 7 and "runs/fork" not in os.environ["RESUMER_ATTEMPT"]:
+        open("parents", "w").close()
+"""
+
+
+@pytest.mark.long
+def test_a_fork_hides_its_parents_files_from_the_set_up_and_takes_none_back(project):
+    (project.folder / "train.py").write_text(FORKED)
+    project.job(script="train.py", port=True, procs_per_node=1, checkpoint={"keep_every": 4}).submit()
+    parents = (project.folder / "latest.pt").read_bytes()
+    project.resumer("fork", "runs/job", "runs/fork", "--step", "4")
+    project.resumer("resume", "runs/fork", "--local")
+    status = project.status("runs/fork")
+    assert status["state"] == "completed" and "./latest.pt is read by the loop" in json.dumps(
+        status["unrestored"]
+    )
+    assert (project.folder / "parents").exists()
+    assert parents in [path.read_bytes() for path in project.folder.glob("runs/fork/.files/kept/*")]
