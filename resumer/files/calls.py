@@ -9,6 +9,7 @@ from __future__ import annotations
 import builtins
 import contextlib
 import functools
+import glob
 import importlib.machinery
 import io
 import os
@@ -51,11 +52,12 @@ _SAFETENSORS: dict[str, _Paths] = {
     "serialize_file": ((1, "filename", Use.WRITE),),
     "safe_open": ((0, "filename", Use.READ),),
 }
-_COMPILED: dict[str, dict[str, _Paths]] = {
+COMPILED: dict[str, dict[str, _Paths]] = {
     "torch.serialization": {"save": ((1, "f", Use.WRITE),), "load": ((0, "f", Use.READ),)},
     "torch.jit._script": {"RecursiveScriptModule.save": ((1, "f", Use.WRITE),)},
     "torch.jit._serialization": {"load": ((0, "f", Use.READ),)},
-    "safetensors": _SAFETENSORS,
+    # `safetensors.safe_open` is a class, which libraries may use as a type.
+    "safetensors": {"serialize_file": _SAFETENSORS["serialize_file"]},
     "safetensors.torch": _SAFETENSORS,
     "tokenizers": {"Tokenizer.save": ((1, "path", Use.WRITE),)},
     "sqlite3.dbapi2": {"connect": ((0, "database", Use.DATABASE),)},
@@ -203,7 +205,7 @@ def _replace_functions(undo: contextlib.ExitStack) -> None:
 
     def open_file(file: Any, mode: str = "r", *args: Any, **keywords: Any) -> Any:
         if mode in _READING and not _is_asked_for(file):
-            return plain_open(file, mode, *args, **keywords)
+            return plain_open(file, mode, *args, **keywords) if args or keywords else plain_open(file, mode)
         if len(args) < 6 and not keywords.get(
             "opener"
         ):  # With one, the file keeps the name that it was given.
@@ -278,6 +280,10 @@ def _replace_functions(undo: contextlib.ExitStack) -> None:
     for name, function in {**functions, "open": open_file}.items():
         if hasattr(accessor, name):
             undo.callback(base.replace(accessor, name, function))
+    globber = getattr(glob, "_StringGlobber", None)  # So does the `Path.glob` of Python 3.13.
+    for name in ("scandir", "lstat"):
+        if isinstance(getattr(globber, name, None), type(len)):
+            undo.callback(base.replace(globber, name, staticmethod(functions[name])))
     undo.callback(base.replace_function(io, "open_code", _on_paths(io.open_code, [(0, "path", Use.READ)])))
     locate = _on_paths(os.fspath, [(0, "path", Use.READ)])
 
@@ -287,7 +293,7 @@ def _replace_functions(undo: contextlib.ExitStack) -> None:
         return locate(loader.path) if is_ours else loader.path
 
     undo.callback(base.replace(importlib.machinery.SourceFileLoader, "get_filename", get_filename))
-    for name in _COMPILED:
+    for name in COMPILED:
         undo.callback(after_import.install(name, functools.partial(_replace_savers, undo)))
 
 
@@ -297,12 +303,15 @@ def report_closing(file: Any) -> None:
     raw = getattr(buffered, "raw", buffered)
     reference = weakref.ref(raw)  # A cycle would keep the file open after its last use.
     descriptor = raw.fileno()
+    close_plainly = io.FileIO.close  # At exit this module's globals may be gone.
+    is_finalizing = sys.is_finalizing
 
     def close() -> None:
         living = reference()
         if living is not None and not living.closed:
-            io.FileIO.close(living)
-            _tell_closed(descriptor)
+            close_plainly(living)
+            if not is_finalizing():
+                _tell_closed(descriptor)
 
     raw.close = close
 
@@ -370,7 +379,7 @@ class _Listing(contextlib.AbstractContextManager["_Listing"]):
 
 def _replace_savers(undo: contextlib.ExitStack, module: ModuleType) -> None:
     """Replace a module's compiled savers. One that has moved is left alone."""
-    for dotted, how in _COMPILED[module.__name__].items():
+    for dotted, how in COMPILED[module.__name__].items():
         *owners, name = dotted.split(".")
         with contextlib.suppress(AttributeError, TypeError):
             owner = functools.reduce(getattr, owners, module)

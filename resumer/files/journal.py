@@ -65,8 +65,10 @@ class Journal:
                 self._leave(path, OPEN)
             for path in watched:
                 self.watch(path)
-            if self._descriptor is not None:
-                os.fsync(self._descriptor)
+
+    def sync(self) -> None:
+        if self._descriptor is not None:
+            os.fsync(self._descriptor)
 
     def watch(self, path: str) -> None:
         """Record what tells later whether a database or a mapped file has changed."""

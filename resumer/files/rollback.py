@@ -63,6 +63,9 @@ def _plan(run: RunDir, past: History, mark: Mark, outcome: Outcome) -> dict[str,
     if any((number, save) < mark < (by, 0) for number, save, by in past.cuts):
         past.stale |= dict.fromkeys(past.stamps, "taken back")  # The files have been at an older checkpoint.
     for path, entries in past.by_path().items():
+        recent = history.since(entries, (past.merged, 0))
+        if any(entry.mark < mark and entry.kind in (Kind.KEPT, Kind.ABSENT) for entry in recent):
+            past.stale.pop(path, None)  # The run has written it anew.
         later = history.since(entries, mark)
         changes = [entry for entry in later if entry.kind is not Kind.DISTURBED]
         if not changes:

@@ -54,7 +54,7 @@ class Scope:
         others = [*KERNEL, *(f"{os.path.realpath(folder)}/" for folder in caches if folder)]
         if any(path.startswith(folder) and not f"{self._workdir}/".startswith(folder) for folder in others):
             return False
-        return os.path.isabs(path) and not self.is_ignored(path) and not self._is_temporary(path)
+        return os.path.isabs(path) and not self.is_ignored(path) and not self.is_temporary(path)
 
     def site(self, path: str, use: Use) -> str:
         """Return a name for the place in the script that uses this path, which holds in later attempts.
@@ -79,7 +79,7 @@ class Scope:
                     return True
         return False
 
-    def _is_temporary(self, path: str) -> bool:
+    def is_temporary(self, path: str) -> bool:
         while path != "/" and path not in self._temporary:
             path = os.path.dirname(path)
         return path != "/"

@@ -13,6 +13,7 @@ import os
 import re
 import shutil
 from collections.abc import Mapping
+from pathlib import Path
 
 import xxhash
 
@@ -122,7 +123,7 @@ class Scratch:
     def remove(self, path: str, *, is_folder: bool) -> None:
         found = self.find(path)
         if not os.path.lexists(found):
-            raise error(errno.ENOENT, path)
+            raise self._absence(path)
         if _is_folder(found) != is_folder:
             raise error(errno.ENOTDIR if is_folder else errno.EISDIR, path)
         if is_folder and self.names(path):
@@ -137,7 +138,7 @@ class Scratch:
     def rename(self, old: str, new: str) -> None:
         found = self.find(old)
         if not os.path.lexists(found):
-            raise error(errno.ENOENT, old)
+            raise self._absence(old)
         if old == new:
             return
         if new.startswith(f"{old}/"):
@@ -160,9 +161,13 @@ class Scratch:
         folder = os.path.dirname(path)
         is_hidden = os.path.isdir(folder) and not self.has(folder)
         if not is_hidden and not os.path.isdir(self.find(folder)):
-            raise error(errno.ENOTDIR if os.path.lexists(self.find(folder)) else errno.ENOENT, path)
+            raise self._absence(path)
         os.makedirs(self._tree + folder, exist_ok=True)
         return self._tree + path
+
+    def _absence(self, path: str) -> OSError:
+        is_below_a_file = any(os.path.isfile(self.find(str(folder))) for folder in Path(path).parents)
+        return error(errno.ENOTDIR if is_below_a_file else errno.ENOENT, path)
 
     def _copy(self, original: str, own: str, use: Use) -> None:
         facts = os.stat(original)

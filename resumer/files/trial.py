@@ -54,6 +54,7 @@ def install(run: Path, node_folder: str, *more: str) -> base.Undo:
     if landlock.available():
         landlock.allow_writes_only_in([*writable, "/dev", "/proc"])
     seccomp.ignore_changes_of_attributes()
+    calls.COMPILED["safetensors"] = calls.COMPILED["safetensors.torch"]  # Only the scratch has what it saves.
     undo = contextlib.ExitStack()
     undo.callback(base.replace_function(os, "utime", _require_file))
     undo.callback(calls.install(Trial(f"{writable[0]}/.files/trial", writable)))

@@ -306,6 +306,11 @@ class View(Layer):
     def rename(self, old: str, new: str) -> None:
         if self._code and not self.discards(new, Use.REMOVE):
             self._code.written(new)
+        is_draft = old in self._written or self.scope.is_temporary(old)
+        if self.scratch and not is_draft and self.discards(new, Use.REMOVE):
+            calls.names.add(os.path.basename(old))
+            self.scratch.rename(old, new)  # Moved into the scratch folder, a real file would be lost.
+            return
         super().rename(old, new)
         for descriptor, path in list(self._open.items()):
             if f"{path}/".startswith(f"{old}/"):

@@ -32,6 +32,8 @@ def read_bytes(path):
 
 def seconds(read, block, with_view):
     undo = view.install() if with_view else None
+    for path in block:  # Patching the functions has emptied the processor's caches.
+        read(path)
     began = time.thread_time()
     for path in block:
         read(path)
@@ -47,7 +49,6 @@ for phase in ("the set-up", "the loop"):
         pairs = []
         for number, start in enumerate(range(0, COUNT, BLOCK)):
             block = paths[start : start + BLOCK]
-            seconds(read, block, with_view=False)  # Both find the files in the processor's caches.
             pairs.append({way: seconds(read, block, way) for way in (bool(number % 2), not number % 2)})
         figures[f"{name} in {phase}"] = {
             "plain": sum(pair[False] for pair in pairs),

@@ -47,6 +47,10 @@ OPERATIONS = st.one_of(
         st.sampled_from([late("rename"), shutil.copy2]), FILES, st.sampled_from(["new", "d/new", "d/e/c"])
     ),
     st.tuples(st.just(late("rename")), st.just("d"), st.just("moved")),
+    st.tuples(
+        st.just(late("symlink")), st.sampled_from(["a", "d"]), st.sampled_from(["new", "made", "to-a"])
+    ),
+    st.tuples(st.just(late("rename")), FOLDERS, FOLDERS),
     st.tuples(st.just(shutil.copytree), st.just("d"), st.just("made")),
 )
 

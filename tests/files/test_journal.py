@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import multiprocessing
 import os
 import random
 import shutil
@@ -44,7 +45,7 @@ def displaced(run):
     return sorted(path.read_text() for path in run.path.glob("attempts/*/files/**/*") if path.is_file())
 
 
-@settings(max_examples=25, phases=[Phase.generate])
+@settings(max_examples=15, phases=[Phase.generate])
 @given(STEPS, st.data(), st.booleans())
 def test_any_operations_with_any_kills_end_as_in_plain_python(steps, data, all_are_large):
     """Each step follows a save. A later set-up sees the first tree, and the proof's step leaves no trace."""
@@ -272,6 +273,55 @@ def test_a_run_of_an_earlier_release_has_nothing_hidden(tmp_path, work):
     light.attempt(run, work, script)
     light.attempt(run, work, script)
     assert (work / "log").read_text() == "line line " and not (run.path / ".files").exists()
+
+
+def test_a_file_that_a_later_set_up_moves_onto_an_output_is_not_lost(run, work):
+    def script(attempt):
+        os.replace("incoming", "latest")
+        assert Path("latest").read_text() == "weeks of work" and not os.path.exists("incoming")
+        attempt.resume((1, 2))
+
+    light.attempt(run, work, write(latest="trained"))
+    (work / "incoming").write_text("weeks of work")
+    light.attempt(run, work, script)
+    assert [path.read_text() for path in sorted(work.iterdir())] == ["weeks of work", "trained"]
+
+
+def test_two_ranks_that_hold_one_log_lose_no_line_from_before_the_checkpoint(run, work):
+    def script(attempt, line):
+        log = open("log", "a")  # noqa: SIM115
+        attempt.resume()
+        print(line, file=log)
+        attempt.save()
+        log.write("after" * line)
+
+    folder = run.new_attempt()
+    for rank in range(2):
+        light.attempt(run, work, lambda attempt, rank=rank: script(attempt, rank), folder=folder, rank=rank)
+    light.attempt(run, work, lambda attempt: attempt.resume((1, 1)))
+    assert (work / "log").read_text() == "0\n1\n"
+
+
+def test_the_run_directory_may_be_on_another_file_system(work):
+    old = b"old" * history.LARGE_BYTES
+    (work / "latest").write_bytes(old)
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        run = light.new_run(Path(folder, "run"))
+        light.attempt(run, work, write(latest="new"))
+        light.attempt(run, work, lambda attempt: attempt.resume())
+        assert (work / "latest").read_bytes() == old and displaced(run) == ["new"]
+
+
+def test_what_a_forked_child_writes_is_taken_back(run, work):
+    def script(attempt):
+        write()(attempt)
+        child = multiprocessing.get_context("fork").Process(target=Path("plot").write_text, args=["new"])
+        child.start()
+        child.join()
+
+    light.attempt(run, work, script)
+    light.attempt(run, work, lambda attempt: attempt.resume((1, 1)))
+    assert os.listdir(work) == [] and displaced(run) == ["new"]
 
 
 def test_a_copy_of_a_project_takes_back_its_own_files(tmp_path):

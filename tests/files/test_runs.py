@@ -105,6 +105,51 @@ def test_a_file_that_was_left_alone_is_named_if_the_loop_reads_it(tmp_path):
     )
 
 
+CACHING = """
+    class Rows(Dataset):
+        def __len__(self): return 16
+        def __getitem__(self, index):
+            if not os.path.exists(f"cached-{index}"):
+                torch.save(torch.full((4,), index / 16), f"draft-{index}")
+                os.rename(f"draft-{index}", f"cached-{index}")
+            return torch.load(f"cached-{index}")
+    run, model, optimizer, _ = start()
+    loader = DataLoader(Rows(), 1, num_workers=1)
+    for x in run.batches(loader):
+        train(run, model, optimizer, x, 1)
+    result(model, sum(name.startswith("cached-") for name in os.listdir()))
+"""
+
+
+@pytest.mark.long
+def test_the_cache_of_a_worker_that_is_forked_during_the_restore_is_real(tmp_path):
+    assert "(16,)" in idioms.assert_exact(tmp_path, CACHING, count=1, stops=[3]).results["result-0"]
+
+
+IN_MEMORY = """
+import os, signal, torch, resumer
+run = resumer.start(0)
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for step in run.steps(12):
+    model(torch.randn(2)).sum().backward()
+    optimizer.step()
+    count = int(open("count").read()) if step else 0
+    open("count", "w").write(str(count + 1))
+    run._loop.checkpointer.saves.saver.wait()
+    if step == 9 and not run.resumed:
+        os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+@pytest.mark.long
+def test_the_files_go_back_to_a_checkpoint_in_memory(project):
+    (project.folder / "train.py").write_text(IN_MEMORY)
+    project.job(script="train.py", procs_per_node=1, checkpoint={"memory": "2 steps"}).submit()
+    assert ", in memory" in project.run.attempt(2).rank_log(0).read_text()
+    assert (project.folder / "count").read_text() == "12"
+
+
 DATABASE = """
     import sqlite3
     run, model, optimizer, loader = start(every="never")
@@ -191,3 +236,54 @@ def test_a_fork_hides_its_parents_files_from_the_set_up_and_takes_none_back(proj
     )
     assert (project.folder / "parents").exists()
     assert parents in [path.read_bytes() for path in project.folder.glob("runs/fork/.files/kept/*")]
+
+
+LIGHTNING = """
+    import lightning, resumer.lightning
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = network()
+        def configure_optimizers(self): return torch.optim.Adam(self.parameters(), 0.01)
+        def training_step(self, batch):
+            self.log("loss", loss := (self.net(batch[0]) - batch[1]).square().mean())
+            return loss
+        def on_train_batch_end(self, *_): disturb(run)
+        def on_train_epoch_end(self): self.log("score", abs(self.current_epoch - 1.0))
+    run = resumer.start(0, run_dir="run", every="5 steps")
+    ours = resumer.lightning.Resumer()
+    best = lightning.pytorch.callbacks.ModelCheckpoint(f"out/{time.time_ns()}", monitor="score", save_last=True)
+    logger = lightning.pytorch.loggers.CSVLogger("out", flush_logs_every_n_steps=1)
+    trainer = lightning.Trainer(max_epochs=4, callbacks=[ours, best], logger=logger, log_every_n_steps=1)
+    torch.manual_seed(0)
+    trainer.fit(model := Model(), batches())
+    last = torch.load(best.best_model_path, weights_only=False)
+    result(model, last["global_step"], sorted(os.listdir(best.dirpath)))
+    open("rows", "w").write(open(logger.experiment.metrics_file_path).read())
+"""
+TRANSFORMERS = """
+    import transformers, resumer.transformers
+    from transformers.trainer_utils import get_last_checkpoint
+    class Disturb(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__): disturb(run)
+    torch.manual_seed(0)
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_head=1, n_embd=4, vocab_size=9))
+    rows = [{"input_ids": row, "labels": row} for row in torch.randint(9, (32, 5))]
+    options = dict(max_steps=16, save_steps=2, save_total_limit=2, report_to=[], use_cpu=True)
+    arguments = transformers.TrainingArguments("out", **options)
+    trainer = transformers.Trainer(model, arguments, train_dataset=rows, callbacks=[Disturb()])
+    run = resumer.transformers.attach(trainer, seed=0, run_dir="run", every="5 steps")
+    assert get_last_checkpoint("out") is None
+    trainer.train()
+    result(model, sorted(os.listdir("out")))
+    open("rows", "wb").write(open("out/checkpoint-14/model.safetensors", "rb").read())
+"""
+
+
+@pytest.mark.parametrize("text", [LIGHTNING, TRANSFORMERS], ids=["lightning", "transformers"])
+@pytest.mark.long
+def test_a_frameworks_own_checkpoints_and_logs_end_as_in_an_undisturbed_run(tmp_path, text):
+    calm, stopped = idioms.both(tmp_path, text, count=1, stops=[3, 15], kills=[9, 14])
+    assert (stopped.results, stopped.status.exact) == (calm.results, True), stopped.unrestored
+    assert (tmp_path / "stopped/rows").read_bytes() == (tmp_path / "calm/rows").read_bytes()
+    assert len(list(tmp_path.glob("stopped/out/*"))) == len(list(tmp_path.glob("calm/out/*")))

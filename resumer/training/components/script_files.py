@@ -66,6 +66,8 @@ class ScriptFiles(Observer):
     def saving(self, capture: Capture) -> None:
         self._saves += 1
         capture.notes.setdefault("audit", {})[history.MARK] = self._saves
+        if self._view.journal:
+            self._reporter.writer.submit(self._view.journal.sync)
         self._reporter.writer.submit(functools.partial(self._prune, self._saves))
 
     def _train(self) -> None:
