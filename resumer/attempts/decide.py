@@ -34,6 +34,8 @@ class Facts:
     """A node that the failure points at, and that the job could do without."""
     time_advice: str | None = None
     """What to change, if the time limit left no time to make progress."""
+    is_out_of_time: bool = False
+    """The script has left its loop since its own time was up."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,8 @@ def decide(facts: Facts, history: History, retries: int | None) -> Decision:
     history = replace(history, damage=history.damage or free)
     relaxes = facts.ranks == EndingKind.NOT_DETERMINISTIC and not history.warn_only
     history = replace(history, warn_only=history.warn_only or relaxes)
+    if facts.ranks == EndingKind.FINISHED and facts.is_out_of_time:
+        return Decision(Action.PAUSE, Reason.TIME_LIMIT, history)
     if facts.ranks == EndingKind.FINISHED:
         return Decision(Action.COMPLETE, Reason.COMPLETED, replace(history, advice=None))
     if facts.request == Wanted.CANCEL or (

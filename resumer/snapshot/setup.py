@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from resumer.patches import ports
 from resumer.snapshot import clocks, digests, kinds
 from resumer.snapshot.baseline import ELEMENTS, ITEMS, KEYS, name_of_slot
 from resumer.snapshot.contents import Scope
@@ -31,6 +32,7 @@ class Setup:
     """
 
     def __init__(self, index: ObjectGraph, skipped: Collection[Node]) -> None:
+        self._ids = {os.getpid(), *ports.of_this_attempt()}
         self.now = clocks.Now()
         self.seconds_ahead: dict[str, float] = {}
         """For each variable with a number that may be a deadline: how far that is ahead of `time.monotonic()`."""
@@ -58,12 +60,12 @@ class Setup:
     def _repeats(self, value: Any, with_text: bool = False) -> bool:
         """Return whether every attempt should have this value.
 
-        Names, paths, readings of a clock and ids differ from one attempt to the next with good reason.
+        Names, paths, readings of a clock, ports and ids differ from one attempt to the next with good reason.
         """
         if type(value) is float:
             return not self.now.is_reading(value)
         if type(value) is int:
-            return abs(value) < 10**9 and (value < _LEAST_PID or value != os.getpid())
+            return abs(value) < 10**9 and (value < _LEAST_PID or value not in self._ids)
         if type(value) is str:
             return with_text and "/" not in value
         return not isinstance(value, (bytes, os.PathLike))

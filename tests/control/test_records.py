@@ -158,7 +158,7 @@ def test_a_run_that_the_first_release_paused_goes_on_to_that_releases_bits(proje
     assert '"format": 1' in (project.run.checkpoints / "step-000000006/manifest.json").read_text()
     project.env = {}
     project.resumer("resume", "job.yaml")
-    assert '"format": 3' in (project.run.checkpoints / "step-000000012/manifest.json").read_text()
+    assert '"format": 4' in (project.run.checkpoints / "step-000000012/manifest.json").read_text()
     assert toy.outcome(project.run.path) == toy.outcome(project.folder / "runs/calm")
     assert project.status()["inexact_because"] == project.status()["changes"] == []
 

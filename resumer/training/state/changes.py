@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Set
 from dataclasses import replace
 from types import FrameType
@@ -11,6 +12,7 @@ from typing import Any
 
 import torch
 
+from resumer import files
 from resumer.checkpoint.format import tensors
 from resumer.checkpoint.format.columns import OBJECTS
 from resumer.checkpoint.format.encode import State
@@ -52,7 +54,8 @@ class Changes:
         self.stages: Callable[[], Iterable[tuple[Any, bool]]] = list
         """The parts of the data pipelines in use, and for each whether it saves its own position."""
         self.keeps_numbers = False
-        """If true, the set-up's plain numbers are saved. An unedited script may load a checkpoint of its own."""
+        """If true, the set-up's plain numbers are saved. In a run with no view of its files, the script may load a
+        checkpoint of its own."""
         self._numbers: list[list[Any]] = []
         self.baseline = Baseline(ObjectGraph(), lambda _: False)
         self.setup = Setup(self.baseline.index, ())
@@ -87,7 +90,7 @@ class Changes:
                 name: ddp for name, ddp in wrappers.items() if not index.node_of(ddp)
             }
             index.add(wrappers | beyond)
-        self.markers = redaction.markers(index) | {self._run_dir: "\0run.dir\0"}
+        self.markers = redaction.markers(index) | {self._run_dir: "\0run.dir\0"} | _temporary_markers()
         self._watched = unseen.Watched(index)
         self.baseline = Baseline(index, owned_by(tracked.capture(tracked.all.values())))
         tracked.unnamed = _find_unnamed(index, set(map(id, tracked.parameters().values())))
@@ -259,6 +262,16 @@ class Changes:
             if why:
                 by_id.setdefault(id(value), (name, f"holds {why}"))
         return dict(by_id.values())
+
+
+def _temporary_markers() -> dict[str, str]:
+    """Return a marker for each temporary folder of this attempt, so that a stored path gets the next attempt's."""
+    markers = {path: f"\0run.temporary.{number}\0" for number, path in enumerate(files.temporary())}
+    for name in ("SLURM_TMPDIR", "TMPDIR"):
+        folder = os.environ.get(name, "").rstrip("/")
+        if folder.count("/") > 1:  # Not /tmp, which is the same in every attempt.
+            markers.setdefault(f"{folder}/", f"\0run.{name}\0")
+    return markers
 
 
 def _find_unnamed(index: ObjectGraph, named: set[int]) -> Callable[[type], dict[str, Any]]:
