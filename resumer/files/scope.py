@@ -29,6 +29,8 @@ _CACHES = {
 }
 _IN_BETWEEN = ("resumer.files.", "resumer.patches.", "resumer.rundir.files.")
 _NO_RECORDS = ("resumer.integrations.",)
+_RECORDS = ("attempts/", ".files/", "checkpoints/.attempt-", "checkpoints/step-00")
+"""How the paths in a run directory begin that are resumer's, whoever writes them."""
 _MAX_PER_SITE = 100
 
 
@@ -38,7 +40,7 @@ class Scope:
     def __init__(self, run: str, workdir: str, ignored: Collection[str]) -> None:
         self._workdir = workdir
         self.ignored = ignored
-        self._records = (f"{run}/attempts/", f"{run}/.files/")
+        self._records = tuple(f"{run}/{start}" for start in _RECORDS)
         self._temporary: set[str] = set()
         self.made_in_set_up: list[str] = []
         self._sites: dict[str, list[str]] = {}
