@@ -110,6 +110,7 @@ class AttemptLog:
             progressed=reached > record.history.step if ours_to_judge else None,
             suspect=ending.node if spare else None,
             time_advice=self.rules.time_advice,
+            is_out_of_time=bool(progress and progress.is_out_of_time),
         )
         decision = decide(facts, record.history, self.rules.retries)
         before_recording(decision.action)

@@ -7,7 +7,11 @@ journals, and `rollback.py` puts the files back as a checkpoint had them. Nothin
 
 from __future__ import annotations
 
+import os
+
 from resumer.files import view
+
+_MOST_OUTPUTS = 1000
 
 
 def aliases() -> dict[str, str]:
@@ -18,6 +22,25 @@ def aliases() -> dict[str, str]:
     return dict(view.current.aliases) if view.current else {}
 
 
-def temporary() -> list[str]:
-    """Return the folders and files that the script's set-up has made through `tempfile` in this attempt, in order."""
-    return list(view.current.scope.made_in_set_up) if view.current else []
+def outputs() -> list[str] | None:
+    """Return the first paths that training has changed in earlier attempts, or None if there is no record."""
+    past = view.current.past if view.current else None
+    return list(past.stamps)[:_MOST_OUTPUTS] if past and past.has_trained else None
+
+
+def is_watched(path: str) -> bool:
+    """Return whether a resume will name this database or mapped file if it has changed since the checkpoint."""
+    return bool(view.current and view.current.journal and path in view.current.watched())
+
+
+def temporary() -> dict[str, str]:
+    """Return a marker for each temporary folder and file of this attempt, by its path. Every attempt has the same."""
+    if view.current is None or view.current.journal is None:
+        return {}
+    made = view.current.scope.made_in_set_up
+    markers = {path: f"\0run.temporary.{number}\0" for number, path in enumerate(made)}
+    for name in ("SLURM_TMPDIR", "TMPDIR"):
+        folder = os.environ.get(name, "").rstrip("/")
+        if folder.count("/") > 1:  # Not /tmp, which is the same everywhere.
+            markers.setdefault(f"{folder}/", f"\0run.{name}\0")
+    return markers

@@ -295,6 +295,7 @@ def _replace_functions(undo: contextlib.ExitStack) -> None:
     undo.callback(base.replace(importlib.machinery.SourceFileLoader, "get_filename", get_filename))
     for name in COMPILED:
         undo.callback(after_import.install(name, functools.partial(_replace_savers, undo)))
+    undo.callback(after_import.install("h5py._hl.files", functools.partial(_watch_hdf5, undo)))
 
 
 def report_closing(file: Any) -> None:
@@ -375,6 +376,17 @@ class _Listing(contextlib.AbstractContextManager["_Listing"]):
         self._entries = iter(())
 
     __exit__ = close
+
+
+def _watch_hdf5(undo: contextlib.ExitStack, module: Any) -> None:
+    """Treat an HDF5 file as a database, unless it is only read."""
+    plain = module.make_fid
+    watching = _on_paths(plain, [(0, "name", Use.DATABASE)])
+
+    def make_fid(name: Any, mode: str, *more: Any, **options: Any) -> Any:
+        return (plain if mode == "r" else watching)(name, mode, *more, **options)
+
+    undo.callback(base.replace(module, "make_fid", make_fid))
 
 
 def _replace_savers(undo: contextlib.ExitStack, module: ModuleType) -> None:

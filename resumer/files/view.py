@@ -28,7 +28,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from resumer.cpython import frames
-from resumer.files import calls, configs, history, trackers
+from resumer.files import calls, configs, history, mappings, trackers
 from resumer.files.code_copy import CodeCopy
 from resumer.files.history import SET_UP, Kind, LostError, Version
 from resumer.files.journal import Journal
@@ -131,7 +131,7 @@ class View(Layer):
         self.flush()
         with calls.below():
             self.aliases |= self._links.all()
-            self._before_replay = {path: history.content_stamp_of(path) for path in self._watched()}
+            self._before_replay = {path: history.content_stamp_of(path) for path in self.watched()}
             self._enter(Phase.REPLAY if self.journal else Phase.TRAINING)
 
     def train(self) -> list[str]:
@@ -141,7 +141,7 @@ class View(Layer):
             self._enter(Phase.TRAINING)
             self._parent_trains[0] = 1
             if self.journal:
-                self.journal.mark(0, self._held(), self._watched())
+                self.journal.mark(0, self._held(), self.watched())
             for descriptor, path in _descriptors():
                 if path.startswith(f"{self._folder}/scratch-"):
                     self._turn(
@@ -154,7 +154,8 @@ class View(Layer):
                     self._turn(
                         descriptor, self._open[descriptor], Use.APPEND
                     )  # The rollback has replaced it.
-            copies = [known_as(path) for path in _mapped() if path.startswith(f"{self._folder}/scratch-")]
+            mapped = (mapping.path for mapping in mappings.writable())
+            copies = [known_as(path) for path in mapped if path.startswith(f"{self._folder}/scratch-")]
             before = self._before_replay
             return copies + [path for path in before if history.content_stamp_of(path) != before[path]]
 
@@ -163,13 +164,14 @@ class View(Layer):
         self.flush()
         if self.journal and self.phase is Phase.TRAINING:
             with calls.below():
-                self.journal.mark(save, self._held(), self._watched())
+                self.journal.mark(save, self._held(), self.watched())
 
     def prove(self) -> None:
         """Discard all writes from now on, those to open files too."""
         self.flush()
         with calls.below():
             held = self._held()
+            mappings.make_private(self._editable)
             self._enter(Phase.PROOF)
             for descriptor, path in _descriptors():
                 if path in held and _is_writable(descriptor):
@@ -181,6 +183,9 @@ class View(Layer):
 
     def flush(self) -> None:
         trackers.flush()
+        if self._editable:
+            with calls.below():
+                mappings.flush(self._editable)
         for file in list(self._objects):
             with contextlib.suppress(OSError, ValueError, RuntimeError):
                 file.flush()
@@ -227,15 +232,18 @@ class View(Layer):
     def _held(self) -> dict[str, bool]:
         """Return the files that are open for writing, each with whether it is only appended to."""
         held = {}
-        watched = self._watched()
+        watched = self.watched()
         for descriptor, path in list(self._open.items()):
             with contextlib.suppress(OSError):
                 if path not in watched and os.path.samestat(os.fstat(descriptor), os.stat(path)):
                     held[path] = bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND)
         return held
 
-    def _watched(self) -> set[str]:
-        mapped = self._editable.intersection(_mapped()) if self._editable else set()
+    def watched(self) -> set[str]:
+        """Return the databases and mapped files, which can only be compared."""
+        mapped = (
+            {mapping.path for mapping in mappings.writable()} & self._editable if self._editable else set()
+        )
         return mapped | self._databases | {f"{path}-wal" for path in self._databases}
 
     def _forked(self) -> None:
@@ -444,9 +452,3 @@ def _descriptors() -> Iterator[tuple[int, str]]:
 
 def _is_writable(descriptor: int) -> bool:
     return fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
-
-
-def _mapped() -> list[str]:
-    """Return the files that this process can change through a mapping."""
-    lines = os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines()
-    return [line.split(maxsplit=5)[-1] for line in lines if " rw-s " in line]

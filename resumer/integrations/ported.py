@@ -57,7 +57,7 @@ def trainer(theirs: Any) -> Any:
 
 def _run() -> Run:
     run = runs.current() or runs.start(reseed=False, join_group=False)
-    run._state.changes.keeps_numbers = not run._state.started_with["file_view"]
+    run._state.changes.keeps_numbers = True
     return run
 
 

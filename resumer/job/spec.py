@@ -162,7 +162,9 @@ class Job:
         shape="words",
     )
     ignore: tuple[str, ...] = _key(
-        (), "Names in the script that training does not depend on: neither saved nor checked.", shape="words"
+        (),
+        "Variables and paths that training does not depend on: not saved, checked or taken back.",
+        shape="words",
     )
     prove: bool = _key(True, "On a stop, train one step more, for the resume to compare with.", values.switch)
     reduction: str = _key(

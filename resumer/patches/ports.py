@@ -19,7 +19,7 @@ def install() -> None:
             _given.add(address[1])
         return address
 
-    socket.socket.getsockname = getsockname  # type: ignore[method-assign]
+    socket.socket.getsockname = getsockname  # type: ignore[method-assign, assignment]
 
 
 def of_this_attempt() -> set[int]:

@@ -33,7 +33,7 @@ class Found(Text):
 DOUBTS = (Found.UNRESTORED, Found.UNSEEN, Found.UNCHECKED, Found.NOT_REPEATABLE)
 NO_PROOF = (
     "no step was made both before and after an interruption, so there is no proof. "
-    "After a clean stop that needs `prove: true`, and a step that writes no file before the optimizer's step."
+    "A stop makes such a step if `prove` is on, time allows, and the step starts no other program."
 )
 
 

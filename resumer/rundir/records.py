@@ -205,6 +205,8 @@ class Progress:
     proof: Proof | None = None
     tier: RestoredFrom | None = None
     """Where the checkpoint was that the attempt went on from."""
+    is_out_of_time: bool = False
+    """The script has left its last loop by a time limit of its own."""
     mlflow_run: str | None = None
     mlflow_path: str | None = None
     """Of its store, if that is a folder or a file. A run that has moved to another cluster lacks it."""

@@ -133,7 +133,7 @@ class Baseline:
         return changes
 
     def let_go(self, nodes: Iterable[Node]) -> None:
-        """Release those of these objects that only the graph still holds. Holders come first, so what they held goes too."""
+        """Release those objects that only the graph still holds. Holders come first, so what they held goes too."""
         for node in nodes:
             is_held = type(node.get) is types.FunctionType and not issubclass(node.cls, Scope)
             if is_held and sys.getrefcount(node.get()) <= 2:

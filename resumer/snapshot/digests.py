@@ -8,6 +8,7 @@ import copyreg
 import io
 import itertools
 import marshal
+import os
 import pickle
 import re
 import warnings
@@ -133,16 +134,19 @@ def mapping_of(array: Any) -> Mapping | None:
     return None
 
 
-def of_items(container: Any, closed: list[Any] | None = None) -> int:
+def of_items(container: Any, closed: list[Any] | None = None, replacing: dict[str, str] | None = None) -> int:
     """Hash a large container and all that is in it. Objects that do not show their state are added to `closed`."""
     total = xxhash.xxh3_64()
     is_set = kinds.of(container).container in (set, frozenset)
     remaining = iter(contents.items(container)) if is_set else contents.iter_items(container)
     for chunk in iter(lambda: list(itertools.islice(remaining, _CHUNK)), []):
         try:
-            total.update(marshal.dumps(chunk, 2))
+            data = marshal.dumps(chunk, 2)
         except ValueError:  # It holds more than plain values.
-            total.update(_hashable_bytes(chunk, [] if closed is None else closed, strict=False))
+            data = _hashable_bytes(chunk, [] if closed is None else closed, strict=False)
+        for text, marker in (replacing or {}).items():
+            data = data.replace(os.fsencode(text), marker.encode())
+        total.update(data)
     return total.intdigest()
 
 

@@ -31,7 +31,8 @@ class Setup:
     Slots that a checkpoint overwrites do not count, nor does what they held.
     """
 
-    def __init__(self, index: ObjectGraph, skipped: Collection[Node]) -> None:
+    def __init__(self, index: ObjectGraph, skipped: Collection[Node], temporary: dict[str, str]) -> None:
+        """Hash all but the `skipped` objects. `temporary` has a marker for each folder of this attempt's own."""
         self._ids = {os.getpid(), *ports.of_this_attempt()}
         self.now = clocks.Now()
         self.seconds_ahead: dict[str, float] = {}
@@ -50,6 +51,8 @@ class Setup:
                     self._add(node, path, f".{name}", value)
             if node.digest is not None and issubclass(node.cls, torch.Tensor) and node.get().is_sparse:
                 self._add(node, path, ELEMENTS, node.get()._version)  # Stored runs have this, and no hash.
+            elif node.digest is not None and node.bulk is not None and temporary:
+                self._add(node, path, ITEMS, digests.of_items(node.get(), replacing=temporary))
             elif node.digest is not None:
                 self._add(node, path, ELEMENTS if node.bulk is None else ITEMS, node.digest)
             elif node.items:
@@ -94,7 +97,8 @@ class Setup:
         numbers = []
         for node in dict.fromkeys(owners):
             for name, value in node.attributes.items():
-                if type(value) in (type(None), bool, int, float) and self._repeats(value):
+                is_number = type(value) in (type(None), bool, int, float)
+                if is_number and self._repeats(value) and not self.now.seconds_ahead(value):
                     numbers.append([node.path, name, value])
         return numbers
 

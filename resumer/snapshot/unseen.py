@@ -7,7 +7,6 @@ the loop changes an object that is not stored, though training may depend on it.
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
 import inspect
 import os
@@ -21,11 +20,12 @@ from typing import Any
 
 import numpy as np
 
+from resumer import files
+from resumer.files import mappings
 from resumer.snapshot import digests, kinds, links, redaction
 from resumer.snapshot.graph import Node, ObjectGraph, name_of
 from resumer.snapshot.kinds import Kind
 
-_MS_SYNC = 4
 _STREAM = "If it gives training data, port the script by hand, and make it with run.stream(iterable)."
 _DATA = ("tokenizers.Tokenizer", "sentencepiece", "tiktoken", "datasets", "pyarrow")
 """The walk does not look into these, but it matters which one a variable has."""
@@ -187,8 +187,7 @@ def _is_writable(array: Any) -> bool:
 def _time_of_last_write(array: Any) -> int | None:
     """Return when the file under a writable mapped array was last written. It may be far too large to hash."""
     mapping = digests.mapping_of(array)
-    if mapping is None or mapping.rights != "rw-s":
+    if mapping is None or mapping.rights != "rw-s" or files.is_watched(mapping.path):
         return None
-    # Linux stamps the file when a clean page is written to, so all pages have to be clean from here on.
-    ctypes.CDLL(None).msync(ctypes.c_void_p(mapping.start), ctypes.c_size_t(mapping.size), _MS_SYNC)
+    mappings.flush([mapping.path])
     return os.stat(mapping.path).st_mtime_ns

@@ -98,14 +98,9 @@ def _become_agent(request: dict[str, Any], environment: dict[str, str], *, is_wa
 
 
 def _become_rank(pipe: int) -> int:
-    import torch
 
     os.setsid()
     atexit.register(gc.unfreeze)  # Or Triton would fill the log with the objects that it finds leaked.
-    # A new process would have drawn seeds of its own. `random` does so after a fork by itself.
-    torch.default_generator.seed()
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()
     with open(pipe) as file:
         if not (text := file.read()):  # The agent has ended.
             return 1

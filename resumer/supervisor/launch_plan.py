@@ -5,16 +5,16 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Mapping
-from pathlib import Path
 
 from resumer.errors import Damaged
 from resumer.ipc import network
-from resumer.job import gpus, placeholders, secrets
+from resumer.job import gpus, secrets
 from resumer.job.spec import Job
 from resumer.rundir import code_snapshot
 from resumer.rundir.layout import RunDir, token
 from resumer.rundir.records import Attempt, Launch, Settings
 from resumer.schedulers.base import Allocation
+from resumer.supervisor import environment
 
 
 def plan(job: Job, run: RunDir, record: Attempt, allocation: Allocation) -> Launch:
@@ -27,18 +27,12 @@ def plan(job: Job, run: RunDir, record: Attempt, allocation: Allocation) -> Laun
     # Otherwise the order of a set of strings, and so of a vocabulary built from one, differs in each attempt.
     env["PYTHONHASHSEED"] = os.environ.get("PYTHONHASHSEED") or "0"
     env |= interface_variables(job, on_slurm=bool(allocation.job_id))
-    # Secrets are not recorded. They reach the ranks in the environment that the job was started with.
-    own = {name: value for name, value in job.env.items() if value != secrets.HIDDEN}
+    own = secrets.without_hidden(job.env)
     identity = run.identity()
     trackers = _trackers(run, {**os.environ, **job.env})
     env |= trackers
-    expanded = {}
-    for name, value in own.items():
-        if identity.expands_env and "$" in value:
-            folder = Path(placeholders.escape_dollars(str(run.path)))
-            expanded[name] = placeholders.fill(value, folder, placeholders.escape_dollars(identity.name))
-        else:
-            env[name] = placeholders.fill(value, run.path, identity.name) if identity.placeholders else value
+    plain, expanded = environment.of_job(job, run)
+    env |= plain
     grace, advice = allocation.grace()
     return Launch(
         nonce=token(),

@@ -30,7 +30,7 @@ from resumer.ipc.status_page import (
     Slot,
 )
 from resumer.job import placeholders, secrets
-from resumer.patches import collectives, kernel_variables, rendezvous, trackers
+from resumer.patches import collectives, first_seeds, kernel_variables, ports, rendezvous, trackers
 from resumer.rundir.layout import AttemptDir, RunDir
 from resumer.rundir.records import Launch
 from resumer.supervisor import slurm_variables, unedited
@@ -121,6 +121,8 @@ def _prepare_process(launch: Launch, attempt: AttemptDir) -> None:
     rendezvous.install()
     run = RunDir(attempt.path.parent.parent)
     trackers.install(launch.trackers, run.path, attempt.number)
+    first_seeds.install(run.identity().seed, int(os.environ["RANK"]))
+    ports.install()
     code = None
     if launch.code_root and launch.reads_snapshot:
         code = CodeCopy(Path(launch.code_root), run.code, is_resume=launch.is_resume)

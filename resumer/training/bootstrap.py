@@ -48,7 +48,8 @@ from resumer.training.coordination.group import Group
 from resumer.training.data.logical_ranks import LogicalRanks
 from resumer.training.divergence.watch import DivergenceWatch
 from resumer.training.loop.iterators import OpenLoops
-from resumer.training.loop.loop import Loop, Phase
+from resumer.training.loop.loop import Loop
+from resumer.training.loop.outermost import Phase
 from resumer.training.records.reporter import Reporter
 from resumer.training.reduction.ordered import OrderedReduction
 from resumer.training.restore import select
@@ -151,7 +152,6 @@ def build(
         reporter.warn(
             "with reseed=False resumer seeds nothing, so the seed that resumer.start got is not used."
         )
-    now["file_view"] = identity.file_view
     _note_files_in_arguments()
     if view.current is None:
         patches.callback(view.View(run, attempt.number, group.rank, ()).install())

@@ -25,7 +25,7 @@ from resumer.checkpoint.reader import Checkpoint
 from resumer.training.base.loader import CheckpointLoader
 from resumer.training.base.saved import SavedState
 from resumer.training.restore import select
-from resumer.training.state.changes import EPOCH
+from resumer.training.state.snapshots import Moment, Point
 
 del __file__  # Or the peers' processes would run this file again.
 folder, workload, repeats = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])
@@ -221,7 +221,7 @@ def restore():
     )
     loader = CheckpointLoader(Checkpoint(choice.folder, choice.manifest), group)
     saved = SavedState(loader, directory, checkpointer.reporter, [])
-    checkpointer.state.objects.rewind(saved, EPOCH)
+    checkpointer.state.objects.rewind(saved, Moment(0, Point.ITERATION))
     for component in checkpointer.state.components[
         1:
     ]:  # Not the data: the benchmark's own loop is under way.

@@ -139,6 +139,9 @@ def render(results):
     for kind, f in results.get("files", {}).items():
         title = f"Reading 100,000 data files {kind}, to plain Python's {f['plain']:.1f} s"
         rows.append([title, 1.02, _judged(f["ratio"], 1.02, "{:.3f}")])
+    if f := results.get("epochs"):
+        title = f"The start of an epoch, ms more than plain Python's {f['plain'] * 1e3:.1f}"
+        rows.append([title, 2, _judged((f["ours"] - f["plain"]) * 1e3, 2, "{:.1f}")])
     if f := results.get("vote"):
         rows.append(
             [

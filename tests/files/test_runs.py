@@ -1,6 +1,7 @@
 """Real runs end with the files of an uninterrupted one."""
 
 import json
+import shutil
 
 import pytest
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
@@ -168,6 +169,46 @@ DATABASE = """
 @pytest.mark.long
 def test_a_database_that_has_changed_since_the_checkpoint_is_named(tmp_path):
     idioms.assert_named(tmp_path, DATABASE, "./visits.db is a database", count=1, stops=[], kills=[5])
+
+
+COUNTERS = {
+    "mapped": ("visits = np.memmap('visits', 'f4', 'r+')", "visits[0] += 1; count = float(visits[0])"),
+    "HDF5": (
+        "import h5py",
+        "file = h5py.File('visits.h5', 'a'); count = file.attrs['n'] = file.attrs.get('n', 0) + 1; file.close()",
+    ),
+}
+COUNTING = """
+    os.path.exists("visits") or np.zeros(1, "f4").tofile("visits")
+    run, model, optimizer, loader = start(every="never", keep=9)
+    {}
+    for step in run.steps(6):
+        if step == 2: run.save(wait=True)
+        {}
+        train(run, model, optimizer, torch.randn(4, 4), count)
+    result(model)
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", COUNTERS)
+def test_such_a_file_is_named_after_a_kill(tmp_path, kind):
+    idioms.assert_named(tmp_path, COUNTING.format(*COUNTERS[kind]), "./visits", count=1, stops=[], kills=[5])
+
+
+def test_the_proofs_step_leaves_no_trace_in_a_mapped_file(tmp_path):
+    text = COUNTING.format(*COUNTERS["mapped"])
+    idioms.assert_exact(tmp_path, text, count=1, stops=[4])
+    off = "from resumer.files import mappings; mappings.make_private = lambda _: None"
+    idioms.assert_differs_without(off, tmp_path / "off", text, count=1, stops=[4])
+
+
+@pytest.mark.long
+def test_a_resume_with_no_journal_names_a_mapped_file_that_has_changed(tmp_path):
+    script = idioms.write(tmp_path, COUNTING.format(*COUNTERS["mapped"]))
+    ranks.launch(script, 1, env={"KILLS": "[5]"})
+    shutil.rmtree(tmp_path / "run/.files")
+    assert "./visits is a database or a mapped file" in ranks.launch(script, 1).log
 
 
 TRACKED = """

@@ -1,8 +1,11 @@
 """Flags and deadlines belong to one attempt, and a loop that was left goes on once the script would stay."""
 
+import re
+
 import pytest
 
 from tests.support import unedited
+from tests.support.marks import long_but
 
 LOOP = """
     model, optimizer = network()
@@ -72,6 +75,117 @@ DEADLINES = {
 @pytest.mark.parametrize("text", DEADLINES.values(), ids=DEADLINES)
 def test_a_deadline_does_not_pass_while_the_run_waits(tmp_path, text):
     unedited.assert_as_plain(tmp_path, text, {"4": "USR2"})
+
+
+STAMPED = {
+    "a variable": ("name = f'out/{time.time_ns()}'", "name"),
+    "a part of the name": ("import uuid; stamp = uuid.uuid4().hex + '1'", "f'out/{stamp}'"),
+    "a path in a dict": (
+        "import pathlib; config = {'to': pathlib.Path('out', str(time.time_ns()))}",
+        "config['to']",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", STAMPED)
+def test_a_log_that_is_named_by_the_time_stays_one_file(tmp_path, case):
+    before, name = STAMPED[case]
+    text = script(before, last=f"print(step, file=open({name}, 'a'))")
+    plain, disturbed = unedited.both(tmp_path, text, {"4": "USR2", "7": "KILL"})
+    assert (list(disturbed.files.values()), disturbed.status.exact) == (list(plain.files.values()), True)
+
+
+def test_without_the_earlier_name_there_are_two(tmp_path):
+    off = "from resumer.snapshot import output_names; output_names.put_back = lambda *_: []"
+    text = script(STAMPED["a variable"][0], last="print(step, file=open(name, 'a'))")
+    assert len(unedited.both(tmp_path, text, {"4": "USR2"}, SABOTAGE=off)[1].files) == 2
+
+
+def test_paths_in_a_temporary_folder_are_this_attempts(tmp_path):
+    text = """
+        model, optimizer = network()
+        folder = tempfile.TemporaryDirectory()
+        names = [f"{folder.name}/{number}.pt" for number in range(4)]
+        many = [names[0]] * 3000
+        for name in names:
+            torch.save(torch.randn(2, 4), name)
+        for epoch in range(3):
+            random.shuffle(names)
+            for i, name in enumerate(names):
+                train(model, optimizer, torch.load(name) + torch.load(many[i]))
+                tick(epoch, i)
+        result(model, os.path.isdir(folder.name))
+    """
+    unedited.assert_as_plain(tmp_path, text, {"1.1": "USR2"})
+
+
+def test_code_between_two_loops_reads_what_the_first_has_written(tmp_path):
+    text = """
+        model, optimizer = network()
+        def fit(part):
+            for step in range(6):
+                train(model, optimizer, torch.randn(4, 4))
+                step == 2 and torch.save(model.state_dict(), f"out/{part}.pt")
+                tick(part, step)
+        fit(0)
+        model.load_state_dict(torch.load("out/0.pt"))
+        fit(1)
+        result(model)
+    """
+    plain, disturbed = unedited.both(tmp_path, text, {"1.3": "USR2"})
+    assert disturbed.ends_as(plain)
+
+
+UNSEEDED = """
+import os, random, signal, socket, numpy, torch
+with socket.socket() as free:
+    free.bind(("127.0.0.1", 0))
+    port = free.getsockname()[1]
+drawn = torch.rand(()).item(), random.random(), numpy.random.rand()
+print("drawn", *drawn)
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for step in range(6):
+    (model(torch.rand(2)) * sum(drawn) * bool(port)).sum().backward()
+    optimizer.step()
+    if step == 2 and os.environ["RESUMER_ATTEMPT"].endswith("1"):
+        signal.raise_signal(signal.SIGUSR1)
+"""
+
+
+@pytest.mark.parametrize("restart", long_but(["warm", "cold"], "warm"))
+def test_a_script_with_no_seed_and_a_free_port_sets_itself_up_the_same(project, restart):
+    (project.folder / "train.py").write_text(UNSEEDED)
+    project.job(script="train.py", port=True, procs_per_node=2, restart=restart).submit()
+    logs = [path.read_text() for path in sorted(project.run.path.glob("attempts/*/rank-*.log"))]
+    first, other_rank, *resumed = (re.search("drawn (.*)", log)[1].split() for log in logs)
+    assert resumed == [first, other_rank] and set(first).isdisjoint(other_rank)
+    assert (project.status()["exact"], project.status()["warnings"]) == (True, [])
+
+
+OWN_TIME = """
+import time, torch
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+began = time.time()
+for step in range(3):
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    while step == 1 and time.time() - began <= 4:
+        time.sleep(0.1)
+    elapsed = time.time() - began
+    if elapsed > 4:
+        break
+"""
+
+
+@pytest.mark.long
+def test_a_script_whose_own_time_is_up_is_paused_and_goes_on_at_the_next_submit(project):
+    (project.folder / "train.py").write_text(OWN_TIME)
+    project.job(script="train.py", port=True, procs_per_node=1).submit(status=None)
+    assert (project.status()["state"], project.status()["step"]) == ("paused", 2)
+    project.submit()
+    assert (project.status()["state"], project.status()["step"]) == ("completed", 3)
 
 
 def test_a_bare_except_does_not_go_on_to_a_final_result(tmp_path):

@@ -126,7 +126,7 @@ def test_it_ends_with_the_weights_and_the_files_of_plain_python(tmp_path, number
     choose = random.Random(number)
     text = build(choose)
     plain = unedited.run(tmp_path / "plain", text)
-    plan = {place: choose.choice(["USR2", "KILL"]) for place in choose.sample(plain.ticks[:-1], 2)}
+    plan = {place: choose.choice(["USR2", "KILL"]) for place in choose.choices(plain.ticks[:-1], k=2)}
     disturbed = unedited.run(tmp_path / "disturbed", text, plan)
     assert (disturbed.results, disturbed.files) == (plain.results, plain.files), (text, plan, disturbed.log)
     assert disturbed.status.exact is not False and "resumer: warning" not in disturbed.log, disturbed.log

@@ -11,6 +11,7 @@ from typing import Any
 
 from torchmetrics import Metric
 
+from resumer import files
 from resumer.integrations.lightning import packages
 from resumer.integrations.lightning.loggers import CsvRows
 
@@ -125,6 +126,9 @@ class FitState:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         trainer = self.trainer
         self._drop_replaced_scheduler(state["parts"])
+        for callback in trainer.checkpoint_callbacks:  # In another folder it would forget its best model.
+            if hasattr(callback, "dirpath"):
+                callback.dirpath = files.aliases().get(callback.dirpath, callback.dirpath)
         for name, each in self._stateful().items():
             if name in state["parts"]:
                 each.load_state_dict(state["parts"][name])

@@ -15,6 +15,9 @@ class Observer:
     The hooks are called on the training thread of every rank. An observer gives its findings to the reporter.
     """
 
+    def loop_reached(self) -> None:
+        """Called when the script comes to an outermost loop, even to one that an earlier attempt has ended."""
+
     def loop_entered(self) -> None:
         """Called when an outermost loop begins, before any state is restored."""
 

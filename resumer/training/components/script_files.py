@@ -19,6 +19,7 @@ from resumer.training.base.saved import SavedState
 from resumer.training.coordination.group import Group
 from resumer.training.records.reporter import Reporter
 
+WATCHED = ".watched files"
 _MAX_NAMED = 5
 
 
@@ -40,7 +41,7 @@ class ScriptFiles(Observer):
         self._view.scope.ignored = reporter.ignored
         self._view.on_stale_read = self._read_stale
 
-    def loop_entered(self) -> None:
+    def loop_reached(self) -> None:
         """End the set-up, and put the files back as the checkpoint had them. Collective."""
         if self._view.phase is not view.Phase.SET_UP:
             return
@@ -53,10 +54,20 @@ class ScriptFiles(Observer):
             self._train()
 
     def restore(self, saved: SavedState) -> None:
+        stamps = saved.get(WATCHED) if not self._view.past.has_trained else None  # as in a fork
+        for path, stamp in (stamps or {}).items():
+            if history.content_stamp_of(path) != stamp:
+                self._name_changed(path, saved.manifest.step)
         self._train()
+
+    def _name_changed(self, path: str, step: int) -> None:
+        self._unrestored(path, f"is a database or a mapped file, and has changed since step {step}")
 
     def collect(self, capture: Capture) -> None:
         self._view.mark(self._saves + 1)
+        capture.of_process.add(
+            WATCHED, {path: history.content_stamp_of(path) for path in self._view.watched()}
+        )
         journal = self._view.journal
         while journal and journal.failures:
             self._unrestored(
@@ -101,7 +112,7 @@ class ScriptFiles(Observer):
                 f"{_some(outcome.left_alone)}"
             )
         for path in outcome.changed_unseen:
-            self._unrestored(path, f"is a database or a mapped file, and has changed since step {step}")
+            self._name_changed(path, step)
         return outcome.stale
 
     def _prune(self, save: int) -> None:

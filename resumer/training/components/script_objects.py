@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from resumer import files
 from resumer.checkpoint import plan
 from resumer.checkpoint.format import tensors
 from resumer.checkpoint.format.columns import OBJECTS
@@ -29,7 +30,7 @@ from resumer.training.data.progress import Data
 from resumer.training.legacy import unrecorded
 from resumer.training.records.reporter import Reporter
 from resumer.training.state import adapters, randomness, variables
-from resumer.training.state.changes import DEADLINES, NUMBERS, SETUP, Changes
+from resumer.training.state.changes import DEADLINES, NUMBERS, SETUP, TEXTS, Changes
 from resumer.training.state.inner_loader import InnerLoader
 from resumer.training.state.parallelism import Parallelism
 from resumer.training.state.snapshots import Moment, Point, Snapshots
@@ -164,15 +165,17 @@ class ScriptObjects:
 
     # Restoring
 
-    def reset_numbers(self, saved: SavedState) -> None:
-        """Undo what loading a checkpoint of the script's own did to its set-up."""
-        if saved.is_set_up_anew or not self._changes.keeps_numbers:
+    def reset_setup(self, saved: SavedState) -> None:
+        """Give the set-up the names of the run's outputs, or else undo what loading one of them has done to it."""
+        if saved.is_set_up_anew:
             return
-        names = self._changes.put_numbers(saved.get(NUMBERS) or ())
+        outputs = files.outputs()
+        if outputs is None:  # An earlier release began the run, or it has come from a mirror.
+            names = self._changes.put_numbers(saved.get(NUMBERS) or ())
+        else:
+            names = self._changes.put_output_names(saved.get(TEXTS) or (), outputs)
         if names:
-            self._reporter.tell(
-                f"{', '.join(names)}: set back to what the run began with, ahead of the restore"
-            )
+            self._reporter.tell(f"{', '.join(names)}: set back to what the run began with")
             self.note_setup()
 
     def rewind(self, saved: SavedState, moment: Moment | None) -> ObjectRestore:

@@ -10,6 +10,7 @@ import torch
 import xxhash
 from torch.utils.data import DataLoader, IterableDataset
 
+from resumer import files
 from resumer.checkpoint.format import tensors
 from resumer.errors import InputError
 from resumer.training import extensions
@@ -68,4 +69,7 @@ def fingerprint(batch: object) -> int:
             marks.append(repr(leaf))
         elif type(leaf) is torch.Tensor and leaf.layout == torch.strided and not leaf.is_nested:
             marks.append(repr(tensors.fingerprint_all({"": leaf.detach().cpu().contiguous()})))
-    return xxhash.xxh3_64_intdigest("".join(marks).encode(errors="replace"))
+    text = "".join(marks)
+    for folder, marker in files.temporary().items():
+        text = text.replace(folder, marker)
+    return xxhash.xxh3_64_intdigest(text.encode(errors="replace"))

@@ -83,7 +83,10 @@ class OutermostLoops:
         number = self._find_loop(site) if saved else self._add_loop(site)
         self.position = LoopPosition(earlier.step, number, [level], earlier.passes, history=earlier.history)
         self.phase = Phase.OUTSIDE
+        self.reporter.progress.is_out_of_time = False
         self._head = Head.of(exits.consumer())
+        for observer in self.observers:
+            observer.loop_reached()
         with self._restoring():
             if saved and number < saved.loop:
                 self._skip_loop(site)
@@ -231,7 +234,10 @@ class OutermostLoops:
             self.position.levels[0].index += 1
         self.restorer.keep_live(frame, taken.needed(frame, head))
         if taken.holds(frame, head.clocks) is False:
-            self.reporter.tell("the script has left its loop since its own time is up")
+            self.reporter.tell(
+                "the script has left its loop since its own time is up. The next submit goes on."
+            )
+            self.reporter.progress.is_out_of_time = True
 
     def _goes_on_after_break(self, saved: LoopPosition, level: Level) -> bool:
         """Return whether the script would no longer leave where it did, and if so move the level there. Collective."""

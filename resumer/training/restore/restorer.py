@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Set
 from types import FrameType
 
+from resumer import files
 from resumer.checkpoint import check
 from resumer.checkpoint.format.folder import DiskFolder
 from resumer.checkpoint.reader import Checkpoint
@@ -56,7 +57,7 @@ class Restorer:
             self._saver.note_frozen(state.tracked.capture(state.tracked.common.values()))
             state.random.give_own_stream(position.step)
         if self._saved:
-            state.objects.reset_numbers(self._saved)
+            state.objects.reset_setup(self._saved)
 
     def enter(self, position: LoopPosition, source: Source | None) -> bool:
         """Begin the position's innermost loop, and return whether a new model or optimizer got a name."""
@@ -148,5 +149,7 @@ class Restorer:
         loader = CheckpointLoader(Checkpoint(folder, manifest, beat), group)
         ended = SavedState(loader, self._saved.run, self._state.reporter, allow_changes=["tracked"])
         self.note_setup()
+        if files.outputs():
+            self._state.objects.reset_setup(ended)
         self._state.restore(ended, is_earlier_loop=True)
         return unrecorded.position_in(ended)

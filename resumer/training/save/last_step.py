@@ -19,6 +19,7 @@ from typing import NoReturn
 from resumer.files import view
 from resumer.ipc.status_page import STOPPED_STATUS, Outcome, Slot
 from resumer.patches import other_effects
+from resumer.patches.stop_signals import Stop
 from resumer.rundir.records import Settings
 from resumer.training.coordination.group import Group
 from resumer.training.records.reporter import Reporter
@@ -106,7 +107,7 @@ class LastStep:
         self.must_end = True
         if self._ending.acquire(blocking=False):
             self._conclude(given_up=given_up)
-        raise SystemExit(STOPPED_STATUS)
+        raise Stop
 
     def _conclude(self, *, given_up: bool) -> None:
         step = self._saved_step or 0

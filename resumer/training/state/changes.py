@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Set
 from dataclasses import replace
 from types import FrameType
@@ -19,7 +18,7 @@ from resumer.checkpoint.format.encode import State
 from resumer.cpython import statements
 from resumer.patches.ddp import Wrappers
 from resumer.rundir.findings import Finding, Found
-from resumer.snapshot import contents, digests, entries, kinds, outside, redaction, unseen
+from resumer.snapshot import contents, digests, entries, kinds, output_names, outside, redaction, unseen
 from resumer.snapshot.baseline import ITEMS, Baseline, name_of_slot
 from resumer.snapshot.boundary import BoundaryObjects, owned_by
 from resumer.snapshot.graph import Node, ObjectGraph, name_of
@@ -33,6 +32,7 @@ from resumer.training.state.registry import Registry
 
 SETUP = ".setup"
 DEADLINES = ".deadlines"
+TEXTS = ".texts"
 NUMBERS = ".numbers"
 
 
@@ -54,11 +54,11 @@ class Changes:
         self.stages: Callable[[], Iterable[tuple[Any, bool]]] = list
         """The parts of the data pipelines in use, and for each whether it saves its own position."""
         self.keeps_numbers = False
-        """If true, the set-up's plain numbers are saved. In a run with no view of its files, the script may load a
-        checkpoint of its own."""
+        """If true, the set-up's plain numbers are saved, for a resume that cannot hide the script's own checkpoint."""
+        self._texts: list[list[Any]] = []
         self._numbers: list[list[Any]] = []
         self.baseline = Baseline(ObjectGraph(), lambda _: False)
-        self.setup = Setup(self.baseline.index, ())
+        self.setup = Setup(self.baseline.index, (), {})
         self._places: dict[int, ObjectGraph] = {}
         self._named_at: dict[str, int] = {}
         """The names that were given inside the outermost loop, each with the depth of the loop that began then."""
@@ -90,12 +90,17 @@ class Changes:
                 name: ddp for name, ddp in wrappers.items() if not index.node_of(ddp)
             }
             index.add(wrappers | beyond)
-        self.markers = redaction.markers(index) | {self._run_dir: "\0run.dir\0"} | _temporary_markers()
+        self.markers = redaction.markers(index) | {self._run_dir: "\0run.dir\0"} | files.temporary()
         self._watched = unseen.Watched(index)
         self.baseline = Baseline(index, owned_by(tracked.capture(tracked.all.values())))
         tracked.unnamed = _find_unnamed(index, set(map(id, tracked.parameters().values())))
         whole = (value for value in tracked.objects.values() if not isinstance(value, torch.nn.Module))
-        self.setup = Setup(index, {node for node in map(index.node_of, (*whole, *beyond.values())) if node})
+        self.setup = Setup(
+            index,
+            {node for node in map(index.node_of, (*whole, *beyond.values())) if node},
+            files.temporary(),
+        )
+        self._texts = output_names.record(index)
         self._numbers = self.setup.numbers(index) if self.keeps_numbers else []
 
     def put_numbers(self, saved: Iterable[list[Any]]) -> list[str]:
@@ -110,6 +115,12 @@ class Changes:
                     contents.set_attribute(node.get(), name, value)
                     differing.append(name_of([*path, f".{name}"]))
         return differing
+
+    def put_output_names(self, saved: Iterable[list[Any]], outputs: Collection[str]) -> list[str]:
+        """Give the set-up the names that the run's outputs have, and return the variables that had others."""
+        with self.view(at_end=True):
+            replaced = output_names.put_back(self.baseline.index, saved, outputs)
+        return [name_of([*node.path, f".{name}"]) for node, name in replaced]
 
     def keep_live(self, frame: FrameType, names: Set[str]) -> None:
         """Save these variables of a running frame, though it will not read them again."""
@@ -226,6 +237,7 @@ class Changes:
         }
         state.add(SETUP, self.setup.digests((change.node, change.slot) for change in changes))
         state.add(DEADLINES, self.setup.seconds_ahead)
+        state.add(TEXTS, self._texts)
         state.add(NUMBERS, self._numbers)
         problems = {
             name_of_slot(entry["path"], entry["slot"]): f"cannot be stored: {why}." for entry, why in left_out
@@ -262,16 +274,6 @@ class Changes:
             if why:
                 by_id.setdefault(id(value), (name, f"holds {why}"))
         return dict(by_id.values())
-
-
-def _temporary_markers() -> dict[str, str]:
-    """Return a marker for each temporary folder of this attempt, so that a stored path gets the next attempt's."""
-    markers = {path: f"\0run.temporary.{number}\0" for number, path in enumerate(files.temporary())}
-    for name in ("SLURM_TMPDIR", "TMPDIR"):
-        folder = os.environ.get(name, "").rstrip("/")
-        if folder.count("/") > 1:  # Not /tmp, which is the same in every attempt.
-            markers.setdefault(f"{folder}/", f"\0run.{name}\0")
-    return markers
 
 
 def _find_unnamed(index: ObjectGraph, named: set[int]) -> Callable[[type], dict[str, Any]]:

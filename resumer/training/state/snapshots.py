@@ -90,7 +90,7 @@ class Snapshots:
 
     def forget(self, moment: Moment) -> None:
         """Drop the snapshots from this moment on."""
-        if moment == (0, Point.START):
+        if moment == Moment(0, Point.START):
             self._last_looks = {}  # They would keep the last loop's objects alive.
         self._taken = {earlier: state for earlier, state in self._taken.items() if earlier < moment}
         if moment.point is not Point.END:

@@ -1,0 +1,70 @@
+"""Give a variable that names the run's outputs by the time, or by chance, the text that it had in earlier attempts.
+
+A checkpoint has only digests of the set-up's texts, since any of them may be a secret. The earlier text is found
+again in the paths that the run has written, so a text that names no output is never put back.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import pathlib
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+from resumer.snapshot import baseline, digests
+from resumer.snapshot.baseline import KEYS, Change
+from resumer.snapshot.graph import Node, ObjectGraph
+
+_LENGTHS = range(6, 300)
+_MOST = 1000
+
+
+def _texts(index: ObjectGraph) -> Iterator[tuple[Node, str, Any]]:
+    """Yield the owner, the name and the value of each attribute or entry that could be such a name."""
+    for node in index.nodes:
+        pairs = list(node.attributes.items())
+        if issubclass(node.cls, dict):
+            pairs += zip(node.items[::2], node.items[1::2], strict=True)
+        for name, value in pairs:
+            is_text = type(name) is str and type(value) in (str, pathlib.PosixPath)
+            if is_text and len(str(value)) in _LENGTHS and any(map(str.isdigit, str(value))):
+                yield node, name, value
+
+
+def _core(value: object) -> str:
+    return str(value).removeprefix("./").rstrip("/")
+
+
+def _digest(text: str) -> int:
+    return digests.of_bytes(os.fsencode(text)) % 2**48
+
+
+def record(index: ObjectGraph) -> list[list[Any]]:
+    """Return the path, name, length and digest of each such text, nearest to the script's variables first."""
+    texts = itertools.islice(_texts(index), _MOST)
+    return [[node.path, name, len(_core(value)), _digest(_core(value))] for node, name, value in texts]
+
+
+def put_back(
+    index: ObjectGraph, recorded: Iterable[list[Any]], outputs: Collection[str]
+) -> list[tuple[Node, str]]:
+    """Replace each text that has changed and named one of the outputs. Return the owners and names of those."""
+    earlier = {(*path, name): (length, digest) for path, name, length, digest in recorded}
+    of_this_process = {os.uname().nodename, *os.environ.values()}
+    replaced = []
+    for node, name, value in itertools.islice(_texts(index), _MOST):
+        now = _core(value)
+        length, digest = earlier.get((*node.path, name), (0, _digest(now)))
+        if digest == _digest(now) or now in of_this_process:
+            continue
+        parts = (path[start : start + length] for path in outputs for start in range(len(path) - length + 1))
+        before = next((part for part in parts if _digest(part) == digest), None)
+        if before:
+            text = type(value)(str(value).replace(now, before))
+            is_attribute = name in node.attributes
+            baseline.apply(
+                Change(node, f".{name}", [text]) if is_attribute else Change(node, KEYS, [name, text])
+            )
+            replaced.append((node, name))
+    return replaced
