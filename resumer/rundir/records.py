@@ -353,6 +353,8 @@ class Launch:
     expanded: dict[str, str] = field(default_factory=dict)
     """Variables whose values refer to others. Each node fills them in, in this order."""
     reads_snapshot: bool = False
+    seed: int | None = None
+    """For the generators of a script that sets none. With None, each attempt draws its own."""
     is_resume: bool = False
     """A rank must not look for itself: its node would remember for a while that there are no checkpoints."""
     older_launch: bool = True

@@ -10,6 +10,7 @@ from resumer.errors import Damaged
 from resumer.ipc import network
 from resumer.job import gpus, secrets
 from resumer.job.spec import Job
+from resumer.porting import edit
 from resumer.rundir import code_snapshot
 from resumer.rundir.layout import RunDir, token
 from resumer.rundir.records import Attempt, Launch, Settings
@@ -46,6 +47,7 @@ def plan(job: Job, run: RunDir, record: Attempt, allocation: Allocation) -> Laun
         expanded=expanded,
         reads_snapshot=identity.reads_snapshot,
         is_resume=record.history.step > 0,
+        seed=identity.seed if _repeats_seeds(job, run, record) else None,
         older_launch=identity.older_launch,
         trackers=trackers,
         container=list(job.container),
@@ -72,6 +74,13 @@ def interface_variables(job: Job, *, on_slurm: bool) -> dict[str, str]:
     if job.network_interface and on_slurm:
         return dict.fromkeys((network.GLOO, network.NCCL), job.network_interface)
     return {}
+
+
+def _repeats_seeds(job: Job, run: RunDir, record: Attempt) -> bool:
+    """Return False for a restart of a script that resumes by itself, which would draw the same batches again."""
+    earlier = (run.attempt(number).record() for number in range(1, record.number))
+    is_ours = edit.is_wanted(job) or record.history.step > 0
+    return record.number == 1 or is_ours or any(attempt and attempt.uses_resumer for attempt in earlier)
 
 
 def _trackers(run: RunDir, given: Mapping[str, str]) -> dict[str, str]:

@@ -121,7 +121,7 @@ def _prepare_process(launch: Launch, attempt: AttemptDir) -> None:
     rendezvous.install()
     run = RunDir(attempt.path.parent.parent)
     trackers.install(launch.trackers, run.path, attempt.number)
-    first_seeds.install(run.identity().seed, int(os.environ["RANK"]))
+    first_seeds.install(launch.seed, int(os.environ["RANK"]))
     ports.install()
     code = None
     if launch.code_root and launch.reads_snapshot:

@@ -163,6 +163,14 @@ def test_a_script_with_no_seed_and_a_free_port_sets_itself_up_the_same(project, 
     assert (project.status()["exact"], project.status()["warnings"]) == (True, [])
 
 
+def test_a_script_that_resumes_by_itself_does_not_draw_the_same_again(project):
+    text = "import os, torch\nprint('drawn', torch.rand(()))\nassert not os.environ['RESUMER_ATTEMPT'].endswith('1')"
+    (project.folder / "train.py").write_text(text)
+    project.job(script="train.py", procs_per_node=1).submit()
+    logs = [path.read_text() for path in project.run.path.glob("attempts/*/rank-*.log")]
+    assert len({re.search("drawn tensor(.*)", log)[1] for log in logs}) == 2
+
+
 OWN_TIME = """
 import time, torch
 model = torch.nn.Linear(2, 1)

@@ -14,7 +14,10 @@ from tests.support.marks import long_but
 from tests.support.plain_loop import STEP, whole
 
 
-@pytest.mark.parametrize("name", long_but(UNSEEN, "ticks", "warm", "ahead"))
+# On real ranks a mapped file is watched with the script's other files, and tests/files has its cases.
+@pytest.mark.parametrize(
+    "name", long_but([name for name in UNSEEN if name != "visits"], "ticks", "warm", "ahead")
+)
 def test_what_no_checkpoint_can_hold_is_named_at_once(tmp_path, name, capsys):
     calm, _ = idioms.assert_named(tmp_path, whole(*UNSEEN[name]), f"{name} is ", count=1, stops=[5])
     assert calm.logs[0].count(f"may not be exact: {name} is ") == 1
