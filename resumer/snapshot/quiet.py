@@ -46,21 +46,23 @@ class QuietNodes:
                 self._modules.append(node)
             else:
                 self.others.append(node)
-        self._atoms = list(filter(is_atom, self._contents()))
+        self._atoms = list(filter(is_atom, gc.get_referents(*self._holders())))
         """Kept alive, so that no new number can get the address of an old one."""
         self._signature = self._read()
 
     def are_unchanged(self) -> bool:
         return self._signature is not None and self._read() == self._signature
 
-    def _contents(self) -> list[Any]:
+    def _holders(self) -> list[Any]:
         holders = [node.get() for node in self._containers]
         for node in self._modules:
             holders += _PARTS(node.get())
-        return gc.get_referents(*holders)
+        return holders
 
-    def _read(self) -> tuple[bytes, list[Any]] | None:
+    def _read(self) -> tuple[bytes, list[int], list[Any]] | None:
         try:
-            return garbage.addresses(self._contents()), [_FORM(node.get()) for node in self._parameters]
-        except AttributeError:  # One of them is gone.
+            holders = self._holders()
+            forms = [_FORM(node.get()) for node in self._parameters]
+            return garbage.addresses(gc.get_referents(*holders)), list(map(len, holders)), forms
+        except (AttributeError, TypeError):  # One of them is gone.
             return None

@@ -45,6 +45,7 @@ def displaced(run):
     return sorted(path.read_text() for path in run.path.glob("attempts/*/files/**/*") if path.is_file())
 
 
+@pytest.mark.long
 @settings(max_examples=15, phases=[Phase.generate])
 @given(STEPS, st.data(), st.booleans())
 def test_any_operations_with_any_kills_end_as_in_plain_python(steps, data, all_are_large):
@@ -156,7 +157,7 @@ def test_ignored_and_temporary_files_and_the_caches_of_the_set_up_stay(run, work
         os.makedirs("out/cache")
         Path("out/cache/tokens").write_text("costly")
         folder = tempfile.mkdtemp()
-        assert resumer.files.temporary() == [folder]
+        assert list(resumer.files.temporary()) == [folder]
         write(**{"crashed": "", "out/log": "", f"{folder}/x": ""})(attempt)
 
     def second(attempt):

@@ -103,6 +103,7 @@ class OutermostLoops:
         if saved and saved.finished and not self._goes_on_after_break(saved, level):
             self.position = saved
             self._check_end(site, saved)
+            self.checkpointer.release_signals()
         else:
             self.phase = Phase.EPOCH
         self.reporter.looping(self.is_inside, self.position.step)
@@ -193,6 +194,8 @@ class OutermostLoops:
             self.checkpointer.abandon()
         if self.phase is not Phase.STOPPED:
             self.reporter.looping(False, self.position.step)
+        if self.phase in (Phase.FAILED, Phase.DROPPED):
+            self.checkpointer.release_signals()
 
     def save(self, *, wait: bool, handling_error: bool) -> None:
         """Carry out `run.save()`: inside a loop as a request, and after it as a save that all ranks make together."""
