@@ -13,6 +13,7 @@ from tests.support import unedited
 SET_UP = """\
 model, optimizer = network()
 loader, scale, history = batches(), 1.0, []
+report = open('out/report.txt', 'w', 1)
 def weight():
     return model[0].weight.sum().item()
 def append(name, *things):
@@ -63,6 +64,8 @@ IN_MEMORY = [
 REBUILDS = [
     "model, optimizer = network()",
     "optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)",
+    "report = open(f'out/report-{len(history)}.txt', 'w', 1); print(PLACE, file=report); history.append(0)",
+    "os.mkdir(f'out/{len(history)}'); append(f'out/{len(history)}/made.txt', weight()); history.append(0)",
     "loader = batches(8 + 4 * (weight() > 0))",
 ]
 
@@ -93,12 +96,17 @@ def build(choose):
     lines = [
         *statements(anywhere, 1, "i"),
         "loss = train(model, optimizer, x * scale)",
+        "print(loss, file=report)",
         *(line for _, line in set_ups),
         f"tick({place}, i)",
         *statements(anywhere, 2, "i"),
         *["if i == 1: break"] * (choose.random() < 0.2),
     ]
     lines = [choose.choice(INNERMOST), *indented(lines)]
+    if choose.random() < 0.3:  # Another loop comes first.
+        earlier = ["losses.append(train(model, optimizer, x))", *statements(anywhere, 1, "0")]
+        mean = "history.append(sum(losses) / len(losses))"
+        lines = ["losses = []", "for x in loader:", *indented(earlier), mean, "losses = []", *lines]
     for head, variable in reversed(loops):
         before = statements(anywhere + REBUILDS, 3, variable)
         lines = [head, *indented([*before, *lines, *statements(anywhere, 2, variable)])]
@@ -130,3 +138,12 @@ def test_it_ends_with_the_weights_and_the_files_of_plain_python(tmp_path, number
     disturbed = unedited.run(tmp_path / "disturbed", text, plan)
     assert (disturbed.results, disturbed.files) == (plain.results, plain.files), (text, plan, disturbed.log)
     assert disturbed.status.exact is not False and "resumer: warning" not in disturbed.log, disturbed.log
+
+
+@pytest.mark.long
+def test_with_no_rollback_some_do_not(tmp_path):
+    off = "from resumer.files import rollback; rollback._plan = lambda *_: {}"
+    text = build(random.Random(0))
+    plain = unedited.run(tmp_path / "plain", text)
+    disturbed = unedited.run(tmp_path / "disturbed", text, {plain.ticks[-2]: "KILL"}, SABOTAGE=off)
+    assert not disturbed.ends_as(plain)
