@@ -37,8 +37,7 @@ def temporary() -> dict[str, str]:
     """Return a marker for each temporary folder and file of this attempt, by its path. Every attempt has the same."""
     if view.current is None or view.current.journal is None:
         return {}
-    made = view.current.scope.made_in_set_up
-    markers = {path: f"\0run.temporary.{number}\0" for number, path in enumerate(made)}
+    markers = {path: marker for marker, path in view.current.scope.temporary.paths().items()}
     for name in ("SLURM_TMPDIR", "TMPDIR"):
         folder = os.environ.get(name, "").rstrip("/")
         if folder.count("/") > 1:  # Not /tmp, which is the same everywhere.

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -19,6 +20,9 @@ from resumer.rundir import files
 from resumer.rundir.layout import AttemptDir, RunDir
 
 _CLOCK_SECONDS = 2.0
+_TICK_SECONDS = 0.011
+"""File systems take their times from a clock that may move only this often."""
+_MOST_ORDERED = 100
 
 
 @dataclass
@@ -46,6 +50,7 @@ def roll_back(run: RunDir, attempt: AttemptDir, past: History, mark: Mark) -> Ou
                 _put_back(path, version, outcome)
         for folder in {os.path.dirname(path) for path in wanted}:
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                _order_by_age([path for path in past.stamps if os.path.dirname(path) == folder])
                 files.sync_directory(Path(folder))
         _merge(run, attempt.number, past, mark, [*wanted])
     except OSError as error:
@@ -68,7 +73,10 @@ def _plan(run: RunDir, past: History, mark: Mark, outcome: Outcome) -> dict[str,
             past.stale.pop(path, None)  # The run has written it anew.
         later = history.since(entries, mark)
         changes = [entry for entry in later if entry.kind is not Kind.DISTURBED]
+        left_as = past.stamps.get(path, [OPEN])
         if not changes:
+            if left_as and stamp_of(path) not in left_as and not any(one.startswith(OPEN) for one in left_as):
+                past.stale.setdefault(path, left_as[-1])  # Someone has changed it while the run was away.
             continue
         watched = [entry for entry in changes if entry.kind is Kind.WATCHED and entry.mark == changes[0].mark]
         if watched:
@@ -162,6 +170,16 @@ def _put_back(path: str, version: Version, outcome: Outcome) -> None:
             os.rename(draft, path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _order_by_age(paths: list[str]) -> None:
+    """Give a folder's newest files ctimes in the order of their mtimes. Scripts prune checkpoints by either."""
+    newest = sorted(filter(os.path.isfile, paths), key=os.path.getmtime)[-_MOST_ORDERED:]
+    if sorted(newest, key=os.path.getctime) != newest:
+        for path in newest:
+            time.sleep(_TICK_SECONDS)
+            with contextlib.suppress(PermissionError):
+                os.chmod(path, os.stat(path).st_mode)
 
 
 def _displace(path: str, outcome: Outcome, may_link: bool) -> bool:

@@ -15,6 +15,7 @@ import xxhash
 from resumer.cpython import frames
 from resumer.files.layer import KERNEL
 from resumer.files.scratch import Use
+from resumer.files.temporary import Temporary
 
 _WITH_OWN_FILES = (
     *("wandb.", "mlflow.", "comet_ml.", "neptune.", "clearml.", "aim.", "filelock.", "triton."),
@@ -42,12 +43,14 @@ class Scope:
         self.ignored = ignored
         self._records = tuple(f"{run}/{start}" for start in _RECORDS)
         self._temporary: set[str] = set()
-        self.made_in_set_up: list[str] = []
+        self.temporary = Temporary()
         self._sites: dict[str, list[str]] = {}
 
     def covers(self, path: str, use: Use, *, in_set_up: bool) -> bool:
         """Return whether the call that is under way changes one of the script's files."""
-        return self.could_cover(path) and self._is_by_script(path, use, in_set_up)
+        if not in_set_up and self.is_temporary(path):
+            self.temporary.changed.add(path)
+        return self.could_cover(path) and self._is_by_script(path, use)
 
     def could_cover(self, path: str) -> bool:
         if path.startswith(self._records) or "/__pycache__" in path or "/site-packages/" in path:
@@ -82,11 +85,11 @@ class Scope:
         return False
 
     def is_temporary(self, path: str) -> bool:
-        while path != "/" and path not in self._temporary:
+        while path not in ("/", "") and path not in self._temporary:
             path = os.path.dirname(path)
-        return path != "/"
+        return path in self._temporary
 
-    def _is_by_script(self, path: str, use: Use, in_set_up: bool) -> bool:
+    def _is_by_script(self, path: str, use: Use) -> bool:
         frame: FrameType | None = sys._getframe()
         has_left_python = makes_temporary = False
         while frame and not frames.is_script(frame):
@@ -100,8 +103,8 @@ class Scope:
             if not _is_pythons(frame) and not module.startswith(_IN_BETWEEN):
                 has_left_python = True
             frame = frame.f_back
-        if makes_temporary and in_set_up and frame and not has_left_python:
-            self.made_in_set_up.append(path)
+        if makes_temporary and frame and not has_left_python:
+            self.temporary.add(path, frame)
         return path not in self._temporary
 
 

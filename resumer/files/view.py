@@ -84,6 +84,11 @@ class View(Layer):
         self._parent_trains = mmap.mmap(-1, 1)
         self._earlier = _before_the_run(self.past, run)
         self._protected = {str(folder) for path in self.past.stamps for folder in Path(path).parents}
+        of_set_up = (
+            entry for entry in self.past.entries if entry.save == SET_UP and entry.kind is Kind.ABSENT
+        )
+        self._set_up_folders = {entry.path for entry in of_set_up if entry.site.startswith(Use.FOLDER.name)}
+        self._replay_folders: list[str] = []
         self._known = {entry.path for entry in self.past.entries} | self.past.stamps.keys()
         self._appended = {entry.path for entry in self.past.entries if entry.site.startswith(Use.APPEND.name)}
         self._sites = {
@@ -268,6 +273,10 @@ class View(Layer):
             return path
         if self.phase is Phase.SET_UP and use is not Use.TOUCH and self._covers(path, use):
             path = self._alias(path, use)
+        if self.phase is Phase.SET_UP and use is Use.FOLDER and path in self._set_up_folders:
+            self._set_up_folders.remove(path)
+            if self.scratch and self.find(path) == path and os.path.isdir(path):
+                return self.scratch.unused()  # It was not there when this call was first made.
         is_made_again = use in (Use.CREATE, Use.FOLDER) and path in self.past.stamps
         if self.phase is Phase.REPLAY and self.scratch and is_made_again and not self.scratch.has(path):
             if os.path.isdir(path):  # It was not there when this code first ran.
@@ -281,7 +290,10 @@ class View(Layer):
             found = self._code.to_read(path, in_set_up=self.phase is Phase.SET_UP) or found
         if self.phase is Phase.SET_UP and use is Use.READ and path not in self._known:
             configs.note_read(found)
-        if self.phase is Phase.TRAINING and self.stale.get(path) not in (None, history.stamp_of(path)):
+        if self.phase in (Phase.REPLAY, Phase.TRAINING) and self.stale.get(path) not in (
+            None,
+            history.stamp_of(path),
+        ):
             self.on_stale_read(path)
         return found
 
@@ -292,6 +304,7 @@ class View(Layer):
             use is Use.FOLDER and not os.path.lexists(path) and os.path.isdir(os.path.dirname(path))
         )
         if is_new_folder and self.phase is not Phase.PROOF and not self.scratch.has(path):
+            self._replay_folders += [path] * (self.phase is Phase.REPLAY)
             return False  # Training may go on to use it.
         if self.phase is Phase.SET_UP:
             is_logged_again = use is Use.APPEND and path in self._appended and path not in self._written
@@ -419,7 +432,11 @@ class View(Layer):
         return None if is_users_choice else first
 
     def remove_links(self) -> None:
+        """Remove this attempt's links, and the folders that code which ran again has made for nothing."""
         journal = self.journal
+        for folder in reversed(self._replay_folders) if os.getpid() == self._process else ():
+            with calls.below(), contextlib.suppress(OSError):
+                os.rmdir(folder)
         if journal and self._rank == 0 and os.getpid() == self._process:
             with calls.below():
                 self._links.remove(

@@ -43,6 +43,7 @@ from resumer.training.checks.auditor import Auditor
 from resumer.training.checks.platform import PlatformCheck
 from resumer.training.checks.prover import Prover
 from resumer.training.components.script_files import ScriptFiles
+from resumer.training.components.temporary_files import TemporaryFiles
 from resumer.training.components.training_state import LoggedValues, TrainingState
 from resumer.training.coordination.group import Group
 from resumer.training.data.logical_ranks import LogicalRanks
@@ -165,6 +166,7 @@ def build(
     )
     state = _training_state(run, group, reporter, settings, now, ordered, observers, patches, had_group)
     saved = select.open_checkpoint(choice, run, group, reporter, settings.allow_changes)
+    state.components.append(TemporaryFiles(reporter, saved))
 
     # Build what saves it.
     watch = DivergenceWatch(state, run, settings, reporter.progress.step)

@@ -101,7 +101,7 @@ def test_a_file_that_was_left_alone_is_named_if_the_loop_reads_it(tmp_path):
     ranks.launch(idioms.write(tmp_path, GOES_BACK), 1, env={"KILLS": "[11]"})
     (tmp_path / "best.pt").write_bytes((tmp_path / "best.pt").read_bytes())
     assert (
-        "./best.pt is read by the loop, but is not as it was at step 8"
+        "./best.pt is read by the script, but is not as it was at step 8"
         in idioms.run(tmp_path, GOES_BACK, 1).unrestored
     )
 
@@ -272,7 +272,7 @@ def test_a_fork_hides_its_parents_files_from_the_set_up_and_takes_none_back(proj
     project.resumer("fork", "runs/job", "runs/fork", "--step", "4")
     project.resumer("resume", "runs/fork", "--local")
     status = project.status("runs/fork")
-    assert status["state"] == "completed" and "./latest.pt is read by the loop" in json.dumps(
+    assert status["state"] == "completed" and "./latest.pt is read by the script" in json.dumps(
         status["unrestored"]
     )
     assert (project.folder / "parents").exists()

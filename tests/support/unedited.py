@@ -95,14 +95,18 @@ def write(folder, text, *, is_ported):
     return script
 
 
-def run(folder, text, plan=None, count=1, args=(), **env):
-    """Run it to its end: with no plan under plain Python, and otherwise ported, with a signal at each place."""
-    script = write(folder, text, is_ported=plan is not None)
-    env |= {
-        "PLAN": json.dumps(plan or {}),
+def environment(folder, plan):
+    return {
+        "PLAN": json.dumps(plan),
         "MARKS": str(folder / "marks"),
         "HELPERS": str(folder / "site-packages"),
     }
+
+
+def run(folder, text, plan=None, count=1, args=(), **env):
+    """Run it to its end: with no plan under plain Python, and otherwise ported, with a signal at each place."""
+    script = write(folder, text, is_ported=plan is not None)
+    env |= environment(folder, plan or {})
     attempts = ranks.until_done(script, count, case={}, env=env, args=args)
     files = (path for path in (folder / "out").rglob("*") if path.is_file())
     return Outcome(

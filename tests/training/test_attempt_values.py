@@ -42,6 +42,7 @@ def test_a_flag_that_the_scripts_handler_sets_is_not_restored(tmp_path):
     assert disturbed.log.count("the handler ran") == 2
 
 
+@pytest.mark.long
 def test_if_the_handler_ran_ahead_of_the_save_it_would_be(tmp_path):
     off = "from resumer.patches.stop_signals import StopFlag; StopFlag.hold = lambda self: None"
     plain, disturbed = unedited.both(tmp_path, FLAG, {"0.1": "TERM"}, SABOTAGE=off)
@@ -73,6 +74,7 @@ DEADLINES = {
 
 
 @pytest.mark.parametrize("text", DEADLINES.values(), ids=DEADLINES)
+@pytest.mark.long(from_case=2)
 def test_a_deadline_does_not_pass_while_the_run_waits(tmp_path, text):
     unedited.assert_as_plain(tmp_path, text, {"4": "USR2"})
 
@@ -88,6 +90,7 @@ STAMPED = {
 
 
 @pytest.mark.parametrize("case", STAMPED)
+@pytest.mark.long(from_case=1)
 def test_a_log_that_is_named_by_the_time_stays_one_file(tmp_path, case):
     before, name = STAMPED[case]
     text = script(before, last=f"print(step, file=open({name}, 'a'))")
@@ -95,6 +98,7 @@ def test_a_log_that_is_named_by_the_time_stays_one_file(tmp_path, case):
     assert (list(disturbed.files.values()), disturbed.status.exact) == (list(plain.files.values()), True)
 
 
+@pytest.mark.long
 def test_without_the_earlier_name_there_are_two(tmp_path):
     off = "from resumer.snapshot import output_names; output_names.put_back = lambda *_: []"
     text = script(STAMPED["a variable"][0], last="print(step, file=open(name, 'a'))")
@@ -163,6 +167,7 @@ def test_a_script_with_no_seed_and_a_free_port_sets_itself_up_the_same(project, 
     assert (project.status()["exact"], project.status()["warnings"]) == (True, [])
 
 
+@pytest.mark.long
 def test_a_script_that_resumes_by_itself_does_not_draw_the_same_again(project):
     text = "import os, torch\nprint('drawn', torch.rand(()))\nassert not os.environ['RESUMER_ATTEMPT'].endswith('1')"
     (project.folder / "train.py").write_text(text)
@@ -245,6 +250,7 @@ LIMITS = {
 
 
 @pytest.mark.parametrize("text", LIMITS.values(), ids=LIMITS)
+@pytest.mark.long(from_case=1)
 def test_a_loop_that_was_left_goes_on_only_if_its_limit_is_raised(tmp_path, text):
     for limit in ("3", "3", "7"):
         plain = unedited.run(tmp_path / "plain", text, args=[limit])
@@ -253,6 +259,7 @@ def test_a_loop_that_was_left_goes_on_only_if_its_limit_is_raised(tmp_path, text
         assert "middle of an iteration" not in ported.log
 
 
+@pytest.mark.long
 def test_a_return_that_a_restart_cannot_repeat_is_named(tmp_path):
     text = LIMITS["by a return after an epoch"].replace(
         "            return model\n        result", "        result"
@@ -262,6 +269,7 @@ def test_a_return_that_a_restart_cannot_repeat_is_named(tmp_path):
     assert again.results == ["None"] and "whatever its `return`" in again.log and not again.status.exact
 
 
+@pytest.mark.long
 def test_a_break_in_the_middle_of_an_iteration_is_named_if_the_loop_goes_on(tmp_path):
     text = script(last="if step == int(sys.argv[1]): break\n        model[0].bias.data += 1")
     unedited.run(tmp_path, text, {}, args=["3"])
@@ -270,6 +278,7 @@ def test_a_break_in_the_middle_of_an_iteration_is_named_if_the_loop_goes_on(tmp_
 
 
 @pytest.mark.parametrize("condition", ["random.random() < 0.3", "stopper()", "loss < 0.9"])
+@pytest.mark.long
 def test_early_stopping_stays_the_end(tmp_path, condition):
     before = "calls = []; stopper = lambda: calls.append(1) or len(calls) == 4"
     text = script(before, last=f"loss = 1 - step / 20\n        if {condition}: break").replace(

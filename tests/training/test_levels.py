@@ -30,6 +30,46 @@ def test_a_resume_runs_no_finished_fold_again(tmp_path):
     assert resumer.load(tmp_path / "disturbed/run").keys() >= {"model", "optimizer"}
 
 
+SHUFFLED = """
+    def split(count):
+        yield from np.array_split(np.random.permutation(count), 3)
+    model, optimizer = network()
+    loader, folds = batches(), []
+    for fold, held in enumerate(split(9)):
+        folds.append(held.tolist())
+        for epoch in range(2):
+            for i, x in enumerate(loader):
+                train(model, optimizer, x * np.random.rand())
+                tick(fold, epoch, i)
+    result(model, folds)
+"""
+
+
+def test_folds_that_a_generator_draws_are_drawn_again_as_they_were(tmp_path):
+    unedited.assert_as_plain(tmp_path, SHUFFLED, {"0.0.1": "USR2", "1.1.0": "USR2"})
+
+
+@pytest.mark.long
+def test_a_generator_that_gives_other_folds_is_named(tmp_path):
+    text = SHUFFLED.replace("np.random.permutation", "np.random.default_rng(signals_sent()).permutation")
+    _, disturbed = unedited.both(tmp_path, text, {"0.0.1": "USR2"})
+    assert disturbed.status.exact is False and "gives another item" in disturbed.log
+
+
+def test_an_inner_loop_keeps_the_count_that_it_began_with(tmp_path):
+    text = """
+        model, optimizer = network()
+        json.dump(6, open("out/count.json", "w"))
+        for epoch in range(2):
+            for step in range(json.load(open("out/count.json"))):
+                train(model, optimizer, torch.randn(4, 4))
+                json.dump(3, open("out/count.json", "w"))
+                tick(epoch, step)
+        result(model)
+    """
+    unedited.assert_as_plain(tmp_path, text, {"0.1": "USR2"})
+
+
 def test_each_fold_may_have_a_ddp_wrapper_of_its_own_on_three_ranks(tmp_path):
     text = """
         torch.distributed.init_process_group("gloo")
@@ -86,6 +126,7 @@ def test_the_code_after_an_earlier_loop_of_the_epoch_gets_what_that_loop_left(tm
     unedited.assert_as_plain(tmp_path, text, {"0.0": "USR2", "1.0": "USR2", "1.1": "USR2"})
 
 
+@pytest.mark.long
 def test_steps_and_batches_hold_other_loops_in_a_hand_port(tmp_path):
     text = """
         run, model, optimizer, loader = start()
@@ -120,6 +161,7 @@ def test_a_loader_that_the_epoch_builds_from_the_model_is_put_back(tmp_path):
     unedited.assert_as_plain(tmp_path, CONFIDENT, {"0.1": "USR2", "1.0": "USR2", "1.2": "USR2"})
 
 
+@pytest.mark.long
 def test_one_that_is_too_large_to_keep_is_named(tmp_path):
     small = "from resumer.training.state import inner_loader; inner_loader._BUDGET = 0"
     text = CONFIDENT.replace("guesses > guesses.mean()", "guesses.argsort()[:16]")
@@ -151,12 +193,14 @@ def test_a_progress_generator_is_not_run_without_the_loops_body(tmp_path):
     unedited.assert_as_plain(tmp_path, PROGRESS, {"0.0": "USR2", "0.3": "USR2", "1.2": "USR2"})
 
 
+@pytest.mark.long
 def test_replayed_through_the_generator_that_script_fails(tmp_path):
     off = "from resumer.cpython import statements; statements.only_passes_on = lambda _: False"
     with pytest.raises(AssertionError, match="ZeroDivisionError"):
         unedited.both(tmp_path, PROGRESS, {"0.3": "USR2"}, SABOTAGE=off)
 
 
+@pytest.mark.long
 def test_an_enumerate_around_epochs_counts_from_its_own_start(tmp_path):
     text = """
         model, optimizer = network()

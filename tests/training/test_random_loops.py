@@ -1,6 +1,6 @@
 """Unedited scripts with random nested loops and files, stopped and killed anywhere, against plain Python.
 
-RANDOM_SCRIPTS sets how many there are, and RANDOM_SCRIPTS_SEED gives other ones.
+RANDOM_LOOPS sets how many there are, and RANDOM_LOOPS_SEED gives other ones.
 """
 
 import os
@@ -72,6 +72,7 @@ REBUILDS = [
 OUTER = [
     ("for seed in range(2):", "seed"),
     ("for fold, part in enumerate(torch.randn(4).split(2)):", "fold"),
+    ("for fold, part in enumerate(part for _ in 'a' for part in np.random.permutation(9)[:2]):", "int(part)"),
     ("for name, rate in {'a': 1, 'b': 2}.items():", "name"),
 ]
 EPOCHS = ("for epoch in range(1, 3):", "epoch")
@@ -124,8 +125,8 @@ def indented(lines):
     return ["    " + line for line in lines]
 
 
-FIRST = int(os.environ.get("RANDOM_SCRIPTS_SEED", "0"))
-NUMBERS = range(FIRST, FIRST + int(os.environ.get("RANDOM_SCRIPTS", "30")))
+FIRST = int(os.environ.get("RANDOM_LOOPS_SEED", "0"))
+NUMBERS = range(FIRST, FIRST + int(os.environ.get("RANDOM_LOOPS", "30")))
 
 
 @pytest.mark.long(from_case=4)

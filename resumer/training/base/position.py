@@ -84,6 +84,10 @@ class Level:
     """How many passes the run had begun, this one included."""
     counters: list[int] | None = None
     """The start of each `enumerate` around the loop, if that is known."""
+    numbers: list[int] | None = None
+    """The start, stop and step of a loop that counts."""
+    item: int | None = None
+    """A digest of this iteration's item, if a generator has given it."""
 
 
 @dataclass(frozen=True)

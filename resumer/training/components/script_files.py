@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import sys
 
 from resumer.checkpoint import check
 from resumer.checkpoint.format.manifest import Manifest
 from resumer.errors import Damaged
 from resumer.files import calls, history, rollback, view
 from resumer.ipc.status_page import Slot
+from resumer.rundir.enums import Action
 from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Settings
 from resumer.training.base.component import Capture
@@ -94,6 +96,10 @@ class ScriptFiles(Observer):
         manifest = self._resumed_from
         mark = history.mark_of(manifest.attempt, manifest.audit) if manifest else history.BEGINNING
         step = manifest.step if manifest else 0
+        for number in range(manifest.attempt, self._reporter.attempt.number) if manifest else ():
+            record = self._run.attempt(number).record()
+            if record and record.action == Action.COMPLETE and record.end_step == step:
+                mark = number, sys.maxsize  # A run that is extended keeps the results that it had ended with.
         assert self._view.journal is not None
         self._view.past.forget(self._view.scope.is_ignored)
         self._reporter.page[Slot.WRITING] = 1  # A large file may have to be copied.
@@ -109,7 +115,7 @@ class ScriptFiles(Observer):
         if outcome.left_alone:
             self._reporter.tell(
                 f"not taken back to step {step}, since another has changed it or the old version was not kept: "
-                f"{_some(outcome.left_alone)}"
+                f"{_some(outcome.left_alone)}. What the script writes there from that step on, it writes twice."
             )
         for path in outcome.changed_unseen:
             self._name_changed(path, step)
@@ -134,9 +140,9 @@ class ScriptFiles(Observer):
             journal.prune(marks)
 
     def _read_stale(self, path: str) -> None:
-        if self._reporter.page[Slot.LOOPING] and self._resumed_from:
+        if self._resumed_from:
             self._unrestored(
-                path, f"is read by the loop, but is not as it was at step {self._resumed_from.step}"
+                path, f"is read by the script, but is not as it was at step {self._resumed_from.step}"
             )
 
     def _unrestored(self, path: str, why: str) -> None:

@@ -115,24 +115,24 @@ class Counting(Source):
 
     def __init__(self, numbers: range, goes_on: Callable[[], object] | None = None) -> None:
         super().__init__(None if goes_on else len(numbers))
-        self._numbers = numbers
+        self.numbers = numbers
         self._goes_on = goes_on
 
     def begin(self, context: Context, index: int, saved: Mapping[str, Any] | None) -> None:
         """Count from the saved start: a script that has loaded a checkpoint of its own may now give another."""
         super().begin(context, index, saved)
         if saved and "first" in saved:
-            self._numbers = range(saved["first"], self._numbers.stop, self._numbers.step)
-        self.length = None if self._goes_on else len(self._numbers)
+            self.numbers = range(saved["first"], self.numbers.stop, self.numbers.step)
+        self.length = None if self._goes_on else len(self.numbers)
 
     def position(self) -> dict[str, Any]:
-        return {"first": self._numbers.start}
+        return {"first": self.numbers.start}
 
     def fetch(self) -> Any:
         index = super().fetch()
         if index is END or (self._goes_on and not self._goes_on()):
             return END
-        return self._numbers[index]
+        return self.numbers[index]
 
 
 def length_of(sized: Any) -> int | None:

@@ -151,8 +151,10 @@ class Data:
 
     def resume_outer(self, saved: SavedState) -> None:
         """Bring a pass that holds the saved loop to the iteration that it was in. Collective."""
+        position = self._saved_pass(saved)
+        # Its item is fetched again with the generators of that fetch, and not with those of the save.
         with self._noting_iterators():
-            self._group.together(functools.partial(self.begin, self._saved_pass(saved)))
+            self._group.together(functools.partial(self.begin, position and {**position, "now": {}}))
 
     def _saved_pass(self, saved: SavedState) -> dict[str, Any] | None:
         """Return the saved position of the innermost open pass."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import bisect
 import sys
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ from resumer.errors import InputError, Refused
 from resumer.patches.stop_signals import Stop
 from resumer.training.base.position import Level, Site
 from resumer.training.data.base import END, Counting, Source
+from resumer.training.data.choose import fingerprint
 from resumer.training.legacy import unrecorded
 from resumer.training.loop.outermost import OutermostLoops, Phase
 
@@ -108,6 +109,14 @@ class Loop(OutermostLoops):
             for observer in self.observers:
                 observer.objects_named()
 
+    def _range_of(self, current: _OpenLoop, numbers: range) -> range:
+        """Return what a loop counts. One inside another keeps the range that was computed before the stop."""
+        stored = self.saved.levels[current.depth].numbers if self.saved else None
+        if stored and current.depth and not self.restorer.is_set_up_anew:
+            numbers = range(*stored)
+        current.level.numbers = [numbers.start, numbers.stop, numbers.step]
+        return numbers
+
     def _holds_saved_loop(self, depth: int) -> bool:
         return self.saved is not None and len(self.saved.levels) > depth + 1
 
@@ -172,6 +181,7 @@ class Loop(OutermostLoops):
             return
         current = self._open[-1]
         first = current.level.index
+        numbers = self._range_of(current, numbers)
         if self.saved and first < numbers.start:  # The script has loaded a later checkpoint of its own.
             numbers = range(first, numbers.stop, numbers.step)
         current.epochs = numbers
@@ -246,6 +256,8 @@ class Loop(OutermostLoops):
         """Bring the pass to where it begins or goes on. Return its source, which a restore may make anew."""
         position = self.position
         level = current.level
+        if isinstance(source, Counting):
+            source.numbers = self._range_of(current, source.numbers)
         if not self.saved:
             position.passes += 1
             level.number = position.passes
@@ -263,6 +275,9 @@ class Loop(OutermostLoops):
         if self._holds_saved_loop(current.depth):
             current.inner_loops_before = _UNKNOWN
             batch = source.fetch()
+            expected = self.saved and self.saved.levels[current.depth].item
+            if expected and expected != fingerprint(batch):
+                self.reporter.inexact(f"{current.site} gives another item than it gave before the stop.")
             with self._restoring():
                 self.restorer.go_back_to_iteration(current.depth)
             return batch
@@ -292,6 +307,8 @@ class Loop(OutermostLoops):
         if may_hold or current.has_snapshot:
             current.has_snapshot = may_hold
             self.restorer.begin_iteration(current.depth, may_hold_loops=may_hold)
+        if is_made_to_hold and isinstance(source.loader, Iterator):
+            current.level.item = fingerprint(batch)
         if is_made_to_hold or self.saved:
             return
         self.phase = Phase.ITERATION
@@ -355,8 +372,9 @@ class Loop(OutermostLoops):
     def _require_resumed(self) -> None:
         if self.saved:
             raise Refused(
-                f"the checkpoint was saved inside {self.saved}, but the script has not come to that loop. "
-                "Put its loops back as they were, or pass --fresh."
+                f"the checkpoint was saved inside {self.saved}, but the script has not come to that loop.\n"
+                "If you have changed its loops, put them back. The code ahead of that loop must also not skip it "
+                "because of the weights, or of a file that it has written itself. Otherwise pass --fresh."
             )
 
 

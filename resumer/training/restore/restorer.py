@@ -44,6 +44,11 @@ class Restorer:
         state.reporter.live = saved is None
         state.reporter.page[Slot.RESTORING] = int(saved is not None)
 
+    @property
+    def is_set_up_anew(self) -> bool:
+        """Tell whether a restore is under way in which the script has a reason to compute other things than before."""
+        return self._saved is not None and self._saved.is_set_up_anew
+
     def note_setup(self) -> None:
         """Record the set-up just before an outermost loop. What the script changes from here on is its state."""
         self._state.data.go_back_to(-1)

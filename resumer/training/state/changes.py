@@ -62,14 +62,18 @@ class Changes:
         self._places: dict[int, ObjectGraph] = {}
         self._named_at: dict[str, int] = {}
         """The names that were given inside the outermost loop, each with the depth of the loop that began then."""
-        self.markers: dict[str, str] = {}
-        """Text that must not be stored as it is, and what stands for it."""
+        self._lasting_markers: dict[str, str] = {}
         self._watched = unseen.Watched(self.baseline.index)
         self._is_logical = is_logical
         self._last_stages: list[Node] = []
         """The stages of the newest pass. An iterator that they still hold after its end is no state."""
         self._scopes = Scopes()
         self._variables: naming.Variables = {}
+
+    @property
+    def markers(self) -> dict[str, str]:
+        """Text that must not be stored as it is, and what stands for it."""
+        return files.temporary() | self._lasting_markers
 
     def enter(self) -> None:
         """Name the script's models and optimizers, and take the baseline. Call it ahead of any restore."""
@@ -90,7 +94,7 @@ class Changes:
                 name: ddp for name, ddp in wrappers.items() if not index.node_of(ddp)
             }
             index.add(wrappers | beyond)
-        self.markers = redaction.markers(index) | {self._run_dir: "\0run.dir\0"} | files.temporary()
+        self._lasting_markers = redaction.markers(index) | {self._run_dir: "\0run.dir\0"}
         self._watched = unseen.Watched(index)
         self.baseline = Baseline(index, owned_by(tracked.capture(tracked.all.values())))
         tracked.unnamed = _find_unnamed(index, set(map(id, tracked.parameters().values())))
