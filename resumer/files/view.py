@@ -77,6 +77,8 @@ class View(Layer):
         self._before_replay: dict[str, str] = {}
         self._links = Links(self._folder / "links")
         self._written: set[str] = set()
+        self._emptied: set[str] = set()
+        """The files that the set-up has last opened to empty them. If it maps one, the checkpoint has its content."""
         self._missed: dict[str, str] = {}
         """The paths that the set-up has looked for in vain, with their sites."""
         self._process = os.getpid()
@@ -357,6 +359,10 @@ class View(Layer):
             self._databases.add(path)
         elif self.phase is Phase.SET_UP:
             self._written.add(path)
+            if use is Use.WRITE:
+                self._emptied.add(path)
+            elif use is Use.EDIT:
+                self._emptied.discard(path)
             site = self.scope.site(path, use)
             if site and path not in self._known:
                 self.journal.changing(path, use, site=site)
@@ -372,7 +378,7 @@ class View(Layer):
         path = path and self.aliases.get(path, path)
         if path and os.path.isfile(self.find(path)) and self._covers(path, Use.APPEND):
             self._open[descriptor] = path
-            if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_RDWR:
+            if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_RDWR and path not in self._emptied:
                 self._editable.add(path)
         elif path:
             self._open.pop(descriptor, None)
@@ -410,7 +416,9 @@ class View(Layer):
         if not is_early or not isinstance(given, (str, os.PathLike)):
             return False
         path = self.resolve(os.path.abspath(given))
-        site = self._missed.setdefault(path, self.scope.site(path, Use.LOOK))
+        # The link may have led here, to the first name. If training makes that again, its site must be the same.
+        site = next((site for site, first in self._sites.items() if first == path), None)
+        site = self._missed.setdefault(path, site or self.scope.site(path, Use.LOOK))
         first = self._first_name(path, site, is_folder=True)
         if not first or os.path.lexists(path):
             return False

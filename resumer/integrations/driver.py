@@ -80,7 +80,7 @@ class Driver:
 class Wrapped(Source):
     """A source that passes its calls on to another."""
 
-    is_scripts = can_hold_loops = False
+    can_hold_loops = False
 
     def __init__(self, inner: Source) -> None:
         super().__init__(inner.length)

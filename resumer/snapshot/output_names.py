@@ -20,15 +20,20 @@ _LENGTHS = range(6, 300)
 _MOST = 1000
 
 
-def _texts(index: ObjectGraph) -> Iterator[tuple[Node, str, Any]]:
-    """Yield the owner, the name and the value of each attribute or entry that could be such a name."""
+def _texts(index: ObjectGraph, of_run: Collection[str]) -> Iterator[tuple[Node, str, Any]]:
+    """Yield the owner, the name and the value of each attribute or entry that could be such a name.
+
+    One that comes from the environment is none, nor is one with a text `of_run` in it, such as the run's directory.
+    """
+    of_this_process = {os.uname().nodename, *os.environ.values()}
     for node in index.nodes:
         pairs = list(node.attributes.items())
         if issubclass(node.cls, dict):
             pairs += zip(node.items[::2], node.items[1::2], strict=True)
         for name, value in pairs:
-            is_text = type(name) is str and type(value) in (str, pathlib.PosixPath)
-            if is_text and len(str(value)) in _LENGTHS and any(map(str.isdigit, str(value))):
+            text = str(value) if type(name) is str and type(value) in (str, pathlib.PosixPath) else ""
+            could_be_stamped = len(text) in _LENGTHS and any(map(str.isdigit, text))
+            if could_be_stamped and text not in of_this_process and not any(own in text for own in of_run):
                 yield node, name, value
 
 
@@ -40,9 +45,9 @@ def _digest(text: str) -> int:
     return digests.of_bytes(os.fsencode(text)) % 2**48
 
 
-def record(index: ObjectGraph) -> list[list[Any]]:
+def record(index: ObjectGraph, of_run: Collection[str]) -> list[list[Any]]:
     """Return the path, name, length and digest of each such text, nearest to the script's variables first."""
-    texts = itertools.islice(_texts(index), _MOST)
+    texts = itertools.islice(_texts(index, of_run), _MOST)
     return [[node.path, name, len(_core(value)), _digest(_core(value))] for node, name, value in texts]
 
 
@@ -51,12 +56,11 @@ def put_back(
 ) -> list[tuple[Node, str]]:
     """Replace each text that has changed and named one of the outputs. Return the owners and names of those."""
     earlier = {(*path, name): (length, digest) for path, name, length, digest in recorded}
-    of_this_process = {os.uname().nodename, *os.environ.values()}
     replaced = []
-    for node, name, value in itertools.islice(_texts(index), _MOST):
+    for node, name, value in _texts(index, ()):
         now = _core(value)
         length, digest = earlier.get((*node.path, name), (0, _digest(now)))
-        if digest == _digest(now) or now in of_this_process:
+        if digest == _digest(now):
             continue
         parts = (path[start : start + length] for path in outputs for start in range(len(path) - length + 1))
         before = next((part for part in parts if _digest(part) == digest), None)

@@ -316,7 +316,7 @@ def _training_state(
     if not (exact_reduction or ordered.wanted) and group.size > 2 and group.rank == 0:
         reporter.warn("exact_reduction is off, so a resumed run will drift from an uninterrupted one.")
     logical = LogicalRanks(count, group, tracked, wrappers, reporter, observers) if count else None
-    changes = Changes(tracked, wrappers, str(run.path), reporter.ignored, is_logical=bool(count))
+    changes = Changes(tracked, wrappers, run, reporter.ignored, is_logical=bool(count))
     state = TrainingState(group, reporter, changes, gradients, logical, started_with)
     patches.callback(worker_seeds.install(state.data.worker_draws))
     return state

@@ -321,7 +321,12 @@ TRANSFORMERS = """
 """
 
 
-@pytest.mark.parametrize("text", [LIGHTNING, TRANSFORMERS], ids=["lightning", "transformers"])
+NO_PERIODIC_SAVE = LIGHTNING.replace("5 steps", "never")
+
+
+@pytest.mark.parametrize(
+    "text", [LIGHTNING, NO_PERIODIC_SAVE, TRANSFORMERS], ids=["lightning", "rolled back", "transformers"]
+)
 @pytest.mark.long
 def test_a_frameworks_own_checkpoints_and_logs_end_as_in_an_undisturbed_run(tmp_path, text):
     calm, stopped = idioms.both(tmp_path, text, count=1, stops=[3, 15], kills=[9, 14])

@@ -132,7 +132,7 @@ def example(tmp_path, name, folder):
     [("with_accelerate", 3, []), ("with_fsdp", 3, []), ("with_fsdp", 4, ["--replicas", "2"])],
     ids=["Accelerate", "FSDP2", "FSDP2 on a two-dimensional mesh"],
 )
-@pytest.mark.long
+@pytest.mark.long(from_case=1)
 def test_the_examples_resume_exactly(tmp_path, name, count, args):
     traces, plain = [], {"steps": 11, "epoch_batches": 99}
     for folder, script in (("calm", plain), ("run", {**plain, "stop_at": 3, "stop_after_epoch": True})):

@@ -88,6 +88,25 @@ def test_each_fold_may_have_a_ddp_wrapper_of_its_own_on_three_ranks(tmp_path):
     unedited.assert_as_plain(tmp_path, text, {"0.1.0": "USR2", "1.1.2": "USR2", "2.1.0": "USR2"}, count=3)
 
 
+@pytest.mark.long
+def test_each_fold_may_shard_a_model_of_its_own(tmp_path):
+    text = """
+        from torch.distributed import device_mesh, fsdp
+        torch.distributed.init_process_group("gloo")
+        mesh, outputs = device_mesh.init_device_mesh("cpu", (3,)), []
+        for seed in range(2):
+            model = fsdp.fully_shard(network(9)[0], mesh=mesh)
+            optimizer, loader = torch.optim.AdamW(model.parameters(), 0.01), batches()
+            for epoch in range(2):
+                for i, x in enumerate(loader):
+                    train(model, optimizer, x + torch.distributed.get_rank())
+                    tick(seed, epoch, i)
+            outputs.append([weight.full_tensor().sum().item() for weight in model.parameters()])
+        result(outputs)
+    """
+    unedited.assert_as_plain(tmp_path, text, {"0.1.0": "USR2", "1.0.1": "USR2"}, count=3)
+
+
 PHASES = """
     model, optimizer = network()
     loaders, history = {"train": batches(), "val": batches(8)}, []

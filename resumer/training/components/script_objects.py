@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from resumer import files
 from resumer.checkpoint import plan
-from resumer.checkpoint.format import tensors
+from resumer.checkpoint.format import sharded, tensors
 from resumer.checkpoint.format.columns import OBJECTS
 from resumer.checkpoint.format.decode import Decoder
 from resumer.checkpoint.format.encode import State
@@ -309,7 +309,13 @@ def _rehearse_restore(state: State, changes: Changes) -> dict[str, str]:
     script's own objects. So it runs no `load_state_dict`.
     """
     trees = json.loads(json.dumps(state.trees))
-    decoder = Decoder(state.tensors, lambda path, _, shard: state.distributed.get(path))
+    by_layout = {sharded.layout(dtensor): dtensor for dtensor in state.distributed.values()}
+
+    def make_dtensor(_: str, description: dict[str, Any], shard: Callable[[], Any]) -> Any:
+        template = by_layout.get(description["layout"])
+        return None if template is None else sharded.like(template, shard(), description)
+
+    decoder = Decoder(state.tensors, make_dtensor)
     reader = _CopyingReader(
         trees[OBJECTS], lambda tree: decoder(tree, OBJECTS), changes.baseline.index, changes.placed(), {}
     )

@@ -81,8 +81,8 @@ class Source:
 
     saves_itself = False
     """The loader's own `state_dict` holds its position."""
-    is_scripts = True
-    """The script has handed over the loader, and no framework."""
+    given: Any = None
+    """What the script has handed over, of which `loader` may be a part. None for the source of a framework."""
     can_hold_loops = True
     """`position`, asked after a fetch, serves to fetch that batch again."""
 

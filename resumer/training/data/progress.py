@@ -59,8 +59,11 @@ class Data:
 
     def source_for(self, loader: Any) -> Source:
         if self._logical:
-            return self._logical.source_for(loader)
-        return source_for(loader, reseed=self._random.reseed)
+            source: Source = self._logical.source_for(loader)
+        else:
+            source = source_for(loader, reseed=self._random.reseed)
+        source.given = loader
+        return source
 
     def _context(self, epoch: int, number: int, workers: Workers) -> Context:
         tracked = self._random.tracked

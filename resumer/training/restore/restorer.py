@@ -70,7 +70,7 @@ class Restorer:
         self._state.data.enter(position, source)
         if source is None and depth == 0:
             return False
-        loader = source.loader if source and source.is_scripts and depth > 0 else None
+        loader = source.given if source and depth > 0 else None
         is_older = self._saved is not None and not self._saved.has(POSITION)  # Its proof knows no such names.
         return self._state.objects.note_start(depth, loader, may_name=depth > 0 and not is_older)
 
@@ -89,9 +89,9 @@ class Restorer:
             state.data.require_same(saved)
         if source.loader is not None or state.data.streams.living():
             state.objects.rewind(saved, Moment(depth, Point.START))
-            if source.is_scripts and source.loader is not None and not saved.is_set_up_anew:
-                state.objects.restore_loader(saved, depth, source.loader)
-                source = state.data.source_for(source.loader)
+            if source.given is not None and not saved.is_set_up_anew:
+                state.objects.restore_loader(saved, depth, source.given)
+                source = state.data.source_for(source.given)
             self.enter(position, source)
         if not saved.is_set_up_anew:
             state.data.require_same(saved)

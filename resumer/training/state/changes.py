@@ -18,6 +18,7 @@ from resumer.checkpoint.format.encode import State
 from resumer.cpython import statements
 from resumer.patches.ddp import Wrappers
 from resumer.rundir.findings import Finding, Found
+from resumer.rundir.layout import RunDir
 from resumer.snapshot import contents, digests, entries, kinds, output_names, outside, redaction, unseen
 from resumer.snapshot.baseline import ITEMS, Baseline, name_of_slot
 from resumer.snapshot.boundary import BoundaryObjects, owned_by
@@ -43,11 +44,12 @@ class Changes:
     """
 
     def __init__(
-        self, tracked: Registry, wrappers: Wrappers, run_dir: str, ignored: set[str], *, is_logical: bool
+        self, tracked: Registry, wrappers: Wrappers, run: RunDir, ignored: set[str], *, is_logical: bool
     ) -> None:
         self.tracked = tracked
         self._wrappers = wrappers
-        self._run_dir = run_dir
+        self._run_dir = str(run.path)
+        self._run_id = run.identity().id
         self.ignored = ignored
         self.more: dict[str, object] = {}
         """Objects that count even if no variable leads to them. A framework's adapter gives them."""
@@ -104,7 +106,7 @@ class Changes:
             {node for node in map(index.node_of, (*whole, *beyond.values())) if node},
             files.temporary(),
         )
-        self._texts = output_names.record(index)
+        self._texts = output_names.record(index, (self._run_dir, self._run_id))
         self._numbers = self.setup.numbers(index) if self.keeps_numbers else []
 
     def put_numbers(self, saved: Iterable[list[Any]]) -> list[str]:
