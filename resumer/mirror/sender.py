@@ -54,6 +54,8 @@ class Sender:
         self._lock = threading.Lock()
         self._sent: dict[int, tuple[float, dict[str, float]]] | None = None
         """By step: when the checkpoint that the mirror has was made, and its values."""
+        self._proofs_sent: dict[int, set[tuple[str, int]]] = {}
+        """By step: the proofs that went with the commit. A stop writes its proof only after its checkpoint."""
         self._is_fenced = False
         self._pause = 0.0
 
@@ -83,7 +85,17 @@ class Sender:
         found = retention.manifests_of(self._run)
         steps = {*sorted(found)[-1:], *retention.kept_on_purpose(found, self._settings)}
         newest_first = (found[step] for step in sorted(steps, reverse=True))
-        return [each for each in newest_first if (self._sent or {}).get(each.step) != _mark(each)]
+        lacking = [each for each in newest_first if (self._sent or {}).get(each.step) != _mark(each)]
+        newest = found[max(found)] if found else None
+        if newest and newest not in lacking and newest.step in self._proofs_sent:
+            has_new_proof = self._proofs(newest) != self._proofs_sent[newest.step]
+            return [newest] * has_new_proof + lacking
+        return lacking
+
+    def _proofs(self, manifest: Manifest) -> set[tuple[str, int]]:
+        """Return the name and the time of each proof that the checkpoint's attempt has written."""
+        paths = self._run.attempt(manifest.attempt).path.glob("proof-*.json")
+        return {(path.name, path.stat().st_mtime_ns) for path in paths}
 
     def _catch_up(self, store: BucketStore) -> None:
         record = store.fence()
@@ -108,6 +120,7 @@ class Sender:
             draft = store.begin(serial, step)
             draft.sent |= self._get_help(self._url, held.path)
             draft.add(held, [entry for entry in manifest.files if entry.name not in draft.sent])
+            self._proofs_sent[step] = self._proofs(manifest)
             draft.commit(manifest)
 
     @contextlib.contextmanager

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import shutil
+from dataclasses import replace
 
 import certifi
 import pytest
@@ -15,9 +16,11 @@ from resumer.checkpoint import check
 from resumer.checkpoint.format import manifest as manifests
 from resumer.cli.main import main
 from resumer.errors import Damaged
+from resumer.job.load import load_recorded
 from resumer.job.spec import Checkpointing, Job
 from resumer.mirror import commits, pull, sender
 from resumer.mirror.bucket import Bucket, Unreachable
+from resumer.mirror.sender import Sender
 from resumer.rundir.layout import RunDir
 from tests.support import s3, toy
 from tests.support.project import Project
@@ -59,6 +62,20 @@ def test_a_run_goes_on_elsewhere_from_the_bucket_alone_and_the_old_copy_is_fence
     assert "mirror of another run" in project.submit("--fresh", status=2).stderr
     written = (path for path in tmp_path.rglob("*") if path.is_file())
     assert not any(b"not-for-any-record" in path.read_bytes() for path in written)
+
+
+def test_a_proof_that_is_written_after_the_upload_is_sent_too(project, tmp_path):
+    project.job({"length": 4}, procs_per_node=1).submit()
+    url = str(tmp_path / "mirror")
+    sender = Sender(replace(load_recorded(project.run.job_file), mirror=url), project.run)
+    assert sender.send()
+    (project.run.attempt(1).path / "proof-00000.json").write_text('{"late": "1"}')
+    assert sender.send()
+    places = commits.places(Bucket(url))
+    assert sender.send() and commits.places(Bucket(url)) == places
+    other = Project(tmp_path / "other")
+    other.resumer("pull", url, "runs/job")
+    assert (other.run.attempt(1).path / "proof-00000.json").read_text() == '{"late": "1"}'
 
 
 def test_each_node_sends_the_files_of_its_ranks(project, tmp_path):
