@@ -1,5 +1,25 @@
-"""What the edit of `port: true` calls. The first of these starts the run, and leaves the script's seeds alone."""
+"""What the edit of `port` calls. The first of these starts the run, and leaves the script's seeds alone."""
 
-from resumer.integrations.ported import batches, epochs, epochs_while, items, steps, steps_while, trainer
+from resumer.integrations.ported import Enumerate as enumerate
+from resumer.integrations.ported import (
+    batches,
+    epochs,
+    epochs_while,
+    followed,
+    items,
+    steps,
+    steps_while,
+    trainer,
+)
 
-__all__ = ["batches", "epochs", "epochs_while", "items", "steps", "steps_while", "trainer"]
+__all__ = [
+    "batches",
+    "enumerate",
+    "epochs",
+    "epochs_while",
+    "followed",
+    "items",
+    "steps",
+    "steps_while",
+    "trainer",
+]

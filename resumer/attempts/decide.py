@@ -82,6 +82,12 @@ def decide(facts: Facts, history: History, retries: int | None) -> Decision:
         timed = facts.status == JobStatus.NEAR_LIMIT and facts.request != Wanted.PREEMPT
         return _interrupted(facts, history, Reason.TIME_LIMIT if timed else Reason.PREEMPTED)
     again = Action.REQUEUE if facts.status == JobStatus.NEAR_LIMIT else Action.RESTART
+    if facts.ranks == EndingKind.LOOKED:
+        history = replace(history, stalls=history.stalls + 1)
+        if history.stalls < MAX_STALLS:
+            return Decision(again, Reason.LOOKED, history)
+        why = "port has found other loops in each attempt. Name them, as in `port: [train.py:31]`."
+        return Decision(Action.FAIL, Reason.REFUSED, history, why)
     if free:
         return Decision(again, Reason.CRASHED, history, "The next attempt takes the checkpoint before it.")
     if facts.ranks == EndingKind.DIVERGED:

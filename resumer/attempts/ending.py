@@ -10,14 +10,10 @@ NEVER_RESTORED = (
     "the script ended without reaching the loop in which its checkpoint was saved, so nothing was restored "
     "and the run is not complete.\nLet a resumed script reach that loop, or pass --fresh to start a new run."
 )
-USE_THE_EDITED_COPY = (
-    "If the project is also installed, install it with `pip install -e`, "
-    "or put its source folder on PYTHONPATH."
-)
 NEVER_IN_A_LOOP = (
-    "the script ended without reaching a loop or trainer that port has edited, so nothing was saved.\n"
-    f"{USE_THE_EDITED_COPY} Otherwise see what `resumer port JOB` edits, and name the loop that trains, "
-    "as in `port: [train.py:LINE]`."
+    "the script ended without training in a loop or trainer that port holds, so nothing was saved.\n"
+    "If it trains with no optimizer's step and no backward pass of torch's, name its loops, as in "
+    "`port: [train.py:31]`. If they are named, see that it comes to them."
 )
 
 
@@ -38,6 +34,8 @@ class EndingKind(Text):
     DIVERGED_AGAIN = "diverged_again"
     NOT_DETERMINISTIC = "not_deterministic"
     """An operation has no deterministic kernel, and the script had not asked for those."""
+    LOOKED = "looked"
+    """`port` has found the loops, and the next attempt holds them. `Ending.error` has their record."""
 
 
 @dataclass(frozen=True)

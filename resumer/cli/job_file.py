@@ -5,10 +5,9 @@ from __future__ import annotations
 import shlex
 import sys
 from argparse import Namespace
-from dataclasses import replace
 from pathlib import Path
 
-from resumer.cli.output import print_json, say
+from resumer.cli.output import aside, print_json, say
 from resumer.control.init import init
 from resumer.job.schema import schema
 
@@ -20,16 +19,14 @@ def init_command(arguments: Namespace) -> None:
 
 
 def port_command(arguments: Namespace) -> None:
-    """Print the edit that `port: true` makes in a run's copy of the code."""
-    from resumer.job.load import load, require_code
-    from resumer.porting import edit
-    from resumer.rundir import code_snapshot
+    """Print the loops that `port` holds, and the edit that it makes as their files are imported."""
+    from resumer.control import port
+    from resumer.job.load import load
 
     file = load(Path(arguments.job), arguments.set)
-    require_code(file)
-    job = file.members[0]
-    named = job if edit.is_wanted(job) else replace(job, port=("true",))
-    sys.stdout.write(edit.diff(edit.ported(named, code_snapshot.root_of(job))))
+    found = port.find(file, local=arguments.local, tell=aside)
+    aside(port.describe(found))
+    sys.stdout.write(port.diff(found))
 
 
 def schema_command(arguments: Namespace) -> None:

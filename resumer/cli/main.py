@@ -77,7 +77,7 @@ def parser() -> argparse.ArgumentParser:
         )
     )  # fmt: skip
 
-    takes_job(command("port", "Print the edit that hands a script's loops to resumer, as a diff."))
+    takes_job(command("port", "Print a script's training loops, and their edit as a diff.", local=local))
 
     sub = command("status", "Show one run, or all of yours.", json=json, watch="keep showing")
     sub.add_argument("run", nargs="?", metavar="RUN", help=_RUN)

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
+import re
 import shlex
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from resumer.cli.output import aside, say
 from resumer.control.find import find_runs
-from resumer.errors import InputError
 from resumer.job import values
 from resumer.job.load import JobFile, load, require_code
 from resumer.job.render import render
 from resumer.job.spec import Job
-from resumer.porting import program
-from resumer.rundir import code_snapshot
+from resumer.porting import named
 from resumer.rundir.enums import RunState
 from resumer.rundir.layout import RunDir
 
@@ -64,14 +64,21 @@ def resume_command(arguments: Namespace) -> int:
 
 
 def _imports_resumer(job: Job) -> bool:
-    """Return whether the script imports resumer, or True if that cannot be told."""
+    """Return whether the script or a file near it imports resumer, or True if that cannot be told."""
+    if job.own_script is None:
+        return not job.script
+    files = itertools.chain([job.own_script], _source_near(job.own_script.parent))
     try:
-        entry = program.entry_of(job)
-        if entry is None or b"import resumer" in entry.read_bytes():
-            return True
-        return program.uses(program.read(job, code_snapshot.root_of(job)), "resumer")
-    except (InputError, OSError):
+        return any(re.search(rb"\b(import|from) resumer\b", file.read_bytes()) for file in files)
+    except OSError:
         return True
+
+
+def _source_near(folder: Path) -> Iterator[Path]:
+    """Yield the modules in the folder, and in its packages."""
+    yield from folder.glob("*.py")
+    for marker in itertools.chain(folder.glob("*/__init__.py"), folder.glob("src/*/__init__.py")):
+        yield from marker.parent.rglob("*.py")
 
 
 def _dry_run(file: JobFile) -> int:
@@ -80,7 +87,7 @@ def _dry_run(file: JobFile) -> int:
 
     if not RunDir(file.members[0].run_dir).code.exists():
         require_code(file)
-        code_snapshot.edits(file.members[0])
+        named.check(file.members[0])
     say("# The job as understood\n" + render(file.job, file.origins))
     if file.is_sweep:
         say("".join(["# Its members\n", *(f"#   {m.name}: {shlex.join(m.args)}\n" for m in file.members)]))

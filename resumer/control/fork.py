@@ -20,7 +20,7 @@ from resumer.files import history
 from resumer.job import secrets
 from resumer.job.load import load_changed, load_recorded
 from resumer.job.spec import Job
-from resumer.rundir import code_snapshot, files, registry, rollbacks, tickets
+from resumer.rundir import code_snapshot, files, loops, registry, rollbacks, tickets
 from resumer.rundir.enums import Wanted
 from resumer.rundir.layout import RunDir, token
 from resumer.rundir.records import Identity, Origin, Request, Saved, Submission
@@ -146,7 +146,11 @@ def _record(job: Job, parent: RunDir, run: RunDir, refresh_code: bool) -> None:
     prepare.require_fit(job, run)
     if skipped := rollbacks.read(parent).skipped:
         rollbacks.write(run, rollbacks.Rollbacks(skipped=skipped))
-    if job.code.snapshot and (refresh_code or not parent.code.exists()):
+    takes_code = refresh_code or not parent.code.exists()
+    found = loops.read(parent.path)
+    if job.is_ported and (found or takes_code):
+        loops.write(run.path, found or loops.Loops())
+    if job.code.snapshot and takes_code:
         code_snapshot.take(job, run, secrets.among({**os.environ, **job.env}).values())
     elif job.code.snapshot:
         shutil.copytree(parent.code, run.code, symlinks=True)

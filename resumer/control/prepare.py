@@ -18,8 +18,8 @@ from resumer.job import secrets
 from resumer.job.load import JobFile, load_recorded, require_code
 from resumer.job.render import render
 from resumer.job.spec import Job
-from resumer.porting import edit
-from resumer.rundir import code_snapshot, files
+from resumer.porting import named
+from resumer.rundir import code_snapshot, files, loops
 from resumer.rundir.enums import RunState
 from resumer.rundir.layout import RunDir
 from resumer.schedulers import evaluations
@@ -38,10 +38,6 @@ def prepare(
 ) -> tuple[bool, list[str]]:
     """Whether there is anything to start, and what to tell the user. The caller holds the run's lock."""
     run, notes = RunDir(job.run_dir), []
-    if edit.is_wanted(job) and not job.code.snapshot:
-        raise InputError(
-            "port edits the run's copy of the code, so it needs code.snapshot. Or use: resumer port JOB"
-        )
     if status and status.active:
         if options.fresh or options.refresh_code:
             raise InputError(f"{job.name} is {status.state}. Stop it first: resumer pause {run.path}")
@@ -74,14 +70,13 @@ def prepare(
     )
     if refresh or not job.code.snapshot:
         require_code(file)
-    if refresh and job.code.snapshot:
-        _take_snapshot(job, run, undo)
-    elif job.code.snapshot and before and _entry(before) != _entry(job):
+        _take_code(job, run, undo)
+    elif before and _entry(before) != _entry(job):
         raise InputError(
             f"{run.path} is a run of {_entry(before)}, but this job runs {_entry(job)}.\n"
             "Give the job another name, pass --refresh-code to go on with the new script, or pass --fresh."
         )
-    elif before and edit.is_wanted(before) != edit.is_wanted(job):
+    elif before and before.is_ported != job.is_ported:
         raise InputError(
             f"port has changed, so {run.path} needs a new copy of the code. Pass --refresh-code or --fresh."
         )
@@ -117,7 +112,7 @@ def relocated(job: Job, run: RunDir, undo: contextlib.ExitStack) -> tuple[Job, C
     def there(path: Path) -> Path:
         return new / path.relative_to(old) if path.is_relative_to(old) else path
 
-    if new != old and os.path.exists(there(job.script or job.workdir)):  # The whole project came along.
+    if new != old and os.path.exists(there(job.own_script or job.workdir)):  # The whole project came along.
         root = code_snapshot.root_of(job)
         code_snapshot.relink(run, root, there(root))
         job = moved(job, there)
@@ -199,7 +194,9 @@ def recorded(job: Job) -> str:
 
 
 def _entry(job: Job) -> str:
-    return os.path.relpath(job.script, code_snapshot.root_of(job)) if job.script else f"module {job.module}"
+    if job.own_script:
+        return os.path.relpath(job.own_script, code_snapshot.root_of(job))
+    return str(job.script or f"module {job.module}")
 
 
 def _create(
@@ -213,8 +210,7 @@ def _create(
     if path_used_at:  # Slurm fails a job whose node still has the old log in its cache, and finds none.
         run.lead_log.touch()
     files.replace(run.job_file, recorded(job))
-    if job.code.snapshot:
-        _take_snapshot(job, run, undo)
+    _take_code(job, run, undo)
 
 
 def _empty(folder: Path) -> None:
@@ -222,8 +218,17 @@ def _empty(folder: Path) -> None:
         shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
 
 
-def _take_snapshot(job: Job, run: RunDir, undo: contextlib.ExitStack) -> None:
-    if earlier := code_snapshot.take(job, run, secrets.among({**os.environ, **job.env}).values()):
+def _take_code(job: Job, run: RunDir, undo: contextlib.ExitStack) -> None:
+    """Have the run use the project's code as it is now."""
+    named.check(job)
+    if job.is_ported and not (
+        run.saved() and loops.read(run.path)
+    ):  # Only a checkpoint ties it to its loops.
+        remember(run.path / loops.FILE, undo)
+        loops.write(run.path, loops.Loops())
+    keys = secrets.among({**os.environ, **job.env}).values()
+    earlier = code_snapshot.take(job, run, keys) if job.code.snapshot else None
+    if earlier:
         undo.callback(earlier.rename, run.code)
         undo.callback(shutil.rmtree, run.code)
 

@@ -20,6 +20,7 @@ from resumer.job.load import JobFile
 from resumer.job.spec import AfterCheckpoint, Checkpointing, Job
 from resumer.job.values import Every, Nodes
 from resumer.rundir import files, findings, typed
+from resumer.rundir.enums import Reason
 from resumer.rundir.layout import RunDir
 
 LEAST_STEPS = 4
@@ -47,13 +48,14 @@ def verify(file: JobFile, steps: int, *, local: bool, tell: Callable[[str], None
     if steps < LEAST_STEPS:
         raise InputError(f"--steps must be {LEAST_STEPS} or more, to leave room for the interruptions.")
     job = file.members[0]
-    tell(_safety(job, submit.runs_here(local)))
+    tell(safety(job, submit.runs_here(local)))
     with trial.scratch(job.run_dir, "verify") as folder:
         trials = _Trials(file, job, folder, local)
         tell(f"Running {steps} steps without interruption.")
         plain = TracePlan(steps, epoch_batches=steps // 2)
         reference = trials.run("reference", replace(plain, timed_steps=TIMED_STEPS))
-        timing = typed.read(RunDir(folder / "reference").attempt(1).path / "timing.json", Timing)
+        timed = RunDir(folder / "reference")
+        timing = typed.read(timed.attempt(timed.attempt_numbers()[-1]).path / "timing.json", Timing)
         reached = max(line.step for line in reference)
         tell("Running them again, with a clean stop, a stop at an epoch's end and a hard kill.")
         first_stop = max(1, reached // 4)
@@ -69,6 +71,7 @@ def verify(file: JobFile, steps: int, *, local: bool, tell: Callable[[str], None
         interruptions: list[dict[str, object]] = [
             {"step": record.end_step, "reason": record.reason, "processes_after": after.processes}
             for (record, _), (after, _) in itertools.pairwise(attempts)
+            if record.reason != Reason.LOOKED
         ]
         result, difference = "identical", compare.first_difference(reference, resumed, resumed=True)
         progress = status_of(RunDir(folder / "interrupted")).progress
@@ -95,7 +98,7 @@ def verify(file: JobFile, steps: int, *, local: bool, tell: Callable[[str], None
     )
 
 
-def _safety(job: Job, local: bool) -> str:
+def safety(job: Job, local: bool) -> str:
     """What the trials may still change, to be said before they start."""
     gaps = ["the download caches of Hugging Face and torch.hub", "services such as an experiment tracker"]
     gaps += ["the job's setup lines"] * bool(job.setup)

@@ -38,6 +38,11 @@ def is_at_for(frame: FrameType) -> bool:
     return _operation(frame) == "FOR_ITER"
 
 
+def is_beginning_for(frame: FrameType) -> bool:
+    """Return whether the frame is asking the iterable of a `for` statement for its iterator."""
+    return _operation(frame) == "GET_ITER"
+
+
 def how_left(frame: FrameType) -> Exit:
     """Return how the frame left its `for` statement. Call it while that statement's iterator is being released."""
     operation = _operation(frame)

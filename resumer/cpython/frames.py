@@ -23,6 +23,12 @@ _LIBRARIES = tuple(
     os.path.join(folder, "")
     for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 )
+_PYTHONS = ("<frozen", os.path.join(sysconfig.get_path("stdlib"), ""))
+
+script_packages: set[str] = set()
+"""The installed packages that count as part of the script, since they have its training loops."""
+edited_libraries: dict[str, str] = {}
+"""The path of each installed file whose loops `port` has edited, by its name."""
 
 
 def is_ours(file: str) -> bool:
@@ -34,6 +40,10 @@ def is_ours(file: str) -> bool:
 def is_library_file(file: str) -> bool:
     installed = "/site-packages/" in file or "/dist-packages/" in file
     return installed or file.startswith((_OURS, "<frozen", *_LIBRARIES))
+
+
+def is_pythons_file(file: str) -> bool:
+    return file.startswith(_PYTHONS) and "-packages/" not in file
 
 
 @functools.cache
@@ -54,10 +64,12 @@ def is_installed(module: str) -> bool:
 
 
 def is_script_module(name: object, file: object) -> bool:
-    """Return whether a module is the script's: it is not installed, or in the package run as `python -m`."""
+    """Return whether a module is the script's: it is not installed, has the loops, or is run as `python -m`."""
     if isinstance(file, str) and (is_ours(file) or "/submitit/" in file):
         return False
     if name == "__main__" or (isinstance(file, str) and not is_library_file(file)):
+        return True
+    if str(name).partition(".")[0] in script_packages:
         return True
     main_package = getattr(sys.modules.get("__main__"), "__package__", None) or ""
     return isinstance(name, str) and name.partition(".")[0] == main_package.partition(".")[0] != "resumer"
@@ -123,6 +135,13 @@ def own_names(code: CodeType) -> set[str]:
     if not code.co_flags & inspect.CO_OPTIMIZED:
         return set()
     return {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+
+
+def assigned_names(code: CodeType) -> set[str]:
+    """Return the variables that the code has, and the global ones that it assigns."""
+    return (
+        own_names(code) | liveness.names_used(code, "STORE_NAME") | liveness.names_used(code, "STORE_GLOBAL")
+    )
 
 
 def assign(frame: FrameType, values: Mapping[str, Any]) -> None:

@@ -6,6 +6,7 @@ import ast
 import functools
 import gc
 import linecache
+import sys
 import warnings
 from collections.abc import Iterator
 from types import CodeType, GeneratorType
@@ -26,10 +27,24 @@ def _nodes(file: str) -> list[ast.AST]:
             return []
 
 
-def loop_at(file: str, line: int) -> ast.For | None:
-    """Return the `for` statement whose head has this line."""
-    loops = (node for node in _nodes(file) if isinstance(node, ast.For))
-    return next((loop for loop in loops if loop.lineno <= line <= (loop.iter.end_lineno or 0)), None)
+def loop_at(file: str, line: int) -> ast.For | ast.While | None:
+    """Return the loop whose head has this line. `port` runs a `while` as a `for`."""
+    for node in _nodes(file):
+        if isinstance(node, _LOOPS):
+            head = node.iter if isinstance(node, ast.For) else node.test
+            if node.lineno <= line <= (head.end_lineno or 0):
+                return node
+    return None
+
+
+@functools.cache
+def guarded_by(code: CodeType, line: int) -> range | None:
+    """Return the lines that may be skipped by the `if` whose test has this line, if there is one."""
+    for node in _nodes(code.co_filename):
+        if isinstance(node, ast.If) and node.lineno <= line <= (node.test.end_lineno or 0):
+            leaves = any(isinstance(inner, (ast.Return, ast.Continue)) for inner in ast.walk(node))
+            return range(node.lineno, sys.maxsize if leaves else (node.end_lineno or 0) + 1)
+    return None
 
 
 def catches_everything(file: str, line: int) -> bool:

@@ -19,7 +19,7 @@ from resumer.job import secrets
 from resumer.rundir import files
 from resumer.rundir.layout import RunDir
 
-_FILE, _ENV, _REFRESHES = "file ", "env ", "refreshes"
+_FILE, _LIBRARY, _ENV, _REFRESHES = "file ", "library ", "env ", "refreshes"
 
 
 class Inputs:
@@ -29,6 +29,7 @@ class Inputs:
         self._run, self._env = run, env
         self._folders = {"<code>": str(run.code), "<workdir>": os.getcwd()}
         self._code: dict[str, str | None] = {}
+        self._libraries: dict[str, str] = {}
         self._modules_seen = 0
         self._refreshes = sum(name.startswith("code-until-attempt-") for name in files.folders(run.path))
 
@@ -36,7 +37,7 @@ class Inputs:
         self.note_modules()
         read = {path: digest for path, digest in configs.read.items() if self._is_configuration(path)}
         found = {_FILE + self._label(path): digest for path, digest in (self._code | read).items() if digest}
-        return found | self._variables() | {_REFRESHES: str(self._refreshes)}
+        return found | self._libraries | self._variables() | {_REFRESHES: str(self._refreshes)}
 
     def changes(self, then: Mapping[str, str]) -> list[str]:
         """A file that is gone is passed over: the script either misses it, or had made it for one attempt."""
@@ -49,6 +50,10 @@ class Inputs:
                 path = self._folders.get(folder, folder) + slash + rest
                 if (configs.read.get(path) or configs.digest(path) or digest) != digest:
                     found.append(f"{rest if folder else path} changed")
+        self.note_modules()
+        for key, digest in self._libraries.items():
+            if then.get(key, digest) != digest:
+                found.append(f"the installed {key.removeprefix(_LIBRARY)} changed")
         now = self._variables()
         if _ENV in then and _ENV in now:
             names = {
@@ -69,16 +74,18 @@ class Inputs:
         """Call early: a file may be edited after it was imported."""
         if len(sys.modules) != self._modules_seen:
             self._modules_seen = len(sys.modules)
+            for name, path in frames.edited_libraries.items():
+                self._libraries.setdefault(_LIBRARY + name, configs.digest(path) or "")
             names = (
                 vars(each).get("__file__") for each in list(sys.modules.values()) if type(each) is type(sys)
             )
-            for name in (*names, *(frame.f_code.co_filename for frame in frames.script_frames())):
+            for file in (*names, *(frame.f_code.co_filename for frame in frames.script_frames())):
                 if (
-                    isinstance(name, str)
-                    and not frames.is_library_file(name)
+                    isinstance(file, str)
+                    and not frames.is_library_file(file)
                     and len(self._code) < configs.MAX_FILES
                 ):
-                    path = os.path.abspath(name)
+                    path = os.path.abspath(file)
                     self._code[path] = self._code.get(path) or configs.digest(path)
 
     def _is_configuration(self, path: str) -> bool:

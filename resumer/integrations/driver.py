@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Mapping
 from typing import Any
 
-import torch
-
 from resumer.cpython.exits import Exit
 from resumer.errors import InputError
 from resumer.training.base.position import LoopPosition, Site
 from resumer.training.data.base import END, Context, Source
+from resumer.training.records import metrics
 from resumer.training.run import Run
 
 
@@ -31,7 +30,8 @@ class Driver:
         self.run._loops.close_left()
         if self.loop.is_inside:
             raise InputError(
-                f"a {self._name} cannot train inside a loop of resumer's. Make the loop around it a plain Python loop."
+                f"a {self._name} cannot train inside a loop of resumer's. Make the loop around it a plain Python loop. "
+                "With `port`, name the loops to hold, as in `port: [train.py:31]`."
             )
         self._open = self.loop.open(Site.here(self._name))
         self.loop.reporter.progress.total_steps = total_steps
@@ -71,10 +71,7 @@ class Driver:
         self.run._state.changes.more = dict(objects)
 
     def log(self, values: Mapping[str, Any]) -> None:
-        def is_number(value: object) -> bool:
-            return isinstance(value, (int, float)) or (isinstance(value, torch.Tensor) and value.numel() == 1)
-
-        self.run.log(**{name: value for name, value in values.items() if name != "step" and is_number(value)})
+        self.run.log(**metrics.numbers_among(values))
 
 
 class Wrapped(Source):

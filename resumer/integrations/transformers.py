@@ -6,7 +6,7 @@ The private names of the Trainer that resumer needs are in this file.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import transformers.trainer
@@ -59,6 +59,26 @@ def attach(trainer: Any, **start_options: Any) -> Run:
     return run
 
 
+def checking_resume(train: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a Trainer's `train`. Scripts look for its own checkpoints, and find those of an earlier attempt."""
+
+    def checked(resume_from_checkpoint: Any = None, *more: Any, **options: Any) -> Any:
+        run = runs.current()
+        if resume_from_checkpoint and run:
+            folder = RunDir(run.dir)
+            earlier = (folder.attempt(number).progress() for number in folder.attempt_numbers())
+            if not run.resumed and not any(each and each.loop_entered for each in earlier):
+                raise InputError(
+                    f"the script asks the Trainer to resume from {resume_from_checkpoint}, which is not of this run.\n"
+                    "Remove resume_from_checkpoint, or empty output_dir. "
+                    "`resumer import` starts a run from its weights."
+                )
+            run._loop.reporter.warn("resume_from_checkpoint is ignored: resumer resumes the run by itself.")
+        return train(None, *more, **options)
+
+    return checked
+
+
 class _Grouped(Wrapped):
     def __init__(self, inner: Source, size: int) -> None:
         super().__init__(inner)
@@ -83,30 +103,13 @@ class _Grouped(Wrapped):
 class _Follower(TrainerCallback):  # type: ignore[misc]
     def __init__(self, trainer: Any, run: Run) -> None:
         self.trainer, self.run, self.driver = trainer, run, Driver(run, "Trainer")
-        self._theirs = {
-            name: getattr(trainer, name) for name in ("train", "_init_training_state", "_run_epoch")
-        }
+        self._theirs = {name: getattr(trainer, name) for name in ("_init_training_state", "_run_epoch")}
         trainer._init_training_state, trainer._run_epoch = self._where_to_start, self._run_epoch
-        trainer.train, trainer.get_batch_samples = self._train, self._batches
+        trainer.train = checking_resume(trainer.train)
+        trainer.get_batch_samples = self._batches
         # The Trainer is told that it resumes, so that it counts from the right place. The rest is done here.
         trainer.get_resumed_dataloader = lambda loader, *_: loader
         trainer._load_rng_state = lambda *_: None
-
-    def _train(self, resume_from_checkpoint: Any = None, *more: Any, **options: Any) -> Any:
-        """Scripts look for the Trainer's own checkpoints by themselves, and find those of an earlier attempt."""
-        if resume_from_checkpoint:
-            run = RunDir(self.run.dir)
-            earlier = (run.attempt(number).progress() for number in run.attempt_numbers())
-            if not self.run.resumed and not any(each and each.loop_entered for each in earlier):
-                raise InputError(
-                    f"the script asks the Trainer to resume from {resume_from_checkpoint}, which is not of this run.\n"
-                    "Remove resume_from_checkpoint, or empty output_dir. "
-                    "`resumer import` starts a run from its weights."
-                )
-            self.driver.loop.reporter.warn(
-                "resume_from_checkpoint is ignored: resumer resumes the run by itself."
-            )
-        return self._theirs["train"](None, *more, **options)
 
     def _where_to_start(
         self, max_steps: int, per_epoch: int, epochs: int, checkpoint: Any, trial: Any

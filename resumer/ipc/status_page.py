@@ -15,7 +15,7 @@ ENV_FOLDER = "RESUMER_BOARD"
 ENV_ATTEMPT = "RESUMER_ATTEMPT"
 ENV_SCRATCH = "RESUMER_SCRATCH"
 
-VERSION = 3
+VERSION = 4
 """Of all that a supervisor and its ranks share. They may run in different environments."""
 
 MAX_ERROR_CHARS = 20_000
@@ -68,10 +68,12 @@ class Outcome(enum.IntEnum):
     BAD_NODE = 5
     DAMAGED = 6
     NOT_DETERMINISTIC = 7
-    DIVERGED = 8
-    DIVERGED_HERE = 9
+    LOOKED = 8
+    """The rank has found training loops that are new. Their record stands in place of an error."""
+    DIVERGED = 9
+    DIVERGED_HERE = 10
     """The evidence points at this rank."""
-    DIVERGED_AGAIN = 10
+    DIVERGED_AGAIN = 11
 
 
 class RankStatus:

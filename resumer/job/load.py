@@ -15,7 +15,7 @@ from resumer.errors import InputError
 from resumer.job import checks, document, gpus, layers, placeholders, secrets, sweep, values
 from resumer.job.document import YamlNode
 from resumer.job.layers import Flat
-from resumer.job.spec import Job, Key
+from resumer.job.spec import Job, Key, console_script
 
 _PATHS = ("script", "workdir", "run_dir", "code.root", "python", "after_checkpoint.script", "mirror")
 # Quoted text and escaped characters, which stay, or else a backslash at what was the end of a line.
@@ -137,11 +137,12 @@ def load_recorded(path: Path) -> Job:
 def require_code(file: JobFile) -> None:
     """Checked only when the code is about to be used: a run that has a snapshot needs no original."""
     job = file.job
-    if job.script and not os.path.isfile(job.script):
-        nearby = [found.name for found in job.script.parent.glob("*.py")]
+    if job.script and not _may_exist(job):
+        nearby = [found.name for found in (job.workdir / job.script).parent.glob("*.py")]
         hint = layers.suggest(job.script.name, nearby) if nearby else ""
         hint = hint if hint.startswith("Did") else "Paths are relative to the job file; arguments go in args."
-        raise InputError(f"{file.origins['script']}: script: {job.script} is not a file. {hint}")
+        what = "is not a file" if job.own_script else "is not a file, nor an installed console script"
+        raise InputError(f"{file.origins['script']}: script: {job.script} {what}. {hint}")
     if (evaluator := job.after_checkpoint.script) and not os.path.isfile(evaluator):
         raise InputError(
             f"{file.origins['after_checkpoint.script']}: after_checkpoint.script: {evaluator} is not a file."
@@ -149,6 +150,13 @@ def require_code(file: JobFile) -> None:
     for key, folder in (("workdir", job.workdir), ("code.root", job.code.root)):
         if folder and not os.path.isdir(folder):
             raise InputError(f"{file.origins.get(key, file.path)}: {key}: {folder} is not a folder.")
+
+
+def _may_exist(job: Job) -> bool:
+    """Only the nodes can look for a console script in another environment than this one."""
+    if job.own_script:
+        return os.path.isfile(job.own_script)
+    return bool(job.python or job.container or job.setup or console_script(str(job.script)))
 
 
 def _job(flat: Flat, path: Path) -> Job:
@@ -169,10 +177,12 @@ def _job(flat: Flat, path: Path) -> Job:
         raise flat.get("name", YamlNode("", str(path))).error(
             "name", "cannot name a folder. Choose another, or set run_dir."
         )
+    is_bare_name = job.script is not None and job.script == Path(job.script.stem)
+    is_installed = is_bare_name and not os.path.lexists(base / str(job.script))
     return replace(
         job,
         name=name,
-        script=job.script and absolute(job.script),
+        script=job.script if is_installed else job.script and absolute(job.script),
         workdir=absolute(job.workdir),
         run_dir=Path(os.path.realpath(base / (job.run_dir if "run_dir" in flat else Path("runs", name)))),
         procs_per_node=job.procs_per_node or int(job.gpus_per_node or 1),

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import math
+import os
+import shutil
+import sysconfig
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -107,14 +110,19 @@ class Job:
     """After `load`, paths are absolute and defaults are filled in."""
 
     name: str = _key("", "The run's name. Default: the job file's stem.")
-    script: Path | None = _key(None, "The training script.", _path, str)
-    module: str | None = _key(None, "A module to run in place of a script.")
+    script: Path | None = _key(
+        None, "The training script, or the name of an installed console script.", _path, str
+    )
+    module: str | None = _key(None, "A module to run in place of a script. It may be installed.")
     args: tuple[str, ...] = _key((), "The script's arguments, passed as typed.", str, shape="words")
     port: tuple[str, ...] = _key(
         (),
-        "true lets resumer edit its copy of the script. Or the loops to edit, as FILE:LINE.",
+        "true has resumer find and hold the script's loops. Or the loops to hold, as FILE:LINE.",
         values.port,
         shape="words",
+    )
+    log: tuple[str, ...] = _key(
+        (), "Variables of the script to record, such as loss or self.best.", values.variable, shape="words"
     )
     workdir: Path = _key(Path, "Where the script runs. Default: the job file's folder.", _path, str)
     run_dir: Path = _key(Path, "The run directory. Default: runs/NAME.", _path, str)
@@ -187,6 +195,26 @@ class Job:
     def world_size(self) -> int:
         """The number of processes when every node that the job may use is free."""
         return self.nodes.most * self.procs_per_node
+
+    @property
+    def is_ported(self) -> bool:
+        return self.port not in ((), ("false",))
+
+    @property
+    def own_script(self) -> Path | None:
+        """The script, unless that is the bare name of an installed console script."""
+        return self.script if self.script and self.script.is_absolute() else None
+
+
+def console_script(name: str) -> str | None:
+    """Return the path of the Python script that pip has installed under this name, if there is one."""
+    folders = [sysconfig.get_path("scripts"), os.environ.get("PATH", "")]
+    path = shutil.which(name, path=os.pathsep.join(folders))
+    if path is None:
+        return None
+    with open(path, "rb") as file:
+        start = file.read(1024)
+    return path if start.startswith(b"#!") and b"python" in start else None
 
 
 def _keys_of(section: Any = Job, prefix: str = "") -> dict[str, Key]:

@@ -110,6 +110,15 @@ def port(text: str) -> str:
         raise ValueError("expected true, false, or loops such as train.py:31") from None
 
 
+def variable(text: str) -> str:
+    name = text.removesuffix(",")
+    if not all(re.fullmatch(r"[\w/-]+", part) for part in name.split(".")) or name == "step":
+        raise ValueError(
+            "expected a variable other than step, such as loss, or a dotted name such as self.best"
+        )
+    return name
+
+
 def choice(text: str, *allowed: str) -> str:
     spelled = text.strip().lower().replace("-", "_")
     if spelled not in allowed:

@@ -30,6 +30,7 @@ _RECORDS = (
     "job.yaml",
     "metrics.jsonl",
     "rollbacks.json",
+    "loops.json",
     "attempts/*/*.json*",
     "evaluations/*/evaluation.json",
 )

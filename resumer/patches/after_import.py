@@ -21,7 +21,7 @@ def install(name: str, patch: Callable[[ModuleType], object]) -> base.Undo:
 
 
 class _Finder:
-    """Find one module as Python would, and have its loader call the patch after the module has run."""
+    """Find one module through the finders that follow, and have its loader call the patch after the module has run."""
 
     def __init__(self, name: str, patch: Callable[[ModuleType], object]) -> None:
         self._name = name
@@ -32,8 +32,10 @@ class _Finder:
     ) -> importlib.machinery.ModuleSpec | None:
         if name != self._name:
             return None
-        spec = importlib.machinery.PathFinder.find_spec(name, path)
-        if spec and spec.loader:
+        following = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (finder.find_spec(name, path, target) for finder in following if hasattr(finder, "find_spec"))
+        spec = next(filter(None, specs), None)
+        if spec and spec.loader and not isinstance(spec.loader, type):  # A class loads all built-in modules.
             load = spec.loader.exec_module
 
             def load_and_patch(module: ModuleType) -> None:

@@ -21,6 +21,26 @@ def install() -> None:
     after_import.install("torch.distributed.rendezvous", redirect)
 
 
+class Tally:
+    """Counts the ranks that have come to a place, at torchrun's store. Nobody waits. Make it before the script runs."""
+
+    def __init__(self) -> None:
+        self.rank = int(os.environ["RANK"])
+        self._size = int(os.environ["WORLD_SIZE"])
+        self._address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        self._places: set[str] = set()
+
+    @functools.cached_property
+    def _store(self) -> Any:
+        return sys.modules["torch.distributed"].TCPStore(*self._address, wait_for_workers=False)
+
+    def count(self, place: str) -> bool:
+        """Count this rank, once for each place, and return whether all have come."""
+        is_new = place not in self._places
+        self._places.add(place)
+        return self._size == 1 or self._store.add(f"resumer/tally/{place}", int(is_new)) == self._size
+
+
 def _redirect(address: tuple[str, int], job_size: int, rendezvous: Any) -> None:
     base.require(
         rendezvous,

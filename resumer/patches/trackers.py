@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
+import urllib.parse
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from resumer.patches import after_import, base
 from resumer.rundir import files
+from resumer.rundir.records import Progress
 
 BRANCHED_RUN = "wandb-run"
 """In the run directory: the id of the run that `fork_from` or `resume_from` has led to."""
@@ -24,6 +27,19 @@ def install(variables: Mapping[str, str], run: Path, attempt: int) -> None:
         after_import.install("wandb", functools.partial(_branch_once, run / BRANCHED_RUN))
         if attempt > 1:
             after_import.install("wandb.sdk.wandb_config", _allow_changed_config)
+
+
+def note_mlflow_run(progress: Progress) -> bool:
+    """Note the id that MLflow's server has given the run, for later attempts. Return whether it has one."""
+    fluent = sys.modules.get("mlflow.tracking.fluent")
+    run = fluent.active_run() if fluent else None
+    if run:
+        progress.mlflow_run = run.info.run_id
+        uri = urllib.parse.urlsplit(sys.modules["mlflow"].get_tracking_uri())
+        if uri.scheme in ("", "file", "sqlite"):
+            path = urllib.parse.unquote(uri.path)
+            progress.mlflow_path = os.path.abspath(path[1:] if uri.scheme == "sqlite" else path)
+    return bool(run)
 
 
 def _tag_changed_parameters(continued: str, attempt: int, module: Any) -> None:

@@ -1,5 +1,6 @@
-"""Implement `port: true`: find the training loops in a script, and write the edit that hands them to resumer.
+"""Implement `port`: find a program's training loops by watching it, and hand them to resumer as they are imported.
 
-Start with `edit.py`. It asks `loops.py` which loops are the training's. Nothing here runs the script or changes a
-file. `resumer/ported.py` has what the edit calls.
+Start with `port.py`, which runs in each rank. `watch.py` notes where the program steps, `choose.py` picks the loops
+from that, and `importing.py` compiles their files with the edit of `edit.py`. No file is changed. The edit calls
+`resumer/ported.py`. Nothing here imports torch before the program does.
 """

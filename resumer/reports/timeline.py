@@ -64,7 +64,7 @@ def account(status: Status, now: float) -> dict[str, Any]:
         "interruptions": [
             {"attempt": record.number, "step": record.end_step, "reason": record.reason}
             for record in records.values()
-            if record.reason not in (None, Reason.COMPLETED)
+            if record.reason not in (None, Reason.COMPLETED, Reason.LOOKED)
         ],
         "tiers": [{"attempt": r.number, "tier": seen.tier} for r, seen in attempts if seen and seen.tier],
         "segments": [vars(segment) for segment in segments],
@@ -73,8 +73,10 @@ def account(status: Status, now: float) -> dict[str, Any]:
 
 def _cause(kind: str, record: Attempt, earlier: Attempt | None) -> str:
     """A restart's start-up is charged to what ended the attempt before."""
-    if kind == "starting":
-        return (earlier.reason or "crashed") if earlier else "first start"
+    if kind == "starting" and (earlier is None or earlier.reason == Reason.LOOKED):
+        return "first start"
+    if kind == "starting" and earlier:
+        return earlier.reason or "crashed"
     return "saving" if kind == "saving" else record.reason or "crashed"
 
 

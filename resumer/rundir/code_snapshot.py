@@ -6,7 +6,6 @@ to the originals, so `Path(__file__).parent / "data"` still works. Run directori
 
 from __future__ import annotations
 
-import contextlib
 import filecmp
 import os
 import shutil
@@ -20,8 +19,7 @@ import pathspec
 from resumer.errors import InputError
 from resumer.job import secrets, values
 from resumer.job.spec import Job
-from resumer.porting import edit
-from resumer.rundir import copies
+from resumer.rundir import copies, loops
 from resumer.rundir.layout import RunDir, token
 
 MAX_FILES = 20_000
@@ -44,27 +42,19 @@ class _Plan:
 def root_of(job: Job) -> Path:
     if job.code.root:
         return job.code.root
-    return Path(os.path.commonpath([job.workdir, job.script.parent])) if job.script else job.workdir
+    return Path(os.path.commonpath([job.workdir, job.own_script.parent])) if job.own_script else job.workdir
 
 
 def take(job: Job, run: RunDir, keys: Collection[str]) -> Path | None:
     """Replace the run's snapshot. An earlier one is kept as the record of what ran: returns where."""
     root, plan = root_of(job), _plan(job)
-    ported = edits(job)
-    if outside := [path for path in ported if path not in plan.copies]:
-        raise InputError(
-            f"port has to edit {outside[0]}, which .gitignore or code.exclude keeps out of the copy."
-        )
     fresh = run.path / f".code-{token()}"
     try:
         _copy_folder(root, fresh)
         for path in [*plan.copies, *plan.links]:
             target = fresh / path.relative_to(root)
             _copy_folder(path.parent, target.parent)
-            if path in ported:
-                target.write_bytes(ported[path])
-                shutil.copymode(path, target)
-            elif (path in plan.copies or path in plan.dotfiles) and not _holds_secret(path, keys):
+            if (path in plan.copies or path in plan.dotfiles) and not _holds_secret(path, keys):
                 shutil.copy2(path, target)
             else:
                 target.symlink_to(path)
@@ -84,13 +74,6 @@ def _copy_folder(original: Path, target: Path) -> None:
         target.mkdir(mode=stat.S_IMODE(original.stat().st_mode) | stat.S_IRWXU)
 
 
-def edits(job: Job) -> dict[Path, bytes]:
-    """What `port` puts in the snapshot in place of these files."""
-    if not edit.is_wanted(job):
-        return {}
-    return {file.path: text.encode(file.encoding) for file, text in edit.ported(job, root_of(job)).items()}
-
-
 def relink(run: RunDir, old_root: Path, new_root: Path) -> None:
     """After a project was copied or moved, the snapshot's links must lead into the new one."""
     for link in copies.links_in(run.code):
@@ -105,9 +88,7 @@ def edited(job: Job, run: RunDir, job_file: Path) -> list[str]:
     suffixes = copies.SOURCE | (copies.CONFIG if run.identity().reads_snapshot else set())
     shared = copies.SharedWrites(run)
     found = []
-    ported: dict[Path, bytes] = {}
-    with contextlib.suppress(InputError, OSError):
-        ported = edits(job)
+    has_edit = job.is_ported and loops.read(run.path) is None
     for copy in copies.files_in(run.code):
         relative = str(copy.relative_to(run.code))
         original = root / relative
@@ -115,8 +96,8 @@ def edited(job: Job, run: RunDir, job_file: Path) -> list[str]:
             continue
         if copy.suffix in copies.CONFIG and shared.has_outdated(copy, os.path.realpath(original)):
             continue
-        if original in ported and ported[original] == copy.read_bytes():
-            continue
+        if has_edit and os.path.isfile(original) and original.stat().st_mtime <= copy.stat().st_mtime:
+            continue  # An earlier release has written its edit into the copy, so only the time can tell.
         if not os.path.isfile(original) or not filecmp.cmp(copy, original):
             found.append(relative)
     return sorted(found)
@@ -132,18 +113,18 @@ def _holds_secret(path: Path, keys: Collection[str]) -> bool:
 
 def _plan(job: Job) -> _Plan:
     root, plan = root_of(job), _Plan()
-    if job.script and not job.script.is_relative_to(root):
-        raise InputError(f"the script {job.script} is outside code.root, {root}. Widen code.root.")
+    if job.own_script and not job.own_script.is_relative_to(root):
+        raise InputError(f"the script {job.own_script} is outside code.root, {root}. Widen code.root.")
     rules: _Rules = [(root, pathspec.GitIgnoreSpec.from_lines(job.code.exclude))]
     repository = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), root)
     for folder in reversed([parent for parent in root.parents if parent.is_relative_to(repository)]):
         # If the repository ignores the whole root, the root is not part of it.
         rules += [rule for rule in _rules_in(folder) if not _ignored(root, True, [rule])]
     _walk(root, rules, job, plan)
-    if job.script and job.script not in plan.copies:
-        plan.links = [link for link in plan.links if not job.script.is_relative_to(link)]
-        _walk(job.script.parent, [], job, plan)
-        plan.copies[job.script] = job.script.stat().st_size
+    if job.own_script and job.own_script not in plan.copies:
+        plan.links = [link for link in plan.links if not job.own_script.is_relative_to(link)]
+        _walk(job.own_script.parent, [], job, plan)
+        plan.copies[job.own_script] = job.own_script.stat().st_size
         plan.links = [link for link in dict.fromkeys(plan.links) if link not in plan.copies]
     if sum(plan.copies.values()) > job.code.max_size:
         raise _too_large(job, plan)

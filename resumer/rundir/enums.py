@@ -33,6 +33,7 @@ class Reason(Text):
     NODE_FAILURE = "node_failure"
     REFUSED = "refused"
     DIVERGED = "diverged"
+    LOOKED = "looked"
 
 
 class Action(Text):

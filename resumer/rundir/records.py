@@ -10,6 +10,7 @@ from msgspec import Meta
 from resumer.job.spec import Job
 from resumer.rundir.enums import Action, JobStatus, Proof, Reason, RestoredFrom, Wanted
 from resumer.rundir.findings import DOUBTS, NO_PROOF, Finding, Found, lacks_proof, texts, verdict
+from resumer.rundir.loops import Loops
 
 FORMAT = 2
 
@@ -297,6 +298,7 @@ class Settings:
     most_skips: int = _DEFAULTS.divergence.max_skips
     evaluate_every: int | None = None
     ignore: list[str] = field(default_factory=list)
+    log: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, job: Job, **circumstances: Any) -> Settings:
@@ -322,6 +324,7 @@ class Settings:
             most_skips=job.divergence.max_skips,
             evaluate_every=job.after_checkpoint.every,
             ignore=list(job.ignore),
+            log=list(job.log),
             **circumstances,
         )
 
@@ -335,7 +338,7 @@ class Launch:
     procs_per_node: Count
     workdir: str
     target: list[str]
-    """`script` or `module`, its path or name, then its arguments."""
+    """`script`, `installed` for a console script, or `module`, its path or name, then its arguments."""
     import_from: str
     """What Python would put first on `sys.path`."""
     code_root: str | None
@@ -360,3 +363,8 @@ class Launch:
     older_launch: bool = True
     trackers: dict[str, str] = field(default_factory=dict)
     """The variables that make all attempts one tracker run."""
+    loops: Loops | None = None
+    """None if the ranks have no loops to edit or to look for."""
+    port: list[str] = field(default_factory=list)
+    """The loops that the job names."""
+    has_trained: bool = False

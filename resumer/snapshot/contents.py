@@ -15,12 +15,13 @@ import numpy as np
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from resumer.cpython import frames
+from resumer.cpython import frames, suspended
 from resumer.snapshot import kinds, links
 from resumer.snapshot.kinds import Kind
 
 ABSENT: Any = object()
 """Stands for an attribute or variable that does not exist."""
+_FOR = "for-loop-"
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 """A module's entries in these count as its own attributes, such as `_buffers:mask`."""
 _SAVING_HOOKS = (
@@ -46,6 +47,8 @@ class Scope:
         """A module's globals. None for a function."""
         self.frame: types.FrameType | None = None
         """Set only while resumer looks. Kept for longer, a frame would keep its variables alive."""
+        self.generator: Any = None
+        """Set with `frame`, for a generator whose `for` statements count too."""
         self.at_end = False
         self.also_live: Set[str] = frozenset()
         self.only: Set[str] | None = None
@@ -57,6 +60,7 @@ class Scope:
         """Return the variables that the code may still read."""
         if self.frame:
             values = frames.live_variables(self.frame, at_end=self.at_end, also=self.also_live)
+            values |= self._iterators()
             self._live = set(values) if self.only is None else values.keys() & self.only
         else:
             values = self.namespace or {}
@@ -66,11 +70,18 @@ class Scope:
             if (self._live is None or name in self._live) and not is_special(name)
         }
 
+    def _iterators(self) -> dict[str, Any]:
+        """Return a generator's iterators under names that no variable can have."""
+        on_stack = enumerate(suspended.iterators(self.generator) if self.generator else ())
+        return {f"{_FOR}{number}": iterator for number, iterator in on_stack}
+
     def assign(self, name: str, value: object) -> None:
         """Rebind a variable. One is never deleted, so ABSENT does nothing."""
         if value is ABSENT:
             return
-        if self.frame:
+        if self.generator and name.startswith(_FOR):
+            suspended.replace_iterator(self.generator, int(name.removeprefix(_FOR)), value)
+        elif self.frame:
             frames.assign(self.frame, {name: value})
         elif self.namespace is not None:
             self.namespace[name] = value

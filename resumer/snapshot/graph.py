@@ -161,6 +161,15 @@ class ObjectGraph:
             for node, position, member in members:  # Last, as any other way to them is better.
                 node.items[position] = self._node(member, node, UNORDERED)
 
+    def add_from_generators(self) -> None:
+        """Add the variables of the script's generators as roots. Nothing else may lead to one's loader."""
+        for node in self.nodes:  # It grows meanwhile.
+            frame = node.get().gi_frame if node.cls is types.GeneratorType else None
+            if frame and node.kind is not Kind.NOT_SAVED and frames.is_script(frame):
+                variables = frames.variables(frame).items()
+                new = {name: value for name, value in variables if not self.node_of(value)}
+                self.add({f".{name_of(node.path)}.{name}": value for name, value in new.items()})
+
     def _node(self, value: Any, parent: Node | None, step: str) -> Node:
         """Return the object's node. A new one is queued to be looked into."""
         node = self.node_of(value)

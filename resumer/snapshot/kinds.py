@@ -67,6 +67,7 @@ NOT_SAVED_MODULES = (
 _EXCEPTIONS = (
     "lightning.fabric.wrappers",
     "lightning_fabric.wrappers",
+    "resumer.training.data.taken.LoaderIterator",
     "sqlite3.Connection",
     "typing.Generic",
     "typing.Protocol",

@@ -128,6 +128,9 @@ _BY_CLASS = {
         lambda value, state: value.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
         has_attributes=True,
     ),
+    "grain._src.python.dataset.dataset.DatasetIterator": _generator(
+        lambda value: value.get_state(), lambda value, state: value.set_state(state)
+    )._replace(has_attributes=False),
     "_io._IOBase": Link(lambda file: {STATE: position(file)}, _seek),
     "_thread._local": Link(lambda value: dict(vars(value))),
     "_contextvars.ContextVar": Link(_of_context_variable, contextvars.ContextVar.set),

@@ -28,17 +28,21 @@ class Scopes:
         """Variables that count though their code will not read them again."""
 
     @contextlib.contextmanager
-    def running(self, *, at_end: bool, generators: Iterable[Any] = ()) -> Iterator[dict[str, Scope]]:
+    def running(
+        self, *, at_end: bool, generators: Iterable[Any] = (), whole: Iterable[Any] = ()
+    ) -> Iterator[dict[str, Scope]]:
         """Give the running scopes by name: innermost first, and then the modules that their functions are from.
 
         Those of the `generators` that wait at a `yield` count as running, with the variables that they assign.
+        So do the suspended generators in `whole`, with all their variables and iterators.
         """
         scopes: dict[str, Scope] = {}
         counts: collections.Counter[str] = collections.Counter()
         waiting = [
             one.gi_frame for one in generators if inspect.getgeneratorstate(one) == inspect.GEN_SUSPENDED
         ]
-        running = waiting + frames.script_frames()
+        by_frame = {generator.gi_frame: generator for generator in whole}
+        running = [*by_frame, *waiting, *frames.script_frames()]
         for frame in reversed(running):
             name = module = str(frame.f_globals.get("__name__"))
             if frame.f_locals is not frame.f_globals:
@@ -48,6 +52,7 @@ class Scopes:
                     name += f"#{counts[name]}"
             scope = self._scope(f"{name} ", frame.f_globals if name == module else None)
             scope.frame = frame
+            scope.generator = by_frame.get(frame)
             scope.at_end = at_end
             scope.only = statements.own_variables(frame.f_code) if frame in waiting else None
             scope.also_live = self.also_live.get(frame.f_code, frozenset())
@@ -59,7 +64,7 @@ class Scopes:
             yield scopes
         finally:
             for scope in scopes.values():
-                scope.frame = None
+                scope.frame = scope.generator = None
 
     def _scope(self, name: str, namespace: dict[str, object] | None) -> Scope:
         return self._known.setdefault(name, Scope(name, namespace))

@@ -33,6 +33,8 @@ def ending(reports: Sequence[RankReport], problems: dict[str, str], *, stopping:
     """`problems` are faults of whole nodes. `stopping`: a stop was asked for before anything failed."""
     if refusal := next((r for r in reports if r.outcome == Outcome.REFUSED), None):
         return Ending(EndingKind.REFUSED, refusal.error)
+    if finder := next((r for r in reports if r.outcome == Outcome.LOOKED), None):
+        return Ending(EndingKind.LOOKED, finder.error)
     if unfit := next((r for r in reports if r.outcome == Outcome.BAD_NODE), None):
         return Ending(EndingKind.BAD_NODE, unfit.error, unfit.rank, unfit.node)
     if finder := next((r for r in reports if r.outcome == Outcome.DAMAGED), None):

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Mapping
+from pathlib import Path
 
 from resumer.errors import Damaged
 from resumer.ipc import network
 from resumer.job import gpus, secrets
 from resumer.job.spec import Job
-from resumer.porting import edit
-from resumer.rundir import code_snapshot
+from resumer.rundir import code_snapshot, loops
 from resumer.rundir.layout import RunDir, token
 from resumer.rundir.records import Attempt, Launch, Settings
 from resumer.schedulers.base import Allocation
@@ -20,7 +20,7 @@ from resumer.supervisor import environment
 
 def plan(job: Job, run: RunDir, record: Attempt, allocation: Allocation) -> Launch:
     root = code_snapshot.root_of(job) if job.code.snapshot else None
-    entry = job.script or job.workdir
+    entry = job.own_script or job.workdir
     if root:
         entry = run.code / entry.relative_to(root) if entry.is_relative_to(root) else run.code
     # The thread count changes results, so it must not depend on the node that an attempt lands on.
@@ -40,8 +40,11 @@ def plan(job: Job, run: RunDir, record: Attempt, allocation: Allocation) -> Laun
         nodes=allocation.nodes,
         procs_per_node=job.procs_per_node,
         workdir=str(job.workdir),
-        target=["module", job.module, *job.args] if job.module else ["script", str(entry), *job.args],
-        import_from=str(entry.parent if job.script else entry),
+        target=[*_target(job, entry), *job.args],
+        import_from=str(entry.parent if job.own_script else entry),
+        port=[name for name in job.port if name != "true"],
+        loops=loops.read(run.path) if job.is_ported else None,
+        has_trained=bool(record.uses_resumer or record.history.step),
         code_root=str(root) if root else None,
         env=env,
         expanded=expanded,
@@ -69,6 +72,12 @@ def plan(job: Job, run: RunDir, record: Attempt, allocation: Allocation) -> Laun
     )
 
 
+def _target(job: Job, script: Path) -> list[str]:
+    if job.module:
+        return ["module", job.module]
+    return ["script", str(script)] if job.own_script else ["installed", str(job.script)]
+
+
 def interface_variables(job: Job, *, on_slurm: bool) -> dict[str, str]:
     """Return the variables that have gloo and NCCL use the job's `network_interface`."""
     if job.network_interface and on_slurm:
@@ -79,7 +88,7 @@ def interface_variables(job: Job, *, on_slurm: bool) -> dict[str, str]:
 def _repeats_seeds(job: Job, run: RunDir, record: Attempt) -> bool:
     """Return False for a restart of a script that resumes by itself, which would draw the same batches again."""
     earlier = (run.attempt(number).record() for number in range(1, record.number))
-    is_ours = edit.is_wanted(job) or record.history.step > 0
+    is_ours = job.is_ported or record.history.step > 0
     return record.number == 1 or is_ours or any(attempt and attempt.uses_resumer for attempt in earlier)
 
 

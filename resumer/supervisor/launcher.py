@@ -101,7 +101,9 @@ class Launcher:
         return self.vanished() and bool(_GIVING_UP.search(self._log()))  # `os._exit(0)` is no failure.
 
     def vanished(self) -> bool:
-        """Whether a rank has gone with no word of why."""
+        """Whether a rank has gone with no word of why, or waits to be killed after a look."""
+        if any(page[Slot.OUTCOME] == Outcome.LOOKED for page in self.pages):
+            return True
         return any(page[Slot.PID] and not self._lives(page) and not page[Slot.OUTCOME] for page in self.pages)
 
     def timed_out(self, local: int) -> bool:

@@ -14,14 +14,13 @@ from resumer.attempts.ending import NEVER_IN_A_LOOP, NEVER_RESTORED, Ending, End
 from resumer.attempts.log import AttemptLog, Rules
 from resumer.checkpoint.memory import write_out
 from resumer.checkpoint.stores.directory import DirectoryStore
-from resumer.errors import Damaged, ResumerError
+from resumer.errors import Damaged, Refused, ResumerError
 from resumer.ipc.processes import STOP_SIGNALS, SignalQueue, signal_name
 from resumer.ipc.status_page import STOPPED_STATUS
 from resumer.job import gpus
 from resumer.job.load import load_recorded
 from resumer.job.spec import Job
 from resumer.log import log, show_times
-from resumer.porting import edit
 from resumer.rundir import files, presence, tickets
 from resumer.rundir.enums import FINAL_STATES, Action, JobStatus, Reason, Wanted
 from resumer.rundir.layout import AttemptDir, RunDir
@@ -29,7 +28,7 @@ from resumer.rundir.records import Attempt, Launch, Request, Submission
 from resumer.schedulers.base import LEAD_STARTS, Allocation
 from resumer.schedulers.local import LocalAllocation
 from resumer.schedulers.slurm.allocation import SlurmAllocation
-from resumer.supervisor import diagnose, launch_plan
+from resumer.supervisor import diagnose, launch_plan, looks
 from resumer.supervisor.chores import Chores
 from resumer.supervisor.connection import Connection
 from resumer.supervisor.monitor import Monitor
@@ -158,6 +157,8 @@ class Lead:
             bool(plan.settings.memory),
         )
         try:
+            if not attempts.record.uses_resumer:
+                looks.undo(job, self.dir)
             folder.write_launch(plan)
             log.info(f"attempt {folder.number} starts {processes} ranks on {allocation.nodes} nodes")
             if self.connection:
@@ -169,6 +170,9 @@ class Lead:
         except OSError as error:
             self.close()
             return attempts.close(Ending(EndingKind.CRASHED, f"the lead failed: {error}"), self.status)
+        except Refused as refusal:
+            self.close()
+            return attempts.close(Ending(EndingKind.REFUSED, str(refusal)), self.status)
         finally:
             self.chores.helpers.attempt_ended()
         return self.conclude(monitor, folder, plan)
@@ -193,11 +197,14 @@ class Lead:
                 files.replace(folder.path / "stacks.txt", diagnose.all_stacks(reports))
         steps = [report.step for report in reports if report.armed]
         armed = bool(steps) or monitor.pulse.armed
-        if ending.kind != EndingKind.FINISHED:
+        if ending.kind == EndingKind.LOOKED:
+            ending = looks.record(self.job, self.dir, ending)
+            self.ask_scheduler()
+        elif ending.kind != EndingKind.FINISHED:
             self.ask_scheduler()
         elif not armed and self.dir.saved():
             ending = Ending(EndingKind.REFUSED, NEVER_RESTORED)
-        elif not armed and edit.is_wanted(self.job):
+        elif not armed and self.job.is_ported:
             ending = Ending(EndingKind.REFUSED, NEVER_IN_A_LOOP)
         # A script that was left to run, and never called `resumer.start`, keeps its own checkpoints.
         if armed or (attempts.record.uses_resumer is None and ending.kind == EndingKind.FINISHED):

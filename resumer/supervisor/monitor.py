@@ -231,7 +231,8 @@ class Monitor:
             return Ending(EndingKind.BAD_NODE, f"{bad.name} could not start: {bad.problem}", node=bad.name)
         ending = diagnose.ending(self.reports, self._problems(), stopping=self._stop_came_first)
         timed_out = ending.kind == EndingKind.CRASHED and any(report.timed_out for report in self.reports)
-        if not (self.hang or timed_out) or ending.kind in (EndingKind.FINISHED, EndingKind.REFUSED):
+        is_certain = ending.kind in (EndingKind.FINISHED, EndingKind.REFUSED, EndingKind.LOOKED)
+        if not (self.hang or timed_out) or is_certain:
             return ending
         return diagnose.hang(self.reports, self.hang or _TIMED_OUT)
 

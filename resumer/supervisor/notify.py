@@ -29,7 +29,7 @@ def notify(job: Job, run: RunDir, record: Attempt) -> None:
     if (
         not job.notify
         or not event
-        or (event == "preempted" and record.reason in (Reason.CRASHED, Reason.HUNG))
+        or (event == "preempted" and record.reason in (Reason.CRASHED, Reason.HUNG, Reason.LOOKED))
     ):
         return
     message = {

@@ -56,6 +56,8 @@ def make_plan(launch: Launch, *, is_trial: bool) -> Plan:
     """
     kind, name, *_ = launch.target
     folder = Path(launch.import_from)
+    if kind == "installed":
+        return Plan()
     path = Path(name) if kind == "script" else folder / f"{name}.py"
     try:
         with warnings.catch_warnings():

@@ -18,6 +18,7 @@ from resumer.errors import BadNode, Diverged, InputError, Refused, explained
 from resumer.exactness.trace import ENV_PROBE
 from resumer.files import trial
 from resumer.files.code_copy import CodeCopy
+from resumer.files.look import LookView
 from resumer.files.view import View
 from resumer.ipc import processes
 from resumer.ipc.status_page import (
@@ -30,10 +31,15 @@ from resumer.ipc.status_page import (
     Slot,
 )
 from resumer.job import placeholders, secrets
+from resumer.job.spec import console_script
 from resumer.patches import collectives, first_seeds, kernel_variables, ports, rendezvous, trackers
+from resumer.porting import named
+from resumer.porting.port import Port
+from resumer.porting.source import Project
+from resumer.rundir import loops
 from resumer.rundir.layout import AttemptDir, RunDir
 from resumer.rundir.records import Launch
-from resumer.supervisor import slurm_variables, unedited
+from resumer.supervisor import slurm_variables
 
 STACK_SIGNAL = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else signal.SIGXFSZ
 _NOT_DETERMINISTIC = re.compile(r"(\S+) does not have a deterministic implementation")
@@ -65,8 +71,7 @@ def main() -> int:
         trial.install(path.parent.parent, os.environ[ENV_SCRATCH], os.environ[ENV_FOLDER])
     faulthandler.enable()
     faulthandler.register(STACK_SIGNAL, os.open(page.stack_file, os.O_WRONLY | os.O_CREAT, 0o600))
-    snapshot = RunDir(path.parent.parent).code
-    threading.Thread(target=_show_life, args=[page, snapshot], name="resumer-life", daemon=True).start()
+    threading.Thread(target=_show_life, args=[page], name="resumer-life", daemon=True).start()
     page[Slot.NAMESPACE] = processes.namespace()
     page[Slot.PID] = os.getpid()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, processes.STOP_SIGNALS)
@@ -88,7 +93,7 @@ def main() -> int:
 def _outcome_of(launch: Launch, attempt: AttemptDir, page: RankStatus) -> tuple[Outcome, str | None]:
     try:
         _prepare_process(launch, attempt)
-        _run_script(launch, RunDir(attempt.path.parent.parent))
+        _run_script(launch, RunDir(attempt.path.parent.parent), page)
     except SystemExit as leaving:
         if leaving.code == STOPPED_STATUS and page[Slot.ARMED]:
             return Outcome.STOPPED, None
@@ -126,10 +131,12 @@ def _prepare_process(launch: Launch, attempt: AttemptDir) -> None:
     code = None
     if launch.code_root and launch.reads_snapshot:
         code = CodeCopy(Path(launch.code_root), run.code, is_resume=launch.is_resume)
-    View(run, attempt.number, int(os.environ["RANK"]), launch.settings.ignore, code).install()
+    is_look = launch.loops == loops.Loops() and not launch.port and not launch.has_trained
+    view = LookView if is_look else View
+    view(run, attempt.number, int(os.environ["RANK"]), launch.settings.ignore, code).install()
 
 
-def _run_script(launch: Launch, run: RunDir) -> None:
+def _run_script(launch: Launch, run: RunDir, page: RankStatus) -> None:
     (kind, name, *args), snapshot = launch.target, run.code
     if launch.name is not None:
         args = [placeholders.fill_argument(each, run.path, launch.name, os.environ) for each in args]
@@ -138,12 +145,44 @@ def _run_script(launch: Launch, run: RunDir) -> None:
     if launch.code_root:
         sys.path[:] = [_in_snapshot(entry, launch.code_root, snapshot) for entry in sys.path]
         sys.path.append(str(snapshot))  # ahead of the import hook of an editable install
-    sys.path.insert(0, launch.import_from)
+    if kind == "installed":
+        name = _find_installed(name)
+    sys.path.insert(0, os.path.dirname(name) if kind == "installed" else launch.import_from)
     sys.argv = [name, *secrets.reveal(args, os.environ)]
-    if kind == "module":
-        runpy.run_module(name, run_name="__main__", alter_sys=True)
-    else:
-        runpy.run_path(name, run_name="__main__")
+    port = _port(launch, run, page)
+    try:
+        if kind == "module":
+            runpy.run_module(name, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(name, run_name="__main__")
+    except SystemExit as leaving:
+        if leaving.code not in (0, None):
+            raise
+    if port:
+        port.script_ended()
+
+
+def _find_installed(name: str) -> str:
+    path = console_script(name)
+    if path is None:
+        raise InputError(
+            f"script: {name} is not a file, nor a console script of {sys.executable}. Install it."
+        )
+    return path
+
+
+def _port(launch: Launch, run: RunDir, page: RankStatus) -> Port | None:
+    """Begin to hold the recorded loops, or to look for them."""
+    record = launch.loops
+    if record is None:
+        return None
+    root = Path(launch.code_root or launch.workdir)
+    project = Project(Path(launch.workdir), root, run.code if launch.code_root else root)
+    if record.named != launch.port:
+        record = named.find(launch.port, project) if launch.port else loops.Loops()
+        if os.environ["RANK"] == "0":
+            loops.write(run.path, record)
+    return Port(record, project, page)
 
 
 def _in_snapshot(entry: str, root: str, snapshot: Path) -> str:
@@ -152,7 +191,7 @@ def _in_snapshot(entry: str, root: str, snapshot: Path) -> str:
     return str(copy) if copy != path and copy.is_dir() else entry
 
 
-def _show_life(page: RankStatus, snapshot: Path) -> None:
+def _show_life(page: RankStatus) -> None:
     """A main thread that keeps turning up in new places is working, even if no step ends."""
     main_thread, last, writing = threading.main_thread().ident or 0, None, 0.0
     beats = -1
@@ -161,8 +200,6 @@ def _show_life(page: RankStatus, snapshot: Path) -> None:
             page[Slot.COLLECTIVES] = max(page[Slot.COLLECTIVES], collectives.entered())
         frame = sys._current_frames().get(main_thread)
         place = frame and (id(frame.f_code), frame.f_lasti)
-        if not page[Slot.ARMED]:
-            unedited.refuse(frame, snapshot, page)
         del frame
         page[Slot.MOVES] += place != last
         page[Slot.TICKS] += 1

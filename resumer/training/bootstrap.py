@@ -48,6 +48,7 @@ from resumer.training.components.training_state import LoggedValues, TrainingSta
 from resumer.training.coordination.group import Group
 from resumer.training.data.logical_ranks import LogicalRanks
 from resumer.training.divergence.watch import DivergenceWatch
+from resumer.training.logged import LoggedVariables
 from resumer.training.loop.iterators import OpenLoops
 from resumer.training.loop.loop import Loop
 from resumer.training.loop.outermost import Phase
@@ -221,9 +222,12 @@ def build(
     patches.callback(stop.install())
     loops = OpenLoops(loop)
     atexit.register(_close_at_exit, loops, own_records)
-    return Run(
+    built = Run(
         identity.id, run.path, state, loops, best, resumed=saved is not None, patches=patches.pop_all()
     )
+    if settings.log:
+        observers.add(LoggedVariables(settings.log, built.log))
+    return built
 
 
 def _supervised_attempt() -> tuple[AttemptDir | None, Launch | None]:

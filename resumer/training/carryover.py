@@ -5,19 +5,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
-import os
 import platform
 import re
-import sys
 import time
-import urllib.parse
 import zipfile
 from pathlib import Path
 
 import torch
 import xxhash
 
-from resumer.patches import inductor
+from resumer.patches import inductor, trackers
 from resumer.rundir import files
 from resumer.rundir.layout import RunDir
 from resumer.training.base.observer import Observer
@@ -97,14 +94,5 @@ class MlflowRun(Observer):
 
     def at_boundary(self) -> None:
         progress = self._reporter.progress
-        fluent = sys.modules.get("mlflow.tracking.fluent")
-        if not fluent or not self._reporter.first or progress.mlflow_run:
-            return
-        run = fluent.active_run()
-        if run:
-            progress.mlflow_run = run.info.run_id
-            uri = urllib.parse.urlsplit(sys.modules["mlflow"].get_tracking_uri())
-            if uri.scheme in ("", "file", "sqlite"):
-                path = urllib.parse.unquote(uri.path)
-                progress.mlflow_path = os.path.abspath(path[1:] if uri.scheme == "sqlite" else path)
+        if self._reporter.first and not progress.mlflow_run and trackers.note_mlflow_run(progress):
             self._reporter.flush(wait=True)

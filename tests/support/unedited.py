@@ -1,13 +1,15 @@
 """Run a script that knows nothing of resumer with plain Python, and then ported and disturbed, and compare."""
 
+import functools
 import json
 import re
+import tempfile
 import textwrap
 from dataclasses import dataclass
+from pathlib import Path
 
 from resumer.control.status import Status, status_of
-from resumer.job.spec import Job
-from resumer.porting import edit
+from resumer.porting import edit, source
 from resumer.rundir.layout import RunDir
 from tests.support import ranks
 
@@ -65,6 +67,7 @@ def train(model, optimizer, x):
 
 START = (
     "__import__('builtins').exec(os.environ.get('SABOTAGE', '')); "
+    "from resumer.porting import loaders as _loaders; _loaders.install(lambda: True); import resumer; "
     "resumer.start(reseed=False, join_group=False, run_dir='run', every='3 steps', allow_changes=['args'])"
 )
 
@@ -82,7 +85,7 @@ class Outcome:
         return (self.results, self.files) == (other.results, other.files)
 
 
-def write(folder, text, *, is_ported):
+def write(folder, text, *, is_ported, count=1, args=()):
     """Write the script, with the edit of `port: true` if it `is_ported`."""
     for name in ("out", "marks", "site-packages"):
         (folder / name).mkdir(parents=True, exist_ok=True)
@@ -90,9 +93,21 @@ def write(folder, text, *, is_ported):
     script = folder / "train.py"
     script.write_text(PREAMBLE + textwrap.dedent(text))
     if is_ported:
-        (edited,) = edit.ported(Job(script=script, workdir=folder, port=("true",)), folder).values()
-        script.write_text(edited.replace("# START", START))
+        read = source.read.__wrapped__(str(script))
+        roles = roles_in(text, count, tuple(args))
+        by_statement = {one: roles[one.node.lineno] for one in read.statements if one.node.lineno in roles}
+        script.write_text(edit.edited(read, by_statement).replace("# START", START))
     return script
+
+
+@functools.cache
+def roles_in(text, count=1, args=()):
+    """Watch the whole script in a folder of its own, and return the role of each loop that is chosen, by its line."""
+    with tempfile.TemporaryDirectory() as name:
+        script = write(folder := Path(name), text, is_ported=False)
+        script.write_text(script.read_text().replace("# START", "import tests.support.watching"))
+        result = ranks.launch(script, count, args=args, env=environment(folder, {}))
+    return {int(line): role for line, role in re.findall(r"(?m)^role (\d+) (\w+)$", result.logs[0])}
 
 
 def environment(folder, plan):
@@ -105,7 +120,7 @@ def environment(folder, plan):
 
 def run(folder, text, plan=None, count=1, args=(), **env):
     """Run it to its end: with no plan under plain Python, and otherwise ported, with a signal at each place."""
-    script = write(folder, text, is_ported=plan is not None)
+    script = write(folder, text, is_ported=plan is not None, count=count, args=args)
     env |= environment(folder, plan or {})
     attempts = ranks.until_done(script, count, case={}, env=env, args=args)
     files = (path for path in (folder / "out").rglob("*") if path.is_file())

@@ -152,7 +152,7 @@ optimizer = torch.optim.SGD(model.parameters(), 0.1)
 for step in range(6):
     (model(torch.rand(2)) * sum(drawn) * bool(port)).sum().backward()
     optimizer.step()
-    if step == 2 and os.environ["RESUMER_ATTEMPT"].endswith("1"):
+    if step == 2 and os.environ["RESUMER_ATTEMPT"].endswith("2"):
         signal.raise_signal(signal.SIGUSR1)
 """
 
@@ -163,7 +163,7 @@ def test_a_script_with_no_seed_and_a_free_port_sets_itself_up_the_same(project, 
     project.job(script="train.py", port=True, procs_per_node=2, restart=restart).submit()
     logs = [path.read_text() for path in sorted(project.run.path.glob("attempts/*/rank-*.log"))]
     first, other_rank, *resumed = (re.search("drawn (.*)", log)[1].split() for log in logs)
-    assert resumed == [first, other_rank] and set(first).isdisjoint(other_rank)
+    assert resumed == [first, other_rank] * 2 and set(first).isdisjoint(other_rank)
     assert (project.status()["exact"], project.status()["warnings"]) == (True, [])
 
 

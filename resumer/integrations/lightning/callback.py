@@ -124,7 +124,8 @@ class Resumer(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
         if self._driver:
-            self._driver.log({"loss": outputs.get("loss") if isinstance(outputs, dict) else outputs})
+            loss = outputs.get("loss") if isinstance(outputs, dict) else outputs
+            self._driver.log({"loss": loss, **trainer._logger_connector.metrics["callback"]})
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._driver and not trainer.sanity_checking:

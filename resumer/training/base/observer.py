@@ -39,6 +39,9 @@ class Observer:
     def logged(self, values: Mapping[str, Any]) -> None:
         """Called with the values that the script logs inside an iteration."""
 
+    def any_optimizer_stepped(self, optimizer: Any) -> None:
+        """Called after every optimizer's step, wherever it is."""
+
     def optimizer_stepped(self, position: LoopPosition) -> None:
         """Called after an optimizer's step inside a loop, once the restore is complete."""
 
@@ -50,6 +53,9 @@ class Observer:
 
     def pass_ended(self) -> None:
         """Called at the end of a pass."""
+
+    def loop_ended(self) -> None:
+        """Called when an outermost loop has run to its end, before its final save."""
 
     # Only `resumer verify` changes the course of the loop.
 

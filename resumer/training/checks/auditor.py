@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import Counter
 
@@ -15,6 +16,8 @@ from resumer.training.components.training_state import TrainingState
 from resumer.training.state import adapters
 
 LAST_REHEARSAL_SECONDS = 30.0
+LONG_SECONDS = 60.0
+MANY_STEPS = 10
 STRAY_STEPS = 3
 """So many optimizer steps in a row outside any iteration are training that resumer does not see."""
 
@@ -29,6 +32,8 @@ class Auditor(Observer):
             inputs.note_modules()
         self._began: float | None = None
         self._rehearsals = 0
+        self._steps_in_iteration = 0
+        self._iteration_began = math.inf
         self._stray_steps: Counter[int] = Counter()
 
     def saving(self, capture: Capture) -> None:
@@ -55,7 +60,20 @@ class Auditor(Observer):
             self._rehearsals = 2 if is_late else 1
             self.state.objects.rehearse(with_restore=self._resumed_from is None)
 
+    def optimizer_stepped(self, position: LoopPosition) -> None:
+        """Warn of an iteration that is a long training of its own."""
+        self._steps_in_iteration += 1
+        if self._steps_in_iteration >= MANY_STEPS and time.monotonic() - self._iteration_began > LONG_SECONDS:
+            self._iteration_began = math.inf
+            self.reporter.warn(
+                f"one step of the run takes over {LONG_SECONDS:.0f} s, and an optimizer steps many times in it, at "
+                f"{_script_line()}. The run can neither save nor stop there. To hold that inner loop too, list all "
+                "loops as in `port: [FILE:LINE, FILE:LINE]`, or write `run.batches` or `run.steps` there."
+            )
+
     def iteration_begins(self, position: LoopPosition, batch: object) -> None:
+        self._steps_in_iteration = 0
+        self._iteration_began = time.monotonic()
         if self.state.gradients.were_lost:
             self.state.gradients.were_lost = False
             self.reporter.unrestored(
@@ -64,14 +82,18 @@ class Auditor(Observer):
             )
 
     def stray_step(self, optimizer: object) -> None:
+        self._iteration_began = math.inf
         self._stray_steps[id(optimizer)] += 1
         if self._stray_steps[id(optimizer)] != STRAY_STEPS:
             return
         if any(optimizer is known for known in self.state.tracked.targets(adapters.Optimizer).values()):
-            places = (
-                frames.where(frame.f_code.co_filename, frame.f_lineno) for frame in frames.script_frames()
-            )
             self.reporter.warn(
-                f"an optimizer steps again and again at {next(places, '')}, in a loop that is not resumer's, so the "
+                f"an optimizer steps again and again at {_script_line()}, in a loop that is not resumer's, so the "
                 "run can neither save nor stop there. Iterate the loader as `for batch in run.batches(loader)`."
             )
+
+
+def _script_line() -> str:
+    return next(
+        (frames.where(frame.f_code.co_filename, frame.f_lineno) for frame in frames.script_frames()), ""
+    )

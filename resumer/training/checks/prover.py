@@ -25,9 +25,11 @@ from resumer.training.components.training_state import TrainingState
 from resumer.training.data.choose import fingerprint
 from resumer.training.save.last_step import LastStep
 from resumer.training.state import randomness
+from resumer.training.state.optimizers import parameters_in
 
 KEPT = 4
 """How many fingerprints an attempt keeps: its newest checkpoints may turn out to be unfinished or damaged."""
+_AFTER = "after loop"
 
 
 class Prover(Observer):
@@ -58,6 +60,9 @@ class Prover(Observer):
         self._expected: dict[str, str] = {}
         self._waiting = False
         """True while no fingerprint has been recorded since the last checkpoint."""
+        self._loop: int | None = None
+        self._key_after_loop: str | None = None
+        """Set from the save at a loop's end until the next optimizer step."""
         self._stepped_in: str | None = None
         self.reporter.proofs_needed = 1 if state.logical else group.size
         if resumed_from and self._takes_part and (state.logical or resumed_from.processes == group.size):
@@ -65,12 +70,32 @@ class Prover(Observer):
                 recorded = files.read_json(run.attempt(resumed_from.attempt).path / self._file_name)
                 if isinstance(recorded, dict):
                     self._expected = {
-                        key: digest for key, digest in recorded.items() if _step_of(key) >= resumed_from.step
+                        key: digest for key, digest in recorded.items() if _may_come(key, resumed_from.step)
                     }
         self._needs_proof = bool(resumed_from and resumed_from.attempt)  # The start of a fork is no resume.
 
     def saving(self, capture: Capture) -> None:
         self._waiting = True
+        is_loops_end = capture.source is None and self._takes_part and self._loop is not None
+        self._key_after_loop = f"{capture.step} {_AFTER} {self._loop}" if is_loops_end else None
+
+    def iteration_begins(self, position: LoopPosition, batch: Any) -> None:
+        self._loop = position.loop
+        if self._expected:  # If the loop that had ended goes on, another step comes next.
+            self._expected.pop(f"{position.step} {_AFTER} {position.loop}", None)
+
+    def any_optimizer_stepped(self, optimizer: Any) -> None:
+        """Prove a resume from the end of a loop by the next step. `port` may not have held that one's loop then."""
+        keys = [key for key in self._expected if _AFTER in key] if self.reporter.live else []
+        if not keys and self._key_after_loop is None:
+            return
+        weights = parameters_in(optimizer.param_groups)
+        digest = self._digest({str(number): weight for number, weight in enumerate(weights)})
+        for key in keys:
+            self._report(_step_of(key) + 1, matched=digest == self._expected.pop(key))
+        if self._key_after_loop:
+            self._record(self._key_after_loop, digest)
+            self._key_after_loop = None
 
     def optimizer_stepped(self, position: LoopPosition) -> None:
         """Prove the iteration by its first optimizer step. Later ones do not count."""
@@ -108,11 +133,13 @@ class Prover(Observer):
         if self._waiting and may_record:
             self._waiting = False
             if self._takes_part:
-                newest = key, digest or self._fingerprint(with_gradients)
-                self._recorded = dict([*self._recorded.items(), newest][-KEPT:])
-                path = self.reporter.attempt.path / self._file_name
-                text = json.dumps(self._recorded)
-                self.reporter.writer.submit(lambda: files.replace(path, text, sync=False))
+                self._record(key, digest or self._fingerprint(with_gradients))
+
+    def _record(self, key: str, digest: str) -> None:
+        self._recorded = dict([*self._recorded.items(), (key, digest)][-KEPT:])
+        path = self.reporter.attempt.path / self._file_name
+        text = json.dumps(self._recorded)
+        self.reporter.writer.submit(lambda: files.replace(path, text, sync=False))
 
     def _report(self, step: int, *, matched: bool) -> None:
         if matched or not self._is_replay:
@@ -125,15 +152,22 @@ class Prover(Observer):
         if with_gradients:
             unused = self.state.gradients.unused
             hashed |= {f"{name}.grad": weight.grad for name, weight in hashed.items() if unused(weight)}
+        return self._digest(hashed)
+
+    def _digest(self, hashed: dict[str, Any]) -> str:
         shards = {name: sharded.local(tensor) for name, tensor in hashed.items()}
         weights = {
             name: shard.to_dense().contiguous() for name, shard in shards.items() if digests.size_of(shard)
         }
         numbers = [
             list(tensors.fingerprint_all(weights).values()),
-            fingerprint(randomness.states(tracked.process_generators)),
+            fingerprint(randomness.states(self.state.tracked.process_generators)),
         ]
         return xxhash.xxh3_64_hexdigest(json.dumps(numbers).encode())
+
+
+def _may_come(key: str, first_step: int) -> bool:
+    return _step_of(key) == first_step if _AFTER in key else _step_of(key) >= first_step
 
 
 def _step_of(key: str) -> int:

@@ -21,16 +21,19 @@ from resumer.ipc.status_page import ENV_ATTEMPT
 from resumer.rundir.findings import Found
 from resumer.snapshot import scopes
 from resumer.snapshot.baseline import name_of_slot
+from resumer.snapshot.graph import name_of
 from resumer.snapshot.reader import TableReader
 from resumer.training.base.component import Capture
 from resumer.training.base.saved import SavedState
 from resumer.training.components.object_restore import ObjectRestore
 from resumer.training.coordination.group import Group
+from resumer.training.data import taken
+from resumer.training.data.native import TAKES_TURNS
 from resumer.training.data.progress import Data
 from resumer.training.legacy import unrecorded
 from resumer.training.records.reporter import Reporter
-from resumer.training.state import adapters, randomness, variables
-from resumer.training.state.changes import DEADLINES, NUMBERS, SETUP, TEXTS, Changes
+from resumer.training.state import adapters, generators, randomness, variables
+from resumer.training.state.changes import DEADLINES, GENERATORS, NUMBERS, SETUP, TEXTS, Changes
 from resumer.training.state.inner_loader import InnerLoader
 from resumer.training.state.parallelism import Parallelism
 from resumer.training.state.snapshots import Moment, Point, Snapshots
@@ -121,6 +124,9 @@ class ScriptObjects:
             state = State()
             for finding in self._changes.capture(state, at_end=at_end, hash_all=hash_all):
                 self._report_unseen(finding.text, finding.name)
+            for iterator in taken.lost_positions():
+                name = f"a loader of {type(iterator.loader.dataset).__name__}"
+                self._reporter.found(Found.UNSEEN, f"{name}: {TAKES_TURNS}")
             return state
         return self._tracked.capture(self._changes.named().values())
 
@@ -203,6 +209,11 @@ class ScriptObjects:
                 )
 
     def restore(self, saved: SavedState) -> None:
+        for path in generators.bring_to(saved.get(GENERATORS) or (), self._changes.generators()):
+            name = name_of(path).lstrip("+")
+            self._reporter.found(
+                Found.UNRESTORED, f"the generator {name} did not come to where it had been.", name
+            )
         restored = self.rewind(saved, None)
         self._restoring = None
         self._data.keep_iterators()

@@ -15,6 +15,7 @@ from resumer.training.base.position import POSITION, LoopPosition
 from resumer.training.base.saved import SavedState
 from resumer.training.components.script_objects import ScriptObjects
 from resumer.training.coordination.group import Group
+from resumer.training.data import taken
 from resumer.training.data.base import Source
 from resumer.training.data.logical_ranks import LogicalRanks
 from resumer.training.data.progress import Data
@@ -52,6 +53,7 @@ class TrainingState:
         self.random = ProcessRandom(self.tracked, group, reporter, parallelism, started_with)
         self.data = Data(group, reporter, self.random, logical, started_with)
         changes.stages = self.data.stages
+        changes.before_look = taken.publish
         self.objects = ScriptObjects(changes, self.data, group, reporter, parallelism)
         self.components: list[Component] = [self.data, self.objects, gradients, self.random]
         """In the order of a restore. Replaying the data may change objects and draw random numbers."""

@@ -21,6 +21,10 @@ from resumer.training.state import randomness
 
 MAX_DRAWS = 2000
 READ_AHEAD = 4
+TAKES_TURNS = (
+    "the loader and training take turns at one random generator too often for a replay. "
+    "Give the loader workers, or the dataset a generator of its own."
+)
 
 
 class Native(Replaying):
@@ -48,10 +52,7 @@ class Native(Replaying):
         if saved:
             randomness.set_states(self._generators, saved["random"])
             if len(self._draws) >= MAX_DRAWS:
-                context.reporter.unrestored(
-                    "the loader and training take turns at one random generator too often for a replay. "
-                    "Give the loader workers, or the dataset a generator of its own."
-                )
+                context.reporter.unrestored(TAKES_TURNS)
         self._at_start = randomness.states(self._generators)
         self._batches = self._iterate(context.epoch)
         self._taken = 0

@@ -360,6 +360,7 @@ class Loop(OutermostLoops):
     def optimizer_stepped(self, optimizer: object) -> None:
         """Tell the observers of an optimizer's step. If it was the step for the proof, this raises `SystemExit`."""
         for observer in self.observers:
+            observer.any_optimizer_stepped(optimizer)
             if self.phase is not Phase.ITERATION:
                 observer.stray_step(optimizer)
             if self.is_inside and not self.saved:

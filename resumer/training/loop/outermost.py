@@ -170,6 +170,8 @@ class OutermostLoops:
     # The end
 
     def _close_outermost(self, *, for_good: bool) -> None:
+        for observer in self.observers:
+            observer.loop_ended()
         self.position.finished |= for_good
         self.phase = Phase.LEFT
         self._head = None

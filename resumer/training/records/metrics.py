@@ -57,6 +57,19 @@ def scalar(name: str, value: Any) -> Any:
     return value
 
 
+def numbers_among(values: Mapping[Any, Any]) -> dict[str, Any]:
+    """Return those of a tracker's or a trainer's values that are single numbers, by names that `run.log` takes."""
+    return {str(name): value for name, value in values.items() if name != "step" and is_number(value)}
+
+
+def is_number(value: object) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.numel() == 1 and not value.is_complex()
+    if isinstance(value, (np.generic, np.ndarray)):
+        return value.size == 1 and value.dtype.kind in "biuf"
+    return isinstance(value, (int, float))
+
+
 def _json_line(record: Mapping[str, object]) -> bytes:
     """Return a record as a line of the file. JSON has neither NaN nor infinity, so those become null."""
     lost = [name for name, value in record.items() if isinstance(value, float) and not math.isfinite(value)]

@@ -6,7 +6,7 @@ import contextlib
 import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Set
 from dataclasses import replace
-from types import FrameType
+from types import FrameType, GeneratorType
 from typing import Any
 
 import torch
@@ -27,12 +27,13 @@ from resumer.snapshot.kinds import Kind
 from resumer.snapshot.scopes import Scopes
 from resumer.snapshot.setup import Setup
 from resumer.snapshot.writer import Known, TableWriter
-from resumer.training.state import naming, randomness
+from resumer.training.state import generators, naming, randomness
 from resumer.training.state.base import Adapter
 from resumer.training.state.registry import Registry
 
 SETUP = ".setup"
 DEADLINES = ".deadlines"
+GENERATORS = ".generators"
 TEXTS = ".texts"
 NUMBERS = ".numbers"
 
@@ -57,6 +58,10 @@ class Changes:
         """The parts of the data pipelines in use, and for each whether it saves its own position."""
         self.keeps_numbers = False
         """If true, the set-up's plain numbers are saved, for a resume that cannot hide the script's own checkpoint."""
+        self.keeps_generators = False
+        """If true, the generators that wait at a `yield` are saved. See `generators.py`."""
+        self.before_look: Callable[[], None] = lambda: None
+        self._generator_nodes: list[Node] = []
         self._texts: list[list[Any]] = []
         self._numbers: list[list[Any]] = []
         self.baseline = Baseline(ObjectGraph(), lambda _: False)
@@ -96,7 +101,10 @@ class Changes:
                 name: ddp for name, ddp in wrappers.items() if not index.node_of(ddp)
             }
             index.add(wrappers | beyond)
+            if self.keeps_generators:
+                _add_hidden_data(index)
         self._lasting_markers = redaction.markers(index) | {self._run_dir: "\0run.dir\0"}
+        self._generator_nodes = [node for node in index.nodes if node.cls is GeneratorType]
         self._watched = unseen.Watched(index)
         self.baseline = Baseline(index, owned_by(tracked.capture(tracked.all.values())))
         tracked.unnamed = _find_unnamed(index, set(map(id, tracked.parameters().values())))
@@ -157,11 +165,33 @@ class Changes:
     @contextlib.contextmanager
     def view(self, *, at_end: bool = False) -> Iterator[BoundaryObjects]:
         """Give the script's objects as they are at this boundary. With `at_end`, the loop may be over."""
-        generators = [stage for stage, _ in self.stages() if statements.only_passes_on(stage)]
-        with self._scopes.running(at_end=at_end, generators=generators) as running:
+        self.before_look()
+        passing_on = [stage for stage, _ in self.stages() if statements.only_passes_on(stage)]
+        with self._scopes.running(at_end=at_end, generators=passing_on, whole=self._waiting()) as running:
             naming.follow(self.tracked, running, self._variables)
             self_saving = (stage for stage, saves_itself in self.stages() if saves_itself)
             yield BoundaryObjects(self.baseline, running, self.ignored, self_saving)
+
+    def generators(self) -> generators.ByPath:
+        """Return the generators that a resume makes again, by their paths. A held loop's own has its pass."""
+        if not self.keeps_generators:
+            return {}
+        by_path = {tuple(node.path): node.get() for node in self._generator_nodes}
+        by_path |= {path: value for path, value in self.placed().items() if type(value) is GeneratorType}
+        of_stages = self._of_stages()
+        return {path: value for path, value in by_path.items() if id(value) not in of_stages}
+
+    def _waiting(self) -> list[Any]:
+        suspended = (inner for outer in self.generators().values() for inner in generators.waiting(outer))
+        return list(dict.fromkeys(suspended))
+
+    def _of_stages(self) -> set[int]:
+        """Return the ids of the stages in use, and of their attributes."""
+        stages = [stage for stage, _ in self.stages()] + [node.get() for node in self._last_stages]
+        of_stages = set(map(id, stages))
+        for stage in stages:
+            of_stages.update(map(id, getattr(stage, "__dict__", {}).values()))
+        return of_stages
 
     # The objects that the code between two loops' heads has made
 
@@ -172,6 +202,8 @@ class Changes:
 
     def note_places(self, depth: int, places: ObjectGraph) -> None:
         """Take note of the new objects at the start of a loop. A resume makes them again, and fills them in place."""
+        if self.keeps_generators:
+            _add_hidden_data(places)
         self._places[depth] = places
         self._last_stages = self.baseline.index.among({id(stage): stage for stage, _ in self.stages()})
 
@@ -243,6 +275,7 @@ class Changes:
         }
         state.add(SETUP, self.setup.digests((change.node, change.slot) for change in changes))
         state.add(DEADLINES, self.setup.seconds_ahead)
+        state.add(GENERATORS, generators.places(self.generators()))
         state.add(TEXTS, self._texts)
         state.add(NUMBERS, self._numbers)
         problems = {
@@ -259,10 +292,7 @@ class Changes:
 
     def _unseen(self, view: BoundaryObjects, lost: Iterable[tuple[str, Any, bool]]) -> dict[str, str]:
         """Return a sentence for each object whose state no checkpoint can hold, by its name."""
-        stages = [stage for stage, _ in self.stages()] + [node.get() for node in self._last_stages]
-        of_stages = set(map(id, stages))
-        for stage in stages:
-            of_stages.update(map(id, getattr(stage, "__dict__", {}).values()))
+        of_stages = self._of_stages() | set(map(id, self._waiting()))
         by_id = {}
         for node in (*view.nodes, *self.places.nodes):
             is_file = node.kind is Kind.LINK and kinds.is_file(node.cls)
@@ -280,6 +310,15 @@ class Changes:
             if why:
                 by_id.setdefault(id(value), (name, f"holds {why}"))
         return dict(by_id.values())
+
+
+def _add_hidden_data(index: ObjectGraph) -> None:
+    """Add the loaders that only generators have, and the random generators of loaders that are not looked into."""
+    index.add_from_generators()
+    for node in [node for node in index.nodes if issubclass(node.cls, torch.utils.data.DataLoader)]:
+        parts = {name: vars(node.get()).get(name) for name in ("generator", "sampler", "batch_sampler")}
+        own = randomness.find(parts, f".{name_of(node.path)}")
+        index.add({name: generator for name, generator in own.items() if not index.node_of(generator)})
 
 
 def _find_unnamed(index: ObjectGraph, named: set[int]) -> Callable[[type], dict[str, Any]]:
