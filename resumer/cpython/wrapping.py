@@ -119,6 +119,11 @@ def _is_wrapper(frame: types.FrameType) -> bool:
     return bool(frame.f_code.co_flags & inspect.CO_GENERATOR) or frame.f_code.co_name == "__next__"
 
 
+def wrapped_by(value: object) -> list[Any]:
+    """Return the iterators inside an `enumerate`, a `zip` or their like. Anything else has none."""
+    return _inputs(value) if type(value) in _BUILT_IN - {types.GeneratorType} else []
+
+
 def _inputs(wrapper: object) -> list[Any]:
     """Return the iterators that a built-in wrapper draws from."""
     parts: list[Any] = []

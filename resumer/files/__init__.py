@@ -14,12 +14,12 @@ from resumer.files import view
 _MOST_OUTPUTS = 1000
 
 
-def aliases() -> dict[str, str]:
-    """Return the first attempt's path for each folder or file that this attempt's set-up has named anew.
-
-    The paths are absolute and hold no links. The last name of a key is what differs.
-    """
-    return dict(view.current.aliases) if view.current else {}
+def first_name_of(path: str) -> str:
+    """Return an absolute path with the first attempt's name for each folder that this set-up has named anew."""
+    for new, first in view.current.aliases.items() if view.current else ():
+        if f"{path}/".startswith(f"{new}/"):
+            return first + path.removeprefix(new)
+    return path
 
 
 def outputs() -> list[str] | None:

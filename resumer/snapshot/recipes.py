@@ -39,11 +39,12 @@ _PICKLED_WHEN_NEW = (
     "tokenizers.AddedToken",
     "transformers.tokenization_utils_base.BatchEncoding",
 )
+_SUMMARY_WRITERS = ("torch.utils.tensorboard.writer.SummaryWriter", "tensorboardX.writer.SummaryWriter")
 
 
 def can_remake(cls: type) -> bool:
     """Return whether an object can be stored though the walk skips it. pandas keeps its text in Arrow's arrays."""
-    if cls in REMADE or kinds.is_listed(cls, _PICKLED_WHEN_NEW):
+    if cls in REMADE or kinds.is_listed(cls, _PICKLED_WHEN_NEW + _SUMMARY_WRITERS):
         return True
     return cls.__module__ == "pyarrow.lib" and not cls.__name__.endswith(("Table", "Batch"))
 
@@ -94,6 +95,11 @@ def of(value: Any) -> list[Any]:
     cls = type(value)
     if cls in REMADE:
         return [_remade, (cls.__name__, getattr(value, "name", None)), None, [], []]
+    if kinds.is_listed(cls, _SUMMARY_WRITERS):
+        settings = {
+            name: part if type(part) in (*kinds.PLAIN, list) else None for name, part in vars(value).items()
+        }
+        return [_summary_writer, (cls, settings | {"log_dir": str(value.get_logdir())}), None, [], []]
     if cls is types.FunctionType and kinds.is_listed(value, kinds.NOT_SAVED_MODULES):
         raise Unstorable
     if cls is types.FunctionType:
@@ -147,7 +153,7 @@ def build(module: str, make: Any, arguments: Any, state: Any, items: list[Any], 
 
 def _may_make(make: Any, module: str) -> bool:
     """Return whether a checkpoint may name this function to call. It may name only what extension types need."""
-    if make in (*LINKING, _composite, by_name, iter, reversed, getattr, copyreg.__newobj__):  # type: ignore[attr-defined]
+    if make in (*LINKING, _composite, _summary_writer, by_name, iter, reversed, getattr, copyreg.__newobj__):  # type: ignore[attr-defined]
         return True
     if isinstance(make, type):
         return kinds.of_class(make).kind in (Kind.NATIVE, Kind.LINK) and make is not types.FunctionType
@@ -158,6 +164,15 @@ def _may_make(make: Any, module: str) -> bool:
 
 def _remade(class_name: str, name: str | None) -> Any:
     return next(make for cls, make in REMADE.items() if cls.__name__ == class_name)(name)
+
+
+def _summary_writer(cls: Any, settings: dict[str, Any]) -> Any:
+    """Return a TensorBoard writer that is closed. It opens a new file when it is next used."""
+    if not kinds.is_listed(cls, _SUMMARY_WRITERS):
+        raise Unstorable
+    writer = object.__new__(cls)
+    vars(writer).update(settings)
+    return writer
 
 
 def _finished_generator() -> Iterator[Any]:

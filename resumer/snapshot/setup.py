@@ -21,6 +21,8 @@ from resumer.snapshot.kinds import Kind
 
 _LEAST_PID = 1025
 """In a container a process has a small id, which is often also a size or a count in the script."""
+_DIFFER_BY_PROCESS = ("datetime", "_regex")
+"""The modules whose objects have another state in each attempt: dates, and patterns that are compiled by address."""
 _DEPTH = 2
 """Steps from a variable to what has a digest of its own."""
 
@@ -44,7 +46,7 @@ class Setup:
             if node in skipped or node.parent not in paths or node.step == UNORDERED:
                 continue
             path = paths[node] = [*paths[node.parent], node.step]
-            if node.kind is Kind.LINK or node.cls.__module__ == "datetime":
+            if node.kind is Kind.LINK or node.cls.__module__ in _DIFFER_BY_PROCESS:
                 continue
             for name, value in node.attributes.items():
                 if type(value) is not Node and self._repeats(value):

@@ -183,7 +183,7 @@ def test_names_that_differ_in_each_attempt_stand_for_the_first(run, work):
         assert os.system(f"touch out/day{number}/time{number}/child{number}") == 0
         attempt.save()
         if number == 3:
-            assert resumer.files.aliases()[f"{work}/out/day3"] == f"{work}/out/day1"
+            assert resumer.files.first_name_of(f"{work}/out/day3/best") == f"{work}/out/day1/best"
             attempt.view.remove_links()
 
     for _ in range(3):

@@ -66,7 +66,7 @@ class Resumer(Callback):
             self._patches.callback(loader_workers.install(shield=False))
             return
         seeded = "PL_GLOBAL_SEED" in os.environ
-        if not runs.current() and not seeded and trainer.is_global_zero:
+        if not (runs.current() or seeded or ENV_ATTEMPT in os.environ) and trainer.is_global_zero:
             log.warning(
                 "seed_everything was not called, so a random split of the data would change on a restart."
             )

@@ -127,8 +127,8 @@ class FitState:
         trainer = self.trainer
         self._drop_replaced_scheduler(state["parts"])
         for callback in trainer.checkpoint_callbacks:  # In another folder it would forget its best model.
-            if hasattr(callback, "dirpath"):
-                callback.dirpath = files.aliases().get(callback.dirpath, callback.dirpath)
+            if getattr(callback, "dirpath", None):
+                callback.dirpath = files.first_name_of(str(callback.dirpath))
         for name, each in self._stateful().items():
             if name in state["parts"]:
                 each.load_state_dict(state["parts"][name])

@@ -15,7 +15,7 @@ from resumer import files
 from resumer.checkpoint.format import tensors
 from resumer.checkpoint.format.columns import OBJECTS
 from resumer.checkpoint.format.encode import State
-from resumer.cpython import statements
+from resumer.cpython import statements, wrapping
 from resumer.patches.ddp import Wrappers
 from resumer.rundir.findings import Finding, Found
 from resumer.rundir.layout import RunDir
@@ -186,12 +186,12 @@ class Changes:
         return list(dict.fromkeys(suspended))
 
     def _of_stages(self) -> set[int]:
-        """Return the ids of the stages in use, and of their attributes."""
+        """Return the ids of the stages in use, of their attributes, and of the iterators that those wrap."""
         stages = [stage for stage, _ in self.stages()] + [node.get() for node in self._last_stages]
-        of_stages = set(map(id, stages))
-        for stage in stages:
-            of_stages.update(map(id, getattr(stage, "__dict__", {}).values()))
-        return of_stages
+        parts = stages + [part for stage in stages for part in getattr(stage, "__dict__", {}).values()]
+        for part in parts:  # It grows meanwhile.
+            parts += wrapping.wrapped_by(part)
+        return set(map(id, parts))
 
     # The objects that the code between two loops' heads has made
 
@@ -205,7 +205,8 @@ class Changes:
         if self.keeps_generators:
             _add_hidden_data(places)
         self._places[depth] = places
-        self._last_stages = self.baseline.index.among({id(stage): stage for stage, _ in self.stages()})
+        stages = {id(stage): stage for stage, _ in self.stages()}
+        self._last_stages = self.baseline.index.among(stages) + places.among(stages)
 
     def forget_places(self, depth: int) -> None:
         """Drop the places of the loops from this depth on, and the names that were given at their starts."""
