@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import os
 import re
 import shlex
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -64,21 +63,26 @@ def resume_command(arguments: Namespace) -> int:
 
 
 def _imports_resumer(job: Job) -> bool:
-    """Return whether the script or a file near it imports resumer, or True if that cannot be told."""
+    """Return whether the script or a file of its project imports resumer, or True if that cannot be told."""
     if job.own_script is None:
         return not job.script
-    files = itertools.chain([job.own_script], _source_near(job.own_script.parent))
-    try:
-        return any(re.search(rb"\b(import|from) resumer\b", file.read_bytes()) for file in files)
-    except OSError:
-        return True
-
-
-def _source_near(folder: Path) -> Iterator[Path]:
-    """Yield the modules in the folder, and in its packages."""
-    yield from folder.glob("*.py")
-    for marker in itertools.chain(folder.glob("*/__init__.py"), folder.glob("src/*/__init__.py")):
-        yield from marker.parent.rglob("*.py")
+    folders = (job.own_script.parent, job.workdir, job.workdir / "src")
+    files = [job.own_script]
+    imported: set[str] = set()
+    for file in files:  # It grows meanwhile.
+        try:
+            statements = re.findall(r"\b(?:import|from) ([\w, ]+)", file.read_text(errors="replace"))
+        except OSError:
+            return True
+        for name in set(re.findall(r"\w+", " ".join(statements))) - imported:
+            imported.add(name)
+            for folder in folders:
+                files += [
+                    *folder.glob(f"{name}.py"),
+                    *folder.glob(f"{name}/*.py"),
+                    *folder.glob(f"{name}/*/*.py"),
+                ]
+    return "resumer" in imported
 
 
 def _dry_run(file: JobFile) -> int:

@@ -8,6 +8,7 @@ import importlib.metadata
 import inspect
 import json
 import os
+import re
 import site
 import sys
 import sysconfig
@@ -26,7 +27,7 @@ _LIBRARIES = tuple(
 _PYTHONS = ("<frozen", os.path.join(sysconfig.get_path("stdlib"), ""))
 
 script_packages: set[str] = set()
-"""The installed packages that count as part of the script, since they have its training loops."""
+"""The installed packages that count as part of the script, since they build or run its training."""
 edited_libraries: dict[str, str] = {}
 """The path of each installed file whose loops `port` has edited, by its name."""
 
@@ -40,6 +41,13 @@ def is_ours(file: str) -> bool:
 def is_library_file(file: str) -> bool:
     installed = "/site-packages/" in file or "/dist-packages/" in file
     return installed or file.startswith((_OURS, "<frozen", *_LIBRARIES))
+
+
+@functools.cache
+def package_of(file: str) -> str | None:
+    """Return the installed package or module that a file belongs to."""
+    inside = re.match(r".*/(?:site|dist)-packages/([^/.]+)", file)
+    return inside[1] if inside else None
 
 
 def is_pythons_file(file: str) -> bool:
@@ -69,7 +77,7 @@ def is_script_module(name: object, file: object) -> bool:
         return False
     if name == "__main__" or (isinstance(file, str) and not is_library_file(file)):
         return True
-    if str(name).partition(".")[0] in script_packages:
+    if isinstance(file, str) and script_packages and package_of(file) in script_packages:
         return True
     main_package = getattr(sys.modules.get("__main__"), "__package__", None) or ""
     return isinstance(name, str) and name.partition(".")[0] == main_package.partition(".")[0] != "resumer"

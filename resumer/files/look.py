@@ -9,9 +9,10 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import pickle
 import random
 import shutil
-import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType
@@ -21,6 +22,7 @@ from resumer.cpython import frames, statements
 from resumer.files import calls, history, rollback, trackers, view
 from resumer.files.journal import Journal
 from resumer.files.scratch import Use
+from resumer.patches import after_import
 from resumer.patches.trackers import note_mlflow_run
 from resumer.rundir import files
 from resumer.rundir.layout import AttemptDir, RunDir
@@ -54,6 +56,9 @@ class LookView(view.View):
         """For each path: how many writes there had been when it was first missed."""
         self._made: set[str] = set()
         self._stacks: dict[Any, Any] = {}
+        self._generators: list[Callable[[], object]] = [random.getstate]
+        after_import.install("numpy.random", self._follow_numpy)
+        after_import.install("torch", self._follow_torch)
         trackers.hold_back()
 
     def replay(self) -> None:
@@ -89,7 +94,14 @@ class LookView(view.View):
 
     def _event(self, path: str) -> _Event:
         lines = tuple((frame.f_code, frame.f_lineno) for frame in frames.stack())
-        return _Event(path, self._stacks.setdefault(lines, lines), _digest_of_generators())
+        states = tuple(read() for read in self._generators)
+        return _Event(path, self._stacks.setdefault(lines, lines), hash(states))
+
+    def _follow_numpy(self, module: Any) -> None:
+        self._generators.append(lambda: pickle.dumps(module.get_state()))
+
+    def _follow_torch(self, module: Any) -> None:
+        self._generators.append(lambda: bytes(module.default_generator.get_state().tolist()))
 
     def note_caches(self) -> None:
         """Record what is to stay. Call it at a step: until all ranks have, the attempt has only been a set-up."""
@@ -136,18 +148,6 @@ class LookView(view.View):
 
 def _is_in(event: _Event, code: CodeType, lines: range) -> bool:
     return any(running is code and line in lines for running, line in event.lines)
-
-
-def _digest_of_generators() -> int:
-    states: list[object] = [random.getstate()]
-    numpy = sys.modules.get("numpy.random")
-    if hasattr(numpy, "get_state"):
-        _, keys, *rest = numpy.get_state()  # type: ignore[union-attr]
-        states += [keys.tobytes(), *rest]
-    generator = getattr(sys.modules.get("torch"), "default_generator", None)
-    if generator is not None and numpy is not None:
-        states.append(generator.get_state().numpy().tobytes())
-    return hash(tuple(states))
 
 
 def note_caches() -> None:

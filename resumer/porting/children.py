@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 from pathlib import Path
 
 from resumer.ipc.status_page import ENV_FOLDER, Outcome, RankStatus, Slot
@@ -12,6 +13,7 @@ from resumer.porting.stacks import Stack
 from resumer.porting.watch import Watch
 
 _ENV_RANK = "RESUMER_LOOKING_RANK"
+_KILL_SECONDS = 10.0
 _HOOK = str(Path(__file__).with_name("child"))
 
 
@@ -38,6 +40,7 @@ def refuse_to_train() -> None:
     def on_step(stack: Stack, is_second: bool) -> None:
         if is_second:
             page.fail(Outcome.REFUSED, refusal(stack))
+            time.sleep(_KILL_SECONDS)  # Were it to exit, the rank would report that as a crash.
             os._exit(1)
 
     Watch(lambda: not page[Slot.ARMED], on_step)

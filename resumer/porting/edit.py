@@ -43,7 +43,8 @@ def edited(source: Source, roles: Mapping[Statement, Role]) -> str:
     lines = [line.encode(errors="surrogatepass") for line in source.lines]
     for number, column, text, removed in sorted(changes, reverse=True):
         line = lines[number - 1]
-        lines[number - 1] = line[:column] + text.encode() + line[column + removed :]
+        follows_keyword = text.startswith("_") and line[column - 1 : column].isalpha()  # as in `while[]`
+        lines[number - 1] = line[:column] + b" " * follows_keyword + text.encode() + line[column + removed :]
     return b"".join(lines).decode(errors="surrogatepass")
 
 
@@ -64,10 +65,9 @@ def _of_for(node: ast.For, role: Role) -> Iterator[_Change]:
     if isinstance(iterable, ast.GeneratorExp):  # Its brackets may be those of a call.
         yield from _wrap(iterable, f"({_PORTED}.{role}", ")")
     elif isinstance(iterable, (ast.Tuple, ast.Yield, ast.YieldFrom)):
-        yield from _wrap(iterable, f" {_PORTED}.{role}((", "))")
+        yield from _wrap(iterable, f"{_PORTED}.{role}((", "))")
     else:
-        is_glued = not isinstance(iterable, (ast.Name, ast.Attribute, ast.Call))
-        yield from _wrap(iterable, f"{' ' * is_glued}{_PORTED}.{role}(", ")")
+        yield from _wrap(iterable, f"{_PORTED}.{role}(", ")")
     inner: Any = iterable.args[0] if isinstance(iterable, ast.Call) and iterable.args else None
     if _is_enumerate(inner):  # As in `tqdm(enumerate(loader))`, where it would begin the pass too soon.
         yield _Change(inner.lineno, inner.col_offset, f"{_PORTED}.")
@@ -81,8 +81,7 @@ def _is_enumerate(node: ast.AST | None) -> bool:
 
 def _of_while(node: ast.While, role: Role) -> Iterator[_Change]:
     yield _Change(node.lineno, node.col_offset, "for _resumer in", removed=len("while"))
-    is_glued = (node.test.lineno, node.test.col_offset) == (node.lineno, node.col_offset + len("while"))
-    call = f"{' ' * is_glued}{_PORTED}.{'epochs' if role == 'epochs' else 'steps'}_while("
+    call = f"{_PORTED}.{'epochs' if role == 'epochs' else 'steps'}_while("
     if any(isinstance(part, ast.NamedExpr) for part in ast.walk(node.test)):
         # Unlike a lambda, a generator expression assigns to the function's own variables.
         yield from _wrap(node.test, f"{call}((", ") for _ in iter(int, 1)).__next__)")

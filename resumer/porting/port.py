@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NoReturn, Protocol
 
+from resumer.cpython import frames
 from resumer.files import look
 from resumer.ipc.status_page import Outcome, RankStatus, Slot
 from resumer.patches import rendezvous
@@ -71,10 +72,9 @@ class Port:
         self._looking = contextlib.ExitStack()
         self._held.install()
         loaders.install(lambda: self._is_on_main_thread() and not self._trainers_at_work)
-        if record.named:
-            return
-        trainers.install(self._around_trainer)
         self._watch = Watch(self._is_stray, self._stepped)
+        if not record.named:
+            trainers.install(self._around_trainer)
         if self._is_look:
             self._looking.callback(children.follow())
             self._looking.callback(self._watch.end)
@@ -91,7 +91,17 @@ class Port:
             return False
         if not (self.training and self.training.is_inside()):
             self._training_begins(stack)
+            self._adopt_builders(stack)
         return True
+
+    def _adopt_builders(self, stack: Stack) -> None:
+        """Count an installed package as script if it has made an optimizer, and now calls the loop."""
+        running = {place.code for place in stack}
+        for making in self._watch.seen.made_optimizer:
+            common = [place.code for place in making if place.code in running]
+            package = frames.package_of(common[-1].co_filename) if common else None
+            if package:
+                frames.script_packages.add(package)
 
     def _training_begins(self, stack: Stack) -> None:
         self._is_look = False
@@ -135,7 +145,7 @@ class Port:
     def _is_stray(self) -> bool:
         if self._trainers_at_work or (self.training and self.training.expects_step()):
             return False
-        return not self._is_hand_ported()
+        return not self._held.record.named and not self._is_hand_ported()
 
     def _stepped(self, stack: Stack, is_second: bool) -> None:
         if not self._is_on_main_thread():

@@ -43,7 +43,7 @@ NOT_SAVED_MODULES = (
     *("torch.distributed.fsdp", "torch.distributed._composable", "torch.distributed.algorithms"),
     *("torch.distributed.optim.zero_redundancy_optimizer", "tokenizers", "sentencepiece", "tiktoken"),
     # Output
-    *("logging", "loguru", "structlog", "tqdm", "rich", "fastprogress", "progressbar", "alive_progress"),
+    *("logging", "loguru", "structlog", "tqdm", "rich", "progressbar", "alive_progress"),
     *(
         "matplotlib",
         "wandb",

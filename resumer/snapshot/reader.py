@@ -110,6 +110,8 @@ class TableReader(Table):
             base for base in cls.__mro__ if type(vars(base).get("__new__")) is types.BuiltinFunctionType
         )
         objects = [base.__new__(cls) for _ in range(block["count"])]
+        if issubclass(cls, torch.optim.Optimizer):  # Only its constructor has its class call the hooks.
+            objects[0]._patch_step_function()
         for container, option in zip(objects, self.column(block.get("options", [])), strict=False):
             if isinstance(container, collections.deque):
                 collections.deque.__init__(container, (), option)

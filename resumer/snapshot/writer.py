@@ -101,6 +101,9 @@ class TableWriter:
             raise
         return column
 
+    def has(self, value: object) -> bool:
+        return id(value) in self._numbers
+
     def array(self, value: Any, label: str | None = None) -> Any:
         """Store a tensor or array, and return its tree."""
         if self._copies:

@@ -321,6 +321,7 @@ def _training_state(
         reporter.warn("exact_reduction is off, so a resumed run will drift from an uninterrupted one.")
     logical = LogicalRanks(count, group, tracked, wrappers, reporter, observers) if count else None
     changes = Changes(tracked, wrappers, run, reporter.ignored, is_logical=bool(count))
+    patches.callback(optimizer_steps.install(changes.stepped.add))
     state = TrainingState(group, reporter, changes, gradients, logical, started_with)
     patches.callback(worker_seeds.install(state.data.worker_draws))
     return state

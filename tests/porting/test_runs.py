@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support import ranks
 from tests.support.project import ROOT
 from tests.support.ranks import SCRIPTS
 from tests.support.slurm import ONE_NODE, finish, job_id, preempt
@@ -20,18 +19,17 @@ def unedited(project, **keys):
     return project.job(script="unedited.py", port=True, retries=0, **keys)
 
 
-def undisturbed(project, folder, count, **env):
-    """The edited copy, by itself."""
-    folder.mkdir()
-    text = (project.run.code / "unedited.py").read_text()
-    (folder / "train.py").write_text(f"import os; os.chdir({str(folder)!r})\n{text}")
-    assert not any(ranks.launch(folder / "train.py", count, env=env).codes)
-    return (folder / "result").read_text()
+def undisturbed(project):
+    """Return the result of another run of the job, which nothing stops."""
+    for name in ("result", "own.pt"):
+        (project.folder / name).unlink()
+    project.submit("--set", "name=undisturbed", "--wait")
+    return (project.folder / "result").read_text()
 
 
 def test_it_keeps_its_numbers_though_it_loads_its_own_checkpoint_on_a_restart(project, tmp_path):
     unedited(project, procs_per_node=1, env={"STOPS": "0.3 1.5 2.1"}).submit()
-    assert project.reasons() == ["preempted"] * 3 + ["completed"]
+    assert project.reasons() == ["looked", *["preempted"] * 3, "completed"]
     assert project.status()["exact"] is True
     assert (project.folder / "unedited.py").read_bytes() == (SCRIPTS / "unedited.py").read_bytes()
     assert "changed since" not in project.submit().stdout
@@ -47,16 +45,16 @@ def test_it_keeps_its_numbers_though_it_loads_its_own_checkpoint_on_a_restart(pr
 
 
 @pytest.mark.long
-def test_an_unedited_script_is_preempted_on_slurm(lab, tmp_path):
+def test_an_unedited_script_is_preempted_on_slurm(lab):
     (lab.folder / "hold").touch()
     unedited(lab, env={"ROWS": "1200"}, **ONE_NODE).submit()
     lab.wait_for(lambda: (lab.folder / "paused-1-0-0").exists(), "the second epoch")
     preempt(lab)
-    lab.wait_for(lambda: lab.run.attempt(1).record().ended, "the stop")
+    lab.wait_for(lambda: lab.run.attempt(2).record().ended, "the stop")
     (lab.folder / "hold").unlink()
     finish(lab)
-    assert (lab.reasons(), lab.status()["exact"]) == (["preempted", "completed"], True)
-    assert (lab.folder / "result").read_text() == undisturbed(lab, tmp_path / "calm", 3, ROWS="1200")
+    assert (lab.reasons(), lab.status()["exact"]) == (["looked", "preempted", "completed"], True)
+    assert (lab.folder / "result").read_text() == undisturbed(lab)
 
 
 def test_a_script_that_reads_slurms_variables_is_preempted_on_three_nodes_and_ends_with_the_same_bits(lab):
@@ -68,7 +66,7 @@ def test_a_script_that_reads_slurms_variables_is_preempted_on_three_nodes_and_en
         return results
 
     def is_training():
-        progress = lab.run.attempt(1).progress()
+        progress = lab.run.attempt(2).progress()
         return progress and progress.step > 1
 
     shutil.copy(SCRIPTS / "by_slurm.py", lab.folder)
@@ -81,17 +79,17 @@ def test_a_script_that_reads_slurms_variables_is_preempted_on_three_nodes_and_en
     lab.submit()
     lab.wait_for(is_training, "a few steps")
     preempt(lab)
-    lab.wait_for(lambda: lab.run.attempt(1).record().ended, "the stop")
+    lab.wait_for(lambda: lab.run.attempt(2).record().ended, "the stop")
     (lab.folder / "brake").unlink()
     finish(lab)
     status = lab.status()
-    assert (lab.reasons(), status["exact"]) == (["preempted", "completed"], True)
-    assert 0 < status["attempts"][1]["start_step"] < status["step"] == 200
+    assert (lab.reasons(), status["exact"]) == (["looked", "preempted", "completed"], True)
+    assert 0 < status["attempts"][2]["start_step"] < status["step"] == 200
     assert "Restarts=1" in lab.call("scontrol", "show", "job", job_id(lab)).stdout
     assert take_results() == expected
     for rank in range(6):
         said = f"task {rank} of 6 is number {rank % 2} on n{rank // 2 + 1}"
-        assert said in lab.run.attempt(2).rank_log(rank).read_text()
+        assert said in lab.run.attempt(3).rank_log(rank).read_text()
 
 
 NO_GROUP = """
@@ -103,7 +101,7 @@ for step in range(6):
     assert not dist.is_initialized()
     model(torch.randn(2)).backward()
     optimizer.step()
-    if step == 2 and os.environ["RESUMER_ATTEMPT"].endswith("1"):
+    if step == 2 and os.environ["RESUMER_ATTEMPT"].endswith("2"):
         signal.raise_signal(signal.SIGUSR1)
 dist.init_process_group("gloo")
 dist.all_reduce(total := torch.ones(1))
@@ -115,15 +113,13 @@ assert total.item() == int(os.environ["WORLD_SIZE"])
 def test_a_script_that_made_no_process_group_sees_none_and_can_make_its_own(project, count):
     (project.folder / "alone.py").write_text(NO_GROUP)
     project.job(script="alone.py", port=True, retries=0, procs_per_node=count).submit()
-    assert (project.reasons(), project.status()["exact"]) == (["preempted", "completed"], True)
+    assert (project.reasons(), project.status()["exact"]) == (["looked", "preempted", "completed"], True)
 
 
-def test_an_ambiguous_script_is_refused_before_anything_is_made(project):
-    (project.folder / "two.py").write_text(
-        "import os\nfor a in b:\n    opt.step()\nfor c in d:\n    opt.step()\n"
-    )
-    said = project.job(script="two.py", port=True).submit(status=2).stderr
-    assert "two.py:2  for a in b:" in said and "two.py:4" in said
+def test_a_wrong_line_is_refused_before_anything_is_made(project):
+    (project.folder / "two.py").write_text("import os\nfor a in b:\n    opt.step()\n")
+    said = project.job(script="two.py", port=["two.py:3"]).submit(status=2).stderr
+    assert "where no loop begins" in said and "line 2: for a in b" in said
     assert not (project.folder / "runs").exists()
     assert "`port: true`" in project.job(script="two.py").submit("--dry-run").stderr
 
@@ -195,16 +191,6 @@ def packaged(project, steps):
     )
 
 
-def test_an_installed_copy_of_the_loop_fails_the_run_while_it_trains(project, tmp_path):
-    packaged(project, steps=10**12)
-    installed = shutil.copytree(project.folder / "src", tmp_path / "site-packages")
-    keys = {"args": ["train"], "env": {"PYTHONPATH": str(installed)}}
-    project.job(script="train.py", port=True, procs_per_node=1, **keys).submit(status=None, timeout=200)
-    status = project.status()
-    assert (status["state"], project.reasons()) == ("failed", ["refused"])
-    assert f"{installed}/package/engine.py" in status["error"] and "pip install -e" in status["error"]
-
-
 @pytest.mark.long
 def test_a_ported_run_that_never_reaches_its_loop_fails_and_one_that_does_completes(project):
     packaged(project, steps=3)
@@ -213,7 +199,7 @@ def test_a_ported_run_that_never_reaches_its_loop_fails_and_one_that_does_comple
     project.job(**keys).submit(status=None)
     status = project.status()
     assert (status["state"], project.reasons()) == ("failed", ["refused"])
-    assert "nothing was saved" in status["error"] and "resumer port" in status["error"]
+    assert "nothing was saved" in status["error"] and "name its loops" in status["error"]
     project.job(args=["train"], **keys).submit()
     assert (project.status()["checkpoint_step"], project.status()["exact"]) == (3, True)
 
@@ -258,4 +244,4 @@ print("DEADLINE", deadline)
 def test_an_ignored_number_of_the_set_up_stays_this_attempts(project):
     (project.folder / "train.py").write_text(LIMITED)
     done = project.job(script="train.py", port=True, procs_per_node=1, ignore=["deadline"]).submit()
-    assert "DEADLINE 200" in done.stdout and project.status()["exact"] is True
+    assert "DEADLINE 300" in done.stdout and project.status()["exact"] is True

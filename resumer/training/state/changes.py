@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Set
 from dataclasses import replace
 from types import FrameType, GeneratorType
@@ -60,6 +61,8 @@ class Changes:
         """If true, the set-up's plain numbers are saved, for a resume that cannot hide the script's own checkpoint."""
         self.keeps_generators = False
         """If true, the generators that wait at a `yield` are saved. See `generators.py`."""
+        self.stepped: weakref.WeakSet[Any] = weakref.WeakSet()
+        """The optimizers that have stepped in this loop."""
         self.before_look: Callable[[], None] = lambda: None
         self._generator_nodes: list[Node] = []
         self._texts: list[list[Any]] = []
@@ -87,6 +90,7 @@ class Changes:
         tracked = self.tracked
         self.baseline = Baseline(ObjectGraph(), lambda _: False)
         self._last_stages = []
+        self.stepped.clear()
         self.forget_places(0)
         self._scopes.also_live = {}
         tracked.unnamed = lambda cls: {}
@@ -284,7 +288,17 @@ class Changes:
         }
         problems |= self._unseen(view, writer.lost)
         problems |= self._watched.changed(view.nodes)
+        if not at_end and self._misses_optimizers(writer):
+            problems["the optimizer"] = (
+                "steps, but none of the script's variables leads to it, so it is not saved."
+            )
         return [Finding(Found.UNSEEN, f"{name} {text}", name) for name, text in problems.items()]
+
+    def _misses_optimizers(self, writer: TableWriter) -> bool:
+        """Return whether optimizers step, and the checkpoint has none of them. A library may keep them to itself."""
+        if not self.stepped or self.tracked.has_optimizer():
+            return False
+        return not any(self.baseline.index.node_of(one) or writer.has(one) for one in self.stepped)
 
     def changed_late(self) -> Callable[[], bool]:
         """Return a check, for another thread, of the objects that `capture` took to be unchanged without looking."""
