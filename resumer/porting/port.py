@@ -19,6 +19,7 @@ from typing import Any, NoReturn, Protocol
 from resumer.cpython import frames
 from resumer.files import look
 from resumer.ipc.status_page import Outcome, RankStatus, Slot
+from resumer.log import log
 from resumer.patches import rendezvous
 from resumer.porting import children, choose, loaders, stacks, trainers
 from resumer.porting.held import HeldLoops
@@ -71,6 +72,8 @@ class Port:
         self._first_step: Stack | None = None
         self._looking = contextlib.ExitStack()
         self._held.install()
+        if record.nests and self._ranks.rank == 0:
+            log.info(f"holding the loops at {', '.join(map(str, record.all))}")
         loaders.install(lambda: self._is_on_main_thread() and not self._trainers_at_work)
         self._watch = Watch(self._is_stray, self._stepped)
         if not record.named:

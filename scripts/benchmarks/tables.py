@@ -93,11 +93,15 @@ def render(results):
         ]
         for name, title, most in (
             ("step", "Step time, to plain DDP", 1.02),
+            ("ported", "A step with `port: true`, to plain Python", 1.01),
             ("elastic", "With logical ranks, to DDP with the same accumulation", 1.10),
             ("ordered", "With `reduction: ordered`, to plain DDP", 1.05),
         )
         if (f := results.get(name))
     ]
+    if f := results.get("ported"):
+        title = f"The look, to a set-up and two steps of {f['two steps']:.1f} s"
+        rows.append([title, 1, _judged(f["look"] / f["two steps"], 1, "{:.2f}")])
     if f := results.get("changes"):
         rows.append(
             ["Milliseconds to find the changes, per save", 50, _judged(f["finding"] * 1000, 50, "{:.0f}")]
