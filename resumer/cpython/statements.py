@@ -6,7 +6,6 @@ import ast
 import functools
 import gc
 import linecache
-import sys
 import warnings
 from collections.abc import Iterator
 from types import CodeType, GeneratorType
@@ -34,16 +33,6 @@ def loop_at(file: str, line: int) -> ast.For | ast.While | None:
             head = node.iter if isinstance(node, ast.For) else node.test
             if node.lineno <= line <= (head.end_lineno or 0):
                 return node
-    return None
-
-
-@functools.cache
-def guarded_by(code: CodeType, line: int) -> range | None:
-    """Return the lines that may be skipped by the `if` whose test has this line, if there is one."""
-    for node in _nodes(code.co_filename):
-        if isinstance(node, ast.If) and node.lineno <= line <= (node.test.end_lineno or 0):
-            leaves = any(isinstance(inner, (ast.Return, ast.Continue)) for inner in ast.walk(node))
-            return range(node.lineno, sys.maxsize if leaves else (node.end_lineno or 0) + 1)
     return None
 
 

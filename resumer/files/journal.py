@@ -116,6 +116,13 @@ class Journal:
             with self._lock, self._recording(path):
                 self._leave(path, stamp_of(path))
 
+    def appeared(self, path: str) -> None:
+        """Record a new file after the fact."""
+        with self._lock, self._recording(path):
+            self._write(vars(self._entry(path, Kind.ABSENT, "")))
+            self._noted[path] = Kind.ABSENT
+            self._leave(path, stamp_of(path))
+
     def take_over(self, entries: Iterable[Entry]) -> None:
         """Answer for the versions that earlier attempts have kept."""
         self._versions[:0] = entries

@@ -1,44 +1,29 @@
 """Take back all that a look has done to the script's files, so that the run's set-up finds what the first one found.
 
 A look does not know where the set-up ends, so it keeps a second journal of every change. The lead undoes those
-before the next attempt. Only caches stay: the files that were written in an `if` which had not found one of them.
+before the next attempt. Caches go too: a set-up that finds one takes another branch, and may train differently.
 """
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import fcntl
+import io
 import json
 import os
-import pickle
-import random
 import shutil
-from collections.abc import Callable
-from dataclasses import dataclass
+import weakref
 from pathlib import Path
-from types import CodeType
-from typing import Any
+from typing import IO, Any
 
-from resumer.cpython import frames, statements
-from resumer.files import calls, history, rollback, trackers, view
+from resumer.files import calls, child_programs, history, rollback, trackers, view
 from resumer.files.journal import Journal
 from resumer.files.scratch import Use
-from resumer.patches import after_import
 from resumer.patches.trackers import note_mlflow_run
 from resumer.rundir import files
 from resumer.rundir.layout import AttemptDir, RunDir
 from resumer.rundir.records import Progress
-
-_MOST_MISSES = 100_000
-
-
-@dataclass(frozen=True, slots=True)
-class _Event:
-    """The script has looked for a path in vain, or has changed it."""
-
-    path: str
-    lines: tuple[tuple[CodeType, int], ...]
-    generators: int
-    """A digest of the global generators' states."""
 
 
 class LookView(view.View):
@@ -51,40 +36,40 @@ class LookView(view.View):
         self._records.path.mkdir(exist_ok=True)
         self._all: Journal | None = Journal(self._records, attempt, rank, os.getcwd())
         self._all.mark(0, {}, ())
-        self._writes: list[_Event] = []
-        self._misses: dict[str, tuple[int, _Event]] = {}
-        """For each path: how many writes there had been when it was first missed."""
-        self._made: set[str] = set()
-        self._stacks: dict[Any, Any] = {}
-        self._generators: list[Callable[[], object]] = [random.getstate]
-        after_import.install("numpy.random", self._follow_numpy)
-        after_import.install("torch", self._follow_torch)
+        self._new_folders: set[str] = set()
+        self._has_stepped = False
+        self._leave_children = child_programs.install(self._outermost_new_folders, self._made_by_child)
         trackers.hold_back()
+        atexit.register(self._script_ended)
 
     def replay(self) -> None:
         if self._all:
-            self._all = None
-            self._writes = []
-            with calls.below():
-                shutil.rmtree(self._records.path, ignore_errors=True)
+            self._keep_all()
             trackers.release()
         super().replay()
 
-    def missed(self, given: object) -> bool:
-        if self._all and isinstance(given, (str, os.PathLike)) and len(self._misses) < _MOST_MISSES:
-            path = self.resolve(os.path.abspath(given))
-            self._misses.setdefault(path, (len(self._writes), self._event(path)))
-        return super().missed(given)
+    def _script_ended(self) -> None:
+        """A script that fails or ends by itself before a step leaves its files, as under plain Python."""
+        if self._all and not self._has_stepped and os.getpid() == self._process:
+            self._keep_all()
+
+    def _keep_all(self) -> None:
+        self._all = None
+        self._leave_children()
+        with calls.below():
+            shutil.rmtree(self._records.path, ignore_errors=True)
 
     def changing(self, path: str, use: Use) -> None:
         is_special = os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
         must_fail = use in (Use.CREATE, Use.FOLDER) and os.path.lexists(path)
-        is_left_out = is_special or must_fail or use is Use.DATABASE or self._is_worker
-        if self._all and not is_left_out and self._covers(path, use):
-            if not os.path.lexists(path):
-                self._made.add(path)
-            self._writes.append(self._event(path))
-            self._all.changing(path, use, is_open=path in self._open.values())
+        if self._all and not (is_special or must_fail or self._is_worker) and self._covers(path, use):
+            if use is Use.FOLDER:
+                self._new_folders.add(path)
+            if use is not Use.DATABASE:
+                self._all.changing(path, use, is_open=path in self._open.values())
+            elif path not in self._databases:
+                self._all.watch(path)
+                self._all.watch(f"{path}-wal")
         super().changing(path, use)
 
     def changed(self, path: str) -> None:
@@ -92,96 +77,95 @@ class LookView(view.View):
             self._all.changed(path)
         super().changed(path)
 
-    def _event(self, path: str) -> _Event:
-        lines = tuple((frame.f_code, frame.f_lineno) for frame in frames.stack())
-        states = tuple(read() for read in self._generators)
-        return _Event(path, self._stacks.setdefault(lines, lines), hash(states))
+    def opened(self, path: str | None, descriptor: int, file: IO[Any] | None = None) -> None:
+        super().opened(path, descriptor, file)
+        if self._all and file in self._objects and fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND:
+            self._follow_appends(file, self._open[descriptor])
 
-    def _follow_numpy(self, module: Any) -> None:
-        self._generators.append(lambda: pickle.dumps(module.get_state()))
+    def _follow_appends(self, file: Any, path: str) -> None:
+        """Record each write to a log that stays open. The lines of other runs then show, and are not cut off."""
+        buffered = getattr(file, "buffer", file)
+        raw = getattr(buffered, "raw", buffered)
+        reference: Any = weakref.ref(raw)  # A cycle would keep the file open after its last use.
 
-    def _follow_torch(self, module: Any) -> None:
-        self._generators.append(lambda: bytes(module.default_generator.get_state().tolist()))
+        def write(data: bytes) -> int:
+            journal = self._all
+            if not journal:
+                return io.FileIO.write(reference(), data)
+            with calls.below():
+                journal.changing(path, Use.APPEND, is_open=True)
+                count = io.FileIO.write(reference(), data)
+                journal.changed(path)
+            return count
 
-    def note_caches(self) -> None:
-        """Record what is to stay. Call it at a step: until all ranks have, the attempt has only been a set-up."""
-        if not self._all:
-            return
+        raw.write = write
+        if self._all:
+            self._all.changed(path)
+
+    def _outermost_new_folders(self) -> list[str]:
+        folders = self._new_folders.copy()
+        return [folder for folder in folders if os.path.dirname(folder) not in folders]
+
+    def _made_by_child(self, paths: list[str]) -> None:
         with calls.below():
-            notes = {"caches": sorted(self._caches()), "temporary": [*self.scope.temporary.paths().values()]}
-            with contextlib.suppress(OSError):
-                files.replace(self._records.path / f"{self._rank}.json", json.dumps(notes))
+            for path in paths:
+                if self._all and not self._all.has(path) and self._covers(path, Use.WRITE):
+                    self._all.appeared(path)
+                    self._new_folders.update([path] if os.path.isdir(path) else [])
+
+    def note_step(self) -> None:
+        """Record what only the ranks know, since they may be killed from now on."""
+        self._has_stepped = True
+        with calls.below(), contextlib.suppress(OSError):
+            if self._all:
+                temporary = list(self.scope.temporary.paths().values())
+                files.replace(self._records.path / f"{self._rank}.json", json.dumps(temporary))
                 progress = Progress(world_size=int(os.environ["WORLD_SIZE"]))
                 if self._rank == 0 and note_mlflow_run(progress):
                     self._attempt_folder.write_progress(progress)
 
-    def _caches(self) -> set[str]:
-        """Return the files that a second set-up would skip making, and lose nothing by that."""
-        now = self._event("")
-        blocks = []
-        for path in self._made & self._misses.keys():
-            start, miss = self._misses[path]
-            for code, line in miss.lines:
-                guarded = statements.guarded_by(code, line)
-                if guarded and not _is_in(now, code, guarded):
-                    blocks.append(self._written_in(code, guarded, start, miss))
-        blocks = [block for block in blocks if block.isdisjoint(self._open.values())]
-        others = {write.path for write in self._writes if not os.path.isdir(write.path)}.difference(*blocks)
-        # A folder that is made for the run's outputs has to go, with all that is in it.
-        of_outputs = {str(folder) for path in others for folder in Path(path).parents} & self._made
-        starts = tuple(f"{folder}/" for folder in of_outputs)
-        kept = [block for block in blocks if not any(path.startswith(starts) for path in block)]
-        return {path for block in kept for path in block if not os.path.isdir(path)}
 
-    def _written_in(self, code: CodeType, lines: range, start: int, miss: _Event) -> set[str]:
-        """Return what the lines wrote after the miss. It is nothing if skipping them would change random numbers."""
-        paths = set()
-        for number in range(start, len(self._writes)):
-            write = self._writes[number]
-            if not _is_in(write, code, lines):
-                break
-            if write.generators != miss.generators:
-                return set()
-            paths.add(write.path)
-        return paths if miss.path in paths else set()
-
-
-def _is_in(event: _Event, code: CodeType, lines: range) -> bool:
-    return any(running is code and line in lines for running, line in event.lines)
-
-
-def note_caches() -> None:
+def note_step() -> None:
     if isinstance(view.current, LookView):
-        view.current.note_caches()
+        view.current.note_step()
 
 
 def _records_of(attempt: AttemptDir) -> RunDir:
     return RunDir(attempt.path / "look")
 
 
+def _list_of_changed(run: RunDir) -> Path:
+    return history.folder_of(run) / "changed-by-look.json"
+
+
+def changed_databases(run: RunDir) -> set[str]:
+    """Return the databases that a look has changed. They could not be taken back."""
+    listed = files.read_json(_list_of_changed(run)) if _list_of_changed(run).exists() else []
+    return {path.removesuffix("-wal") for path in listed}
+
+
 def undo(run: RunDir, attempt: AttemptDir, *, is_trial: bool) -> rollback.Outcome | None:
-    """Undo what the attempt has written, if it was a look that got as far as a step. Its ranks must be gone."""
+    """Undo what the attempt has written, if it was a look. Its ranks must be gone."""
     records = _records_of(attempt)
     launch = attempt.launch() if records.path.exists() else None
     if launch is None:
         return None
     outcome = None
-    notes = [files.read_json(path) for path in records.path.glob("*.json")]
-    has_trained = history.read(run, attempt.number + 1, launch.workdir).has_trained
-    if len(notes) == launch.nodes * launch.procs_per_node and not has_trained:
+    if not history.read(run, attempt.number + 1, launch.workdir).has_trained:
         if is_trial:  # Its writes have never been real.
             shutil.rmtree(history.folder_of(run) / "trial", ignore_errors=True)
         else:
             past = history.read(records, attempt.number + 1, launch.workdir)
-            caches = {path for note in notes for path in note["caches"]}
             folders = {os.path.dirname(path) for path in past.stamps} - past.stamps.keys()
-            unseen = tuple(
-                f"{folder}/" for folder in folders if not os.path.isdir(folder)
-            )  # as in a container
-            past.forget(lambda path: path in caches or path.startswith(unseen))
+            of_container = tuple(f"{folder}/" for folder in folders if not os.path.isdir(folder))
+            past.forget(lambda path: path.startswith(of_container))
             outcome = rollback.roll_back(records, attempt, past, history.BEGINNING)
-            for path in (path for note in notes for path in note["temporary"]):
-                shutil.rmtree(path, ignore_errors=True)
+            if outcome.changed_unseen:
+                history.folder_of(run).mkdir(exist_ok=True)
+                files.replace(_list_of_changed(run), json.dumps(outcome.changed_unseen))
+            for notes in records.path.glob("*.json"):
+                for temporary in files.read_json(notes):
+                    shutil.rmtree(temporary, ignore_errors=True)
         for number, journal in history.journals(run):
             if number == attempt.number:
                 journal.unlink()

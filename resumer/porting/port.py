@@ -159,7 +159,7 @@ class Port:
         elif stack not in self._settled:
             self._first_step = stack
             self._watch.begin()
-            look.note_caches()
+            look.note_step()
 
     def script_ended(self) -> None:
         """Take the loops around the only step of a program that has made no second."""
@@ -191,7 +191,7 @@ class Port:
         """Return whether all ranks have stepped in the nest. A loop of only some ranks cannot be held."""
         if stack not in self._found_at:
             self._found_at[stack] = time.monotonic()
-            look.note_caches()
+            look.note_step()
             if self.training:
                 self.training.flush()
                 self._watch.end()

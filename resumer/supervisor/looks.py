@@ -30,7 +30,12 @@ def undo(job: Job, run: RunDir) -> None:
     """Take back the writes of any look that is over. Raises Refused if that fails."""
     for number in reversed(run.attempt_numbers()):
         outcome = look.undo(run, run.attempt(number), is_trial=ENV_PROBE in job.env)
-        if outcome and outcome.displaced:
-            log.info(f"took back what the script wrote during the look. Those files are in {outcome.folder}")
-        for path in outcome.left_alone if outcome else ():
+        if outcome is None:
+            continue
+        if outcome.displaced:
+            log.info(
+                f"took back what the script wrote during the look. Those files are in {outcome.folder}\n"
+                "To keep a cache that takes long to build, name its path under `ignore`."
+            )
+        for path in outcome.left_alone:
             log.warning(f"what the look wrote to {path} stays: another has changed it, or it was not kept.")

@@ -10,7 +10,7 @@ import sys
 from resumer.checkpoint import check
 from resumer.checkpoint.format.manifest import Manifest
 from resumer.errors import Damaged
-from resumer.files import calls, history, rollback, view
+from resumer.files import calls, history, look, rollback, view
 from resumer.ipc.status_page import Slot
 from resumer.rundir.enums import Action
 from resumer.rundir.layout import RunDir
@@ -119,6 +119,9 @@ class ScriptFiles(Observer):
             )
         for path in outcome.changed_unseen:
             self._name_changed(path, step)
+        for path in () if manifest else look.changed_databases(self._run):
+            if not self._view.scope.is_ignored(path):
+                self._unrestored(path, "is a database, and the set-up has changed it twice, once in the look")
         return outcome.stale
 
     def _prune(self, save: int) -> None:
