@@ -85,6 +85,7 @@ class Wrapped(Source):
 
     def begin(self, context: Context, index: int, saved: Mapping[str, Any] | None) -> None:
         self.inner.begin(context, index, saved)
+        self.in_use = self.inner.in_use
 
     def position(self) -> dict[str, Any]:
         return self.inner.position()

@@ -89,6 +89,7 @@ class _Grouped(Wrapped):
     def begin(self, context: Context, index: int, saved: Mapping[str, Any] | None) -> None:
         inner = saved and {**saved, "signature": saved["inner_signature"]}
         self.inner.begin(context, index * (saved["size"] if saved else self.size), inner)
+        self.in_use = self.inner.in_use
 
     def position(self) -> dict[str, Any]:
         return {**self.inner.position(), "inner_signature": self.inner.signature, "size": self.size}

@@ -26,7 +26,7 @@ class Draws:
 
     def get(self) -> list[str]:
         """Return the labels of the loaders that have drawn, for a checkpoint."""
-        return [] if self.always else sorted(map(_label, self._started))
+        return [] if self.always else sorted(map(label_of, self._started))
 
     def set(self, labels: Collection[str]) -> None:
         """Count the loaders that have drawn in an earlier attempt as started."""
@@ -34,7 +34,7 @@ class Draws:
             return
         for value in gc.get_objects():
             is_persistent = issubclass(type(value), DataLoader) and vars(value).get("persistent_workers")
-            if is_persistent and _label(value) in labels:
+            if is_persistent and label_of(value) in labels:
                 self._started.add(value)
 
     def is_extra(self, loader: Any) -> bool:
@@ -44,7 +44,7 @@ class Draws:
         return extra
 
 
-def _label(loader: Any) -> str:
+def label_of(loader: Any) -> str:
     """Describe a loader so that a later attempt can find it again. Checkpoints hold this text."""
     size = len(loader.dataset) if hasattr(loader.dataset, "__len__") else None
     return f"{type(loader.dataset).__name__} {size} {loader.batch_size} {type(loader.sampler).__name__}"

@@ -299,6 +299,7 @@ class Settings:
     evaluate_every: int | None = None
     ignore: list[str] = field(default_factory=list)
     log: list[str] = field(default_factory=list)
+    time_limit: float | None = None
 
     @classmethod
     def of(cls, job: Job, **circumstances: Any) -> Settings:
@@ -325,6 +326,7 @@ class Settings:
             evaluate_every=job.after_checkpoint.every,
             ignore=list(job.ignore),
             log=list(job.log),
+            time_limit=job.time,
             **circumstances,
         )
 

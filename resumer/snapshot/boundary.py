@@ -39,7 +39,7 @@ class BoundaryObjects:
             name: Node(scope, None, name) for name, scope in running.items() if name not in index.roots
         }
         """Functions that the loop has called. All their variables are new."""
-        loaders = tuple(filter(None, map(index.node_of, self_saving)))
+        loaders = frozenset(filter(None, map(index.node_of, self_saving)))
         key = frozenset(ignored), loaders
         if key not in baseline.counted:
             baseline.counted = {key: _counted(index, ignored, loaders)}

@@ -46,6 +46,7 @@ from resumer.training.components.script_files import ScriptFiles
 from resumer.training.components.temporary_files import TemporaryFiles
 from resumer.training.components.training_state import LoggedValues, TrainingState
 from resumer.training.coordination.group import Group
+from resumer.training.data import seeking
 from resumer.training.data.logical_ranks import LogicalRanks
 from resumer.training.divergence.watch import DivergenceWatch
 from resumer.training.logged import LoggedVariables
@@ -323,6 +324,9 @@ def _training_state(
     changes = Changes(tracked, wrappers, run, reporter.ignored, is_logical=bool(count))
     patches.callback(optimizer_steps.install(changes.stepped.add))
     state = TrainingState(group, reporter, changes, gradients, logical, started_with)
+    state.data.time_limit = settings.time_limit
+    if not state.random.reseed:
+        patches.callback(seeking.install())
     patches.callback(worker_seeds.install(state.data.worker_draws))
     return state
 

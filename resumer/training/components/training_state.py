@@ -51,7 +51,7 @@ class TrainingState:
         self.logical = logical
         parallelism = Parallelism(group.rank, group.size, gradients.wrappers)
         self.random = ProcessRandom(self.tracked, group, reporter, parallelism, started_with)
-        self.data = Data(group, reporter, self.random, logical, started_with)
+        self.data = Data(group, reporter, self.random, logical, started_with, changes)
         changes.stages = self.data.stages
         changes.before_look = taken.publish
         self.objects = ScriptObjects(changes, self.data, group, reporter, parallelism)

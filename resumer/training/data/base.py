@@ -66,6 +66,10 @@ class Context:
     workers: Workers
     device_generators: Mapping[str, Any]
     """The generators of the GPUs. A run of format 1 or 2 does not lend them to its loaders."""
+    is_saved: Callable[[object], bool]
+    """Tells whether checkpoints have what changes in an object, since it is older than this pass's own code."""
+    time_limit: float | None
+    """Of one attempt, in seconds."""
     seed_source: random.Random | None = None
     """Gives the pass its seeds, in place of the global generators."""
 
@@ -91,6 +95,8 @@ class Source:
         self.signature: dict[str, int | None] = {}
         """What must not change between a save and its resume."""
         self.loader: Any = None
+        self.in_use: list[Any] = []
+        """The iterators of torch's that this pass has been seen to draw from. See `seeking.py`."""
         self._index = 0
 
     def begin(self, context: Context, index: int, saved: Mapping[str, Any] | None) -> None:

@@ -20,6 +20,7 @@ from resumer.training.data.pass_start import PassStart, is_torchs
 from resumer.training.state import randomness
 
 _AHEAD = 256
+MAY_REPEAT = "only a DistributedSampler's epoch can be dealt anew: samples of this one may repeat."
 
 
 @dataclass(frozen=True)
@@ -86,8 +87,6 @@ class Indexed(Source):
         self.loader = loader
         self.batched = loader.batch_sampler is not None
         self.sampler = loader.batch_sampler if self.batched else loader.sampler
-        inner = getattr(self.sampler, "sampler", None)
-        self.distributed = type(self.sampler) is BatchSampler and type(inner) is DistributedSampler
         sizes = (getattr(sampler, "batch_size", None) for sampler in base.samplers_of(loader))
         self.signature = {
             "batch_size": next((size for size in sizes if type(size) is int), None),
@@ -134,7 +133,7 @@ class Indexed(Source):
         """Return the seed and the indices of each batch from `index` on."""
         if self._redealt:
             used_samples, redealt_at = self._redealt
-            batches = self.sample(self._rest_of_epoch(used_samples), index - redealt_at)
+            batches = self.sample(rest_of_epoch(self.sampler, used_samples), index - redealt_at)
         else:
             batches = self.sample(self.sampler, index)
         return (
@@ -176,27 +175,11 @@ class Indexed(Source):
         """
         if saved is None or same_sizes:
             return saved["redealt"] if saved else None
-        if not self.distributed:
-            self.context.reporter.warn(
-                "only a DistributedSampler's epoch can be dealt anew: samples of this one may repeat."
-            )
+        if not is_distributed(self.sampler):
+            self.context.reporter.warn(MAY_REPEAT)
             return None
         used, since = saved["redealt"] or (0, 0)
         return used + (index - since) * saved["signature"]["batch_size"] * saved["world_size"], index
-
-    def _rest_of_epoch(self, used: int) -> BatchSampler:
-        """Deal the samples after the first `used` to today's ranks, and return this rank's batches."""
-        sampler = self.sampler.sampler
-        ranks = sampler.num_replicas
-        whole: Any = DistributedSampler(sampler.dataset, 1, 0, sampler.shuffle, sampler.seed)
-        whole.set_epoch(sampler.epoch)
-        order = list(whole)
-        rest = order[used:]
-        if sampler.drop_last:
-            rest = rest[: len(rest) - len(rest) % ranks]
-        else:
-            rest += order[: -len(rest) % ranks]
-        return BatchSampler(rest[sampler.rank :: ranks], self.sampler.batch_size, self.sampler.drop_last)
 
     def position(self) -> dict[str, Any]:
         return {**self.pass_start.position(), "world_size": self.context.world_size, "redealt": self._redealt}
@@ -207,3 +190,23 @@ class Indexed(Source):
 
     def close(self) -> None:
         self._batches = iter(())
+
+
+def is_distributed(batches: Any) -> bool:
+    inner = getattr(batches, "sampler", None)
+    return type(batches) is BatchSampler and type(inner) is DistributedSampler
+
+
+def rest_of_epoch(batches: Any, used: int) -> BatchSampler:
+    """Deal the samples after the first `used` to today's ranks, and return this rank's batches."""
+    sampler = batches.sampler
+    ranks = sampler.num_replicas
+    whole: Any = DistributedSampler(sampler.dataset, 1, 0, sampler.shuffle, sampler.seed)
+    whole.set_epoch(sampler.epoch)
+    order = list(whole)
+    rest = order[used:]
+    if sampler.drop_last:
+        rest = rest[: len(rest) - len(rest) % ranks]
+    else:
+        rest += order[: -len(rest) % ranks]
+    return BatchSampler(rest[sampler.rank :: ranks], batches.batch_size, batches.drop_last)

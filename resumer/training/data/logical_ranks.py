@@ -22,7 +22,7 @@ from resumer.training.base.saved import SavedState
 from resumer.training.coordination.group import Group
 from resumer.training.data.base import END, samplers_of
 from resumer.training.data.choose import is_indexed
-from resumer.training.data.indexed import Indexed
+from resumer.training.data.indexed import Indexed, is_distributed
 from resumer.training.extensions import is_a
 from resumer.training.records.reporter import Reporter
 from resumer.training.reduction import tree_sum
@@ -245,7 +245,7 @@ class LogicalRankSource(Indexed):
         self.count = count
         self.hosted = hosted
         self.wrap = wrap
-        if self.distributed:
+        if is_distributed(self.sampler):
             self.length = len(self._sampler_of(0))
             return
         for sampler in samplers_of(loader):
@@ -274,7 +274,7 @@ class LogicalRankSource(Indexed):
 
     def _rounds(self) -> Iterator[Any]:
         """Yield, for each iteration, the indices of the hosted ranks. A short last round is filled from the first."""
-        if self.distributed:
+        if is_distributed(self.sampler):
             yield from zip(*map(self._sampler_of, self.hosted), strict=True)
             return
         batches = iter(self.sampler)

@@ -1,26 +1,40 @@
 """Data under `reseed=False`: the script's own loader, drawing from the script's own generators.
 
-A resume puts the generators back as they were when the pass began, and replays it. Training draws from them
-too, between two batches. So wherever the loader drew after someone else had, their state is recorded.
+A resume puts the generators back as they were when the pass began. Map-style data then seeks, as `seeking.py`
+describes, and a library's loader with a true `state_dict` loads that. Anything else is replayed. Training draws from
+the generators too, between two batches. So wherever the loader drew after someone else had, their state is recorded.
 """
 
 from __future__ import annotations
 
+import copy
+import itertools
+import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
+from resumer.cpython import frames, statements
+from resumer.job import values
+from resumer.rundir.findings import Found
 from resumer.snapshot import kinds
 from resumer.training import extensions
-from resumer.training.data import base
+from resumer.training.data import base, indexed, seeking
 from resumer.training.data.base import END, Context
 from resumer.training.data.pass_start import Holders, distinct
+from resumer.training.data.replay_cost import ReplayCost
 from resumer.training.data.streamed import Replaying
 from resumer.training.state import randomness
 
 MAX_DRAWS = 2000
 READ_AHEAD = 4
+LONG_REPLAY = 0.1
+"""The share of the time limit from which a replay is worth a warning."""
+_HIDDEN_WORKERS = (
+    "the loop's data comes through a wrapper from persistent workers, whose dataset changes containers of its own. "
+    "A resume would start them anew. Set persistent_workers=False."
+)
 TAKES_TURNS = (
     "the loader and training take turns at one random generator too often for a replay. "
     "Give the loader workers, or the dataset a generator of its own."
@@ -32,11 +46,16 @@ class Native(Replaying):
 
     def __init__(self, loader: Any, iterate: Callable[[int], Iterator[Any]] | None = None) -> None:
         super().__init__(loader)
+        self.saves_itself = iterate is None and _has_true_state(loader)
+        self.can_hold_loops = not self.saves_itself
+        self._is_of_framework = iterate is not None
         self._iterate = iterate or (lambda _: iter(loader))
         self._samplers = base.samplers_of(loader)
         # A library's sampler draws its order at the start. What a sample draws matters only for that sample.
-        indexed = hasattr(type(self.dataset), "__getitem__") and not isinstance(self.dataset, IterableDataset)
-        self._forgets_old_draws = indexed and not any(
+        is_indexed = hasattr(type(self.dataset), "__getitem__") and not isinstance(
+            self.dataset, IterableDataset
+        )
+        self._forgets_old_draws = is_indexed and not any(
             kinds.is_of_script(type(part)) for part in (loader, *self._samplers)
         )
 
@@ -47,16 +66,137 @@ class Native(Replaying):
         private = distinct({**context.tracked_generators, **randomness.find(holders, "data")})
         self._generators = {**randomness.GLOBAL, **private}
         self._holders = Holders(holders, saved)
+        self._context = context
+        self._beneath: Any = None
+        """torch's iterator, while it has been seen to give one batch for each of this pass."""
+        self._ahead = 0
+        self._redealt: tuple[int, int] | None = None
         # The states that generators must have before a batch is fetched, by the number of that batch.
         self._draws: dict[int, dict[str, Any]] = dict(saved["draws"]) if saved else {}
         if saved:
             randomness.set_states(self._generators, saved["random"])
-            if len(self._draws) >= MAX_DRAWS:
-                context.reporter.unrestored(TAKES_TURNS)
         self._at_start = randomness.states(self._generators)
-        self._batches = self._iterate(context.epoch)
+        own = saved.get("own") if saved else None
+        if own and self.saves_itself:
+            self.loader.load_state_dict(copy.deepcopy(own["state"]))
+        with seeking.noting_use() as used:
+            self._batches = self._iterate(context.epoch)
+        self.in_use = used
+        if own and not self.saves_itself:
+            self._batches.set_state(own["state"])  # type: ignore[union-attr]
+        self._cost = ReplayCost()
         self._taken = 0
         self._after_fetch = randomness.states(self._generators)
+
+    def restores_workers(self) -> bool:
+        return all(map(seeking.at_rest, self._persistent))
+
+    def go_to(self, context: Context, index: int, saved: Mapping[str, Any] | None) -> int:
+        assert saved is not None
+        if saved.get("own"):
+            self._taken = index
+            return index
+        place: Any = saved.get("place")
+        is_resized = (saved["signature"], saved["world_size"]) != (self.signature, context.world_size)
+        is_usable = place and place["taken"] == index and (self._is_direct or index > place["ahead"])
+        if not is_usable or not (place["is_exact"] or place["redealt"] or is_resized):
+            if len(self._draws) >= MAX_DRAWS:
+                context.reporter.unrestored(TAKES_TURNS)
+            return super().go_to(context, index, saved)
+        if self._is_direct:
+            self._beneath = self._batches
+        elif self.fetch() is END:  # The wrapper begins its loader.
+            return 0
+        if not isinstance(self._beneath, seeking.Seeking):
+            return index if self._is_direct else 1 + self._drop(context, index - 1)
+        order = self._order_after_resize(saved) if is_resized or place["redealt"] else None
+        to_drop = 0 if self._is_direct else index - 1
+        if is_resized:
+            place = {**place, "workers": {}, "seed": None, "unfinished": [], "states": []}
+        self._beneath.seek(place, stand_ins=to_drop - self._ahead, order=order)
+        passes_on = statements.only_passes_on(self.loader)
+        inner = statements.iterator_of(self.loader) if passes_on else self._batches
+        dropped = sum(1 for _ in itertools.islice(inner, to_drop))
+        self._taken = self._this_pass["fetches"] = index
+        return index - to_drop + dropped
+
+    def _order_after_resize(self, saved: Mapping[str, Any]) -> Iterator[Any]:
+        """Return the indices that are left for this rank. Only a DistributedSampler's can be dealt anew."""
+        place = saved["place"]
+        index = place["taken"]
+        sampler = self._beneath._index_sampler
+        if not indexed.is_distributed(sampler):
+            self._context.reporter.warn(indexed.MAY_REPEAT)
+            return itertools.islice(sampler, index, None)
+        used, since = place["redealt"] or (0, 0)
+        if (place["batch_size"], saved["world_size"]) != (sampler.batch_size, self.world_size):
+            used += (index - since) * place["batch_size"] * saved["world_size"]
+            since = index
+        self._redealt = used, since
+        return itertools.islice(indexed.rest_of_epoch(sampler, used), index - since, None)
+
+    @property
+    def _is_direct(self) -> bool:
+        return isinstance(self._batches, seeking.Seeking)
+
+    def _place(self) -> dict[str, Any] | None:
+        """Return where torch's iterator has to seek to, if it can."""
+        place: dict[str, Any] | None = self._beneath.place(self._taken) if self._beneath else None
+        if place is None:
+            return None
+        # A wrapper gets stand-ins for the batches that are skipped, so it must not depend on what is in them.
+        is_frameworks = self._is_of_framework and type(self.loader).__iter__ is DataLoader.__iter__
+        is_known = is_frameworks or extensions.is_a(self.loader, "DataLoaderShard")
+        return place | {
+            "is_exact": self._is_direct or is_known or statements.only_passes_on(self.loader),
+            "ahead": self._ahead,
+            "redealt": self._redealt,
+            "batch_size": getattr(self._beneath._index_sampler, "batch_size", None),
+        }
+
+    def _own_state(self) -> dict[str, Any] | None:
+        """Return the state of a loader that keeps its position, or of an iterator that does, as grain's do."""
+        if self.saves_itself:
+            with randomness.preserved(self._generators):
+                return {"state": copy.deepcopy(self.loader.state_dict())}
+        batches: Any = self._batches
+        has_state = extensions.is_a(batches, "DatasetIterator") and hasattr(batches, "set_state")
+        return {"state": batches.get_state()} if has_state else None
+
+    def _warn_of_long_replay(self) -> None:
+        limit = self._context.time_limit
+        seconds = self._cost.seconds() * max(1.0, (self.length or 0) / self._taken)
+        if not limit or seconds < LONG_REPLAY * limit:
+            return
+        self._cost.is_settled = True
+        place = self._place()
+        if not (place and place["is_exact"]) and not self._own_state():
+            self._context.reporter.warn(
+                f"this data cannot seek, so a resume late in a pass loads it again for about "
+                f"{values.show_duration(round(seconds))}. Use a map-style dataset that changes no containers of its "
+                "own, directly in the loop, or a loader with a `state_dict`."
+            )
+
+    def _follow_beneath(self, used: list[Any]) -> None:
+        """After a fetch: note torch's iterator, if that is the only one, and keeps the same way ahead."""
+        for new in (iterator for iterator in used if iterator not in self.in_use):
+            self.in_use.append(new)
+        iterator = used[0] if len(used) == 1 else None
+        ahead = iterator.tape.taken - self._taken if iterator else -1
+        if iterator and self._taken == 1 and 0 <= ahead <= seeking.MOST_AHEAD:
+            self._beneath = iterator
+            self._ahead = ahead
+            if ahead or not self._context.is_saved(_whole(iterator.loader.dataset)):
+                iterator.carry()
+        elif iterator is not self._beneath or (
+            iterator and ahead != self._ahead and not iterator.tape.has_ended
+        ):
+            self._beneath = None
+
+    def close(self) -> None:
+        super().close()
+        self._beneath = None
+        self.in_use = []
 
     def begin(self, context: Context, index: int, saved: Mapping[str, Any] | None) -> None:
         super().begin(context, index, saved)
@@ -67,13 +207,24 @@ class Native(Replaying):
         return {"random": self._at_start, "draws": self._draws, **self._holders.position}
 
     def position(self) -> dict[str, Any]:
-        return {**super().position(), "now": randomness.states(self._generators)}
+        for loader in (iterator.loader for iterator in self.in_use):
+            if loader.persistent_workers and not seeking.is_whole(loader) and loader not in self._persistent:
+                self._context.reporter.found(Found.UNSEEN, _HIDDEN_WORKERS)
+        return {
+            **super().position(),
+            "now": randomness.states(self._generators),
+            "place": self._place(),
+            "own": self._own_state(),
+        }
 
     def next_batch(self) -> Any:
         number = self._taken
         randomness.set_states(self._generators, self._draws.get(number, {}))
         before = randomness.states(self._generators)
-        batch = next(self._batches, END)
+        began = time.monotonic()
+        with seeking.noting_use() as used:
+            batch = next(self._batches, END)
+        is_due = self._cost.add(began)
         after = randomness.states(self._generators)
         # The generators that this fetch drew from, and that someone else had drawn from since the last.
         contested = {
@@ -83,6 +234,10 @@ class Native(Replaying):
         }
         self._after_fetch = after
         self._taken = number + 1
+        if used:  # After the loader's end a wrapper hands on what it holds.
+            self._follow_beneath(used)
+        if is_due and self._taken > READ_AHEAD and self._context.rank == 0:
+            self._warn_of_long_replay()
         if contested and len(self._draws) < MAX_DRAWS:
             self._draws.setdefault(number, contested)
         if self._forgets_old_draws and number - READ_AHEAD in self._draws:
@@ -96,3 +251,21 @@ class Native(Replaying):
             states = self._draws.pop(earlier)
             if not states.keys() <= replaced:
                 self._draws[earlier] = {name: states[name] for name in states.keys() - replaced}
+
+
+def _whole(dataset: Any) -> Any:
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    return dataset
+
+
+def _has_true_state(loader: Any) -> bool:
+    """Return whether a library gives the loader a `state_dict` with all of its position."""
+    if extensions.is_a(loader, "DataLoaderAdapter"):  # Accelerate's has one only for a loader that has.
+        return False
+    if extensions.is_a(loader, "StatefulDataLoader") and loader.num_workers:  # It lacks their generators.
+        return False
+    if extensions.exact_state.ask(loader) is not None:  # A stream keeps the state that it was given for good.
+        return False
+    owners = (cls for cls in type(loader).__mro__ if {"state_dict", "load_state_dict"} <= vars(cls).keys())
+    return any(frames.is_installed(cls.__module__) and not kinds.is_of_script(cls) for cls in owners)

@@ -8,24 +8,27 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from resumer.checkpoint.format.encode import State
-from resumer.patches.worker_seeds import Draws
+from resumer.patches.worker_seeds import Draws, label_of
 from resumer.snapshot import contents
 from resumer.snapshot.graph import is_atom
 from resumer.training.base.component import Capture, OpenPass
 from resumer.training.base.position import LoopPosition
 from resumer.training.base.saved import DATA, SavedState, changed, refuse_change
 from resumer.training.coordination.group import Group
-from resumer.training.data import base, reach, stages
+from resumer.training.data import base, reach, seeking, stages
 from resumer.training.data.base import END, Context, Source, Workers
 from resumer.training.data.choose import fingerprint, source_for
 from resumer.training.data.logical_ranks import LogicalRanks
 from resumer.training.data.stream import Streams
 from resumer.training.records.reporter import Reporter
+from resumer.training.state.changes import Changes
 from resumer.training.state.process_random import ProcessRandom
 
 OUTER_PASSES = ".outer passes"
 STREAMS = ".streams"
 WORKERS = ".workers"
+AT_REST = ".workers at rest"
+FORGOTTEN = ".loaders with no state"
 NEXT_BATCH = ".next_batch"
 
 
@@ -39,7 +42,9 @@ class Data:
         random: ProcessRandom,
         logical: LogicalRanks | None,
         started_with: Mapping[str, Any],
+        changes: Changes,
     ) -> None:
+        self._changes = changes
         self._group = group
         self._reporter = reporter
         self._random = random
@@ -51,6 +56,10 @@ class Data:
         self._sources: dict[int, Source] = {}
         """The open passes, by the depth of their loops."""
         self._depth = -1
+        self._forgotten: list[str] = []
+        self.time_limit: float | None = None
+        self._at_rest: dict[str, Any] = {}
+        """The restored states of persistent workers that have not been started since, by their loaders' names."""
         self._position = LoopPosition()
         self._expected_batch: list[int | None] = []
         """Has one item from a restore until the next batch: that batch's fingerprint, or None if any will do."""
@@ -78,15 +87,16 @@ class Data:
             reporter=self._reporter,
             workers=workers,
             device_generators={name: lent[name] for name in lent if name.startswith("cuda")},
+            is_saved=functools.partial(self._changes.is_older, depth=self._depth),
+            time_limit=self.time_limit,
             seed_source=seed_source,
         )
 
     def stages(self) -> list[tuple[Any, bool]]:
         """Return the parts of the pipelines in use, and for each whether it saves its own position."""
-        sources = [*self._sources.values(), *(stream.source for stream in self.streams.living())]
         parts = []
-        for source in sources:
-            if not source or source.loader is None:
+        for source in self._all_sources():
+            if source.loader is None:
                 continue
             loader = source.loader
             inside = [getattr(loader, "dataset", None), *base.samplers_of(loader)]
@@ -94,6 +104,9 @@ class Data:
             parts.append((loader, source.saves_itself))
             parts += [(part, False) for part in inside if part is not None]
         return parts
+
+    def _all_sources(self) -> list[Source]:
+        return [*self._sources.values(), *filter(None, (stream.source for stream in self.streams.living()))]
 
     def inputs(self) -> list[Any]:
         """Return the objects whose state at the start of the open pass decides its batches."""
@@ -131,6 +144,15 @@ class Data:
         if source:
             level = self._position.levels[self._depth]
             epoch = level.number - 1 if self._position.epoch is None else self._position.epoch
+            if (
+                saved is None
+                and source.saves_itself
+                and self._changes.path_of(source.loader) in self._forgotten
+            ):
+                self._reporter.unrestored(
+                    f"the {type(source.loader).__name__} has forgotten its earlier passes, since the checkpoint at "
+                    "a loop's end has no state of it. Raise the count before the run ends."
+                )
             source.begin(self._context(epoch, level.number, self._workers), level.index, saved)
             # After a restore, asking for its state would spoil one that it applies late, as litdata does.
             if saved is None and (source.saves_itself or level.number == 1):
@@ -145,6 +167,19 @@ class Data:
         capture.of_process.add(STREAMS, [stream.position() for stream in self.streams.living()])
         workers = {"history": sorted(self._workers.with_history), "drawn": self.worker_draws.get()}
         capture.common.add(WORKERS, workers)
+        if capture.source is None:
+            capture.common.add(FORGOTTEN, self._changes.self_saving_paths())
+        in_use = [iterator for source in self._all_sources() for iterator in source.in_use]
+        capture.of_process.add(AT_REST, self._at_rest | seeking.all_at_rest(self._name_of, in_use))
+
+    def _name_of(self, loader: Any) -> str:
+        """Name a loader, by its dataset if the script's variables do not lead to it."""
+        return self._changes.path_of(loader) or f"{self._changes.path_of(loader.dataset)} {label_of(loader)}"
+
+    def _restore_workers(self, saved: SavedState) -> None:
+        """Have the persistent workers of every loader, a validation's too, begin their next pass as they would have."""
+        self._at_rest = dict(saved.get(AT_REST) or {}) if saved.has_same_processes else {}
+        seeking.find_expected = lambda loader: self._at_rest.pop(self._name_of(loader), None)
 
     def note_next_batch(self, capture: Capture, batch: Any) -> None:
         """Add the fingerprint of the batch in hand, for `check_next_batch` after the restore."""
@@ -179,10 +214,12 @@ class Data:
 
     def restore(self, saved: SavedState) -> None:
         data = self._saved_pass(saved)
+        self._restore_workers(saved)
         with self._noting_iterators():
             # A stop during any rank's replay ends it for all.
             self._group.together(functools.partial(self.begin, data))
             self._group.together(functools.partial(self._restore_streams, saved))
+        self._forgotten = saved.get(FORGOTTEN) or []
         workers = saved.get(WORKERS)
         if workers:
             self._workers.lost = set(workers["history"]) - self._workers.with_history

@@ -32,25 +32,32 @@ def inputs_of(loader: Any) -> list[Any]:
             return True
         return reads_samples_late and node.get() is loader.dataset
 
-    graph = _with_classes(_graph_of({"loader": samplers if reads_samples_late else loader}, is_skipped))
+    graph = _with_classes(graph_of({"loader": samplers if reads_samples_late else loader}, is_skipped))
     return [node.get() for node in graph.nodes if node.kind is not Kind.NOT_SAVED]
 
 
 def generators(roots: Mapping[str, object]) -> dict[str, Any]:
     """Return the generators of random numbers that the roots can reach, by their paths."""
-    links = (node for node in _graph_of(roots).nodes if node.kind is Kind.LINK)
+    links = (node for node in graph_of(roots).nodes if node.kind is Kind.LINK)
     return {"".join(node.path): node.get() for node in links if issubclass(node.cls, GENERATORS)}
 
 
-def settings(roots: Mapping[str, object]) -> dict[str, Any]:
-    """Return the plain values, and digests of the others, by their names. Memory that processes share is left out."""
+def settings(roots: Mapping[str, object], *, but_unsaved: bool = False) -> dict[str, Any]:
+    """Return the plain values, and digests of the others, by their names. Memory that processes share is left out.
+
+    With `but_unsaved`, what belongs to a process counts as None. Datasets open their archives at the first sample.
+    """
     values: dict[str, Any] = {}
-    for node in _with_classes(_graph_of(roots)).nodes:
+    for node in _with_classes(graph_of(roots)).nodes:
         if issubclass(node.cls, (*kinds.GENERATORS, np.random.Generator, ctypes._SimpleCData)):
             continue
         items_name = f"{name_of(node.path)}[]"
         target = node.get()
+        if but_unsaved and _is_of_process(node):
+            continue
         for key, child in node.attributes.items():
+            if but_unsaved and type(child) is Node and _is_of_process(child):
+                continue
             values[name_of([*node.path, f".{key}"])] = child.cls if type(child) is Node else child
         if node.bulk is not None:
             values[items_name] = [digests.of_items(target)]
@@ -61,7 +68,11 @@ def settings(roots: Mapping[str, object]) -> dict[str, Any]:
     return values
 
 
-def _graph_of(
+def _is_of_process(node: Node) -> bool:
+    return node.kind is Kind.NOT_SAVED or kinds.is_file(node.cls)
+
+
+def graph_of(
     roots: Mapping[str, object], is_skipped: Callable[[Node], bool] = lambda _: False
 ) -> ObjectGraph:
     """Walk the roots, and the globals that the script's functions and methods among them name."""

@@ -85,17 +85,23 @@ class Replaying(Source):
         self._earlier = list(passes)
         self._this_pass = {**self.start(), "counters": self._counters, "epoch": context.epoch, "fetches": 0}
         passes.append(self._this_pass)
-        if index:
-            context.reporter.tell(f"replaying {index} batches, since this data cannot seek")
-        if index and saved and saved.get("has variables") and statements.only_passes_on(self.loader):
-            dropped = self._drop_beneath(context, index)
-        else:
-            dropped = self._drop(context, index)
+        dropped = self.go_to(context, index, saved) if index else 0
         if dropped < index:
             raise Refused(
                 f"rank {context.rank} had taken {index} batches of this pass, but its data now ends after {dropped}.\n"
                 "Put the data back as it was, or pass --fresh to start a new run."
             )
+
+    def go_to(self, context: Context, index: int, saved: Mapping[str, Any] | None) -> int:
+        """Move the pass that has just begun to this batch. Return how far it has got."""
+        context.reporter.tell(f"replaying {index} batches, since this data cannot seek")
+        if saved and saved.get("has variables") and statements.only_passes_on(self.loader):
+            return self._drop_beneath(context, index)
+        return self._drop(context, index)
+
+    def restores_workers(self) -> bool:
+        """Return whether the persistent workers get their state without going through their earlier passes."""
+        return False
 
     def _open_with_counters(self, context: Context, saved: Mapping[str, Any] | None) -> None:
         stages.restore(self._stages, saved.get("counters", {}) if saved else {})
@@ -113,7 +119,8 @@ class Replaying(Source):
             owner = self.loader
         if owner not in workers.passes:
             passes = workers.passes[owner] = saved.get("earlier", []) if saved else []
-            if name in workers.lost and not saved:
+            has_state_of_workers = self.restores_workers()
+            if name in workers.lost and not saved and not has_state_of_workers:
                 context.reporter.unrestored(
                     f"the persistent workers of {name} were started anew, and have forgotten their earlier passes. "
                     "Set persistent_workers=False."
@@ -121,7 +128,7 @@ class Replaying(Source):
             workers.lost.discard(name)
             in_full = self.repeats_all(sum(earlier["fetches"] for earlier in passes))
             one_per_worker = sum(loader.num_workers for loader in self._persistent)
-            for earlier in passes:
+            for earlier in () if has_state_of_workers else passes:
                 count = earlier["fetches"] if in_full else min(earlier["fetches"], one_per_worker)
                 with stages.preserved(self._stages):
                     self._open_with_counters(replace(context, epoch=earlier["epoch"]), earlier)

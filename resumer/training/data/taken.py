@@ -6,25 +6,17 @@ loader, and its position. When a restore has given it another position, it begin
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import weakref
-from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
-import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from resumer.errors import Refused
-from resumer.ipc.status_page import RankStatus
 from resumer.log import log
-from resumer.training.data import base
-from resumer.training.data.pass_start import distinct
+from resumer.training.data import base, seeking
+from resumer.training.data.inputs import Inputs, Recorded
 from resumer.training.state import randomness
 from resumer.training.state.base import has_state
-
-MAX_INPUTS = 2000
 
 Position = dict[str, Any]
 _passes: weakref.WeakKeyDictionary[LoaderIterator, _Pass] = weakref.WeakKeyDictionary()
@@ -82,7 +74,17 @@ def _begin(loader: Any, saved: Position | None) -> _Pass:
         ended = _Pass(iter(()))
         ended.has_ended = True
         return ended
-    return _OwnState(loader, saved) if _stateful_base(loader) else _Repeated(loader, saved)
+    stateful = _stateful_base(loader)
+    if stateful and not loader.num_workers:  # Its state lacks the generators of workers.
+        return _OwnState(loader, saved)
+    return _Repeated(loader, saved)
+
+
+def _plain_iterator(loader: Any) -> Any:
+    seeking.install()
+    stateful = _stateful_base(loader)
+    patched: Any = stateful.__iter__ if stateful else DataLoader._get_iterator
+    return patched.__wrapped__(loader)
 
 
 def _stateful_base(loader: Any) -> Any:
@@ -125,12 +127,11 @@ class _OwnState(_Pass):
     """A pass of a StatefulDataLoader, whose `state_dict` has its position."""
 
     def __init__(self, loader: Any, saved: Position | None) -> None:
-        self._loader = loader
-        self._base = _stateful_base(loader)
-        with randomness.preserved(_generators_of(loader)) if saved else contextlib.nullcontext():
+        generators = Inputs(loader, [loader.dataset, *base.samplers_of(loader)]).generators
+        with randomness.preserved(generators if saved else {}):
             if saved:
-                self._base.load_state_dict(loader, copy.deepcopy(saved["state"]))
-            super().__init__(self._base.__iter__.__wrapped__(loader))
+                _stateful_base(loader).load_state_dict(loader, copy.deepcopy(saved["state"]))
+            super().__init__(_plain_iterator(loader))
 
     def details(self) -> Position:
         with randomness.preserved(randomness.GLOBAL):
@@ -138,153 +139,53 @@ class _OwnState(_Pass):
 
 
 class _Repeated(_Pass):
-    """A pass that is begun again from the same random states. Without workers, only its sampler is run forward."""
+    """A pass that is begun again from the same random states, and then seeks or is replayed."""
 
     def __init__(self, loader: Any, saved: Position | None) -> None:
-        self._is_indexed = not isinstance(loader.dataset, IterableDataset)
-        self._generators = _generators_of(loader)
         self._loader = loader
-        self._holders = base.samplers_of(loader)
-        if loader.num_workers or not self._is_indexed:
-            self._holders.append(loader.dataset)
-        if saved is None:
-            self._start = self._state()
-            self._open({})
-            return
+        self._is_stream = isinstance(loader.dataset, IterableDataset)
+        holders = base.samplers_of(loader)
+        if loader.num_workers or self._is_stream:
+            holders.append(loader.dataset)
+        self._inputs = Inputs(loader, holders)
         now = self._state()
-        self._start = saved["start"]
-        self._put(self._start)
-        self._open(dict(saved["inputs"]))
-        self._skip(saved["taken"])
-        self._put(now, only_numbers=True)
+        self._start = saved["start"] if saved else now
+        if saved:
+            self._inputs.set(self._start)
+            if self._start["stream"] is not None:
+                loader.dataset.load_state_dict(copy.deepcopy(self._start["stream"]))
+        super().__init__(_plain_iterator(loader))
+        # Without workers, map-style data can always seek, and a replay would need a record for each batch.
+        self._only_seeks = seeking.can_seek(loader) and not loader.num_workers
+        self._batches = Recorded(self.iterator, loader, self._inputs, saved["records"] if saved else {})
+        if saved:
+            self._go_to(saved)
+            self._inputs.set(now, with_orders=False)
 
-    def _open(self, inputs: dict[int, Any]) -> None:
-        super().__init__(DataLoader._get_iterator.__wrapped__(self._loader))  # type: ignore[attr-defined]
-        inner = self.iterator._sampler_iter if self._is_indexed else self.iterator
-        samplers = base.samplers_of(self._loader)
-        self._recorded = _Recorded(inner, self._generators, samplers, inputs)
-        if self._is_indexed:
-            self.iterator._sampler_iter = self._recorded
-
-    def _skip(self, count: int) -> None:
-        can_seek = self._is_indexed and not self._loader.num_workers
-        if count and not can_seek:
+    def _go_to(self, saved: Position) -> None:
+        count = self.taken = saved["taken"]
+        if saved["place"]:
+            self.iterator.seek(saved["place"])
+            self._batches.count = count
+            return
+        if count:
             log.info(f"replaying {count} batches, since this data cannot seek")
-        page = RankStatus.of_this_rank()
-        skip: Callable[[], Any] = self._recorded.__next__ if can_seek else self.next_batch
-        try:
-            for _ in range(count):
-                skip()
-                page.beat()
-        except StopIteration:
-            raise Refused(
-                f"the script had taken {count} batches from a loader whose data now ends sooner.\n"
-                "Put the data back as it was, or pass --fresh to start a new run."
-            ) from None
-        self.taken = count
+        seeking.skip(self._batches, count)
 
     def next_batch(self) -> Any:
-        return next(self.iterator if self._is_indexed else self._recorded)
+        return next(self.iterator if self._only_seeks else self._batches)
 
     def details(self) -> Position:
-        self.is_lost = len(self._recorded.inputs) >= MAX_INPUTS
-        return {"start": self._start, "inputs": dict(self._recorded.inputs), "taken": self.taken}
+        place = self.iterator.place(self.taken) if isinstance(self.iterator, seeking.Seeking) else None
+        self.is_lost = place is None and (self._only_seeks or self._batches.is_lost)
+        return {
+            "start": self._start,
+            "records": dict(self._batches.records),
+            "taken": self.taken,
+            "place": place,
+        }
 
     def _state(self) -> Position:
-        """Return what decides a pass that begins now."""
-        streams = not self._is_indexed and has_state(self._loader.dataset)
-        return {
-            "random": randomness.states(self._generators),
-            "attributes": [_numbers(holder) | _orders(holder) for holder in self._holders],
-            "stream": copy.deepcopy(self._loader.dataset.state_dict()) if streams else None,
-        }
-
-    def _put(self, state: Position, *, only_numbers: bool = False) -> None:
-        """Go back to a state. A pass under way holds its orders, which `only_numbers` therefore leaves alone."""
-        randomness.set_states(self._generators, state["random"])
-        if state["stream"] is not None and not only_numbers:
-            self._loader.dataset.load_state_dict(copy.deepcopy(state["stream"]))
-        for holder, attributes in zip(self._holders, state["attributes"], strict=False):
-            for name, value in attributes.items():
-                if type(value) in _NUMBERS:
-                    vars(holder)[name] = value
-                elif not only_numbers and len(value) == len(vars(holder).get(name, ())):
-                    vars(holder)[name][:] = value
-
-
-class _Recorded:
-    """An iterator that notes what others have changed of its inputs between two items, or puts that in again."""
-
-    def __init__(
-        self,
-        inner: Iterator[Any],
-        generators: randomness.Generators,
-        samplers: list[Any],
-        inputs: dict[int, Any],
-    ) -> None:
-        self._inner = inner
-        self._generators = generators
-        self._samplers = samplers
-        self.inputs = inputs
-        """By the number of the item ahead of which they were changed."""
-        self._count = 0
-        self._left = self._read()
-
-    def _read(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-        return randomness.states(self._generators), [_numbers(sampler) for sampler in self._samplers]
-
-    def __iter__(self) -> _Recorded:
-        return self
-
-    def __next__(self) -> Any:
-        known = self.inputs.get(self._count)
-        if known:
-            randomness.set_states(self._generators, known["random"])
-            for sampler, numbers in zip(self._samplers, known["numbers"], strict=False):
-                vars(sampler).update(numbers)
-        before, numbers = self._read()
-        item = next(self._inner)
-        left, left_numbers = self._left
-        after, _ = self._left = self._read()
-        contested = {
-            name: state
-            for name, state in before.items()
-            if not randomness.same(state, after[name]) and not randomness.same(state, left[name])
-        }
-        if (contested or numbers != left_numbers) and len(self.inputs) < MAX_INPUTS:
-            self.inputs.setdefault(self._count, {"random": contested, "numbers": numbers})
-        self._count += 1
-        return item
-
-
-_NUMBERS = (int, float, bool)
-
-
-def _generators_of(loader: Any) -> Mapping[str, Any]:
-    own = randomness.find([loader.generator, loader.dataset, *base.samplers_of(loader)], "data")
-    return {**randomness.GLOBAL, **distinct(own)}
-
-
-def _numbers(holder: object) -> dict[str, Any]:
-    return {name: value for name, value in getattr(holder, "__dict__", {}).items() if type(value) in _NUMBERS}
-
-
-def _orders(holder: object) -> dict[str, Any]:
-    """Return copies of the lists that a sampler or a stream may shuffle in place."""
-    if isinstance(holder, torch.utils.data.Dataset) and not isinstance(holder, IterableDataset):
-        return {}
-    orders: dict[str, Any] = {}
-    for name, value in getattr(holder, "__dict__", {}).items():
-        if _is_order(value):
-            orders[name] = copy.copy(value) if type(value) is list else copy.deepcopy(value)
-    return orders
-
-
-def _is_order(value: Any) -> bool:
-    if type(value) is list:
-        return bool(value) and type(value[0]) in (int, str)
-    return (
-        type(value) in (np.ndarray, torch.Tensor)
-        and value.ndim == 1
-        and value.dtype in (np.int64, torch.int64)
-    )
+        dataset = self._loader.dataset
+        has_own = self._is_stream and has_state(dataset)
+        return {**self._inputs.get(), "stream": copy.deepcopy(dataset.state_dict()) if has_own else None}

@@ -65,6 +65,7 @@ class Changes:
         """The optimizers that have stepped in this loop."""
         self.before_look: Callable[[], None] = lambda: None
         self._generator_nodes: list[Node] = []
+        self._self_saving: set[Node] = set()
         self._texts: list[list[Any]] = []
         self._numbers: list[list[Any]] = []
         self.baseline = Baseline(ObjectGraph(), lambda _: False)
@@ -91,6 +92,7 @@ class Changes:
         self.baseline = Baseline(ObjectGraph(), lambda _: False)
         self._last_stages = []
         self.stepped.clear()
+        self._self_saving = set()
         self.forget_places(0)
         self._scopes.also_live = {}
         tracked.unnamed = lambda cls: {}
@@ -173,7 +175,10 @@ class Changes:
         passing_on = [stage for stage, _ in self.stages() if statements.only_passes_on(stage)]
         with self._scopes.running(at_end=at_end, generators=passing_on, whole=self._waiting()) as running:
             naming.follow(self.tracked, running, self._variables)
-            self_saving = (stage for stage, saves_itself in self.stages() if saves_itself)
+            self_saving = [stage for stage, saves_itself in self.stages() if saves_itself]
+            if self.keeps_generators:  # Between two passes it is no more the walk's than in one.
+                self._self_saving |= set(self.baseline.index.among({id(one): one for one in self_saving}))
+                self_saving += [node.get() for node in self._self_saving]
             yield BoundaryObjects(self.baseline, running, self.ignored, self_saving)
 
     def generators(self) -> generators.ByPath:
@@ -243,6 +248,20 @@ class Changes:
                     root, *steps = node.path
                     placed[("+" * (depth - 1) + root, *steps)] = value
         return placed
+
+    def is_older(self, value: object, depth: int) -> bool:
+        """Return whether the object was there before the code ahead of the loop at this depth ran."""
+        graphs = [self.baseline.index, *(places for outer, places in self._places.items() if outer < depth)]
+        return any(graph.node_of(value) for graph in graphs)
+
+    def self_saving_paths(self) -> list[str]:
+        """Return the names of the set-up's loaders whose insides are left to their `state_dict`."""
+        return sorted("".join(node.path) for node in self._self_saving if node.kind is not Kind.NOT_SAVED)
+
+    def path_of(self, value: object) -> str | None:
+        """Return a name for an object of the set-up that holds in every attempt."""
+        node = self.baseline.index.node_of(value)
+        return "".join(node.path) if node else None
 
     def known(self, replaced: Collection[int]) -> Known:
         """Return what a table need not store. `replaced` is what `Baseline.hash_all` has returned."""
@@ -328,12 +347,16 @@ class Changes:
 
 
 def _add_hidden_data(index: ObjectGraph) -> None:
-    """Add the loaders that only generators have, and the random generators of loaders that are not looked into."""
+    """Add the loaders that only generators have, and what is inside loaders that are not looked into."""
     index.add_from_generators()
     for node in [node for node in index.nodes if issubclass(node.cls, torch.utils.data.DataLoader)]:
-        parts = {name: vars(node.get()).get(name) for name in ("generator", "sampler", "batch_sampler")}
-        own = randomness.find(parts, f".{name_of(node.path)}")
-        index.add({name: generator for name, generator in own.items() if not index.node_of(generator)})
+        name = f".{name_of(node.path)}"
+        loader = vars(node.get())
+        parts = randomness.find(
+            {part: loader.get(part) for part in ("generator", "sampler", "batch_sampler")}, name
+        )
+        parts |= {f"{name}.{part}": loader.get(part) for part in ("dataset", "collate_fn")}
+        index.add({name: part for name, part in parts.items() if not index.node_of(part)})
 
 
 def _find_unnamed(index: ObjectGraph, named: set[int]) -> Callable[[type], dict[str, Any]]:

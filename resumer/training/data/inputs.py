@@ -1,0 +1,123 @@
+"""What a sampler or a stream reads as it goes: random generators, counters and orders that others change too."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset
+
+from resumer.training.data import base
+from resumer.training.data.pass_start import distinct
+from resumer.training.state import randomness
+
+MAX_RECORDS = 2000
+_NUMBERS = (int, float, bool)
+
+Saved = dict[str, Any]
+
+
+class Inputs:
+    """The generators of a loader, and the objects whose attributes decide its order."""
+
+    def __init__(self, loader: Any, holders: Sequence[Any]) -> None:
+        own = randomness.find([loader.generator, *holders], "data")
+        self.generators = {**randomness.GLOBAL, **distinct(own)}
+        self.holders = holders
+
+    def get(self) -> Saved:
+        attributes = [numbers_of(holder) | _orders_of(holder) for holder in self.holders]
+        return {"random": randomness.states(self.generators), "attributes": attributes}
+
+    def set(self, saved: Mapping[str, Any], *, with_orders: bool = True) -> None:
+        """Go back to what `get` returned. A pass that is under way needs its orders left alone."""
+        randomness.set_states(self.generators, saved["random"])
+        for holder, attributes in zip(self.holders, saved["attributes"], strict=False):
+            for name, value in attributes.items():
+                if type(value) in _NUMBERS:
+                    vars(holder)[name] = value
+                elif with_orders and len(value) == len(vars(holder).get(name, ())):
+                    vars(holder)[name][:] = value
+                elif with_orders:
+                    vars(holder)[name] = copy.deepcopy(value)
+
+
+class Recorded:
+    """An iterator that notes what others have changed of its inputs between two items, and can put that in again."""
+
+    def __init__(
+        self, inner: Iterator[Any], loader: Any, inputs: Inputs, records: Mapping[int, Saved]
+    ) -> None:
+        self._inner = inner
+        self._generators = inputs.generators
+        self._samplers = [sampler for sampler in base.samplers_of(loader) if hasattr(sampler, "__dict__")]
+        self.records = dict(records)
+        """By the number of the item ahead of which the inputs were changed."""
+        self.count = 0
+        self._left: tuple[Saved, list[Saved]] | None = None
+
+    @property
+    def is_lost(self) -> bool:
+        return len(self.records) >= MAX_RECORDS
+
+    def __iter__(self) -> Recorded:
+        return self
+
+    def __next__(self) -> Any:
+        self._put_in()
+        before, numbers = self._read()
+        item = next(self._inner)
+        left, left_numbers = self._left or ({}, numbers)
+        after, _ = self._left = self._read()
+        contested = {
+            name: state
+            for name, state in before.items()
+            if not randomness.same(state, after[name]) and not (left and randomness.same(state, left[name]))
+        }
+        if (contested or numbers != left_numbers) and not self.is_lost:
+            self.records.setdefault(self.count, {"random": contested, "numbers": numbers})
+        self.count += 1
+        return item
+
+    def skip(self, count: int) -> None:
+        """Drop items whose records exist already. Raises StopIteration if there are fewer."""
+        for _ in range(count):
+            if self.count in self.records:
+                self._put_in()
+            next(self._inner)
+            self.count += 1
+
+    def _read(self) -> tuple[Saved, list[Saved]]:
+        return randomness.states(self._generators), list(map(numbers_of, self._samplers))
+
+    def _put_in(self) -> None:
+        record = self.records.get(self.count)
+        if record:
+            randomness.set_states(self._generators, record["random"])
+            for sampler, numbers in zip(self._samplers, record["numbers"], strict=False):
+                vars(sampler).update(numbers)
+
+
+def numbers_of(holder: object) -> dict[str, Any]:
+    return {name: value for name, value in getattr(holder, "__dict__", {}).items() if type(value) in _NUMBERS}
+
+
+def _orders_of(holder: object) -> dict[str, Any]:
+    """Return copies of the lists that a sampler or a stream may shuffle in place."""
+    if isinstance(holder, torch.utils.data.Dataset) and not isinstance(holder, IterableDataset):
+        return {}
+    orders = {}
+    for name, value in getattr(holder, "__dict__", {}).items():
+        if name not in ("data_source", "dataset") and _is_order(value):  # torch's samplers only count those.
+            orders[name] = value.copy() if type(value) is list else copy.deepcopy(value)
+    return orders
+
+
+def _is_order(value: Any) -> bool:
+    if type(value) is list:
+        return bool(value) and type(value[0]) in (int, str)
+    is_array = type(value) in (np.ndarray, torch.Tensor)
+    return is_array and value.ndim == 1 and value.dtype in (np.int64, torch.int64)

@@ -1,0 +1,173 @@
+"""With the script's own random numbers, a resume goes on in mid-pass without loading the pass again."""
+
+import collections
+import re
+
+import pytest
+
+from tests.support import ranks, unedited
+from tests.support.marks import FRAMEWORKS, long_but
+
+DATA = """
+class Photos(torch.utils.data.Dataset):
+    def __init__(self):
+        self.rng, self.count, self.recent = np.random.default_rng(5), 0, []
+    def __len__(self): return 150
+    def __getitem__(self, index):
+        os.write(1, b"loaded\\n")
+        self.count += 1
+        return torch.rand(4) + index / 150 + random.random() + np.random.rand() + self.rng.random() + self.count / 99
+def logged(loader):
+    count = 0
+    for number, x in enumerate(loader):
+        count += 1
+        yield x
+model, optimizer = network()
+"""
+LOOP = """
+for epoch in range(3):
+    for number, x in enumerate(WRAP(loader)):
+        train(model, optimizer, x)
+        tick(epoch, number)
+result(model)
+"""
+PLAN = {"0.40": "USR2", "1.49": "USR2", "2.20": "KILL", "2.47": "USR2"}
+LOADERS = {
+    "no workers": "loader = DataLoader(Photos(), 3, shuffle=True); WRAP = lambda it: it",
+    "workers": "loader = DataLoader(Photos(), 3, shuffle=True, num_workers=2); WRAP = lambda it: it",
+    "persistent workers beneath a generator": (
+        "loader = DataLoader(Photos(), 3, shuffle=True, num_workers=3, persistent_workers=True); WRAP = logged"
+    ),
+    "a generator of its own": (
+        "loader = DataLoader(Photos(), 3, shuffle=True, num_workers=1, generator=torch.Generator().manual_seed(1),"
+        " worker_init_fn=lambda worker: np.random.seed(worker), persistent_workers=True); WRAP = lambda it: it"
+    ),
+    "no workers beneath a generator": "loader = DataLoader(Photos(), 3, shuffle=True); WRAP = logged",
+}
+
+
+def assert_seeks(folder, text, plan=PLAN):
+    plain, disturbed = unedited.assert_as_plain(folder, text, plan)
+    assert "replaying" not in disturbed.log
+    assert disturbed.log.count("loaded") - plain.log.count("loaded") <= 50 * len(plan)  # what was in flight
+
+
+@pytest.mark.parametrize("case", long_but(LOADERS, "workers", "persistent workers beneath a generator"))
+def test_it_seeks_and_ends_as_under_plain_python(tmp_path, case):
+    assert_seeks(tmp_path, DATA + LOADERS[case] + LOOP)
+
+
+@FRAMEWORKS
+@pytest.mark.long
+@pytest.mark.parametrize("workers", [0, 2])
+def test_it_seeks_beneath_accelerates_loader_which_reads_ahead(tmp_path, workers):
+    loader = f"DataLoader(Photos(), 3, shuffle=True, num_workers={workers})"
+    text = f"os.environ.pop('LOCAL_RANK'); import accelerate\nloader = accelerate.Accelerator().prepare({loader})"
+    assert_seeks(tmp_path, DATA + text + "; WRAP = lambda it: it" + LOOP)
+
+
+def test_it_differs_without_the_workers_states(tmp_path):
+    sabotage = "from resumer.training.data import carried; carried.Carried.set = lambda *_: None"
+    plain, disturbed = unedited.both(
+        tmp_path, DATA + LOADERS["workers"] + LOOP, {"0.9": "USR2"}, SABOTAGE=sabotage
+    )
+    assert disturbed.results != plain.results and disturbed.status.exact is False
+
+
+@pytest.mark.parametrize("persistent", long_but([False, True], False))
+def test_workers_that_change_a_container_are_replayed(tmp_path, persistent):
+    data = DATA.replace(
+        "self.count += 1", "self.recent = [*self.recent[-3:], index]; index = sum(self.recent)"
+    )
+    loader = LOADERS["workers"].replace("num_workers=2", f"num_workers=2, persistent_workers={persistent}")
+    _, disturbed = unedited.assert_as_plain(tmp_path, data + loader + LOOP, {"1.9": "USR2"})
+    assert "replaying 10 batches" in disturbed.log
+
+
+@pytest.mark.long
+def test_a_dataset_that_each_epoch_makes_goes_on_with_its_own_counter(tmp_path):
+    loop = LOOP.replace("WRAP(loader)", "DataLoader(Photos(), 3, shuffle=True)")
+    assert_seeks(tmp_path, DATA + loop)
+
+
+@pytest.mark.parametrize("leaves", long_but(["pass", "break"], "break"))
+def test_a_validations_persistent_workers_come_back_even_from_a_pass_that_was_left(tmp_path, leaves):
+    text = f"""
+        loader, scores = batches(), []
+        validation = DataLoader(Photos(), 10, shuffle=True, num_workers=2, persistent_workers=True)
+        for epoch in range(5):
+            for number, x in enumerate(loader):
+                train(model, optimizer, x + sum(scores) / 99)
+                tick(epoch, number)
+            for x in validation:
+                scores.append(x.mean().item())
+                if len(scores) % 3 == 0:
+                    {leaves}
+        result(model, scores)
+    """
+    plan = {"2.0": "USR2", "2.1": "USR2", "4.0": "USR2"}
+    unedited.assert_as_plain(tmp_path, DATA + re.sub("(?m)^ {8}", "", text), plan)
+
+
+OWN_STATE = {
+    "nodes": """
+import torchdata.nodes as nodes
+rows = torch.randn(150, 4)
+node = nodes.SamplerWrapper(torch.utils.data.DistributedSampler(rows, 1, 0))
+node = nodes.Mapper(nodes.Batcher(nodes.Mapper(node, rows.__getitem__), 3), torch.utils.data.default_collate)
+loader = nodes.Loader(nodes.Prefetcher(node, 2))""",
+    "StatefulDataLoader": """
+from torchdata.stateful_dataloader import StatefulDataLoader
+photos = Photos()
+loader = StatefulDataLoader(photos, 3, shuffle=True)""",
+}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("case", OWN_STATE)
+def test_a_loader_with_a_true_state_uses_it(tmp_path, case):
+    assert_seeks(tmp_path, DATA + OWN_STATE[case] + "; WRAP = lambda it: it" + LOOP)
+
+
+RESIZED = """
+import os, sys, torch, resumer, signal
+torch.distributed.init_process_group("gloo")
+run = resumer.start(reseed=False, run_dir=sys.argv[1], resize="inexact", prove=False)
+data = torch.arange(48.0)
+sampler = torch.utils.data.DistributedSampler(data)
+loader = torch.utils.data.DataLoader(data, 2, sampler=sampler, num_workers=1)
+def wrapped(loader):
+    yield from loader
+for epoch in run.epochs(2):
+    sampler.set_epoch(epoch)
+    for x in run.batches(WRAP(loader)):
+        print("seen", epoch, *map(int, x))
+        if run.step in (9, 12):
+            signal.raise_signal(signal.SIGUSR1)
+        torch.distributed.barrier()
+"""
+
+
+@pytest.mark.parametrize("wrap", long_but(["wrapped", "(lambda it: it)"], "wrapped"))
+def test_after_a_resize_no_sample_is_repeated_or_dropped(tmp_path, wrap):
+    (tmp_path / "train.py").write_text(RESIZED.replace("WRAP", wrap))
+    attempts = ranks.until_done(tmp_path / "train.py", [3, 2], case={}, args=[str(tmp_path / "run")])
+    lines = re.findall(r"(?m)^seen 1 (.*)", "\n".join(attempt.log for attempt in attempts))
+    assert len(attempts) == 3
+    assert collections.Counter(map(int, " ".join(lines).split())) == dict.fromkeys(range(48), 1)
+
+
+def test_a_long_replay_is_announced_in_the_first_attempt(tmp_path):
+    text = """
+        from resumer.training.data import replay_cost
+        replay_cost.LOOK_SECONDS = 0
+        def rows():
+            for x in batches(40):
+                time.sleep(0.02)
+                yield x * 2
+        model, optimizer = network()
+        for x in rows():
+            train(model, optimizer, x)
+    """
+    limit = "from resumer.training.data import progress; progress.Data.time_limit = property(lambda _: 1, lambda *_: 0)"
+    assert "loads it again for about" in unedited.run(tmp_path, text, {}, SABOTAGE=limit).log
