@@ -56,6 +56,10 @@ def of_cluster(cluster: Cluster) -> list[Finding]:
         "JobRequeue=0, so resumer asks with --requeue. If that is forbidden too, a run goes on as a new job."
     )  # fmt: skip
     accounting = "It is on." if cluster.accounting else "It is off. resumer does not need it."
+    setting, seconds = cluster.requeue_wait
+    requeue += f" A requeued job waits {seconds} s, by {setting}."
+    if setting != "requeue_delay" and seconds > ENOUGH_SECONDS:
+        requeue += " Operators: from Slurm 25.11 on, SchedulerParameters=requeue_delay shortens that."
     return [Finding("requeue", True, requeue), Finding("accounting", True, accounting)]
 
 

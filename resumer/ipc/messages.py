@@ -78,6 +78,7 @@ class Pulse(_Message, frozen=True):
     timed_out: bool = False
     vanished: bool = False
     """A rank died with no word, so the others have nothing to add."""
+    saved_before_gap: int = 0
 
 
 class Signal(_Message, frozen=True):

@@ -15,7 +15,7 @@ ENV_FOLDER = "RESUMER_BOARD"
 ENV_ATTEMPT = "RESUMER_ATTEMPT"
 ENV_SCRATCH = "RESUMER_SCRATCH"
 
-VERSION = 4
+VERSION = 5
 """Of all that a supervisor and its ranks share. They may run in different environments."""
 
 MAX_ERROR_CHARS = 20_000
@@ -55,6 +55,8 @@ class Slot(enum.IntEnum):
     """The namespace in which PID holds. A container may have one of its own."""
     MAY_RELAX = 15
     """The kernels are strictly deterministic only by default."""
+    SAVED_BEFORE_GAP = 16
+    """While the script is in a long stretch with no boundary: the step whose checkpoint a stop can make do with."""
 
 
 class Outcome(enum.IntEnum):

@@ -36,11 +36,15 @@ def per_rank(job: Job) -> Gpus | None:
     return _count(job.slurm.get("gpus-per-task", "")) or _among(job.slurm.get("tres-per-task", ""))
 
 
-def sbatch_options(job: Job) -> dict[str, str | None]:
-    """What replaces the job's own options. None leaves one out."""
+def sbatch_options(job: Job, model: str | None = None) -> dict[str, str | None]:
+    """What replaces the job's own options. None leaves one out. `model` is asked for in place of any GPU."""
     count = per_node(job)
-    if not count or _among(job.slurm.get("gres", "")) is not None:
+    if not count:
         return {}
+    count = Gpus(count, model or count.kind)
+    if _among(job.slurm.get("gres", "")) is not None:
+        rest = [each for each in job.slurm["gres"].split(",") if not _RESOURCE.fullmatch(each.strip())]
+        return {"gres": ",".join([f"gpu:{count}", *rest])} if model else {}
     others = [each for each in job.slurm.get("tres-per-task", "").split(",") if not _RESOURCE.fullmatch(each)]
     return {**dict.fromkeys(_COUNTED), "tres-per-task": ",".join(others) or None, "gpus-per-node": str(count)}
 

@@ -43,7 +43,7 @@ def _path(text: str) -> Path:
 
 @dataclass(frozen=True)
 class Checkpointing:
-    every: Every = _key(Every(seconds=600), "10m, 500 steps, auto or never.", values.every, str)
+    every: Every = _key(Every(), "auto, 10m, 500 steps or never.", values.every, str)
     memory: Every = _key(
         Every(seconds=math.inf),
         "How often to save to the nodes' memory: 5s, 20 steps or auto.",
@@ -129,6 +129,11 @@ class Job:
     nodes: Nodes = _key(Nodes(), "A number of nodes, or a range such as 1-3.", values.nodes, str)
     procs_per_node: int = _key(0, "Ranks per node. Default: gpus_per_node, else 1.", values.positive)
     gpus_per_node: Gpus | None = _key(None, "GPUs per node: 4, or a100:4.", values.gpus, str)
+    hardware: str = _key(
+        "same",
+        "same asks Slurm for the model of GPU that the run has trained on. any takes what is free.",
+        lambda t: values.choice(t, "same", "any"),
+    )
     cpus_per_proc: int = _key(1, "CPUs per rank.", values.positive)
     memory: int | None = _key(None, "Memory per node, such as 64G.", values.size, values.show_size)
     time: float | None = _key(None, "The limit of one attempt.", values.time_limit, values.show_time_limit)

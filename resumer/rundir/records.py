@@ -181,6 +181,8 @@ class Attempt:
     """From the first node's supervisor."""
     lead_node: str | None = None
     """Where Slurm ran the batch script."""
+    gpu_model: str | None = None
+    """Slurm's name for the type of all the attempt's GPUs."""
 
 
 @dataclass
@@ -206,6 +208,8 @@ class Progress:
     proof: Proof | None = None
     tier: RestoredFrom | None = None
     """Where the checkpoint was that the attempt went on from."""
+    gaps: list[int] = field(default_factory=list)
+    """The last two steps at which a long time passed with no boundary."""
     is_out_of_time: bool = False
     """The script has left its last loop by a time limit of its own."""
     mlflow_run: str | None = None

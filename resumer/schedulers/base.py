@@ -70,6 +70,12 @@ class Allocation(Protocol):
 
     def status(self) -> JobStatus: ...
 
+    def gpu_model(self) -> str | None:
+        """The type of the job's GPUs, if it has a name, and is the same for all."""
+
+    def moves_to_same_gpus(self) -> bool:
+        """Hand the run to a new job if it has trained on another model of GPU. Return whether it has gone."""
+
     def due(self) -> bool:
         """Whether the time-limit warning is due. Cheap enough to call in a loop."""
 

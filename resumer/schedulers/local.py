@@ -112,6 +112,12 @@ class LocalAllocation:
     def status(self) -> JobStatus:
         return JobStatus.NEAR_LIMIT if self.due() else JobStatus.RUNNING
 
+    def gpu_model(self) -> None:
+        return None
+
+    def moves_to_same_gpus(self) -> bool:
+        return False
+
     def due(self) -> bool:
         return time.monotonic() - self.started >= (self.job.time or math.inf) - self.job.preemption.warning
 

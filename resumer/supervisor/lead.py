@@ -110,6 +110,8 @@ class Lead:
         if (ours and ours.action in FINAL_STATES) or self.dir.requested(self.submission.series):
             log.info("the run is complete, paused or cancelled, so this job ends")
             return self.end(ours.action if ours else None)
+        if self.allocation.moves_to_same_gpus():
+            return STOPPED_STATUS
         self.chores = Chores(self.job, self.dir, on_slurm=bool(self.allocation.job_id))
         while True:
             self.announce(record := self.attempt())
@@ -146,6 +148,7 @@ class Lead:
             job_id=allocation.job_id,
             lead_node=os.environ.get("SLURMD_NODENAME") if allocation.job_id else None,
             gpus=allocation.nodes * (gpus.per_node(job) or 0),
+            gpu_model=allocation.gpu_model(),
             cpus=processes * job.cpus_per_proc,
         )
         plan = launch_plan.plan(job, self.dir, attempts.record, allocation)
@@ -195,6 +198,8 @@ class Lead:
         if ending.kind == EndingKind.HUNG:
             with contextlib.suppress(OSError):
                 files.replace(folder.path / "stacks.txt", diagnose.all_stacks(reports))
+        if monitor.left_at_step:
+            log.info(f"left a long evaluation at once, with the checkpoint of step {monitor.left_at_step}")
         steps = [report.step for report in reports if report.armed]
         armed = bool(steps) or monitor.pulse.armed
         if ending.kind == EndingKind.LOOKED:
@@ -213,7 +218,7 @@ class Lead:
         return attempts.close(
             ending,
             self.status,
-            end_step=min(steps, default=None),
+            end_step=monitor.left_at_step or min(steps, default=None),
             still_starting=starting,
             held_step=monitor.held_step,
             before_recording=lambda action: self.prepare_for(action, monitor, folder),
@@ -248,6 +253,10 @@ class Lead:
                     monitor.cancel() if request == Wanted.CANCEL else monitor.stop()
         if not monitor.stopping and self.allocation.due():
             monitor.stop()
+        if monitor.stopping and monitor.pulse.saved_before_gap:
+            with contextlib.suppress(OSError, Damaged):
+                saved = self.dir.saved()
+                monitor.leave_gap(saved.step if saved else 0)
         self.chores.helpers.attend(monitor)
         connection.send_orders()  # The ranks must not wait for Slurm's answer below.
         if monitor.names and not attempts.record.nodes:

@@ -20,6 +20,9 @@ from resumer.supervisor import diagnose
 AFTER_FAILURE_SECONDS = 2.0
 """How long the other ranks get to report a fault of their own."""
 
+IN_GAP_SECONDS = 1.0
+"""How long a stop waits for a gap to end by itself."""
+
 AFTER_CANCEL_SECONDS = 10.0
 SILENT_SECONDS = 60.0
 """A supervisor speaks every second. One that is silent this long has lost its node."""
@@ -76,6 +79,9 @@ class Monitor:
         self._launched = self._killed = self._stop_came_first = False
         self._kill_at: float | None = None
         self._verdict: Ending | None = None
+        self._gap_seen: tuple[int, float] = (0, 0.0)
+        self.left_at_step: int | None = None
+        """The checkpoint with which the attempt was ended in a gap."""
 
     @property
     def over(self) -> bool:
@@ -133,6 +139,7 @@ class Monitor:
             moves=sum(each.moves for each in pulses),
             timed_out=any(each.timed_out for each in pulses),
             vanished=any(each.vanished for each in pulses),
+            saved_before_gap=max(each.saved_before_gap for each in pulses),
         )
 
     def stop(self, number: int | None = None) -> None:
@@ -145,6 +152,17 @@ class Monitor:
         """Stop, and kill the ranks if they are neither gone nor saving by then."""
         self.stop()
         self._kill_within(after)
+
+    def leave_gap(self, saved_step: int) -> None:
+        """Kill the ranks of a stopping attempt if they stay in a gap whose checkpoint is committed."""
+        pulse = self.pulse
+        step, since = self._gap_seen
+        if step != pulse.saved_before_gap:
+            self._gap_seen = pulse.saved_before_gap, self._clock
+        elif saved_step == step and self._clock - since >= IN_GAP_SECONDS and not self._killed:
+            self._killed = True
+            self.left_at_step = step
+            self.orders.append(messages.Kill(stacks=False))
 
     def hear(self, index: int, report: messages.Message, output: str = "") -> None:
         """`output` is what a supervisor that has exited printed last."""
@@ -226,6 +244,8 @@ class Monitor:
         """Call once the attempt is `over`."""
         if self._verdict:
             return self._verdict
+        if self.left_at_step and self._stop_came_first:
+            return Ending(EndingKind.STOPPED)
         bad = next((node for node in self.nodes if node.never_started), None)
         if bad and any(node.hello for node in self.nodes):
             return Ending(EndingKind.BAD_NODE, f"{bad.name} could not start: {bad.problem}", node=bad.name)

@@ -6,6 +6,7 @@ import math
 import select
 import signal
 import time
+from typing import Any
 
 from resumer.checkpoint.memory.write_out import Keeper
 from resumer.ipc import messages
@@ -138,7 +139,8 @@ class Supervision:
 
     def pulse(self) -> None:
         pages, now = self.ranks.pages, time.monotonic()
-        flags = {
+        flags: dict[str, Any] = {
+            "saved_before_gap": max((page[Slot.SAVED_BEFORE_GAP] for page in pages), default=0),
             "failed": self.failed,
             "timed_out": self.timed_out,
             "vanished": self.vanished,

@@ -4,6 +4,7 @@ import pytest
 
 from tests.gpu.machine import MOCK, SET_UP
 from tests.support import idioms, ranks
+from tests.support.slurm import job_id, preempt, wait_for_steps
 
 mock = pytest.mark.mock
 
@@ -346,3 +347,30 @@ def test_the_triton_kernel_gives_the_references_fingerprints(tmp_path):
         assert fingerprint.in_one_launch(raw) == fingerprint.reference(raw)
     """
     passes(tmp_path, text)
+
+
+@mock
+@pytest.mark.parametrize("hardware", ["same", "any"])
+def test_a_requeue_that_lands_on_another_model_of_gpu_asks_for_the_first(lab, hardware):
+    (lab.folder / "train.py").write_text(
+        "import os, time, torch, resumer\n"
+        "run = resumer.start()\n"
+        "for step in run.steps(10**6):\n"
+        "    time.sleep(0.1)\n"
+    )
+    keys = {"gpus_per_node": 1, "hardware": hardware, "slurm": {"partition": "nograce"}}
+    lab.job(script="train.py", nodes=1, procs_per_node=1, **keys)
+    lab.submit()
+    wait_for_steps(lab, 1)
+    first = job_id(lab)
+    blocker = preempt(lab, "--nodelist=n1,n2", "--nodes=2", seconds=600)
+    try:
+        if hardware == "same":
+            lab.wait_for(lambda: job_id(lab) not in (first, None), "a new job")
+            assert "gpu:a100:1" in lab.call("scontrol", "show", "job", job_id(lab)).stdout
+            lab.call("scancel", blocker)
+        wait_for_steps(lab, 2)
+    finally:
+        lab.call("scancel", blocker, status=None)
+    models = [lab.run.attempt(number).record().gpu_model for number in (1, 2)]
+    assert models == ["a100", "a100" if hardware == "same" else "v100"]

@@ -56,3 +56,11 @@ def assert_saved_early_in_the_grace_time(project, step):
     assert "the batch script got SIGTERM" not in story
     tracking = project.call("scontrol", "show", "config").stdout
     assert ("proctrack/cgroup" in tracking) == os.path.exists("/sys/fs/cgroup/freezer/cgroup.procs")
+
+
+def wait_for_steps(lab, attempt):
+    def under_way():
+        progress = lab.run.attempt(attempt).progress()
+        return progress and progress.step > progress.start_step
+
+    lab.wait_for(under_way, f"attempt {attempt} to make a step")

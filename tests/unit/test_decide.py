@@ -146,7 +146,8 @@ def test_a_short_timeout_does_not_fire_during_start_up():
 
 def test_auto_saves_less_often_when_saves_cost_more_and_more_often_after_losses():
     assert auto_interval(4, 4, 0, 0) == pytest.approx((2 * 4 * 6 * 3600) ** 0.5)
-    assert auto_interval(4, 4, 0, 3) == pytest.approx(auto_interval(4, 4, 0, 0) / 2)
+    assert auto_interval(4, 4, 6 * 3600, 4) == pytest.approx(auto_interval(4, 4, 0, 0) / 2)
+    assert (auto_interval(0.1, 0.5, 3600, 2) < 20, auto_interval(0.001, 0.001, 60, 2)) == (True, 10)
     assert (auto_interval(0.001, 0.001, 0, 0), auto_interval(900, 900, 1e7, 0)) == (60, 3600)
 
 

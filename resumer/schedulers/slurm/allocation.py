@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
+import re
 import subprocess
 import time
 from collections.abc import Callable, Sequence
@@ -11,14 +13,14 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from resumer.errors import ResumerError
-from resumer.job import secrets
+from resumer.job import gpus, secrets
 from resumer.job.spec import Job
 from resumer.log import log
 from resumer.rundir import presence, tickets
 from resumer.rundir.enums import JobStatus
 from resumer.rundir.layout import RunDir
 from resumer.schedulers.slurm import cluster, commands, queue
-from resumer.schedulers.slurm.options import job_name, step_command
+from resumer.schedulers.slurm.options import job_name, model_to_keep, step_command
 
 SIGNAL_SLACK = 65
 """Slurm may send the time-limit warning up to a minute early."""
@@ -91,6 +93,9 @@ class SlurmAllocation:
         self._handed_on = self._had_grace = False
         self._controller_is_silent = False
         self._known_cluster: cluster.Cluster | None = None
+        self._gpu_models: set[str] | None = None
+        self._has_less_time = False
+        """Backfill has cut the job's limit, which `time-min` allows. A requeue would not restore it."""
 
     def launch(self, arguments: Sequence[str]) -> list[subprocess.Popen[bytes]]:
         command = step_command(self.job, self.nodes, arguments)
@@ -109,6 +114,31 @@ class SlurmAllocation:
         with contextlib.suppress(commands.SlurmError):
             return commands.run(["scontrol", "show", "hostnames"]).split()
         return []
+
+    def _models(self) -> set[str]:
+        if self._gpu_models is None and gpus.per_node(self.job):
+            with contextlib.suppress(commands.SlurmError):
+                shown = commands.run(["scontrol", "--details", "show", "job", str(self.job_id)])
+                of_nodes = " ".join(re.findall(r"^\s+Nodes=.* GRES=(\S*)", shown, re.MULTILINE))
+                self._gpu_models = set(re.findall(r"\bgpu:([^\s:(),]+):\d", of_nodes))
+        return self._gpu_models or set()
+
+    def gpu_model(self) -> str | None:
+        return min(self._models()) if len(self._models()) == 1 else None
+
+    def moves_to_same_gpus(self) -> bool:
+        wanted = model_to_keep(self.job, self.run)
+        if not (wanted and self._can_submit and self._models() - {wanted}):
+            return False
+        log.info(f"this job has other GPUs than the run's {wanted}. `hardware: any` would let it go on here.")
+        try:
+            self._submit_successor(self._excluded_now())
+        except (ResumerError, OSError) as error:
+            log.warning(
+                f"no job could be submitted for {wanted}, so the run goes on with other GPUs: {error}"
+            )
+            return False
+        return True
 
     def end(self, *, completed: bool) -> None:
         if self.status() == JobStatus.UNKNOWN or not (self._had_grace or self._restarts):
@@ -152,6 +182,8 @@ class SlurmAllocation:
             log.info(f"Slurm did not say what became of the job: {error}")
             self._controller_is_silent = isinstance(error, commands.Unreachable)
             return JobStatus.UNKNOWN
+        if self._seen is None and "time-min" in self.job.slurm and seen.started and seen.ends:
+            self._has_less_time = seen.ends - seen.started < (self.job.time or 0) < math.inf
         self._seen = seen
         warning = self.job.preemption.warning
         status = interpret(
@@ -212,6 +244,7 @@ class SlurmAllocation:
             if status == JobStatus.CANCELLED:
                 return "cancelled"
             if status == JobStatus.REQUEUED:
+                self._ask_for_full_time()
                 return "queued"
             if status == JobStatus.UNKNOWN and (self._controller_is_silent or time.monotonic() < blind_from):
                 continue
@@ -237,7 +270,7 @@ class SlurmAllocation:
         new_job: list[Callable[[], object]] = []
         if self._can_submit:
             new_job.append(lambda: self._submit_successor(avoided))
-            if set(exclude) - set(avoided):  # A requeue cannot change the nodes to avoid.
+            if self._has_less_time or set(exclude) - set(avoided):  # A requeue changes neither.
                 ways.append(lambda: self._submit_successor(exclude))
         seen = self._seen
         site = self._cluster() if self._had_grace else None
@@ -250,6 +283,16 @@ class SlurmAllocation:
         if not would_be_held and site.requeues(seen.partition, os.environ.get("SLURM_JOB_QOS")):
             return [*ways, lambda: log.info("Slurm requeues the job as it exits")]
         return [*ways, *new_job, self._requeue_now]
+
+    def _ask_for_full_time(self) -> None:
+        """Raise the limit of a job that Slurm has requeued. Its owner may while it is pending."""
+        if self._has_less_time and not self._handed_on:
+            self._has_less_time = False
+            minutes = math.ceil((self.job.time or 0) / 60)
+            with contextlib.suppress(commands.SlurmError):
+                commands.run(
+                    ["scontrol", "update", f"JobId={self.job_id}", f"TimeLimit={minutes}"], patience=0
+                )
 
     def _requeue_now(self) -> None:
         commands.run(["scontrol", "requeue", str(self.job_id)], patience=0)

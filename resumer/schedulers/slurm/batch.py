@@ -24,7 +24,7 @@ from resumer.job.spec import Job
 from resumer.rundir.layout import RunDir
 from resumer.schedulers.base import NOTE_PATH, SCRIPT_STARTS, clean_environment, lead_command
 from resumer.schedulers.slurm import commands
-from resumer.schedulers.slurm.options import flag_or_text, flags, job_name
+from resumer.schedulers.slurm.options import flag_or_text, flags, job_name, model_to_keep
 
 _CLASHING = re.compile(
     r"SBATCH_(GRES|GPUS\w*|CPUS_PER_GPU|GPU_BIND|TRES_BIND|TRES_PER_TASK|ARRAY_INX|WAIT|CLUSTERS|ERROR|NO_KILL)"
@@ -34,7 +34,10 @@ _HINTS = {
     "partition": "`resumer doctor` lists the partitions; set one as slurm.partition.",
     "account|qos": "Check slurm.account and slurm.qos.",
     "time limit": "Lower time: the run goes on over as many attempts as it needs.",
-    "configuration|memory|gres|count|processors": "No node has that much. Compare the job with `sinfo -Nl`.",
+    "configuration|memory|gres|count|processors": (
+        "No node has that much. Compare the job with `sinfo -Nl`. "
+        "A run asks for the model of GPU that it has trained on, unless it has `hardware: any`."
+    ),
     "unrecognized": "Keys under slurm: are the long names of sbatch options.",
 }
 
@@ -52,6 +55,7 @@ class Batch:
 
     def options(self) -> dict[str, str | bool]:
         job, count = self.job, len(self.runs)
+        model = model_to_keep(job, self.runs[0]) if count == 1 and not self.command else None
         minutes = None if job.time is None else 0 if math.isinf(job.time) else math.ceil(job.time / 60)
         options = {
             "job-name": job_name(job),
@@ -71,7 +75,7 @@ class Batch:
             "open-mode": "append",
             "array": f"0-{count - 1}%{self.parallel or count}" if count > 1 else None,
             **{name: flag_or_text(name, text) for name, text in job.slurm.items()},
-            **gpus.sbatch_options(job),
+            **gpus.sbatch_options(job, model),
             "cpus-per-gpu": None,
         }
         if self.exclude:

@@ -9,6 +9,7 @@ from resumer.job import values
 from resumer.schedulers.slurm import commands
 
 _BY_QOS = "preempt/qos"
+_DEFAULT_REQUEUE_WAIT = ("cred_expire", 120)
 _ACCOUNTS_SECONDS = 10.0
 """Compute nodes often cannot reach the accounting database at all."""
 
@@ -44,6 +45,8 @@ class Cluster:
     """When Slurm requeues a job at its exit this often, it holds it, and only an operator can release it."""
     qos_problem: str | None = None
     """Why `preemptible_qos` could not be read."""
+    requeue_wait: tuple[str, int] = _DEFAULT_REQUEUE_WAIT
+    """The setting that keeps a requeued job from starting again, and its seconds."""
 
     @property
     def by_qos(self) -> bool:
@@ -107,7 +110,16 @@ def read(patience: float = 10) -> Cluster:
         preemptible_qos=qos,
         qos_problem=qos_problem,
         max_batch_requeue=int(config.get("MaxBatchRequeue", 5)),
+        requeue_wait=_requeue_wait(config),
     )
+
+
+def _requeue_wait(config: dict[str, str]) -> tuple[str, int]:
+    for key, name in (("SchedulerParameters", "requeue_delay"), ("AuthInfo", "cred_expire")):
+        match = re.search(rf"\b{name}=(\d+)", config.get(key, ""))
+        if match:
+            return name, int(match[1])
+    return _DEFAULT_REQUEUE_WAIT
 
 
 def _preemptible_qos(cluster_mode: str, patience: float) -> tuple[Qos, ...]:

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from resumer.errors import Damaged
 from resumer.job import gpus, secrets, values
 from resumer.job.spec import Job
 from resumer.rundir.layout import RunDir
@@ -94,3 +95,14 @@ def _all_cpus() -> int:
     return min(
         map(int, re.findall(r"(?<![x\d])\d+", os.environ.get("SLURM_JOB_CPUS_PER_NODE", ""))), default=0
     )
+
+
+def model_to_keep(job: Job, run: RunDir) -> str | None:
+    """Return the model of GPU that the run has trained on, if the job leaves the model open."""
+    count = gpus.per_node(job)
+    if job.hardware == "any" or not count or count.kind:
+        return None
+    with contextlib.suppress(Damaged):
+        last = run.last_record() if run.saved() else None
+        return last.gpu_model if last else None
+    return None

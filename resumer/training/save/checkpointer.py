@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from resumer.checkpoint import check
 from resumer.errors import ResumerError
+from resumer.ipc.status_page import Slot
 from resumer.patches.stop_signals import StopFlag
 from resumer.rundir.enums import RestoredFrom
 from resumer.training.base.component import Capture
@@ -130,6 +131,8 @@ class Checkpointer:
             self.state.logical.require_played()
         if self.has_stopped:
             return
+        self.reporter.page[Slot.SAVED_BEFORE_GAP] = 0
+        self.saves.gaps.boundary_reached(position.step, time.monotonic())
         for observer in self._observers:
             observer.at_boundary()
         self._vote.collect()
@@ -146,9 +149,9 @@ class Checkpointer:
             if self._poll:
                 self.reporter.writer.offer(self._poll)
             self.saves.review(position.step)
-        ballot = _Ballot(
-            request | self.saves.due_by_clock(), has_diverged=bool(wanted & SaveRequest.DIVERGED)
-        )
+        batches_left = None if source.length is None else source.length - position.levels[-1].index
+        request |= self.saves.due_by_clock() | self.saves.due_before_gap(position.step, batches_left)
+        ballot = _Ballot(request, has_diverged=bool(wanted & SaveRequest.DIVERGED))
         self._ballot = ballot
         if not is_healthy or ballot.has_diverged or self.state.gradients.out_of_sight():
             return
@@ -173,6 +176,15 @@ class Checkpointer:
             if batch is END:
                 self.last_step.give_up()
             return True
+        goes_on = self._vote_and_save(position, batch)
+        gaps = self.saves.gaps
+        gaps.boundary_left(time.monotonic(), pass_has_ended=batch is END)
+        coming = position.step if batch is END else position.step + 1
+        if goes_on and coming == gaps.next and not self.has_stopped:
+            self.reporter.page[Slot.SAVED_BEFORE_GAP] = coming - 1
+        return goes_on
+
+    def _vote_and_save(self, position: LoopPosition, batch: object) -> bool:
         ballot = self._ballot
         self._ballot = _Ballot()
         if ballot.capture and ballot.capture.is_spoiled():
@@ -252,6 +264,7 @@ class Checkpointer:
         """
         if self.has_stopped:
             self.last_step.give_up()
+        self.reporter.page[Slot.SAVED_BEFORE_GAP] = 0
         self.state.data.go_back_to(-1)
         self._cast_last_vote()
         self.saves.saver.wait()  # Its thread needs the store, which a meeting holds.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import time
@@ -9,12 +10,13 @@ import time
 import torch
 
 from resumer.cpython import garbage
-from resumer.errors import ResumerError
+from resumer.errors import Damaged, ResumerError
 from resumer.job import values
 from resumer.rundir.records import Settings
 from resumer.training.base.component import Capture
 from resumer.training.components.training_state import TrainingState
 from resumer.training.coordination.vote import SaveRequest
+from resumer.training.save.gaps import Gaps
 from resumer.training.save.saver import Result, Saver
 from resumer.training.save.tiers import MemoryTier
 
@@ -25,6 +27,7 @@ STOP_PATIENCE = 5.0
 SAVE_PATIENCE = 120.0
 
 AUTO_LEAST_SECONDS = 60.0
+AUTO_LEAST_SECONDS_AFTER_LOSS = 10.0
 AUTO_MOST_SECONDS = 3600.0
 MEMORY_AUTO_LEAST_SECONDS = 1.0
 MEMORY_AUTO_SHARE = 0.01
@@ -48,7 +51,7 @@ class _Timer:
 
     def restart(self, step: int, now: float) -> None:
         self.last_step = step
-        self._since = now
+        self.since = now
 
     def adapt(self, interval: float) -> None:
         if self._is_automatic:
@@ -62,7 +65,7 @@ class _Timer:
         return bool(count and step // count > self.last_step // count)
 
     def due_by_clock(self, now: float) -> bool:
-        return now - self._since >= self._interval
+        return now - self.since >= self._interval
 
 
 class SaveSchedule:
@@ -80,15 +83,20 @@ class SaveSchedule:
         self.reporter = state.reporter
         self._memory = memory
         self._began = time.monotonic()
-        self._disk_timer = _Timer(
-            settings.every_steps, settings.every_seconds, AUTO_LEAST_SECONDS, step, self._began
-        )
+        self._earlier_save = saver.workspace.run.saved() if self.reporter.first else None
+        took = self._earlier_save.seconds if self._earlier_save else 0.0
+        first = auto_interval(0.0, took, settings.earlier_seconds, settings.earlier_losses)
+        self._disk_timer = _Timer(settings.every_steps, settings.every_seconds, first, step, self._began)
+        if self._earlier_save:
+            with contextlib.suppress(Damaged):
+                earlier = saver.workspace.run.attempt(self._earlier_save.attempt).progress()
+                self.reporter.progress.gaps = earlier.gaps if earlier else []
+        self.gaps = Gaps(self.reporter.progress.gaps)
         every = values.every(settings.memory or "never")
         self._memory_timer = _Timer(every.steps, every.seconds, MEMORY_AUTO_LEAST_SECONDS, step, self._began)
         """A save of any kind restarts it."""
         self._wanted_since: float | None = None
         self._failures = 0
-        self._earlier_save = saver.workspace.run.saved() if self.reporter.first else None
         self._blocked_seconds = 0.0
         self._capture_seconds = 0.0
         self._measured: Result | None = None
@@ -128,6 +136,14 @@ class SaveSchedule:
         if (last and last.changed and not last.in_memory) or self._disk_timer.due_by_clock(now):
             return SaveRequest.SAVE
         return self._to_memory_if(bool(last and last.changed) or self._memory_timer.due_by_clock(now))
+
+    def due_before_gap(self, step: int, batches_left: int | None) -> SaveRequest:
+        """Return the save that a gap ahead calls for. Only rank 0 asks for it."""
+        if self.state.group.rank or self.settings.every_seconds == math.inf:
+            return SaveRequest.NONE
+        unsaved_seconds = time.monotonic() - self._disk_timer.since
+        is_due = self.gaps.wants_save(step, batches_left, unsaved_seconds, self._blocked_seconds)
+        return SaveRequest.SAVE | SaveRequest.NOW if is_due else SaveRequest.NONE
 
     def _to_memory_if(self, due: bool) -> SaveRequest:
         return SaveRequest.MEMORY if due and self._memory and self._memory.is_on else SaveRequest.NONE
@@ -226,8 +242,9 @@ class SaveSchedule:
 def auto_interval(blocked: float, duration: float, run_seconds: float, losses: int) -> float:
     """Apply Young's rule, which balances the cost of saving against the work that an unannounced end loses."""
     cost = max(blocked, duration / 10)  # Writing in the background is not free either.
-    between = (run_seconds + ASSUMED_SECONDS_BETWEEN_LOSSES) / (losses + 1)
-    return max(min(math.sqrt(2 * cost * between), AUTO_MOST_SECONDS), AUTO_LEAST_SECONDS, 2 * duration)
+    between = run_seconds / losses if losses else run_seconds + ASSUMED_SECONDS_BETWEEN_LOSSES
+    least = AUTO_LEAST_SECONDS_AFTER_LOSS if losses else AUTO_LEAST_SECONDS
+    return max(min(math.sqrt(2 * cost * between), AUTO_MOST_SECONDS), least, 2 * duration)
 
 
 def grace_warning(settings: Settings, step_seconds: float, save_seconds: float, measured: bool) -> str | None:
