@@ -1,6 +1,7 @@
 """Write changes as the entries of a table, and apply such entries to the script's objects.
 
 An entry has the `path` of an object, one `slot` of it, and either a column of `values` or the tree of an `array`.
+A list that has only been shuffled has its `order`, with the digest of the list that it is `of`.
 `blocks` is the range of the table's blocks that were added for it.
 """
 
@@ -17,7 +18,7 @@ import torch
 
 from resumer.checkpoint.format.encode import State
 from resumer.errors import InputError
-from resumer.snapshot import baseline, contents, digests, kinds, recipes
+from resumer.snapshot import baseline, contents, digests, kinds, recipes, reordering
 from resumer.snapshot.baseline import ELEMENTS, ITEMS, KEYS, Change, name_of_slot
 from resumer.snapshot.boundary import BoundaryObjects
 from resumer.snapshot.clocks import Pause
@@ -59,7 +60,10 @@ def write(
         try:
             if UNORDERED in entry["path"]:
                 raise InputError("it is in a set, where it cannot be found again. Keep it in a list too")
-            if slot == ELEMENTS:
+            order = reordering.positions(node, values) if slot == ITEMS else None
+            if order is not None:
+                entry |= {"order": writer.array(order, name), "of": node.digest}
+            elif slot == ELEMENTS:
                 entry["array"] = writer.array(_elements(values[0]), name)
             else:
                 first = len(writer.blocks)
@@ -163,6 +167,9 @@ class SavedChanges:
         slot = entry["slot"]
         if slot == ELEMENTS:
             put_elements(node.get(), reader.decode(entry["array"]))
+            return
+        if "order" in entry:
+            node.get()[:] = reordering.reordered(node, reader.decode(entry["order"]), entry["of"])
             return
         values = reader.values(entry["values"])
         before = reader.parts_to_keep(node.get())

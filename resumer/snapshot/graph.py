@@ -39,6 +39,7 @@ class Node:
         "cls",
         "digest",
         "get",
+        "ids",
         "items",
         "kind",
         "parent",
@@ -59,6 +60,8 @@ class Node:
         self.children: dict[str, Node] = {}
         self.bulk: int | None = None
         """The length of a container that is not looked into."""
+        self.ids: Any = None
+        """The ids of the items, if it is a list."""
         self.digest: int | None = None
         self.closed: Sequence[Any] = ()
         """The objects in such a container that its digest says nothing about."""
@@ -98,6 +101,10 @@ def name_of(path: Sequence[str]) -> str:
 def is_atom(value: object) -> bool:
     """Return whether a value never changes and has no identity that matters, as a number or a text."""
     return type(value) in kinds.PLAIN or kinds.of_class(type(value)).kind is Kind.ATOM
+
+
+def ids_of(items: list[Any]) -> Any:
+    return np.fromiter(map(id, items), np.uint64)
 
 
 def steps_to_items(value: Any, items: list[Any]) -> Iterator[str]:
@@ -193,6 +200,10 @@ class ObjectGraph:
         length = value.size if node.cls is np.ndarray and value.dtype == object else contents.length(value)
         if length > (BULK_ITEMS if len(self.nodes) < MANY_NODES else BULK_ITEMS_THEN):
             node.bulk = length
+            if (
+                node.cls is list and self._with_globals and type(value[0]) not in (int, float)
+            ):  # Those are small.
+                node.ids = ids_of(value)
             return
         node.items = items = contents.items(value) if length else []
         for position, (step, item) in enumerate(zip(steps_to_items(value, items), items, strict=True)):

@@ -26,7 +26,7 @@ NOT_SAVED_MODULES = (
     *("os", "posix", "threading", "_thread", "concurrent", "asyncio", "socket", "_socket", "ssl", "signal"),
     *("multiprocessing.synchronize", "multiprocessing.context", "tempfile", "contextlib"),
     *("_contextvars", "mmap", "ctypes", "_ctypes", "_csv.writer", "_csv.Dialect", "csv.DictWriter"),
-    *("sqlite3", "zipfile", "tarfile", "h5py", "lmdb", "fsspec"),
+    *("sqlite3", "sqlalchemy", "alembic", "zipfile", "tarfile", "h5py", "lmdb", "fsspec"),
     *("psutil", "urllib3", "requests", "httpx", "botocore", "huggingface_hub", "filelock"),
     # Caches, types and compiled code
     *("weakref.finalize", "typing", "_abc", "_frozen_importlib", "_frozen_importlib_external"),
@@ -59,6 +59,7 @@ NOT_SAVED_MODULES = (
     # What resumer, or its adapter for the framework, takes care of
     *("resumer", "lightning", "lightning_fabric", "pytorch_lightning", "datasets", "pyarrow"),
     *("deepspeed", "accelerate.utils.deepspeed", "torch.distributed.pipelining"),
+    *("streaming.base.dataset", "streaming.base.shared"),
     *("accelerate.state", "accelerate.data_loader", "torchdata.stateful_dataloader.stateful_dataloader"),
     *("transformers.trainer", "transformers.trainer_callback", "transformers.training_args"),
     *("transformers.tokenization_utils_base", "transformers.integrations"),

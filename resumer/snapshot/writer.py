@@ -70,6 +70,8 @@ class TableWriter:
         """The ids of the objects of the index that were stored by value, and so need no entries."""
         self.lost: list[tuple[str, Any, bool]] = []
         """What could not be stored: the name of the value that it is in, itself, and whether it has a place."""
+        self.sizes: collections.Counter[str] = collections.Counter()
+        """Roughly how many bytes the containers under each label take. Tracked objects do not count."""
         self._numbers: dict[int, int] = {}
         """The number of each object in the table, by its id."""
         self._new_sets: list[Any] = []
@@ -106,6 +108,8 @@ class TableWriter:
 
     def array(self, value: Any, label: str | None = None) -> Any:
         """Store a tensor or array, and return its tree."""
+        if label is None and not self._whole:
+            self.sizes[self._label] += digests.size_of(value)
         if self._copies:
             self._spend(digests.size_of(value) // 64)
             value = value.copy() if isinstance(value, np.ndarray) else value.detach().clone()
@@ -184,6 +188,7 @@ class TableWriter:
 
     def _has_marked(self, texts: Iterable[str]) -> bool:
         joined = "\n".join(texts)
+        self.sizes[self._label] += 0 if self._whole else len(joined)
         return any(text in joined for text in self._known.markers)
 
     def _marked(self, texts: list[str]) -> list[str]:

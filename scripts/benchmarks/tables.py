@@ -102,6 +102,12 @@ def render(results):
     if f := results.get("ported"):
         title = f"The look, to a set-up and two steps of {f['two steps']:.1f} s"
         rows.append([title, 1, _judged(f["look"] / f["two steps"], 1, "{:.2f}")])
+    if f := results.get("passes"):
+        title = f"A resume at the end of a pass, to the {f['early']:.1f} s of one at its start"
+        rows.append([title, 1.2, _judged(f["late"] / f["early"], 1.2, "{:.2f}")])
+        title = "An epoch of a loader-bound job, to plain Python"
+        rows.append([title, 1.02, _judged(1 / f["throughput"], 1.02, "{:.3f}")])
+        rows.append(["Seconds that a shuffled list adds to a save", 1, _judged(f["shuffled"], 1, "{:.2f}")])
     if f := results.get("changes"):
         rows.append(
             ["Milliseconds to find the changes, per save", 50, _judged(f["finding"] * 1000, 50, "{:.0f}")]

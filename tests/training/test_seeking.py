@@ -120,13 +120,35 @@ loader = nodes.Loader(nodes.Prefetcher(node, 2))""",
 from torchdata.stateful_dataloader import StatefulDataLoader
 photos = Photos()
 loader = StatefulDataLoader(photos, 3, shuffle=True)""",
+    "a library's loader that begins with its first batch": """
+__import__("io").FileIO(os.environ["HELPERS"] + "/lazy.py", "w").write(b'''
+import torch
+class Rows(torch.utils.data.IterableDataset):
+    start = 0
+    def __iter__(self):
+        start, self.start = self.start, 0
+        return (torch.rand(4) + number / 150 for number in range(start, 150))
+class Loader(torch.utils.data.DataLoader):
+    taken = 0
+    def __iter__(self):
+        self.taken = self.dataset.start
+        for batch in super().__iter__():
+            self.taken += len(batch)
+            yield batch
+    def state_dict(self):
+        return dict(taken=self.taken)
+    def load_state_dict(self, state):
+        self.dataset.start = state["taken"]
+''')
+import lazy
+loader = lazy.Loader(lazy.Rows(), 3)""",
 }
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("case", OWN_STATE)
 def test_a_loader_with_a_true_state_uses_it(tmp_path, case):
-    assert_seeks(tmp_path, DATA + OWN_STATE[case] + "; WRAP = lambda it: it" + LOOP)
+    assert_seeks(tmp_path, DATA + OWN_STATE[case] + "; WRAP = lambda it: it" + LOOP, PLAN | {"0.49": "USR2"})
 
 
 RESIZED = """
@@ -171,3 +193,37 @@ def test_a_long_replay_is_announced_in_the_first_attempt(tmp_path):
     """
     limit = "from resumer.training.data import progress; progress.Data.time_limit = property(lambda _: 1, lambda *_: 0)"
     assert "loads it again for about" in unedited.run(tmp_path, text, {}, SABOTAGE=limit).log
+
+
+SHUFFLED = """
+rows = [(f"text number {number}" * 9, [number % 7]) for number in range(20_000)]
+model, optimizer = network()
+for epoch in range(3):
+    random.shuffle(rows)
+    for number in range(4):
+        text, label = rows[number]
+        train(model, optimizer, torch.full((2, 4), len(text) / 99 + label[0] + rows[-1][1][0]))
+        CHANGE
+        tick(epoch, number)
+result(model)
+"""
+
+
+@pytest.mark.parametrize("change", long_but({"pass": 0, "rows[-1][1][0] += 1": 0}, "pass"))
+def test_a_shuffled_list_is_stored_as_its_order_unless_a_row_changes(tmp_path, change):
+    plan = {"0.1": "USR2", "1.2": "KILL", "2.1": "USR2"}
+    _, disturbed = unedited.assert_as_plain(tmp_path, SHUFFLED.replace("CHANGE", change), plan)
+    sizes = list(map(float, re.findall(r"saved step \d+ \(([\d.]+) MB", disturbed.log)))
+    assert (max(sizes) < 0.3) == (change == "pass")
+
+
+@pytest.mark.long
+def test_a_cache_that_makes_up_most_of_a_checkpoint_is_named(tmp_path):
+    text = """
+    model, optimizer = network()
+    features = {}
+    for number in range(4):
+        features[number] = np.zeros(3_000_000)
+        train(model, optimizer, torch.ones(2, 4))
+    """
+    assert unedited.run(tmp_path, text, {}).log.count('ignore: ["features"]') == 1

@@ -38,7 +38,7 @@ class Capture:
     changed_late: Callable[[], bool] = bool
     """Hashes the large objects that were taken to be unchanged, and says whether one is not."""
     is_spoiled: Callable[[], bool] = bool
-    """Says whether fetching the next batch has changed a tensor that was too large to copy."""
+    """Says whether it is of no use, as when fetching the next batch has changed a tensor too large to copy."""
     notes: dict[str, Any] = field(default_factory=dict)
     """Fields of the manifest. Only rank 0's count."""
     seconds: float = 0.0

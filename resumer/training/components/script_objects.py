@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -38,6 +39,7 @@ from resumer.training.state.inner_loader import InnerLoader
 from resumer.training.state.parallelism import Parallelism
 from resumer.training.state.snapshots import Moment, Point, Snapshots
 
+_WORTH_TELLING_SECONDS = 0.5
 MAX_COPIED_BYTES = 128 * 1024**2
 
 
@@ -55,6 +57,7 @@ class ScriptObjects:
         self._group = group
         self._reporter = reporter
         self._restoring: ObjectRestore | None = None
+        self._has_named_bulkiest = False
         self._changed_by_fetch: set[str] = set()
 
     @contextlib.contextmanager
@@ -82,7 +85,7 @@ class ScriptObjects:
         """Drop the snapshots from this moment on, and take a new one if it is `wanted`."""
         self._snapshots.forget(moment)
         if wanted:
-            with self._guarded_walk():
+            with self._guarded_walk(), self._counted_as_waiting():
                 self._snapshots.take(moment)
 
     def note_start(self, depth: int, loader: object, *, may_name: bool) -> bool:
@@ -93,7 +96,7 @@ class ScriptObjects:
         moment = Moment(depth, Point.START)
         has_named = False
         self._snapshots.forget(moment)
-        with self._guarded_walk():
+        with self._guarded_walk(), self._counted_as_waiting():
             state = self._snapshots.take(moment, self._data.inputs())
             has_named = may_name and self._changes.name_new(depth)
             if has_named:
@@ -102,11 +105,22 @@ class ScriptObjects:
                 InnerLoader(loader, self._changes).add_to(state, f"{moment.table}-loader")
         return has_named
 
+    @contextlib.contextmanager
+    def _counted_as_waiting(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        seconds = time.monotonic() - began
+        self._reporter.progress.blocked_seconds += seconds
+        if seconds > _WORTH_TELLING_SECONDS:
+            text = f"training waited {seconds:.1f} s for a look at the script's objects"
+            self._reporter.tell(text, "blocked", step=self._reporter.progress.step, seconds=seconds)
+
     # Saving
 
     def collect(self, capture: Capture) -> None:
         source = capture.source
         state = self._capture_objects(at_end=source is None, hash_all=not capture.is_routine)
+        self._name_bulkiest()
         if source and source.loader is not None:
             self._guard_against_fetch(state, capture)
         if source:
@@ -117,6 +131,15 @@ class ScriptObjects:
         if capture.is_routine:
             capture.changed_late = self._changes.changed_late()
         capture.common.add(LAYOUT, {**self._tracked.layout(), "stage": self._parallelism.stage})
+
+    def _name_bulkiest(self) -> None:
+        if self._changes.bulkiest and not self._has_named_bulkiest:
+            self._has_named_bulkiest = True
+            name, size = self._changes.bulkiest
+            self._reporter.tell(
+                f"{name} makes up most of each checkpoint: {size / 1e6:.0f} MB. If it is a cache, which changes no "
+                f"result, add this line to the job file: ignore: [{json.dumps(name)}]"
+            )
 
     def _capture_objects(self, *, at_end: bool, hash_all: bool) -> State:
         """Return the named objects and all changes, or only the named objects if the walk fails."""
@@ -148,10 +171,12 @@ class ScriptObjects:
                 uncopied[name] = tensor
         before = tensors.fingerprint_all(uncopied)
 
+        is_spoiled_by_data = capture.is_spoiled
+
         def is_spoiled() -> bool:
             changed = {name for name, now in tensors.fingerprint_all(uncopied).items() if now != before[name]}
             self._changed_by_fetch |= {name.partition("#")[0] for name in changed}
-            return bool(changed)
+            return bool(changed) or is_spoiled_by_data()
 
         capture.is_spoiled = is_spoiled
 

@@ -103,6 +103,10 @@ class Source:
         """Get ready to fetch batch number `index`. `saved` is what `position` gave at that point."""
         self._index = index
 
+    def has_stale_state(self) -> bool:
+        """Return whether the loader's own state is that of the last pass, until this one's first batch."""
+        return False
+
     def position(self) -> dict[str, Any]:
         """Return what `begin` needs to go on from here."""
         return {}

@@ -8,6 +8,7 @@ the generators too, between two batches. So wherever the loader drew after someo
 from __future__ import annotations
 
 import copy
+import inspect
 import itertools
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -60,7 +61,7 @@ class Native(Replaying):
         )
 
     def open(self, context: Context, saved: Mapping[str, Any] | None) -> None:
-        parts = (self.loader, self.dataset, *self._samplers)
+        parts = () if self.saves_itself else (self.loader, self.dataset, *self._samplers)
         by_id = {id(part): part for part in parts if extensions.exact_state.ask(part) is None}
         holders = list(by_id.values())
         private = distinct({**context.tracked_generators, **randomness.find(holders, "data")})
@@ -82,11 +83,28 @@ class Native(Replaying):
         with seeking.noting_use() as used:
             self._batches = self._iterate(context.epoch)
         self.in_use = used
+        if own and inspect.isgenerator(self._batches) and isinstance(self.loader, DataLoader):
+            self._begin_as_before()
         if own and not self.saves_itself:
             self._batches.set_state(own["state"])  # type: ignore[union-attr]
         self._cost = ReplayCost()
         self._taken = 0
         self._after_fetch = randomness.states(self._generators)
+
+    def _begin_as_before(self) -> None:
+        """Have a loader that begins only with its first batch draw its seed as it did at the start of the pass."""
+        loader = self.loader
+
+        def get_iterator() -> Any:
+            del loader._get_iterator
+            with randomness.preserved(self._generators):
+                randomness.set_states(self._generators, self._at_start | self._draws.get(0, {}))
+                return loader._get_iterator()
+
+        loader._get_iterator = get_iterator
+
+    def has_stale_state(self) -> bool:
+        return self.saves_itself and not self._taken and inspect.isgenerator(self._batches)
 
     def restores_workers(self) -> bool:
         return all(map(seeking.at_rest, self._persistent))

@@ -167,6 +167,8 @@ class Data:
         capture.of_process.add(STREAMS, [stream.position() for stream in self.streams.living()])
         workers = {"history": sorted(self._workers.with_history), "drawn": self.worker_draws.get()}
         capture.common.add(WORKERS, workers)
+        if self._source and self._source.has_stale_state():
+            capture.is_spoiled = lambda: True
         if capture.source is None:
             capture.common.add(FORGOTTEN, self._changes.self_saving_paths())
         in_use = [iterator for source in self._all_sources() for iterator in source.in_use]

@@ -113,7 +113,7 @@ class Saver:
     def begin(self, capture: Capture, *, background: bool, tier: SaveTier | None = None) -> None:
         """Start a save, by default to the run directory. Collective. Call `settle` before the next one."""
         assert not self._unsettled
-        began = time.monotonic()
+        began = time.monotonic() - capture.seconds
         self.reporter.page[Slot.SAVING] = 1
         self._assumed_replicated = self._alike if background and self.late_copies else set()
         parts = self._divide(capture, tier or self._disk)

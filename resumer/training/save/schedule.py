@@ -167,9 +167,9 @@ class SaveSchedule:
             self.state.logical.check_replicated(self.saver.differing)
         result = None if background else self.saver.settle()
         now = time.monotonic()
-        self._blocked_seconds = now - began
+        self.reporter.progress.blocked_seconds += now - began
+        self._blocked_seconds = now - began + capture.seconds
         self._capture_seconds = capture.seconds
-        self.reporter.progress.blocked_seconds += self._blocked_seconds
         self.reporter.event("blocked", step=capture.step, seconds=self._blocked_seconds)
         self._memory_timer.restart(capture.step, now)
         if not to_memory:
@@ -207,7 +207,7 @@ class SaveSchedule:
         # An attempt's first save costs several times what the others do.
         if result and result.in_memory and result.error is None and self.saver.serial > 1:
             # The proof's fingerprint costs about as much again. With no core to spare, so does the saving thread.
-            cost = self._capture_seconds + 2 * self._blocked_seconds
+            cost = 2 * self._blocked_seconds - self._capture_seconds
             ranks_per_node = self.state.group.size // self.state.group.nodes
             if len(os.sched_getaffinity(0)) <= ranks_per_node * torch.get_num_threads():
                 cost += result.thread_seconds

@@ -37,6 +37,7 @@ DEADLINES = ".deadlines"
 GENERATORS = ".generators"
 TEXTS = ".texts"
 NUMBERS = ".numbers"
+_WORTH_NAMING_BYTES = 50_000_000
 
 
 class Changes:
@@ -63,6 +64,8 @@ class Changes:
         """If true, the generators that wait at a `yield` are saved. See `generators.py`."""
         self.stepped: weakref.WeakSet[Any] = weakref.WeakSet()
         """The optimizers that have stepped in this loop."""
+        self.bulkiest: tuple[str, int] | None = None
+        """The name and bytes of a container that has made up most of the last capture."""
         self.before_look: Callable[[], None] = lambda: None
         self._generator_nodes: list[Node] = []
         self._self_saving: set[Node] = set()
@@ -289,6 +292,7 @@ class Changes:
             changes = view.changes(owned_by(state))
             written, left_out = entries.write(writer, changes)
             layouts = set_layouts(writer, view, written)
+        self.bulkiest = _bulkiest(writer, state)
         if self._is_logical:
             _add_digests(written, writer.blocks, state)
         state.trees[OBJECTS] = {
@@ -366,6 +370,14 @@ def _find_unnamed(index: ObjectGraph, named: set[int]) -> Callable[[type], dict[
         of_class = (node for node in index.nodes if issubclass(node.cls, cls))
         nodes[cls] = {name_of(node.path): node for node in of_class if id(node.get()) not in named}
     return lambda cls: {name: node.get() for name, node in nodes[cls].items() if node.get() is not None}
+
+
+def _bulkiest(writer: TableWriter, state: State) -> tuple[str, int] | None:
+    """Return the name and bytes of a container that makes up most of a large checkpoint, if there is one."""
+    for name, size in writer.sizes.most_common(1):
+        if size > _WORTH_NAMING_BYTES and 2 * size > sum(map(digests.size_of, state.tensors.values())):
+            return name, size
+    return None
 
 
 def set_layouts(writer: TableWriter, view: BoundaryObjects, written: list[entries.Entry]) -> Any:

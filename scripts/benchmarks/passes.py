@@ -1,0 +1,87 @@
+"""What an unedited script's data costs: a resume late in a pass, a loader-bound job, and a shuffled list."""
+
+import re
+import statistics
+import subprocess
+import sys
+
+from benchmarks.launch import environment
+
+START = """\
+import io, os, random, signal, sys, time
+import torch
+
+size = int(sys.argv[1])
+def note(value):
+    io.FileIO("times", "a").write(f"{value}\\n".encode())
+
+model = torch.nn.Linear(1, 1)
+optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+def train(x):
+    optimizer.zero_grad()
+    model(x).mean().backward()
+    optimizer.step()
+"""
+
+# Each attempt notes how long it took from its first line to its first batch.
+SEEK = """
+began = time.perf_counter()
+time.sleep(1)  # in place of a real set-up
+loader = torch.utils.data.DataLoader(torch.rand(size, 1), shuffle=True)
+for number, x in enumerate(loader):
+    if os.environ.setdefault("NOTED", "") == "":
+        os.environ["NOTED"] = "yes"
+        note(time.perf_counter() - began)
+    train(x)
+    if number in (10, size - 10):
+        signal.raise_signal(signal.SIGUSR1)
+"""
+
+LOADER_BOUND = """
+class Photos(torch.utils.data.Dataset):
+    def __len__(self):
+        return 32 * size
+    def __getitem__(self, index):
+        return torch.rand(3, 128, 128).mean().view(1)
+for epoch in range(3):
+    began = time.perf_counter()
+    for x in torch.utils.data.DataLoader(Photos(), 32, shuffle=True, num_workers=2):
+        train(x)
+    note(time.perf_counter() - began)
+"""
+
+SHUFFLED = """
+rows = [(f"data/train/{number:09}.jpg", number % 1000) for number in range(size)]
+for epoch in range(2):
+    random.shuffle(rows)
+    for step in range(3):
+        train(torch.ones(1))
+"""
+
+
+def run(folder, text, size, *, is_ported=True, keys=""):
+    """Return what the script has noted, and the seconds of each save."""
+    folder.mkdir()
+    (folder / "train.py").write_text(START + text)
+    (folder / "job.yaml").write_text(f"script: train.py\nport: true\nargs: [{size}]\n{keys}")
+    words = ["-m", "resumer", "submit", "job.yaml", "--local"] if is_ported else ["train.py", str(size)]
+    command = [sys.executable, *words]
+    log = subprocess.check_output(command, cwd=folder, env=environment(folder), text=True)
+    noted = (folder / "times").read_text().split() if (folder / "times").exists() else []
+    return list(map(float, noted)), list(map(float, re.findall(r"MB in ([\d.]+) s", log)))
+
+
+def measure(folder, repeats, scale=1):
+    *_, early, late = run(folder / "seek", SEEK, 100_000 * scale)[0]
+    epochs = {True: [], False: []}
+    for turn in range(2 * repeats):
+        is_ported = turn % 2 == 0
+        epochs[is_ported] += run(folder / f"{turn}", LOADER_BOUND, 300 * scale, is_ported=is_ported)[0][1:]
+    every = "checkpoint: {every: 2 steps}"
+    saves = [run(folder / f"rows-{size}", SHUFFLED, size, keys=every)[1] for size in (0, 2_000_000 * scale)]
+    return {
+        "early": early,
+        "late": late,
+        "throughput": statistics.median(epochs[False]) / statistics.median(epochs[True]),
+        "shuffled": statistics.median(saves[1]) - statistics.median(saves[0]),
+    }
