@@ -33,9 +33,10 @@ for number, x in enumerate(loader):
     if number % 3 == 2:
         if number > 2:
             note("block", time.perf_counter() - began)
-        if number > 2 or name == "plain":
+        is_last = number == len(loader) - 1
+        if (not is_last) if name == "plain" else number > 2:
             io.FileIO(f"{other}.turn", "w").write(b"!")
-        if number < len(loader) - 1 or name == "plain":
+        if not is_last:
             io.FileIO(f"{name}.turn").read(1)
         began = time.perf_counter()
 """
