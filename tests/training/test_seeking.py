@@ -42,6 +42,19 @@ LOADERS = {
         "loader = DataLoader(Photos(), 3, shuffle=True, num_workers=1, generator=torch.Generator().manual_seed(1),"
         " worker_init_fn=lambda worker: np.random.seed(worker), persistent_workers=True); WRAP = lambda it: it"
     ),
+    "a sampler that shuffles its buckets in place": """
+class Buckets:
+    def __init__(self):
+        self.batches = [list(range(start, start + 3)) for start in range(0, 150, 3)]
+        self.by_class = dict(a=list(range(9)), b=list(range(9, 20)))
+    def __len__(self): return 50
+    def __iter__(self):
+        random.shuffle(self.batches)
+        random.shuffle(self.by_class["b"])
+        for batch in self.batches:
+            random.shuffle(batch)
+            yield batch[:random.randint(2, 3)] + self.by_class["b"][:1]
+loader = DataLoader(Photos(), batch_sampler=Buckets(), num_workers=2); WRAP = lambda it: it""",
     "no workers beneath a generator": "loader = DataLoader(Photos(), 3, shuffle=True); WRAP = logged",
 }
 

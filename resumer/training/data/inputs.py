@@ -39,10 +39,8 @@ class Inputs:
             for name, value in attributes.items():
                 if type(value) in _NUMBERS:
                     vars(holder)[name] = value
-                elif with_orders and len(value) == len(vars(holder).get(name, ())):
-                    vars(holder)[name][:] = value
                 elif with_orders:
-                    vars(holder)[name] = copy.deepcopy(value)
+                    _put_order(holder, name, _copied(value))
 
 
 class Recorded:
@@ -112,12 +110,33 @@ def _orders_of(holder: object) -> dict[str, Any]:
     orders = {}
     for name, value in getattr(holder, "__dict__", {}).items():
         if name not in ("data_source", "dataset") and _is_order(value):  # torch's samplers only count those.
-            orders[name] = value.copy() if type(value) is list else copy.deepcopy(value)
+            orders[name] = _copied(list(value.values()) if isinstance(value, dict) else value)
     return orders
 
 
+def _put_order(holder: object, name: str, order: Any) -> None:
+    live = vars(holder).get(name, ())
+    if isinstance(live, dict):
+        live.update(zip(list(live), order, strict=False))
+    elif len(order) == len(live):
+        live[:] = order
+    else:
+        vars(holder)[name] = order
+
+
+def _copied(order: Any) -> Any:
+    if type(order) is not list:
+        return copy.deepcopy(order)
+    return order.copy() if order and type(order[0]) in (int, str) else list(map(_copied, order))
+
+
 def _is_order(value: Any) -> bool:
+    """Return whether it is a list of indices or names, or holds such lists, as buckets or classes do."""
+    if isinstance(value, dict):
+        return bool(value) and all(not isinstance(part, dict) and _is_order(part) for part in value.values())
     if type(value) is list:
-        return bool(value) and type(value[0]) in (int, str)
+        return bool(value) and (
+            type(value[0]) in (int, str) or (type(value[0]) is list and _is_order(value[0]))
+        )
     is_array = type(value) in (np.ndarray, torch.Tensor)
     return is_array and value.ndim == 1 and value.dtype in (np.int64, torch.int64)
