@@ -190,11 +190,14 @@ def _kind(cls: Any) -> Kind:
         return Kind.TUPLE
     if issubclass(cls, (torch.nn.Module, torch.optim.Optimizer)) or is_listed(cls, WRAPPERS):
         return Kind.OBJECT
+    is_loaders = issubclass(cls, torch.utils.data.dataloader._BaseDataLoaderIter)
+    if is_loaders and cls.__module__.startswith("resumer."):  # It stands in for torch's.
+        return Kind.UNSEEN
     if is_listed(cls, NOT_SAVED_MODULES) and not cls.__name__.endswith("Process"):
         return Kind.NOT_SAVED
     if cls is types.GeneratorType or any(is_listed(base, OUT_OF_SIGHT) for base in cls.__mro__):
         return Kind.UNSEEN
-    if issubclass(cls, torch.utils.data.dataloader._BaseDataLoaderIter):
+    if is_loaders:
         return Kind.UNSEEN
     native = [base for base in cls.__mro__ if _is_native(base)]
     if any(is_listed(base, NOT_SAVED_MODULES) for base in native):

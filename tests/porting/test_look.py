@@ -1,6 +1,7 @@
 """The look, under the real lead: what it finds, what it leaves behind, and what it refuses."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -332,7 +333,7 @@ def test_a_program_whose_loop_cannot_be_held_is_refused_with_the_cause(project, 
 
 @pytest.mark.long
 def test_the_command_finds_the_loops_with_no_run_and_changes_no_file(project):
-    write(project, WRITES_EVERYWHERE)
+    write(project, re.sub(r"(?m)^.*\bcp\b.*$", "", WRITES_EVERYWHERE))  # A trial's children may not write.
     (project.folder / "raw").mkdir()
     before = contents(project.folder)
     shown = project.resumer("port", "job.yaml", "--local")

@@ -147,3 +147,9 @@ def test_persistent_workers_are_named(tmp_path):
     data = "iterator = iter(DataLoader(torch.randn(99, 4), 4, num_workers=1, persistent_workers=True))\n"
     ported = unedited.run(tmp_path, DATA + data + "take = lambda: next(iterator)" + STEPS, {})
     assert ported.status.exact is None and "iterator is an iterator" in ported.log
+
+
+@pytest.mark.long
+def test_persistent_workers_in_a_generator_are_named(tmp_path):
+    data = TAKEN["an endless generator"].replace("True))", "True, num_workers=2, persistent_workers=True))")
+    assert unedited.run(tmp_path, DATA + data + STEPS, {}).status.exact is None

@@ -14,9 +14,11 @@ from tests.support.project import ROOT, Project
 KINDS = ["workers", "own-checkpoint", "lightning", "transformers", "fsdp2", "functions"]
 
 PREEMPTING = """
-import signal
+import io, signal
 def hold():
-    if os.environ.get("RESUMER_ATTEMPT", "").endswith("1"):
+    mark = f"../preempted-{os.environ['RANK']}"
+    if "RESUMER_ATTEMPT" in os.environ and not os.path.exists(mark):
+        io.FileIO(mark, "w").close()  # Unlike `open`, this is not taken back.
         signal.raise_signal(signal.SIGUSR1)
 """
 
@@ -60,5 +62,6 @@ def test_a_preempted_run_equals_the_script_without_resumer(project, tmp_path, ki
 
     copy_for_two_ranks(kind, project.folder)
     project.job(script="train.py", port=True, procs_per_node=2, retries=0).submit()
-    assert (project.reasons(), project.status()["exact"]) == (["preempted", "completed"], True)
+    look = [] if kind in ("lightning", "transformers") else ["looked"]
+    assert (project.reasons(), project.status()["exact"]) == ([*look, "preempted", "completed"], True)
     assert results(project.folder) == results(plain.folder)

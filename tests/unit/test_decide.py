@@ -58,6 +58,7 @@ def test_any_history_keeps_the_rules(events, retries):
                 "damaged",
                 "diverged",
                 "not_deterministic",
+                "looked",
             )
         if decision.reason in ("crashed", "hung"):
             assert goes_on == (free or failures <= retries)

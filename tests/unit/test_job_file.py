@@ -60,7 +60,7 @@ def test_only_script_is_required(read):
         "job",
         4,
         3,
-        Every(seconds=600),
+        Every(),
     )
 
 
