@@ -126,8 +126,7 @@ def _module_attributes(module: torch.nn.Module, own: dict[str, Any]) -> dict[str
     """Return `own` with the module's parameters, buffers and children in place of the dicts that hold them."""
     if "ds_id" in own:
         own = {name: part for name, part in own.items() if not name.startswith(kinds.ADDED_TO_MODULES)}
-    of_fsdp = [name for name in own if name.startswith("__composable_api_")]  # The names are drawn at random.
-    for name in (*_MODULE_PARTS, *_SAVING_HOOKS, *of_fsdp):
+    for name in (*_MODULE_PARTS, *_SAVING_HOOKS):
         own.pop(name, None)
     for part in _MODULE_PARTS:
         for name, member in vars(module).get(part, {}).items():

@@ -45,6 +45,8 @@ class Setup:
         for node in index.nodes:
             if node in skipped or node.parent not in paths or node.step == UNORDERED:
                 continue
+            if node.step.startswith(".__composable_api_"):  # FSDP2 draws these names at random.
+                continue
             path = paths[node] = [*paths[node.parent], node.step]
             if node.kind is Kind.LINK or node.cls.__module__ in _DIFFER_BY_PROCESS:
                 continue
