@@ -298,10 +298,15 @@ def _replace_functions(undo: contextlib.ExitStack) -> None:
     undo.callback(after_import.install("h5py._hl.files", functools.partial(_watch_hdf5, undo)))
 
 
+def raw_file(file: Any) -> Any:
+    """Return the unbuffered file beneath a text file or a buffered one."""
+    buffered = getattr(file, "buffer", file)
+    return getattr(buffered, "raw", buffered)
+
+
 def report_closing(file: Any) -> None:
     """Have a file object tell the topmost layer when it is closed, which it does without `os.close`."""
-    buffered = getattr(file, "buffer", file)
-    raw = getattr(buffered, "raw", buffered)
+    raw = raw_file(file)
     reference = weakref.ref(raw)  # A cycle would keep the file open after its last use.
     descriptor = raw.fileno()
     close_plainly = io.FileIO.close  # At exit this module's globals may be gone.

@@ -60,9 +60,12 @@ class LookView(view.View):
             shutil.rmtree(self._records.path, ignore_errors=True)
 
     def changing(self, path: str, use: Use) -> None:
-        is_special = os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
         must_fail = use in (Use.CREATE, Use.FOLDER) and os.path.lexists(path)
-        if self._all and not (is_special or must_fail or self._is_worker) and self._covers(path, use):
+        if (
+            self._all
+            and not (view.is_special(path) or must_fail or self._is_worker)
+            and self._covers(path, use)
+        ):
             if use is Use.FOLDER:
                 self._new_folders.add(path)
             if use is not Use.DATABASE:
@@ -84,8 +87,7 @@ class LookView(view.View):
 
     def _follow_appends(self, file: Any, path: str) -> None:
         """Record each write to a log that stays open. The lines of other runs then show, and are not cut off."""
-        buffered = getattr(file, "buffer", file)
-        raw = getattr(buffered, "raw", buffered)
+        raw = calls.raw_file(file)
         reference: Any = weakref.ref(raw)  # A cycle would keep the file open after its last use.
 
         def write(data: bytes) -> int:

@@ -348,8 +348,7 @@ class View(Layer):
             return
         if use is Use.WRITE or use is Use.REMOVE:
             self.stale.pop(path, None)
-        is_special = os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
-        if not self.journal or is_special or self._is_worker:
+        if not self.journal or is_special(path) or self._is_worker:
             return
         if use is Use.DATABASE:
             if path not in self._databases and self.phase is Phase.REPLAY:
@@ -467,6 +466,11 @@ def _before_the_run(past: history.History, run: RunDir) -> dict[str, Version | N
         if is_made and (path in outputs or all(f"{path}/{name}" in earlier for name in os.listdir(path))):
             earlier[path] = None
     return earlier
+
+
+def is_special(path: str) -> bool:
+    """Return whether the path is a pipe, a socket or a device."""
+    return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
 
 
 def _descriptors() -> Iterator[tuple[int, str]]:

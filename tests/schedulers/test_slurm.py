@@ -18,6 +18,7 @@ from tests.support.slurm import (
     preempt,
     queue,
     shim,
+    wait_for_steps,
 )
 from tests.support.unchanged import assert_unchanged_ran, write_unchanged
 
@@ -44,13 +45,6 @@ def test_the_example_goes_through_every_interruption_and_ends_identical(lab, tmp
             states.add(lab.status()["state"])
             threading.Event().wait(1)
 
-    def training(attempt):
-        def under_way():
-            progress = lab.run.attempt(attempt).progress()
-            return progress and progress.step > progress.start_step
-
-        lab.wait_for(under_way, f"attempt {attempt} to make a step")
-
     def update_when_pending(attempt, *changes):
         lab.wait_for(
             lambda: "PENDING" in queue(lab) and lab.run.attempt(attempt).record().ended, "the requeue"
@@ -59,15 +53,15 @@ def test_the_example_goes_through_every_interruption_and_ends_identical(lab, tmp
 
     (poller := threading.Thread(target=poll)).start()
     try:
-        training(1)
+        wait_for_steps(lab, 1)
         blocker = preempt(lab, seconds=600)
         update_when_pending(1, "Partition=nograce")
         lab.call("scancel", blocker)
-        training(2)
+        wait_for_steps(lab, 2)
         preempt(lab)
-        training(3)
+        wait_for_steps(lab, 3)
         lab.call("scontrol", "requeue", job_id(lab))
-        training(4)
+        wait_for_steps(lab, 4)
         # Past its limit at once, with no warning: Slurm ends it at its next check.
         lab.call("scontrol", "update", f"JobId={job_id(lab)}", "EndTime=now+5")
         lab.wait_for(lambda: lab.run.attempt(4).record().ended, "the time limit")
