@@ -129,6 +129,8 @@ class History:
     cuts: list[tuple[int, int, int]] = field(default_factory=list)
     """For each rollback: the mark that it went back to, and the attempt that made it."""
     has_trained: bool = False
+    used: list[str] = field(default_factory=list)
+    """The files that a set-up has made, and has also looked for or read."""
 
     def forget(self, is_ignored: Callable[[str], bool]) -> None:
         """Leave out the files that have been put under `ignore` since."""
@@ -214,6 +216,7 @@ def read(run: RunDir, attempt: int, workdir: str) -> History:
             part = _parse(read_lines(path), number, run)
             _move(part, history.run, workdir)
             history.entries += part.entries
+            history.used += part.used
             history.has_trained |= part.has_trained
             for name, found in part.stamps.items():
                 stamps.setdefault(name, []).extend(found)
@@ -247,6 +250,8 @@ def _parse(lines: Iterable[dict[str, Any]], attempt: int, run: RunDir) -> Histor
                     break
                 entry.save -= 1
                 entry.is_held = False
+        elif "used" in line:
+            part.used.append(line["used"])
         elif "left" in line:
             left = line["left"].strip()
             part.stamps[line["path"]] = [f"{OPEN} {attempt}" if left == OPEN else left]
@@ -268,6 +273,7 @@ def _move(history: History, run: str, workdir: str) -> None:
         entry.path = moved(entry.path)
     history.stamps = {moved(path): stamps for path, stamps in history.stamps.items()}
     history.stale = {moved(path): stamp for path, stamp in history.stale.items()}
+    history.used = list(map(moved, history.used))
     history.run = run
     history.workdir = workdir
 

@@ -75,6 +75,11 @@ class Journal:
         with self._lock, self._recording(path):
             self._write(vars(self._entry(path, Kind.WATCHED, history.content_stamp_of(path))))
 
+    def used(self, path: str) -> None:
+        """Record that the set-up has looked for a file before it made it, or has read it since."""
+        with self._lock, self._recording():
+            self._write({"used": path})
+
     def has(self, path: str) -> bool:
         return path in self._stamps
 

@@ -1,7 +1,8 @@
 """Take back all that a look has done to the script's files, so that the run's set-up finds what the first one found.
 
 A look does not know where the set-up ends, so it keeps a second journal of every change. The lead undoes those
-before the next attempt. Caches go too: a set-up that finds one takes another branch, and may train differently.
+before the next attempt. Caches go too: a set-up that finds one takes another branch, and may train differently. A
+set-up that is interrupted is taken back in the same way.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ from resumer.rundir.records import Progress
 
 
 class LookView(view.View):
-    """The view of an attempt that may turn out to be a look. Once a loop of resumer's begins, it is a plain view."""
+    """The view of a ported run that has never trained. Once a loop of resumer's begins, it is a plain view."""
 
     def __init__(self, run: RunDir, attempt: int, rank: int, *more: Any) -> None:
         super().__init__(run, attempt, rank, *more)

@@ -20,6 +20,7 @@ import gc
 import io
 import mmap
 import os
+import re
 import shutil
 import sys
 import weakref
@@ -28,9 +29,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from resumer.cpython import frames
-from resumer.files import calls, configs, history, mappings, trackers
+from resumer.files import before, calls, configs, history, mappings, trackers
 from resumer.files.code_copy import CodeCopy
-from resumer.files.history import SET_UP, Kind, LostError, Version
+from resumer.files.history import SET_UP, Kind
 from resumer.files.journal import Journal
 from resumer.files.layer import Layer
 from resumer.files.links import Links
@@ -54,8 +55,15 @@ class View(Layer):
     """One rank's view. A run that a release began without a journal has only its proof's step discarded."""
 
     def __init__(
-        self, run: RunDir, attempt: int, rank: int, ignored: Collection[str], code: CodeCopy | None = None
+        self,
+        run: RunDir,
+        attempt: int,
+        rank: int,
+        ignored: Collection[str],
+        code: CodeCopy | None = None,
+        starts_over: bool = False,
     ) -> None:
+        """`starts_over`: no checkpoint will replace what this set-up builds, so it must not find a cache."""
         super().__init__()
         self.phase = Phase.SET_UP
         self._folder = history.folder_of(run)
@@ -77,6 +85,8 @@ class View(Layer):
         self._before_replay: dict[str, str] = {}
         self._links = Links(self._folder / "links")
         self._written: set[str] = set()
+        self._unused: set[str] = set()
+        """The files that this set-up has made, and has neither looked for nor read."""
         self._emptied: set[str] = set()
         """The files that the set-up has last opened to empty them. If it maps one, the checkpoint has its content."""
         self._missed: dict[str, str] = {}
@@ -84,7 +94,7 @@ class View(Layer):
         self._process = os.getpid()
         self._is_worker = False
         self._parent_trains = mmap.mmap(-1, 1)
-        self._earlier = _before_the_run(self.past, run)
+        self._earlier = before.versions(self.past, run, hides_caches=starts_over)
         self._protected = {str(folder) for path in self.past.stamps for folder in Path(path).parents}
         of_set_up = (
             entry for entry in self.past.entries if entry.save == SET_UP and entry.kind is Kind.ABSENT
@@ -96,10 +106,15 @@ class View(Layer):
         self._sites = {
             entry.site: entry.path
             for entry in self.past.entries
-            if entry.site and entry.rank == rank and self._earlier.get(entry.path, entry) is None
+            if entry.site and entry.rank == rank and self._is_hidden_or_own_folder(entry.path)
         }
         if self.past.has_trained or self.past.stamps:
             self.scratch = Scratch(f"{self._folder}/scratch-{attempt}-set-up", self._earlier)
+
+    def _is_hidden_or_own_folder(self, path: str) -> bool:
+        if path in self._earlier:
+            return self._earlier[path] is None
+        return self.past.has_trained and path in self._set_up_folders
 
     def install(self) -> base.Undo:
         global current
@@ -163,8 +178,8 @@ class View(Layer):
                     )  # The rollback has replaced it.
             mapped = (mapping.path for mapping in mappings.writable())
             copies = [known_as(path) for path in mapped if path.startswith(f"{self._folder}/scratch-")]
-            before = self._before_replay
-            return copies + [path for path in before if history.content_stamp_of(path) != before[path]]
+            stamps = self._before_replay
+            return copies + [path for path in stamps if history.content_stamp_of(path) != stamps[path]]
 
     def mark(self, save: int) -> None:
         """Note that the state is being captured for the save of this number."""
@@ -212,7 +227,7 @@ class View(Layer):
         in_set_up = self.phase is Phase.SET_UP
         paths = [*self.aliases, *self.stale, *(self._code.names if self._code else ())]
         if in_set_up:
-            paths += [*self._known, *self._protected]
+            paths += [*self._known, *self._protected, *self._unused]
         has_no_link = any(os.path.isdir(new) and not os.path.islink(new) for new in self.aliases)
         calls.names = set(map(os.path.basename, paths))
         calls.links = self.scratch is not None
@@ -292,12 +307,18 @@ class View(Layer):
             found = self._code.to_read(path, in_set_up=self.phase is Phase.SET_UP) or found
         if self.phase is Phase.SET_UP and use is Use.READ and path not in self._known:
             configs.note_read(found)
+            self._note_use(path)
         if self.phase in (Phase.REPLAY, Phase.TRAINING) and self.stale.get(path) not in (
             None,
             history.stamp_of(path),
         ):
             self.on_stale_read(path)
         return found
+
+    def _note_use(self, path: str) -> None:
+        if self.journal and path in self._unused:
+            self._unused.remove(path)
+            self.journal.used(path)
 
     def discards(self, path: str, use: Use) -> bool:
         if self.scratch is None:
@@ -365,6 +386,11 @@ class View(Layer):
             site = self.scope.site(path, use)
             if site and path not in self._known:
                 self.journal.changing(path, use, site=site)
+                if use is not Use.FOLDER:
+                    self._unused.add(path)
+                    calls.names.add(os.path.basename(path))
+                if path in self._missed:
+                    self._note_use(path)
         elif not (use in (Use.CREATE, Use.FOLDER) and os.path.lexists(path)):
             site = self._missed.get(path, "") if use is Use.FOLDER else ""
             self.journal.changing(path, use, site=site, is_open=path in self._open.values())
@@ -433,6 +459,9 @@ class View(Layer):
             Path(first).parent.parent != Path(path).parent.parent
         ):  # Only the folder for the day may differ too.
             return None
+        is_visible = first not in self._earlier  # This set-up may skip making it, which shifts the sites.
+        if is_visible and _without_numbers(first) != _without_numbers(path):
+            return None
         is_users_choice = any(
             os.path.basename(path) in word.replace("=", "/").split("/") for word in sys.argv
         )
@@ -451,21 +480,8 @@ class View(Layer):
                 )
 
 
-def _before_the_run(past: history.History, run: RunDir) -> dict[str, Version | None]:
-    """Return what each of the run's outputs was before the run, with None for one that did not exist."""
-    earlier: dict[str, Version | None] = {}
-    by_path = past.by_path()
-    for path in by_path.keys() & past.stamps.keys():
-        if not any(entry.kind is Kind.WATCHED for entry in by_path[path]):
-            with contextlib.suppress(LostError):
-                earlier[path] = history.version_in(by_path[path], run)
-    outputs = {str(folder) for path in past.stamps for folder in Path(path).parents}
-    for path in sorted(by_path, reverse=True) if past.has_trained else ():
-        first = by_path[path][0]
-        is_made = first.save == SET_UP and first.kind is Kind.ABSENT and history.stamp_of(path) == "folder"
-        if is_made and (path in outputs or all(f"{path}/{name}" in earlier for name in os.listdir(path))):
-            earlier[path] = None
-    return earlier
+def _without_numbers(path: str) -> str:
+    return re.sub(r"\d+", "", path)
 
 
 def is_special(path: str) -> bool:

@@ -374,3 +374,5 @@ class Launch:
     port: list[str] = field(default_factory=list)
     """The loops that the job names."""
     has_trained: bool = False
+    starts_over: bool = False
+    """Earlier attempts of the run's first series have left no checkpoint."""

@@ -45,6 +45,7 @@ def plan(job: Job, run: RunDir, record: Attempt, allocation: Allocation) -> Laun
         port=[name for name in job.port if name != "true"],
         loops=loops.read(run.path) if job.is_ported else None,
         has_trained=bool(record.uses_resumer or record.history.step),
+        starts_over=_starts_over(run, record),
         code_root=str(root) if root else None,
         env=env,
         expanded=expanded,
@@ -70,6 +71,11 @@ def plan(job: Job, run: RunDir, record: Attempt, allocation: Allocation) -> Laun
             gpus=gpus.are_wanted(job),
         ),
     )
+
+
+def _starts_over(run: RunDir, record: Attempt) -> bool:
+    first = run.attempt(1).record()
+    return first is not None and first.series == record.series and not record.history.step
 
 
 def _target(job: Job, script: Path) -> list[str]:

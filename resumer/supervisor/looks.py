@@ -34,7 +34,7 @@ def undo(job: Job, run: RunDir) -> None:
             continue
         if outcome.displaced:
             log.info(
-                f"took back what the script wrote during the look. Those files are in {outcome.folder}\n"
+                f"took back what the script wrote before its training began. Those files are in {outcome.folder}\n"
                 "To keep a cache that takes long to build, name its path under `ignore`."
             )
         for path in outcome.left_alone:

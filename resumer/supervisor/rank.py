@@ -131,9 +131,9 @@ def _prepare_process(launch: Launch, attempt: AttemptDir) -> None:
     code = None
     if launch.code_root and launch.reads_snapshot:
         code = CodeCopy(Path(launch.code_root), run.code, is_resume=launch.is_resume)
-    is_look = launch.loops == loops.Loops() and not launch.port and not launch.has_trained
-    view = LookView if is_look else View
-    view(run, attempt.number, int(os.environ["RANK"]), launch.settings.ignore, code).install()
+    view = LookView if launch.loops is not None and not launch.has_trained else View
+    rank = int(os.environ["RANK"])
+    view(run, attempt.number, rank, launch.settings.ignore, code, launch.starts_over).install()
 
 
 def _run_script(launch: Launch, run: RunDir, page: RankStatus) -> None:

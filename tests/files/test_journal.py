@@ -155,6 +155,7 @@ def test_ignored_and_temporary_files_and_the_caches_of_the_set_up_stay(run, work
 
     def first(attempt):
         os.makedirs("out/cache")
+        assert not os.path.exists("out/cache/tokens")
         Path("out/cache/tokens").write_text("costly")
         folder = tempfile.mkdtemp()
         assert list(resumer.files.temporary()) == [folder]
@@ -170,6 +171,28 @@ def test_ignored_and_temporary_files_and_the_caches_of_the_set_up_stay(run, work
     light.attempt(run, work, first, ignored=["./crashed", "out"])
     light.attempt(run, work, second)
     assert sorted(path.name for path in work.rglob("*") if path.is_file()) == ["crashed", "tokens", "x"]
+
+
+@pytest.mark.parametrize("use", ["none", "looked for", "read", "large"])
+def test_a_folder_with_only_the_set_ups_files_is_hidden_unless_it_may_be_a_cache(run, work, use):
+    def script(attempt):
+        number = attempt.folder.number
+        assert os.path.exists("exp0") == (number > 1 and use != "none")
+        folder = Path(f"exp{len(os.listdir())}")
+        (folder / "inner").mkdir(parents=True)
+        file = folder / "inner/args"
+        assert use != "looked for" or file.exists() == (number > 1)
+        file.write_bytes(b"x" * (history.LARGE_BYTES + 1 if use == "large" else 1))
+        assert use != "read" or file.read_text() == "x"
+        attempt.resume((number - 1, 1))
+        attempt.save()
+        if number == 3:
+            (folder / "result").touch()
+        attempt.view.remove_links()
+
+    for _ in range(3):
+        light.attempt(run, work, script)
+    assert sorted(contents(work)) == ["exp0", "exp0/inner", "exp0/inner/args", "exp0/result"]
 
 
 def test_names_that_differ_in_each_attempt_stand_for_the_first(run, work):

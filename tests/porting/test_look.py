@@ -121,6 +121,15 @@ def test_a_look_that_is_interrupted_is_undone_too(project, number, before, reaso
     assert_ends_as_plain(project, [reason, "looked", "completed"])
 
 
+@pytest.mark.parametrize("before", long_but(["save_last()", "model, optimizer ="], "save_last()"))
+def test_a_kill_before_the_first_checkpoint_leaves_no_trace_of_the_set_up(project, before):
+    kill = "os.environ.get('RESUMER_ATTEMPT', '').endswith('2') and once(signal.SIGKILL); "
+    text = WRITES_EVERYWHERE.replace("mkdir backup", "mkdir -p backup")  # A child sees the real files.
+    write(project, text.replace(before, kill + before), retries=1)
+    (project.folder / "raw").mkdir()
+    assert_ends_as_plain(project, ["looked", "crashed", "completed"])
+
+
 TRAINS = """
     model, optimizer = network()
     for number in range(3):
