@@ -42,7 +42,7 @@ class Photos(torch.utils.data.Dataset):
     def __len__(self):
         return 32 * size
     def __getitem__(self, index):
-        return torch.rand(3, 128, 128).mean().view(1)
+        return torch.rand(CHANNELS, 128, 128).mean().view(1)
 for epoch in range(3):
     began = time.perf_counter()
     for x in torch.utils.data.DataLoader(Photos(), 32, shuffle=True, num_workers=2):
@@ -71,17 +71,27 @@ def run(folder, text, size, *, is_ported=True, keys=""):
     return list(map(float, noted)), list(map(float, re.findall(r"MB in ([\d.]+) s", log)))
 
 
-def measure(folder, repeats, scale=1):
-    *_, early, late = run(folder / "seek", SEEK, 100_000 * scale)[0]
+def loader_bound(folder, repeats, batches, channels):
+    """Return the time of a batch under plain Python, as text, and the share of that throughput which is left."""
+    folder.mkdir()
+    text = LOADER_BOUND.replace("CHANNELS", str(channels))
     epochs = {True: [], False: []}
     for turn in range(2 * repeats):
         is_ported = turn % 2 == 0
-        epochs[is_ported] += run(folder / f"{turn}", LOADER_BOUND, 300 * scale, is_ported=is_ported)[0][1:]
+        epochs[is_ported] += run(folder / f"{turn}", text, batches, is_ported=is_ported)[0][1:]
+    plain = statistics.median(epochs[False])
+    return f"{1000 * plain / batches:.0f} ms", plain / statistics.median(epochs[True])
+
+
+def measure(folder, repeats, scale=1):
+    *_, early, late = run(folder / "seek", SEEK, 100_000 * scale)[0]
+    light = loader_bound(folder / "light", repeats, 300 * scale, channels=3)
+    heavy = loader_bound(folder / "heavy", repeats, 60 * scale, channels=30)
     every = "checkpoint: {every: 2 steps}"
     saves = [run(folder / f"rows-{size}", SHUFFLED, size, keys=every)[1] for size in (0, 2_000_000 * scale)]
     return {
         "early": early,
         "late": late,
-        "throughput": statistics.median(epochs[False]) / statistics.median(epochs[True]),
+        "throughput": dict([light, heavy]),
         "shuffled": statistics.median(saves[1]) - statistics.median(saves[0]),
     }

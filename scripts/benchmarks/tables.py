@@ -22,7 +22,7 @@ _STORAGE = [
         "{:.0f}",
     ),
     ("Training time lost to it, to the best peer's", lambda f: _to_best_peer(f, "lost"), 0.5, "{:.2f}"),
-    ("Stop to commit, to the fastest peer", lambda f: _to_best_peer(f, "write"), 1, "{:.2f}"),
+    ("Stop to commit, to the fastest peer", lambda f: _to_best_peer(f, "write"), 0.8, "{:.2f}"),
     (
         "Stop to commit, to the slower of the raw copy and write",
         lambda f: _to_raw(f, "write"),
@@ -105,9 +105,14 @@ def render(results):
     if f := results.get("passes"):
         title = f"A resume at the end of a pass, to the {f['early']:.1f} s of one at its start"
         rows.append([title, 1.2, _judged(f["late"] / f["early"], 1.2, "{:.2f}")])
-        title = "An epoch of a loader-bound job, to plain Python"
-        rows.append([title, 1.02, _judged(1 / f["throughput"], 1.02, "{:.3f}")])
+        for batch, throughput in f["throughput"].items():
+            title = f"An epoch of a loader-bound job with a batch every {batch}, to plain Python"
+            rows.append([title, 1.02, _judged(1 / throughput, 1.02, "{:.3f}")])
         rows.append(["Seconds that a shuffled list adds to a save", 1, _judged(f["shuffled"], 1, "{:.2f}")])
+    if f := results.get("interruptions"):
+        for peer, name, most in (("epoch", "a checkpoint each epoch", 0.2), ("tuned", "hand tuning", 0.5)):
+            title = f"Time lost to 25 interruptions, to the {f[peer]:.0f} s with {name}"
+            rows.append([title, most, _judged(f["resumer"] / f[peer], most, "{:.2f}")])
     if f := results.get("changes"):
         rows.append(
             ["Milliseconds to find the changes, per save", 50, _judged(f["finding"] * 1000, 50, "{:.0f}")]

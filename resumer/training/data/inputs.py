@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils import data
 from torch.utils.data import IterableDataset
 
 from resumer.training.data import base
@@ -16,6 +17,15 @@ from resumer.training.state import randomness
 
 MAX_RECORDS = 2000
 _NUMBERS = (int, float, bool)
+_DRAWING_AT_START = (
+    data.BatchSampler,
+    data.DistributedSampler,
+    data.RandomSampler,
+    data.SequentialSampler,
+    data.SubsetRandomSampler,
+    data.WeightedRandomSampler,
+)
+"""Unless they are given a generator, these use the global ones only for their first item."""
 
 Saved = dict[str, Any]
 
@@ -52,6 +62,10 @@ class Recorded:
         self._inner = inner
         self._generators = inputs.generators
         self._samplers = [sampler for sampler in base.samplers_of(loader) if hasattr(sampler, "__dict__")]
+        self._draws_at_start = all(
+            type(sampler) in _DRAWING_AT_START and getattr(sampler, "generator", None) is None
+            for sampler in base.samplers_of(loader)
+        )
         self.records = dict(records)
         """By the number of the item ahead of which the inputs were changed."""
         self.count = 0
@@ -60,6 +74,11 @@ class Recorded:
     @property
     def is_lost(self) -> bool:
         return len(self.records) >= MAX_RECORDS
+
+    @property
+    def may_draw(self) -> bool:
+        """Return whether a later item may draw from a generator that others can reach. Reading those is slow."""
+        return not (self._draws_at_start and self.count)
 
     def __iter__(self) -> Recorded:
         return self
@@ -89,7 +108,9 @@ class Recorded:
             self.count += 1
 
     def _read(self) -> tuple[Saved, list[Saved]]:
-        return randomness.states(self._generators), list(map(numbers_of, self._samplers))
+        return randomness.states(self._generators if self.may_draw else {}), list(
+            map(numbers_of, self._samplers)
+        )
 
     def _put_in(self) -> None:
         record = self.records.get(self.count)
@@ -105,7 +126,7 @@ def numbers_of(holder: object) -> dict[str, Any]:
 
 def _orders_of(holder: object) -> dict[str, Any]:
     """Return copies of the lists that a sampler or a stream may shuffle in place."""
-    if isinstance(holder, torch.utils.data.Dataset) and not isinstance(holder, IterableDataset):
+    if isinstance(holder, data.Dataset) and not isinstance(holder, IterableDataset):
         return {}
     orders = {}
     for name, value in getattr(holder, "__dict__", {}).items():

@@ -238,19 +238,21 @@ class Native(Replaying):
     def next_batch(self) -> Any:
         number = self._taken
         randomness.set_states(self._generators, self._draws.get(number, {}))
-        before = randomness.states(self._generators)
+        may_draw = not isinstance(self._batches, seeking.Seeking) or self._batches.may_draw()
+        generators = self._generators if may_draw else {}
+        before = randomness.states(generators)
         began = time.monotonic()
         with seeking.noting_use() as used:
             batch = next(self._batches, END)
         is_due = self._cost.add(began)
-        after = randomness.states(self._generators)
+        after = randomness.states(generators)
         # The generators that this fetch drew from, and that someone else had drawn from since the last.
         contested = {
             name: state
             for name, state in before.items()
             if not randomness.same(state, after[name]) and not randomness.same(state, self._after_fetch[name])
         }
-        self._after_fetch = after
+        self._after_fetch |= after
         self._taken = number + 1
         if used:  # After the loader's end a wrapper hands on what it holds.
             self._follow_beneath(used)

@@ -146,6 +146,10 @@ class Seeking:
         self._stand_in = stand_in
         self._read_ahead()
 
+    def may_draw(self) -> bool:
+        """Return whether taking a batch may move a generator of this process."""
+        return True
+
     def carry(self) -> None:
         """Keep the state that each batch is loaded with, from now on. Workers always do."""
 
@@ -280,6 +284,9 @@ class _WithWorkers(Seeking, dataloader._MultiProcessingDataLoaderIter):
         self._start_workers(place)
         self._is_held = False
         inputs.set(before)
+
+    def may_draw(self) -> bool:
+        return self.tape is None or self._indices().may_draw
 
     def _begin_as_expected(self) -> None:
         self.at_start = _expected.pop(self.loader)
