@@ -98,15 +98,20 @@ def _become_agent(request: dict[str, Any], environment: dict[str, str], *, is_wa
 
 
 def _become_rank(pipe: int) -> int:
-
     os.setsid()
-    atexit.register(gc.unfreeze)  # Or Triton would fill the log with the objects that it finds leaked.
+    atexit.register(_unfreeze_for_triton)
     with open(pipe) as file:
         if not (text := file.read()):  # The agent has ended.
             return 1
     os.environ.update(json.loads(text))
     preload.tell_rank()
     return rank.main()
+
+
+def _unfreeze_for_triton() -> None:
+    """Keep Triton from filling the log with the objects that it finds leaked. Collecting them takes a second."""
+    if "triton" in sys.modules:
+        gc.unfreeze()
 
 
 if __name__ == "__main__":
