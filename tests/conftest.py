@@ -110,14 +110,15 @@ def lab(tmp_path):
 
 @pytest.fixture(scope="session")
 def second_lab():
-    """Slurm 24.11, with a cached mount on each node. One that is up already is used, and left up."""
+    """Slurm 26.05 or $TEST_SLURM, with a MooseFS client on each host. One that is up already is used, and left up."""
     require_the_lab()
-    folder = Path("/var/tmp/slurm-lab-24.11")
+    version = os.environ.get("TEST_SLURM", "26.05")
+    folder = Path(f"/var/tmp/slurm-lab-{version}")
     command = ["env", f"SLURM_LAB={folder}", LAB[0]]
     ours = subprocess.run([*command, "run", "scontrol", "ping"], capture_output=True).returncode
     try:
         if ours:
-            subprocess.run([*command, "up", "--slurm", "24.11", "--cached"], check=True)
+            subprocess.run([*command, "up", "--slurm", version, "--moosefs"], check=True)
         yield command, folder / "shared"
     finally:
         if ours:
@@ -126,7 +127,7 @@ def second_lab():
 
 @pytest.fixture
 def current_lab(second_lab):
-    """An ordinary user's project on Slurm 24.11."""
+    """An ordinary user's project on the second lab."""
     command, shared = second_lab
     project = Project(tempfile.mkdtemp(dir=shared), on_lab=True)
     os.chown(project.folder, shared.stat().st_uid, -1)

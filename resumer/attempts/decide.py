@@ -36,6 +36,8 @@ class Facts:
     """What to change, if the time limit left no time to make progress."""
     is_out_of_time: bool = False
     """The script has left its loop since its own time was up."""
+    unprotected: str | None = None
+    """Why the user's own script must not be started again."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,9 @@ def decide(facts: Facts, history: History, retries: int | None) -> Decision:
         return Decision(Action.FAIL, Reason.DIVERGED, history)
     if facts.request == Wanted.PAUSE:
         return Decision(Action.PAUSE, Reason.PAUSED, history)
+    if facts.unprotected:
+        reason = Reason.PREEMPTED if facts.ranks == EndingKind.STOPPED else Reason.CRASHED
+        return Decision(Action.FAIL, _TAKEN_AWAY.get(facts.status, reason), history, facts.unprotected)
     if retries is None and facts.ranks == EndingKind.STOPPED:
         return Decision(Action.PAUSE, Reason.PREEMPTED, history)
     if retries is None and facts.ranks == EndingKind.DIVERGED:

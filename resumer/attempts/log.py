@@ -111,6 +111,7 @@ class AttemptLog:
             suspect=ending.node if spare else None,
             time_advice=self.rules.time_advice,
             is_out_of_time=bool(progress and progress.is_out_of_time),
+            unprotected=record.unprotected,
         )
         decision = decide(facts, record.history, self.rules.retries)
         before_recording(decision.action)

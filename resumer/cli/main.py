@@ -16,6 +16,7 @@ _RUN = "a run directory, a job file or a run's name"
 _COMMANDS_BY_MODULE = {
     "job_file": ("init", "port", "schema"),
     "submit": ("submit", "resume"),
+    "sbatch": ("sbatch",),
     "status": ("status", "logs"),
     "checkpoints": ("checkpoints", "prune"),
     "runs": ("pause", "cancel", "preempt", "fork", "pull"),
@@ -76,6 +77,16 @@ def parser() -> argparse.ArgumentParser:
             refresh_code="go on with the code as it is now",
         )
     )  # fmt: skip
+
+    sub = command(
+        "sbatch", "Submit an sbatch script as it is, or continue its run.",
+        fresh="set the old run aside and start a new one",
+        refresh_code="go on with the code as it is now",
+    )  # fmt: skip
+    takes_changes(sub, "set a key of the job file, such as checkpoint.every=5m")
+    sub.add_argument(
+        "words", nargs="*", metavar="WORD", help="sbatch's options, the script and its arguments"
+    )
 
     takes_job(command("port", "Print a script's training loops, and their edit as a diff.", local=local))
 
@@ -174,7 +185,14 @@ def parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     top = parser()
-    arguments = top.parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words[:1] == ["sbatch"] and words[1:2] not in (
+        ["-h"],
+        ["--help"],
+    ):  # sbatch's options are not argparse's.
+        arguments = argparse.Namespace(command="sbatch", version=False, words=words[1:])
+    else:
+        arguments = top.parse_args(words)
     if arguments.version:
         from importlib.metadata import version
 

@@ -35,7 +35,7 @@ def submit_command(arguments: Namespace) -> int:
     ]
     for note in (*file.notes, *ignored):
         aside(f"note: {note}")
-    if not file.job.port and not _imports_resumer(file.job):
+    if not file.job.is_ported and not file.job.port and not _imports_resumer(file.job):
         aside(
             "note: the script does not import resumer, so resumer saves nothing for it. `port: true` changes that."
         )
@@ -108,6 +108,8 @@ def _describe(job: Job, local: bool) -> str:
         seconds = job.time if local or math.isinf(job.time) else math.ceil(job.time / 60) * 60
         limit = f", time limit {values.show_time_limit(seconds)} per attempt"
     nodes, ranks = "node" + "s" * (job.nodes.most > 1), "rank" + "s" * (job.procs_per_node > 1)
+    if job.command:
+        return "its own script" if job.sbatch else f"a command on {job.nodes} {nodes}{limit}"
     return f"{job.nodes} {nodes} x {job.procs_per_node} {ranks}{limit}"
 
 

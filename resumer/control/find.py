@@ -79,9 +79,23 @@ def _in_folder(path: Path) -> list[RunDir]:
     return [run for run in runs if run.path == path or not _SET_ASIDE.search(run.path.name)]
 
 
+def _of_script(path: Path) -> list[RunDir]:
+    """Return the runs that `resumer sbatch` has made of a script."""
+    runs = []
+    for run in registry.known():
+        with contextlib.suppress(ResumerError, OSError):
+            submission = run.recorded_submission()
+            if submission and submission.job_file and path.samefile(submission.job_file):
+                runs.append(run)
+    return runs
+
+
 def _of_job_file(path: Path) -> list[RunDir]:
     from resumer.job.load import load  # YAML is slow to import, and `status` is often given none.
 
+    with path.open("rb") as text:
+        if text.read(2) == b"#!" and (runs := _of_script(path)):
+            return runs
     if path.name == "job.yaml" and (beside := RunDir(Path(os.path.realpath(path.parent)))).exists():
         return [beside]
     file = load(path)

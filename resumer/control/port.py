@@ -29,6 +29,7 @@ def find(file: JobFile, *, local: bool, tell: Callable[[str], None]) -> Loops:
     if recorded and recorded.nests and not recorded.named:
         tell(f"These are the loops of the run in {job.run_dir}.")
         return recorded
+    trial.require_script(job)
     tell(f"Running the script up to its second step. {verify.safety(job, submit.runs_here(local))}")
     with trial.scratch(job.run_dir, "port") as folder:
         look = replace(

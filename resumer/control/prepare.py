@@ -141,14 +141,15 @@ def require_fit(job: Job, run: RunDir) -> None:
     if (manifest := check.newest_manifest(run.checkpoints)) is None:
         return
     try:
-        require_world_size(
-            manifest,
-            run.path,
-            nodes=job.nodes.most,
-            processes=job.world_size,
-            logical=job.logical_ranks,
-            resize=job.resize,
-        )
+        if not job.command:  # Otherwise only the ranks know how many they are.
+            require_world_size(
+                manifest,
+                run.path,
+                nodes=job.nodes.most,
+                processes=job.world_size,
+                logical=job.logical_ranks,
+                resize=job.resize,
+            )
     except Refused as refusal:
         raise InputError(str(refusal)) from None
     before = load_recorded(run.job_file) if run.job_file.exists() else None
@@ -194,6 +195,8 @@ def recorded(job: Job) -> str:
 
 
 def _entry(job: Job) -> str:
+    if job.command:
+        return "an sbatch script" if job.sbatch else "a command"
     if job.own_script:
         return os.path.relpath(job.own_script, code_snapshot.root_of(job))
     return str(job.script or f"module {job.module}")

@@ -21,7 +21,7 @@ from resumer.rundir.enums import RunState
 from resumer.rundir.layout import RunDir, token
 from resumer.rundir.records import Submission
 from resumer.schedulers.local import Local
-from resumer.schedulers.slurm import commands
+from resumer.schedulers.slurm import commands, own_script
 from resumer.schedulers.slurm.options import arrays
 from resumer.schedulers.slurm.queue import Slurm
 
@@ -83,14 +83,15 @@ def _resume(runs: Sequence[RunDir], local: bool, overrides: Sequence[str]) -> Su
             if not run.job_file.exists():
                 raise InputError(f"{name} was started without a job file. Start its script again to go on.")
             if status.state == RunState.CANCELLED:
+                verb = "sbatch" if load_recorded(run.job_file).sbatch else "submit"
                 raise InputError(
-                    f"{name} was cancelled. To go on all the same: resumer submit {recorded or 'JOB'}"
+                    f"{name} was cancelled. To go on all the same: resumer {verb} {recorded or 'JOB'}"
                 )
             job, there = prepare.relocated(load_recorded(run.job_file), run, undo)
             if overrides:
                 job = _changed(job, run, overrides, undo)
             job_file = recorded and str(there(Path(recorded)))
-            result.jobs.append(job := _with_secrets(job, job_file))
+            result.jobs.append(job := own_script.again(_with_secrets(job, job_file)))
             prepare.require_fit(job, run)
             result.notes += mirror.try_out(job)
         name = result.jobs[0].name if len(result.jobs) == 1 else runs[0].path.parent.name
@@ -152,6 +153,8 @@ def _hand_over(
         token(), tickets.new(), scheduler, time.time(), process, job_file=job_file, parallel=parallel
     )
     for job in result.jobs:
+        if job.sbatch and result.local:
+            raise InputError(f"{job.name} is the run of an sbatch script, so it needs Slurm.")
         prepare.remember(job.run_dir / "submission.json", undo)
         RunDir(job.run_dir).write_submission(submission)
     after = None
@@ -190,8 +193,11 @@ def _with_secrets(job: Job, job_file: str | None) -> Job:
     hidden = [name for name, value in job.env.items() if value == secrets.HIDDEN]
     known = dict(os.environ)
     if hidden and job_file:
-        with contextlib.suppress(InputError):
-            known |= load(Path(job_file)).job.env
+        with contextlib.suppress(InputError, OSError):
+            if job.sbatch:
+                known |= secrets.conceal_script(os.fsdecode(Path(job_file).read_bytes()), os.environ)[1]
+            else:
+                known |= load(Path(job_file)).job.env
     if missing := [name for name in hidden if name not in known]:
         raise InputError(
             f"the run needs {', '.join(missing)}, and secrets are not recorded. Export it, or "

@@ -11,6 +11,7 @@ from pathlib import Path
 from resumer.control import requests, submit
 from resumer.control.prepare import Options
 from resumer.control.status import Status
+from resumer.errors import InputError
 from resumer.job.load import JobFile
 from resumer.job.spec import Job
 from resumer.rundir import registry
@@ -32,6 +33,13 @@ def scratch(beside: Path, purpose: str) -> Iterator[Path]:
     if made_parent:
         with contextlib.suppress(OSError):
             beside.parent.rmdir()
+
+
+def require_script(job: Job) -> None:
+    if job.command:
+        raise InputError(
+            "a trial cannot keep a command's shell from changing your files. Name a `script` instead."
+        )
 
 
 def start(file: JobFile, job: Job, *, local: bool) -> submit.Submitted:

@@ -48,6 +48,7 @@ def verify(file: JobFile, steps: int, *, local: bool, tell: Callable[[str], None
     if steps < LEAST_STEPS:
         raise InputError(f"--steps must be {LEAST_STEPS} or more, to leave room for the interruptions.")
     job = file.members[0]
+    trial.require_script(job)
     tell(safety(job, submit.runs_here(local)))
     with trial.scratch(job.run_dir, "verify") as folder:
         trials = _Trials(file, job, folder, local)

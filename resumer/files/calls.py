@@ -27,6 +27,7 @@ from resumer.cpython.frames import is_library_file
 from resumer.files.layer import Layer
 from resumer.files.scratch import Use, known_as
 from resumer.patches import after_import, base
+from resumer.rundir import files
 
 names: set[str] = set()
 """The layers see the reads of files with these names."""
@@ -137,6 +138,12 @@ def _on_paths(plain: Callable[..., Any], how: _Paths, follows: bool = True) -> C
             if only_reads and given and not _is_asked_for(given[0]):
                 return plain(*given, **keywords)
             return call_through_layer(*given, **keywords)
+        except FileExistsError as error:
+            with (
+                below()
+            ):  # The layers' own look may have cached that it is absent, which would fail `makedirs`.
+                files.exists_now(error.filename2 or error.filename or "/")
+            raise
         except FileNotFoundError:
             layer = _top()
             with below():

@@ -225,11 +225,12 @@ def read(run: RunDir, attempt: int, workdir: str) -> History:
 
 
 def write(run: RunDir, history: History) -> None:
-    folder_of(run).mkdir(exist_ok=True)
+    files.make_folder(folder_of(run))
     typed.write(folder_of(run) / "history.json", history)
 
 
 def journals(run: RunDir) -> Iterator[tuple[int, Path]]:
+    files.exists_now(folder_of(run))
     for path in folder_of(run).glob("[0-9]*-*.jsonl"):
         yield int(path.name.partition("-")[0]), path
 
@@ -309,7 +310,7 @@ def hand_down(parent: RunDir, fork: RunDir, mark: Mark) -> None:
 
 def keep(path: str, target: str, *, may_link: bool) -> None:
     """Give a file a second name, or else a whole copy under that name."""
-    os.makedirs(os.path.dirname(target), exist_ok=True)
+    files.make_folder(os.path.dirname(target))
     if may_link:
         with contextlib.suppress(OSError):
             os.link(path, target, follow_symlinks=False)

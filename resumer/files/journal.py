@@ -17,6 +17,7 @@ from dataclasses import replace
 from resumer.files import history
 from resumer.files.history import LARGE_BYTES, OPEN, SET_UP, Entry, Kind, Mark, lstat, stamp_of
 from resumer.files.scratch import Use
+from resumer.rundir import files
 from resumer.rundir.layout import RunDir, token
 
 _STAMP_WIDTH = 44
@@ -27,7 +28,7 @@ class Journal:
 
     def __init__(self, run: RunDir, attempt: int, rank: int, workdir: str) -> None:
         self._folder = history.folder_of(run)
-        self._path = self._folder / f"{attempt:03}-{rank:05}.jsonl"
+        self.path = self._folder / f"{attempt:03}-{rank:05}.jsonl"
         self._attempt = attempt
         self._rank = rank
         self._unwritten: list[object] = [{"run": str(self._folder.parent), "workdir": workdir}]
@@ -204,10 +205,10 @@ class Journal:
     def _write(self, line: object, *, sync: bool = False) -> int:
         """Append a line, and return where it begins. A rank that writes no file has no journal."""
         if self._descriptor is None:
-            self._folder.mkdir(exist_ok=True)
-            self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666)
+            files.make_folder(self._folder, parents=False)
+            self._descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666)
         encoded = _encode(line)
-        with open(self._path, "ab", buffering=0) as file:
+        with open(self.path, "ab", buffering=0) as file:
             text = b"".join(map(_encode, self._unwritten)) + encoded
             if file.write(text) != len(text):
                 raise OSError

@@ -20,7 +20,7 @@ class Links:
 
     def add(self, new: str, first: str) -> None:
         """Make the link, unless the name is taken by now."""
-        self._folder.mkdir(parents=True, exist_ok=True)
+        files.make_folder(self._folder)
         with contextlib.suppress(FileExistsError):
             os.symlink(first, new)
             files.replace(self._folder / xxhash.xxh3_64_hexdigest(os.fsencode(new)), f"{new}\0{first}")

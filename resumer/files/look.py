@@ -21,9 +21,10 @@ from typing import IO, Any
 from resumer.files import calls, child_programs, history, rollback, trackers, view
 from resumer.files.journal import Journal
 from resumer.files.scratch import Use
+from resumer.ipc import place
 from resumer.patches.trackers import note_mlflow_run
 from resumer.rundir import files
-from resumer.rundir.layout import AttemptDir, RunDir
+from resumer.rundir.layout import AttemptDir, RunDir, token
 from resumer.rundir.records import Progress
 
 
@@ -34,14 +35,17 @@ class LookView(view.View):
         super().__init__(run, attempt, rank, *more)
         self._attempt_folder = run.attempt(attempt)
         self._records = _records_of(self._attempt_folder)
-        self._records.path.mkdir(exist_ok=True)
-        self._all: Journal | None = Journal(self._records, attempt, rank, os.getcwd())
+        files.make_folder(self._records.path)
+        self._all: Journal | None = Journal(self._records, attempt, self._journal_number(), os.getcwd())
         self._all.mark(0, {}, ())
         self._new_folders: set[str] = set()
         self._has_stepped = False
         self._leave_children = child_programs.install(self._outermost_new_folders, self._made_by_child)
         trackers.hold_back()
         atexit.register(self._script_ended)
+
+    def _journal_number(self) -> int:
+        return self._rank
 
     def replay(self) -> None:
         if self._all:
@@ -123,9 +127,23 @@ class LookView(view.View):
             if self._all:
                 temporary = list(self.scope.temporary.paths().values())
                 files.replace(self._records.path / f"{self._rank}.json", json.dumps(temporary))
-                progress = Progress(world_size=int(os.environ["WORLD_SIZE"]))
+                progress = Progress(world_size=place.current().size)
                 if self._rank == 0 and note_mlflow_run(progress):
                     self._attempt_folder.write_progress(progress)
+
+
+class CandidateView(LookView):
+    """The view of any Python process in a user's own script. One that ends by itself keeps its files."""
+
+    def _journal_number(self) -> int:
+        return int(token(), 16)  # Several processes have the same rank.
+
+    def _script_ended(self) -> None:
+        if self._all and os.getpid() == self._process:
+            with calls.below():
+                self._all.path.unlink(missing_ok=True)
+            self._all = None
+            trackers.release()
 
 
 def note_step() -> None:
@@ -150,7 +168,7 @@ def changed_databases(run: RunDir) -> set[str]:
 def undo(run: RunDir, attempt: AttemptDir, *, is_trial: bool) -> rollback.Outcome | None:
     """Undo what the attempt has written, if it was a look. Its ranks must be gone."""
     records = _records_of(attempt)
-    launch = attempt.launch() if records.path.exists() else None
+    launch = attempt.launch() if files.exists_now(records.path) else None
     if launch is None:
         return None
     outcome = None
@@ -164,7 +182,7 @@ def undo(run: RunDir, attempt: AttemptDir, *, is_trial: bool) -> rollback.Outcom
             past.forget(lambda path: path.startswith(of_container))
             outcome = rollback.roll_back(records, attempt, past, history.BEGINNING)
             if outcome.changed_unseen:
-                history.folder_of(run).mkdir(exist_ok=True)
+                files.make_folder(history.folder_of(run))
                 files.replace(_list_of_changed(run), json.dumps(outcome.changed_unseen))
             for notes in records.path.glob("*.json"):
                 for temporary in files.read_json(notes):

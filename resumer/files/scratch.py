@@ -18,6 +18,7 @@ from pathlib import Path
 import xxhash
 
 from resumer.files.history import Version, lstat
+from resumer.rundir import files
 from resumer.rundir.layout import token
 
 MAX_COPY_BYTES = 1024**3
@@ -89,7 +90,7 @@ class Scratch:
         facts = lstat(version.source)
         if version.is_file and facts and facts.st_size == version.size:
             return version.source
-        os.makedirs(os.path.dirname(own), exist_ok=True)
+        files.make_folder(os.path.dirname(own))
         with contextlib.suppress(FileNotFoundError, FileExistsError):
             os.rename(version.copy_to(self.unused()), own)
         return own
@@ -110,14 +111,14 @@ class Scratch:
             return found  # The call is bound to fail, or this is a pipe or a device.
         own = self._entry(path)
         if _is_folder(found):
-            os.makedirs(own, exist_ok=True)
+            files.make_folder(own)
         elif exists and found != own:
             self._copy(found, own, use)
         return own
 
     def unused(self) -> str:
         """Return a path that nothing else uses."""
-        os.makedirs(self._root, exist_ok=True)
+        files.make_folder(self._root)
         return f"{self._root}/{token()}"
 
     def remove(self, path: str, *, is_folder: bool) -> None:
@@ -131,7 +132,7 @@ class Scratch:
         self.hide(path)
 
     def hide(self, path: str) -> None:
-        os.makedirs(self._gone(path), exist_ok=True)
+        files.make_folder(self._gone(path))
         with contextlib.suppress(FileNotFoundError):
             (os.rmdir if _is_folder(self._tree + path) else os.unlink)(self._tree + path)
 
@@ -162,7 +163,7 @@ class Scratch:
         is_hidden = os.path.isdir(folder) and not self.has(folder)
         if not is_hidden and not os.path.isdir(self.find(folder)):
             raise self._absence(path)
-        os.makedirs(self._tree + folder, exist_ok=True)
+        files.make_folder(self._tree + folder)
         return self._tree + path
 
     def _absence(self, path: str) -> OSError:

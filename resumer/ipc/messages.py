@@ -79,6 +79,8 @@ class Pulse(_Message, frozen=True):
     vanished: bool = False
     """A rank died with no word, so the others have nothing to add."""
     saved_before_gap: int = 0
+    idle: bool = False
+    """The user's own script has started no rank there."""
 
 
 class Signal(_Message, frozen=True):

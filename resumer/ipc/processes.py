@@ -50,6 +50,30 @@ def as_seen_here(pid: int, its_namespace: int) -> int | None:
     return None
 
 
+def name_of(pid: int) -> str:
+    try:
+        return Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def with_variable(name: str, value: str) -> list[int]:
+    """Return this user's processes that were started with this variable."""
+    wanted = os.fsencode(f"{name}={value}")
+    pids = []
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            if wanted in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"):
+                pids.append(int(pid))
+    return pids
+
+
+def send(pid: int, number: int) -> None:
+    """Signal a process, unless it has gone."""
+    with contextlib.suppress(OSError):
+        os.kill(pid, number)
+
+
 def wait_until(condition: Callable[[], object], seconds: float, *, pause: float) -> bool:
     """Poll for what another process or thread brings about. Return False if it has not come in so many seconds."""
     deadline = time.monotonic() + seconds
@@ -76,8 +100,7 @@ def signal_main_thread(pid: int, number: int) -> None:
     if tgkill := getattr(ctypes.CDLL(None), "tgkill", None):
         tgkill(pid, pid, int(number))
     else:
-        with contextlib.suppress(OSError):
-            os.kill(pid, number)
+        send(pid, number)
 
 
 def signal_name(number: int) -> str:

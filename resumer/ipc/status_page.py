@@ -14,8 +14,15 @@ import os
 ENV_FOLDER = "RESUMER_BOARD"
 ENV_ATTEMPT = "RESUMER_ATTEMPT"
 ENV_SCRATCH = "RESUMER_SCRATCH"
+ENV_ATTACH = "RESUMER_ATTACH"
+"""Set for a user's own script. `resumer.pth` names it too."""
+ENV_PAGE = "RESUMER_PAGE"
+"""In such a script: the name of the rank's page. Otherwise that is its local rank."""
+ENV_ARGUMENTS = "RESUMER_ARGUMENTS"
+"""In such a script: the rank's arguments as the run records them, in JSON."""
+MEMORY = "/dev/shm"
 
-VERSION = 5
+VERSION = 6
 """Of all that a supervisor and its ranks share. They may run in different environments."""
 
 MAX_ERROR_CHARS = 20_000
@@ -57,6 +64,11 @@ class Slot(enum.IntEnum):
     """The kernels are strictly deterministic only by default."""
     SAVED_BEFORE_GAP = 16
     """While the script is in a long stretch with no boundary: the step whose checkpoint a stop can make do with."""
+    EXITED = 17
+    """This and the next two are written by the keeper of an attached rank."""
+    EXIT_STATUS = 18
+    RELEASED = 19
+    """The training is complete, and the script goes on."""
 
 
 class Outcome(enum.IntEnum):
@@ -83,9 +95,9 @@ class RankStatus:
 
     SIZE = 8 * len(Slot)
 
-    def __init__(self, folder: str | None = None, local_rank: int = 0) -> None:
+    def __init__(self, folder: str | None = None, name: int | str = 0) -> None:
         """With no folder, a private page that nobody reads."""
-        self.path = os.path.join(folder, str(local_rank)) if folder else None
+        self.path = os.path.join(folder, str(name)) if folder else None
         self.error: str | None = None
         if self.path:
             descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600)
@@ -99,7 +111,7 @@ class RankStatus:
 
     @classmethod
     def of_this_rank(cls) -> RankStatus:
-        return cls(os.environ.get(ENV_FOLDER), int(os.environ.get("LOCAL_RANK", 0)))
+        return cls(os.environ.get(ENV_FOLDER), os.environ.get(ENV_PAGE) or os.environ.get("LOCAL_RANK", 0))
 
     def __getitem__(self, slot: Slot) -> int:
         return self._slots[slot]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -34,6 +35,7 @@ _OURS_IN_SRUN = {
     *("nodes", "ntasks", "ntasks-per-node", "cpus-per-task", "export", "kill-on-bad-exit", "wait"),
     *("input", "output", "error", "label", "pty", "multi-prog"),
 }
+_NOT_WITH_COMMAND = ("script", "module", "python", "container", "srun", "checkpoint.memory")
 _ONE_TASK = "Slurm sees one task on each node, so its ranks would share that task's GPUs. Remove it."
 _HARMFUL = {
     "srun.unbuffered": "srun would cut resumer's messages into pieces. Remove it: the ranks' logs are not buffered.",
@@ -52,8 +54,13 @@ def require_sound(job: Job, flat: Flat, path: Path) -> None:
     def fail(key: str, problem: str) -> InputError:
         return flat.get(key, YamlNode("", f"{path}:1")).error(key, problem)
 
-    if not job.script and not job.module:
+    if not job.script and not job.module and not job.command:
         raise fail("script", "is missing. Add `script: train.py` or `module: package.train`.")
+    if job.sbatch and not str(job.command).startswith("#!"):
+        raise fail("sbatch", "is for `resumer sbatch` to set. Put sbatch's options under `slurm`.")
+    for key in _NOT_WITH_COMMAND if job.command else ():
+        if operator.attrgetter(key)(job) != operator.attrgetter(key)(Job()):
+            raise fail(key, "does not apply where a command or an sbatch script starts the ranks. Remove it.")
     if job.script and job.module:
         raise fail("module", "script is set too. Keep one of them.")
     if job.module and not all(part.isidentifier() for part in job.module.split(".")):
@@ -124,7 +131,13 @@ def warnings(job: Job) -> Iterator[str]:
             "the job takes whole nodes but names no GPUs, so it trains on their CPUs. Set gpus_per_node, "
             "to 0 if that is meant."
         )
-    for name in (name for text in job.args for name in placeholders.variables_in(text) if name.isupper()):
+    for name in (
+        name
+        for text in job.args
+        if not job.sbatch
+        for name in placeholders.variables_in(text)
+        if name.isupper()
+    ):
         yield f"the script gets ${name} in args as that very text. For the variable's value, write <env.{name}>."
     for name, text in job.env.items():
         if "$(" in text.replace("$$", ""):

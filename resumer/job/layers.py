@@ -25,17 +25,22 @@ _KNOWN_AS = {
     "ntasks_per_node": "procs_per_node",
     "nnodes": "nodes",
     "job_name": "name",
-    "command": "script",
     **{name: f"slurm.{name}" for name in ("partition", "account", "qos", "constraint", "gres", "exclude")},
 }
-_ONLY_IN_JOBS = ("name", "script", "module", "args", "run_dir", "workdir", "sweep")
+_ONLY_IN_JOBS = ("name", "script", "module", "command", "sbatch", "args", "run_dir", "workdir", "sweep")
+OF_THE_SCRIPT = (
+    *("nodes", "procs_per_node", "gpus_per_node", "cpus_per_proc", "memory", "time", "hardware"),
+    *("slurm", "srun", "setup", "python", "container", "workdir", "sweep", "args", "command", "sbatch"),
+)
+"""The keys whose work a user's own sbatch script does."""
 
 Flat = dict[str, YamlNode]
 """Values by dotted key."""
 
 
-def stack(path: Path, overrides: Sequence[str]) -> Flat:
-    own = flatten(document.read(path)) | overridden(overrides)
+def stack(path: Path, overrides: Sequence[str], given: Flat | None = None) -> Flat:
+    """`given` stands in for the file's content."""
+    own = (given or flatten(document.read(path))) | overridden(overrides)
     merged: Flat = {}
     profiles: dict[str, Flat] = {}
     for file in _config_files():
@@ -46,6 +51,8 @@ def stack(path: Path, overrides: Sequence[str]) -> Flat:
             files = " or ".join(map(str, _config_files(existing=False)))
             raise chosen.error("profile", f"{files} defines no such profile. Found: {_listed(profiles)}.")
         merged.update(profiles[chosen.value])
+    if "sbatch" in own:
+        merged = {key: node for key, node in merged.items() if key.partition(".")[0] not in OF_THE_SCRIPT}
     return without_unset(merged | own)
 
 

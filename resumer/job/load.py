@@ -43,8 +43,8 @@ class JobFile:
         return self.members != (self.job,)
 
 
-def load(path: Path, overrides: Sequence[str] = ()) -> JobFile:
-    flat = layers.stack(path, overrides)
+def load(path: Path, overrides: Sequence[str] = (), given: Flat | None = None) -> JobFile:
+    flat = layers.stack(path, overrides, given)
     notes: list[str] = []
 
     def build(replaced: Flat) -> Job:
@@ -123,7 +123,10 @@ def _concealed(job: Job) -> Job:
     args, in_args = secrets.conceal(job.args, env, "ARGS")
     container, in_container = secrets.conceal(job.container, env, "CONTAINER")
     after_args, in_after = secrets.conceal(job.after_checkpoint.args, env, "AFTER")
+    sbatch, in_sbatch = secrets.conceal(job.sbatch, env, "SBATCH")
+    command, in_command = secrets.conceal_script(job.command or "", env)
     job = replace(job, after_checkpoint=replace(job.after_checkpoint, args=tuple(after_args)))
+    job = replace(job, sbatch=tuple(sbatch), command=command or None, env=job.env | in_sbatch | in_command)
     return replace(
         job, args=tuple(args), container=tuple(container), env=job.env | in_args | in_container | in_after
     )

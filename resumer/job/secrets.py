@@ -123,10 +123,15 @@ def hide_arguments(words: Sequence[str], env: Mapping[str, str]) -> list[str]:
     return [_PLACEHOLDER.sub(HIDDEN, word) for word in conceal(words, env, "ARGS")[0]]
 
 
-def conceal(words: Sequence[str], env: Mapping[str, str], label: str) -> tuple[list[str], dict[str, str]]:
-    """A command with a placeholder for each secret in it, and the variables from which `reveal` fills those in."""
+def conceal(
+    words: Sequence[str], env: Mapping[str, str], label: str, count: int | None = None
+) -> tuple[list[str], dict[str, str]]:
+    """A command with a placeholder for each secret in it, and the variables from which `reveal` fills those in.
+
+    Only the first `count` words are searched for what they mark as a secret.
+    """
     known = {value: name for name, value in among(env).items() if not name.startswith("RESUMER_")}
-    for number, value in enumerate(_spelled_out(words), 1):
+    for number, value in enumerate(_spelled_out(words[:count]), 1):
         if len(value) >= _SHORTEST and not value.startswith(("<hidden", "<env.", "${")):
             known.setdefault(value, f"RESUMER_{label}_SECRET_{number}")
     known.pop(HIDDEN, None)
@@ -140,6 +145,14 @@ def conceal(words: Sequence[str], env: Mapping[str, str], label: str) -> tuple[l
 
     pattern = re.compile("|".join(map(re.escape, sorted(known, key=len, reverse=True))))
     return [pattern.sub(placeholder, word) for word in words], used
+
+
+def conceal_script(text: str, env: Mapping[str, str]) -> tuple[str, dict[str, str]]:
+    """Do as `conceal` does, for a shell's text. A word that only names a variable is no secret there."""
+    words = [re.sub(r"""["']""", "", word) for word in text.split()]
+    literal = ["-" if "$" in word else word for word in words]
+    concealed, used = conceal([*literal, text], env, "SCRIPT", count=len(literal))
+    return concealed[-1], used
 
 
 def reveal(words: Sequence[str], env: Mapping[str, str]) -> list[str]:

@@ -114,6 +114,13 @@ class Job:
         None, "The training script, or the name of an installed console script.", _path, str
     )
     module: str | None = _key(None, "A module to run in place of a script. It may be installed.")
+    command: str | None = _key(None, "A shell line that starts the ranks itself, in place of a script.", str)
+    sbatch: tuple[str, ...] = _key(
+        (),
+        "Set by `resumer sbatch`: sbatch's options. `command` is then the whole script.",
+        str,
+        shape="words",
+    )
     args: tuple[str, ...] = _key((), "The script's arguments, passed as typed.", str, shape="words")
     port: tuple[str, ...] = _key(
         (),
@@ -203,7 +210,7 @@ class Job:
 
     @property
     def is_ported(self) -> bool:
-        return self.port not in ((), ("false",))
+        return bool(self.command) or self.port not in ((), ("false",))
 
     @property
     def own_script(self) -> Path | None:

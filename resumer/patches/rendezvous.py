@@ -11,34 +11,45 @@ import os
 import sys
 from typing import Any
 
+from resumer.ipc import place
 from resumer.patches import after_import, base
+
+_address: tuple[str, int] | None = None
 
 
 def install() -> None:
     """Note torchrun's address. Call it before the script has had a chance to change torchrun's variables."""
-    address = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-    redirect = functools.partial(_redirect, address, int(os.environ["WORLD_SIZE"]))
+    global _address
+    _address = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    redirect = functools.partial(_redirect, _address, int(os.environ["WORLD_SIZE"]))
     after_import.install("torch.distributed.rendezvous", redirect)
 
 
 class Tally:
-    """Counts the ranks that have come to a place, at torchrun's store. Nobody waits. Make it before the script runs."""
+    """Counts the ranks that have come to a loop. Nobody waits. Make it before the script runs.
+
+    It counts at torchrun's store, or under a user's own launcher at that of the script's process group.
+    """
 
     def __init__(self) -> None:
-        self.rank = int(os.environ["RANK"])
-        self._size = int(os.environ["WORLD_SIZE"])
-        self._address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-        self._places: set[str] = set()
+        self.rank, self._size = place.current()
+        self._loops: set[str] = set()
 
     @functools.cached_property
     def _store(self) -> Any:
-        return sys.modules["torch.distributed"].TCPStore(*self._address, wait_for_workers=False)
+        dist = sys.modules["torch.distributed"]
+        if _address:
+            return dist.TCPStore(*_address, wait_for_workers=False)
+        is_shared = dist.is_initialized() and dist.get_world_size() == self._size
+        return dist.group.WORLD.get_group_store() if is_shared else None
 
-    def count(self, place: str) -> bool:
-        """Count this rank, once for each place, and return whether all have come."""
-        is_new = place not in self._places
-        self._places.add(place)
-        return self._size == 1 or self._store.add(f"resumer/tally/{place}", int(is_new)) == self._size
+    def count(self, loop: str) -> bool:
+        """Count this rank, once for each loop, and return whether all have come, as far as can be told."""
+        is_new = loop not in self._loops
+        self._loops.add(loop)
+        if self._size == 1 or self._store is None:
+            return True
+        return bool(self._store.add(f"resumer/tally/{loop}", int(is_new)) == self._size)
 
 
 def _redirect(address: tuple[str, int], job_size: int, rendezvous: Any) -> None:

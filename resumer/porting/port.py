@@ -52,13 +52,20 @@ class Training(Protocol):
 
 
 class Port:
-    """One rank's port. Make it before the script's first line."""
+    """One rank's port. Make it before the script's first line. `objection` may say why this process cannot train."""
 
-    def __init__(self, record: Loops, project: Project, page: RankStatus) -> None:
+    def __init__(
+        self,
+        record: Loops,
+        project: Project,
+        page: RankStatus,
+        objection: Callable[[], str | None] = lambda: None,
+    ) -> None:
         global current
         current = self
         self.training: Training | None = None
         self._page = page
+        self._objection = objection
         self._process = os.getpid()
         self._held = HeldLoops(record, project, self._look_again)
         self._ranks = rendezvous.Tally()
@@ -78,8 +85,9 @@ class Port:
         self._watch = Watch(self._is_stray, self._stepped)
         if not record.named:
             trainers.install(self._around_trainer)
-        if self._is_look:
+        if self._is_look and not record.program:  # In a user's own script every process is watched anyway.
             self._looking.callback(children.follow())
+        if self._is_look:
             self._looking.callback(self._watch.end)
             self._watch.begin()
 
@@ -222,7 +230,15 @@ class Port:
             f"hold that loop.\nCall the function that trains directly. {_NAME_THEM}"
         )
 
+    def report(self) -> NoReturn:
+        """End the look with what is known so far."""
+        look.note_step()
+        self._restart(self._held.record)
+
     def _restart(self, record: Loops) -> NoReturn:
+        objection = self._objection()
+        if objection:
+            self._refuse(objection)
         self._end(Outcome.LOOKED, typed.dumps(record))
 
     def _refuse(self, why: str) -> NoReturn:

@@ -97,7 +97,7 @@ def world_size(status: Status) -> int | None:
     from resumer.job.load import load_recorded
 
     job = load_recorded(status.run.job_file)
-    return job.logical_ranks or job.world_size
+    return None if job.command else job.logical_ranks or job.world_size
 
 
 def _steps(status: Status) -> str:

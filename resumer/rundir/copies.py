@@ -11,6 +11,7 @@ from pathlib import Path
 
 import xxhash
 
+from resumer.rundir import files
 from resumer.rundir.layout import RunDir
 
 SOURCE = frozenset({".py", ".pyi", ".pyx", ".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".sh"})
@@ -74,7 +75,7 @@ class SharedWrites:
 
 def _touch(mark: Path) -> None:
     with contextlib.suppress(OSError):
-        mark.parent.mkdir(exist_ok=True)
+        files.make_folder(mark.parent, parents=False)
         mark.touch()
 
 

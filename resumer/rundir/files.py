@@ -27,6 +27,16 @@ _EMPTY_PATH, _FORCE_SYNC, _BASIC_STATS = 0x1000, 0x2000, 0x7FF
 
 def open_plain(path: Path) -> BinaryIO:
     """Open a regular file for reading. A link could lead out of the run, and a FIFO would block."""
+    exists_now(path)
+    file = _open_plain(path)
+    if os.fstat(file.fileno()).st_nlink:
+        return file
+    file.close()  # Another host has replaced it, and this one has the old name in its cache.
+    os.listdir(os.path.dirname(os.path.abspath(path)))
+    return _open_plain(path)
+
+
+def _open_plain(path: Path) -> BinaryIO:
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     except OSError as error:
@@ -44,6 +54,32 @@ def refresh(descriptor: int) -> None:
     """Ask the server for the file's size. With a cached one, a file that was replaced reads as cut short."""
     if statx := getattr(_libc(), "statx", None):
         statx(descriptor, b"", _EMPTY_PATH | _FORCE_SYNC, _BASIC_STATS, ctypes.create_string_buffer(256))
+
+
+def exists_now(path: str | Path) -> bool:
+    """Return whether a path exists, even if this host has cached that it does not.
+
+    On NFS and on FUSE, a listing of its folder corrects that cache.
+    """
+    if os.path.lexists(path):
+        return True
+    folder, name = os.path.split(os.path.abspath(path))
+    try:
+        return exists_now(folder) and name in os.listdir(folder)
+    except OSError:
+        return False
+
+
+def make_folder(path: str | Path, *, parents: bool = True) -> None:
+    """Make a folder that another host may be making too."""
+    if not os.path.isdir(path):
+        if parents:
+            make_folder(os.path.dirname(os.path.abspath(path)))
+        try:
+            os.mkdir(path)
+        except FileExistsError:
+            if not (exists_now(path) and os.path.isdir(path)):
+                raise
 
 
 @functools.cache
@@ -161,6 +197,7 @@ def sync_directory(path: Path) -> None:
 
 def folders(path: Path) -> list[str]:
     """The names of the real folders in `path`: links are not followed."""
+    exists_now(path)
     try:
         with os.scandir(path) as entries:
             return [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]

@@ -37,6 +37,20 @@ class Loop:
 
 
 @dataclass(frozen=True)
+class Program:
+    """The Python process that trains, among all that a user's own script starts."""
+
+    name: str
+    """The name of its file or module."""
+    is_launched: bool
+    """torchrun or its like has started it. The same file may also be that launcher."""
+    words: list[str]
+    """Its path and its arguments in the look."""
+    others: list[list[str]] = field(default_factory=list)
+    """The same for each time that the file has run in the look, and has not trained."""
+
+
+@dataclass(frozen=True)
 class Loops:
     nests: list[list[Loop]] = field(default_factory=list)
     """For each phase of training, its loops from the outermost to the one whose iterations are the steps."""
@@ -44,6 +58,7 @@ class Loops:
     """The job's `FILE:LINE` entries, if the loops come from those."""
     trainer: str | None = None
     """The framework whose trainer has the loops. Only `resumer port` records it."""
+    program: Program | None = None
 
     @property
     def all(self) -> list[Loop]:

@@ -183,6 +183,8 @@ class Attempt:
     """Where Slurm ran the batch script."""
     gpu_model: str | None = None
     """Slurm's name for the type of all the attempt's GPUs."""
+    unprotected: str | None = None
+    """Why no attempt may follow: the user's own script has done work that resumer cannot take up again."""
 
 
 @dataclass
@@ -344,7 +346,10 @@ class Launch:
     procs_per_node: Count
     workdir: str
     target: list[str]
-    """`script`, `installed` for a console script, or `module`, its path or name, then its arguments."""
+    """`script`, `installed` for a console script, or `module`, its path or name, then its arguments.
+
+    For a user's own script it is `command`, and a digest of that.
+    """
     import_from: str
     """What Python would put first on `sys.path`."""
     code_root: str | None
@@ -376,3 +381,8 @@ class Launch:
     has_trained: bool = False
     starts_over: bool = False
     """Earlier attempts of the run's first series have left no checkpoint."""
+
+    @property
+    def attaches(self) -> bool:
+        """Return whether the user's own script starts the ranks."""
+        return self.target[0] == "command"

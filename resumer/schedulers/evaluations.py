@@ -33,6 +33,7 @@ _OF_THE_TRAINING = (
     "tres-per-task",
     "cpus-per-gpu",
 )
+_MEMORY = {"mem-per-cpu", "mem-per-gpu"}
 
 
 class Dispatcher:
@@ -118,14 +119,18 @@ class Dispatcher:
         )
 
         job, wanted = self._job, self._job.after_checkpoint
-        slurm = {
-            name: value for name, value in job.slurm.items() if name not in _OF_THE_TRAINING
-        } | wanted.slurm
+        slurm = {name: value for name, value in job.slurm.items() if name not in _OF_THE_TRAINING}
+        if wanted.memory or wanted.slurm.keys() & _MEMORY:  # sbatch takes only one of these.
+            slurm = {name: value for name, value in slurm.items() if name not in _MEMORY}
+        if not (wanted.gpus_per_node or "gres" in wanted.slurm):
+            slurm.pop("mem-per-gpu", None)
+        slurm |= wanted.slurm
         # The job inherits the secrets from this process. The recorded job has only their placeholders.
         own = replace(
             job,
             name=f"{job.name}-step-{step}",
             slurm=slurm,
+            sbatch=(),
             env=secrets.without_hidden(job.env),
             nodes=Nodes(wanted.nodes, wanted.nodes),
             procs_per_node=wanted.procs_per_node,

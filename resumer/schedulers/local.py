@@ -86,7 +86,7 @@ class LocalAllocation:
 
     def launch(self, arguments: Sequence[str]) -> list[subprocess.Popen[bytes]]:
         command = [sys.executable, *arguments]
-        if self.job.setup:
+        if self.job.setup and not self.job.command:
             # The supervisor's stdin and stdout are its line to the lead: keep them from the setup lines.
             script = "\n".join(["set -e", NOTE_PATH, "{ :", *self.job.setup, "} </dev/null >&2", 'exec "$@"'])
             command = ["bash", "-c", script, "setup", *command]

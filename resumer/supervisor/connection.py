@@ -42,9 +42,9 @@ class Connection:
         monitor.orders.append(messages.Next(str(folder.path), nonce))
         self.send_orders()
 
-    def serve(self, wake: int, attend: Callable[[], None]) -> None:
-        """Until the attempt is over. `attend` is called several times a second, and when `wake` is readable."""
-        while not self._monitor.over:
+    def serve(self, wake: int, attend: Callable[[], None], is_done: Callable[[], bool]) -> None:
+        """Until the ranks are gone and `is_done`. `attend` is called often, and when `wake` is readable."""
+        while not (self._monitor.over and is_done()):
             self._turn([wake], attend)
 
     def write_out(self) -> None:

@@ -7,6 +7,8 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+import xxhash
+
 from resumer.errors import Damaged
 from resumer.ipc import network
 from resumer.job import gpus, secrets
@@ -25,6 +27,8 @@ def plan(job: Job, run: RunDir, record: Attempt, allocation: Allocation) -> Laun
         entry = run.code / entry.relative_to(root) if entry.is_relative_to(root) else run.code
     # The thread count changes results, so it must not depend on the node that an attempt lands on.
     env = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(job.cpus_per_proc))}
+    if job.sbatch:  # The script's own launcher decides that.
+        env = {}
     # Otherwise the order of a set of strings, and so of a vocabulary built from one, differs in each attempt.
     env["PYTHONHASHSEED"] = os.environ.get("PYTHONHASHSEED") or "0"
     env |= interface_variables(job, on_slurm=bool(allocation.job_id))
@@ -42,7 +46,7 @@ def plan(job: Job, run: RunDir, record: Attempt, allocation: Allocation) -> Laun
         workdir=str(job.workdir),
         target=[*_target(job, entry), *job.args],
         import_from=str(entry.parent if job.own_script else entry),
-        port=[name for name in job.port if name != "true"],
+        port=[name for name in job.port if name not in ("true", "false")],
         loops=loops.read(run.path) if job.is_ported else None,
         has_trained=bool(record.uses_resumer or record.history.step),
         starts_over=_starts_over(run, record),
@@ -68,7 +72,7 @@ def plan(job: Job, run: RunDir, record: Attempt, allocation: Allocation) -> Laun
             earlier_seconds=record.earlier_seconds,
             earlier_losses=record.earlier_losses,
             warn_only=record.history.warn_only,
-            gpus=gpus.are_wanted(job),
+            gpus=None if job.sbatch else gpus.are_wanted(job),
         ),
     )
 
@@ -79,6 +83,10 @@ def _starts_over(run: RunDir, record: Attempt) -> bool:
 
 
 def _target(job: Job, script: Path) -> list[str]:
+    if job.command:
+        lines = [line.strip() for line in job.command.splitlines()]
+        commands = [line for line in lines if line[:1] not in ("", "#")]
+        return ["command", xxhash.xxh3_64_hexdigest(ascii([commands, job.env]).encode())]
     if job.module:
         return ["module", job.module]
     return ["script", str(script)] if job.own_script else ["installed", str(job.script)]

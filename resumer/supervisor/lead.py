@@ -27,8 +27,10 @@ from resumer.rundir.layout import AttemptDir, RunDir
 from resumer.rundir.records import Attempt, Launch, Request, Submission
 from resumer.schedulers.base import LEAD_STARTS, Allocation
 from resumer.schedulers.local import LocalAllocation
+from resumer.schedulers.slurm import own_script
 from resumer.schedulers.slurm.allocation import SlurmAllocation
 from resumer.supervisor import diagnose, launch_plan, looks
+from resumer.supervisor.attach.script import Script
 from resumer.supervisor.chores import Chores
 from resumer.supervisor.connection import Connection
 from resumer.supervisor.monitor import Monitor
@@ -87,6 +89,11 @@ def _outwait_caches(run: RunDir) -> None:
         time.sleep(left)
 
 
+def _of_own_script(job: Job, what: str, otherwise: int) -> int:
+    """Return how many GPUs or CPUs a node has. For a user's own sbatch script only Slurm knows."""
+    return int(os.environ.get(f"SLURM_{what}_ON_NODE", 0)) if job.sbatch else otherwise
+
+
 class Lead:
     """Runs attempts until the run ends, or the job has to go back to the queue."""
 
@@ -100,6 +107,8 @@ class Lead:
         self.status = JobStatus.RUNNING
         self.next_request_poll = 0.0
         self.connection: Connection | None = None
+        self.script: Script | None = None
+        """The user's own script in the current attempt, if the job has one."""
 
     def run(self) -> int:
         """Returns the job's exit status."""
@@ -132,7 +141,9 @@ class Lead:
     def end(self, action: Action | None) -> int:
         """Jobs that depend on this one go by its exit status, so only a complete run has 0."""
         self.allocation.end(completed=action == Action.COMPLETE)
-        return 0 if action == Action.COMPLETE else 1 if action == Action.FAIL else STOPPED_STATUS
+        if action == Action.COMPLETE:
+            return int(bool(self.script and self.script.status))
+        return 1 if action == Action.FAIL else STOPPED_STATUS
 
     def current(self) -> bool:
         submission = self.dir.submission()
@@ -147,9 +158,9 @@ class Lead:
             processes=processes,
             job_id=allocation.job_id,
             lead_node=os.environ.get("SLURMD_NODENAME") if allocation.job_id else None,
-            gpus=allocation.nodes * (gpus.per_node(job) or 0),
+            gpus=allocation.nodes * _of_own_script(job, "GPUS", gpus.per_node(job) or 0),
             gpu_model=allocation.gpu_model(),
-            cpus=processes * job.cpus_per_proc,
+            cpus=allocation.nodes * _of_own_script(job, "CPUS", job.procs_per_node * job.cpus_per_proc),
         )
         plan = launch_plan.plan(job, self.dir, attempts.record, allocation)
         monitor = Monitor(
@@ -159,17 +170,23 @@ class Lead:
             job.hang_timeout,
             bool(plan.settings.memory),
         )
+        script = self.script = Script(job, attempts, folder, plan) if plan.attaches else None
         try:
             if not attempts.record.uses_resumer:
                 looks.undo(job, self.dir)
             folder.write_launch(plan)
-            log.info(f"attempt {folder.number} starts {processes} ranks on {allocation.nodes} nodes")
+            what = "the script" if script else f"{processes} ranks"
+            log.info(f"attempt {folder.number} starts {what} on {allocation.nodes} nodes")
             if self.connection:
                 self.connection.next_attempt(monitor, folder, plan.nonce)
             connection = self.connection = self.connection or Connection(
                 monitor, self.dir, folder, allocation, plan.nonce
             )
-            connection.serve(self.signals.fileno(), lambda: self.attend(monitor, connection))
+            connection.serve(
+                self.signals.fileno(),
+                lambda: self.attend(monitor, connection),
+                lambda: script is None or script.is_done(monitor),
+            )
         except OSError as error:
             self.close()
             return attempts.close(Ending(EndingKind.CRASHED, f"the lead failed: {error}"), self.status)
@@ -177,6 +194,8 @@ class Lead:
             self.close()
             return attempts.close(Ending(EndingKind.REFUSED, str(refusal)), self.status)
         finally:
+            if script:
+                script.end()
             self.chores.helpers.attempt_ended()
         return self.conclude(monitor, folder, plan)
 
@@ -195,6 +214,8 @@ class Lead:
 
     def conclude(self, monitor: Monitor, folder: AttemptDir, plan: Launch) -> Attempt:
         attempts, ending, reports = self.attempts, monitor.ending(), monitor.reports
+        if self.script:
+            ending = self.script.judge(ending, monitor)
         if ending.kind == EndingKind.HUNG:
             with contextlib.suppress(OSError):
                 files.replace(folder.path / "stacks.txt", diagnose.all_stacks(reports))
@@ -204,12 +225,14 @@ class Lead:
         armed = bool(steps) or monitor.pulse.armed
         if ending.kind == EndingKind.LOOKED:
             ending = looks.record(self.job, self.dir, ending)
+            if self.script:
+                self.script.name_other_uses()
             self.ask_scheduler()
         elif ending.kind != EndingKind.FINISHED:
             self.ask_scheduler()
         elif not armed and self.dir.saved():
             ending = Ending(EndingKind.REFUSED, NEVER_RESTORED)
-        elif not armed and self.job.is_ported:
+        elif not armed and self.job.is_ported and not (self.script and self.script.is_look):
             ending = Ending(EndingKind.REFUSED, NEVER_IN_A_LOOP)
         # A script that was left to run, and never called `resumer.start`, keeps its own checkpoints.
         if armed or (attempts.record.uses_resumer is None and ending.kind == EndingKind.FINISHED):
@@ -227,6 +250,10 @@ class Lead:
     def announce(self, record: Attempt) -> None:
         at = "" if record.end_step is None else f" at step {record.end_step}"
         log.info(f"attempt {record.number} ended{at}: {record.reason}; next: {record.action}")
+        if record.reason != Reason.LOOKED and record.action != Action.COMPLETE:
+            own_script.tell(
+                self.job, f"{record.reason}{at}; next: {record.action}\n{record.error or ''}".strip()
+            )
         if record.error:
             log.info(record.error)
         elif record.history.advice:
@@ -251,12 +278,14 @@ class Lead:
                     monitor.cancel(after=0)  # The run has been submitted again, and must have one writer.
                 if request := self.dir.requested(self.submission.series, attempts.record.number):
                     monitor.cancel() if request == Wanted.CANCEL else monitor.stop()
-        if not monitor.stopping and self.allocation.due():
+        if not monitor.stopping and not attempts.record.unprotected and self.allocation.due():
             monitor.stop()
         if monitor.stopping and monitor.pulse.saved_before_gap:
             with contextlib.suppress(OSError, Damaged):
                 saved = self.dir.saved()
                 monitor.leave_gap(saved.step if saved else 0)
+        if self.script:
+            self.script.attend(monitor)
         self.chores.helpers.attend(monitor)
         connection.send_orders()  # The ranks must not wait for Slurm's answer below.
         if monitor.names and not attempts.record.nodes:
@@ -275,7 +304,11 @@ class Lead:
     def requeue_before_kill(self) -> None:
         """Slurm is ending the job, and its KILL may come before the ranks have saved."""
         taken_away = self.status in (JobStatus.TIME_LIMIT, JobStatus.PREEMPTED, JobStatus.NODE_FAILURE)
-        if taken_away and not self.dir.requested(self.submission.series):
+        if (
+            taken_away
+            and not self.attempts.record.unprotected
+            and not self.dir.requested(self.submission.series)
+        ):
             with contextlib.suppress(ResumerError):
                 self.allocation.requeue(self.attempts.record.history.excluded)
 

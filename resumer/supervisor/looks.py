@@ -18,10 +18,11 @@ from resumer.rundir.layout import RunDir
 def record(job: Job, run: RunDir, ending: Ending) -> Ending:
     """Record the loops that a rank has reported. Return the ending without them."""
     found = typed.build(loops.Loops, json.loads(ending.error or ""), "a rank's report of its loops")
-    loops.write(run.path, found)
+    known = loops.read(run.path)
+    loops.write(run.path, replace(found, program=found.program or (known.program if known else None)))
     if found.nests:
         log.info(f"found the training loops: {', '.join(map(str, found.nests[-1]))}")
-    elif not found.trainer:
+    elif not found.trainer and not found.program:
         log.info("the code no longer has a loop that was recorded, so the loops are looked for again")
     return replace(ending, kind=EndingKind.FINISHED if ENV_ONLY_LOOK in job.env else ending.kind, error=None)
 

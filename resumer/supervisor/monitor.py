@@ -72,6 +72,9 @@ class Monitor:
         self.uploaded: list[messages.Uploaded] = []
         self.stopping = False
         self.job_is_ending = False
+        self.is_going = False
+        """The nodes have been told to start their ranks."""
+        self.is_cancelled = False
         self.hang: str | None = None
         self._run_dir, self._stop_signal = run_dir, stop_signal
         self._watchdog = Watchdog(hang_timeout)
@@ -140,6 +143,7 @@ class Monitor:
             timed_out=any(each.timed_out for each in pulses),
             vanished=any(each.vanished for each in pulses),
             saved_before_gap=max(each.saved_before_gap for each in pulses),
+            idle=all(each.idle for each in pulses),
         )
 
     def stop(self, number: int | None = None) -> None:
@@ -151,7 +155,12 @@ class Monitor:
     def cancel(self, after: float = AFTER_CANCEL_SECONDS) -> None:
         """Stop, and kill the ranks if they are neither gone nor saving by then."""
         self.stop()
+        self.is_cancelled = True
         self._kill_within(after)
+
+    def kill(self) -> None:
+        """Kill the ranks as soon as they are not saving."""
+        self._kill_within(0)
 
     def leave_gap(self, saved_step: int) -> None:
         """Kill the ranks of a stopping attempt if they stay in a gap whose checkpoint is committed."""
@@ -230,7 +239,9 @@ class Monitor:
         if (pulse.failed and not lenient) or (self.stopping and never_started):
             at_once = pulse.vanished or (never_started and self.stopping)
             self._kill_within(0 if at_once else AFTER_FAILURE_SECONDS)
-        if self._launched and not self._killed:
+        if self.reports and all(node.reports is not None or node.pulse.idle for node in self.nodes):
+            self.kill()  # Only nodes with no ranks are left.
+        if self._launched and not self._killed and not pulse.idle:
             self.hang = self._watchdog.check(
                 self._clock, beats=pulse.beats, moves=pulse.moves, looping=pulse.looping
             ) or (_TIMED_OUT if pulse.timed_out else None)
@@ -274,6 +285,7 @@ class Monitor:
                 node=unfit[0][0] if kind == EndingKind.BAD_NODE else None,
             )
         elif not self.stopping and (first := self.nodes[0].hello):
+            self.is_going = True
             self.orders.append(messages.Go(first.host, first.port))
 
     def _kill_within(self, seconds: float) -> None:

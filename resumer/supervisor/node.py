@@ -18,16 +18,19 @@ from resumer.checkpoint.memory.write_out import Keeper
 from resumer.errors import Damaged, InputError
 from resumer.ipc import messages, network, processes
 from resumer.ipc.processes import SignalQueue
+from resumer.ipc.status_page import MEMORY
 from resumer.rundir import files
 from resumer.rundir.layout import AttemptDir
 from resumer.rundir.records import Launch
 from resumer.schedulers.base import ENV_NODE
 from resumer.supervisor import environment
+from resumer.supervisor.attach.meeting import pages_prefix
+from resumer.supervisor.attach.ranks import AttachedRanks
 from resumer.supervisor.launcher import Launcher
+from resumer.supervisor.ranks import Ranks
 from resumer.supervisor.supervision import Supervision
 from resumer.supervisor.torchrun import Torchrun
 
-MEMORY = "/dev/shm"
 LEAST_FREE_BYTES = 1024**2
 
 
@@ -79,7 +82,7 @@ class NodeSupervisor:
             with contextlib.suppress(OSError), attempt.rank_log(0).open("a") as log:
                 print(f"resumer: warning: {self.warning}", file=log)
         with (
-            _temporary("pages-", self.folder) as folder,
+            _temporary(pages_prefix(launch, self.name), self.folder) as folder,
             _temporary("scratch-", self.scratch) as scratch,
             network.bound_socket(address, 0) as reserved,
         ):
@@ -87,7 +90,11 @@ class NodeSupervisor:
             messages.send(
                 1, self.index, messages.Hello(self.name, True, address, port, problem, self.warning)
             )
-            ranks = Launcher(attempt, launch, self.index, self.name, self.torchrun, folder, scratch)
+            ranks: Ranks
+            if launch.attaches:
+                ranks = AttachedRanks(attempt, launch, self.index, self.name, folder)
+            else:
+                ranks = Launcher(attempt, launch, self.index, self.name, folder, self.torchrun, scratch)
             with contextlib.closing(ranks):
                 (supervision := Supervision(signals, orders, ranks, self.keeper)).run()
         if self.keeper:

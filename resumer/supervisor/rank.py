@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 import traceback
+from dataclasses import replace
 from pathlib import Path
 
 from resumer.errors import BadNode, Diverged, InputError, Refused, explained
@@ -20,7 +21,7 @@ from resumer.files import trial
 from resumer.files.code_copy import CodeCopy
 from resumer.files.look import LookView
 from resumer.files.view import View
-from resumer.ipc import processes
+from resumer.ipc import place, processes
 from resumer.ipc.status_page import (
     ENV_ATTEMPT,
     ENV_FOLDER,
@@ -69,6 +70,14 @@ def main() -> int:
 
     if os.environ.get(ENV_PROBE):
         trial.install(path.parent.parent, os.environ[ENV_SCRATCH], os.environ[ENV_FOLDER])
+    if not launch.older_launch:
+        slurm_variables.set_own()
+    rendezvous.install()
+    return run(launch, attempt, page)
+
+
+def run(launch: Launch, attempt: AttemptDir, page: RankStatus) -> int:
+    """Be the rank that this page belongs to, and return the exit status."""
     faulthandler.enable()
     faulthandler.register(STACK_SIGNAL, os.open(page.stack_file, os.O_WRONLY | os.O_CREAT, 0o600))
     threading.Thread(target=_show_life, args=[page], name="resumer-life", daemon=True).start()
@@ -93,7 +102,10 @@ def main() -> int:
 def _outcome_of(launch: Launch, attempt: AttemptDir, page: RankStatus) -> tuple[Outcome, str | None]:
     try:
         _prepare_process(launch, attempt)
-        _run_script(launch, RunDir(attempt.path.parent.parent), page)
+        port = _port(launch, RunDir(attempt.path.parent.parent), page)
+        run_script(launch, RunDir(attempt.path.parent.parent))
+        if port:
+            port.script_ended()
     except SystemExit as leaving:
         if leaving.code == STOPPED_STATUS and page[Slot.ARMED]:
             return Outcome.STOPPED, None
@@ -121,22 +133,45 @@ def _outcome_of(launch: Launch, attempt: AttemptDir, page: RankStatus) -> tuple[
 def _prepare_process(launch: Launch, attempt: AttemptDir) -> None:
     """Set up what the script may read in its first line."""
     if not launch.older_launch:
-        slurm_variables.set_own()
         kernel_variables.add()
-    rendezvous.install()
     run = RunDir(attempt.path.parent.parent)
-    trackers.install(launch.trackers, run.path, attempt.number)
-    first_seeds.install(launch.seed, int(os.environ["RANK"]))
+    rank = place.current().rank
+    in_force = {name: value for name, value in launch.trackers.items() if os.environ.get(name) == value}
+    trackers.install(in_force, run.path, attempt.number)
+    first_seeds.install(launch.seed, rank)
     ports.install()
-    code = None
-    if launch.code_root and launch.reads_snapshot:
-        code = CodeCopy(Path(launch.code_root), run.code, is_resume=launch.is_resume)
     view = LookView if launch.loops is not None and not launch.has_trained else View
-    rank = int(os.environ["RANK"])
-    view(run, attempt.number, rank, launch.settings.ignore, code, launch.starts_over).install()
+    view(
+        run, attempt.number, rank, launch.settings.ignore, code_copy(launch, run), launch.starts_over
+    ).install()
 
 
-def _run_script(launch: Launch, run: RunDir, page: RankStatus) -> None:
+def code_copy(launch: Launch, run: RunDir) -> CodeCopy | None:
+    if launch.code_root and launch.reads_snapshot:
+        return CodeCopy(Path(launch.code_root), run.code, is_resume=launch.is_resume)
+    return None
+
+
+def project_of(launch: Launch, run: RunDir) -> Project:
+    root = Path(launch.code_root or launch.workdir)
+    return Project(Path(launch.workdir), root, run.code if launch.code_root else root)
+
+
+def with_target(launch: Launch, run: RunDir, target: list[str]) -> Launch:
+    """Return the launch for a process that the user's own script has started, with its code in the run's copy."""
+    kind, name, *args = target
+    folder = os.getcwd()
+    if kind == "script":
+        file = Path(os.path.realpath(name))
+        copy = project_of(launch, run).copy_of(file)
+        name = name if copy == file else str(copy)
+        folder = str(copy.parent)
+    elif launch.code_root:
+        folder = _in_snapshot(folder, launch.code_root, run.code)
+    return replace(launch, target=[kind, name, *args], import_from=folder, name=None)
+
+
+def run_script(launch: Launch, run: RunDir) -> None:
     (kind, name, *args), snapshot = launch.target, run.code
     if launch.name is not None:
         args = [placeholders.fill_argument(each, run.path, launch.name, os.environ) for each in args]
@@ -149,7 +184,6 @@ def _run_script(launch: Launch, run: RunDir, page: RankStatus) -> None:
         name = _find_installed(name)
     sys.path.insert(0, os.path.dirname(name) if kind == "installed" else launch.import_from)
     sys.argv = [name, *secrets.reveal(args, os.environ)]
-    port = _port(launch, run, page)
     try:
         if kind == "module":
             runpy.run_module(name, run_name="__main__", alter_sys=True)
@@ -158,8 +192,6 @@ def _run_script(launch: Launch, run: RunDir, page: RankStatus) -> None:
     except SystemExit as leaving:
         if leaving.code not in (0, None):
             raise
-    if port:
-        port.script_ended()
 
 
 def _find_installed(name: str) -> str:
@@ -176,11 +208,11 @@ def _port(launch: Launch, run: RunDir, page: RankStatus) -> Port | None:
     record = launch.loops
     if record is None:
         return None
-    root = Path(launch.code_root or launch.workdir)
-    project = Project(Path(launch.workdir), root, run.code if launch.code_root else root)
+    project = project_of(launch, run)
     if record.named != launch.port:
-        record = named.find(launch.port, project) if launch.port else loops.Loops()
-        if os.environ["RANK"] == "0":
+        found = named.find(launch.port, project) if launch.port else loops.Loops()
+        record = replace(found, program=record.program)
+        if place.current().rank == 0:
             loops.write(run.path, record)
     return Port(record, project, page)
 
@@ -199,14 +231,14 @@ def _show_life(page: RankStatus) -> None:
         if beats == (beats := page[Slot.BEATS]):
             page[Slot.COLLECTIVES] = max(page[Slot.COLLECTIVES], collectives.entered())
         frame = sys._current_frames().get(main_thread)
-        place = frame and (id(frame.f_code), frame.f_lasti)
+        spot = frame and (id(frame.f_code), frame.f_lasti)
         del frame
-        page[Slot.MOVES] += place != last
+        page[Slot.MOVES] += spot != last
         page[Slot.TICKS] += 1
         writing = writing + TICK_SECONDS if page[Slot.WRITING] else 0
         if 0 < writing < LONGEST_WRITE_SECONDS:
             page.beat()
-        last = place
+        last = spot
         time.sleep(TICK_SECONDS)
 
 

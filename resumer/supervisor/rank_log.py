@@ -18,11 +18,15 @@ _TAIL = 32768
 
 
 class RankLog:
-    """The rank writes into a named pipe. One thread empties that into memory, and another writes the file."""
+    """The rank writes into a pipe that never ends. One thread empties that into memory, and another writes the file.
 
-    def __init__(self, pipe: str, file: Path) -> None:
-        os.mkfifo(pipe, 0o600)
-        self._pipe, self._file = os.open(pipe, os.O_RDWR), file  # Open for writing too, it never ends.
+    `echo` is a descriptor that gets the output too.
+    """
+
+    def __init__(self, pipe: int, file: Path, echo: int | None = None) -> None:
+        self._pipe = pipe
+        self._file = file
+        self._echo = echo
         self._pieces: queue.Queue[bytes] = queue.Queue(_MOST_PIECES)
         self._tail, self._reading = b"", threading.Lock()
         self._open = True
@@ -63,6 +67,9 @@ class RankLog:
             pieces = [self._pieces.get(), *(self._pieces.get() for _ in range(self._pieces.qsize()))]
             if any(pieces):
                 with contextlib.suppress(OSError), self._file.open("ab") as file:
+                    file.writelines(pieces)
+            if self._echo is not None:
+                with contextlib.suppress(OSError), open(self._echo, "wb", closefd=False) as file:
                     file.writelines(pieces)
             for _ in pieces:
                 self._pieces.task_done()

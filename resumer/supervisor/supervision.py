@@ -13,7 +13,7 @@ from resumer.ipc import messages
 from resumer.ipc.messages import Message
 from resumer.ipc.processes import SignalQueue
 from resumer.ipc.status_page import Outcome, Slot
-from resumer.supervisor.launcher import Launcher
+from resumer.supervisor.ranks import Ranks
 from resumer.supervisor.uploads import Uploader
 
 POLL_SECONDS = 0.05
@@ -37,7 +37,7 @@ class Supervision:
         self,
         signal_queue: SignalQueue,
         orders: messages.MessageReader,
-        ranks: Launcher,
+        ranks: Ranks,
         keeper: Keeper | None,
     ) -> None:
         self.signal_queue, self.orders, self.ranks, self.keeper = signal_queue, orders, ranks, keeper
@@ -93,6 +93,8 @@ class Supervision:
                 self.dismissed = True
 
     def watch(self) -> None:
+        if not self.ended:
+            self.ranks.refresh()
         signals = [*self.signal_queue.take(), *filter(None, (page[Slot.SIGNAL] for page in self.ranks.pages))]
         if not self.ended and not self.failed and self.ranks.failed():
             self.failed, self.timed_out = True, any(map(self.ranks.timed_out, range(len(self.ranks.pages))))
@@ -132,7 +134,7 @@ class Supervision:
             return True
         if self.orphaned_at and (self.failed or now - self.orphaned_at > ORPHAN_SECONDS):
             return self.failed or not any(page[Slot.SAVING] for page in pages)
-        if all(page[Slot.OUTCOME] in LINGER_SECONDS for page in pages):
+        if pages and all(page[Slot.OUTCOME] in LINGER_SECONDS for page in pages):
             self.idle_since = self.idle_since or now
             return now - self.idle_since > min(LINGER_SECONDS[Outcome(b[Slot.OUTCOME])] for b in pages)
         return False
@@ -141,6 +143,7 @@ class Supervision:
         pages, now = self.ranks.pages, time.monotonic()
         flags: dict[str, Any] = {
             "saved_before_gap": max((page[Slot.SAVED_BEFORE_GAP] for page in pages), default=0),
+            "idle": not pages,
             "failed": self.failed,
             "timed_out": self.timed_out,
             "vanished": self.vanished,
@@ -158,7 +161,6 @@ class Supervision:
         self.ended = True
         self.failed = self.failed or self.ranks.failed()
         self.ranks.kill_ranks(explain=self.failed)
-        self.ranks.drain_logs()
         self.pulse()
         held = self.keeper.step if self.keeper else 0
         self.tell(messages.Ended(*self.ranks.reports(self.failed), held))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import json
 import os
 import sys
 from collections.abc import Mapping
@@ -20,7 +21,7 @@ from resumer.cpython import self_test
 from resumer.errors import Damaged, InputError, Refused, ResumerError
 from resumer.exactness.inputs import Inputs
 from resumer.files import configs, view
-from resumer.ipc.status_page import ENV_ATTEMPT, Outcome, RankStatus, Slot
+from resumer.ipc.status_page import ENV_ARGUMENTS, ENV_ATTEMPT, Outcome, RankStatus, Slot
 from resumer.job import placeholders, secrets
 from resumer.log import log
 from resumer.patches import (
@@ -263,6 +264,8 @@ def _arguments(launch: Launch | None, run: RunDir, identity: Identity) -> list[s
 
     Those stand for another text in a fork or a moved run.
     """
+    if launch and launch.attaches:
+        return list(json.loads(os.environ[ENV_ARGUMENTS]))
     given = secrets.hide_arguments(sys.argv[1:], os.environ)
     if launch and identity.placeholders:
         written = launch.target[2:]

@@ -73,7 +73,7 @@ class CompiledCode(Observer):
 
     def _write(self, artifacts: bytes) -> None:
         with contextlib.suppress(OSError):
-            self._path.parent.mkdir(exist_ok=True)
+            files.make_folder(self._path.parent, parents=False)
             files.replace(self._path, artifacts)
             if inductor.has_built_for_cpu():
                 self._write_libraries()

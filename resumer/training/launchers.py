@@ -19,12 +19,9 @@ import torch.distributed as dist
 import xxhash
 
 from resumer.errors import ResumerError
-from resumer.ipc import network
+from resumer.ipc import network, place
 from resumer.log import log
 from resumer.patches import bound_store
-
-_SPECIAL_STEPS = 2**32 - 16
-"""From this id on, a step is the batch script or an interactive shell."""
 
 
 def _submitit() -> Any:
@@ -34,21 +31,17 @@ def _submitit() -> Any:
     return sys.modules["submitit"].JobEnvironment() if started else None
 
 
-def _in_step() -> bool:
-    return "SLURM_STEP_NUM_TASKS" in os.environ and int(os.environ.get("SLURM_STEP_ID", 0)) < _SPECIAL_STEPS
-
-
 def name() -> str | None:
     """Return "srun" or "submitit" if each rank is a task of its own, and else None."""
     if "TORCHELASTIC_RUN_ID" in os.environ or "SLURM_PTY_PORT" in os.environ:
         return None
     if _submitit():
         return "submitit"
-    return "srun" if _in_step() else None
+    return "srun" if place.is_task() else None
 
 
 def slurm_job() -> str | None:
-    if not name() or not _in_step():
+    if not name() or not place.is_task():
         return None
     task = os.environ.get("SLURM_ARRAY_TASK_ID")
     return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{task}" if task else os.environ["SLURM_JOB_ID"]
@@ -152,7 +145,9 @@ def requeue_by_submitit(handler: Any) -> bool:
     try:
         handler(signal.SIGUSR2, None)
     except SystemExit as leaving:
-        if not _in_step() and isinstance(leaving.code, int):  # Its local executor goes by the exit status.
+        if not place.is_task() and isinstance(
+            leaving.code, int
+        ):  # Its local executor goes by the exit status.
             with contextlib.suppress(OSError):
                 sys.stdout.flush()
             os._exit(leaving.code)

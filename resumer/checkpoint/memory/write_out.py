@@ -39,7 +39,7 @@ def write_out(
             return
         began = time.monotonic()
         draft = DiskDraft(workspace, workspace.path / f"{_PREFIX}{generation.name}")
-        draft.path.mkdir(parents=True, exist_ok=True)
+        files.make_folder(draft.path)
         workspace.require_current()
         try:
             for entry in sorted(generation.entries.values(), key=lambda each: each.rank not in own_ranks):

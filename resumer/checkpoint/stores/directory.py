@@ -7,6 +7,8 @@ moment that it appears. Removal is the same in reverse: a rename into the worksp
 
 A new attempt takes away the workspaces of all earlier ones. Every change to `checkpoints/` is a rename from
 or to a workspace, so a superseded attempt can neither commit nor prune, and no lock is needed for that.
+On NFS a client still reaches a folder that was renamed, until it is deleted. So an attempt also looks for a later one
+just before it commits or prunes.
 """
 
 from __future__ import annotations
@@ -33,6 +35,7 @@ from resumer.rundir.layout import RunDir, token
 
 VISIBLE_SECONDS = 90.0
 """How long a file that another node has synced may take to show here. NFS caches for up to 60 s."""
+_REMOVAL_TRIES = 3
 
 
 class DirectoryStore:
@@ -44,7 +47,7 @@ class DirectoryStore:
 
     def fence(self) -> Sequence[int]:
         """Called by one rank. Returns the steps of the unfinished checkpoints that were thrown away."""
-        self.run.checkpoints.mkdir(exist_ok=True)
+        files.make_folder(self.run.checkpoints, parents=False)
         files.sync_directory(self.run.path)
         self.path.mkdir(exist_ok=True)
         # In this order: a later attempt either shows here, or has yet to look for this workspace.
@@ -56,7 +59,9 @@ class DirectoryStore:
             if (match := re.fullmatch(r"\.attempt-([0-9]+)", name)) and int(match[1]) < self.attempt:
                 drafts = files.folders(self.run.checkpoints / name)
                 unfinished += [int(m[1]) for d in drafts if (m := re.fullmatch(r"draft-\d+-step-(\d+)", d))]
-                self._remove(self.run.checkpoints / name)
+                doomed = self._remove(self.run.checkpoints / name)
+                for _ in range(_REMOVAL_TRIES):  # The earlier attempt may have added a file meanwhile.
+                    shutil.rmtree(doomed, ignore_errors=True)
         for candidate in check.candidates(self.run.checkpoints):
             if candidate.path.suffix == check.REPLACEMENT:
                 self._promote(candidate.path)
@@ -79,7 +84,8 @@ class DirectoryStore:
         deadline = time.monotonic() + VISIBLE_SECONDS
         while True:
             try:
-                draft.path.mkdir(exist_ok=True)
+                files.exists_now(self.path)
+                files.make_folder(draft.path, parents=False)
                 return draft
             except OSError as error:
                 self.require_current()
@@ -98,6 +104,7 @@ class DirectoryStore:
             manifests.write(draft, manifest)
             # No rename replaces a folder, so a second save of a step stands beside the first for a moment.
             target = final.with_suffix(check.REPLACEMENT) if os.path.lexists(final) else final
+            self.require_current()
             os.rename(draft, target)
         except FileNotFoundError:
             self.require_current()
@@ -124,17 +131,20 @@ class DirectoryStore:
             raise Superseded
 
     def delete(self, folder: DiskFolder) -> None:
+        self.require_current()
         self._remove(folder.path)
 
-    def _remove(self, folder: Path) -> None:
+    def _remove(self, folder: Path) -> Path:
+        """Return the name under which it was deleted."""
         doomed = self.path / f"removed-{token()}"
         try:
             os.rename(folder, doomed)
         except FileNotFoundError:
             self.require_current()
-            return  # Someone else has deleted it.
+            return doomed  # Someone else has deleted it.
         files.sync_directory(self.run.checkpoints)
         shutil.rmtree(doomed, ignore_errors=True)
+        return doomed
 
     def set_aside(self, folder: Path) -> Path:
         aside = folder.with_name(f"damaged-{folder.name}-attempt-{self.attempt:03}")
@@ -189,7 +199,7 @@ class DiskDraft:
         return True
 
     def add(self, source: Folder, entries: Sequence[FileEntry]) -> None:
-        self.parts.mkdir(exist_ok=True)
+        files.make_folder(self.parts, parents=False)
         for entry in entries:
             with tempfile.TemporaryDirectory(dir=self.parts, ignore_cleanup_errors=True) as folder:
                 with source.open(entry.name) as original:

@@ -19,7 +19,7 @@ from resumer.log import log
 from resumer.rundir import presence, tickets
 from resumer.rundir.enums import JobStatus
 from resumer.rundir.layout import RunDir
-from resumer.schedulers.slurm import cluster, commands, queue
+from resumer.schedulers.slurm import cluster, commands, own_script, queue
 from resumer.schedulers.slurm.options import job_name, model_to_keep, step_command
 
 SIGNAL_SLACK = 65
@@ -29,6 +29,9 @@ PATIENCE_SECONDS = 600
 REQUEUE_TRIES = 3
 BLIND_SECONDS = 60.0
 """If squeue fails for this long, the job goes on without its answer. Slurm would have killed a cancelled job."""
+_OF_TASKS = re.compile(
+    r"SRUN_|SLURM_(NTASKS|NPROCS|CPUS_PER|GPUS|GRES|TRES|MEM_|DISTRIBUTION|EXPORT_ENV|EXCLUSIVE)"
+)
 
 
 @dataclass(frozen=True)
@@ -101,6 +104,8 @@ class SlurmAllocation:
         command = step_command(self.job, self.nodes, arguments)
         # Unbuffered, srun would cut the supervisors' messages into pieces and mix them.
         env = {name: value for name, value in os.environ.items() if name != "SLURM_UNBUFFEREDIO"}
+        if self.job.command:  # What sbatch has set for the script's own steps would size this one too.
+            env = {name: value for name, value in env.items() if not _OF_TASKS.match(name)}
         return [subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE)]
 
     def _cluster(self) -> cluster.Cluster | None:
@@ -230,7 +235,7 @@ class SlurmAllocation:
             rows = commands.run(["sinfo", "--noheader", "--all", "--Node", "--format=%N %R"]).splitlines()
             partitions = self._seen.partition.split(",")
             usable = {row.split()[0] for row in rows if row.split()[1:] and row.split()[1] in partitions}
-            return len(usable - set(nodes)) >= self.job.nodes.least
+            return len(usable - set(nodes)) >= (self.nodes if self.job.sbatch else self.job.nodes.least)
         except commands.SlurmError:
             return False
 
@@ -302,17 +307,18 @@ class SlurmAllocation:
         return submission.excluded if submission else []
 
     def _submit_successor(self, exclude: Sequence[str]) -> None:
-        from resumer.schedulers.slurm.batch import Batch
-
         current = self.run.submission()
         if current is None or current.job_id != self.job_id:
             return  # Someone has submitted the run again already.
         options = {k: v for k, v in self.job.slurm.items() if k not in ("dependency", "begin", "hold")}
-        job = replace(self.job, env=secrets.without_hidden(self.job.env), slurm=options)
+        known = {name: os.environ[name] for name in self.job.env if name in os.environ and self.job.sbatch}
+        env = secrets.among(known) | secrets.without_hidden(self.job.env)
+        job = own_script.again(replace(self.job, env=env, slurm=options))
         successor = replace(current, ticket=tickets.new(), job_name=job_name(job), excluded=list(exclude))
         self.run.write_submission(replace(successor, job_id=None, process=presence.of(os.getpid())))
         try:
-            job_id = Batch(job, [self.run], successor.ticket, exclude=exclude).submit()
+            job_id, indexes = queue.submit_job(job, [self.run], successor.ticket, exclude=exclude)
+            job_id = "_".join([job_id, *indexes])
         except BaseException:
             self.run.write_submission(current)
             raise

@@ -6,8 +6,10 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 
 from resumer.errors import ResumerError
 
@@ -49,17 +51,18 @@ def run(
     patience: float = 10,
     env: Mapping[str, str] | None = None,
     timeout: float | None = None,
+    as_user_in: Path | None = None,
 ) -> str:
-    """`timeout` is the limit of one try."""
+    """`timeout` is the limit of one try. With `as_user_in` it runs in that folder, and its warnings are shown."""
     for _ in backoff(patience):
         try:
-            return _once(command, os.environ if env is None else env, timeout or TIMEOUT_SECONDS)
+            return _once(command, os.environ if env is None else env, timeout or TIMEOUT_SECONDS, as_user_in)
         except Unreachable as error:
             last = error
     raise last
 
 
-def _once(command: Sequence[str], env: Mapping[str, str], timeout: float) -> str:
+def _once(command: Sequence[str], env: Mapping[str, str], timeout: float, as_user_in: Path | None) -> str:
     # These variables would filter or reformat the answer, or get it from another cluster.
     unwanted = ("SQUEUE_", "SINFO_", "SCANCEL_", "SACCT_", "SLURM_CLUSTERS")
     own = {name: value for name, value in env.items() if not name.startswith(unwanted)}
@@ -70,12 +73,15 @@ def _once(command: Sequence[str], env: Mapping[str, str], timeout: float) -> str
             stdin=subprocess.DEVNULL,
             capture_output=True,
             timeout=timeout,
+            cwd=as_user_in,
         )
     except subprocess.TimeoutExpired:
         raise Unreachable(f"{command[0]} gave no answer in {timeout:.0f} s") from None
     except OSError as error:
         raise SlurmError(f"cannot run {command[0]}: {error.strerror}") from None
     if done.returncode == 0:
+        if as_user_in:
+            sys.stderr.write(os.fsdecode(done.stderr))
         return os.fsdecode(done.stdout)
     message = os.fsdecode(done.stderr or done.stdout).strip() or f"{command[0]} ended with {done.returncode}"
     raise Unreachable(message) if done.returncode < 0 or _PASSING.search(message) else SlurmError(message)

@@ -39,6 +39,8 @@ done
 
 
 def job_name(job: Job) -> str:
+    if job.sbatch:
+        return job.sbatch[0].removeprefix("--job-name=")
     return re.sub(r"[\x00-\x1f\x7f]", " ", job.name).strip()[:100]
 
 
@@ -84,6 +86,8 @@ def srun(job: Job, nodes: int) -> list[str]:
     options |= {"kill-on-bad-exit": "1", "wait": "0"}
     if flag_or_text("exclusive", job.slurm.get("exclusive", "no")) is True:
         options |= {"cpus-per-task": str(_all_cpus() or gpus.cpus_per_node(job)), "cpu-bind": "none"}
+    if job.command:  # The supervisors run beside the script's own steps, and take nothing from them.
+        options |= {"cpus-per-task": "1", "overlap": True, "mem": "0", "gres": "none", "mpi": "none"}
     options |= {name: flag_or_text(name, text) for name, text in job.srun.items()}
     return ["srun", *flags(options)]
 

@@ -24,6 +24,7 @@ from resumer.rundir.states import Answer
 from resumer.schedulers.base import LEAD_STARTS, SCRIPT_STARTS
 from resumer.schedulers.slurm import cluster, commands
 from resumer.schedulers.slurm.options import job_name
+from resumer.schedulers.slurm.own_script import OwnScript
 
 _RUNNING = {"RUNNING", "COMPLETING", "SUSPENDED", "STOPPED", "SIGNALING", "STAGE_OUT", "RESIZING"}
 ENDED = {
@@ -47,14 +48,25 @@ class _Row:
     name: str
 
 
+def submit_job(
+    job: Job, runs: Sequence[RunDir], ticket: str, parallel: int | None = None, exclude: Sequence[str] = ()
+) -> tuple[str, list[str]]:
+    """Return the new job's id, and for an array each run's index in it."""
+    if job.sbatch:
+        script = OwnScript(job, runs, ticket, parallel, exclude)
+        return script.submit(), script.indexes()
+    from resumer.schedulers.slurm.batch import Batch  # submitit is slow to import
+
+    indexes = list(map(str, range(len(runs)))) if len(runs) > 1 else []
+    return Batch(job, runs, ticket, parallel, exclude).submit(), indexes
+
+
 class Slurm:
     def submit(
         self, job: Job, runs: Sequence[RunDir], submission: Submission, parallel: int | None = None
     ) -> list[Submission]:
-        from resumer.schedulers.slurm.batch import Batch  # submitit is slow to import
-
-        job_id = Batch(job, runs, submission.ticket, parallel).submit()
-        ids = [f"{job_id}_{index}" for index in range(len(runs))] if len(runs) > 1 else [job_id]
+        job_id, indexes = submit_job(job, runs, submission.ticket, parallel)
+        ids = [f"{job_id}_{index}" for index in indexes] or [job_id]
         taken = replace(submission, job_name=job_name(job), process=None, handed_over=True)
         taken = replace(taken, cluster=_Site().name, user=os.getuid())
         return [replace(taken, job_id=each) for each in ids]

@@ -191,9 +191,9 @@ def _await_files(folder: Path, names: list[str], group: Group, beat: Callable[[]
         seen_by_first = group.on_first(lambda: set(os.listdir(folder)))
         deadline = time.monotonic() + files.CACHE_SECONDS
         for name in seen_by_first.intersection(absent):
-            while not os.path.lexists(folder / name) and time.monotonic() < deadline:
+            while not files.exists_now(folder / name) and time.monotonic() < deadline:
                 beat()
-                time.sleep(0.2)
+                time.sleep(0.05)
 
 
 def _require_same_run(folder: Folder, manifest: Manifest, run: RunDir) -> None:

@@ -45,3 +45,7 @@ if "TEST_CACHE_SECONDS" in os.environ:
     from resumer.rundir import files
 
     files.CACHE_SECONDS = float(os.environ["TEST_CACHE_SECONDS"])
+if "TEST_ATTACH_SECONDS" in os.environ and "resumer.supervisor" in sys.orig_argv:
+    from resumer.supervisor.attach import script
+
+    script.ATTACH_SECONDS = float(os.environ["TEST_ATTACH_SECONDS"])

@@ -1,0 +1,96 @@
+"""A job whose `command` starts the ranks itself, on this machine."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from resumer.supervisor.attach import arguments, hook
+from tests.support import own_scripts
+
+
+def write(project, command, *, holds=False, **keys):
+    return own_scripts.prepare(
+        project.job(script=None, procs_per_node=None, command=command, **keys), holds=holds
+    )
+
+
+def test_the_hook_imports_nothing_outside_our_jobs():
+    code = "import sys; print([name for name in sys.modules if name.startswith('resumer')])"
+    assert subprocess.check_output([sys.executable, "-I", "-c", code], text=True) == "[]\n"
+
+
+@pytest.mark.parametrize(
+    ("words", "options", "target"),
+    [
+        ("-u -X dev train.py -m 1", ["-u", "-X", "dev"], ["script", "train.py", "-m", "1"]),
+        ("-u -m train -m 1", ["-u"], ["module", "train", "-m", "1"]),
+        ("-um train", ["-u"], ["module", "train"]),
+        ("-mtrain 1", [], ["module", "train", "1"]),
+    ],
+)
+def test_pythons_command_line_is_taken_apart(words, options, target):
+    argv = target[1:] if target[0] == "script" else ["-m", *target[2:]]
+    assert hook.split(["python", *words.split()], argv) == (options, target)
+
+
+def test_only_addresses_secrets_and_paths_that_are_gone_are_this_attempts():
+    first = "--url tcp://n1:2 --seed 7 --data=/gone/1 --token <hidden> --last"
+    now = "--url tcp://n2:3 --seed 8 --data=/gone/2 --token <hidden> --last --resume x"
+    record = arguments.First("", first.split(), ["--data=/gone/1"])
+    chosen = arguments.merge(record, now.split(), now.replace("<hidden>", "secret").split(), ["n2"])
+    assert " ".join(chosen.to_use) == "--url tcp://n2:3 --seed 7 --data=/gone/2 --token secret --last"
+    assert chosen.of_run == first.split()
+
+
+@pytest.mark.parametrize(("number", "reason"), [(signal.SIGKILL, "crashed"), (signal.SIGTERM, "preempted")])
+@pytest.mark.long(from_case=1)
+def test_the_lines_after_the_training_run_only_once_it_is_complete(project, number, reason):
+    write(project, "python train.py --prepare; python train.py || true; echo once >>after", holds=True)
+    command = project.start()
+    os.kill(own_scripts.holding(project, 1)[0], number)
+    own_scripts.release(project)
+    assert command.wait() == 0, project.story()
+    assert (project.reasons(), project.status()["exact"]) == (["looked", reason, "completed"], True)
+    assert (project.folder / "after").read_text() == "once\n" and (project.folder / "rows.txt").exists()
+    assert own_scripts.outputs(project.folder / "out") == own_scripts.reference(1)
+    project.assert_nothing_left()
+
+
+SPAWNS = """
+import torch.multiprocessing
+def main(rank):
+    import train
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(main)
+"""
+ENDINGS = {
+    "python spawns.py": ("failed", "a child of torch.multiprocessing"),
+    "python train.py --wrong; true": ("failed", "ended with status 2 before it trained"),
+    "python train.py; python train.py --out other": ("completed", "trains after the run's own program"),
+    "python train.py; exit 3": ("completed", "the script then ended with status 3"),
+    "echo nothing": ("completed", "nothing is saved"),
+}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("command", ENDINGS)
+def test_what_is_not_protected_is_named(project, command):
+    (project.folder / "spawns.py").write_text(SPAWNS)
+    write(project, command).submit(status=None)
+    status = project.status()
+    state, words = ENDINGS[command]
+    assert status["state"] == state and words in f"{status['error']} {status['warnings']}", project.story()
+    project.assert_nothing_left()
+
+
+@pytest.mark.long
+def test_a_script_that_is_ported_by_hand_needs_no_edit_either(project):
+    project.job(
+        script=None,
+        command=f"{sys.executable} -m torch.distributed.run --standalone --nproc-per-node 3 toy.py",
+    )
+    project.submit()
+    project.assert_identical()
