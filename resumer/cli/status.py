@@ -9,15 +9,14 @@ from collections.abc import Callable, Iterator
 
 from resumer.cli.output import aside, print_json, say, skipped
 from resumer.control.find import find_run, find_runs
-from resumer.control.status import Status, status_of, statuses
+from resumer.control.status import SparingSlurm, Status, statuses
 from resumer.errors import InputError
 from resumer.reports import status as report
 from resumer.rundir import files, registry, states
 from resumer.rundir.logs import LogReader
 
 WATCH_SECONDS = 2.0
-
-WATCH_SECONDS_ON_SLURM = 5.0
+ASK_SLURM_SECONDS = 30.0
 
 
 def status_command(arguments: Namespace) -> int:
@@ -27,13 +26,15 @@ def status_command(arguments: Namespace) -> int:
         registry.forget_gone()
     single = bool(arguments.run) and len(runs) == 1
 
+    slurm = SparingSlurm(ASK_SLURM_SECONDS) if arguments.watch else None
+
     def render(found: list[Status]) -> str:
         if not found:
             return "No runs yet. `resumer init` writes a job to start from."
         return report.as_text(found[0]) if single else report.as_table(found)
 
     def ask() -> list[Status]:
-        found = statuses(runs, None if single else skipped)
+        found = statuses(runs, None if single else skipped, slurm)
         return report.in_order(found, arguments.sort) if arguments.sort else found
 
     if arguments.json and arguments.watch:
@@ -51,10 +52,9 @@ def status_command(arguments: Namespace) -> int:
 def _until_all_end(ask: Callable[[], list[Status]]) -> Iterator[list[Status]]:
     while True:
         yield (found := ask())
-        if not (active := [each for each in found if each.active]):
+        if not any(status.active for status in found):
             return
-        on_slurm = any(each.submission and each.submission.scheduler == "slurm" for each in active)
-        time.sleep(WATCH_SECONDS_ON_SLURM if on_slurm else WATCH_SECONDS)
+        time.sleep(WATCH_SECONDS)
 
 
 def _watch(screens: Iterator[str]) -> None:
@@ -90,12 +90,12 @@ def logs_command(arguments: Namespace) -> int:
         )
     reader = LogReader(run, arguments.rank, arguments.attempt or 1, arguments.attempt)
     asked, active = 0.0, arguments.follow
+    slurm = SparingSlurm(ASK_SLURM_SECONDS) if active else None
     while True:
         if active and (
-            time.monotonic() - asked > WATCH_SECONDS_ON_SLURM
-            or states.settled(run.submission(), run.last_record())
+            time.monotonic() - asked > WATCH_SECONDS or states.settled(run.submission(), run.last_record())
         ):
-            asked, active = time.monotonic(), status_of(run).active
+            asked, active = time.monotonic(), statuses([run], slurm=slurm)[0].active
         for output in reader.read():
             sys.stdout.write(output)
         sys.stdout.flush()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 
-from resumer.control.status import Status, scheduler_of, statuses
+from resumer.control.status import SparingSlurm, Status, scheduler_of, statuses
 from resumer.errors import ResumerError
 from resumer.job.load import load_recorded
 from resumer.mirror.sender import Sender
@@ -25,9 +25,10 @@ def wait(
 ) -> list[Status]:
     """Slurm is asked less and less often, but a change in the records is seen at once."""
     pause = 0.1
+    slurm = SparingSlurm(0)
     while True:
         records = [run.last_record() for run in runs]
-        found = statuses(runs)
+        found = statuses(runs, slurm=slurm)
         if all(map(done, found)):
             return found
         on_slurm = any(status.submission and status.submission.scheduler == "slurm" for status in found)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from resumer.errors import ResumerError
-from resumer.rundir import evaluations, states
+from resumer.rundir import evaluations, presence, states
 from resumer.rundir.enums import QueueState, RunState
 from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Attempt, Identity, Progress, Saved, Submission
@@ -18,6 +20,7 @@ from resumer.schedulers.slurm.queue import Slurm
 
 _LOOK_BACK = 25
 """How many attempts to search for the last one that got as far as `resumer.start`."""
+_SILENT_SECONDS = 2 * presence.TOUCH_SECONDS
 
 
 @dataclass(frozen=True)
@@ -71,11 +74,48 @@ def scheduler_of(submission: Submission) -> Scheduler:
     return Slurm() if submission.scheduler == "slurm" else Local()
 
 
+class SparingSlurm(Slurm):
+    """For a command that keeps watching: it goes by the run's own records where it can, and asks Slurm rarely."""
+
+    def __init__(self, least_seconds: float) -> None:
+        from resumer.job import site  # YAML is slow to import.
+
+        self._seconds = site.seconds_between_queries(least_seconds)
+        self._asked = -math.inf
+        self._answers: dict[tuple[RunDir, str], Answer] = {}
+
+    def ask(self, submissions: Sequence[tuple[RunDir, Submission]]) -> list[Answer]:
+        in_doubt = [(run, submission) for run, submission in submissions if not _has_lead(run)]
+        if in_doubt and time.monotonic() - self._asked >= self._seconds:
+            self._asked = time.monotonic()
+            keys = [(run, submission.ticket) for run, submission in in_doubt]
+            self._answers = dict(zip(keys, super().ask(in_doubt), strict=True))
+        unknown = Answer(QueueState.UNKNOWN)
+        return [
+            self._answers.get((run, submission.ticket), unknown)
+            if (run, submission) in in_doubt
+            else Answer(QueueState.RUNNING)
+            for run, submission in submissions
+        ]
+
+
+def _has_lead(run: RunDir) -> bool:
+    """Return whether an attempt is under way, was not told to stop, and has shown life just now."""
+    last = run.last_record()
+    if last is None or last.ended is not None or last.scheduler_word:
+        return False
+    return time.time() - last.started < _SILENT_SECONDS or presence.was_touched(run, _SILENT_SECONDS)
+
+
 def status_of(run: RunDir) -> Status:
     return statuses([run])[0]
 
 
-def statuses(runs: Sequence[RunDir], skip: Callable[[RunDir, Exception], None] | None = None) -> list[Status]:
+def statuses(
+    runs: Sequence[RunDir],
+    skip: Callable[[RunDir, Exception], None] | None = None,
+    slurm: Slurm | None = None,
+) -> list[Status]:
     """With `skip`, an unreadable run is passed to it and left out."""
     records = {}
     for run in runs:
@@ -89,7 +129,8 @@ def statuses(runs: Sequence[RunDir], skip: Callable[[RunDir, Exception], None] |
     answers: dict[RunDir, Answer] = {}
     for on_slurm in (True, False):
         if group := [(run, s) for run, s in open_ if (s.scheduler == "slurm") == on_slurm]:
-            answers.update(zip((run for run, _ in group), scheduler_of(group[0][1]).ask(group), strict=True))
+            scheduler = slurm if slurm and on_slurm else scheduler_of(group[0][1])
+            answers.update(zip((run for run, _ in group), scheduler.ask(group), strict=True))
     found = []
     for run, (identity, submission, last) in records.items():
         try:

@@ -12,6 +12,7 @@ from resumer.job import document
 from resumer.job.document import YamlNode
 from resumer.job.spec import KEYS
 
+ASK_SLURM_EVERY = "ask_slurm_every"
 SITE_FILE = "/etc/resumer/config.yaml"
 
 # What people bring along from sbatch and torchrun.
@@ -43,12 +44,12 @@ def stack(path: Path, overrides: Sequence[str], given: Flat | None = None) -> Fl
     own = (given or flatten(document.read(path))) | overridden(overrides)
     merged: Flat = {}
     profiles: dict[str, Flat] = {}
-    for file in _config_files():
+    for file in config_files():
         _read_config(file, merged, profiles)
     chosen = own.get("profile") or merged.get("profile")
     if chosen and not chosen.null:
         if not isinstance(chosen.value, str) or chosen.value not in profiles:
-            files = " or ".join(map(str, _config_files(existing=False)))
+            files = " or ".join(map(str, config_files(existing=False)))
             raise chosen.error("profile", f"{files} defines no such profile. Found: {_listed(profiles)}.")
         merged.update(profiles[chosen.value])
     if "sbatch" in own:
@@ -124,7 +125,7 @@ def _override(text: str) -> Flat:
     return flatten({name: node})
 
 
-def _config_files(existing: bool = True) -> list[Path]:
+def config_files(existing: bool = True) -> list[Path]:
     home = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
     files = [Path(os.environ.get("RESUMER_SITE_CONFIG") or SITE_FILE), home / "resumer" / "config.yaml"]
     return [file for file in files if not existing or os.path.exists(file)]
@@ -137,8 +138,8 @@ def _read_config(file: Path, defaults: Flat, profiles: dict[str, Flat]) -> None:
         elif name == "profiles":
             for profile, body in _mapping(name, node).items():
                 profiles.setdefault(profile, {}).update(_shared_values(profile, body))
-        elif not name.startswith("x-"):
-            raise node.error(name, f"unknown key. {suggest(name, ['defaults', 'profiles'])}")
+        elif name != ASK_SLURM_EVERY and not name.startswith("x-"):
+            raise node.error(name, f"unknown key. {suggest(name, ['defaults', 'profiles', ASK_SLURM_EVERY])}")
 
 
 def _mapping(name: str, node: YamlNode) -> dict[str, YamlNode]:

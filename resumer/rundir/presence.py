@@ -28,8 +28,8 @@ def alive(run: RunDir, process: Process | None) -> bool:
     return was_touched(run)
 
 
-def was_touched(run: RunDir) -> bool:
-    return time.time() - (run.path / "submission.json").stat().st_mtime < STALE_SECONDS
+def was_touched(run: RunDir, seconds: float = STALE_SECONDS) -> bool:
+    return time.time() - (run.path / "submission.json").stat().st_mtime < seconds
 
 
 def keep_showing(run: RunDir) -> None:

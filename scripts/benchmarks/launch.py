@@ -28,6 +28,6 @@ def torchrun(module, ranks, device, folder, *args):
     return figures
 
 
-def alone(module, folder):
-    command = [sys.executable, str(Path(__file__).with_name(f"{module}.py")), folder]
+def alone(module, folder, *args):
+    command = [sys.executable, str(Path(__file__).with_name(f"{module}.py")), folder, *map(str, args)]
     return json.loads(subprocess.check_output(command, env=environment(folder)))

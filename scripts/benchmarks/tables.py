@@ -113,6 +113,12 @@ def render(results):
         for peer, name, most in (("epoch", "a checkpoint each epoch", 0.2), ("tuned", "hand tuning", 0.5)):
             title = f"Time lost to 25 interruptions, to the {f[peer]:.0f} s with {name}"
             rows.append([title, most, _judged(f["resumer"] / f[peer], most, "{:.2f}")])
+    if f := results.get("traffic"):
+        for name in f["64"]:
+            counts = ", ".join(f"{of_size[name]:.0f}" for of_size in f.values())
+            rows.append(
+                [f"For each of {', '.join(f)} ranks, {name}", 32 if name == "sockets" else "", counts]
+            )
     if f := results.get("changes"):
         rows.append(
             ["Milliseconds to find the changes, per save", 50, _judged(f["finding"] * 1000, 50, "{:.0f}")]

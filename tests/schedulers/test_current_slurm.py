@@ -1,4 +1,4 @@
-"""On Slurm 24.11, as an ordinary user, with a file system that each node caches for 30 s."""
+"""On the newer Slurm, as an ordinary user, with a file system that each node caches for 30 s."""
 
 import json
 import sys

@@ -23,7 +23,7 @@ export MASTER_PORT=$((20000 + RANDOM % 9999))
 TORCHRUN = "--nnodes 3 --rdzv-backend c10d --rdzv-id $RANDOM --rdzv-endpoint $MASTER_ADDR:$MASTER_PORT"
 STATIC = "--nnodes 3 --master-addr $MASTER_ADDR --master-port $MASTER_PORT"
 SHAPES = {
-    "a task per GPU": "srun --gpus-per-task 1 python -u train.py --url tcp://$MASTER_ADDR:$MASTER_PORT",
+    "a task per GPU": "srun --ntasks 3 python -u train.py --url tcp://$MASTER_ADDR:$MASTER_PORT",
     "torchrun": f"srun torchrun {TORCHRUN} train.py",
     "torchrun with no srun": "torchrun --standalone --nproc-per-node 3 train.py",
     "accelerate": """srun bash -c "accelerate launch --multi_gpu --num_machines 3 --num_processes 3 \\
@@ -32,7 +32,8 @@ SHAPES = {
     "a background srun per node": f"""
         number=0
         for node in $(scontrol show hostnames); do
-          srun -N1 -n1 -w $node torchrun {STATIC} --node-rank $((number++)) train.py &
+          srun -N1 -n1 -w $node torchrun {STATIC} --node-rank $number train.py &
+          number=$((number + 1))
         done
         wait""",
     "several lines": """
@@ -91,7 +92,7 @@ def test_a_script_is_preempted_and_ends_as_an_undisturbed_one(current_lab, shape
     assert (
         "step 2 3" in fresh(project, "job.out") and "step 2 3" in project.resumer("logs", "train.sh").stdout
     )
-    if "tasks" in SHAPES[shape]:
+    if ">>tasks" in SHAPES[shape]:
         assert sorted(fresh(project, "tasks").split()) == ["0", "1", "2"]
 
 
@@ -106,7 +107,8 @@ def test_the_ranks_under_torchrun_get_a_grace_time_of_over_30_seconds(current_la
         status = ended(project)
     finally:
         os.spawnvp(os.P_WAIT, scontrol[0], [*scontrol, "GraceTime=20"])
-    assert (status["exact"], status["attempts"][-1]["start_step"]) == (True, 6)
+    assert [attempt["start_step"] for attempt in status["attempts"]] == [None, 0, 6]
+    assert own_scripts.outputs(project.folder / "out") == own_scripts.reference(1)
 
 
 @pytest.mark.long

@@ -73,16 +73,27 @@ def writers_of(own: State, fingerprints: Fingerprints, group: Group) -> dict[str
     ):
         by_object.setdefault(name.partition("/")[0], []).append(name)
     tensor_digests = digests(State(tensors=own.tensors), fingerprints)
-    object_digests = {}
+    objects = {}
     for owner, names in by_object.items():
         if sum(own.tensors[name].nbytes for name in names) >= LEAST_BYTES:
-            object_digests[owner] = checksum(repr([(name, tensor_digests[name]) for name in names]).encode())
-    of_all_ranks = group.gather_any((group.rank, object_digests) if object_digests else None)
+            digest = checksum(repr([(name, tensor_digests[name]) for name in names]).encode())
+            objects[owner] = digest, len(names)
     writers: dict[str, int] = {}
-    for owner, digest in object_digests.items():
-        alike = [rank for rank, of_rank in of_all_ranks if of_rank.get(owner) == digest]
+    for owner, alike in (group.ask_first(objects or None, _ranks_alike) or {}).items():
         writers.update(zip(by_object[owner], itertools.cycle(alike)))
     return {name: rank for name, rank in writers.items() if rank != group.rank}
+
+
+def _ranks_alike(of_ranks: Sequence[Mapping[str, tuple[int, int]] | None]) -> list[dict[str, list[int]]]:
+    """Take each object's digest and count of tensors, by rank. Return up to so many ranks that have the same."""
+    ranks: dict[tuple[str, int], list[int]] = {}
+    for rank, objects in enumerate(of_ranks):
+        for owner, (digest, _) in (objects or {}).items():
+            ranks.setdefault((owner, digest), []).append(rank)
+    return [
+        {owner: ranks[owner, digest][:count] for owner, (digest, count) in (objects or {}).items()}
+        for objects in of_ranks
+    ]
 
 
 def assumable(shared: State, frozen: Iterable[str]) -> set[str]:

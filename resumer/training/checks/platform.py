@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -60,7 +61,10 @@ class PlatformCheck(Observer):
 
 
 def measure(group: Group, *, with_all_reduce: bool) -> dict[str, list[tuple[str, int]]]:
-    """Return each fact's values by rank, with how many ranks in a row have each. Collective; draws nothing."""
+    """Return each fact's values by rank, with how many ranks in a row have each. Only rank 0 gets any.
+
+    It is collective, and draws nothing.
+    """
     used = sorted(cuda.in_use())
     device = torch.device("cuda", used[0]) if used and group.device.index not in used else group.device
     facts = devices.of(device).describe()
@@ -78,7 +82,10 @@ def measure(group: Group, *, with_all_reduce: bool) -> dict[str, list[tuple[str,
             total = _numbers(count, group.rank).to(device)
             dist.all_reduce(total)
             facts[_SUM] = _checksum(total)
-    by_rank = group.gather_any(facts)
+    return group.ask_first(facts, lambda by_rank: [_in_runs(by_rank)] + [{}] * (group.size - 1)) or {}
+
+
+def _in_runs(by_rank: Sequence[Any]) -> dict[str, list[tuple[str, int]]]:
     platform = {}
     for key in by_rank[0]:
         runs = itertools.groupby(rank_facts.get(key, "") for rank_facts in by_rank)

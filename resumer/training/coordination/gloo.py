@@ -1,11 +1,12 @@
-"""Two workarounds for gloo: an all-reduce that stays quick on many ranks, and an exit that does not abort."""
+"""Workarounds for gloo: few sockets and a quick all-reduce on many ranks, and an exit that does not abort."""
 
 from __future__ import annotations
 
 import contextlib
+import os
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,22 @@ from resumer.ipc.processes import wait_until
 
 PATIENCE_SECONDS = 5.0
 
+_LAZY = "TORCH_GLOO_LAZY_INIT"
 _FIRST_TAG = 2**30
 """Above the tags that the training thread uses on the same group."""
+
+
+@contextlib.contextmanager
+def connecting_lazily() -> Iterator[None]:
+    """Have a group that is made in the block connect only the ranks that talk. A full mesh fails on many nodes."""
+    if _LAZY in os.environ:
+        yield
+        return
+    os.environ[_LAZY] = "1"
+    try:
+        yield
+    finally:
+        del os.environ[_LAZY]
 
 
 class Rounds:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -14,9 +15,10 @@ import torch.distributed as dist
 from resumer.errors import InputError, Refused, ResumerError, Stopping
 from resumer.patches import collectives
 from resumer.training.coordination import gloo, wire
-from resumer.training.coordination.placement import Placement, has_nccl
+from resumer.training.coordination.placement import Placement, has_nccl, of_own_nodes
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 LONGEST_RING = 8
 """Up to this many ranks, gloo's all-reduce costs less than a thread in Python."""
@@ -45,7 +47,7 @@ class Group:
         self.connect(self._shared_store, rank, size, patience)
         self.nodes = max(1, self.size // int(os.environ.get("LOCAL_WORLD_SIZE", self.size)))
         self.host = os.uname().nodename
-        self.device = placement.choose(self.gather_any(placement.report()))
+        self.device = placement.choose(self.ask_first(placement.report(), of_own_nodes) or [])
 
     def join(self) -> None:
         """Make torch's default process group, unless the script has."""
@@ -79,9 +81,10 @@ class Group:
         if len(ranks) == 1:
             return None
         store = _c10d.PrefixStore(name, self.store)
-        return _c10d.ProcessGroupGloo(
-            store, ranks.index(self.rank), len(ranks), timedelta(seconds=self.patience)
-        )
+        with gloo.connecting_lazily() if len(ranks) > LONGEST_RING else contextlib.nullcontext():
+            return _c10d.ProcessGroupGloo(
+                store, ranks.index(self.rank), len(ranks), timedelta(seconds=self.patience)
+            )
 
     def start_maximum(self, tensor: torch.Tensor) -> Callable[[], object]:
         """Begin to replace the tensor by its maximum over the ranks. Return a function that waits for that."""
@@ -124,6 +127,40 @@ class Group:
             self._gloo.allgather([buffers], [sent]).wait()
             values = [wire.loads(buffer.numpy().tobytes()) for buffer in buffers]
         return [gathered for gathered in values if gathered is not None]
+
+    def ask_first(self, value: T | None, answer: Callable[[list[T | None]], list[U]]) -> U | None:
+        """Send the ranks' values to rank 0, where `answer` makes a reply for each. Return this rank's reply.
+
+        If all values are None, so is the reply. They travel along a binomial tree, so no rank talks to many.
+        """
+        if not self.maximum([value is not None])[0]:
+            return None
+        to_parent = self.rank & -self.rank
+        distances = [1 << bit for bit in range(self.size.bit_length())]
+        to_children = [
+            far for far in distances if far < (to_parent or self.size) and self.rank + far < self.size
+        ]
+        values = [value]
+        for distance in to_children:
+            values += self._receive(self.rank + distance)
+        if self.rank:
+            self._send(values, self.rank - to_parent)
+        replies: list[U] = self._receive(self.rank - to_parent) if self.rank else answer(values)
+        for distance in reversed(to_children):
+            self._send(replies[distance : 2 * distance], self.rank + distance)
+        return replies[0]
+
+    def _send(self, value: object, rank: int) -> None:
+        data = torch.frombuffer(bytearray(wire.dumps(value)), dtype=torch.uint8)
+        for tensor in (torch.tensor([len(data)], device="cpu"), data):
+            self._gloo.send([tensor], rank, 0).wait()
+
+    def _receive(self, rank: int) -> Any:
+        size = torch.tensor([0], device="cpu")
+        self._gloo.recv([size], rank, 0).wait()
+        data = torch.empty(int(size), dtype=torch.uint8, device="cpu")
+        self._gloo.recv([data], rank, 0).wait()
+        return wire.loads(data.numpy().tobytes())
 
     def pass_on(self, value: T, distance: int) -> T:
         """Send a value to the rank `distance` ahead, and return that of the rank as far behind."""

@@ -22,13 +22,21 @@ class Report:
     identity: str
 
 
+def of_own_nodes(reports: Sequence[Report | None]) -> list[list[Report]]:
+    """Return for each rank the reports from its node."""
+    by_node: dict[str, list[Report]] = {}
+    for report in filter(None, reports):
+        by_node.setdefault(report.node, []).append(report)
+    return [by_node[report.node] if report else [] for report in reports]
+
+
 def has_nccl() -> bool:
     """Return whether there is a default process group, and it uses NCCL."""
     return dist.is_initialized() and "nccl" in dist.get_backend_config()
 
 
 class Placement:
-    """Chooses this rank's device in two steps: every rank makes a `report`, and `choose` reads them all.
+    """Chooses this rank's device in two steps: every rank makes a `report`, and `choose` reads its node's.
 
     Make it before the process group is joined: a node with no GPU then fails without waiting for the others.
     """
@@ -49,11 +57,10 @@ class Placement:
             return None
         return Report(self._node, identity=cuda.identity(), gpu=cuda.current().index)
 
-    def choose(self, reports: Sequence[Report]) -> torch.device:
-        """Return this rank's device, given every rank's report, and make it the current device."""
+    def choose(self, here: Sequence[Report]) -> torch.device:
+        """Return this rank's device, given the reports from its node, and make it the current device."""
         if not self._uses_gpu:
             return HOST
-        here = [report for report in reports if report.node == self._node]
         is_chosen = any(report.gpu for report in here) or len({report.identity for report in here}) > 1
         if is_chosen or (self._used_already and not self._with_nccl):  # Over gloo, ranks may share one GPU.
             device = cuda.current()
