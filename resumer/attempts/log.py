@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shlex
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -13,12 +14,14 @@ from resumer.attempts.decide import Facts, decide
 from resumer.attempts.ending import Ending, EndingKind
 from resumer.job import secrets
 from resumer.log import log
+from resumer.patches.debugger import NO_TERMINAL
 from resumer.rundir import files, typed
 from resumer.rundir.enums import Action, JobStatus, Reason
 from resumer.rundir.layout import AttemptDir, RunDir
 from resumer.rundir.records import Attempt, History, Submission
 
 _FAILURES = (Reason.CRASHED, Reason.HUNG, Reason.REFUSED, Reason.NODE_FAILURE, Reason.DIVERGED)
+_OF_THE_SCRIPT = (EndingKind.CRASHED, EndingKind.HUNG, EndingKind.DIVERGED_AGAIN)
 _RESERVE, _RESERVE_BYTES = ".reserve", 64 * 1024
 
 
@@ -117,6 +120,8 @@ class AttemptLog:
         before_recording(decision.action)
         failed = decision.reason in _FAILURES
         error = "\n".join(filter(None, [ending.error if failed else None, decision.why]))
+        if failed and decision.action == Action.FAIL and progress and progress.loop_entered:
+            error += self._debug_advice(ending, progress.step if end_step is None else end_step)
         self.note(
             ended=ended or time.time(),
             end_step=progress.step if end_step is None and progress else end_step,
@@ -129,6 +134,14 @@ class AttemptLog:
             history=replace(decision.history, step=max(decision.history.step, held_step)),
         )
         return self.record
+
+    def _debug_advice(self, ending: Ending, step: int) -> str:
+        is_breakpoint = ending.error == NO_TERMINAL
+        is_in_script = is_breakpoint or ending.kind in _OF_THE_SCRIPT
+        if not is_in_script or not self.run.job_file.exists() or self.run.path.name.startswith("."):
+            return ""
+        command = ["resumer", "debug", str(self.run.path), *["--step", str(step + 1)] * is_breakpoint]
+        return f"\nTo go there in a debugger: {shlex.join(command)}"
 
     def close_abandoned(self) -> Attempt:
         """Its lead was killed: by Slurm after a stop that took too long, or along with its node."""

@@ -22,6 +22,7 @@ _COMMANDS_BY_MODULE = {
     "runs": ("pause", "cancel", "preempt", "fork", "pull"),
     "exchange": ("export", "import"),
     "checks": ("verify", "doctor"),
+    "replay": ("debug", "diff"),
     "report": ("report", "metrics"),
     "main": ("completion",),
 }
@@ -148,6 +149,19 @@ def parser() -> argparse.ArgumentParser:
     sub.add_argument(
         "--steps", type=int, default=12, metavar="N", help="the length of the stretch (default: 12)"
     )
+
+    sub = command(
+        "debug",
+        "Replay a run up to a step, and open the debugger.",
+        refresh_code="with the code as it is now",
+    )
+    sub.add_argument("run", metavar="RUN", help=_RUN)
+    sub.add_argument("--step", type=int, metavar="N", help="default: where the run has failed")
+    sub.add_argument("--rank", type=int, metavar="R", help="default: 0, or the rank that has failed")
+
+    sub = command("diff", "Find the step, the rank and the value at which two runs part.")
+    sub.add_argument("run", metavar="RUN", help=_RUN)
+    sub.add_argument("other", metavar="OTHER", help="the run to compare it with")
 
     sub = command("export", "Write a checkpoint in a format that other tools read.")
     sub.add_argument("run", metavar="RUN", help=_RUN)

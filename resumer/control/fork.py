@@ -14,6 +14,7 @@ from pathlib import Path
 
 from resumer.checkpoint import check, retention
 from resumer.checkpoint.format import manifest as manifests
+from resumer.checkpoint.format.folder import DiskFolder
 from resumer.control import prepare, submit
 from resumer.errors import Damaged, InputError
 from resumer.files import history
@@ -41,35 +42,14 @@ def fork(
             f"{parent.path} has no job file to change. Fork it as it is, and start your script on the fork."
         )
     job = _job(parent, run, overrides) if parent.job_file.exists() else None
-    old = parent.identity()
     with submit.starting([run]) as undo:
         # Under another name until it is whole: half a fork would look like a new run, and start from zero.
         draft = RunDir(run.path.with_name(f".fork-{run.path.name}-{token()}"))
         undo.callback(shutil.rmtree, draft.path, ignore_errors=True)
         changed = bool(overrides) or refresh_code or not (job and job.code.snapshot)
-        origin = Origin(str(parent.path), old.name, old.id, source.step, changed)
-        identity = draft.create(
-            job.name if job else run.path.name,
-            format=old.format,
-            seed=old.seed,
-            placeholders=old.placeholders,
-            older_launch=old.older_launch,
-            file_view=old.file_view,
-            forked_from=origin,
+        identity = fill(
+            draft, parent, source, job, name=run.path.name, is_changed=changed, refresh_code=refresh_code
         )
-        saved = _link(source.path, draft.checkpoints / source.path.with_suffix("").name, identity)
-        draft.write_saved(Saved(saved.step, time.time(), 0, 0.0, saved.size))
-        for name in files.folders(parent.checkpoints):
-            with contextlib.suppress(Damaged):
-                if (
-                    name.startswith("end-of-loop-")
-                    and manifests.read(parent.checkpoints / name).step <= saved.step
-                ):
-                    _link(parent.checkpoints / name, draft.checkpoints / name, identity)
-        _copy_metrics(parent, draft, saved.step)
-        history.hand_down(parent, draft, history.mark_of(saved.attempt, saved.audit))
-        if job:
-            _record(job, parent, draft, refresh_code)
         os.rename(draft.path, run.path)
         files.sync_directory(run.path.parent)
     if job and (before := parent.recorded_submission()):  # So that `resume` goes to the same scheduler.
@@ -78,6 +58,44 @@ def fork(
             Submission(series, tickets.new(), before.scheduler, time.time(), job_file=before.job_file)
         )
     registry.add(run)
+    return identity
+
+
+def fill(
+    run: RunDir,
+    parent: RunDir,
+    source: DiskFolder | None,
+    job: Job | None,
+    *,
+    name: str = "",
+    is_changed: bool,
+    refresh_code: bool,
+) -> Identity:
+    """Make a run that goes on from a checkpoint of the parent, or with no `source` begins as the parent did."""
+    old = parent.identity()
+    identity = run.create(
+        job.name if job else name,
+        format=old.format,
+        seed=old.seed,
+        placeholders=old.placeholders,
+        older_launch=old.older_launch,
+        file_view=old.file_view,
+        forked_from=source and Origin(str(parent.path), old.name, old.id, source.step, is_changed),
+    )
+    if source:
+        saved = _link(source.path, run.checkpoints / source.path.with_suffix("").name, identity)
+        run.write_saved(Saved(saved.step, time.time(), 0, 0.0, saved.size))
+        for kept in files.folders(parent.checkpoints):
+            with contextlib.suppress(Damaged):
+                if (
+                    kept.startswith("end-of-loop-")
+                    and manifests.read(parent.checkpoints / kept).step <= saved.step
+                ):
+                    _link(parent.checkpoints / kept, run.checkpoints / kept, identity)
+        _copy_metrics(parent, run, saved.step)
+        history.hand_down(parent, run, history.mark_of(saved.attempt, saved.audit))
+    if job:
+        _record(job, parent, run, refresh_code)
     return identity
 
 

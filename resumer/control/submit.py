@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -114,8 +114,8 @@ def new_runs(file: JobFile) -> Iterator[list[RunDir]]:
     registry.add(*runs)
 
 
-def start_here(job: Job) -> Local:
-    run, scheduler = RunDir(job.run_dir), Local()
+def start_here(job: Job, env: Mapping[str, str] | None = None) -> Local:
+    run, scheduler = RunDir(job.run_dir), Local(env)
     submission = run.submission()
     assert submission is not None
     run.write_submission(scheduler.submit(job, [run], submission)[0])

@@ -1,8 +1,13 @@
-"""What `resumer verify` and the ranks that it watches have to agree on."""
+"""What `resumer verify`, `debug` and `diff`, and the ranks that they watch, have to agree on."""
 
 from __future__ import annotations
 
+import json
+import os
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from resumer.rundir import typed
 
 ENV_PROBE = "RESUMER_PROBE"
 
@@ -22,6 +27,30 @@ SUSPECTS = "other generator"
 
 
 @dataclass(frozen=True)
+class Replay:
+    """What the ranks do in a replay of another run."""
+
+    step: int
+    debug_rank: int | None = None
+    """The rank whose debugger opens as the step begins."""
+    expects_failure: bool = False
+    """The script is to fail in the step, or just after it."""
+    traced_from: int | None = None
+    """From this step on every event is recorded, and the replay ends after `step`."""
+    run_dir: str = ""
+    mark: tuple[int, int] = (0, 0)
+    """The moment as of which the script sees that run's files."""
+
+
+class Event(NamedTuple):
+    """One value that a replayed step has used or computed."""
+
+    stage: str
+    name: str
+    digest: str
+
+
+@dataclass(frozen=True)
 class TracePlan:
     """What the ranks do to themselves."""
 
@@ -34,6 +63,13 @@ class TracePlan:
     pause_at: int | None = None
     timed_steps: int = 0
     """After `steps`: so many more with deterministic kernels, and as many without."""
+    replay: Replay | None = None
+    """With one, the other fields do not count."""
+
+
+def plan_of_this_rank() -> TracePlan | None:
+    text = os.environ.get(ENV_PROBE)
+    return typed.build(TracePlan, json.loads(text), ENV_PROBE) if text else None
 
 
 @dataclass(frozen=True)

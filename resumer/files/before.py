@@ -38,6 +38,20 @@ def versions(past: History, run: RunDir, *, hides_caches: bool) -> dict[str, Ver
     return earlier
 
 
+def as_of(run: RunDir, mark: history.Mark, workdir: str) -> dict[str, Version | None]:
+    """Return the versions that another run's files had at one of its checkpoints, or at its beginning."""
+    past = history.read(run, max(run.attempt_numbers(), default=0) + 1, workdir)
+    if mark == history.BEGINNING:
+        return versions(past, run, hides_caches=True)
+    earlier: dict[str, Version | None] = {}
+    for path, entries in past.by_path().items():
+        later = [entry for entry in history.since(entries, mark) if entry.kind is not Kind.DISTURBED]
+        if later and later[0].kind is not Kind.WATCHED:
+            with contextlib.suppress(LostError):
+                earlier[path] = history.version_in(later, run)
+    return earlier
+
+
 def _unless_cache(folder: str, made: set[str], past: History) -> list[str]:
     """Return a folder of the set-up's with all that is in it, or nothing if it may be a cache.
 

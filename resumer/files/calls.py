@@ -16,6 +16,7 @@ import os
 import pathlib
 import posix
 import sys
+import sysconfig
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -65,6 +66,12 @@ COMPILED: dict[str, dict[str, _Paths]] = {
 }
 _OWN_OPEN = {"tarfile": "bltn_open", "bz2": "_builtin_open", "tokenize": "_builtin_open"}
 """The modules that have taken `open` for themselves as they were imported."""
+_ABOVE_PYTHON = frozenset(
+    str(folder)
+    for name in ("stdlib", "purelib")
+    for folder in (pathlib.Path(sysconfig.get_path(name)) / "_").parents
+)
+"""No run has made these folders, and `inspect` looks at them once for each module."""
 _READING = frozenset({"r", "rb", "rt"})
 layers: list[Layer] = []
 """From the bottom to the top."""
@@ -105,6 +112,8 @@ def _top() -> Layer | None:
 def _is_asked_for(path: Any) -> bool:
     try:
         path = os.fspath(path)
+        if path in _ABOVE_PYTHON:
+            return False
         if path.rpartition("/")[2] in names or (path.endswith(endings) and not is_library_file(path)):
             return True
         return links and S_ISLNK(posix.lstat(path).st_mode)

@@ -10,11 +10,12 @@ import contextlib
 import os
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from resumer.files import calls, landlock, seccomp
+from resumer.files.history import Version
 from resumer.files.layer import KERNEL, Layer
 from resumer.files.scratch import Scratch, Use
 from resumer.patches import base
@@ -25,25 +26,34 @@ _COMPILER_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_P
 class Trial(Layer):
     """Discards every write outside the `writable` folders, one of which holds `root`."""
 
-    def __init__(self, root: str, writable: Sequence[str]) -> None:
-        super().__init__(Scratch(root))
+    def __init__(
+        self, root: str, writable: Sequence[str], earlier: Mapping[str, Version | None] | None = None
+    ) -> None:
+        super().__init__(Scratch(root, earlier))
         self._writable = (*(f"{folder}/" for folder in writable), *KERNEL)
         calls.endings = ("",)
 
     def discards(self, path: str, use: Use) -> bool:
         return not f"{path}/".startswith(self._writable)
 
+    def resolve(self, path: str, follow: bool = True, links: int = 0) -> str:
+        is_resolved = path.startswith(f"{self._writable[0]}.files/scratch-") and "/../" not in path
+        return path if is_resolved else super().resolve(path, follow, links)  # The view has done that.
+
     def find(self, path: str) -> str:
         return super().find(path) if self.discards(path, Use.READ) else path
 
 
-def install(run: Path, node_folder: str, *more: str) -> base.Undo:
+def install(
+    run: Path, node_folder: str, *more: str, earlier: Mapping[str, Version | None] | None = None
+) -> base.Undo:
     """Call it before any thread starts. The kernel's part lasts as long as the process, and its children have it.
 
     Args:
         run: The trial's run directory. All of its ranks and attempts share one scratch folder in it.
         node_folder: A folder on this node that is removed when the attempt ends.
         more: Other folders that stay writable.
+        earlier: Versions to show in place of the real files, with None for each that is hidden.
     """
     os.makedirs(temporary := os.path.join(node_folder, "tmp"), exist_ok=True)
     os.environ["TMPDIR"], tempfile.tempdir = temporary, None
@@ -57,7 +67,7 @@ def install(run: Path, node_folder: str, *more: str) -> base.Undo:
     calls.COMPILED["safetensors"] = calls.COMPILED["safetensors.torch"]  # Only the scratch has what it saves.
     undo = contextlib.ExitStack()
     undo.callback(base.replace_function(os, "utime", _require_file))
-    undo.callback(calls.install(Trial(f"{writable[0]}/.files/trial", writable)))
+    undo.callback(calls.install(Trial(f"{writable[0]}/.files/trial", writable, earlier)))
     return undo.close
 
 

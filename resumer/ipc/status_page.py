@@ -69,6 +69,8 @@ class Slot(enum.IntEnum):
     EXIT_STATUS = 18
     RELEASED = 19
     """The training is complete, and the script goes on."""
+    DEBUGGING = 20
+    """The rank has the user's terminal, so its standing still is no hang."""
 
 
 class Outcome(enum.IntEnum):

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import math
 import os
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -20,7 +21,31 @@ from resumer.rundir.enums import JobStatus, QueueState
 from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Submission
 from resumer.rundir.states import Answer
-from resumer.schedulers.base import ENV_NODE, NOTE_PATH, clean_environment, lead_command, shells_slurm
+from resumer.schedulers.base import (
+    ENV_NODE,
+    ENV_SHELLS_SLURM,
+    NOTE_PATH,
+    clean_environment,
+    lead_command,
+    shells_slurm,
+)
+from resumer.schedulers.slurm.options import step_command
+
+ENV_SALLOC = "RESUMER_SALLOC"
+"""As JSON: the variables of the user's allocation, in which a replay starts its nodes."""
+
+
+def nodes_of_salloc() -> int:
+    """Return how many nodes the allocation has that this command runs in."""
+    return int(os.environ.get("SLURM_JOB_NUM_NODES", 0)) if "SLURM_JOB_ID" in os.environ else 0
+
+
+def salloc_for(job: Job) -> dict[str, str]:
+    """Return the variable that has a local lead use the user's allocation, if that is large enough."""
+    if nodes_of_salloc() < job.nodes.most:
+        return {}
+    kept = {name: os.environ[name] for name in ("SLURM_JOB_ID", "SLURM_JOB_NUM_NODES")}
+    return {ENV_SALLOC: json.dumps(kept), ENV_SHELLS_SLURM: "{}"}
 
 
 def _hold_stop_signals() -> None:
@@ -35,7 +60,9 @@ def _prepare_lead() -> None:
 
 
 class Local:
-    def __init__(self) -> None:
+    def __init__(self, env: Mapping[str, str] | None = None) -> None:
+        """`env` has further variables for the lead."""
+        self._env = dict(env or {})
         self.lead: subprocess.Popen[bytes] | None = None
 
     def submit(
@@ -46,7 +73,7 @@ class Local:
             self.lead = subprocess.Popen(
                 lead_command(submission.ticket, runs),
                 cwd=job.workdir,
-                env=clean_environment(secrets.among(job.env) | shells_slurm()),
+                env=clean_environment(secrets.among(job.env) | shells_slurm() | self._env),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -86,6 +113,11 @@ class LocalAllocation:
 
     def launch(self, arguments: Sequence[str]) -> list[subprocess.Popen[bytes]]:
         command = [sys.executable, *arguments]
+        environments = [self._environment(node) for node in range(self.nodes)]
+        if ENV_SALLOC in os.environ:
+            srun, *words = step_command(self.job, self.nodes, arguments)
+            command = [srun, "--overlap", *words]
+            environments = [json.loads(os.environ[ENV_SALLOC])]
         if self.job.setup and not self.job.command:
             # The supervisor's stdin and stdout are its line to the lead: keep them from the setup lines.
             script = "\n".join(["set -e", NOTE_PATH, "{ :", *self.job.setup, "} </dev/null >&2", 'exec "$@"'])
@@ -93,12 +125,12 @@ class LocalAllocation:
         return [
             subprocess.Popen(
                 command,
-                env={**os.environ, **self._environment(node)},
+                env=os.environ | env,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                preexec_fn=_hold_stop_signals,
+                preexec_fn=None if ENV_SALLOC in os.environ else _hold_stop_signals,
             )
-            for node in range(self.nodes)
+            for env in environments
         ]
 
     def _environment(self, node: int) -> dict[str, str]:

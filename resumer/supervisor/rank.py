@@ -16,8 +16,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from resumer.errors import BadNode, Diverged, InputError, Refused, explained
-from resumer.exactness.trace import ENV_PROBE
-from resumer.files import trial
+from resumer.exactness import trace
+from resumer.files import before, history, trial
+from resumer.files import trackers as tracker_calls
 from resumer.files.code_copy import CodeCopy
 from resumer.files.look import LookView
 from resumer.files.view import View
@@ -33,7 +34,7 @@ from resumer.ipc.status_page import (
 )
 from resumer.job import placeholders, secrets
 from resumer.job.spec import console_script
-from resumer.patches import collectives, first_seeds, kernel_variables, ports, rendezvous, trackers
+from resumer.patches import collectives, debugger, first_seeds, kernel_variables, ports, rendezvous, trackers
 from resumer.porting import named
 from resumer.porting.port import Port
 from resumer.porting.source import Project
@@ -44,6 +45,7 @@ from resumer.supervisor import slurm_variables
 
 STACK_SIGNAL = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else signal.SIGXFSZ
 _NOT_DETERMINISTIC = re.compile(r"(\S+) does not have a deterministic implementation")
+_QUIT = "the debugger was quit."
 TICK_SECONDS = 0.5
 LONGEST_WRITE_SECONDS = 3600.0
 """Up to this, a rank that waits for its disk is not hung, however short the hang_timeout is."""
@@ -68,16 +70,27 @@ def main() -> int:
     os.dup2(log, 2)
     os.close(log)
 
-    if os.environ.get(ENV_PROBE):
-        trial.install(path.parent.parent, os.environ[ENV_SCRATCH], os.environ[ENV_FOLDER])
+    plan = trace.plan_of_this_rank()
+    if plan:
+        earlier = _begin_replay(plan.replay, launch) if plan.replay else None
+        trial.install(path.parent.parent, os.environ[ENV_SCRATCH], os.environ[ENV_FOLDER], earlier=earlier)
     if not launch.older_launch:
         slurm_variables.set_own()
     rendezvous.install()
     return run(launch, attempt, page)
 
 
+def _begin_replay(plan: trace.Replay, launch: Launch) -> dict[str, history.Version | None]:
+    """Keep the script from its trackers, and return the versions that the replayed run's files had then."""
+    os.environ["WANDB_MODE"] = "disabled"
+    tracker_calls.install(lambda: True)
+    debugger.wait_without_timeout()
+    return before.as_of(RunDir(Path(plan.run_dir)), plan.mark, launch.workdir)
+
+
 def run(launch: Launch, attempt: AttemptDir, page: RankStatus) -> int:
     """Be the rank that this page belongs to, and return the exit status."""
+    debugger.install(attempt, page)
     faulthandler.enable()
     faulthandler.register(STACK_SIGNAL, os.open(page.stack_file, os.O_WRONLY | os.O_CREAT, 0o600))
     threading.Thread(target=_show_life, args=[page], name="resumer-life", daemon=True).start()
@@ -92,7 +105,8 @@ def run(launch: Launch, attempt: AttemptDir, page: RankStatus) -> int:
         page[Slot.COLLECTIVES] = max(page[Slot.COLLECTIVES], collectives.entered())
         error = secrets.hide(error, os.environ)
         with contextlib.suppress(OSError):
-            print(f"error: {error}" if outcome > Outcome.RAISED else error, file=sys.stderr, flush=True)
+            if not page[Slot.DEBUGGING] or not trace.plan_of_this_rank():  # A replay has shown it already.
+                print(f"error: {error}" if outcome > Outcome.RAISED else error, file=sys.stderr, flush=True)
         page.fail(outcome, error)
     else:
         page[Slot.OUTCOME] = outcome
@@ -111,7 +125,11 @@ def _outcome_of(launch: Launch, attempt: AttemptDir, page: RankStatus) -> tuple[
             return Outcome.STOPPED, None
         if leaving.code not in (0, None):
             return Outcome.RAISED, f"the script called sys.exit({leaving.code!r}). Its log may say why."
+    except debugger.NoTerminal:
+        return Outcome.REFUSED, debugger.NO_TERMINAL
     except BaseException as error:
+        if page[Slot.DEBUGGING] and type(error).__name__ == "BdbQuit":
+            return Outcome.REFUSED, _QUIT
         if isinstance(known := explained(error), (Refused, InputError)):
             return Outcome.REFUSED, str(known)
         if isinstance(error, Diverged):
@@ -126,7 +144,11 @@ def _outcome_of(launch: Launch, attempt: AttemptDir, page: RankStatus) -> tuple[
         frames = error.__traceback__
         while frames and frames.tb_frame.f_globals.get("__file__") in (__file__, runpy.__file__):
             frames = frames.tb_next
-        return Outcome.RAISED, "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+        text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+        plan = trace.plan_of_this_rank()
+        if plan and plan.replay and not plan.replay.traced_from and page[Slot.PID] == os.getpid():
+            debugger.post_mortem(text, frames)
+        return Outcome.RAISED, text
     return Outcome.FINISHED, None
 
 
@@ -238,6 +260,9 @@ def _show_life(page: RankStatus) -> None:
         writing = writing + TICK_SECONDS if page[Slot.WRITING] else 0
         if 0 < writing < LONGEST_WRITE_SECONDS:
             page.beat()
+        if page[Slot.DEBUGGING]:
+            page.beat()
+            page[Slot.MOVES] += 1
         last = spot
         time.sleep(TICK_SECONDS)
 

@@ -19,6 +19,7 @@ from resumer.checkpoint.format.manifest import FORMAT, Manifest
 from resumer.checkpoint.stores.directory import DirectoryStore
 from resumer.cpython import self_test
 from resumer.errors import Damaged, InputError, Refused, ResumerError
+from resumer.exactness import fingerprints, trace
 from resumer.exactness.inputs import Inputs
 from resumer.files import configs, view
 from resumer.ipc.status_page import ENV_ARGUMENTS, ENV_ATTEMPT, Outcome, RankStatus, Slot
@@ -37,12 +38,14 @@ from resumer.patches.stop_signals import StopFlag
 from resumer.rundir.layout import AttemptDir, RunDir
 from resumer.rundir.records import Identity, Launch, Settings
 from resumer.training import bare, launchers
-from resumer.training.base.observer import Observers
+from resumer.training.base.observer import Observer, Observers
 from resumer.training.carryover import CompiledCode, MlflowRun
 from resumer.training.checks import kernels, tracer
 from resumer.training.checks.auditor import Auditor
 from resumer.training.checks.platform import PlatformCheck
 from resumer.training.checks.prover import Prover
+from resumer.training.checks.replay import Replayer
+from resumer.training.checks.step_log import StepLog
 from resumer.training.components.script_files import ScriptFiles
 from resumer.training.components.temporary_files import TemporaryFiles
 from resumer.training.components.training_state import LoggedValues, TrainingState
@@ -216,6 +219,7 @@ def build(
         PlatformCheck(state, ordered, manifest),
         RnnDropout(state.tracked, reporter, reseed=state.random.reseed),
         *tracer.if_wanted(checkpointer, determinism, patches),
+        *_step_observers(state, run, manifest, watch, patches),
         Prover(state, run, checkpointer.last_step, manifest, is_replay=watch.is_replay),
         watch,
     )
@@ -334,6 +338,36 @@ def _training_state(
     return state
 
 
+def _step_observers(
+    state: TrainingState,
+    run: RunDir,
+    manifest: Manifest | None,
+    watch: DivergenceWatch,
+    patches: contextlib.ExitStack,
+) -> list[Observer]:
+    """Build the log of fingerprints, which checks the steps that are made again, and in a replay its observer."""
+    reporter = state.reporter
+    rank = state.group.rank
+    first_step = manifest.step if manifest else 0
+    plan = trace.plan_of_this_rank()
+    if plan and plan.replay:
+        replayer = Replayer(state, plan.replay)
+        patches.callback(optimizer_steps.install(replayer.optimizer_begins, before=True))
+        expected = fingerprints.of_run(RunDir(Path(plan.replay.run_dir)), rank, first_step)
+        return [StepLog(reporter, rank, expected, replayer.compared), replayer]
+
+    def compared(step: int, has_matched: bool) -> None:
+        if not has_matched:
+            reporter.proved(step, matched=False)
+        else:
+            reporter.tell(f"steps {first_step + 1} to {step} were made again, with the same fingerprints")
+
+    expected = {}
+    if manifest and manifest.processes == state.group.size and not watch.is_replay:
+        expected = fingerprints.of_attempt(run.attempt(manifest.attempt), rank, first_step)
+    return [StepLog(reporter, rank, expected, compared)]
+
+
 def _close_at_exit(loops: OpenLoops, own_records: bare.BareAttempt | None) -> None:
     """Make a final save that is still owed, and write the last records."""
     loop = loops.loop
@@ -344,6 +378,8 @@ def _close_at_exit(loops: OpenLoops, own_records: bare.BareAttempt | None) -> No
         return
     ended_well = not hasattr(sys, "last_value") and reporter.page[Slot.OUTCOME] <= Outcome.FINISHED
     loops.close_all()
+    for observer in loop.observers:
+        observer.exiting()
     try:
         if ended_well:
             loop.finish_if_left()

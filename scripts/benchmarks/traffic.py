@@ -103,7 +103,7 @@ def main():
     store = dist.TCPStore(*address) if half else bound_store.serve(*address)
     figures = {}
     with concurrent.futures.ThreadPoolExecutor(SIZE) as pool:
-        groups = list(pool.map(lambda rank: Rank(store, rank), range(half, SIZE, 2)))
+        groups = list(pool.map(lambda rank: Rank(dist.TCPStore(*address), rank), range(half, SIZE, 2)))
         store.set(f"made {half}", "")
         store.wait([f"made {1 - half}"])
         for work in (start, save, restore):
@@ -115,6 +115,7 @@ def main():
     store.set(f"figures {half}", json.dumps(figures))
     others = json.loads(store.get(f"figures {1 - half}"))
     if not half:
+        os.wait()
         print(
             json.dumps({name: (count + others[name]) / SIZE for name, count in figures.items()}), flush=True
         )

@@ -7,6 +7,9 @@ import os
 import sys
 import time
 
+import torch
+import torch.distributed as dist
+
 parser = argparse.ArgumentParser()
 parser.add_argument("--out", default="out")
 parser.add_argument("--url", default="env://")
@@ -17,9 +20,6 @@ if args.prepare:
     with open("rows.txt", "w") as file:
         file.write("48")
     sys.exit()
-
-import torch  # noqa: E402
-import torch.distributed as dist  # noqa: E402
 
 rank = int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID", 0))
 size = int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS", 1))

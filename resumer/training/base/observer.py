@@ -57,6 +57,9 @@ class Observer:
     def loop_ended(self) -> None:
         """Called when an outermost loop has run to its end, before its final save."""
 
+    def exiting(self) -> None:
+        """Called as the process exits, before the last records are written."""
+
     # Only `resumer verify` changes the course of the loop.
 
     epoch_batches: int | None = None

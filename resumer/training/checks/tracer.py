@@ -36,20 +36,20 @@ SAMPLES = 256
 def if_wanted(
     checkpointer: Checkpointer, determinism: Determinism, patches: contextlib.ExitStack
 ) -> list[Observer]:
-    text = os.environ.get(trace.ENV_PROBE)
-    if not text:
+    plan = trace.plan_of_this_rank()
+    if plan is None or plan.replay:
         return []
-    tracer = Tracer(checkpointer, determinism, typed.build(TracePlan, json.loads(text), trace.ENV_PROBE))
+    tracer = Tracer(checkpointer, determinism, plan)
     # After the step: a closure has the backward pass in it.
     patches.callback(optimizer_steps.install(tracer.reduced))
     return [tracer]
 
 
-def _summary(leaf: object) -> Value:
+def summary(leaf: object) -> Value:
     if not isinstance(leaf, torch.Tensor):
         number = [float(leaf)] if isinstance(leaf, (int, float)) and abs(leaf) < 1e300 else []
         return Value(xxhash.xxh3_64_hexdigest(repr(leaf).encode(errors="replace")), number, sum(number))
-    tensor = sharded.local(leaf)
+    tensor = sharded.local(leaf).detach()
     flat = tensor.to_dense().cpu().contiguous().view(-1)
     numbers = (flat.abs() if flat.is_complex() else flat).double()
     digest = f"{list(tensor.shape)} {tensors.fingerprint_all({'': flat})['']}"
@@ -87,7 +87,7 @@ class Tracer(Observer):
         rank = self.rank if not logical or logical.current is None else logical.current
         if not logical or logical.current is not None or self.rank == 0:
             values = self.traced.setdefault(rank, {}).setdefault(stage, {})
-            values.update((path, _summary(leaf)) for path, leaf in leaves(value, name))
+            values.update((path, summary(leaf)) for path, leaf in leaves(value, name))
 
     def loop_entered(self) -> None:
         self.suspects = self.state.changes.of_class(GENERATORS)

@@ -10,6 +10,7 @@ import sys
 from resumer.checkpoint import check
 from resumer.checkpoint.format.manifest import Manifest
 from resumer.errors import Damaged
+from resumer.exactness import trace
 from resumer.files import calls, history, look, rollback, view
 from resumer.ipc.status_page import Slot
 from resumer.rundir.enums import Action
@@ -38,6 +39,9 @@ class ScriptFiles(Observer):
         self._reporter = reporter
         self._settings = settings
         self._resumed_from = resumed_from
+        plan = trace.plan_of_this_rank()
+        self._is_replay = bool(plan and plan.replay)
+        """A replay is shown the files as of its checkpoint, which a fork is not."""
         self._saves = 0
         self._is_restored = False
         self._view.scope.ignored = reporter.ignored
@@ -143,7 +147,7 @@ class ScriptFiles(Observer):
             journal.prune(marks)
 
     def _read_stale(self, path: str) -> None:
-        if self._resumed_from:
+        if self._resumed_from and not self._is_replay:
             self._unrestored(
                 path, f"is read by the script, but is not as it was at step {self._resumed_from.step}"
             )

@@ -8,7 +8,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import os
-import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,7 +15,6 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from resumer.checkpoint import check
 from resumer.checkpoint.format import sharded, tensors
 from resumer.errors import Diverged
 from resumer.ipc.status_page import ENV_ATTEMPT, Outcome
@@ -262,16 +260,10 @@ class DivergenceWatch(Observer):
         if last.result == Result.SKIPPED:
             steps = ", ".join(str(step) for step in self._record.skipped if step > last.back_to)
             return f"{last.what}, again. The run goes back to step {last.back_to}, and skips step {steps}.{doubt}"
-        newest = check.newest_manifest(self._run.checkpoints)
-        path = str(self._run.path)
-        replay = "It has no checkpoint from before that."
-        if newest:
-            fork = ["resumer", "fork", path, f"{path}-replay", "--step", str(newest.step)]
-            replay = f"To replay it: {shlex.join(fork)}"
         advice = "Set `on_divergence: skip` to pass over such batches."
         if self._settings.on_divergence == "skip":
             advice = "Skipping has not helped, or divergence.max_skips is used up."
-        return f"the run has diverged: {last.what}, in a replay too.{doubt}\n{advice}\n{replay}"
+        return f"the run has diverged: {last.what}, in a replay too.{doubt}\n{advice}"
 
 
 @contextlib.contextmanager

@@ -1,0 +1,177 @@
+"""`resumer diff`: find the step at which two runs part, replay it in both, and list how their inputs differ."""
+
+from __future__ import annotations
+
+import contextlib
+import filecmp
+import itertools
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from resumer.checkpoint import check
+from resumer.checkpoint.format.folder import DiskFolder
+from resumer.checkpoint.format.rankfile import RankFile
+from resumer.control import replay, submit
+from resumer.errors import Damaged, ResumerError
+from resumer.exactness import fingerprints
+from resumer.exactness.trace import Event, Replay
+from resumer.job import document, layers
+from resumer.job.document import YamlNode
+from resumer.rundir import copies
+from resumer.rundir.layout import RunDir, read_lines
+from resumer.schedulers.local import salloc_for
+
+WINDOW = 8
+"""The log has only a sample of the weights, so a difference may be so many steps older than its first sign."""
+
+
+@dataclass(frozen=True)
+class Parting:
+    """What the runs' records show. They are the same up to `same_until`, as far as can be told."""
+
+    same_until: int
+    step: int | None = None
+    ranks: tuple[int, ...] = ()
+    evidence: str = ""
+
+
+@dataclass(frozen=True)
+class Cause:
+    step: int
+    rank: int
+    event: Event
+
+
+def find_parting(one: RunDir, other: RunDir) -> Parting:
+    return _by_fingerprints(one, other) or _by_other_records(one, other)
+
+
+def _by_fingerprints(one: RunDir, other: RunDir) -> Parting | None:
+    count = min(replay.last_training(run).processes for run in (one, other))
+    firsts = []
+    last = 0
+    for rank in range(count):
+        ours, theirs = fingerprints.of_run(one, rank), fingerprints.of_run(other, rank)
+        common = sorted(ours.keys() & theirs.keys())
+        last = max([last, *common[-1:]])
+        step = next((step for step in common if ours[step] != theirs[step]), None)
+        if step:
+            firsts.append(
+                (step, "the batch" if ours[step].batch != theirs[step].batch else "the weights", rank)
+            )
+    if not firsts:
+        return Parting(last, evidence="their fingerprints") if last else None
+    step, what, _ = min(firsts)
+    ranks = tuple(rank for *sign, rank in firsts if sign == [step, what])
+    return Parting(max(0, step - WINDOW), step, ranks, what)
+
+
+def _by_other_records(one: RunDir, other: RunDir) -> Parting:
+    signs = [*_logged_values(one, other), *_checkpoints(one, other)]
+    first = min(((step, what) for step, what, is_same in signs if not is_same), default=None)
+    if first is None:
+        return Parting(
+            max((step for step, *_ in signs), default=0), evidence="their checkpoints and logged values"
+        )
+    same = max((step for step, *_ in signs if step < first[0]), default=0)
+    return Parting(max(0, same - WINDOW), first[0], evidence=first[1])
+
+
+def _logged_values(one: RunDir, other: RunDir) -> Iterator[tuple[int, str, bool]]:
+    """Yield the step, the name and whether the value is the same. One that never is, as a timing, is left out."""
+    theirs = {record.get("step"): record for record in read_lines(other.metrics)}
+    signs = []
+    for record in read_lines(one.metrics):
+        twin = theirs.get(record.get("step"), {})
+        signs += [
+            (record["step"], name, record[name] == twin[name])
+            for name in record.keys() & twin.keys() - {"step"}
+        ]
+    telling = {name for _, name, is_same in signs if is_same}
+    for step, name, is_same in signs:
+        if name in telling or not telling:
+            yield step, f"the logged {name}", is_same
+
+
+def _checkpoints(one: RunDir, other: RunDir) -> Iterator[tuple[int, str, bool]]:
+    theirs = {folder.step: folder for folder in check.candidates(other.checkpoints)}
+    for folder in check.candidates(one.checkpoints):
+        with contextlib.suppress(Damaged, OSError, KeyError):
+            yield folder.step, "the checkpoint", _checksums(theirs[folder.step]) == _checksums(folder)
+
+
+def _checksums(folder: DiskFolder) -> set[tuple[str, int]]:
+    """Return those of the named tensors. Names with a dot in front are resumer's own, and hold times and paths."""
+    blocks = (block for entry in folder.manifest().files for block in RankFile(folder, entry).all_blocks())
+    return {(block.entry, block.checksum) for block in blocks if "/." not in f"/{block.entry}"}
+
+
+def trace(run: RunDir, parting: Parting) -> dict[tuple[int, int], list[Event]]:
+    """Replay the steps up to the parting, and return what happens in each, by step and rank."""
+    assert parting.step is not None
+    plan = Replay(parting.step, traced_from=first_to_trace(run, parting))
+    with replay.prepared(run, plan) as job:
+        lead = submit.start_here(job, salloc_for(job)).lead
+        assert lead is not None
+        lead.wait()
+        scratch = RunDir(job.run_dir)
+        events = {}
+        for path in scratch.path.glob("attempts/*/events-*.jsonl"):
+            for step, happened in map(json.loads, path.read_text().splitlines()):
+                events[step, int(path.stem.partition("-")[2])] = [Event(*event) for event in happened]
+        last = scratch.last_record()
+        if not events:
+            raise ResumerError(f"{run.path} could not be replayed: {last and last.error}")
+        return events
+
+
+def first_to_trace(run: RunDir, parting: Parting) -> int:
+    """Return the first step to look at. A fork has none from before its start."""
+    origin = run.identity().forked_from
+    return max(parting.same_until, origin.step if origin else 0) + 1
+
+
+def first_cause(
+    one: dict[tuple[int, int], list[Event]], other: dict[tuple[int, int], list[Event]]
+) -> Cause | None:
+    """Return the earliest event that differs. Within a step, every rank's events come in the same order."""
+    causes = []
+    for step, rank in one.keys() & other.keys():
+        pairs = enumerate(itertools.zip_longest(one[step, rank], other[step, rank]))
+        for index, (ours, theirs) in pairs:
+            if ours != theirs:
+                causes.append((step, index, rank, ours or theirs))
+                break
+    if not causes:
+        return None
+    step, _, rank, event = min(causes)
+    return Cause(step, rank, event)
+
+
+def inputs_that_differ(one: RunDir, other: RunDir) -> Iterator[str]:
+    names = {path.relative_to(run.code) for run in (one, other) for path in copies.files_in(run.code)}
+    for name in sorted(names):
+        if not ((one.code / name).is_file() and (other.code / name).is_file()):
+            yield f"code: only one of them has {name}"
+        elif not filecmp.cmp(one.code / name, other.code / name, shallow=False):
+            yield f"code: {name}"
+    ours, theirs = _settings(one), _settings(other)
+    for key in sorted(ours.keys() | theirs.keys()):
+        if ours.get(key) != theirs.get(key):
+            yield f"{key}: {ours.get(key, 'not set')} | {theirs.get(key, 'not set')}"
+
+
+def _settings(run: RunDir) -> dict[str, object]:
+    """Return the job's keys, and what the newest checkpoint says of the ranks' software and hardware."""
+    flat = layers.flatten(document.read(run.job_file)) if run.job_file.exists() else {}
+    settings = {key: _plain(node) for key, node in flat.items() if key not in ("name", "run_dir")}
+    newest = check.newest_manifest(run.checkpoints)
+    if newest:
+        settings |= newest.started_with
+        settings |= {key: ", ".join(value for value, _ in runs) for key, runs in newest.platform.items()}
+    return settings
+
+
+def _plain(node: YamlNode) -> object:
+    return list(map(_plain, node.value)) if isinstance(node.value, list) else node.value

@@ -1,0 +1,160 @@
+"""Replay some steps of a run in a scratch run beside it. The run, its files and its tracker are only read."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import json
+import math
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from resumer.checkpoint import check
+from resumer.checkpoint.format.folder import DiskFolder
+from resumer.control import fork, trial
+from resumer.errors import InputError
+from resumer.exactness.trace import ENV_PROBE, Replay, TracePlan
+from resumer.files import history
+from resumer.job import gpus, secrets
+from resumer.job.load import load_recorded
+from resumer.job.spec import AfterCheckpoint, Checkpointing, Job
+from resumer.job.values import Every, Gpus, Nodes
+from resumer.rundir import loops, rollbacks, tickets
+from resumer.rundir.enums import Reason
+from resumer.rundir.layout import RunDir, token
+from resumer.rundir.records import Attempt, Submission
+from resumer.schedulers.local import nodes_of_salloc
+
+
+def last_training(run: RunDir) -> Attempt:
+    """Return the newest attempt that has come to the loop."""
+    for attempt in map(run.attempt, reversed(run.attempt_numbers())):
+        record = attempt.record()
+        progress = attempt.progress()
+        if record and progress and progress.loop_entered:
+            return record
+    raise InputError(f"{run.path} has not trained, so there is no step to replay.")
+
+
+def plan_for_failure(run: RunDir) -> Replay:
+    """Return the plan that leads to the crash or the divergence that has ended the run."""
+    last = last_training(run)
+    faults = rollbacks.read(run).rollbacks
+    if last.reason == Reason.DIVERGED and faults:
+        return Replay(faults[-1].step, debug_rank=faults[-1].rank or 0)
+    if last.reason not in (Reason.CRASHED, Reason.HUNG, Reason.REFUSED):
+        raise InputError(f"{run.path} has not failed in its loop. Say where to stop, with --step N.")
+    step = (last.end_step or 0) + 1
+    if last.reason == Reason.REFUSED or "Traceback" in (last.error or ""):
+        return Replay(step, expects_failure=True)
+    return Replay(step, debug_rank=last.failed_rank or 0)  # A hang or a kill leaves nothing to look at.
+
+
+def start_of(run: RunDir, step: int) -> DiskFolder | None:
+    """Return the newest checkpoint before a step, or None if the replay has to begin with the run."""
+    older = [folder for folder in check.candidates(run.checkpoints) if folder.step < step]
+    origin = run.identity().forked_from
+    first = next(filter(None, (run.attempt(number).progress() for number in run.attempt_numbers())), None)
+    if not older and (origin or (first and first.start_step)):
+        elsewhere = f"Replay its parent, {origin.run_dir}, or choose" if origin else "Choose"
+        raise InputError(
+            f"{run.path} has no checkpoint before step {step}, and did not begin at step 0.\n"
+            f"{elsewhere} a step after one that `resumer checkpoints` lists. checkpoint.keep_every keeps older ones."
+        )
+    return older[0] if older else None
+
+
+def describe(run: RunDir, step: int, first: int | None = None) -> str:
+    start = start_of(run, first or step)
+    count = step - 1 - (start.step if start else 0)
+    where = (
+        f"its checkpoint of step {start.step}" if start else "its start, since no checkpoint is old enough"
+    )
+    return f"{run.identity().name} has {count} step{'s' * (count != 1)} to replay before step {step}, from {where}."
+
+
+@contextlib.contextmanager
+def prepared(run: RunDir, plan: Replay, *, refresh_code: bool = False) -> Iterator[Job]:
+    """Make the scratch run, and yield its job, ready for `submit.start_here`."""
+    job = _job_of(run)
+    if (plan.debug_rank or 0) not in range(job.world_size):
+        raise InputError(f"there is no rank {plan.debug_rank}: the run has ranks 0 to {job.world_size - 1}.")
+    source = start_of(run, plan.traced_from or plan.step)
+    manifest = source.manifest() if source else None
+    mark = history.mark_of(manifest.attempt, manifest.audit) if manifest else history.BEGINNING
+    plan = replace(plan, run_dir=str(run.path), mark=mark)
+    probe = json.dumps(TracePlan(0, 0, replay=plan), default=vars)
+    with trial.scratch(run.path, "replay") as folder:
+        try:
+            job = replace(job, run_dir=folder, env=job.env | {ENV_PROBE: probe})
+            fork.fill(RunDir(folder), run, source, job, is_changed=refresh_code, refresh_code=refresh_code)
+            RunDir(folder).write_submission(Submission(token(), tickets.new(), "local", time.time()))
+            yield replace(job, env=secrets.without_hidden(job.env))
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _job_of(run: RunDir) -> Job:
+    if not run.job_file.exists():
+        raise InputError(f"{run.path} was started without a job file, so resumer cannot start its script.")
+    job = load_recorded(run.job_file)
+    last = last_training(run)
+    nodes = max(1, len(last.nodes))
+    if job.command:
+        job = _with_program(job, run, last, nodes)
+    _require_room(job, nodes)
+    return replace(
+        job,
+        nodes=Nodes(nodes, nodes),
+        checkpoint=Checkpointing(Every(seconds=math.inf)),
+        after_checkpoint=AfterCheckpoint(),
+        on_divergence="ignore",
+        hang_timeout=math.inf,
+        time=None,
+        retries=0,
+        prove=False,
+        notify=(),
+        mirror=None,
+    )
+
+
+def _with_program(job: Job, run: RunDir, last: Attempt, nodes: int) -> Job:
+    """Return a job that starts the program of a user's own script directly. None of its shell lines runs."""
+    found = loops.read(run.path)
+    assert found and found.program, "the run has trained"
+    name = found.program.words[0]
+    newest = check.newest_manifest(run.checkpoints)
+    args = newest.started_with["args"] if newest else found.program.words[1:]
+    is_file = os.path.isfile(job.workdir / name)
+    if not is_file and not all(part.isidentifier() for part in name.removesuffix(".py").split(".")):
+        raise InputError(f"the run's program, {name}, is not in {job.workdir}, so it cannot be started here.")
+    return replace(
+        job,
+        command=None,
+        sbatch=(),
+        script=Path(os.path.normpath(job.workdir / name)) if is_file else None,
+        module=None if is_file else name,
+        args=tuple(args),
+        port=job.port or ("true",),
+        procs_per_node=last.processes // nodes,
+        gpus_per_node=Gpus(last.gpus // nodes) if last.gpus else None,
+    )
+
+
+def _require_room(job: Job, nodes: int) -> None:
+    per_node = int(gpus.per_node(job) or 0)
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    here = (
+        len(glob.glob("/dev/nvidia[0-9]*"))
+        if visible is None
+        else len(list(filter(None, visible.split(","))))
+    )
+    if nodes_of_salloc() < nodes and here < per_node * nodes:
+        raise InputError(
+            f"the run's ranks need {per_node * nodes} GPUs, and this machine has {here}. Run the command inside:\n"
+            f"  salloc --nodes {nodes} --gpus-per-node {per_node} --cpus-per-task {gpus.cpus_per_node(job)}"
+        )
