@@ -69,7 +69,7 @@ AGAIN = """
     for i, x in enumerate(batches(40)):
         tick(i)
         train(model, optimizer, x + SHIFT * signals_sent() * (i == 4))
-        if "resumer.training.start" in sys.modules:
+        if os.environ["PLAN"] != "{}":
             sys.modules["resumer.training.start"].current()._loop.reporter.writer.wait()
 """
 
