@@ -104,7 +104,7 @@ def _checkpoints(one: RunDir, other: RunDir) -> Iterator[tuple[int, str, bool]]:
 def _checksums(folder: DiskFolder) -> set[tuple[str, int]]:
     """Return those of the named tensors. Names with a dot in front are resumer's own, and hold times and paths."""
     blocks = (block for entry in folder.manifest().files for block in RankFile(folder, entry).all_blocks())
-    return {(block.entry, block.checksum) for block in blocks if "/." not in f"/{block.entry}"}
+    return {(block.entry, block.checksum) for block in blocks if "/." not in "/" + block.entry.lstrip("@")}
 
 
 def trace(run: RunDir, parting: Parting) -> dict[tuple[int, int], list[Event]]:

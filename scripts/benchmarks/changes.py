@@ -24,6 +24,7 @@ from resumer.rundir.layout import RunDir
 from resumer.training.base.loader import CheckpointLoader
 from resumer.training.base.position import LoopPosition
 from resumer.training.base.saved import SavedState
+from resumer.training.checks.step_log import StepLog
 
 folder, repeats = Path(sys.argv[1]), int(sys.argv[3])
 run = resumer.start(0, run_dir=folder / "run", every="never", keep=1)
@@ -55,8 +56,16 @@ def finding():
         model(tokens, labels=tokens).loss.backward()
         optimizer.step()
 
-    for _ in run.batches(loader):
+    log = next(observer for observer in run._loop.observers if isinstance(observer, StepLog))
+
+    def fingerprint(batch):
+        log.iteration_begins(LoopPosition(0), batch)
+        log.any_optimizer_stepped(optimizer)
+        log.iteration_ended(LoopPosition(0))
+
+    for batch in run.batches(loader):
         times["step"].append(seconds(step))
+        times["fingerprints"].append(seconds(fingerprint, batch))
 
         with garbage.paused():
             named = seconds(state.tracked.capture, state.tracked.all.values())

@@ -125,6 +125,8 @@ def render(results):
         )
         title = f"Watching for divergence, percent of a step of {f['step'] * 1000:.0f} ms"
         rows.append([title, 0.5, _judged(100 * f["watching"] / f["step"], 0.5, "{:.2f}")])
+        title = "The log of fingerprints, percent of that step"
+        rows.append([title, 0.5, _judged(100 * f["fingerprints"] / f["step"], 0.5, "{:.2f}")])
         for count, times in f["buffers"].items():
             for ours, peer in (("save", "pickle.dump"), ("restore", "pickle.load")):
                 title = f"A deque of {int(count):,} transitions: {ours}, to the {times[peer]:.2f} s of {peer}"

@@ -144,7 +144,9 @@ def test_on_slurm_breakpoint_fails_at_once_and_the_replay_runs_in_an_allocation(
     assert lab.reasons() == ["looked", "refused"]
     assert lab.status()["error"].endswith(f"resumer debug {lab.run.path} --step 6")
     words = ["debug", "job", "--step", 5, "--rank", 1]
-    terminal = Terminal(lab, "setsid", "--ctty", "--wait", "salloc", "--nodes=2", sys.executable, "-m", "resumer", *words)
+    terminal = Terminal(
+        lab, "setsid", "--ctty", "--wait", "salloc", "--nodes=2", sys.executable, "-m", "resumer", *words
+    )
     terminal.ask("p rank, number, os.uname().nodename", r"\(1, 0, 'n\d'\)")
     assert terminal.quit() == 0
 
