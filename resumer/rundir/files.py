@@ -28,10 +28,15 @@ _EMPTY_PATH, _FORCE_SYNC, _BASIC_STATS = 0x1000, 0x2000, 0x7FF
 def open_plain(path: Path) -> BinaryIO:
     """Open a regular file for reading. A link could lead out of the run, and a FIFO would block."""
     exists_now(path)
-    file = _open_plain(path)
-    if os.fstat(file.fileno()).st_nlink:
-        return file
-    file.close()  # Another host has replaced it, and this one has the old name in its cache.
+    try:
+        file = _open_plain(path)
+        if os.fstat(file.fileno()).st_nlink:
+            return file
+        file.close()
+    except OSError as error:
+        if error.errno != errno.ESTALE:
+            raise
+    # Another host has replaced it, and this one has the old file in its cache.
     os.listdir(os.path.dirname(os.path.abspath(path)))
     return _open_plain(path)
 
@@ -43,10 +48,12 @@ def _open_plain(path: Path) -> BinaryIO:
         if error.errno in (errno.ELOOP, errno.ENXIO):
             raise Damaged(f"{path} is a link or a socket, not a plain file") from None
         raise
-    refresh(descriptor)
-    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
-        os.close(descriptor)
-        raise Damaged(f"{path} is not a plain file")
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(os.close, descriptor)
+        refresh(descriptor)
+        if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+            raise Damaged(f"{path} is not a plain file")
+        on_failure.pop_all()
     return os.fdopen(descriptor, "rb")
 
 

@@ -35,7 +35,7 @@ def no_save_waits_for_a_cache():
     assert not stores[1].path.exists() and RUNS[1].saved() is None and not steps(RUNS[1])
     began = time.monotonic()
     stores[0].fence()
-    for step in (1, 2, 3):
+    for step in range(1, 21):
         draft, manifest = write(stores, step)
         draft.commit(manifest)
         RUNS[0].write_saved(Saved(step, 0.0, 1, 0.0, 8))
@@ -45,7 +45,7 @@ def no_save_waits_for_a_cache():
 
 def a_fenced_attempt_neither_commits_nor_prunes():
     old = DirectoryStore(RUNS[0], 1)
-    draft, manifest = write([old], 4)
+    draft, manifest = write([old], 21)
     oldest = old.list()[-1]
     remove = shutil.rmtree
     shutil.rmtree = lambda *_, **__: None  # The fence has renamed the workspace, and has yet to delete it.
@@ -57,7 +57,7 @@ def a_fenced_attempt_neither_commits_nor_prunes():
         except Superseded:
             continue
         sys.exit("A fenced attempt has changed the checkpoints.")
-    assert steps(RUNS[1]) == [3, 2, 1]
+    assert steps(RUNS[1]) == list(range(20, 0, -1))
 
 
 RUNS[0].create("run")
