@@ -53,10 +53,11 @@ def diff_command(arguments: Namespace) -> int:
     say("\n  ".join(["These inputs differ:" if differences else "Their inputs are the same.", *differences]))
     if parting.step is None:
         return 0
+    plan = diff.plan_for(runs, parting.step, parting.same_until)
     traces = []
     for run in runs:
-        aside(replay.describe(run, parting.step, diff.first_to_trace(run, parting)))
-        traces.append(diff.trace(run, parting))
+        aside(replay.describe(run, plan.step, plan.traced_from))
+        traces.append(diff.trace(run, plan, aside))
     cause = diff.first_cause(*traces)
     if cause:
         stage, name, _ = cause.event

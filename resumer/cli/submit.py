@@ -146,6 +146,8 @@ def _follow_up(results: Sequence[Submitted], runs: Sequence[RunDir], wait: bool)
             else ""
         )
         say(f"{status.identity.name}: {status.state}{at}.{hint}")
+        if status.last and status.last.warning and not status.error:
+            aside(f"warning: {status.last.warning}")
         if status.error:
             aside(f"error: {status.error}")
     return int(any(status.state in (RunState.FAILED, RunState.CANCELLED) for status in ended))

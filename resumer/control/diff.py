@@ -6,7 +6,7 @@ import contextlib
 import filecmp
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from resumer.checkpoint import check
@@ -107,10 +107,8 @@ def _checksums(folder: DiskFolder) -> set[tuple[str, int]]:
     return {(block.entry, block.checksum) for block in blocks if "/." not in "/" + block.entry.lstrip("@")}
 
 
-def trace(run: RunDir, parting: Parting) -> dict[tuple[int, int], list[Event]]:
-    """Replay the steps up to the parting, and return what happens in each, by step and rank."""
-    assert parting.step is not None
-    plan = Replay(parting.step, traced_from=first_to_trace(run, parting))
+def trace(run: RunDir, plan: Replay, tell: Callable[[str], None]) -> dict[tuple[int, int], list[Event]]:
+    """Replay some steps, and return what happens in each, by step and rank."""
     with replay.prepared(run, plan) as job:
         lead = submit.start_here(job, salloc_for(job)).lead
         assert lead is not None
@@ -123,13 +121,20 @@ def trace(run: RunDir, parting: Parting) -> dict[tuple[int, int], list[Event]]:
         last = scratch.last_record()
         if not events:
             raise ResumerError(f"{run.path} could not be replayed: {last and last.error}")
+        again = fingerprints.of_run(scratch, 0)
+        then = fingerprints.of_run(run, 0)
+        other = min((step for step in again.keys() & then.keys() if again[step] != then[step]), default=None)
+        if other:
+            tell(
+                f"warning: from step {other} on, the replay of {run.identity().name} differs from that run itself."
+            )
         return events
 
 
-def first_to_trace(run: RunDir, parting: Parting) -> int:
-    """Return the first step to look at. A fork has none from before its start."""
-    origin = run.identity().forked_from
-    return max(parting.same_until, origin.step if origin else 0) + 1
+def plan_for(runs: Sequence[RunDir], step: int, same_until: int) -> Replay:
+    """Return the replay that shows a parting. A fork has no step from before its start."""
+    origins = filter(None, (run.identity().forked_from for run in runs))
+    return Replay(step, traced_from=max([same_until, *(origin.step for origin in origins)]) + 1)
 
 
 def first_cause(

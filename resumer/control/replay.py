@@ -23,8 +23,8 @@ from resumer.job import gpus, secrets
 from resumer.job.load import load_recorded
 from resumer.job.spec import AfterCheckpoint, Checkpointing, Job
 from resumer.job.values import Every, Gpus, Nodes
-from resumer.rundir import loops, rollbacks, tickets
-from resumer.rundir.enums import Reason
+from resumer.rundir import code_snapshot, loops, rollbacks, tickets
+from resumer.rundir.enums import Action, Reason
 from resumer.rundir.layout import RunDir, token
 from resumer.rundir.records import Attempt, Submission
 from resumer.schedulers.local import nodes_of_salloc
@@ -83,10 +83,15 @@ def prepared(run: RunDir, plan: Replay, *, refresh_code: bool = False) -> Iterat
     job = _job_of(run)
     if (plan.debug_rank or 0) not in range(job.world_size):
         raise InputError(f"there is no rank {plan.debug_rank}: the run has ranks 0 to {job.world_size - 1}.")
+    last = last_training(run)
+    if last.action == Action.COMPLETE and plan.step > (last.end_step or 0):
+        raise InputError(f"there is no step {plan.step}: the run is complete, at step {last.end_step}.")
     source = start_of(run, plan.traced_from or plan.step)
     manifest = source.manifest() if source else None
     mark = history.mark_of(manifest.attempt, manifest.audit) if manifest else history.BEGINNING
-    plan = replace(plan, run_dir=str(run.path), mark=mark)
+    found = loops.read(run.path)
+    inside = found.program.folder if found and found.program else "."
+    plan = replace(plan, run_dir=str(run.path), folder=inside, mark=mark)
     probe = json.dumps(TracePlan(0, 0, replay=plan), default=vars)
     with trial.scratch(run.path, "replay") as folder:
         try:
@@ -129,15 +134,17 @@ def _with_program(job: Job, run: RunDir, last: Attempt, nodes: int) -> Job:
     name = found.program.words[0]
     newest = check.newest_manifest(run.checkpoints)
     args = newest.started_with["args"] if newest else found.program.words[1:]
-    is_file = os.path.isfile(job.workdir / name)
-    if not is_file and not all(part.isidentifier() for part in name.removesuffix(".py").split(".")):
-        raise InputError(f"the run's program, {name}, is not in {job.workdir}, so it cannot be started here.")
+    path = Path(os.path.normpath(job.workdir / found.program.folder / name))
+    is_module = all(part.isidentifier() for part in name.split(".")) and not name.endswith(".py")
+    if not path.is_file() and not is_module:
+        raise InputError(f"the run's program, {path}, is not there, so it cannot be started here.")
     return replace(
         job,
         command=None,
+        code=replace(job.code, root=code_snapshot.root_of(job)),
         sbatch=(),
-        script=Path(os.path.normpath(job.workdir / name)) if is_file else None,
-        module=None if is_file else name,
+        script=path if path.is_file() else None,
+        module=None if path.is_file() else name,
         args=tuple(args),
         port=job.port or ("true",),
         procs_per_node=last.processes // nodes,

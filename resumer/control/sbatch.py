@@ -54,7 +54,9 @@ def _node(value: Sequence[str], where: str) -> YamlNode:
 
 def _read(words: Sequence[str]) -> str:
     if not words:
-        raise InputError("name the script, as in `resumer sbatch train.sh`. It cannot come from stdin.")
+        raise InputError(
+            "no script follows the options. Check their spelling, and name it as in `resumer sbatch train.sh`."
+        )
     try:
         text = os.fsdecode(Path(words[0]).read_bytes())
     except OSError as error:

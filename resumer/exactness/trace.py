@@ -38,6 +38,8 @@ class Replay:
     traced_from: int | None = None
     """From this step on every event is recorded, and the replay ends after `step`."""
     run_dir: str = ""
+    folder: str = "."
+    """Where the script runs, from the job's workdir."""
     mark: tuple[int, int] = (0, 0)
     """The moment as of which the script sees that run's files."""
 

@@ -70,7 +70,12 @@ def _breakpoint(*args: Any, **options: Any) -> None:
 
 def enter_at_next_line(where: str) -> None:
     """Open the debugger at the script's next line. Under a library's trainer that may be the model's `forward`."""
-    _enter_soon(where, lambda frame: frames.is_script(frame) or frame.f_code.co_name == "forward")
+
+    def is_wanted(frame: FrameType) -> bool:
+        has_file = not frame.f_code.co_filename.startswith("<")
+        return has_file and (frames.is_script(frame) or frame.f_code.co_name == "forward")
+
+    _enter_soon(where, is_wanted)
 
 
 def _enter_soon(where: str, is_wanted: Callable[[FrameType], bool], /, *args: Any, **options: Any) -> None:

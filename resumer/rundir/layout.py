@@ -84,6 +84,11 @@ class AttemptDir:
     def rank_log(self, rank: int) -> Path:
         return self.path / f"rank-{rank:05}.log"
 
+    @property
+    def command_log(self) -> Path:
+        """The output of a job's `command`, with that of its ranks."""
+        return self.path / "command.log"
+
     def node_log(self, node: int) -> Path:
         return self.path / f"node-{node:04}.log"
 

@@ -28,10 +28,13 @@ class LogReader:
             if self._offset is None or number != self.number:
                 self.number, self._offset = number, 0
                 yield self._note(f"attempt {number}")
-            yield from self._new_text(attempt.rank_log(self.rank))
+            path = attempt.rank_log(self.rank)
+            if self.rank == 0 and attempt.command_log.exists():
+                path = attempt.command_log
+            yield from self._new_text(path)
             if record and record.ended is not None:
                 at = "" if record.end_step is None else f" at step {record.end_step}"
-                told = record.error and record.error[-200:] in files.tail(attempt.rank_log(self.rank))
+                told = record.error and record.error[-200:] in files.tail(path)
                 yield self._note(f"attempt {number} ended{at}: {record.reason}")
                 if record.error and not told:
                     yield record.error + "\n"

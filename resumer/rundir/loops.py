@@ -46,6 +46,8 @@ class Program:
     """torchrun or its like has started it. The same file may also be that launcher."""
     words: list[str]
     """Its path and its arguments in the look."""
+    folder: str = "."
+    """Its working directory, from the job's."""
     others: list[list[str]] = field(default_factory=list)
     """The same for each time that the file has run in the look, and has not trained."""
 

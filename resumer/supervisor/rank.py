@@ -14,7 +14,9 @@ import time
 import traceback
 from dataclasses import replace
 from pathlib import Path
+from types import TracebackType
 
+from resumer.cpython.frames import is_ours
 from resumer.errors import BadNode, Diverged, InputError, Refused, explained
 from resumer.exactness import trace
 from resumer.files import before, history, trial
@@ -85,6 +87,7 @@ def _begin_replay(plan: trace.Replay, launch: Launch) -> dict[str, history.Versi
     os.environ["WANDB_MODE"] = "disabled"
     tracker_calls.install(lambda: True)
     debugger.wait_without_timeout()
+    os.chdir(plan.folder)
     return before.as_of(RunDir(Path(plan.run_dir)), plan.mark, launch.workdir)
 
 
@@ -141,15 +144,21 @@ def _outcome_of(launch: Launch, attempt: AttemptDir, page: RankStatus) -> tuple[
                 Outcome.NOT_DETERMINISTIC,
                 f"{lacking[1]} has no deterministic kernel. The run goes on without one.",
             )
-        frames = error.__traceback__
-        while frames and frames.tb_frame.f_globals.get("__file__") in (__file__, runpy.__file__):
-            frames = frames.tb_next
+        frames = script_traceback(error)
         text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
         plan = trace.plan_of_this_rank()
         if plan and plan.replay and not plan.replay.traced_from and page[Slot.PID] == os.getpid():
             debugger.post_mortem(text, frames)
         return Outcome.RAISED, text
     return Outcome.FINISHED, None
+
+
+def script_traceback(error: BaseException) -> TracebackType | None:
+    """Return an error's traceback from the script's first frame on."""
+    entry = error.__traceback__
+    while entry and (is_ours(entry.tb_frame.f_code.co_filename) or entry.tb_frame.f_globals is vars(runpy)):
+        entry = entry.tb_next
+    return entry or error.__traceback__
 
 
 def _prepare_process(launch: Launch, attempt: AttemptDir) -> None:

@@ -59,6 +59,42 @@ def test_the_lines_after_the_training_run_only_once_it_is_complete(project, numb
     project.assert_nothing_left()
 
 
+LIGHTNING = """
+import io, os, signal, lightning, torch
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(4, 1))
+    def training_step(self, batch):
+        if self.global_step == 3 and os.environ.get("RESUMER_ATTEMPT", "").endswith("job/attempts/002"):
+            signal.raise_signal(signal.SIGTERM)
+        return self.net(batch).square().mean()
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+lightning.seed_everything(0)
+model = Model()
+trainer = lightning.Trainer(max_epochs=2, logger=False, enable_checkpointing=False, enable_progress_bar=False)
+trainer.fit(model, torch.utils.data.DataLoader(torch.randn(12, 4), 4, shuffle=True))
+print("weights", model.net[1].weight.tolist())
+"""
+
+
+@pytest.mark.long
+def test_a_trainer_in_another_folder_is_saved_and_can_be_debugged(project):
+    (project.folder / "inside").mkdir()
+    (project.folder / "inside/fit.py").write_text(LIGHTNING)
+    write(project, "echo first line; cd inside && python fit.py")
+    weights = project.call("python", "inside/fit.py").stdout.splitlines()[-1]
+    shown = project.submit().stdout
+    assert weights in shown and "first line" in shown
+    assert (project.reasons(), project.status()["exact"]) == (["looked", "preempted", "completed"], True)
+    debug = project.popen(
+        sys.executable, "-m", "resumer", "debug", "job", "--step", "5", stdin=subprocess.PIPE
+    )
+    shown = debug.communicate("p batch.shape, self.global_step, os.getcwd()[-6:]\nq\n")[0]
+    assert "(torch.Size([4, 4]), 4, 'inside')" in shown and "differ" not in shown
+
+
 SPAWNS = """
 import torch.multiprocessing
 def main(rank):

@@ -11,7 +11,9 @@ import difflib
 import os
 import re
 import shlex
+from collections.abc import Collection
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from resumer.job import secrets
 from resumer.rundir import files, typed
@@ -47,20 +49,18 @@ class Chosen:
         ]
         return f"the program keeps its first arguments: {'; '.join(changes)}" if changes else None
 
-    def link_folders(self) -> None:
+    def link_outputs(self, outputs: Collection[str]) -> None:
         """Let the script's later lines find the outputs under this attempt's name for their folder."""
         for first_words, new_words in self.replaced:
             for first, new in zip(map(_value, first_words), map(_value, new_words), strict=False):
-                with contextlib.suppress(OSError):
-                    _link(os.path.abspath(first), new)
-
-
-def _link(first: str, new: str) -> None:
-    if os.path.isdir(first) and os.path.isdir(new):
-        for name in os.listdir(first):
-            _link(f"{first}/{name}", f"{new}/{name}")
-    elif os.path.exists(first) and not os.path.lexists(new):
-        os.symlink(first, new.rstrip("/"))
+                first = os.path.realpath(first)
+                if not os.path.exists(first) or not any(Path(path).is_relative_to(first) for path in outputs):
+                    continue
+                for path in filter(Path.is_file, [Path(first), *Path(first).rglob("*")]):
+                    link = Path(new) / path.relative_to(first)
+                    with contextlib.suppress(OSError):  # The script may have made one of that name.
+                        link.parent.mkdir(parents=True, exist_ok=True)
+                        files.link_or_copy(path, link)
 
 
 def choose(run: RunDir, launch: Launch, rank: int, given: list[str]) -> Chosen:

@@ -14,7 +14,7 @@ from resumer.cpython import frames
 from resumer.errors import Damaged
 from resumer.files.look import CandidateView
 from resumer.ipc import place
-from resumer.ipc.status_page import RankStatus
+from resumer.ipc.status_page import ENV_ATTEMPT, RankStatus
 from resumer.job import secrets
 from resumer.patches import after_import, base
 from resumer.porting.port import Port
@@ -49,7 +49,7 @@ def main(target: list[str]) -> None:
     number = place.current().rank
     run = RunDir(meeting.attempt.path.parent.parent)
     launch = rank.with_target(meeting.launch, run, target)
-    program = hook.program_of(target)
+    program = hook.program_of(target, launch.workdir)
     if number == 0:
         _keep_record(meeting.attempt.path / "programs" / f"{token()}.json", program)
     view = CandidateView(
@@ -59,11 +59,17 @@ def main(target: list[str]) -> None:
     page = RankStatus(meeting.pages, f"{number}-{token()}")
     port = Port(Loops(program=program), rank.project_of(launch, run), page, objection=_objection)
     # A trainer, and a script that is ported by hand, show themselves by starting the run.
+    os.environ[ENV_ATTEMPT] = str(meeting.attempt.path)
     after_import.install(
         "resumer.training.bootstrap",
         lambda module: base.replace(module, "build", lambda *_, **__: port.report()),
     )
-    rank.run_script(launch, run)
+    try:
+        rank.run_script(launch, run)
+    except Exception as error:
+        sys.last_value = error.with_traceback(rank.script_traceback(error))
+        sys.excepthook(type(error), error, error.__traceback__)
+        sys.exit(1)
 
 
 def _keep_record(path: Path, program: Program) -> None:

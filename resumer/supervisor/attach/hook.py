@@ -31,13 +31,20 @@ def attach() -> None:
     options, target = split(sys.orig_argv, sys.argv)
     if target[:1] == ["module"] and target[1].startswith("resumer."):
         return
+    if target[:1] == ["script"] and not os.path.exists(target[1]):  # Python is about to say so.
+        return
     meeting = Meeting.find()
     if meeting is None or meeting.launch.loops is None:
         return
     wanted = meeting.launch.loops.program
     if target and wanted is None:
         _start_again(meeting, options, "candidate", target)
-    if target and wanted and is_the_same(program_of(target), wanted) and _claim_rank(meeting):
+    if (
+        target
+        and wanted
+        and is_the_same(program_of(target, meeting.launch.workdir), wanted)
+        and _claim_rank(meeting)
+    ):
         _start_again(meeting, options, "keeper", target)
     _watch(meeting, " ".join(target[1:2]) or "python -c")
 
@@ -57,9 +64,9 @@ def split(whole: list[str], argv: list[str]) -> tuple[list[str], list[str]]:
     return options, ["module", module, *argv[1:]]
 
 
-def program_of(target: list[str]) -> Program:
+def program_of(target: list[str], workdir: str) -> Program:
     words = secrets.hide_arguments(target[1:], os.environ)
-    return Program(os.path.basename(target[1]), place.is_launched(), words)
+    return Program(os.path.basename(target[1]), place.is_launched(), words, os.path.relpath(".", workdir))
 
 
 def is_the_same(program: Program, wanted: Program) -> bool:

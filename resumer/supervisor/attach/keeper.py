@@ -12,6 +12,7 @@ import os
 import signal
 import sys
 
+from resumer.files import history
 from resumer.ipc import network, place, processes
 from resumer.ipc.status_page import (
     ENV_ARGUMENTS,
@@ -61,8 +62,8 @@ def main(target: list[str]) -> int:
     for log in logs:
         log.drain()
     is_complete = _is_complete(page)
-    if is_complete and own.rank == 0:
-        chosen.link_folders()
+    if is_complete and own.rank == 0 and chosen.replaced:
+        chosen.link_outputs(history.read(run, meeting.attempt.number + 1, os.getcwd()).stamps)
     page[Slot.RELEASED] = is_complete
     page[Slot.EXITED] = 1
     while not is_complete:

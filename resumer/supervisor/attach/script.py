@@ -41,7 +41,7 @@ END_SECONDS = 30.0
 
 _NOT_ATTACHED = (
     "no process of the script has trained under resumer, so nothing is saved. Its Python needs this release of "
-    f"resumer, the job's variables and the node's /dev/shm, also inside a container.\n{LAUNCHERS}"
+    f"resumer, the job's variables and the node's /dev/shm, also inside a container. {LAUNCHERS}"
 )
 _FROM_ZERO = "It is not started again, since that training would begin from zero."
 
@@ -109,7 +109,7 @@ class Script:
         if self.status or errors:
             if self.is_look:
                 self._attempts.note(unprotected="It is not started again, since no training had begun.")
-            own_log = f"\n{files.tail(self._folder.node_log(0), 2000)}".rstrip()
+            own_log = f"\n{files.tail(self._folder.command_log, 2000)}".rstrip()
             ended = f"the script ended with status {self.status} before it trained.{own_log}"
             return Ending(EndingKind.CRASHED, "\n".join([*errors, ended]))
         if self.is_look:
@@ -179,7 +179,7 @@ class Script:
             stdout, stderr = own_script.OUTPUT
         else:
             interpreter = ["bash", "-e"]
-            stdout = stderr = self._files.enter_context(self._folder.node_log(0).open("ab")).fileno()
+            stdout = stderr = self._files.enter_context(self._folder.command_log.open("ab")).fileno()
         self._began = time.monotonic()
         self._process = subprocess.Popen(
             [*map(str.strip, interpreter), str(path), *args], env=env, stdout=stdout, stderr=stderr
