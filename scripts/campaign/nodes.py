@@ -21,12 +21,14 @@ def campaign(folder, chance, faults):
         (folder / "bin" / name).write_text(f'#!/bin/sh\n{count}\nexec {shutil.which(name)} "$@"\n')
         (folder / "bin" / name).chmod(0o755)
     os.environ["PATH"] = f"{folder}/bin:{os.environ['PATH']}"
-    victim = Victim(folder, "wide", 1, lab=True)
+    # The ranks share this machine's cores, so a step and a save take long.
+    subprocess.run([LAB, "root", "scontrol", "update", "PartitionName=low", "GraceTime=120"], check=True)
+    victim = Victim(folder, "wide", 4, lab=True)
     text = victim.job.read_text().replace("nodes: 3", f"nodes: {nodes}")
     victim.job.write_text(text.replace("hang_timeout:", "x-hang_timeout:"))
     victim.start(held=True)
     try:
-        victim.wait_for(lambda: victim.step() or not victim.active(), "a step")
+        victim.wait_for(lambda: victim.training() or not victim.active(), "training")
         preemption = [
             "sbatch",
             "-p",
@@ -39,7 +41,7 @@ def campaign(folder, chance, faults):
             "true",
         ]
         subprocess.run([LAB, "run", *preemption], check=True)
-        victim.wait_for(lambda: victim.attempt() > 1, "the requeue")
+        victim.wait_for(lambda: victim.attempt() > 1 or not victim.active(), "the requeue")
         victim.finish()
     finally:
         victim.stop()

@@ -133,7 +133,7 @@ def act_as_operator():
         print(f"Slurm has drained {nodes}.", flush=True)
         ask("scontrol", "update", f"NodeName={nodes}", "State=RESUME")
     for line in ask("squeue", "--noheader", "--format=%i %r").splitlines():
-        if "launch failed" in line.replace("_", " "):
+        if "launch fail" in line.replace("_", " "):
             print(f"Slurm has held job {line}.", flush=True)
             ask("scontrol", "release", line.split()[0])
 

@@ -97,7 +97,7 @@ def test_messages_keep_the_form_that_a_lead_of_the_first_release_reads():
     messages.send(write, 1, Pulse(failed=True))
     flags = '"failed": true, "armed": false, "looping": false, "saving": false, "beats": 0, "moves": 0'
     flags += ', "timed_out": false, "vanished": false'
-    flags += ', "saved_before_gap": 0'  # That lead passes over a pulse's other keys.
+    flags += ', "saved_before_gap": 0, "idle": false'  # That lead passes over a pulse's other keys.
     assert os.read(read, 999).decode() == f'@resumer 1 . {{"kind": "pulse", {flags}}}\n'
     messages.send(write, 2, ended := Ended([RankReport(0, "n", Outcome.RAISED, error="\udc80" * 999)], None))
     assert messages.MessageReader(read).read() == [(2, ended)]
