@@ -194,6 +194,16 @@ def _use_of(flags: int) -> Use:
     return Use.EDIT if flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT) else Use.READ
 
 
+def _past_cache(open_: Callable[..., int], path: Any, flags: int, mode: int, folder: int | None) -> int:
+    """Open a file that another node may have made since a layer looked for it. FUSE then refuses to create it."""
+    try:
+        return open_(path, flags, mode, dir_fd=folder)
+    except FileExistsError:
+        if flags & os.O_EXCL or folder is not None or not files.exists_now(path):
+            raise
+    return open_(path, flags, mode)
+
+
 def _replace_functions(undo: contextlib.ExitStack) -> None:
     plain: Any = ModuleType("os")
     vars(plain).update(vars(os))
@@ -208,7 +218,7 @@ def _replace_functions(undo: contextlib.ExitStack) -> None:
             known = _resolve(layer, path, dir_fd, use is not Use.CREATE and not flags & os.O_NOFOLLOW)
             real = _choose(layer, path, known, layer.route(known, use)) if known else path
             try:
-                descriptor = open_descriptor(real, flags, mode, dir_fd=dir_fd)
+                descriptor = _past_cache(open_descriptor, real, flags, mode, dir_fd)
             except OSError:
                 if known and use is not Use.READ:
                     layer.changed(known)

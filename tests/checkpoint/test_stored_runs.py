@@ -75,7 +75,8 @@ def test_a_paused_run_of_format_2_goes_on_exactly(project, tmp_path):
 def stored_on_this_processor(stored, copy):
     """Copy a run of whole numbers, with this processor's marks in place of those of the one that made it."""
     shutil.copytree(stored, copy)
-    alone = SimpleNamespace(device=torch.device("cpu"), maximum=list, gather_any=lambda facts: [facts] * 3)
+    alone = SimpleNamespace(device=torch.device("cpu"), maximum=list, size=3)
+    alone.ask_first = lambda facts, answer: answer([facts] * 3)[0]
     for path in copy.rglob("manifest.json"):
         body = json.loads(path.read_text())
         del body["checksum"]

@@ -21,7 +21,7 @@ from tests.support.project import ROOT
 def test_init_then_submit_with_no_slurm(tmp_path, source):
     clone, environment, work = tmp_path / "clone", tmp_path / "venv", tmp_path / "work"
     clone.mkdir()
-    for name in ("pyproject.toml", "README.md", ".gitignore"):
+    for name in ("pyproject.toml", "README.md", ".gitignore", "resumer.pth"):
         shutil.copy(ROOT / name, clone)
     for name in ("resumer", "templates"):
         shutil.copytree(ROOT / name, clone / name, ignore=shutil.ignore_patterns("__pycache__"))
