@@ -138,6 +138,7 @@ def test_a_preemption_is_no_cancel_while_a_slow_node_has_yet_to_take_its_signal(
     lab.assert_identical()
 
 
+@pytest.mark.long
 def test_the_time_limit_warning_gives_another_slice(lab):
     lab.job({"hold": [6]}, **ONE_NODE, time="30m", preemption={"warning": "5m"}, retries=0).submit()
     lab.holding(6)  # However long the start took, the warning becomes due only now.
@@ -223,6 +224,7 @@ def test_losing_the_first_node_and_then_another(lab):
     lab.assert_identical()
 
 
+@pytest.mark.long
 def test_a_crash_restarts_in_place_and_a_node_that_keeps_failing_is_excluded(lab):
     lab.job({"always_raise": 5, "on_node": "n1"}, nodes=2, procs_per_node=2, checkpoint={"every": "2 steps"})
     blocker = preempt(lab, "--nodelist=n3", seconds=600)

@@ -47,6 +47,7 @@ def stages(project):
     return {each["step"]: each["stage"] for each in project.status()["evaluations"]}
 
 
+@pytest.mark.long
 def test_through_crashes_of_either_job_and_the_results_drive_keep_best(project):
     process = job(project, {"stop": [4], "kill": [8]}, procs_per_node=1, env={"CRASHES": "1"}).start()
     project.wait_for(lambda: project.run.exists() and project.status()["state"] == "completed", "training")

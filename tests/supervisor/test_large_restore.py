@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from resumer.rundir import files
 from tests.support import ranks
 
@@ -39,6 +41,7 @@ finally:
 """
 
 
+@pytest.mark.long
 def test_it_is_read_once_and_damage_costs_a_restart_but_no_retry(project):
     (project.folder / "large.py").write_text(SCRIPT)
     saving = {"every": "3 steps", "background": False}

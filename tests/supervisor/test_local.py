@@ -42,6 +42,7 @@ def test_signals_to_any_part_of_the_job_cost_no_retry_and_change_nothing(project
     assert logs.count("saved step") == 1 and "attempt 1" not in logs
 
 
+@pytest.mark.long
 def test_a_signal_during_start_up_costs_no_retry(project):
     gate = project.folder / "gate"
     project.job({"hold_at_start": str(gate)}, retries=0)
@@ -122,6 +123,7 @@ def test_a_rank_that_dies_or_hangs_is_named_and_the_restart_is_identical(project
 
 
 @pytest.mark.cold
+@pytest.mark.long
 def test_a_killed_agent_or_supervisor_leaves_no_process_and_the_run_goes_on(project):
     project.job({"hold": [3, 7], "workers": 1}, nodes=3, checkpoint={"every": "2 steps"})
     submit = project.start()
@@ -172,6 +174,7 @@ def test_cancel_leaves_no_process(project, during):
     project.assert_nothing_left()
 
 
+@pytest.mark.long
 def test_two_runs_side_by_side_listen_on_loopback_and_ignore_stale_variables(project, tmp_path):
     other = Project(tmp_path / "other").job({"hold": [2]})
     project.job({"hold": [2], "seed": 1})
@@ -312,6 +315,7 @@ for step in run.steps(3):
 """
 
 
+@pytest.mark.long
 def test_ranks_whose_collective_times_out_are_not_blamed(project):
     (project.folder / "waits.py").write_text(WAITS_IN_ITS_OWN_LINE)
     project.job(script="waits.py", nodes=3, retries=0).submit(status=1)

@@ -94,6 +94,7 @@ def test_the_loss_of_each_node_costs_no_saved_step_and_damage_one_generation(pro
     ]
 
 
+@pytest.mark.long
 def test_a_stop_that_reaches_no_boundary_and_a_failed_run_keep_what_was_in_memory(project):
     script = """
 import os, time, torch, resumer

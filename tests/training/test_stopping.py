@@ -78,6 +78,7 @@ def test_a_save_asked_for_on_rank_0_alone_is_complete(tmp_path):
     assert events(tmp_path, "saved") == [6, 12]
 
 
+@pytest.mark.long
 def test_a_rank_that_reaches_the_save_10_s_late_is_waited_for(tmp_path):
     toy.assert_exact(tmp_path, start={"every": "5 steps"}, late=[5], late_seconds=10, ranks=[1])
     assert events(tmp_path, "saved") == [5, 10, 12]

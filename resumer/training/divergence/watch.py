@@ -8,6 +8,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import os
+import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from resumer.checkpoint import check
 from resumer.checkpoint.format import sharded, tensors
 from resumer.errors import Diverged
 from resumer.ipc.status_page import ENV_ATTEMPT, Outcome
@@ -263,6 +265,11 @@ class DivergenceWatch(Observer):
         advice = "Set `on_divergence: skip` to pass over such batches."
         if self._settings.on_divergence == "skip":
             advice = "Skipping has not helped, or divergence.max_skips is used up."
+        newest = check.newest_manifest(self._run.checkpoints)
+        if newest and not self._run.job_file.exists():  # For a job, the lead names the debugger.
+            path = str(self._run.path)
+            fork = ["resumer", "fork", path, f"{path}-replay", "--step", str(newest.step)]
+            advice += f"\nTo replay it: {shlex.join(fork)}"
         return f"the run has diverged: {last.what}, in a replay too.{doubt}\n{advice}"
 
 
