@@ -70,6 +70,7 @@ AGAIN = """
         tick(i)
         train(model, optimizer, x + SHIFT * signals_sent() * (i == 4))
         if os.environ["PLAN"] != "{}":
+            sys.modules["resumer.training.start"].current()._loop.checkpointer.saves.saver.wait()
             sys.modules["resumer.training.start"].current()._loop.reporter.writer.wait()
 """
 
