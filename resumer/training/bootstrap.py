@@ -205,7 +205,7 @@ def build(
 
     # Build the observers and the loop, and take over the optimizers' steps and the stop signals.
     compiled = CompiledCode(run, group.rank, reporter)
-    compiled.load(patches)
+    compiled.load()
     patches.callback(optimizer_steps.install(saver.wait_for_copy, before=True))
     patches.callback(optimizer_steps.install(watch.after_step))
     observers.add(

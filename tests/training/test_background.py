@@ -53,7 +53,7 @@ def test_weights_changed_outside_the_optimizer_never_spoil_a_checkpoint(tmp_path
 
 DIVERGING = """
     from resumer.training.base import replicas
-    if "OFF" in os.environ: replicas.late_digest = lambda *_: 0
+    if "OFF" in os.environ: replicas.separate = lambda state, *_: (state, type(state)())
     run = resumer.start(0, every="2 steps", keep=20)
     model = nn.Sequential(*(nn.Linear(300, 300) for _ in range(3)))
     optimizer = torch.optim.SGD(model.parameters())
@@ -67,12 +67,12 @@ DIVERGING = """
 
 @pytest.mark.parametrize("env", [{}, {"OFF": "1"}], ids=["compared", "not compared"])
 def test_weights_that_begin_to_differ_by_rank_are_never_taken_for_rank_0s(tmp_path, env):
-    result = snippets.run(tmp_path, DIVERGING, 3, env=env)
+    snippets.run(tmp_path, DIVERGING, 3, env=env)
     folder = tmp_path / "runs/script"
     later = [step for step in toy.steps_saved(folder) if 2 < step < 7]
     kept = [resumer.load(folder, step=step, rank=2)["model"]["0.weight"][0, 0] == 7 for step in later]
     assert kept and all(kept) == (not env)
-    assert ("step 4 was not saved: weights differ between ranks" in result.log) == (not env)
+    assert 4 in later
 
 
 def test_state_is_stored_once_and_frozen_weights_are_not_written_again(tmp_path):

@@ -9,7 +9,6 @@ import threading
 
 import pytest
 import torch
-from torch._inductor import codecache
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import dataloader
 
@@ -20,7 +19,6 @@ from resumer.patches import (
     collectives,
     ddp,
     determinism,
-    inductor,
     loader_workers,
     optimizer_steps,
     plain_errors,
@@ -42,7 +40,6 @@ PATCHES = {
         lambda: determinism.intercept_flash_attention(print),
         lambda: torch.autograd._engine_run_backward,
     ),
-    "inductor": (inductor.skip_preparations, lambda: codecache._precompile_header),
     "loader_workers": (loader_workers.install, lambda: multiprocessing.process.BaseProcess.start),
     "optimizer_steps": (
         lambda: optimizer_steps.install(print),

@@ -1,23 +1,16 @@
-"""Find out which tracked state is the same on all ranks. Only that is stored once.
-
-Comparing means that every rank reads all of its state. A background save spares training that wait: what
-was alike at the save before is presumed to be so still, and is compared beside the next forward pass. Each
-rank vouches for its own share as it was at the step. If another holds something else, nothing is committed.
-"""
+"""Find out which state is the same on all ranks. Only that is stored once."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
-from resumer.checkpoint.format import tensors
 from resumer.checkpoint.format.encode import State
-from resumer.checkpoint.format.rankfile import BLOCK, blocks_of, checksum
-from resumer.checkpoint.writer import Part
+from resumer.checkpoint.format.rankfile import checksum
 from resumer.training.coordination.group import Group
 
 LEAST_BYTES = 64 * 1024
@@ -94,31 +87,3 @@ def _ranks_alike(of_ranks: Sequence[Mapping[str, tuple[int, int]] | None]) -> li
         {owner: ranks[owner, digest][:count] for owner, (digest, count) in (objects or {}).items()}
         for objects in of_ranks
     ]
-
-
-def assumable(shared: State, frozen: Iterable[str]) -> set[str]:
-    """Return the tensors that the next background save may presume to be replicated, and compare late.
-
-    They are an optimizer's, in host memory. A device fingerprints its tensors in no time, and frozen ones need
-    their fingerprints at once, to be linked to.
-    """
-    optimizer_owned = shared.optimizer_owned.difference(frozen)
-    return {name for name, tensor in shared.tensors.items() if name in optimizer_owned and tensor.is_cpu}
-
-
-def late_digest(parts: Sequence[Part], assumed_replicated: set[str]) -> int:
-    """Return a digest of the presumed tensors.
-
-    It covers this process's blocks as they were at the step, and the others as they are now.
-    """
-    vouched: dict[tuple[str, int], int] = {}
-    for file in itertools.chain.from_iterable(part.files for part in parts):
-        for piece in file.pieces:
-            for number, value in enumerate(piece.sums or (), piece.start // BLOCK):
-                vouched[piece.entry, number] = value
-    sums = []
-    for name, tensor in parts[0].shared.tensors.items():
-        if name in assumed_replicated:
-            for number, block in enumerate(blocks_of(tensors.memory(tensor))):
-                sums.append(vouched.get((name, number)) or checksum(block))
-    return checksum(repr(sums).encode())

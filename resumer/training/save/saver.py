@@ -83,8 +83,6 @@ class Saver:
         self._staging = Staging()
         self._barrier = Barrier(group, "written")
         self._frozen: dict[str, list[int]] = {}
-        self._alike: set[str] = set()
-        self._assumed_replicated: set[str] = set()
         self._unsettled = False
         self._done = threading.Event()
         self._copied = threading.Event()
@@ -115,7 +113,6 @@ class Saver:
         assert not self._unsettled
         began = time.monotonic() - capture.seconds
         self.reporter.page[Slot.SAVING] = 1
-        self._assumed_replicated = self._alike if background and self.late_copies else set()
         parts = self._divide(capture, tier or self._disk)
         if not parts:
             self.reporter.page[Slot.SAVING] = 0
@@ -147,16 +144,12 @@ class Saver:
 
     def _divide(self, capture: Capture, tier: SaveTier) -> list[Part]:
         """Compare the ranks' states, and return the parts that this rank writes to the tier. Collective."""
-        common = capture.common.tensors
-        fingerprints = tensors.fingerprint_all(
-            {name: tensor for name, tensor in common.items() if name not in self._assumed_replicated}
-        )
+        fingerprints = tensors.fingerprint_all(capture.common.tensors)
         shared, differing = replicas.separate(capture.common, fingerprints, self.group)
         self.differing = [*differing.trees, *differing.tensors]
         self._watch.compare_replicas(capture.step, self.differing, capture.common.tensors)
         self._frozen = {name: old for name, old in self._frozen.items() if fingerprints.get(name) == old}
         shared.frozen = shared.frozen & self._frozen.keys()
-        self._alike = replicas.assumable(shared, self._frozen)
         # In memory a node can read only its own files, and a logical rank's file must stand alone.
         can_refer = tier is self._disk and not capture.has_logical_ranks
         written_by = replicas.writers_of(differing, fingerprints, self.group) if can_refer else {}
@@ -242,13 +235,11 @@ class Saver:
         self, parts: list[Part], step: int, changed_late: Callable[[], bool], background: bool
     ) -> dict[str, Any]:
         """Write this rank's files. Return its receipt for rank 0, which lists them or gives the error."""
-        assumed = self._assumed_replicated
         try:
             try:
                 devices.of(self.group.device).bind_thread()
-                if background:  # The optimizer has to wait for the late digest too, if there is one.
-                    self._staging.finish((lambda: None) if assumed else self._copied.set)
-                digest = replicas.late_digest(parts, assumed) if assumed else None
+                if background:
+                    self._staging.finish(self._copied.set)
             finally:
                 self._copied.set()
             if changed_late():
@@ -262,7 +253,7 @@ class Saver:
             return {"error": f"rank {self.group.rank} on {self.group.host}: {error}"}
         finally:
             self.reporter.page[Slot.WRITING] = 0
-        return {"files": entries, "late_digest": digest, "not_finite": not_finite}
+        return {"files": entries, "not_finite": not_finite}
 
     def _commit(self, manifest: Manifest, began: float) -> Result:
         """Wait on rank 0 for every rank's receipt, and commit the checkpoint if they are all good and agree."""
@@ -280,9 +271,8 @@ class Saver:
         # In memory there are two copies of each file, which must be the same.
         written = [FileEntry(**entry) for receipt in receipts for entry in receipt["files"]]
         entries = list(dict.fromkeys(written))
-        copies_differ = len({entry.name for entry in entries}) < len(entries)
-        if copies_differ or len({receipt["late_digest"] for receipt in receipts}) > 1:
-            error = "weights differ between ranks, or were changed before the optimizer's next step"
+        if len({entry.name for entry in entries}) < len(entries):
+            error = "weights were changed before the optimizer's next step"
             return Result(manifest.step, error=error, changed=self.late_copies)
         self.reporter.collect()  # Each rank sent its notes before its receipt.
         progress = self.reporter.progress
