@@ -35,7 +35,7 @@ class BoundaryObjects:
         self.baseline = baseline
         self.index = index = baseline.index
         self._ignored = ignored
-        self._inner = {
+        self.inner = {
             name: Node(scope, None, name) for name, scope in running.items() if name not in index.roots
         }
         """Functions that the loop has called. All their variables are new."""
@@ -47,7 +47,7 @@ class BoundaryObjects:
 
     def find(self, path: Sequence[str]) -> Node | None:
         """Return the node at a path, or None if there is none or its object is gone."""
-        node = self._inner.get(path[0]) or self.index.find(path)
+        node = self.inner.get(path[0]) or self.index.find(path)
         return node if node and node.get() is not None else None
 
     def is_ignored(self, node: Node, slot: str) -> bool:
@@ -62,7 +62,7 @@ class BoundaryObjects:
         self, is_owned: Callable[[Any], bool] | None, among: list[Node] | None = None
     ) -> list[Change]:
         """Return all changes since the loop's entry that are not ignored. `Baseline.changes` explains `is_owned`."""
-        changes = self.baseline.changes([*self._inner.values(), *(among or self.nodes)], is_owned)
+        changes = self.baseline.changes([*self.inner.values(), *(among or self.nodes)], is_owned)
         return [change for change in changes if not self.is_ignored(change.node, change.slot)]
 
 

@@ -181,7 +181,7 @@ class TableReader(Table):
 
     def parts_to_keep(self, owner: Any) -> dict[str, Any]:
         """Return what `fill_gaps` needs to know of an object. Call it before the object is changed."""
-        return _parts(owner) if self._gaps else {}
+        return parts_of(owner) if self._gaps else {}
 
     def fill_gaps(self, owner: Any, before: dict[str, Any]) -> None:
         """Replace each NOT_STORED in a new part of `owner`, at any depth, by what the old part has in that place."""
@@ -189,20 +189,20 @@ class TableReader(Table):
         seen = {}
         while todo and self._gaps:
             owner, before = todo.pop()
-            for step, new in _parts(owner).items():
+            for step, new in parts_of(owner).items():
                 old = before.get(step, new)
                 if new is not old and type(new) is type(old) and id(new) not in seen:
                     seen[id(new)] = new
                     for fill in self._gaps.pop(id(new), ()):
                         fill(old)
-                    todo.append((new, _parts(old)))
+                    todo.append((new, parts_of(old)))
 
 
 def _form(array: Any) -> tuple[Any, ...]:
     return type(array), *(getattr(array, name, None) for name in ("shape", "dtype", "requires_grad"))
 
 
-def _parts(value: Any) -> dict[str, Any]:
+def parts_of(value: Any) -> dict[str, Any]:
     """Return an object's attributes and items, by their names and steps."""
     items = contents.items(value) if contents.length(value) <= BULK_ITEMS else []
     return contents.attributes(value) | dict(zip(steps_to_items(value, items), items, strict=True))

@@ -70,6 +70,9 @@ indexed: Extension[bool] = Extension()
 exact_state: Extension[bool] = Extension()
 """Given a library's dataset, says whether its `state_dict` holds all of its position."""
 
+own_position: Extension[Any] = Extension()
+"""Given a library's stream, returns the `OwnPosition` from which a pass with the script's random numbers goes on."""
+
 own_state: Extension[dict[str, Any]] = Extension()
 """Given None when a loop is entered, returns by name what a library holds that has to be tracked."""
 

@@ -1,5 +1,7 @@
 """Data that a ported loop takes with `next()` comes back, as plain Python would have given it."""
 
+import re
+
 import pytest
 
 from tests.support import unedited
@@ -142,14 +144,65 @@ def test_it_differs_with_the_generators_left_out(tmp_path):
     assert disturbed.results != plain.results and disturbed.status.exact is False
 
 
-@pytest.mark.long
-def test_persistent_workers_are_named(tmp_path):
-    data = "iterator = iter(DataLoader(torch.randn(99, 4), 4, num_workers=1, persistent_workers=True))\n"
-    ported = unedited.run(tmp_path, DATA + data + "take = lambda: next(iterator)" + STEPS, {})
-    assert ported.status.exact is None and "iterator is an iterator" in ported.log
+@pytest.mark.parametrize("case", long_but([*TAKEN][:4], "an iterator that is made again"))
+def test_persistent_workers_come_back(tmp_path, case):
+    data = re.sub(r"(shuffle=True|num_workers=2)\)", "PERSISTENT)", TAKEN[case])
+    shuffle = "" if "sampler" in case else "shuffle=True, "
+    data = data.replace("PERSISTENT", f"{shuffle}num_workers=2, persistent_workers=True")
+    _, disturbed = unedited.assert_as_plain(tmp_path, DATA + data + STEPS, PLAN | {"3": "USR2", "12": "USR2"})
+    assert "replaying" not in disturbed.log
 
 
 @pytest.mark.long
-def test_persistent_workers_in_a_generator_are_named(tmp_path):
-    data = TAKEN["an endless generator"].replace("True))", "True, num_workers=2, persistent_workers=True))")
-    assert unedited.run(tmp_path, DATA + data + STEPS, {}).status.exact is None
+@pytest.mark.parametrize("steps", [3, 4])
+def test_persistent_workers_come_back_to_an_iterator_of_each_epoch(tmp_path, steps):
+    text = f"""
+loader = DataLoader(Noisy(), 4, shuffle=True, num_workers=2, persistent_workers=True)
+preview = iter(loader)
+next(preview)
+for epoch in range(4):
+    iterator = iter(loader)
+    for number in range({steps}):
+        train(model, optimizer, next(iterator))
+        tick(epoch, number)
+result(model)
+"""
+    unedited.assert_as_plain(
+        tmp_path, DATA + text, {"0.1": "USR2", "1.2": "USR2", "2.0": "KILL", "3.0": "USR2"}
+    )
+
+
+NAMED = {
+    "a stream": ("rows = Stream()", "", "iterator is an iterator"),
+    "a second pass": ("", "step == 4 and next(iter(loader))", "takes from two iterators"),
+    "a change": (
+        "rows.scale = [1]",
+        "rows.scale[0] = step",
+        "dataset.scale has changed since the persistent",
+    ),
+    "a container": ("rows = Remembering()", "", "cannot be put back"),
+}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("case", NAMED)
+def test_persistent_workers_that_cannot_come_back_are_named(tmp_path, case):
+    setup, in_step, words = NAMED[case]
+    text = f"""
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self): return iter(torch.randn(99, 4))
+class Remembering(Noisy):
+    recent = ()
+    def __getitem__(self, index):
+        self.recent = [*self.recent, index]
+        return torch.rand(4) + sum(self.recent)
+rows = Noisy()
+{setup}
+loader = DataLoader(rows, 1, num_workers=1, persistent_workers=True)
+iterator = iter(loader)
+for step in range(9):
+    train(model, optimizer, next(iterator))
+    {in_step}
+"""
+    ported = unedited.run(tmp_path, DATA + text, {})
+    assert ported.status.exact is None and words in ported.log, ported.log

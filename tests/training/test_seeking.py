@@ -59,10 +59,10 @@ loader = DataLoader(Photos(), batch_sampler=Buckets(), num_workers=2); WRAP = la
 }
 
 
-def assert_seeks(folder, text, plan=PLAN):
+def assert_seeks(folder, text, plan=PLAN, in_flight=50):
     plain, disturbed = unedited.assert_as_plain(folder, text, plan)
     assert "replaying" not in disturbed.log
-    assert disturbed.log.count("loaded") - plain.log.count("loaded") <= 50 * len(plan)  # what was in flight
+    assert disturbed.log.count("loaded") - plain.log.count("loaded") <= in_flight * len(plan)
 
 
 @pytest.mark.parametrize("case", long_but(LOADERS, "workers", "persistent workers beneath a generator"))
@@ -122,6 +122,63 @@ def test_a_validations_persistent_workers_come_back_even_from_a_pass_that_was_le
     unedited.assert_as_plain(tmp_path, DATA + re.sub("(?m)^ {8}", "", text), plan)
 
 
+BEGUN_AHEAD = {
+    "enumerate": ("no workers", "enumerate(loader)"),
+    "a progress bar": ("persistent workers beneath a generator", "tqdm(enumerate(loader), disable=True)"),
+    "a loader of each epoch": ("no workers", "enumerate(DataLoader(Photos(), 3, shuffle=True))"),
+    "zip and map": (
+        "workers",
+        "enumerate(map(sum, zip(loader, DataLoader(torch.ones(999, 4), 3, shuffle=True))))",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", long_but(BEGUN_AHEAD, "a progress bar"))
+def test_a_pass_that_begins_ahead_of_its_loop_seeks(tmp_path, case):
+    loader, bar = BEGUN_AHEAD[case]
+    loop = LOOP.replace(
+        "for number, x in enumerate(WRAP(loader))", f"bar = {bar}\n    for number, x in bar"
+    ).replace("optimizer, x", "optimizer, x + number / 99")
+    assert_seeks(tmp_path, f"from tqdm import tqdm{DATA}{LOADERS[loader]}{loop}", PLAN | {"0.49": "USR2"})
+
+
+SHARED = {
+    "of a list": "iter(list(enumerate(torch.randn(99, 3, 4))))",
+    "enumerate": "enumerate(list(torch.randn(99, 3, 4)))",
+    "around a loader": "enumerate(DataLoader(Photos(), 2, shuffle=True))",
+}
+IN_PARTS = """
+held = dict(bar={})
+{} = held["bar"]
+for epoch in range(3):
+    for number, x in {}:
+        {}
+        train(model, optimizer, x + number / 99)
+        tick(number)
+        if number % 12 == 10:
+            break
+result(model)
+"""
+IN_THE_SECOND_PART = {"4": "USR2", "10": "USR2", "16": "KILL", "18": "USR2"}
+
+
+@pytest.mark.parametrize("case", long_but(SHARED, "of a list"))
+@pytest.mark.parametrize("holder", long_but(["bar", "held['bar']"], "bar"))
+@pytest.mark.parametrize("takes_more", long_but([False, True], False))
+def test_an_iterator_that_each_epoch_takes_a_part_of_goes_on(tmp_path, case, holder, takes_more):
+    more = f"x = x + next({holder})[1]" if takes_more else ""
+    text = IN_PARTS.format(SHARED[case], holder, holder, more)
+    unedited.assert_as_plain(tmp_path, DATA + text, IN_THE_SECOND_PART)
+
+
+@pytest.mark.long
+def test_it_gives_items_twice_if_the_loop_keeps_the_iterator_that_the_restore_has_replaced(tmp_path):
+    sabotage = "from resumer.training.restore import shared_iterators as it; it.holder_of = lambda *_: None"
+    text = DATA + IN_PARTS.format(SHARED["of a list"], "bar", "bar", "")
+    plain, disturbed = unedited.both(tmp_path, text, {"4": "USR2"}, SABOTAGE=sabotage)
+    assert disturbed.results != plain.results
+
+
 OWN_STATE = {
     "nodes": """
 import torchdata.nodes as nodes
@@ -162,6 +219,43 @@ loader = lazy.Loader(lazy.Rows(), 3)""",
 @pytest.mark.parametrize("case", OWN_STATE)
 def test_a_loader_with_a_true_state_uses_it(tmp_path, case):
     assert_seeks(tmp_path, DATA + OWN_STATE[case] + "; WRAP = lambda it: it" + LOOP, PLAN | {"0.49": "USR2"})
+
+
+HUB = """
+import datasets
+rows = datasets.Dataset.from_dict(dict(index=range(150))).to_iterable_dataset(num_shards=3)
+def encode(chunk):
+    os.write(1, b"loaded\\n" * len(chunk["index"]))
+    return dict(x=[[index / 150, 1.0, 2.0, 3.0 + EXTRA] for index in chunk["index"]])
+seen, rng = [], random.Random(1)
+stream = rows.filter(lambda row: row["index"] % 17).map(encode, batched=True, batch_size=20)
+"""
+HUB_LOOP = LOOP.replace("WRAP(loader)", "loader").replace(
+    "optimizer, x", 'optimizer, torch.as_tensor(x["x"])'
+)
+HUB_LOADERS = {
+    "in a DataLoader": 'loader = DataLoader(stream.with_format("torch"), 3)',
+    "by itself": "loader = stream.batch(3)",
+    "of two sources": "loader = datasets.interleave_datasets([stream, stream.skip(7)], [0.9, 0.1], seed=1).batch(3)",
+}
+
+
+@FRAMEWORKS
+@pytest.mark.long
+@pytest.mark.parametrize("case", HUB_LOADERS)
+def test_a_hugging_face_stream_goes_on_from_its_state(tmp_path, case):
+    text = DATA + HUB.replace("EXTRA", "0") + HUB_LOADERS[case] + HUB_LOOP
+    plan = {"0.40": "USR2", "0.41": "USR2", "1.46": "USR2", "2.20": "KILL"}
+    assert_seeks(tmp_path, text, plan, in_flight=100 if "two" in case else 50)
+
+
+@FRAMEWORKS
+@pytest.mark.long
+@pytest.mark.parametrize("extra", ["random.random()", "rng.random()", "len(seen.append(1) or seen) / 99"])
+def test_a_hugging_face_stream_whose_map_draws_or_remembers_is_replayed(tmp_path, extra):
+    text = DATA + HUB.replace("EXTRA", extra) + HUB_LOADERS["in a DataLoader"] + HUB_LOOP
+    _, disturbed = unedited.assert_as_plain(tmp_path, text, {"1.9": "USR2"})
+    assert "replaying 10 batches" in disturbed.log
 
 
 RESIZED = """

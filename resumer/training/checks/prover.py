@@ -22,7 +22,7 @@ from resumer.training.base.component import Capture
 from resumer.training.base.observer import Observer
 from resumer.training.base.position import LoopPosition
 from resumer.training.components.training_state import TrainingState
-from resumer.training.data.choose import fingerprint
+from resumer.training.data.batches import fingerprint
 from resumer.training.save.last_step import LastStep
 from resumer.training.state import randomness
 from resumer.training.state.optimizers import parameters_in

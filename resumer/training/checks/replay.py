@@ -18,7 +18,7 @@ from resumer.training.base.observer import Observer
 from resumer.training.base.position import LoopPosition
 from resumer.training.checks.tracer import summary
 from resumer.training.components.training_state import TrainingState
-from resumer.training.data.choose import fingerprint, leaves
+from resumer.training.data.batches import fingerprint, leaves
 from resumer.training.state import adapters, gradients, randomness
 
 PROGRESS_SECONDS = 5.0

@@ -20,7 +20,7 @@ from resumer.snapshot import digests
 from resumer.training.base.component import Capture
 from resumer.training.base.observer import Observer
 from resumer.training.base.position import LoopPosition
-from resumer.training.data.choose import leaves
+from resumer.training.data.batches import leaves
 from resumer.training.records.reporter import Reporter
 
 WRITE_SECONDS = 1.0

@@ -26,7 +26,7 @@ from resumer.training.base.observer import Observer
 from resumer.training.base.position import LoopPosition
 from resumer.training.checks.kernels import Determinism
 from resumer.training.coordination.vote import SaveRequest
-from resumer.training.data.choose import fingerprint, leaves
+from resumer.training.data.batches import fingerprint, leaves
 from resumer.training.save.checkpointer import Checkpointer
 from resumer.training.state import adapters, gradients, randomness
 

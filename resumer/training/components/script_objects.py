@@ -29,7 +29,6 @@ from resumer.training.base.saved import SavedState
 from resumer.training.components.object_restore import ObjectRestore
 from resumer.training.coordination.group import Group
 from resumer.training.data import taken
-from resumer.training.data.native import TAKES_TURNS
 from resumer.training.data.progress import Data
 from resumer.training.legacy import unrecorded
 from resumer.training.records.reporter import Reporter
@@ -147,9 +146,8 @@ class ScriptObjects:
             state = State()
             for finding in self._changes.capture(state, at_end=at_end, hash_all=hash_all):
                 self._report_unseen(finding.text, finding.name)
-            for iterator in taken.lost_positions():
-                name = f"a loader of {type(iterator.loader.dataset).__name__}"
-                self._reporter.found(Found.UNSEEN, f"{name}: {TAKES_TURNS}")
+            for problem in taken.problems():
+                self._reporter.found(Found.UNSEEN, problem)
             return state
         return self._tracked.capture(self._changes.named().values())
 

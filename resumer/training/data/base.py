@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -102,6 +102,13 @@ class Source:
     def begin(self, context: Context, index: int, saved: Mapping[str, Any] | None) -> None:
         """Get ready to fetch batch number `index`. `saved` is what `position` gave at that point."""
         self._index = index
+
+    def go_on_with(self, iterator: Iterator[Any]) -> None:
+        """Take the rest of the pass from this iterator, which a restore has made in place of the given one."""
+
+    def built(self) -> Any:
+        """Return what the script has built for this pass. A resume has to build the same."""
+        return self.given
 
     def has_stale_state(self) -> bool:
         """Return whether the loader's own state is that of the last pass, until this one's first batch."""

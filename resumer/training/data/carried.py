@@ -34,6 +34,9 @@ class Carried:
         self._roots = {"dataset": dataset, "collate_fn": collate}
         nodes = reach.graph_of(self._roots).nodes
         own = {name_of(node.path): node.get() for node in nodes if issubclass(node.cls, GENERATORS)}
+        self._own_generators = {
+            name: one for name, one in own.items() if one not in randomness.GLOBAL.values()
+        }
         self._generators = {**own, **randomness.GLOBAL}
         with_numbers = (node for node in nodes if node.kind is Kind.OBJECT and numbers_of(node.get()))
         self._objects = {
@@ -44,9 +47,11 @@ class Carried:
         self._next_check = 1
         self.is_whole = True
 
-    def get(self) -> Saved:
+    def get(self, *, with_global: bool = True) -> Saved:
+        """Return the state. Leave out the global generators if training may draw from them before the next batch."""
+        generators = self._generators if with_global else self._own_generators
         numbers = {name: numbers_of(owner) for name, owner in self._objects.items()}
-        return {"random": randomness.states(self._generators), "numbers": numbers}
+        return {"random": randomness.states(generators), "numbers": numbers}
 
     def set(self, saved: Saved) -> None:
         randomness.set_states(self._generators, saved["random"])

@@ -16,6 +16,10 @@ from resumer.training.data.pass_start import distinct
 from resumer.training.state import randomness
 
 MAX_RECORDS = 2000
+TAKES_TURNS = (
+    "the loader and training take turns at one random generator too often for a replay. "
+    "Give the loader workers, or the dataset a generator of its own."
+)
 _NUMBERS = (int, float, bool)
 _DRAWING_AT_START = (
     data.BatchSampler,
@@ -89,11 +93,8 @@ class Recorded:
         item = next(self._inner)
         left, left_numbers = self._left or ({}, numbers)
         after, _ = self._left = self._read()
-        contested = {
-            name: state
-            for name, state in before.items()
-            if not randomness.same(state, after[name]) and not (left and randomness.same(state, left[name]))
-        }
+        drawn = randomness.differing(before, after)
+        contested = randomness.differing(drawn, left) if left else drawn
         if (contested or numbers != left_numbers) and not self.is_lost:
             self.records.setdefault(self.count, {"random": contested, "numbers": numbers})
         self.count += 1

@@ -7,7 +7,6 @@ the generators too, between two batches. So wherever the loader drew after someo
 
 from __future__ import annotations
 
-import copy
 import inspect
 import itertools
 import time
@@ -16,29 +15,25 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
-from resumer.cpython import frames, statements
+from resumer.cpython import statements
 from resumer.job import values
 from resumer.rundir.findings import Found
 from resumer.snapshot import kinds
 from resumer.training import extensions
-from resumer.training.data import base, indexed, seeking
+from resumer.training.data import base, indexed, own_position, seeking
 from resumer.training.data.base import END, Context
+from resumer.training.data.inputs import MAX_RECORDS, TAKES_TURNS
 from resumer.training.data.pass_start import Holders, distinct
 from resumer.training.data.replay_cost import ReplayCost
 from resumer.training.data.streamed import Replaying
 from resumer.training.state import randomness
 
-MAX_DRAWS = 2000
 READ_AHEAD = 4
 LONG_REPLAY = 0.1
 """The share of the time limit from which a replay is worth a warning."""
 _HIDDEN_WORKERS = (
     "the loop's data comes through a wrapper from persistent workers, whose dataset changes containers of its own. "
     "A resume would start them anew. Set persistent_workers=False."
-)
-TAKES_TURNS = (
-    "the loader and training take turns at one random generator too often for a replay. "
-    "Give the loader workers, or the dataset a generator of its own."
 )
 
 
@@ -47,7 +42,7 @@ class Native(Replaying):
 
     def __init__(self, loader: Any, iterate: Callable[[int], Iterator[Any]] | None = None) -> None:
         super().__init__(loader)
-        self.saves_itself = iterate is None and _has_true_state(loader)
+        self.saves_itself = iterate is None and own_position.is_in_loader(loader)
         self.can_hold_loops = not self.saves_itself
         self._is_of_framework = iterate is not None
         self._iterate = iterate or (lambda _: iter(loader))
@@ -77,31 +72,44 @@ class Native(Replaying):
         if saved:
             randomness.set_states(self._generators, saved["random"])
         self._at_start = randomness.states(self._generators)
+        self._own = self._own_position()
         own = saved.get("own") if saved else None
-        if own and self.saves_itself:
-            self.loader.load_state_dict(copy.deepcopy(own["state"]))
-        with seeking.noting_use() as used:
+        if own:
+            self._own.before_iterating(own)
+        with (
+            seeking.noting_use() as used,
+            seeking.ahead_of_seek(self.loader if self._will_seek(saved) else None),
+        ):
             self._batches = self._iterate(context.epoch)
         self.in_use = used
-        if own and inspect.isgenerator(self._batches) and isinstance(self.loader, DataLoader):
-            self._begin_as_before()
-        if own and not self.saves_itself:
-            self._batches.set_state(own["state"])  # type: ignore[union-attr]
+        self._own.iterating(self._batches, own)
         self._cost = ReplayCost()
         self._taken = 0
         self._after_fetch = randomness.states(self._generators)
 
-    def _begin_as_before(self) -> None:
-        """Have a loader that begins only with its first batch draw its seed as it did at the start of the pass."""
-        loader = self.loader
+    def _will_seek(self, saved: Mapping[str, Any] | None) -> bool:
+        """Return whether `go_to` is certain to seek in the very iterator that the loader is about to give."""
+        is_plain = type(self.loader) is DataLoader and not self._is_of_framework
+        place = saved.get("place") if saved and is_plain and self._index else None
+        return place is not None and _leads_to(place, self._index) and bool(place["is_exact"])
 
-        def get_iterator() -> Any:
-            del loader._get_iterator
-            with randomness.preserved(self._generators):
-                randomness.set_states(self._generators, self._at_start | self._draws.get(0, {}))
-                return loader._get_iterator()
+    def _own_position(self) -> own_position.OwnPosition:
+        if self.saves_itself:
+            return own_position.InLoader(
+                self.loader, self._generators, lambda: self._at_start | self._draws.get(0, {})
+            )
+        if self._is_of_framework:  # It may read ahead.
+            return own_position.InIterator()
+        return own_position.of_data(self.loader)
 
-        loader._get_iterator = get_iterator
+    def go_on_with(self, iterator: Iterator[Any]) -> None:
+        super().go_on_with(iterator)
+        self._own = self._own_position()
+        self._beneath = None
+
+    def built(self) -> Any:
+        parts = own_position.parts_of_begun(self.given)
+        return [part.loader for part in parts if hasattr(part, "loader")] or self.given
 
     def has_stale_state(self) -> bool:
         return self.saves_itself and not self._taken and inspect.isgenerator(self._batches)
@@ -115,10 +123,10 @@ class Native(Replaying):
             self._taken = index
             return index
         place: Any = saved.get("place")
-        is_resized = (saved["signature"], saved["world_size"]) != (self.signature, context.world_size)
-        is_usable = place and place["taken"] == index and (self._is_direct or index > place["ahead"])
+        is_resized = self.is_resized(context, saved)
+        is_usable = _leads_to(place, index) and (self._is_direct or index > place["ahead"])
         if not is_usable or not (place["is_exact"] or place["redealt"] or is_resized):
-            if len(self._draws) >= MAX_DRAWS:
+            if len(self._draws) >= MAX_RECORDS:
                 context.reporter.unrestored(TAKES_TURNS)
             return super().go_to(context, index, saved)
         if self._is_direct:
@@ -172,15 +180,6 @@ class Native(Replaying):
             "batch_size": getattr(self._beneath._index_sampler, "batch_size", None),
         }
 
-    def _own_state(self) -> dict[str, Any] | None:
-        """Return the state of a loader that keeps its position, or of an iterator that does, as grain's do."""
-        if self.saves_itself:
-            with randomness.preserved(self._generators):
-                return {"state": copy.deepcopy(self.loader.state_dict())}
-        batches: Any = self._batches
-        has_state = extensions.is_a(batches, "DatasetIterator") and hasattr(batches, "set_state")
-        return {"state": batches.get_state()} if has_state else None
-
     def _warn_of_long_replay(self) -> None:
         limit = self._context.time_limit
         seconds = self._cost.seconds() * max(1.0, (self.length or 0) / self._taken)
@@ -188,7 +187,7 @@ class Native(Replaying):
             return
         self._cost.is_settled = True
         place = self._place()
-        if not (place and place["is_exact"]) and not self._own_state():
+        if not (place and place["is_exact"]) and not self._own.get():
             self._context.reporter.warn(
                 f"this data cannot seek, so a resume late in a pass loads it again for about "
                 f"{values.show_duration(round(seconds))}. Use a map-style dataset that changes no containers of its "
@@ -213,10 +212,15 @@ class Native(Replaying):
 
     def close(self) -> None:
         super().close()
+        if not self.saves_itself:
+            self._own = own_position.OwnPosition()
         self._beneath = None
         self.in_use = []
 
     def begin(self, context: Context, index: int, saved: Mapping[str, Any] | None) -> None:
+        if saved and not self.saves_itself and self.is_resized(context, saved):
+            saved = {**saved, "own": None}  # It is a position in the old rank's share.
+        self._index = index
         super().begin(context, index, saved)
         if saved:
             randomness.set_states(self._generators, saved["now"])
@@ -232,7 +236,7 @@ class Native(Replaying):
             **super().position(),
             "now": randomness.states(self._generators),
             "place": self._place(),
-            "own": self._own_state(),
+            "own": self._own.get(),
         }
 
     def next_batch(self) -> Any:
@@ -246,19 +250,16 @@ class Native(Replaying):
             batch = next(self._batches, END)
         is_due = self._cost.add(began)
         after = randomness.states(generators)
-        # The generators that this fetch drew from, and that someone else had drawn from since the last.
-        contested = {
-            name: state
-            for name, state in before.items()
-            if not randomness.same(state, after[name]) and not randomness.same(state, self._after_fetch[name])
-        }
+        drawn = randomness.differing(before, after)
+        contested = randomness.differing(drawn, self._after_fetch)  # Someone else has drawn from these too.
+        self._own.fetched(has_drawn=bool(drawn))
         self._after_fetch |= after
         self._taken = number + 1
         if used:  # After the loader's end a wrapper hands on what it holds.
             self._follow_beneath(used)
         if is_due and self._taken > READ_AHEAD and self._context.rank == 0:
             self._warn_of_long_replay()
-        if contested and len(self._draws) < MAX_DRAWS:
+        if contested and len(self._draws) < MAX_RECORDS:
             self._draws.setdefault(number, contested)
         if self._forgets_old_draws and number - READ_AHEAD in self._draws:
             self._forget_before(number - READ_AHEAD)
@@ -273,19 +274,12 @@ class Native(Replaying):
                 self._draws[earlier] = {name: states[name] for name in states.keys() - replaced}
 
 
+def _leads_to(place: Mapping[str, Any] | None, index: int) -> bool:
+    """Return whether a seek to the place would go on at this batch, and is known to restore all that loading needs."""
+    return place is not None and place["taken"] == index and not place.get("is_unchecked")
+
+
 def _whole(dataset: Any) -> Any:
     while type(dataset) is Subset:
         dataset = dataset.dataset
     return dataset
-
-
-def _has_true_state(loader: Any) -> bool:
-    """Return whether a library gives the loader a `state_dict` with all of its position."""
-    if extensions.is_a(loader, "DataLoaderAdapter"):  # Accelerate's has one only for a loader that has.
-        return False
-    if extensions.is_a(loader, "StatefulDataLoader") and loader.num_workers:  # It lacks their generators.
-        return False
-    if extensions.exact_state.ask(loader) is not None:  # A stream keeps the state that it was given for good.
-        return False
-    owners = (cls for cls in type(loader).__mro__ if {"state_dict", "load_state_dict"} <= vars(cls).keys())
-    return any(frames.is_installed(cls.__module__) and not kinds.is_of_script(cls) for cls in owners)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,11 @@ from resumer.rundir.findings import Found
 from resumer.training.data import reach
 from resumer.training.data.base import Context
 from resumer.training.state import randomness
+
+NEVER_SEEN = (
+    "has changed since the persistent workers were started. They never saw that, but those of a resume would. "
+    "Set persistent_workers=False."
+)
 
 
 @dataclass(frozen=True)
@@ -44,23 +49,28 @@ class Reseeding:
         worker_seeds.install_in_worker(reseed)
 
 
+def settings_of(loader: Any) -> dict[str, Any]:
+    """Return all that workers would see of the dataset and the `collate_fn`, if they were started now."""
+    return reach.settings({"dataset": loader.dataset, "collate_fn": loader.collate_fn})
+
+
+def first_change(then: Mapping[str, Any], now: Mapping[str, Any], *, but_counters: bool) -> str | None:
+    """Return the name of a setting that differs. With `but_counters`, whole numbers may."""
+    for name in sorted(now.keys() & then.keys()):
+        if repr(now[name]) != repr(then[name]) and not (but_counters and type(now[name]) is int):
+            return name.removesuffix("[]")
+    return None
+
+
 def check_unchanged(loader: Any, context: Context, *, but_counters: bool) -> None:
     """Report it if the dataset or the `collate_fn` has changed since the workers were started.
 
-    Call this at the start of a pass. Workers keep the dataset that they began with, but those of a resume get
-    today's. With `but_counters`, whole numbers may change.
+    Call this at the start of a pass. Workers keep the dataset that they began with, but those of a resume get today's.
     """
-    now = reach.settings({"dataset": loader.dataset, "collate_fn": loader.collate_fn})
-    then = context.workers.settings.setdefault(loader, now)
-    for name in sorted(now.keys() & then.keys()):
-        if repr(now[name]) != repr(then[name]) and not (but_counters and type(now[name]) is int):
-            context.reporter.found(
-                Found.UNSEEN,
-                f"{name.removesuffix('[]')} has changed since the persistent workers were started. They never saw "
-                "that, but those of a resume would. Set persistent_workers=False.",
-                name.removesuffix("[]"),
-            )
-            return
+    now = settings_of(loader)
+    name = first_change(context.workers.settings.setdefault(loader, now), now, but_counters=but_counters)
+    if name:
+        context.reporter.found(Found.UNSEEN, f"{name} {NEVER_SEEN}", name)
 
 
 def among(stages: Iterable[Any]) -> list[DataLoader[Any]]:

@@ -17,7 +17,8 @@ from resumer.training.base.saved import DATA, SavedState, changed, refuse_change
 from resumer.training.coordination.group import Group
 from resumer.training.data import base, reach, seeking, stages
 from resumer.training.data.base import END, Context, Source, Workers
-from resumer.training.data.choose import fingerprint, source_for
+from resumer.training.data.batches import fingerprint
+from resumer.training.data.choose import source_for
 from resumer.training.data.logical_ranks import LogicalRanks
 from resumer.training.data.stream import Streams
 from resumer.training.records.reporter import Reporter
@@ -192,9 +193,11 @@ class Data:
     def resume_outer(self, saved: SavedState) -> None:
         """Bring a pass that holds the saved loop to the iteration that it was in. Collective."""
         position = self._saved_pass(saved)
-        # Its item is fetched again with the generators of that fetch, and not with those of the save.
+        # Its item is fetched again with the generators of that fetch. The data's own position is past that item.
         with self._noting_iterators():
-            self._group.together(functools.partial(self.begin, position and {**position, "now": {}}))
+            self._group.together(
+                functools.partial(self.begin, position and {**position, "now": {}, "own": None})
+            )
 
     def _saved_pass(self, saved: SavedState) -> dict[str, Any] | None:
         """Return the saved position of the innermost open pass."""

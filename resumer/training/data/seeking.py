@@ -29,6 +29,7 @@ _BEAT_BATCHES = 100
 find_expected: Callable[[Any], Saved | None] = lambda loader: None  # noqa: E731
 """Gives, once, the restored state of a loader's persistent workers."""
 _used: list[Any] | None = None
+_about_to_seek: Any = None
 _is_whole: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 """By a loader that has been checked: whether `Carried` holds all that loading changes."""
 _persistent: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -56,6 +57,17 @@ def noting_use() -> Iterator[list[Any]]:
         yield _used
     finally:
         _used = None
+
+
+@contextlib.contextmanager
+def ahead_of_seek(loader: Any) -> Iterator[None]:
+    """Have an iterator that this loader gives in the block load nothing yet. Its `seek` must follow."""
+    global _about_to_seek
+    _about_to_seek = loader
+    try:
+        yield
+    finally:
+        _about_to_seek = None
 
 
 def _note_use(iterator: Seeking) -> None:
@@ -217,9 +229,10 @@ class _InProcess(Seeking, dataloader._SingleProcessDataLoaderIter):
         ahead = self.tape.taken - taken
         if self._carried is None:
             return None if ahead else {}
-        if len(self._before) < max(ahead, 1) or not _is_whole[self.loader]:
+        if len(self._before) < ahead or not _is_whole[self.loader]:
             return None
-        return {"states": list(self._before)[-ahead:] if ahead else [self._carried.get()]}
+        states = list(self._before)[-ahead:] if ahead else [self._carried.get(with_global=False)]
+        return {"states": states, "is_unchecked": not self._before}
 
     def _start_loading(self, place: Saved) -> None:
         self._to_set = list(place.get("states", ()))
@@ -229,6 +242,7 @@ class _InProcess(Seeking, dataloader._SingleProcessDataLoaderIter):
 
 class _WithWorkers(Seeking, dataloader._MultiProcessingDataLoaderIter):
     _saved_seed: int | None = None
+    later_passes = 0
 
     def __init__(self, loader: Any) -> None:
         self.loader = loader
@@ -238,10 +252,18 @@ class _WithWorkers(Seeking, dataloader._MultiProcessingDataLoaderIter):
         """What `at_rest` gave just before this pass began."""
         if not self._is_followed:
             super().__init__(loader)
+        elif loader is _about_to_seek:
+            self._shutdown = True
+            dataloader._BaseDataLoaderIter.__init__(self, loader)
+            self._wait_for_seek()
         elif _is_expected(loader):
             self._begin_as_expected()
         else:
             self._start_workers({"workers": {}})
+
+    def _wait_for_seek(self) -> None:
+        self.at_start = _expected.pop(self.loader) if _is_expected(self.loader) else None
+        _note_use(self)
 
     def _start_workers(self, saved: Saved) -> None:
         loader = self.loader
@@ -303,6 +325,10 @@ class _WithWorkers(Seeking, dataloader._MultiProcessingDataLoaderIter):
             self._try_put_index()
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
+        self.later_passes += not first_iter
+        if self._is_followed and not first_iter and loader is _about_to_seek:
+            self._wait_for_seek()
+            return
         if self._is_followed and not first_iter and _is_expected(loader):
             self._begin_as_expected()
             return

@@ -74,7 +74,7 @@ class Replaying(Source):
 
     def begin(self, context: Context, index: int, saved: Mapping[str, Any] | None) -> None:
         self.world_size = context.world_size
-        if saved and (saved["signature"], saved["world_size"]) != (self.signature, context.world_size):
+        if saved and self.is_resized(context, saved):
             saved = {**saved, "attributes": [], "earlier": []}  # They hold the old batch size and rank.
         passes = []
         if self.keeps_workers(context):
@@ -92,12 +92,19 @@ class Replaying(Source):
                 "Put the data back as it was, or pass --fresh to start a new run."
             )
 
+    def is_resized(self, context: Context, saved: Mapping[str, Any]) -> bool:
+        """Return whether the batches, the dataset or the world have another size than at the save."""
+        return bool(saved["signature"] != self.signature or saved["world_size"] != context.world_size)
+
     def go_to(self, context: Context, index: int, saved: Mapping[str, Any] | None) -> int:
         """Move the pass that has just begun to this batch. Return how far it has got."""
         context.reporter.tell(f"replaying {index} batches, since this data cannot seek")
         if saved and saved.get("has variables") and statements.only_passes_on(self.loader):
             return self._drop_beneath(context, index)
         return self._drop(context, index)
+
+    def go_on_with(self, iterator: Iterator[Any]) -> None:
+        self.loader = self.dataset = self.given = self._batches = iterator
 
     def restores_workers(self) -> bool:
         """Return whether the persistent workers get their state without going through their earlier passes."""

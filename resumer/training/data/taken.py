@@ -13,13 +13,20 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from resumer.log import log
-from resumer.training.data import base, seeking
-from resumer.training.data.inputs import Inputs, Recorded
+from resumer.training.data import base, persistent, seeking
+from resumer.training.data.batches import fingerprint
+from resumer.training.data.inputs import TAKES_TURNS, Inputs, Recorded
 from resumer.training.state import randomness
 from resumer.training.state.base import has_state
 
 Position = dict[str, Any]
 _passes: weakref.WeakKeyDictionary[LoaderIterator, _Pass] = weakref.WeakKeyDictionary()
+_seen_by_workers: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
+_mixed_up: set[str] = set()
+"""The datasets, by class, of which the script has used an iterator after another pass had overtaken it."""
+_MIXED_UP = (
+    "the script takes from two iterators over the same persistent workers. Set persistent_workers=False."
+)
 
 
 class LoaderIterator:
@@ -39,7 +46,7 @@ class LoaderIterator:
             _passes.pop(self, None)  # Its workers end first.
             del current
             current = _passes[self] = _begin(self.loader, self.position)
-            current.published = self.position
+            current.note_published(self.position)
         return current.fetch()
 
     def __len__(self) -> int:
@@ -53,20 +60,36 @@ class LoaderIterator:
 
 
 def _is_restored(iterator: LoaderIterator, current: _Pass) -> bool:
-    return iterator.position is not None and iterator.position is not current.published
+    """Return whether a restore has given the iterator another position, or has filled the published one in place."""
+    if iterator.position is None or iterator.position is not current.published:
+        return iterator.position is not None
+    return not current.has_fetched and fingerprint(iterator.position) != current.published_digest
 
 
 def publish() -> None:
     """Bring each iterator's `position` up to date. Call it before the script's objects are looked at."""
     for iterator, current in list(_passes.items()):
-        if not _is_restored(iterator, current) and (current.has_moved or iterator.position is None):
-            iterator.position = current.published = current.position()
-            current.has_moved = False
+        if not _is_restored(iterator, current) and (current.has_moved() or iterator.position is None):
+            iterator.position = current.position()
+            current.note_published(iterator.position)
 
 
-def lost_positions() -> list[LoaderIterator]:
-    """Return the iterators that a resume could not bring to their positions."""
-    return [iterator for iterator, current in _passes.items() if current.is_lost]
+def can_hold(loader: Any) -> bool:
+    """Return False for persistent workers that cannot seek. They remember earlier passes, which no replay repeats."""
+    if not loader.persistent_workers:
+        return True
+    has_own_iterator = type(loader)._get_iterator is not DataLoader._get_iterator
+    began_unwatched = loader._iterator is not None and not isinstance(loader._iterator, seeking.Seeking)
+    return seeking.can_seek(loader) and not has_own_iterator and not began_unwatched
+
+
+def problems() -> list[str]:
+    """Return a sentence for each iterator that a resume could not bring to its position."""
+    by_dataset = dict.fromkeys(sorted(_mixed_up), _MIXED_UP)
+    for iterator, current in _passes.items():
+        if current.problem:
+            by_dataset[type(iterator.loader.dataset).__name__] = current.problem
+    return [f"a loader of {dataset}: {problem}" for dataset, problem in by_dataset.items()]
 
 
 def _begin(loader: Any, saved: Position | None) -> _Pass:
@@ -77,13 +100,12 @@ def _begin(loader: Any, saved: Position | None) -> _Pass:
     stateful = _stateful_base(loader)
     if stateful and not loader.num_workers:  # Its state lacks the generators of workers.
         return _OwnState(loader, saved)
-    return _Repeated(loader, saved)
+    return (_Persistent if loader.persistent_workers else _Repeated)(loader, saved)
 
 
 def _plain_iterator(loader: Any) -> Any:
     seeking.install()
-    stateful = _stateful_base(loader)
-    patched: Any = stateful.__iter__ if stateful else DataLoader._get_iterator
+    patched: Any = (_stateful_base(loader) or DataLoader).__iter__
     return patched.__wrapped__(loader)
 
 
@@ -98,13 +120,24 @@ class _Pass:
     def __init__(self, iterator: Any) -> None:
         self.iterator = iterator
         self.published: Position | None = None
-        self.has_moved = False
+        self.published_digest = 0
+        self.has_fetched = False
+        """Since its position was published."""
         self.has_ended = False
-        self.is_lost = False
+        self.problem: str | None = None
         self.taken = 0
 
+    def note_published(self, position: Position | None) -> None:
+        self.published = position
+        self.published_digest = fingerprint(position)
+        self.has_fetched = False
+
+    def has_moved(self) -> bool:
+        """Return whether its published position is out of date."""
+        return self.has_fetched
+
     def fetch(self) -> Any:
-        self.has_moved = True
+        self.has_fetched = True
         try:
             batch = self.next_batch()
         except StopIteration:
@@ -154,7 +187,8 @@ class _Repeated(_Pass):
             self._inputs.set(self._start)
             if self._start["stream"] is not None:
                 loader.dataset.load_state_dict(copy.deepcopy(self._start["stream"]))
-        super().__init__(_plain_iterator(loader))
+        with seeking.ahead_of_seek(loader if saved and saved["place"] else None):
+            super().__init__(_plain_iterator(loader))
         # Without workers, map-style data can always seek, and a replay would need a record for each batch.
         self._only_seeks = seeking.can_seek(loader) and not loader.num_workers
         self._batches = Recorded(self.iterator, loader, self._inputs, saved["records"] if saved else {})
@@ -177,7 +211,8 @@ class _Repeated(_Pass):
 
     def details(self) -> Position:
         place = self.iterator.place(self.taken) if isinstance(self.iterator, seeking.Seeking) else None
-        self.is_lost = place is None and (self._only_seeks or self._batches.is_lost)
+        is_lost = place is None and (self._only_seeks or self._batches.is_lost)
+        self.problem = TAKES_TURNS if is_lost else None
         return {
             "start": self._start,
             "records": dict(self._batches.records),
@@ -189,3 +224,40 @@ class _Repeated(_Pass):
         dataset = self._loader.dataset
         has_own = self._is_stream and has_state(dataset)
         return {**self._inputs.get(), "stream": copy.deepcopy(dataset.state_dict()) if has_own else None}
+
+
+class _Persistent(_Repeated):
+    """A pass of persistent workers. torch has one iterator for all their passes, so a later pass overtakes this one."""
+
+    def __init__(self, loader: Any, saved: Position | None) -> None:
+        if loader not in _seen_by_workers or saved:
+            _seen_by_workers[loader] = persistent.settings_of(loader)
+        was_overtaken = bool(saved and saved.get("is_overtaken"))
+        super().__init__(loader, None if was_overtaken else saved)
+        self._number = None if was_overtaken else self.iterator.later_passes
+
+    def _is_overtaken(self) -> bool:
+        return bool(self.iterator.later_passes != self._number)
+
+    def has_moved(self) -> bool:
+        return self.has_fetched or self._is_overtaken()
+
+    def next_batch(self) -> Any:
+        if self._is_overtaken():
+            _mixed_up.add(type(self._loader.dataset).__name__)
+        return super().next_batch()
+
+    def position(self) -> Position:
+        if self._is_overtaken():
+            self.problem = None
+            return {"has_ended": False, "is_overtaken": True}
+        position = super().position()
+        now = persistent.settings_of(self._loader)
+        changed = persistent.first_change(_seen_by_workers[self._loader], now, but_counters=True)
+        if changed:
+            self.problem = f"{changed} {persistent.NEVER_SEEN}"
+        elif not (self.has_ended or position["place"]):
+            self.problem = (
+                "its persistent workers cannot be put back as they are. Set persistent_workers=False."
+            )
+        return position

@@ -18,7 +18,7 @@ from resumer.errors import InputError, Refused
 from resumer.patches.stop_signals import Stop
 from resumer.training.base.position import Level, Site
 from resumer.training.data.base import END, Counting, Source
-from resumer.training.data.choose import fingerprint
+from resumer.training.data.batches import fingerprint
 from resumer.training.legacy import unrecorded
 from resumer.training.loop.outermost import OutermostLoops, Phase
 

@@ -17,7 +17,7 @@ from resumer.training.base.saved import SavedState
 from resumer.training.components.training_state import TrainingState
 from resumer.training.data.base import Source
 from resumer.training.legacy import unrecorded
-from resumer.training.restore import select
+from resumer.training.restore import select, shared_iterators
 from resumer.training.save.saver import Saver
 from resumer.training.state.snapshots import Moment, Point
 
@@ -41,6 +41,7 @@ class Restorer:
         """The step that this attempt starts from."""
         self.saved_position = unrecorded.position_in(saved) if saved else None
         """Where the checkpoint that it starts from was made."""
+        self._shared: list[tuple[Source, shared_iterators.Holder]] = []
         state.reporter.live = saved is None
         state.reporter.page[Slot.RESTORING] = int(saved is not None)
 
@@ -70,7 +71,7 @@ class Restorer:
         self._state.data.enter(position, source)
         if source is None and depth == 0:
             return False
-        loader = source.given if source and depth > 0 else None
+        loader = source.built() if source and depth > 0 else None
         is_older = self._saved is not None and not self._saved.has(POSITION)  # Its proof knows no such names.
         return self._state.objects.note_start(depth, loader, may_name=depth > 0 and not is_older)
 
@@ -85,16 +86,21 @@ class Restorer:
             state.data.begin()
             return source
         depth = len(position.levels) - 1
+        holder = shared_iterators.holder_of(state.changes, source.given)
         if saved.is_set_up_anew:  # The script may then mean to build another loader.
             state.data.require_same(saved)
         if source.loader is not None or state.data.streams.living():
             state.objects.rewind(saved, Moment(depth, Point.START))
-            if source.given is not None and not saved.is_set_up_anew:
-                state.objects.restore_loader(saved, depth, source.given)
+            if holder:
+                source = state.data.source_for(holder.now(state.changes, source.given))
+            elif source.given is not None and not saved.is_set_up_anew:
+                state.objects.restore_loader(saved, depth, source.built())
                 source = state.data.source_for(source.given)
             self.enter(position, source)
         if not saved.is_set_up_anew:
             state.data.require_same(saved)
+        if holder:
+            self._shared.append((source, holder))
         if holds_saved:
             state.data.resume_outer(saved)
         return source
@@ -132,6 +138,9 @@ class Restorer:
         if saved is None:
             return
         self._state.restore(saved)
+        while self._shared:
+            source, holder = self._shared.pop()
+            source.go_on_with(holder.now(self._state.changes, source.given))
         self._saver.note_frozen(saved.live, saved.fingerprints)
         self._saved = None
         saved.loader.checkpoint.folder.close()  # Or memory could hold a third generation.

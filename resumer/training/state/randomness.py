@@ -86,6 +86,11 @@ def same(one: Any, other: Any) -> bool:
     return bool((one == other).all() if isinstance(one, (np.ndarray, torch.Tensor)) else one == other)
 
 
+def differing(these: Mapping[str, Any], others: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of these states that are not the same among the others."""
+    return {name: state for name, state in these.items() if not same(state, others[name])}
+
+
 def set_states(generators: Generators, saved: Mapping[str, Any]) -> None:
     for name, generator in generators.items():
         if name in saved:
