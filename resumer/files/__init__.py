@@ -1,8 +1,8 @@
 """Treat the script's files as state: code that runs again sees the past, and leaves no trace.
 
-Start with `view.py`, which decides where each read and write goes. `calls.py` sends Python's file functions through
-it, and `scratch.py` holds the writes that are discarded. `journal.py` records the real ones, `history.py` reads the
-journals, and `rollback.py` puts the files back as a checkpoint had them. Nothing here imports torch.
+Start with `view.py`, which decides where each read and write goes. `functions.py` sends Python's file functions
+through it, and `scratch.py` holds the writes that are discarded. `journal.py` records the real ones, `history.py`
+reads the journals, and `rollback.py` puts the files back as a checkpoint had them. Nothing here imports torch.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ def outputs() -> list[str] | None:
 
 def is_watched(path: str) -> bool:
     """Return whether a resume will name this database or mapped file if it has changed since the checkpoint."""
-    return bool(view.current and view.current.journal and path in view.current.watched())
+    return bool(view.current and view.current.journal and path in view.current.open_files.watched())
 
 
 def temporary() -> dict[str, str]:

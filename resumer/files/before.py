@@ -40,7 +40,7 @@ def versions(past: History, run: RunDir, *, hides_caches: bool) -> dict[str, Ver
 
 def as_of(run: RunDir, mark: history.Mark, workdir: str) -> dict[str, Version | None]:
     """Return the versions that another run's files had at one of its checkpoints, or at its beginning."""
-    past = history.read(run, max(run.attempt_numbers(), default=0) + 1, workdir)
+    past = history.read(run, run.last_attempt_number() + 1, workdir)
     if mark == history.BEGINNING:
         return versions(past, run, hides_caches=True)
     earlier: dict[str, Version | None] = {}

@@ -285,9 +285,7 @@ def hand_down(parent: RunDir, fork: RunDir, mark: Mark) -> None:
     The entries count as those of a set-up, so the fork never rolls them back.
     """
     launch = parent.last_launch()
-    old = read(
-        parent, max(parent.attempt_numbers(), default=0) + 1, launch.workdir if launch else os.getcwd()
-    )
+    old = read(parent, parent.last_attempt_number() + 1, launch.workdir if launch else os.getcwd())
     new = History()
     for path, entries in old.by_path().items():
         if path not in old.stamps or path.startswith(f"{old.run}/") or os.path.isdir(path):

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import fcntl
 import io
 import json
 import os
@@ -18,7 +17,7 @@ import weakref
 from pathlib import Path
 from typing import IO, Any
 
-from resumer.files import calls, child_programs, history, rollback, trackers, view
+from resumer.files import calls, child_programs, history, open_files, rollback, trackers, view
 from resumer.files.journal import Journal
 from resumer.files.scratch import Use
 from resumer.ipc import place
@@ -74,21 +73,21 @@ class LookView(view.View):
             if use is Use.FOLDER:
                 self._new_folders.add(path)
             if use is not Use.DATABASE:
-                self._all.changing(path, use, is_open=path in self._open.values())
-            elif path not in self._databases:
+                self._all.changing(path, use, is_open=self.open_files.has(path))
+            elif path not in self.open_files.databases:
                 self._all.watch(path)
                 self._all.watch(f"{path}-wal")
         super().changing(path, use)
 
     def changed(self, path: str) -> None:
-        if self._all and path not in self._open.values():
+        if self._all and not self.open_files.has(path):
             self._all.changed(path)
         super().changed(path)
 
     def opened(self, path: str | None, descriptor: int, file: IO[Any] | None = None) -> None:
         super().opened(path, descriptor, file)
-        if self._all and file in self._objects and fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND:
-            self._follow_appends(file, self._open[descriptor])
+        if self._all and file in self.open_files.objects and open_files.has_flag(descriptor, os.O_APPEND):
+            self._follow_appends(file, self.open_files.paths[descriptor])
 
     def _follow_appends(self, file: Any, path: str) -> None:
         """Record each write to a log that stays open. The lines of other runs then show, and are not cut off."""

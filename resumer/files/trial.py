@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from resumer.files import calls, landlock, seccomp
+from resumer.files import calls, functions, landlock, savers, seccomp
 from resumer.files.history import Version
 from resumer.files.layer import KERNEL, Layer
 from resumer.files.scratch import Scratch, Use
@@ -64,10 +64,12 @@ def install(
     if landlock.available():
         landlock.allow_writes_only_in([*writable, "/dev", "/proc"])
     seccomp.ignore_changes_of_attributes()
-    calls.COMPILED["safetensors"] = calls.COMPILED["safetensors.torch"]  # Only the scratch has what it saves.
+    savers.COMPILED["safetensors"] = savers.COMPILED[
+        "safetensors.torch"
+    ]  # Only the scratch has what it saves.
     undo = contextlib.ExitStack()
     undo.callback(base.replace_function(os, "utime", _require_file))
-    undo.callback(calls.install(Trial(f"{writable[0]}/.files/trial", writable, earlier)))
+    undo.callback(functions.install(Trial(f"{writable[0]}/.files/trial", writable, earlier)))
     return undo.close
 
 

@@ -14,33 +14,25 @@ from __future__ import annotations
 import atexit
 import contextlib
 import enum
-import errno
-import fcntl
-import gc
-import io
 import mmap
 import os
-import re
 import shutil
-import sys
-import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import IO, Any
 
 from resumer.cpython import frames
-from resumer.files import before, calls, configs, history, mappings, trackers
+from resumer.files import before, calls, configs, functions, history, mappings, open_files, trackers
 from resumer.files.code_copy import CodeCopy
 from resumer.files.history import SET_UP, Kind
 from resumer.files.journal import Journal
 from resumer.files.layer import Layer
-from resumer.files.links import Links
+from resumer.files.new_names import NewNames
 from resumer.files.scope import Scope
-from resumer.files.scratch import Scratch, Use, error, known_as
+from resumer.files.scratch import Scratch, Use, known_as
 from resumer.patches import base
 from resumer.rundir.layout import RunDir
 
-_MAX_MISSED = 10_000
 current: View | None = None
 
 
@@ -78,19 +70,13 @@ class View(Layer):
         self.stale: dict[str, str] = {}
         """The files that are not as of the checkpoint, with the stamps that they had then."""
         self.on_stale_read: Callable[[str], None] = lambda path: None
-        self._open: dict[int, str] = {}
-        self._objects: weakref.WeakSet[IO[Any]] = weakref.WeakSet()
-        self._editable: set[str] = set()
-        self._databases: set[str] = set()
+        self.open_files = open_files.OpenFiles()
         self._before_replay: dict[str, str] = {}
-        self._links = Links(self._folder / "links")
         self._written: set[str] = set()
         self._unused: set[str] = set()
         """The files that this set-up has made, and has neither looked for nor read."""
         self._emptied: set[str] = set()
         """The files that the set-up has last opened to empty them. If it maps one, the checkpoint has its content."""
-        self._missed: dict[str, str] = {}
-        """The paths that the set-up has looked for in vain, with their sites."""
         self._process = os.getpid()
         self._is_worker = False
         self._parent_trains = mmap.mmap(-1, 1)
@@ -103,11 +89,12 @@ class View(Layer):
         self._replay_folders: list[str] = []
         self._known = {entry.path for entry in self.past.entries} | self.past.stamps.keys()
         self._appended = {entry.path for entry in self.past.entries if entry.site.startswith(Use.APPEND.name)}
-        self._sites = {
+        sites = {
             entry.site: entry.path
             for entry in self.past.entries
             if entry.site and entry.rank == rank and self._is_hidden_or_own_folder(entry.path)
         }
+        self._new_names = NewNames(self._folder / "links", self.scope, sites, self._known, self._earlier)
         if self.past.has_trained or self.past.stamps:
             self.scratch = Scratch(f"{self._folder}/scratch-{attempt}-set-up", self._earlier)
 
@@ -121,27 +108,13 @@ class View(Layer):
         current = self
         undo = contextlib.ExitStack()
         undo.callback(globals().update, current=None)
-        undo.callback(calls.install(self))
+        undo.callback(functions.install(self))
         undo.callback(trackers.install(self._runs_again))
         self._ask_for_reads()
-        self._adopt_open_files()
+        self.open_files.adopt(self.scope.could_cover)
         os.register_at_fork(after_in_child=self._forked)
         atexit.register(self.remove_links)
         return undo.close
-
-    def _adopt_open_files(self) -> None:
-        """Follow the files that the script has opened for writing ahead of `resumer.start`."""
-        paths = dict(_descriptors())
-        console = {paths.get(1), paths.get(2)}
-        paths = {
-            fd: path for fd, path in paths.items() if path not in console and self.scope.could_cover(path)
-        }
-        for file in gc.get_objects() if any(map(os.path.isfile, paths.values())) else ():
-            if type(file) in (io.TextIOWrapper, io.BufferedWriter):
-                with contextlib.suppress(OSError, ValueError, KeyError):
-                    if file.writable() and os.path.isfile(paths[file.fileno()]):
-                        self._open[file.fileno()] = paths[file.fileno()]
-                        self.opened(None, file.fileno(), file)
 
     def _runs_again(self) -> bool:
         return self.past.has_trained if self.phase is Phase.SET_UP else self.phase is not Phase.TRAINING
@@ -152,8 +125,8 @@ class View(Layer):
         """End the set-up. Call it once the files are as of the checkpoint."""
         self.flush()
         with calls.below():
-            self.aliases |= self._links.all()
-            self._before_replay = {path: history.content_stamp_of(path) for path in self.watched()}
+            self.aliases |= self._new_names.links()
+            self._before_replay = {path: history.content_stamp_of(path) for path in self.open_files.watched()}
             self._enter(Phase.REPLAY if self.journal else Phase.TRAINING)
 
     def train(self) -> list[str]:
@@ -163,54 +136,46 @@ class View(Layer):
             self._enter(Phase.TRAINING)
             self._parent_trains[0] = 1
             if self.journal:
-                self.journal.mark(0, self._held(), self.watched())
-            for descriptor, path in _descriptors():
-                if path.startswith(f"{self._folder}/scratch-"):
-                    self._turn(
-                        descriptor, known_as(path), Use.APPEND if _is_writable(descriptor) else Use.READ
-                    )
-                elif (
-                    path == f"{self._open.get(descriptor)} (deleted)"
-                    and self._open[descriptor] in self.past.stamps
-                ):
-                    self._turn(
-                        descriptor, self._open[descriptor], Use.APPEND
-                    )  # The rollback has replaced it.
+                self.journal.mark(0, self.open_files.held(), self.open_files.watched())
+            self._turn_to_real_files()
             mapped = (mapping.path for mapping in mappings.writable())
             copies = [known_as(path) for path in mapped if path.startswith(f"{self._folder}/scratch-")]
             stamps = self._before_replay
             return copies + [path for path in stamps if history.content_stamp_of(path) != stamps[path]]
+
+    def _turn_to_real_files(self) -> None:
+        for descriptor, real in open_files.descriptors():
+            path = self.open_files.paths.get(descriptor, "")
+            if real.startswith(f"{self._folder}/scratch-"):
+                self._turn(descriptor, known_as(real), appends=open_files.is_writable(descriptor))
+            elif real == f"{path} (deleted)" and path in self.past.stamps:  # The rollback has replaced it.
+                self._turn(descriptor, path, appends=True)
 
     def mark(self, save: int) -> None:
         """Note that the state is being captured for the save of this number."""
         self.flush()
         if self.journal and self.phase is Phase.TRAINING:
             with calls.below():
-                self.journal.mark(save, self._held(), self.watched())
+                self.journal.mark(save, self.open_files.held(), self.open_files.watched())
 
     def prove(self) -> None:
         """Discard all writes from now on, those to open files too."""
         self.flush()
         with calls.below():
-            held = self._held()
-            mappings.make_private(self._editable)
+            held = self.open_files.held()
+            mappings.make_private(self.open_files.editable)
             self._enter(Phase.PROOF)
-            for descriptor, path in _descriptors():
-                if path in held and _is_writable(descriptor):
-                    self._turn(descriptor, path, Use.APPEND)
-            self._open.clear()
+            for descriptor, path in open_files.descriptors():
+                if path in held and open_files.is_writable(descriptor):
+                    self._turn(descriptor, path, appends=True)
+            self.open_files.paths.clear()
             for path in held:
                 if self.journal:
                     self.journal.changed(path)
 
     def flush(self) -> None:
         trackers.flush()
-        if self._editable:
-            with calls.below():
-                mappings.flush(self._editable)
-        for file in list(self._objects):
-            with contextlib.suppress(OSError, ValueError, RuntimeError):
-                file.flush()
+        self.open_files.flush()
 
     def remove_scratch(self) -> None:
         """Remove what was discarded. Call it when all ranks train."""
@@ -235,38 +200,16 @@ class View(Layer):
         if self.phase in (Phase.REPLAY, Phase.PROOF) or has_no_link or len(calls.layers) > 1:
             calls.endings = ("",)
 
-    def _turn(self, descriptor: int, path: str, use: Use) -> None:
+    def _turn(self, descriptor: int, path: str, *, appends: bool) -> None:
         """Have an open descriptor lead to the file that the path now stands for."""
-        flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+        use = Use.APPEND if appends else Use.READ
         with contextlib.suppress(FileNotFoundError, IsADirectoryError):  # Its folder has gone since.
             real = self.scratch.to_change(path, use) if self.scratch else path
-            if self.journal and not self.scratch and use is Use.APPEND:
+            if self.journal and not self.scratch and appends:
                 self.journal.changing(path, use, is_open=True)
-            new = os.open(real, flags | (os.O_CREAT if use is Use.APPEND else 0), 0o666)
-            if use is Use.APPEND:
-                os.lseek(new, 0, os.SEEK_END)
-                self._open[descriptor] = path
-            else:
-                os.lseek(new, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
-            os.dup2(new, descriptor, os.get_inheritable(descriptor))
-            os.close(new)
-
-    def _held(self) -> dict[str, bool]:
-        """Return the files that are open for writing, each with whether it is only appended to."""
-        held = {}
-        watched = self.watched()
-        for descriptor, path in list(self._open.items()):
-            with contextlib.suppress(OSError):
-                if path not in watched and os.path.samestat(os.fstat(descriptor), os.stat(path)):
-                    held[path] = bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND)
-        return held
-
-    def watched(self) -> set[str]:
-        """Return the databases and mapped files, which can only be compared."""
-        mapped = (
-            {mapping.path for mapping in mappings.writable()} & self._editable if self._editable else set()
-        )
-        return mapped | self._databases | {f"{path}-wal" for path in self._databases}
+            open_files.redirect(descriptor, real, appends=appends)
+            if appends:
+                self.open_files.paths[descriptor] = path
 
     def _forked(self) -> None:
         """Leave a loader's worker out: it runs ahead of the checkpoint, and what it writes is a cache."""
@@ -308,10 +251,8 @@ class View(Layer):
         if self.phase is Phase.SET_UP and use is Use.READ and path not in self._known:
             configs.note_read(found)
             self._note_use(path)
-        if self.phase in (Phase.REPLAY, Phase.TRAINING) and self.stale.get(path) not in (
-            None,
-            history.stamp_of(path),
-        ):
+        may_be_stale = self.phase in (Phase.REPLAY, Phase.TRAINING) and path in self.stale
+        if may_be_stale and self.stale[path] != history.stamp_of(path):
             self.on_stale_read(path)
         return found
 
@@ -327,7 +268,8 @@ class View(Layer):
             use is Use.FOLDER and not os.path.lexists(path) and os.path.isdir(os.path.dirname(path))
         )
         if is_new_folder and self.phase is not Phase.PROOF and not self.scratch.has(path):
-            self._replay_folders += [path] * (self.phase is Phase.REPLAY)
+            if self.phase is Phase.REPLAY:
+                self._replay_folders.append(path)
             return False  # Training may go on to use it.
         if self.phase is Phase.SET_UP:
             is_logged_again = use is Use.APPEND and path in self._appended and path not in self._written
@@ -356,10 +298,8 @@ class View(Layer):
             self.scratch.rename(old, new)  # Moved into the scratch folder, a real file would be lost.
             return
         super().rename(old, new)
-        for descriptor, path in list(self._open.items()):
-            if f"{path}/".startswith(f"{old}/"):
-                self._open[descriptor] = new + path.removeprefix(old)
-                self.changing(self._open[descriptor], Use.APPEND)
+        for path in self.open_files.follow_rename(old, new):
+            self.changing(path, Use.APPEND)
 
     def changing(self, path: str, use: Use) -> None:
         if self._code and use is not Use.TOUCH:
@@ -372,47 +312,55 @@ class View(Layer):
         if not self.journal or is_special(path) or self._is_worker:
             return
         if use is Use.DATABASE:
-            if path not in self._databases and self.phase is Phase.REPLAY:
-                self._before_replay[path] = history.content_stamp_of(path)
-            elif path not in self._databases and self.phase is not Phase.SET_UP:
-                self.journal.watch(path)
-            self._databases.add(path)
+            self._database_opens(self.journal, path)
         elif self.phase is Phase.SET_UP:
-            self._written.add(path)
-            if use is Use.WRITE:
-                self._emptied.add(path)
-            elif use is Use.EDIT:
-                self._emptied.discard(path)
-            site = self.scope.site(path, use)
-            if site and path not in self._known:
-                self.journal.changing(path, use, site=site)
-                if use is not Use.FOLDER:
-                    self._unused.add(path)
-                    calls.names.add(os.path.basename(path))
-                if path in self._missed:
-                    self._note_use(path)
+            self._set_up_changes(self.journal, path, use)
         elif not (use in (Use.CREATE, Use.FOLDER) and os.path.lexists(path)):
-            site = self._missed.get(path, "") if use is Use.FOLDER else ""
-            self.journal.changing(path, use, site=site, is_open=path in self._open.values())
+            site = self._new_names.missed.get(path, "") if use is Use.FOLDER else ""
+            self.journal.changing(path, use, site=site, is_open=self.open_files.has(path))
+
+    def _database_opens(self, journal: Journal, path: str) -> None:
+        if path in self.open_files.databases:
+            return
+        if self.phase is Phase.REPLAY:
+            self._before_replay[path] = history.content_stamp_of(path)
+        elif self.phase is not Phase.SET_UP:
+            journal.watch(path)
+        self.open_files.databases.add(path)
+
+    def _set_up_changes(self, journal: Journal, path: str, use: Use) -> None:
+        self._written.add(path)
+        if use is Use.WRITE:
+            self._emptied.add(path)
+        elif use is Use.EDIT:
+            self._emptied.discard(path)
+        site = self.scope.site(path, use)
+        if not site or path in self._known:
+            return
+        journal.changing(path, use, site=site)
+        if use is not Use.FOLDER:
+            self._unused.add(path)
+            calls.names.add(os.path.basename(path))
+        if path in self._new_names.missed:
+            self._note_use(path)
 
     def changed(self, path: str) -> None:
-        if self.journal and path not in self._open.values() and self.find(path) == path:
+        if self.journal and not self.open_files.has(path) and self.find(path) == path:
             self.journal.changed(path)
 
     def opened(self, path: str | None, descriptor: int, file: IO[Any] | None = None) -> None:
         path = path and self.aliases.get(path, path)
         if path and os.path.isfile(self.find(path)) and self._covers(path, Use.APPEND):
-            self._open[descriptor] = path
-            if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_RDWR and path not in self._emptied:
-                self._editable.add(path)
+            self.open_files.paths[descriptor] = path
+            if open_files.has_flag(descriptor, os.O_RDWR) and path not in self._emptied:
+                self.open_files.editable.add(path)
         elif path:
-            self._open.pop(descriptor, None)
-        elif file and descriptor in self._open:
-            self._objects.add(file)
-            calls.report_closing(file)
+            self.open_files.paths.pop(descriptor, None)
+        elif file and descriptor in self.open_files.paths:
+            self.open_files.add_object(file)
 
     def closed(self, descriptor: int) -> None:
-        path = self._open.pop(descriptor, None)
+        path = self.open_files.paths.pop(descriptor, None)
         if path:
             self.changed(path)
 
@@ -422,78 +370,33 @@ class View(Layer):
     # Names that differ in each attempt
 
     def _alias(self, path: str, use: Use) -> str:
-        """Return the output that this place in the set-up made in an earlier attempt, if it now makes another."""
-        site = self.scope.site(path, use) if self._sites and use is not Use.REMOVE else ""
-        first = self._first_name(path, site, is_folder=use is Use.FOLDER)
-        if not first:
-            return path
-        if use is Use.FOLDER:
-            if not os.path.isdir(os.path.dirname(path)):  # It may be about to get an alias too.
-                raise error(errno.ENOENT, path)
-            self._links.add(path, first)
-        self.aliases[path] = first
-        self._ask_for_reads()
-        return first
+        """Return the name that the path had in the first attempt, and use that from now on."""
+        first = self._new_names.being_made(path, use)
+        if first:
+            self.aliases[path] = first
+            self._ask_for_reads()
+        return first or path
 
     def missed(self, given: object) -> bool:
-        """Link a folder that the set-up names, but only training makes, as Lightning's for its checkpoints."""
-        is_early = self.phase is Phase.SET_UP and len(self._missed) < _MAX_MISSED
-        if not is_early or not isinstance(given, (str, os.PathLike)):
+        if self.phase is not Phase.SET_UP or not isinstance(given, (str, os.PathLike)):
             return False
-        path = self.resolve(os.path.abspath(given))
-        # The link may have led here, to the first name. If training makes that again, its site must be the same.
-        site = next((site for site, first in self._sites.items() if first == path), None)
-        site = self._missed.setdefault(path, site or self.scope.site(path, Use.LOOK))
-        first = self._first_name(path, site, is_folder=True)
-        if not first or os.path.lexists(path):
-            return False
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        self._links.add(path, first)
-        return True
-
-    def _first_name(self, path: str, site: str, *, is_folder: bool) -> str | None:
-        first = self._sites.get(site)
-        if not first or path in self._known or os.path.isdir(first) != is_folder:
-            return None
-        if (
-            Path(first).parent.parent != Path(path).parent.parent
-        ):  # Only the folder for the day may differ too.
-            return None
-        is_visible = first not in self._earlier  # This set-up may skip making it, which shifts the sites.
-        if is_visible and _without_numbers(first) != _without_numbers(path):
-            return None
-        is_users_choice = any(
-            os.path.basename(path) in word.replace("=", "/").split("/") for word in sys.argv
-        )
-        return None if is_users_choice else first
+        return self._new_names.link_missed(self.resolve(os.path.abspath(given)))
 
     def remove_links(self) -> None:
         """Remove this attempt's links, and the folders that code which ran again has made for nothing."""
-        journal = self.journal
-        for folder in reversed(self._replay_folders) if os.getpid() == self._process else ():
-            with calls.below(), contextlib.suppress(OSError):
-                os.rmdir(folder)
-        if journal and self._rank == 0 and os.getpid() == self._process:
-            with calls.below():
-                self._links.remove(
-                    lambda path: path in self._known or path in self._written or journal.has(path)
-                )
+        if os.getpid() != self._process:
+            return
+        with calls.below():
+            for folder in reversed(self._replay_folders):
+                with contextlib.suppress(OSError):
+                    os.rmdir(folder)
+            if self.journal and self._rank == 0:
+                self._new_names.remove_links(self._is_the_runs)
 
-
-def _without_numbers(path: str) -> str:
-    return re.sub(r"\d+", "", path)
+    def _is_the_runs(self, path: str) -> bool:
+        return path in self._known or path in self._written or bool(self.journal and self.journal.has(path))
 
 
 def is_special(path: str) -> bool:
     """Return whether the path is a pipe, a socket or a device."""
     return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
-
-
-def _descriptors() -> Iterator[tuple[int, str]]:
-    for name in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(FileNotFoundError):
-            yield int(name), os.readlink(f"/proc/self/fd/{name}")
-
-
-def _is_writable(descriptor: int) -> bool:
-    return fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY

@@ -8,23 +8,24 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from resumer.files import calls, landlock
+from resumer.files import functions, landlock
 from resumer.files.trial import Trial
-from tests.files.operations import OPERATIONS, fill, play
+from tests.files.operations import OPERATIONS, fill, late, play
 from tests.support.project import contents
 
 
 @settings(max_examples=200)
 @given(st.lists(OPERATIONS, max_size=8))
+@example([(late("rename"), "d", "moved"), (late("remove"), "d/../a")])
 def test_any_operations_give_what_they_give_on_a_copy(operations):
     with tempfile.TemporaryDirectory() as name, pytest.MonkeyPatch.context() as patch:
         patch.chdir(root := Path(name))
         expected = play(fill(root / "copy"), operations)
         before = contents(fill(root / "original"))
-        undo = calls.install(Trial(f"{name}/scratch/.files/trial", [f"{name}/scratch"]))
+        undo = functions.install(Trial(f"{name}/scratch/.files/trial", [f"{name}/scratch"]))
         try:
             found = play(root / "original", operations)
         finally:
@@ -50,7 +51,7 @@ def test_removing_a_scratch_folder_does_not_reach_the_files_that_it_mirrors(tmp_
     (tmp_path / "run/own").mkdir(parents=True)
     (tmp_path / f"run/.files/scratch-1/tree{tmp_path}/run/own").mkdir(parents=True)
     (tmp_path / "run/own/file").touch()
-    undo = calls.install(Trial(f"{tmp_path}/run/.files/trial", [f"{tmp_path}/run"]))
+    undo = functions.install(Trial(f"{tmp_path}/run/.files/trial", [f"{tmp_path}/run"]))
     try:
         shutil.rmtree(tmp_path / "run/.files/scratch-1")
     finally:
