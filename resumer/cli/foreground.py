@@ -27,7 +27,7 @@ _PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
 def run(job: Job, *, is_replay: bool = False) -> bool:
     """Run the job to its end, and return whether the user interrupted it. A replay then saves nothing."""
     folder = RunDir(job.run_dir)
-    logs = LogReader(folder, first=max(folder.attempt_numbers(), default=0) + 1)
+    logs = LogReader(folder, first=folder.last_attempt_number() + 1)
     received: list[int] = []
     before = {
         n: signal.signal(n, lambda number, _: received.append(number)) for n in (*_PAUSING, *_PASSED_ON)
@@ -75,7 +75,7 @@ def run(job: Job, *, is_replay: bool = False) -> bool:
 
 def _being_debugged(run: RunDir) -> AttemptDir | None:
     """Return the attempt that is under way, if one of its ranks has asked for the terminal."""
-    attempt = run.attempt(max(run.attempt_numbers(), default=0))
+    attempt = run.attempt(run.last_attempt_number())
     record = attempt.record() if terminal.is_claimed(attempt) else None
     return attempt if record and record.ended is None else None
 

@@ -91,12 +91,8 @@ class SparingSlurm(Slurm):
             keys = [(run, submission.ticket) for run, submission in in_doubt]
             self._answers = dict(zip(keys, super().ask(in_doubt), strict=True))
         unknown = Answer(QueueState.UNKNOWN)
-        return [
-            self._answers.get((run, submission.ticket), unknown)
-            if (run, submission) in in_doubt
-            else Answer(QueueState.RUNNING)
-            for run, submission in submissions
-        ]
+        answers = {run: self._answers.get((run, submission.ticket), unknown) for run, submission in in_doubt}
+        return [answers.get(run, Answer(QueueState.RUNNING)) for run, _ in submissions]
 
 
 def _has_lead(run: RunDir) -> bool:

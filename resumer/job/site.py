@@ -10,9 +10,10 @@ def seconds_between_queries(otherwise: float) -> float:
     seconds = otherwise
     for file in layers.config_files():
         node = document.read(file).get(layers.ASK_SLURM_EVERY)
+        if node is None:
+            continue
         try:
-            seconds = max(seconds, values.positive_duration(str(node.value))) if node else seconds
+            seconds = max(seconds, values.positive_duration(str(node.value)))
         except ValueError as error:
-            assert node is not None
             raise node.error(layers.ASK_SLURM_EVERY, f"{error}.") from None
     return seconds

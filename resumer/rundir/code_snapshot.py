@@ -61,7 +61,7 @@ def take(job: Job, run: RunDir, keys: Collection[str]) -> Path | None:
     except BaseException:
         shutil.rmtree(fresh, ignore_errors=True)
         raise
-    aside = run.path / f"code-until-attempt-{max(run.attempt_numbers(), default=0):03}-{token()}"
+    aside = run.path / f"code-until-attempt-{run.last_attempt_number():03}-{token()}"
     earlier = run.code.rename(aside) if run.code.exists() else None
     fresh.rename(run.code)
     return earlier

@@ -208,9 +208,13 @@ class RunDir:
             raise Damaged(f"{folder} is a link, not a folder")
         return sorted(int(name) for name in files.folders(folder) if name.isascii() and name.isdigit())
 
+    def last_attempt_number(self) -> int:
+        """Return 0 if there has been none."""
+        return max(self.attempt_numbers(), default=0)
+
     def new_attempt(self) -> AttemptDir:
         while True:
-            attempt = self.attempt(max(self.attempt_numbers(), default=0) + 1)
+            attempt = self.attempt(self.last_attempt_number() + 1)
             try:
                 attempt.path.mkdir(parents=True)
             except FileExistsError:

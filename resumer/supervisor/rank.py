@@ -21,7 +21,6 @@ from resumer.errors import BadNode, Diverged, InputError, Refused, explained
 from resumer.exactness import trace
 from resumer.files import before, history, trial
 from resumer.files import trackers as tracker_calls
-from resumer.files.code_copy import CodeCopy
 from resumer.files.look import LookView
 from resumer.files.view import View
 from resumer.ipc import place, processes
@@ -34,16 +33,15 @@ from resumer.ipc.status_page import (
     RankStatus,
     Slot,
 )
-from resumer.job import placeholders, secrets
-from resumer.job.spec import console_script
+from resumer.job import secrets
 from resumer.patches import collectives, debugger, first_seeds, kernel_variables, ports, rendezvous, trackers
 from resumer.porting import named
 from resumer.porting.port import Port
-from resumer.porting.source import Project
 from resumer.rundir import loops
 from resumer.rundir.layout import AttemptDir, RunDir
 from resumer.rundir.records import Launch
 from resumer.supervisor import slurm_variables
+from resumer.supervisor.entry import code_copy, project_of, run_script
 
 STACK_SIGNAL = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else signal.SIGXFSZ
 _NOT_DETERMINISTIC = re.compile(r"(\S+) does not have a deterministic implementation")
@@ -177,63 +175,6 @@ def _prepare_process(launch: Launch, attempt: AttemptDir) -> None:
     ).install()
 
 
-def code_copy(launch: Launch, run: RunDir) -> CodeCopy | None:
-    if launch.code_root and launch.reads_snapshot:
-        return CodeCopy(Path(launch.code_root), run.code, is_resume=launch.is_resume)
-    return None
-
-
-def project_of(launch: Launch, run: RunDir) -> Project:
-    root = Path(launch.code_root or launch.workdir)
-    return Project(Path(launch.workdir), root, run.code if launch.code_root else root)
-
-
-def with_target(launch: Launch, run: RunDir, target: list[str]) -> Launch:
-    """Return the launch for a process that the user's own script has started, with its code in the run's copy."""
-    kind, name, *args = target
-    folder = os.getcwd()
-    if kind == "script":
-        file = Path(os.path.realpath(name))
-        copy = project_of(launch, run).copy_of(file)
-        name = name if copy == file else str(copy)
-        folder = str(copy.parent)
-    elif launch.code_root:
-        folder = _in_snapshot(folder, launch.code_root, run.code)
-    return replace(launch, target=[kind, name, *args], import_from=folder, name=None)
-
-
-def run_script(launch: Launch, run: RunDir) -> None:
-    (kind, name, *args), snapshot = launch.target, run.code
-    if launch.name is not None:
-        args = [placeholders.fill_argument(each, run.path, launch.name, os.environ) for each in args]
-    if sys.path[0] in ("", os.getcwd()):
-        del sys.path[0]
-    if launch.code_root:
-        sys.path[:] = [_in_snapshot(entry, launch.code_root, snapshot) for entry in sys.path]
-        sys.path.append(str(snapshot))  # ahead of the import hook of an editable install
-    if kind == "installed":
-        name = _find_installed(name)
-    sys.path.insert(0, os.path.dirname(name) if kind == "installed" else launch.import_from)
-    sys.argv = [name, *secrets.reveal(args, os.environ)]
-    try:
-        if kind == "module":
-            runpy.run_module(name, run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(name, run_name="__main__")
-    except SystemExit as leaving:
-        if leaving.code not in (0, None):
-            raise
-
-
-def _find_installed(name: str) -> str:
-    path = console_script(name)
-    if path is None:
-        raise InputError(
-            f"script: {name} is not a file, nor a console script of {sys.executable}. Install it."
-        )
-    return path
-
-
 def _port(launch: Launch, run: RunDir, page: RankStatus) -> Port | None:
     """Begin to hold the recorded loops, or to look for them."""
     record = launch.loops
@@ -248,19 +189,16 @@ def _port(launch: Launch, run: RunDir, page: RankStatus) -> Port | None:
     return Port(record, project, page)
 
 
-def _in_snapshot(entry: str, root: str, snapshot: Path) -> str:
-    path = Path(os.path.abspath(entry))
-    copy = snapshot / path.relative_to(root) if path.is_relative_to(root) else path
-    return str(copy) if copy != path and copy.is_dir() else entry
-
-
 def _show_life(page: RankStatus) -> None:
     """A main thread that keeps turning up in new places is working, even if no step ends."""
-    main_thread, last, writing = threading.main_thread().ident or 0, None, 0.0
+    main_thread = threading.main_thread().ident or 0
+    last = None
+    writing = 0.0
     beats = -1
     while True:
-        if beats == (beats := page[Slot.BEATS]):
+        if beats == page[Slot.BEATS]:
             page[Slot.COLLECTIVES] = max(page[Slot.COLLECTIVES], collectives.entered())
+        beats = page[Slot.BEATS]
         frame = sys._current_frames().get(main_thread)
         spot = frame and (id(frame.f_code), frame.f_lasti)
         del frame

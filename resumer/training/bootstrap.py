@@ -50,7 +50,7 @@ from resumer.training.components.script_files import ScriptFiles
 from resumer.training.components.temporary_files import TemporaryFiles
 from resumer.training.components.training_state import LoggedValues, TrainingState
 from resumer.training.coordination.group import Group
-from resumer.training.data import seeking
+from resumer.training.data import seeking, taken
 from resumer.training.data.logical_ranks import LogicalRanks
 from resumer.training.divergence.watch import DivergenceWatch
 from resumer.training.logged import LoggedVariables
@@ -328,10 +328,9 @@ def _training_state(
     if not (exact_reduction or ordered.wanted) and group.size > 2 and group.rank == 0:
         reporter.warn("exact_reduction is off, so a resumed run will drift from an uninterrupted one.")
     logical = LogicalRanks(count, group, tracked, wrappers, reporter, observers) if count else None
-    changes = Changes(tracked, wrappers, run, reporter.ignored, is_logical=bool(count))
+    changes = Changes(tracked, wrappers, run, reporter.ignored, taken.publish, is_logical=bool(count))
     patches.callback(optimizer_steps.install(changes.stepped.add))
-    state = TrainingState(group, reporter, changes, gradients, logical, started_with)
-    state.data.time_limit = settings.time_limit
+    state = TrainingState(group, reporter, changes, gradients, logical, started_with, settings.time_limit)
     if not state.random.reseed:
         patches.callback(seeking.install())
     patches.callback(worker_seeds.install(state.data.worker_draws))

@@ -67,7 +67,7 @@ class Victim:
             time.sleep(0.05 + 3 * (time.monotonic() - began))
 
     def attempt(self):
-        return max(self.run.attempt_numbers(), default=0)
+        return self.run.last_attempt_number()
 
     def step(self):
         progress = self.run.attempt(self.attempt()).progress()

@@ -80,7 +80,7 @@ def test_it_seeks_beneath_accelerates_loader_which_reads_ahead(tmp_path, workers
 
 
 def test_it_differs_without_the_workers_states(tmp_path):
-    sabotage = "from resumer.training.data import carried; carried.Carried.set = lambda *_: None"
+    sabotage = "from resumer.training.data.seeking import carried; carried.Carried.set = lambda *_: None"
     plain, disturbed = unedited.both(
         tmp_path, DATA + LOADERS["workers"] + LOOP, {"0.9": "USR2"}, SABOTAGE=sabotage
     )

@@ -9,7 +9,7 @@ import time
 import pytest
 
 from resumer.control import doctor
-from resumer.control.status import status_of
+from resumer.control.status import SparingSlurm, status_of, statuses
 from resumer.errors import InputError
 from resumer.ipc.messages import Ended, Exited, Hello, RankReport, Signal
 from resumer.job import gpus
@@ -17,8 +17,9 @@ from resumer.job.load import load, load_recorded
 from resumer.job.render import render
 from resumer.rundir import files
 from resumer.rundir.layout import RunDir
-from resumer.rundir.records import Submission
-from resumer.schedulers.slurm import commands, queue
+from resumer.rundir.records import Attempt, Submission
+from resumer.schedulers.evaluations import Dispatcher
+from resumer.schedulers.slurm import cluster, commands, queue
 from resumer.schedulers.slurm.batch import Batch
 from resumer.schedulers.slurm.options import step_command
 from resumer.supervisor.monitor import Monitor
@@ -136,6 +137,44 @@ def test_another_users_private_job_is_not_taken_for_ended(slurm, tmp_path, monke
     assert status_of(run).state == "failed"
     slurm["scontrol"] += "PrivateData = jobs,usage\n"
     assert status_of(run).state == "pending" and "cannot be seen from here" in status_of(run).waiting_for
+
+
+@pytest.mark.parametrize(("site", "queries"), [("", 3), ("ask_slurm_every: 2m", 1)])
+def test_a_watch_asks_slurm_no_more_often_than_the_site_allows(slurm, tmp_path, own_home, site, queries):
+    (own_home / "site.yaml").write_text(site)
+    run, slurm["squeue"] = submitted(tmp_path), "5|PENDING||Priority|run"
+    watch = SparingSlurm(0)
+    assert [statuses([run], slurm=watch)[0].state for _ in range(3)] == ["pending"] * 3
+    assert [command[0] for command in slurm["asked"]].count("squeue") == queries
+
+
+def test_a_watch_does_not_ask_slurm_about_a_run_whose_lead_shows_life(slurm, tmp_path):
+    run = submitted(tmp_path)
+    run.new_attempt().write_record(Attempt(1, "s", time.time(), time.time(), processes=1, job_id="5"))
+    assert (statuses([run], slurm=SparingSlurm(0))[0].state, slurm["asked"]) == ("running", [])
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ("SchedulerParameters = defer,requeue_delay=7", "waits 7 s, by requeue_delay."),
+        ("AuthInfo = cred_expire=300", "SchedulerParameters=requeue_delay shortens that."),
+    ],
+)
+def test_doctor_says_how_long_a_requeued_job_waits(slurm, config, words):
+    slurm["scontrol"] += config
+    assert doctor.of_cluster(cluster.read())[0].detail.endswith(words)
+
+
+@pytest.mark.parametrize(("own", "inherits"), [("", True), (", memory: 2G", False)])
+def test_an_evaluation_with_its_own_memory_inherits_no_memory_per_cpu(
+    job_of, tmp_path, monkeypatch, own, inherits
+):
+    job = job_of(f"slurm: {{mem-per-cpu: 1G}}\nafter_checkpoint: {{script: train.py, every: 2{own}}}")
+    asked = []
+    monkeypatch.setattr(Batch, "submit", lambda batch: asked.append(batch.job.slurm) or "6")
+    Dispatcher(job, submitted(tmp_path / "run"), on_slurm=True)._submit(["true"], 2)
+    assert ["mem-per-cpu" in slurm for slurm in asked] == [inherits]
 
 
 def test_many_jobs_are_asked_for_by_their_user(slurm, tmp_path):

@@ -51,7 +51,7 @@ class DirectoryStore:
         files.sync_directory(self.run.path)
         self.path.mkdir(exist_ok=True)
         # In this order: a later attempt either shows here, or has yet to look for this workspace.
-        if max(self.run.attempt_numbers(), default=0) > self.attempt:
+        if self.run.last_attempt_number() > self.attempt:
             self.path.rmdir()
             raise Superseded
         unfinished: list[int] = []
@@ -127,7 +127,7 @@ class DirectoryStore:
         files.sync_directory(self.run.checkpoints)
 
     def require_current(self) -> None:
-        if max(self.run.attempt_numbers(), default=0) > self.attempt:
+        if self.run.last_attempt_number() > self.attempt:
             raise Superseded
 
     def delete(self, folder: DiskFolder) -> None:

@@ -21,7 +21,7 @@ from resumer.porting.port import Port
 from resumer.rundir import files, typed
 from resumer.rundir.layout import AttemptDir, RunDir, token
 from resumer.rundir.loops import Loops, Program
-from resumer.supervisor import rank
+from resumer.supervisor import entry, rank
 from resumer.supervisor.attach import hook
 from resumer.supervisor.attach.meeting import Meeting
 
@@ -48,16 +48,16 @@ def main(target: list[str]) -> None:
     assert meeting is not None, "the hook has found it"
     number = place.current().rank
     run = RunDir(meeting.attempt.path.parent.parent)
-    launch = rank.with_target(meeting.launch, run, target)
+    launch = entry.with_target(meeting.launch, run, target)
     program = hook.program_of(target, launch.workdir)
     if number == 0:
         _keep_record(meeting.attempt.path / "programs" / f"{token()}.json", program)
     view = CandidateView(
-        run, meeting.attempt.number, number, launch.settings.ignore, rank.code_copy(launch, run)
+        run, meeting.attempt.number, number, launch.settings.ignore, entry.code_copy(launch, run)
     )
     view.install()
     page = RankStatus(meeting.pages, f"{number}-{token()}")
-    port = Port(Loops(program=program), rank.project_of(launch, run), page, objection=_objection)
+    port = Port(Loops(program=program), entry.project_of(launch, run), page, objection=_objection)
     # A trainer, and a script that is ported by hand, show themselves by starting the run.
     os.environ[ENV_ATTEMPT] = str(meeting.attempt.path)
     after_import.install(
@@ -65,7 +65,7 @@ def main(target: list[str]) -> None:
         lambda module: base.replace(module, "build", lambda *_, **__: port.report()),
     )
     try:
-        rank.run_script(launch, run)
+        entry.run_script(launch, run)
     except Exception as error:
         sys.last_value = error.with_traceback(rank.script_traceback(error))
         sys.excepthook(type(error), error, error.__traceback__)

@@ -25,7 +25,7 @@ from resumer.ipc.status_page import (
     Slot,
 )
 from resumer.rundir.layout import RunDir
-from resumer.supervisor import rank
+from resumer.supervisor import entry, rank
 from resumer.supervisor.attach import arguments
 from resumer.supervisor.attach.meeting import Meeting
 from resumer.supervisor.rank_log import RankLog
@@ -54,7 +54,7 @@ def main(target: list[str]) -> int:
         _set_variables(meeting, own, chosen)
         if own.rank == 0 and chosen.note:
             print(f"resumer: {chosen.note}", file=sys.stderr)
-        launch = rank.with_target(meeting.launch, run, [*target[:2], *chosen.to_use])
+        launch = entry.with_target(meeting.launch, run, [*target[:2], *chosen.to_use])
         return rank.run(launch, meeting.attempt, page)
     file = meeting.attempt.rank_log(own.rank)
     logs = [RankLog(reading, file, echo=descriptor) for descriptor, (reading, _) in pipes.items()]

@@ -81,7 +81,8 @@ class Script:
     def judge(self, ending: Ending, monitor: Monitor) -> Ending:
         """Return how the attempt has ended, given how its ranks have."""
         self._look_for_unsaved_training()
-        if any(report.armed for report in monitor.reports):
+        has_trained = any(report.armed for report in monitor.reports)
+        if has_trained:
             self._attempts.note(processes=len(monitor.reports))
         if ending.kind == EndingKind.LOOKED:
             self._attempts.note(warning=None, unprotected=None)
@@ -92,7 +93,7 @@ class Script:
             )
         if ending.kind != EndingKind.FINISHED:
             return ending
-        if monitor.reports and not any(report.armed for report in monitor.reports):
+        if monitor.reports and not has_trained:
             return ending
         is_interrupted = self.status is None or (self.status and monitor.stopping)
         if is_interrupted or self.status in (-signal.SIGTERM, -signal.SIGKILL):

@@ -72,7 +72,7 @@ class ScriptFiles(Observer):
     def collect(self, capture: Capture) -> None:
         self._view.mark(self._saves + 1)
         capture.of_process.add(
-            WATCHED, {path: history.content_stamp_of(path) for path in self._view.watched()}
+            WATCHED, {path: history.content_stamp_of(path) for path in self._view.open_files.watched()}
         )
         journal = self._view.journal
         while journal and journal.failures:

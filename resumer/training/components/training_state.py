@@ -15,7 +15,6 @@ from resumer.training.base.position import POSITION, LoopPosition
 from resumer.training.base.saved import SavedState
 from resumer.training.components.script_objects import ScriptObjects
 from resumer.training.coordination.group import Group
-from resumer.training.data import taken
 from resumer.training.data.base import Source
 from resumer.training.data.logical_ranks import LogicalRanks
 from resumer.training.data.progress import Data
@@ -41,6 +40,7 @@ class TrainingState:
         gradients: Gradients,
         logical: LogicalRanks | None,
         started_with: Mapping[str, Any],
+        time_limit: float | None,
     ) -> None:
         self.started_with = started_with
         self.group = group
@@ -51,9 +51,8 @@ class TrainingState:
         self.logical = logical
         parallelism = Parallelism(group.rank, group.size, gradients.wrappers)
         self.random = ProcessRandom(self.tracked, group, reporter, parallelism, started_with)
-        self.data = Data(group, reporter, self.random, logical, started_with, changes)
+        self.data = Data(group, reporter, self.random, logical, started_with, changes, time_limit)
         changes.stages = self.data.stages
-        changes.before_look = taken.publish
         self.objects = ScriptObjects(changes, self.data, group, reporter, parallelism)
         self.components: list[Component] = [self.data, self.objects, gradients, self.random]
         """In the order of a restore. Replaying the data may change objects and draw random numbers."""

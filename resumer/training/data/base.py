@@ -96,7 +96,7 @@ class Source:
         """What must not change between a save and its resume."""
         self.loader: Any = None
         self.in_use: list[Any] = []
-        """The iterators of torch's that this pass has been seen to draw from. See `seeking.py`."""
+        """The iterators of torch's that this pass has been seen to draw from. See `seeking`."""
         self._index = 0
 
     def begin(self, context: Context, index: int, saved: Mapping[str, Any] | None) -> None:

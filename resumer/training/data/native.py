@@ -1,6 +1,6 @@
 """Data under `reseed=False`: the script's own loader, drawing from the script's own generators.
 
-A resume puts the generators back as they were when the pass began. Map-style data then seeks, as `seeking.py`
+A resume puts the generators back as they were when the pass began. Map-style data then seeks, as `seeking`
 describes, and a library's loader with a true `state_dict` loads that. Anything else is replayed. Training draws from
 the generators too, between two batches. So wherever the loader drew after someone else had, their state is recorded.
 """

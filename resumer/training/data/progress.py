@@ -44,6 +44,7 @@ class Data:
         logical: LogicalRanks | None,
         started_with: Mapping[str, Any],
         changes: Changes,
+        time_limit: float | None,
     ) -> None:
         self._changes = changes
         self._group = group
@@ -58,7 +59,7 @@ class Data:
         """The open passes, by the depth of their loops."""
         self._depth = -1
         self._forgotten: list[str] = []
-        self.time_limit: float | None = None
+        self._time_limit = time_limit
         self._at_rest: dict[str, Any] = {}
         """The restored states of persistent workers that have not been started since, by their loaders' names."""
         self._position = LoopPosition()
@@ -89,7 +90,7 @@ class Data:
             workers=workers,
             device_generators={name: lent[name] for name in lent if name.startswith("cuda")},
             is_saved=functools.partial(self._changes.is_older, depth=self._depth),
-            time_limit=self.time_limit,
+            time_limit=self._time_limit,
             seed_source=seed_source,
         )
 
@@ -182,7 +183,7 @@ class Data:
     def _restore_workers(self, saved: SavedState) -> None:
         """Have the persistent workers of every loader, a validation's too, begin their next pass as they would have."""
         self._at_rest = dict(saved.get(AT_REST) or {}) if saved.has_same_processes else {}
-        seeking.find_expected = lambda loader: self._at_rest.pop(self._name_of(loader), None)
+        seeking.expect(lambda loader: self._at_rest.pop(self._name_of(loader), None))
 
     def note_next_batch(self, capture: Capture, batch: Any) -> None:
         """Add the fingerprint of the batch in hand, for `check_next_batch` after the restore."""

@@ -47,7 +47,14 @@ class Changes:
     """
 
     def __init__(
-        self, tracked: Registry, wrappers: Wrappers, run: RunDir, ignored: set[str], *, is_logical: bool
+        self,
+        tracked: Registry,
+        wrappers: Wrappers,
+        run: RunDir,
+        ignored: set[str],
+        before_look: Callable[[], None],
+        *,
+        is_logical: bool,
     ) -> None:
         self.tracked = tracked
         self._wrappers = wrappers
@@ -66,7 +73,8 @@ class Changes:
         """The optimizers that have stepped in this loop."""
         self.bulkiest: tuple[str, int] | None = None
         """The name and bytes of a container that has made up most of the last capture."""
-        self.before_look: Callable[[], None] = lambda: None
+        self._before_look = before_look
+        """Brings up to date the objects that show their state only on demand."""
         self._generator_nodes: list[Node] = []
         self._self_saving: set[Node] = set()
         self._texts: list[list[Any]] = []
@@ -174,7 +182,7 @@ class Changes:
     @contextlib.contextmanager
     def view(self, *, at_end: bool = False) -> Iterator[BoundaryObjects]:
         """Give the script's objects as they are at this boundary. With `at_end`, the loop may be over."""
-        self.before_look()
+        self._before_look()
         passing_on = [stage for stage, _ in self.stages() if statements.only_passes_on(stage)]
         with self._scopes.running(at_end=at_end, generators=passing_on, whole=self._waiting()) as running:
             naming.follow(self.tracked, running, self._variables)
