@@ -142,6 +142,42 @@ def test_a_pass_that_begins_ahead_of_its_loop_seeks(tmp_path, case):
     assert_seeks(tmp_path, f"from tqdm import tqdm{DATA}{LOADERS[loader]}{loop}", PLAN | {"0.49": "USR2"})
 
 
+ENDLESS = """
+class Repeating:
+    def __init__(self, sampler): self.sampler = sampler
+    def __iter__(self):
+        while True:
+            yield from iter(self.sampler)
+class Endless(DataLoader):
+    def __init__(self, *args, **options):
+        super().__init__(*args, **options)
+        object.__setattr__(self, "batch_sampler", Repeating(self.batch_sampler))
+        self.iterator = super().__iter__()
+    def __len__(self): return len(self.batch_sampler.sampler)
+    def __iter__(self):
+        for _ in range(len(self)):
+            yield next(self.iterator)
+loader, WRAP = Endless(Photos(), 3, shuffle=True, num_workers=WORKERS), lambda it: it
+"""
+PERSISTENT = "DataLoader(Photos(), {}, shuffle=True, num_workers=2, persistent_workers=True)"
+REPLAYED = {
+    "an endless sampler": ENDLESS.replace("WORKERS", "0") + LOOP,
+    "an endless sampler and workers": ENDLESS.replace("WORKERS", "2") + LOOP,
+    "cycle": f"loader, few = {PERSISTENT.format(3)}, {PERSISTENT.format(30)}"
+    + LOOP.replace(
+        "x in enumerate(WRAP(loader))", "(y, x) in enumerate(zip(itertools.cycle(few), loader))"
+    ).replace("optimizer, x", "optimizer, x + y.mean()"),
+    "islice": f"loader = {PERSISTENT.format(2)}"
+    + LOOP.replace("WRAP(loader)", "itertools.islice(loader, 50)"),
+}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("case", REPLAYED)
+def test_other_wrappers_end_as_under_plain_python(tmp_path, case):
+    unedited.assert_as_plain(tmp_path, DATA + REPLAYED[case], PLAN | {"0.49": "USR2", "1.1": "USR2"})
+
+
 SHARED = {
     "of a list": "iter(list(enumerate(torch.randn(99, 3, 4))))",
     "enumerate": "enumerate(list(torch.randn(99, 3, 4)))",

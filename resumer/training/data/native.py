@@ -20,7 +20,7 @@ from resumer.job import values
 from resumer.rundir.findings import Found
 from resumer.snapshot import kinds
 from resumer.training import extensions
-from resumer.training.data import base, indexed, own_position, seeking
+from resumer.training.data import base, begun, indexed, own_position, seeking
 from resumer.training.data.base import END, Context
 from resumer.training.data.inputs import MAX_RECORDS, TAKES_TURNS
 from resumer.training.data.pass_start import Holders, distinct
@@ -72,6 +72,7 @@ class Native(Replaying):
         if saved:
             randomness.set_states(self._generators, saved["random"])
         self._at_start = randomness.states(self._generators)
+        self._begun_at = begun.persistent_starts(self.loader, saved.get("begun") if saved else None)
         self._own = self._own_position()
         own = saved.get("own") if saved else None
         if own:
@@ -100,7 +101,7 @@ class Native(Replaying):
             )
         if self._is_of_framework:  # It may read ahead.
             return own_position.InIterator()
-        return own_position.of_data(self.loader)
+        return begun.position_of(self.loader) or own_position.of_data(self.loader)
 
     def go_on_with(self, iterator: Iterator[Any]) -> None:
         super().go_on_with(iterator)
@@ -108,8 +109,7 @@ class Native(Replaying):
         self._beneath = None
 
     def built(self) -> Any:
-        parts = own_position.parts_of_begun(self.given)
-        return [part.loader for part in parts if hasattr(part, "loader")] or self.given
+        return begun.inputs_of(self.given)
 
     def has_stale_state(self) -> bool:
         return self.saves_itself and not self._taken and inspect.isgenerator(self._batches)
@@ -167,7 +167,7 @@ class Native(Replaying):
 
     def _place(self) -> dict[str, Any] | None:
         """Return where torch's iterator has to seek to, if it can."""
-        place: dict[str, Any] | None = self._beneath.place(self._taken) if self._beneath else None
+        place: dict[str, Any] | None = None if self._beneath is None else self._beneath.place(self._taken)
         if place is None:
             return None
         # A wrapper gets stand-ins for the batches that are skipped, so it must not depend on what is in them.
@@ -198,16 +198,17 @@ class Native(Replaying):
         """After a fetch: note torch's iterator, if that is the only one, and keeps the same way ahead."""
         for new in (iterator for iterator in used if iterator not in self.in_use):
             self.in_use.append(new)
-        iterator = used[0] if len(used) == 1 else None
-        ahead = iterator.tape.taken - self._taken if iterator else -1
-        if iterator and self._taken == 1 and 0 <= ahead <= seeking.MOST_AHEAD:
+        if len(used) > 1:
+            self._beneath = None
+            return
+        (iterator,) = used
+        ahead = iterator.tape.taken - self._taken
+        if self._taken == 1 and 0 <= ahead <= seeking.MOST_AHEAD:
             self._beneath = iterator
             self._ahead = ahead
             if ahead or not self._context.is_saved(_whole(iterator.loader.dataset)):
                 iterator.carry()
-        elif iterator is not self._beneath or (
-            iterator and ahead != self._ahead and not iterator.tape.has_ended
-        ):
+        elif iterator is not self._beneath or (ahead != self._ahead and not iterator.tape.has_ended):
             self._beneath = None
 
     def close(self) -> None:
@@ -226,7 +227,12 @@ class Native(Replaying):
             randomness.set_states(self._generators, saved["now"])
 
     def start(self) -> dict[str, Any]:
-        return {"random": self._at_start, "draws": self._draws, **self._holders.position}
+        return {
+            "random": self._at_start,
+            "draws": self._draws,
+            "begun": self._begun_at,
+            **self._holders.position,
+        }
 
     def position(self) -> dict[str, Any]:
         for loader in (iterator.loader for iterator in self.in_use):

@@ -9,10 +9,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from resumer.cpython import frames, wrapping
+from resumer.cpython import frames
 from resumer.snapshot import kinds
 from resumer.training import extensions
-from resumer.training.data import taken
 from resumer.training.state import randomness
 
 Saved = dict[str, Any]
@@ -81,43 +80,8 @@ class InIterator(OwnPosition):
             self._iterator.set_state(saved["state"])
 
 
-class InBegunPasses(OwnPosition):
-    """The positions of the passes that `enumerate`, `zip` or their like have begun ahead of the loop."""
-
-    def __init__(self, parts: list[Any]) -> None:
-        self._counters = [part for part in parts if type(part) is enumerate]
-        self._iterators = [part for part in parts if type(part) is taken.LoaderIterator]
-
-    def get(self) -> Saved:
-        taken.publish()
-        return {
-            "counts": [wrapping.count_of(counter) for counter in self._counters],
-            "positions": [iterator.position for iterator in self._iterators],
-        }
-
-    def before_iterating(self, saved: Saved) -> None:
-        for counter, count in zip(self._counters, saved["counts"], strict=True):
-            wrapping.set_count(counter, count)
-        for iterator, position in zip(self._iterators, saved["positions"], strict=True):
-            iterator.position = position
-
-
-def parts_of_begun(loader: Any) -> list[Any]:
-    """Return all wrappers and iterators in what a loop iterates over, or none unless each can be put back."""
-    parts = [loader]
-    for part in parts:  # It grows meanwhile.
-        if type(part) in (enumerate, zip, map, filter):
-            parts += wrapping.wrapped_by(part)
-        elif type(part) is not taken.LoaderIterator:
-            return []
-    return parts
-
-
 def of_data(loader: Any) -> OwnPosition:
     """Return the position for data that has no `state_dict` of a loader's."""
-    parts = parts_of_begun(loader)
-    if parts:
-        return InBegunPasses(parts)
     only_batches = type(loader) is DataLoader and not loader.num_workers
     position: OwnPosition | None = extensions.own_position.ask(loader.dataset if only_batches else loader)
     return position or InIterator()
