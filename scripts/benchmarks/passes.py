@@ -37,12 +37,16 @@ for number, x in enumerate(loader):
         signal.raise_signal(signal.SIGUSR1)
 """
 
+# A sample costs a fixed time of the processor. Real work varies with the machine and the heap's layout.
 LOADER_BOUND = """
 class Photos(torch.utils.data.Dataset):
     def __len__(self):
         return 32 * size
     def __getitem__(self, index):
-        return torch.rand(CHANNELS, 128, 128).mean().view(1)
+        end = time.thread_time() + SECONDS
+        while time.thread_time() < end:
+            pass
+        return torch.rand(1)
 for epoch in range(3):
     began = time.perf_counter()
     for x in torch.utils.data.DataLoader(Photos(), 32, shuffle=True, num_workers=2):
@@ -71,10 +75,10 @@ def run(folder, text, size, *, is_ported=True, keys=""):
     return list(map(float, noted)), list(map(float, re.findall(r"MB in ([\d.]+) s", log)))
 
 
-def loader_bound(folder, repeats, batches, channels):
+def loader_bound(folder, repeats, batches, sample_seconds):
     """Return the time of a batch under plain Python, as text, and the share of that throughput which is left."""
     folder.mkdir()
-    text = LOADER_BOUND.replace("CHANNELS", str(channels))
+    text = LOADER_BOUND.replace("SECONDS", str(sample_seconds))
     epochs = {True: [], False: []}
     for turn in range(2 * repeats):
         is_ported = turn % 2 == 0
@@ -85,8 +89,8 @@ def loader_bound(folder, repeats, batches, channels):
 
 def measure(folder, repeats, scale=1):
     *_, early, late = run(folder / "seek", SEEK, 100_000 * scale)[0]
-    light = loader_bound(folder / "light", repeats, 300 * scale, channels=3)
-    heavy = loader_bound(folder / "heavy", repeats, 60 * scale, channels=30)
+    light = loader_bound(folder / "light", repeats, 300 * scale, sample_seconds=0.0005)
+    heavy = loader_bound(folder / "heavy", repeats, 60 * scale, sample_seconds=0.005)
     every = "checkpoint: {every: 2 steps}"
     saves = [run(folder / f"rows-{size}", SHUFFLED, size, keys=every)[1] for size in (0, 2_000_000 * scale)]
     return {
