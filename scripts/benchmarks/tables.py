@@ -92,7 +92,7 @@ def render(results):
             _judged(f["ratio"], most, "{:.3f}"),
         ]
         for name, title, most in (
-            ("step", "Step time, to plain DDP", 1.02),
+            ("step", "Step time, to plain DDP", 1.01),
             ("ported", "A step with `port: true`, to plain Python", 1.01),
             ("elastic", "With logical ranks, to DDP with the same accumulation", 1.10),
             ("ordered", "With `reduction: ordered`, to plain DDP", 1.05),

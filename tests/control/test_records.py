@@ -25,6 +25,7 @@ def test_saving_the_same_step_again_is_no_progress(project):
     assert "failed 2 times in a row" in one_rank(project, text, retries=1).submit(status=1).stderr
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("ending", "status"), [("sys.exit(main() or 3)", 3), ("raise SystemExit(main())", 0)]
 )
@@ -48,6 +49,7 @@ def test_attempts_that_end_before_resumer_start_are_counted_and_the_setting_is_n
     assert "Raise time" in project.run.attempt(1).record().history.advice
 
 
+@pytest.mark.long
 def test_plain_python_keeps_the_retention_of_a_submitted_run(project):
     text = (
         "run = resumer.start(0, run_dir='runs/job')\nfor step in run.steps(int(os.environ.get('STEPS', 12))):\n"
@@ -59,6 +61,7 @@ def test_plain_python_keeps_the_retention_of_a_submitted_run(project):
     assert toy.steps_saved(project.run.path) == [3, 4, 8, 10, 11, 12]
 
 
+@pytest.mark.long
 def test_a_copy_of_a_run_is_not_tied_to_the_original(project, tmp_path):
     text = (
         "import time\nrun = resumer.start(0)\nfor step in run.steps(2):\n    open(f'made-{step}', 'w')\n"
@@ -90,6 +93,7 @@ def test_cancelling_a_copy_leaves_the_originals_slurm_job(lab, tmp_path):
     assert (lab.status()["state"], lab.status(tmp_path / "copy")["state"]) == ("pending", "cancelled")
 
 
+@pytest.mark.long
 def test_a_sweep_is_not_nested_in_a_run(project):
     (project.folder / "plain.py").write_text("")
     project.job(script="plain.py", procs_per_node=1).submit()

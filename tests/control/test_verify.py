@@ -158,10 +158,10 @@ for step in range(100):
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("scale", "blamed"), [("1", None), ("unused.random()", "unused"), ("random.random()", None)]
 )
-@pytest.mark.long(from_case=1)
 def test_an_unseeded_generator_is_blamed_only_if_the_script_draws_from_it(project, scale, blamed):
     (project.folder / "train.py").write_text(UNSEEDED.format(scale=scale))
     project.job(script="train.py", port=True, procs_per_node=1)

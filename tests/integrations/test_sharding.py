@@ -232,8 +232,8 @@ PIPELINE = """
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("text", "parts"), [(TENSOR, [0]), (PIPELINE, [0, 1])], ids=["tensor", "pipeline"])
-@pytest.mark.long(from_case=1)
 def test_the_ranks_of_one_replica_keep_seeing_the_same(tmp_path, text, parts):
     idioms.assert_exact(tmp_path, idioms.script(MESH, text), 4, stops=[3], kills=[8])
     seen = [json.loads((tmp_path / f"stopped/seen-{rank}").read_text()) for rank in range(4)]

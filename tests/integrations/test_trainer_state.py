@@ -81,6 +81,7 @@ def test_lightning(tmp_path, text):
     idioms.assert_exact(tmp_path, idioms.script(NET, text), stops=[6, 14])
 
 
+@pytest.mark.long
 def test_the_callback_serves_pytorch_lightning_beside_lightning(tmp_path):
     other = NET.replace("import lightning", "import lightning, pytorch_lightning")
     other = other.replace("from lightning.pytorch", "from pytorch_lightning")

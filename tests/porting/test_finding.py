@@ -40,8 +40,9 @@ def install_library(project, text=LIBRARY):
     return site
 
 
+@pytest.mark.long
 @pytest.mark.cold
-@pytest.mark.parametrize("where", long_but(["the fork server", "the rank"], "the fork server"))
+@pytest.mark.parametrize("where", ["the fork server", "the rank"])
 def test_a_librarys_loops_are_held_only_where_they_train(project, where):
     site = install_library(project)
     write(project, USES_LIBRARY)

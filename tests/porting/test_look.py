@@ -67,6 +67,7 @@ def test_a_look_that_is_interrupted_is_undone_too(project, number, before, reaso
     assert_ends_as_plain(project, [reason, "looked", "completed"])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("before", long_but(["save_last()", "model, optimizer ="], "save_last()"))
 def test_a_kill_before_the_first_checkpoint_leaves_no_trace_of_the_set_up(project, before):
     kill = "os.environ.get('RESUMER_ATTEMPT', '').endswith('2') and once(signal.SIGKILL); "

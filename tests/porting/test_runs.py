@@ -57,6 +57,7 @@ def test_an_unedited_script_is_preempted_on_slurm(lab):
     assert (lab.folder / "result").read_text() == undisturbed(lab)
 
 
+@pytest.mark.long
 def test_a_script_that_reads_slurms_variables_is_preempted_on_three_nodes_and_ends_with_the_same_bits(lab):
     def take_results():
         paths = sorted(lab.folder.glob("result-*"))
@@ -215,6 +216,7 @@ for step in range(3):
 """
 
 
+@pytest.mark.long
 def test_the_line_that_a_warning_advises_makes_the_run_exact(project):
     (project.folder / "train.py").write_text(REPORTING)
     project.job(script="train.py", port=True, procs_per_node=1).submit()

@@ -45,6 +45,7 @@ def shown(project, job):
     return project.call("squeue", "-h", "--states=all", "-j", job, "-o", "%T %r").stdout.strip()
 
 
+@pytest.mark.long
 def test_the_main_path_with_a_fresh_start_a_preemption_and_a_pause(current_lab):
     lab = current_lab.job({"hold": [2, 5, 8]}, retries=0, memory="2G", network_interface="^lo")
     lab.submit()

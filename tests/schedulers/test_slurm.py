@@ -308,6 +308,7 @@ def test_failing_setup_lines_are_shown(lab):
     assert "ended in its setup lines" in error and "no such module" in error
 
 
+@pytest.mark.long
 def test_the_status_of_many_runs_takes_one_query(lab):
     lab.job(sweep={"grid": {"--n": list(range(30))}}, slurm={"hold": True}).submit()
     for name in ("squeue", "sacct", "scontrol"):

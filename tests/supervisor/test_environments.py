@@ -23,6 +23,7 @@ def environment(project, *, with_torch):
     return {"script": "says.py", "procs_per_node": 1, "setup": [f"source {folder}/bin/activate"]}
 
 
+@pytest.mark.long
 def test_python_is_looked_up_after_setup_and_without_the_key_there_is_a_warning(project):
     keys = environment(project, with_torch=True)
     assert "set `python: python`" in project.job(**keys).submit().stdout
@@ -117,6 +118,7 @@ assert run.rank or [json.loads(line)["value"] for line in open(run.dir / "metric
 """
 
 
+@pytest.mark.long
 def test_no_step_waits_for_records_or_logs(project):
     (project.folder / "stalled.py").write_text(STALLED)
     project.job(script="stalled.py", procs_per_node=2, hang_timeout="20s", retries=0)
@@ -167,6 +169,7 @@ for step in run.steps(4):
 """
 
 
+@pytest.mark.long
 def test_ranks_are_forked_after_lightning_and_all_attempts_are_one_mlflow_run(project):
     (project.folder / "tracked.py").write_text(TRACKED)
     env = {"MLFLOW_TRACKING_URI": f"file:{project.folder}/mlruns", "MLFLOW_ALLOW_FILE_STORE": "true"}

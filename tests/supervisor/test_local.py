@@ -206,6 +206,7 @@ def test_two_runs_side_by_side_listen_on_loopback_and_ignore_stale_variables(pro
             other.close()
 
 
+@pytest.mark.long
 def test_a_script_that_never_imports_resumer_is_signalled_requeued_and_reported(project):
     notify = [sys.executable, "-c", "import sys; open('events', 'a').write(sys.stdin.read()); sys.exit(3)"]
     submit = write_unchanged(project, procs_per_node=2, notify=notify).start()

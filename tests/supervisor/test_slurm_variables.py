@@ -26,8 +26,8 @@ open(f"seen-{os.environ['RANK']}", "w").write(json.dumps(seen))
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("restart", ["warm", "cold"])
-@pytest.mark.long(from_case=1)
 def test_lightning_and_submitit_see_one_task_for_each_rank(lab, restart):
     (lab.folder / "reads.py").write_text(READS)
     lab.job(script="reads.py", nodes=1, procs_per_node=2, cpus_per_proc=1, restart=restart, retries=0)

@@ -5,7 +5,6 @@ import re
 import pytest
 
 from tests.support import unedited
-from tests.support.marks import long_but
 
 LOOP = """
     model, optimizer = network()
@@ -157,7 +156,8 @@ for step in range(6):
 """
 
 
-@pytest.mark.parametrize("restart", long_but(["warm", "cold"], "warm"))
+@pytest.mark.long
+@pytest.mark.parametrize("restart", ["warm", "cold"])
 def test_a_script_with_no_seed_and_a_free_port_sets_itself_up_the_same(project, restart):
     (project.folder / "train.py").write_text(UNSEEDED)
     project.job(script="train.py", port=True, procs_per_node=2, restart=restart).submit()

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.support import idioms, ranks
 from tests.support.plain_loop import STEP, whole
 
@@ -29,6 +31,7 @@ assert seen == words[:6]
 """
 
 
+@pytest.mark.long
 def test_the_hash_seed_is_fixed_for_a_run(project):
     (project.folder / "words.py").write_text(VOCABULARY)
     project.job(script="words.py", procs_per_node=1, retries=0).submit()

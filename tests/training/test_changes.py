@@ -215,6 +215,7 @@ def test_what_has_not_changed_is_not_stored_and_no_code_of_the_scripts_runs(tmp_
     assert not any(b"open-sesame" in path.read_bytes() for path in written)
 
 
+@pytest.mark.long
 def test_a_million_items_that_stay_as_they_are_take_no_room(tmp_path):
     set_up = "rows = [{'text': str(n)} for n in range(10**6)]"
     stopped = idioms.assert_exact(tmp_path, whole(set_up, STEP.format("len(rows)")), count=1, stops=[5])

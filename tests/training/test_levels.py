@@ -70,6 +70,7 @@ def test_an_inner_loop_keeps_the_count_that_it_began_with(tmp_path):
     unedited.assert_as_plain(tmp_path, text, {"0.1": "USR2"})
 
 
+@pytest.mark.long
 def test_each_fold_may_have_a_ddp_wrapper_of_its_own_on_three_ranks(tmp_path):
     text = """
         torch.distributed.init_process_group("gloo")

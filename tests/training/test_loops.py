@@ -111,6 +111,7 @@ def test_a_loop_that_is_left_on_purpose_saves_its_final_state(tmp_path, ending):
     )
 
 
+@pytest.mark.long
 def test_a_loop_that_the_script_still_holds_at_exit_prints_no_error(tmp_path):
     """In a Python of its own, since the tests' forked ranks skip the clearing of modules."""
     text = script("""

@@ -46,6 +46,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_quantized_layer_comes_back(tmp_path, name):
     set_up = f"""

@@ -47,6 +47,7 @@ def test_it_is_the_mean_by_a_fixed_tree(tmp_path, count, per_node):
     assert not any(result.codes), result
 
 
+@pytest.mark.long
 def test_with_unused_parameters_uneven_data_and_accumulation(tmp_path):
     for name, case in {"unused": {"find_unused": True, "accumulate": 2}, "uneven": {"uneven": True}}.items():
         case |= {"data": "stream", "start": {"reduction": "ordered"}}

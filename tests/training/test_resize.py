@@ -19,6 +19,7 @@ def test_twelve_logical_ranks_end_identical_on_any_number_of_processes(tmp_path,
     assert len(toy.outcome(tmp_path)["seen"]) == 12
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "more",
     [
@@ -27,7 +28,6 @@ def test_twelve_logical_ranks_end_identical_on_any_number_of_processes(tmp_path,
         {"accumulate": 2, "tied": True},
     ],
 )
-@pytest.mark.long(from_case=1)
 def test_and_when_the_run_moves_between_sizes_in_mid_epoch(tmp_path, more):
     case = {**ELASTIC, **more}
     results = toy.finish(

@@ -334,7 +334,7 @@ def test_a_long_replay_is_announced_in_the_first_attempt(tmp_path):
         for x in rows():
             train(model, optimizer, x)
     """
-    limit = "from resumer.training.data import progress; progress.Data.time_limit = property(lambda _: 1, lambda *_: 0)"
+    limit = "from resumer.rundir import records; records.Settings.time_limit = property(lambda _: 1, lambda *_: 0)"
     assert "loads it again for about" in unedited.run(tmp_path, text, {}, SABOTAGE=limit).log
 
 
