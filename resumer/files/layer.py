@@ -50,10 +50,12 @@ class Layer:
         if not name:
             return "/"
         folder = self.resolve(folder, True, links)
-        if name in (".", "..") and os.path.isdir(self.find(folder)):
-            return folder if name == "." else os.path.dirname(folder)
-        if name in (".", "..") and os.path.isdir(folder):  # Only this layer has removed the folder.
-            raise error(errno.ENOTDIR if os.path.lexists(self.find(folder)) else errno.ENOENT, path)
+        if name in (".", ".."):
+            shown = self.find(folder)
+            if os.path.isdir(shown):
+                return folder if name == "." else os.path.dirname(folder)
+            if os.path.isdir(folder):  # Only this layer has removed the folder.
+                raise error(errno.ENOTDIR if os.path.lexists(shown) else errno.ENOENT, path)
         path = os.path.join(folder, name)
         path = self.aliases.get(path, path)
         if not follow or path.startswith(KERNEL):  # Links such as /dev/stdout are magic.

@@ -10,7 +10,8 @@ from typing import Any
 
 from resumer.cpython import wrapping
 from resumer.training.data import taken
-from resumer.training.data.own_position import OwnPosition, Saved
+from resumer.training.data.inputs import Saved
+from resumer.training.data.own_position import OwnPosition
 from resumer.training.data.taken import LoaderIterator, Position
 
 _CAN_BE_PUT_BACK = (enumerate, zip, map, filter, LoaderIterator)
@@ -49,10 +50,14 @@ def _persistent(parts: list[Any]) -> list[LoaderIterator]:
     return [part for part in parts if type(part) is LoaderIterator and part.loader.persistent_workers]
 
 
+def _can_be_put_back(parts: list[Any]) -> bool:
+    return all(type(part) in _CAN_BE_PUT_BACK for part in parts)
+
+
 def position_of(iterable: Any) -> OwnPosition | None:
     """Return None unless each wrapper and iterator can be put back."""
     parts = _parts(iterable)
-    return InBegunPasses(parts) if all(type(part) in _CAN_BE_PUT_BACK for part in parts) else None
+    return InBegunPasses(parts) if _can_be_put_back(parts) else None
 
 
 def persistent_starts(iterable: Any, saved: list[Position] | None) -> list[Position | None]:
@@ -68,7 +73,7 @@ def persistent_starts(iterable: Any, saved: list[Position] | None) -> list[Posit
 def inputs_of(iterable: Any) -> Any:
     """Return what the script has built for the loop, with its loader for each pass whose position is set from here."""
     parts = _parts(iterable)
-    if not (position_of(iterable) or _persistent(parts)):
+    if not (_can_be_put_back(parts) or _persistent(parts)):
         return iterable
     innermost = (part for part in parts if not wrapping.wrapped_by(part))
     return [part.loader if type(part) is LoaderIterator else part for part in innermost]

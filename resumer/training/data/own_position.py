@@ -12,9 +12,8 @@ from torch.utils.data import DataLoader
 from resumer.cpython import frames
 from resumer.snapshot import kinds
 from resumer.training import extensions
+from resumer.training.data.inputs import Saved
 from resumer.training.state import randomness
-
-Saved = dict[str, Any]
 
 
 class OwnPosition:

@@ -61,8 +61,10 @@ class LoaderIterator:
 
 def _is_restored(iterator: LoaderIterator, current: _Pass) -> bool:
     """Return whether a restore has given the iterator another position, or has filled the published one in place."""
-    if iterator.position is None or iterator.position is not current.published:
-        return iterator.position is not None
+    if iterator.position is None:
+        return False
+    if iterator.position is not current.published:
+        return True
     return not current.has_fetched and fingerprint(iterator.position) != current.published_digest
 
 

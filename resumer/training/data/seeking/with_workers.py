@@ -127,18 +127,19 @@ class WithWorkers(Seeking, dataloader._MultiProcessingDataLoaderIter):
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         self.later_passes += not first_iter
-        if self._is_followed and not first_iter and loader is _about_to_seek:
+        is_later_pass = self._is_followed and not first_iter
+        if is_later_pass and loader is _about_to_seek:
             self._wait_for_seek()
             return
-        if self._is_followed and not first_iter and _is_expected(loader):
+        if is_later_pass and _is_expected(loader):
             self._begin_as_expected()
             return
+        if is_later_pass:
+            self.at_start = self.at_rest()
         if self._is_followed:
-            if not first_iter:
-                self.at_start = self.at_rest()
             self.tape = Tape(loader)
             note_use(self)
-        self._is_draining = self._is_followed and not first_iter
+        self._is_draining = is_later_pass
         super()._reset(loader, first_iter)
 
     def _next_index(self) -> Any:
