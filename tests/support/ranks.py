@@ -61,6 +61,8 @@ def _rank(script, args, env, log):
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
+    for stream in (sys.stdout, sys.stderr):  # Whole lines, since a loader's workers write to this log too
+        stream.reconfigure(line_buffering=True, write_through=False)
     multiprocessing.set_start_method("fork", force=True)
     sys.argv = [script, *args]
     sys.path.insert(0, os.path.dirname(script))

@@ -21,7 +21,7 @@ import torch
 def tick(*place):
     '''Print the place, and send this process the signal that the plan has for it, once.'''
     name = ".".join(map(str, place))
-    print(f"tick {name}\\n", end="", flush=True)  # In one piece, since a loader's workers may write too
+    print("tick", name)
     wanted = json.loads(os.environ["PLAN"]).get(name)
     mark = os.path.join(os.environ["MARKS"], f"{name}-{os.environ['RANK']}")
     if wanted and not os.path.exists(mark):
