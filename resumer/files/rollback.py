@@ -7,9 +7,11 @@ history is rewritten last. So after a kill or a full disk every version is whole
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import shutil
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -48,9 +50,10 @@ def roll_back(run: RunDir, attempt: AttemptDir, past: History, mark: Mark) -> Ou
         for path, version in sorted(wanted.items()):
             if version:
                 _put_back(path, version, outcome)
-        for folder in {os.path.dirname(path) for path in wanted}:
+        folders = set(map(os.path.dirname, wanted))
+        order_by_age(path for path in past.stamps if os.path.dirname(path) in folders)
+        for folder in folders:
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                _order_by_age([path for path in past.stamps if os.path.dirname(path) == folder])
                 files.sync_directory(Path(folder))
         _merge(run, attempt.number, past, mark, [*wanted])
     except OSError as error:
@@ -172,13 +175,21 @@ def _put_back(path: str, version: Version, outcome: Outcome) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _order_by_age(paths: list[str]) -> None:
-    """Give a folder's newest files ctimes in the order of their mtimes. Scripts prune checkpoints by either."""
-    newest = sorted(filter(os.path.isfile, paths), key=os.path.getmtime)[-_MOST_ORDERED:]
-    if sorted(newest, key=os.path.getctime) != newest:
-        for path in newest:
-            time.sleep(_TICK_SECONDS)
-            with contextlib.suppress(PermissionError):
+def order_by_age(paths: Iterable[str]) -> None:
+    """Give each folder's newest files ctimes in the order of their mtimes. Scripts prune checkpoints by either."""
+    by_folder: dict[str, list[str]] = {}
+    for path in sorted(filter(os.path.isfile, paths), key=os.path.getmtime):
+        by_folder.setdefault(os.path.dirname(path), []).append(path)
+    disordered = []
+    for oldest_first in by_folder.values():
+        newest = oldest_first[-_MOST_ORDERED:]
+        ctimes = list(map(os.path.getctime, newest))
+        if ctimes != sorted(set(ctimes)):
+            disordered.append(newest)
+    for one_of_each in itertools.zip_longest(*disordered):
+        time.sleep(_TICK_SECONDS)
+        for path in filter(None, one_of_each):
+            with contextlib.suppress(PermissionError, FileNotFoundError):
                 os.chmod(path, os.stat(path).st_mode)
 
 

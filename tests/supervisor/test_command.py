@@ -59,6 +59,22 @@ def test_the_lines_after_the_training_run_only_once_it_is_complete(project, numb
     project.assert_nothing_left()
 
 
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.long(from_case=1)
+def test_lines_that_clear_the_outputs_ahead_of_the_training_lose_nothing_on_a_resume(project, number):
+    lines = "rm -rf out; mkdir out; echo epoch batch loss >out/log; python train.py"
+    write(project, lines, holds=True, checkpoint={"every": "2 steps"})
+    command = project.start()
+    rank = own_scripts.holding(project, 1)[0]
+    project.wait_for(project.run.saved, "a checkpoint")
+    os.kill(rank, number)
+    own_scripts.release(project)
+    assert command.wait() == 0, project.story()
+    plain = own_scripts.reference(1)
+    assert own_scripts.outputs(project.folder / "out") == plain | {"log": "epoch batch loss\n" + plain["log"]}
+    assert project.status()["exact"] and "had removed or emptied: ./out/log" in project.story()
+
+
 LIGHTNING = """
 import io, os, signal, lightning, torch
 class Model(lightning.LightningModule):

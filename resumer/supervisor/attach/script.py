@@ -16,7 +16,8 @@ from pathlib import Path
 
 from resumer.attempts.ending import Ending, EndingKind
 from resumer.attempts.log import AttemptLog
-from resumer.errors import InputError, Refused
+from resumer.errors import InputError, Refused, ResumerError
+from resumer.files import shelter
 from resumer.ipc import network, processes
 from resumer.ipc.status_page import ENV_ATTACH
 from resumer.job import placeholders, secrets
@@ -181,10 +182,20 @@ class Script:
         else:
             interpreter = ["bash", "-e"]
             stdout = stderr = self._files.enter_context(self._folder.command_log.open("ab")).fileno()
+        if self._attempts.record.uses_resumer:
+            self._files.callback(self._release_outputs)
+            shelter.protect(self._attempts.run, self._folder, str(job.workdir))
         self._began = time.monotonic()
         self._process = subprocess.Popen(
             [*map(str.strip, interpreter), str(path), *args], env=env, stdout=stdout, stderr=stderr
         )
+
+    def _release_outputs(self) -> None:
+        """Do what rank 0 does at its loop, in case it has not got there."""
+        try:
+            shelter.release(self._attempts.run, self._folder)
+        except (ResumerError, OSError) as error:
+            self._warn(str(error))
 
     def _guarded_srun(self) -> dict[str, str]:
         """Put `srun_guard.py` in front of srun. The function serves a script that changes PATH."""

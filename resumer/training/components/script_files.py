@@ -11,7 +11,7 @@ from resumer.checkpoint import check
 from resumer.checkpoint.format.manifest import Manifest
 from resumer.errors import Damaged
 from resumer.exactness import trace
-from resumer.files import calls, history, look, rollback, view
+from resumer.files import calls, history, look, rollback, shelter, view
 from resumer.ipc.status_page import Slot
 from resumer.rundir.enums import Action
 from resumer.rundir.layout import RunDir
@@ -108,9 +108,19 @@ class ScriptFiles(Observer):
         self._view.past.forget(self._view.scope.is_ignored)
         self._reporter.page[Slot.WRITING] = 1  # A large file may have to be copied.
         with calls.below():
+            sheltered = shelter.release(self._run, self._reporter.attempt)
             outcome = rollback.roll_back(self._run, self._reporter.attempt, self._view.past, mark)
         self._reporter.page[Slot.WRITING] = 0
         self._view.journal.take_over(self._view.past.entries)
+        if sheltered.brought_back:
+            self._reporter.tell(
+                f"brought back what the script's first lines had removed or emptied: {_some(sheltered.brought_back)}"
+            )
+        if sheltered.set_aside:
+            self._reporter.warn(
+                f"written anew since this attempt began: {_some(sheltered.set_aside)}. "
+                f"The earlier versions are in {outcome.folder}/before"
+            )
         if outcome.displaced:
             self._reporter.tell(
                 f"took back what the script had written since step {step}: {_some(outcome.displaced)}. "
