@@ -72,22 +72,12 @@ class Cuda(Device):
         return future
 
     def describe(self) -> dict[str, str]:
-        matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-        switches = {
-            # From torch 2.9 on, reading the old switch raises if the script has set the new one.
-            "matmul": getattr(matmul, "fp32_precision", None) or matmul.allow_tf32,
-            "conv": cudnn.conv.fp32_precision if hasattr(cudnn, "conv") else cudnn.allow_tf32,
-            "fp16": matmul.allow_fp16_reduced_precision_reduction,
-            "bf16": matmul.allow_bf16_reduced_precision_reduction,
-            "benchmark": cudnn.benchmark,
-        }
         nccl: Any = torch.cuda.nccl.version() if torch.distributed.is_nccl_available() else ["none"]
         return {
             "GPU": self.name,
             "driver": _DRIVER.read_text().strip() if os.access(_DRIVER, os.R_OK) else "",
             "NCCL": ".".join(map(str, nccl)),
-            "cuDNN": str(cudnn.version()),
-            "precision switches": " ".join(f"{name}={value}" for name, value in switches.items()),
+            "cuDNN": str(torch.backends.cudnn.version()),
         }
 
     @property

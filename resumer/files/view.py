@@ -64,7 +64,7 @@ class View(Layer):
         self._code = code
         workdir = os.getcwd()
         self.scope = Scope(str(self._folder.parent), workdir, ignored)
-        self.journal = Journal(run, attempt, rank, workdir) if run.identity().file_view else None
+        self.journal = None if run.older_ways().lacks_journal else Journal(run, attempt, rank, workdir)
         self.past = history.read(run, attempt, workdir)
         self.past.forget(self.scope.is_ignored)
         self.stale: dict[str, str] = {}

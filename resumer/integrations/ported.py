@@ -144,8 +144,7 @@ def _range(numbers: Any) -> Any:
 def _run() -> Run:
     _connect()
     run = runs.current() or runs.start(reseed=False, join_group=False)
-    run._state.changes.keeps_numbers = True
-    run._state.changes.keeps_generators = True
+    run._state.changes.is_ported = True
     return run
 
 

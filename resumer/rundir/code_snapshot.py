@@ -85,7 +85,7 @@ def relink(run: RunDir, old_root: Path, new_root: Path) -> None:
 def edited(job: Job, run: RunDir, job_file: Path) -> list[str]:
     """The files in the snapshot whose originals have changed since. The job file itself is always read anew."""
     root = root_of(job)
-    suffixes = copies.SOURCE | (copies.CONFIG if run.identity().reads_snapshot else set())
+    suffixes = copies.SOURCE | (set() if run.older_ways().reads_project_configs else copies.CONFIG)
     shared = copies.SharedWrites(run)
     found = []
     has_edit = job.is_ported and loops.read(run.path) is None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from resumer.rundir.enums import Text
 
@@ -62,27 +61,3 @@ def lacks_proof(findings: Iterable[Finding]) -> bool:
 
 def texts(findings: Iterable[Finding], *kinds: Found) -> list[str]:
     return [each.text for each in findings if each.kind in kinds]
-
-
-def migrated(record: Any, attempt: object) -> Any:
-    """Bring a manifest or progress record of this attempt up to date."""
-    if not isinstance(record, dict):
-        return record
-    if "findings" not in record:  # Up to format 2 they had three lists of sentences.
-        kinds = {"inexact": Found.DIFFERS, "unrestored": Found.UNRESTORED, "changes": Found.CHANGED}
-        lists = ((kind, record[key]) for key, kind in kinds.items() if isinstance(record.get(key), list))
-        listed = [{"kind": kind.value, "text": text} for kind, texts in lists for text in texts]
-        record = {**record, "findings": listed}
-    # With no counts, each earlier attempt may have ended in a resume, and one proof is known at most.
-    if "resumes" not in record and isinstance(attempt, int) and _lists(record, Found.RESUMED):
-        record = {
-            **record,
-            "resumes": max(1, attempt - 1),
-            "proved_resumes": int(_lists(record, Found.PROVED)),
-        }
-    return record
-
-
-def _lists(record: dict[str, Any], kind: Found) -> bool:
-    listed = record["findings"]
-    return isinstance(listed, list) and {"kind": kind.value, "text": "", "name": ""} in listed

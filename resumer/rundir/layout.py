@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from resumer.errors import Damaged, InputError, Refused, ResumerError
-from resumer.rundir import files, findings, typed
+from resumer.rundir import files, legacy, typed
 from resumer.rundir.enums import Action, Reason, Wanted
 from resumer.rundir.records import (
     FORMAT,
@@ -43,6 +43,14 @@ class AttemptDir:
     path: Path
     number: int
 
+    @classmethod
+    def at(cls, path: str) -> AttemptDir:
+        return cls(Path(path), int(Path(path).name))
+
+    @property
+    def run(self) -> RunDir:
+        return RunDir(self.path.parent.parent)
+
     def record(self) -> Attempt | None:
         record = typed.read(self.path / "attempt.json", Attempt)
         if record and record.action == Action.COMPLETE and (status := self._worst_exit_status()):
@@ -66,8 +74,9 @@ class AttemptDir:
         typed.write(self.path / "attempt.json", record)
 
     def progress(self) -> Progress | None:
+        path = self.path / "progress.json"
         try:
-            record = findings.migrated(files.read_json(path := self.path / "progress.json"), self.number)
+            record = legacy.migrated(files.read_json(path), self.number)
             return None if record is None else typed.build(Progress, record, path)
         except Damaged:  # It is not synced, so a node's crash may leave it empty.
             return None
@@ -146,6 +155,9 @@ class RunDir:
                 f"{self.path} has format {identity.format}, and this resumer reads up to {FORMAT}. Upgrade it."
             )
         return identity
+
+    def older_ways(self) -> legacy.OlderWays:
+        return legacy.OlderWays.of(self.identity())
 
     def submission(self) -> Submission | None:
         """None for a copy of a run: the job that its record names belongs to the original."""

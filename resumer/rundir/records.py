@@ -44,7 +44,7 @@ class Identity:
     seed: int
     """Used when the script gives none."""
     placeholders: bool = False
-    """Whether `<run_dir>` and `<name>` are filled in. In a run of the first release they are plain text."""
+    """This, `older_launch` and `file_view` tell which release began the run. Read them through `legacy.OlderWays`."""
     swept: dict[str, str] = field(default_factory=dict)
     """For a member of a sweep: its values."""
     forked_from: Origin | None = None
@@ -55,23 +55,7 @@ class Identity:
     call: str | None = None
     """Under submitit: a digest of the function and its arguments."""
     older_launch: bool = True
-    """Whether the run keeps the way in which its release started ranks, which may decide its bits.
-
-    Its ranks have their supervisor's Slurm variables and always a process group, a `$` in `container` is plain text,
-    NCCL may use NVLS, and all kernels are strict until one refuses.
-    """
     file_view: bool = False
-    """Whether the script's files have had a journal since the first attempt. If not, none is hidden or rolled back."""
-
-    @property
-    def expands_env(self) -> bool:
-        """In a run of format 1, a `$` in `env` is plain text."""
-        return self.format > 1
-
-    @property
-    def reads_snapshot(self) -> bool:
-        """A run of format 1 reads the project's own configuration files, and not their copies."""
-        return self.format > 1
 
 
 @dataclass(frozen=True)
@@ -366,12 +350,10 @@ class Launch:
     """What `<name>` stands for in the arguments. None if the run has no placeholders."""
     expanded: dict[str, str] = field(default_factory=dict)
     """Variables whose values refer to others. Each node fills them in, in this order."""
-    reads_snapshot: bool = False
     seed: int | None = None
     """For the generators of a script that sets none. With None, each attempt draws its own."""
     is_resume: bool = False
     """A rank must not look for itself: its node would remember for a while that there are no checkpoints."""
-    older_launch: bool = True
     trackers: dict[str, str] = field(default_factory=dict)
     """The variables that make all attempts one tracker run."""
     loops: Loops | None = None

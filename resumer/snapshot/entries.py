@@ -79,6 +79,12 @@ def write(
     return entries, left_out
 
 
+def set_layouts(writer: TableWriter, view: BoundaryObjects, written: list[Entry]) -> Any:
+    """Write the hash tables of the sets that were stored, and return their column."""
+    nodes = (view.find(entry["path"]) for entry in written if entry["slot"] == ITEMS)
+    return writer.set_layouts(node.get() for node in nodes if node)
+
+
 def _without_secrets(writer: TableWriter, change: Change) -> list[Any]:
     node, slot, values = change
     if slot.startswith(".") and values:

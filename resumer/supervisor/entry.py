@@ -18,7 +18,7 @@ from resumer.rundir.records import Launch
 
 
 def code_copy(launch: Launch, run: RunDir) -> CodeCopy | None:
-    if launch.code_root and launch.reads_snapshot:
+    if launch.code_root and not run.older_ways().reads_project_configs:
         return CodeCopy(Path(launch.code_root), run.code, is_resume=launch.is_resume)
     return None
 

@@ -37,16 +37,18 @@ def of_job(job: Job, run: RunDir) -> tuple[dict[str, str], dict[str, str]]:
 
     Secrets are not recorded. They reach the job's code in the environment that the job was started with.
     """
-    identity = run.identity()
-    plain, to_expand = {}, {}
+    run_name = run.identity().name
+    older = run.older_ways()
+    plain = {}
+    to_expand = {}
     for name, value in secrets.without_hidden(job.env).items():
-        if identity.expands_env and "$" in value:
+        if "$" in value and not older.env_is_text:
             folder = Path(placeholders.escape_dollars(str(run.path)))
-            to_expand[name] = placeholders.fill(value, folder, placeholders.escape_dollars(identity.name))
+            to_expand[name] = placeholders.fill(value, folder, placeholders.escape_dollars(run_name))
+        elif older.placeholders_are_text:
+            plain[name] = value
         else:
-            plain[name] = (
-                placeholders.fill(value, run.path, identity.name) if identity.placeholders else value
-            )
+            plain[name] = placeholders.fill(value, run.path, run_name)
     return plain, to_expand
 
 
@@ -58,10 +60,10 @@ def expand(plain: Mapping[str, str], to_expand: Mapping[str, str]) -> dict[str, 
     return env
 
 
-def complete(launch: Launch, *, local: bool) -> tuple[Launch, str]:
+def complete(launch: Launch, run: RunDir, *, local: bool) -> tuple[Launch, str]:
     """Call after the job's setup lines. Also returns the address on which torchrun's store would listen."""
     env = expand(launch.env, launch.expanded)
-    words = container(launch.container, {**os.environ, **env}, older_launch=launch.older_launch)
+    words = container(launch.container, {**os.environ, **env}, run)
     launch = replace(launch, container=words)
     if local:
         return replace(launch, env=env), "127.0.0.1"
@@ -71,9 +73,9 @@ def complete(launch: Launch, *, local: bool) -> tuple[Launch, str]:
     return replace(launch, env=env), interface.address
 
 
-def container(words: Sequence[str], env: Mapping[str, str], *, older_launch: bool) -> list[str]:
+def container(words: Sequence[str], env: Mapping[str, str], run: RunDir) -> list[str]:
     """Return the container's command, with its variables and secrets filled in."""
-    if not older_launch:
+    if not run.older_ways().container_is_text:
         words = [_expanded("container", word, env) for word in words]
     return secrets.reveal(words, env)
 

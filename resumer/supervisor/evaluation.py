@@ -92,7 +92,7 @@ def _evaluate(job: Job, run: RunDir, step: int) -> dict[str, float]:
         script = run.code / script.relative_to(root)
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(run.code), env.get("PYTHONPATH")]))
     python = [
-        *environment.container(job.container, env, older_launch=run.identity().older_launch),
+        *environment.container(job.container, env, run),
         job.python or ("python3" if job.container else sys.executable),
     ]
     env |= launch_plan.interface_variables(job, on_slurm="SLURM_JOB_ID" in os.environ)

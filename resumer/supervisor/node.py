@@ -12,7 +12,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 from resumer.checkpoint.memory.write_out import Keeper
 from resumer.errors import Damaged, InputError
@@ -20,7 +19,7 @@ from resumer.ipc import messages, network, processes
 from resumer.ipc.processes import SignalQueue
 from resumer.ipc.status_page import MEMORY
 from resumer.rundir import files
-from resumer.rundir.layout import AttemptDir
+from resumer.rundir.layout import AttemptDir, RunDir
 from resumer.rundir.records import Launch
 from resumer.schedulers.base import ENV_NODE
 from resumer.supervisor import environment
@@ -52,7 +51,10 @@ def _read_launch(attempt: AttemptDir, nonce: str) -> Launch | None:
 class NodeSupervisor:
     """All that lasts. `stack` takes it down again."""
 
-    def __init__(self, index: int, name: str, launch: Launch, stack: contextlib.ExitStack) -> None:
+    def __init__(
+        self, index: int, name: str, run: RunDir, launch: Launch, stack: contextlib.ExitStack
+    ) -> None:
+        self.run = run
         self.index, self.name = index, name
         self.problem: str | None = None
         launch, _ = self._completed(launch)
@@ -67,7 +69,7 @@ class NodeSupervisor:
 
     def _completed(self, launch: Launch) -> tuple[Launch, str]:
         try:
-            return environment.complete(launch, local=ENV_NODE in os.environ)
+            return environment.complete(launch, self.run, local=ENV_NODE in os.environ)
         except InputError as error:
             self.problem = str(error)
             return launch, "127.0.0.1"
@@ -118,11 +120,11 @@ def main(attempt_path: str, nonce: str) -> None:
     node = None
     with contextlib.ExitStack() as stack:
         while task:
-            attempt = AttemptDir(Path(task.attempt), int(Path(task.attempt).name))
+            attempt = AttemptDir.at(task.attempt)
             if (launch := _read_launch(attempt, task.nonce)) is None:
                 messages.send(1, index, messages.Hello(name, shared=False))
                 return
-            node = node or NodeSupervisor(index, name, launch, stack)
+            node = node or NodeSupervisor(index, name, attempt.run, launch, stack)
             task = node.supervise(attempt, launch, signals, orders)
 
 

@@ -60,8 +60,7 @@ def main() -> int:
         parent == 1 and b"bound_torchrun" not in Path("/proc/1/cmdline").read_bytes()
     ):
         return 1
-    path = Path(os.environ[ENV_ATTEMPT])
-    attempt = AttemptDir(path, int(path.name))
+    attempt = AttemptDir.at(os.environ[ENV_ATTEMPT])
     launch = attempt.launch()
     assert launch is not None, "the supervisor has read it on this node"
     page = RankStatus.of_this_rank()
@@ -73,8 +72,8 @@ def main() -> int:
     plan = trace.plan_of_this_rank()
     if plan:
         earlier = _begin_replay(plan.replay, launch) if plan.replay else None
-        trial.install(path.parent.parent, os.environ[ENV_SCRATCH], os.environ[ENV_FOLDER], earlier=earlier)
-    if not launch.older_launch:
+        trial.install(attempt.run.path, os.environ[ENV_SCRATCH], os.environ[ENV_FOLDER], earlier=earlier)
+    if not attempt.run.older_ways().shares_slurm_variables:
         slurm_variables.set_own()
     rendezvous.install()
     return run(launch, attempt, page)
@@ -117,8 +116,8 @@ def run(launch: Launch, attempt: AttemptDir, page: RankStatus) -> int:
 def _outcome_of(launch: Launch, attempt: AttemptDir, page: RankStatus) -> tuple[Outcome, str | None]:
     try:
         _prepare_process(launch, attempt)
-        port = _port(launch, RunDir(attempt.path.parent.parent), page)
-        run_script(launch, RunDir(attempt.path.parent.parent))
+        port = _port(launch, attempt.run, page)
+        run_script(launch, attempt.run)
         if port:
             port.script_ended()
     except SystemExit as leaving:
@@ -161,9 +160,9 @@ def script_traceback(error: BaseException) -> TracebackType | None:
 
 def _prepare_process(launch: Launch, attempt: AttemptDir) -> None:
     """Set up what the script may read in its first line."""
-    if not launch.older_launch:
+    run = attempt.run
+    if not run.older_ways().lacks_kernel_variables:
         kernel_variables.add()
-    run = RunDir(attempt.path.parent.parent)
     rank = place.current().rank
     in_force = {name: value for name, value in launch.trackers.items() if os.environ.get(name) == value}
     trackers.install(in_force, run.path, attempt.number)

@@ -36,7 +36,8 @@ from resumer.patches import (
 )
 from resumer.patches.stop_signals import StopFlag
 from resumer.rundir.layout import AttemptDir, RunDir
-from resumer.rundir.records import Identity, Launch, Settings
+from resumer.rundir.legacy import OlderWays
+from resumer.rundir.records import Launch, Settings
 from resumer.training import bare, launchers
 from resumer.training.base.observer import Observer, Observers
 from resumer.training.carryover import CompiledCode, MlflowRun
@@ -51,6 +52,7 @@ from resumer.training.components.temporary_files import TemporaryFiles
 from resumer.training.components.training_state import LoggedValues, TrainingState
 from resumer.training.coordination.group import Group
 from resumer.training.data import seeking, taken
+from resumer.training.data.in_use import DataInUse
 from resumer.training.data.logical_ranks import LogicalRanks
 from resumer.training.divergence.watch import DivergenceWatch
 from resumer.training.logged import LoggedVariables
@@ -105,12 +107,13 @@ def build(
     will_join = join_group or bool(settings.logical_ranks)
     group = Group(settings.gpus, not is_bare, launchers.meet(), will_join=will_join)
     if attempt:
-        run_dir = attempt.path.parent.parent
+        run_dir = attempt.run.path
     run = RunDir(run_dir or group.on_first(bare.default_run_dir))
     _check_logical_ranks(settings, group, reseed=reseed)
     if is_bare:
         settings = group.on_first(lambda: bare.prepare(run, settings))
     identity = group.on_first(run.identity)
+    older = OlderWays.of(identity)
     if is_bare:
         bare.require_shared(run, identity, group)
 
@@ -118,7 +121,7 @@ def build(
     run_seed = None
     if reseed:
         run_seed = identity.seed if seed is None else seed
-    arguments = _arguments(launch, run, identity)
+    arguments = _arguments(launch, run)
     now = group.broadcast(select.started_with(group, settings, run_seed, exact_reduction, arguments))
     choice = _choose(run, group, settings, now, page, launch)
     own_records = None
@@ -135,17 +138,17 @@ def build(
 
     # Settle the kernels, and make torch's process group.
     asked = kernels.asked_for(deterministic)
-    can_be_strict = not settings.warn_only and not (is_bare and identity.older_launch)
+    can_be_strict = not settings.warn_only and not (is_bare and older.has_strict_kernels)
     now |= kernels.choose(asked, manifest.started_with if manifest else {}, can_be_strict=can_be_strict)
-    if now["deterministic"] and not identity.older_launch:
+    if now["deterministic"] and not older.lacks_kernel_variables:
         kernel_variables.add()
         patches.callback(kernel_variables.withdraw)
     else:
         kernel_variables.withdraw()
-    if will_join or identity.older_launch:
+    if will_join or older.always_joins_group:
         group.join()
     determinism = kernels.Determinism(
-        now, reporter, patches, by_default=asked is None, older_launch=identity.older_launch
+        now, reporter, patches, by_default=asked is None, begins_strict=older.has_strict_kernels
     )
 
     # Say where the attempt starts from, and seed it.
@@ -241,7 +244,7 @@ def _supervised_attempt() -> tuple[AttemptDir | None, Launch | None]:
     folder = os.environ.get(ENV_ATTEMPT)
     if not folder:
         return None, None
-    attempt = AttemptDir(Path(folder), int(Path(folder).name))
+    attempt = AttemptDir.at(folder)
     launch = attempt.launch()
     assert launch is not None, "the supervisor has read it on this node"
     return attempt, launch
@@ -263,7 +266,7 @@ def _check_logical_ranks(settings: Settings, group: Group, *, reseed: bool) -> N
         raise InputError("logical ranks each need a random stream of their own. Remove reseed=False.")
 
 
-def _arguments(launch: Launch | None, run: RunDir, identity: Identity) -> list[str]:
+def _arguments(launch: Launch | None, run: RunDir) -> list[str]:
     """Return the script's arguments, with the job's placeholders put back.
 
     Those stand for another text in a fork or a moved run.
@@ -271,9 +274,9 @@ def _arguments(launch: Launch | None, run: RunDir, identity: Identity) -> list[s
     if launch and launch.attaches:
         return list(json.loads(os.environ[ENV_ARGUMENTS]))
     given = secrets.hide_arguments(sys.argv[1:], os.environ)
-    if launch and identity.placeholders:
+    if launch and launch.name is not None:
         written = launch.target[2:]
-        filled = [placeholders.fill_argument(word, run.path, identity.name, os.environ) for word in written]
+        filled = [placeholders.fill_argument(word, run.path, launch.name, os.environ) for word in written]
         if given == secrets.hide_arguments(filled, os.environ):
             return secrets.hide_arguments(written, os.environ)
     return given
@@ -328,9 +331,14 @@ def _training_state(
     if not (exact_reduction or ordered.wanted) and group.size > 2 and group.rank == 0:
         reporter.warn("exact_reduction is off, so a resumed run will drift from an uninterrupted one.")
     logical = LogicalRanks(count, group, tracked, wrappers, reporter, observers) if count else None
-    changes = Changes(tracked, wrappers, run, reporter.ignored, taken.publish, is_logical=bool(count))
+    in_use = DataInUse()
+    changes = Changes(
+        tracked, wrappers, run, reporter.ignored, in_use.stages, taken.publish, is_logical=bool(count)
+    )
     patches.callback(optimizer_steps.install(changes.stepped.add))
-    state = TrainingState(group, reporter, changes, gradients, logical, started_with, settings.time_limit)
+    state = TrainingState(
+        group, reporter, changes, in_use, gradients, logical, started_with, settings.time_limit
+    )
     if not state.random.reseed:
         patches.callback(seeking.install())
     patches.callback(worker_seeds.install(state.data.worker_draws))

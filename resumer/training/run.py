@@ -216,7 +216,7 @@ class Run:
         """
         if self._state.logical:
             raise InputError("run.stream has one position per process, so it cannot serve logical ranks.")
-        return self._state.data.streams.add(loader)
+        return self._state.data.add_stream(loader)
 
     def _require_elastic(self, elastic: bool) -> None:
         if elastic and not self._state.logical:

@@ -17,7 +17,6 @@ from torch.utils.data import DataLoader
 
 import resumer
 from resumer.checkpoint import check
-from resumer.checkpoint.format.encode import State
 from resumer.checkpoint.reader import Checkpoint
 from resumer.cpython import garbage
 from resumer.rundir.layout import RunDir
@@ -25,6 +24,7 @@ from resumer.training.base.loader import CheckpointLoader
 from resumer.training.base.position import LoopPosition
 from resumer.training.base.saved import SavedState
 from resumer.training.checks.step_log import StepLog
+from resumer.training.components.object_capture import capture_objects
 
 folder, repeats = Path(sys.argv[1]), int(sys.argv[3])
 run = resumer.start(0, run_dir=folder / "run", every="never", keep=1)
@@ -47,7 +47,7 @@ def finding():
     optimizer = torch.optim.AdamW(model.parameters())
     loader = DataLoader([{"text": str(number), "label": number} for number in range(10**6)], 8)
     state, watch = run._state, run._loop.checkpointer.watch
-    capture = functools.partial(state.changes.capture, at_end=False, hash_all=False)
+    capture = functools.partial(capture_objects, state.changes, at_end=False, hash_all=False)
     times = collections.defaultdict(list)
 
     def step():
@@ -69,7 +69,7 @@ def finding():
 
         with garbage.paused():
             named = seconds(state.tracked.capture, state.tracked.all.values())
-            times["finding"].append(seconds(capture, State()) - named)
+            times["finding"].append(seconds(capture) - named)
         times["watching"].append(
             sum(seconds(watch.iteration_ended, LoopPosition(each)) for each in range(4)) / 4
         )

@@ -260,7 +260,11 @@ def test_a_node_with_no_gpu_is_excluded_at_once(lab):
             {"MOCK_NCCL": "7"},
             "NCCL of rank 0 changed from 2.30.0 to 2.30.7. Start runs with `reduction: o",
         ),
-        ("backend", {"SABOTAGE": "torch.set_float32_matmul_precision('high')"}, "precision switches"),
+        (
+            "backend",
+            {"SABOTAGE": "torch.set_float32_matmul_precision('high')"},
+            "switch cuda.matmul.fp32_precision of rank 0 changed",
+        ),
         ("ordered", {"MOCK_NCCL": "7"}, None),
     ],
 )

@@ -45,6 +45,7 @@ def test_an_interface_that_the_node_lacks_is_named():
 
 def test_values_cross_the_wire_unchanged():
     value = [{1: (2.5, None), "a": {2**70}}, DiskFolder(Path("/a b"), 3), torch.bfloat16, torch.Size([2])]
+    value += [[(rank, DiskFolder(Path("/"), rank)) for rank in range(3000)]]
     assert wire.loads(wire.dumps(value) + b"  ") == value
     for error in (Refused("no"), FileNotFoundError(2, "gone", "/a")):
         found = wire.loads(wire.dumps(error))
@@ -54,6 +55,6 @@ def test_values_cross_the_wire_unchanged():
 @pytest.mark.parametrize("name", ['"os", "system"', '"resumer.rundir.files", "replace"', '"pathlib", "Path"'])
 def test_only_resumers_records_are_built(name):
     with pytest.raises(ResumerError, match="no record"):
-        wire.loads(f'{{"record": [{name}, ["true"]]}}'.encode())
+        wire.loads(f'[{{"object": [{name}, ["true"]]}}, {{}}]'.encode())
     with pytest.raises(ValueError):
         wire.loads(pickle.dumps(1))

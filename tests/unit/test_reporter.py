@@ -7,7 +7,7 @@ import pytest
 import torch.distributed as dist
 
 from resumer.ipc.status_page import RankStatus
-from resumer.rundir import findings
+from resumer.rundir import legacy
 from resumer.rundir.findings import Found
 from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Progress
@@ -80,5 +80,5 @@ def test_a_resume_is_proved_only_while_every_rank_has_matched(reporters):
 
 def test_a_record_with_no_counts_claims_one_proof_for_all_its_attempts():
     listed = [{"kind": kind, "text": "", "name": ""} for kind in ("proved", "resumed")]
-    record = findings.migrated({"findings": listed}, attempt=5)
+    record = legacy.migrated({"findings": listed}, attempt=5)
     assert (record["proved_resumes"], record["resumes"]) == (1, 4)

@@ -12,7 +12,8 @@ import xxhash
 
 from resumer.errors import Damaged, Refused
 from resumer.rundir import files, typed
-from resumer.rundir.findings import Finding, migrated
+from resumer.rundir.findings import Finding
+from resumer.rundir.legacy import migrated
 
 FORMAT = 4
 NAME = "manifest.json"

@@ -21,7 +21,7 @@ from resumer.checkpoint.stores.directory import DirectoryStore, DiskDraft
 from resumer.errors import Damaged, ResumerError
 from resumer.log import log
 from resumer.rundir import files
-from resumer.rundir.layout import AttemptDir, RunDir
+from resumer.rundir.layout import AttemptDir
 from resumer.rundir.records import Saved
 
 PATIENCE_SECONDS = 10.0
@@ -134,7 +134,7 @@ class Keeper:
     def _write(self, attempt: AttemptDir, earlier: threading.Thread | None) -> None:
         if earlier:
             earlier.join()
-        workspace = DirectoryStore(RunDir(attempt.path.parent.parent), attempt.number)
+        workspace = DirectoryStore(attempt.run, attempt.number)
         try:
             write_out(self._holder.newest_first(), workspace, self._own_ranks)
         except (OSError, ResumerError) as error:

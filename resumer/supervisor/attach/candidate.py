@@ -19,7 +19,7 @@ from resumer.job import secrets
 from resumer.patches import after_import, base
 from resumer.porting.port import Port
 from resumer.rundir import files, typed
-from resumer.rundir.layout import AttemptDir, RunDir, token
+from resumer.rundir.layout import AttemptDir, token
 from resumer.rundir.loops import Loops, Program
 from resumer.supervisor import entry, rank
 from resumer.supervisor.attach import hook
@@ -47,7 +47,7 @@ def main(target: list[str]) -> None:
     meeting = Meeting.find()
     assert meeting is not None, "the hook has found it"
     number = place.current().rank
-    run = RunDir(meeting.attempt.path.parent.parent)
+    run = meeting.attempt.run
     launch = entry.with_target(meeting.launch, run, target)
     program = hook.program_of(target, launch.workdir)
     if number == 0:

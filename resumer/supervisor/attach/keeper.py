@@ -24,7 +24,6 @@ from resumer.ipc.status_page import (
     RankStatus,
     Slot,
 )
-from resumer.rundir.layout import RunDir
 from resumer.supervisor import entry, rank
 from resumer.supervisor.attach import arguments
 from resumer.supervisor.attach.meeting import Meeting
@@ -39,7 +38,7 @@ def main(target: list[str]) -> int:
     lock = os.open(f"{meeting.pages}/{own.rank}", os.O_RDONLY)
     fcntl.flock(lock, fcntl.LOCK_EX)  # It shows the supervisor that this process lives, even in a container.
     page = RankStatus(meeting.pages, own.rank)
-    run = RunDir(meeting.attempt.path.parent.parent)
+    run = meeting.attempt.run
     chosen = arguments.choose(run, meeting.launch, own.rank, target[2:])
     pipes = {1: os.pipe(), 2: os.pipe()}
     child = os.fork()

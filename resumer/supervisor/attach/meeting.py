@@ -5,7 +5,6 @@ from __future__ import annotations
 import glob
 import os
 from dataclasses import dataclass
-from pathlib import Path
 
 from resumer.ipc.status_page import ENV_ATTACH, MEMORY
 from resumer.rundir.layout import AttemptDir
@@ -39,8 +38,7 @@ class Meeting:
     @classmethod
     def find(cls) -> Meeting | None:
         """Return None in another job, or where the run directory or the node's supervisor cannot be seen."""
-        path = Path(os.environ[ENV_ATTACH].partition(":")[2])
-        attempt = AttemptDir(path, int(path.name))
+        attempt = AttemptDir.at(os.environ[ENV_ATTACH].partition(":")[2])
         launch = attempt.launch() if marker_of(attempt) == os.environ[ENV_ATTACH] else None
         if launch is None:
             return None

@@ -51,14 +51,14 @@ class Determinism(Observer):
         patches: contextlib.ExitStack,
         *,
         by_default: bool,
-        older_launch: bool,
+        begins_strict: bool,
     ) -> None:
         self._reporter = reporter
         self.kernels: Kernels | None = None
         if not chosen["deterministic"]:
             return
         is_relaxed = chosen["warn_only"]
-        is_lenient = by_default and not older_launch
+        is_lenient = by_default and not begins_strict
         if is_lenient and is_relaxed:
             reporter.found(
                 Found.NOT_REPEATABLE,
@@ -70,7 +70,7 @@ class Determinism(Observer):
             patches.callback(intercept_flash_attention(self._start_again))
         self.kernels = Kernels(self._alerted, warn_only=is_lenient or is_relaxed, strict_attention=is_lenient)
         patches.callback(self.kernels.install())
-        reporter.page[Slot.MAY_RELAX] = int(by_default and older_launch and not is_relaxed)
+        reporter.page[Slot.MAY_RELAX] = int(by_default and begins_strict and not is_relaxed)
 
     def loop_entered(self) -> None:
         if self.kernels and self.kernels.settle():

@@ -13,6 +13,7 @@ import xxhash
 from resumer import device as devices
 from resumer.checkpoint.format.manifest import Manifest
 from resumer.device import cuda
+from resumer.snapshot.switches import Switches
 from resumer.training import extensions
 from resumer.training.base.component import Capture
 from resumer.training.base.observer import Observer
@@ -24,6 +25,7 @@ Platform = Mapping[str, Sequence[tuple[str, int]]]
 
 _SUM = "all-reduce"
 _PRODUCT = "matrix product"
+_OF_CUDA = ("cuda.", "cudnn.")
 _SAME_NODES = "Keep the run on nodes of one kind, with slurm.constraint, and with the same software."
 _ORDERED = (
     "Start runs with `reduction: ordered`, whose sums do not depend on the nodes. This run keeps the reduction "
@@ -68,6 +70,9 @@ def measure(group: Group, *, with_all_reduce: bool) -> dict[str, list[tuple[str,
     used = sorted(cuda.in_use())
     device = torch.device("cuda", used[0]) if used and group.device.index not in used else group.device
     facts = devices.of(device).describe()
+    if device.type == "cuda":
+        switches = Switches().variables().items()
+        facts |= {f"switch {name}": str(value) for name, value in switches if name.startswith(_OF_CUDA)}
     # NCCL picks its algorithm by size, so on a GPU the sum has the size of DDP's buckets.
     count = 25 * 1024**2 // 4 if device.type == "cuda" else 16 * 1024
     side = 1024 if device.type == "cuda" else 128

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from resumer.checkpoint.format import tensors
+from resumer.checkpoint.format import sharded, tensors
 from resumer.checkpoint.format.columns import OBJECTS
 from resumer.checkpoint.format.encode import State
 from resumer.cpython import garbage
@@ -63,6 +63,7 @@ class ObjectRestore:
         self._named_digests: dict[str, int] | None = None
         """The named objects' digests as the last `apply` left them."""
         self._array_digests: dict[Node, int] = {}
+        self._has_no_shards = False
         self.overwritten: list[tuple[Node, str]] = []
 
     def _require_loadable(self, saved: SavedState) -> None:
@@ -164,10 +165,18 @@ class ObjectRestore:
     def _table_reader(
         self, table: str, loaded: Tensors, view: BoundaryObjects, places: Places
     ) -> TableReader:
-        decode = self._loader.decoder(loaded, self._tracked.capture(self._changes.named().values()))
+        decode = self._loader.decoder(loaded, self._sharded_state())
         return TableReader(
             self._trees[table], lambda tree: decode(tree, table), view.index, places, self._changes.markers
         )
+
+    def _sharded_state(self) -> State:
+        """Return a state with the tensors after which stored shards are laid out. Most scripts have none."""
+        if self._has_no_shards and not any(map(sharded.is_dtensor, self._tracked.parameters().values())):
+            return State()
+        live = self._tracked.capture(self._changes.named().values())
+        self._has_no_shards = not live.distributed
+        return live
 
     def _apply_snapshot(self, name: str, view: BoundaryObjects, places: Places) -> None:
         """Set the small objects back to what the snapshot of this name has."""

@@ -6,34 +6,32 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
-from resumer import files
 from resumer.checkpoint import plan
-from resumer.checkpoint.format import sharded, tensors
+from resumer.checkpoint.format import tensors
 from resumer.checkpoint.format.columns import OBJECTS
-from resumer.checkpoint.format.decode import Decoder
 from resumer.checkpoint.format.encode import State
 from resumer.checkpoint.interop.load import LAYOUT
 from resumer.cpython import garbage
 from resumer.errors import InputError, Refused
 from resumer.ipc.status_page import ENV_ATTEMPT
 from resumer.rundir.findings import Found
-from resumer.snapshot import scopes
 from resumer.snapshot.baseline import name_of_slot
 from resumer.snapshot.graph import name_of
-from resumer.snapshot.reader import TableReader
 from resumer.training.base.component import Capture
 from resumer.training.base.saved import SavedState
+from resumer.training.components.object_capture import GENERATORS, capture_objects
 from resumer.training.components.object_restore import ObjectRestore
+from resumer.training.components.rehearsal import rehearse_restore
+from resumer.training.components.same_setup import SameSetup
 from resumer.training.coordination.group import Group
 from resumer.training.data import taken
 from resumer.training.data.progress import Data
 from resumer.training.legacy import unrecorded
 from resumer.training.records.reporter import Reporter
-from resumer.training.state import adapters, generators, randomness, variables
-from resumer.training.state.changes import DEADLINES, GENERATORS, NUMBERS, SETUP, TEXTS, Changes
+from resumer.training.state import adapters, generators, variables
+from resumer.training.state.changes import Changes
 from resumer.training.state.inner_loader import InnerLoader
 from resumer.training.state.parallelism import Parallelism
 from resumer.training.state.snapshots import Moment, Point, Snapshots
@@ -53,6 +51,7 @@ class ScriptObjects:
         self._tracked = changes.tracked
         self._data = data
         self._snapshots = Snapshots(changes)
+        self._setup = SameSetup(changes)
         self._group = group
         self._reporter = reporter
         self._restoring: ObjectRestore | None = None
@@ -79,6 +78,7 @@ class ScriptObjects:
         with self._guarded_walk():
             self._snapshots.forget(Moment(0, Point.START))
             self._changes.enter()
+            self._setup.note()
 
     def take_snapshot(self, moment: Moment, *, wanted: bool = True) -> None:
         """Drop the snapshots from this moment on, and take a new one if it is `wanted`."""
@@ -119,7 +119,6 @@ class ScriptObjects:
     def collect(self, capture: Capture) -> None:
         source = capture.source
         state = self._capture_objects(at_end=source is None, hash_all=not capture.is_routine)
-        self._name_bulkiest()
         if source and source.loader is not None:
             self._guard_against_fetch(state, capture)
         if source:
@@ -128,13 +127,13 @@ class ScriptObjects:
         state.tensors |= capture.common.tensors
         capture.common = state
         if capture.is_routine:
-            capture.changed_late = self._changes.changed_late()
+            baseline = self._changes.baseline
+            capture.changed_late = lambda: bool(baseline.check(baseline.late))
         capture.common.add(LAYOUT, {**self._tracked.layout(), "stage": self._parallelism.stage})
 
-    def _name_bulkiest(self) -> None:
-        if self._changes.bulkiest and not self._has_named_bulkiest:
+    def _name_bulkiest(self, name: str, size: int) -> None:
+        if not self._has_named_bulkiest:
             self._has_named_bulkiest = True
-            name, size = self._changes.bulkiest
             self._reporter.tell(
                 f"{name} makes up most of each checkpoint: {size / 1e6:.0f} MB. If it is a cache, which changes no "
                 f"result, add this line to the job file: ignore: [{json.dumps(name)}]"
@@ -143,12 +142,15 @@ class ScriptObjects:
     def _capture_objects(self, *, at_end: bool, hash_all: bool) -> State:
         """Return the named objects and all changes, or only the named objects if the walk fails."""
         with self._guarded_walk():
-            state = State()
-            for finding in self._changes.capture(state, at_end=at_end, hash_all=hash_all):
-                self._report_unseen(finding.text, finding.name)
+            captured = capture_objects(self._changes, at_end=at_end, hash_all=hash_all)
+            self._setup.add_to(captured.state, captured.changed_slots)
+            if captured.bulkiest:
+                self._name_bulkiest(*captured.bulkiest)
+            for name, text in captured.problems.items():
+                self._report_unseen(f"{name} {text}", name)
             for problem in taken.problems():
                 self._reporter.found(Found.UNSEEN, problem)
-            return state
+            return captured.state
         return self._tracked.capture(self._changes.named().values())
 
     def _guard_against_fetch(self, state: State, capture: Capture) -> None:
@@ -183,7 +185,7 @@ class ScriptObjects:
         state = self._capture_objects(at_end=False, hash_all=True)
         if with_restore and OBJECTS in state.trees:
             with self._guarded_walk():
-                for name, why in _rehearse_restore(state, self._changes).items():
+                for name, why in rehearse_restore(state, self._changes).items():
                     self._report_unseen(f"{name} could not be restored: {why}.", name)
 
     def _report_unseen(self, text: str, name: str) -> None:
@@ -196,13 +198,7 @@ class ScriptObjects:
 
     def reset_setup(self, saved: SavedState) -> None:
         """Give the set-up the names of the run's outputs, or else undo what loading one of them has done to it."""
-        if saved.is_set_up_anew:
-            return
-        outputs = files.outputs()
-        if outputs is None:  # An earlier release began the run, or it has come from a mirror.
-            names = self._changes.put_numbers(saved.get(NUMBERS) or ())
-        else:
-            names = self._changes.put_output_names(saved.get(TEXTS) or (), outputs)
+        names = [] if saved.is_set_up_anew else self._setup.reset(saved)
         if names:
             self._reporter.tell(f"{', '.join(names)}: set back to what the run began with")
             self.note_setup()
@@ -248,17 +244,8 @@ class ScriptObjects:
             self._reporter.found(Found.UNCHECKED, text)
         elif saved.manifest.elastic and not saved.has_same_processes:
             self._compare_processes(saved)
-        elif saved.has(SETUP) and not saved.is_set_up_anew:
-            self._compare_setup(saved, restored)
-
-    def _compare_setup(self, saved: SavedState, restored: ObjectRestore) -> None:
-        """Report what the set-up has built otherwise than before. What the loop has not changed is not restored."""
-        then = saved.get(SETUP)
-        now = self._changes.setup.digests(restored.overwritten)
-        deadlines = saved.get(DEADLINES) or {}
-        for name in sorted(then.keys() & now.keys()):
-            is_same = then[name] == now[name] or self._changes.setup.has_same_time_limit(name, deadlines)
-            if not is_same and not scopes.covers(self._tracked.variables.names, name):
+        elif not saved.is_set_up_anew:
+            for name in self._setup.differences(saved, restored.overwritten):
                 self._reporter.found(
                     Found.UNRESTORED,
                     f"{name} is set up otherwise than before step {saved.manifest.step}. "
@@ -310,59 +297,3 @@ def _entry_digests(saved: SavedState, rank: int) -> set[tuple[str, int]]:
     with saved.loader.reading():
         table = saved.loader.checkpoint.own(rank).trees.get(OBJECTS, {"entries": []})
     return {(name_of_slot(entry["path"], entry["slot"]), entry["digest"]) for entry in table["entries"]}
-
-
-# The rehearsal of a restore
-
-
-class _HasFinalizer(BaseException):
-    """Ends a rehearsal: a copy would run `__del__`, which may close or remove what the original still needs."""
-
-
-class _CopyingReader(TableReader):
-    """Makes a new object wherever a restore would fill an existing one."""
-
-    def make(self, block: dict[str, Any]) -> list[Any]:
-        if "class" in block and hasattr(self.column(block["class"])[0], "__del__"):
-            raise _HasFinalizer
-        if "class" in block or "array" in block:
-            block = {key: part for key, part in block.items() if key not in ("path", "place")}
-        return super().make(block)
-
-    def set_attributes(self, owner: Any, attributes: dict[str, Any], block: dict[str, Any]) -> None:
-        known = dict(self.problems)
-        super().set_attributes(owner, attributes, block)
-        if "path" in block or "place" in block:  # The object that a restore finds has the missing parts.
-            self.problems = known
-
-
-def _rehearse_restore(state: State, changes: Changes) -> dict[str, str]:
-    """Build a capture's objects anew, and return the reason for each that could not be built, by its name.
-
-    This shows in the first minute whether a restore could work. It works on copies, and writes nothing into the
-    script's own objects. So it runs no `load_state_dict`.
-    """
-    trees = json.loads(json.dumps(state.trees))
-    by_layout = {sharded.layout(dtensor): dtensor for dtensor in state.distributed.values()}
-
-    def make_dtensor(_: str, description: dict[str, Any], shard: Callable[[], Any]) -> Any:
-        template = by_layout.get(description["layout"])
-        return None if template is None else sharded.like(template, shard(), description)
-
-    decoder = Decoder(state.tensors, make_dtensor)
-    reader = _CopyingReader(
-        trees[OBJECTS], lambda tree: decoder(tree, OBJECTS), changes.baseline.index, changes.placed(), {}
-    )
-    decoder.objects = reader.values
-    wanted = [(name, trees[name]) for name in changes.named()]
-    for entry in trees[OBJECTS]["entries"]:
-        if "blocks" in entry:
-            wanted.append((name_of_slot(entry["path"], entry["slot"]), {"object": entry["values"]}))
-    with randomness.preserved(changes.tracked.process_generators), contextlib.suppress(_HasFinalizer):
-        for name, tree in wanted:
-            reader.label = name
-            try:
-                decoder(tree, name)
-            except Exception as error:  # It may be a library's own code.
-                reader.problems.setdefault(name, str(error).rstrip("."))
-    return reader.problems

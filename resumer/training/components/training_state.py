@@ -16,6 +16,7 @@ from resumer.training.base.saved import SavedState
 from resumer.training.components.script_objects import ScriptObjects
 from resumer.training.coordination.group import Group
 from resumer.training.data.base import Source
+from resumer.training.data.in_use import DataInUse
 from resumer.training.data.logical_ranks import LogicalRanks
 from resumer.training.data.progress import Data
 from resumer.training.records.metrics import Metrics, Spikes
@@ -37,6 +38,7 @@ class TrainingState:
         group: Group,
         reporter: Reporter,
         changes: Changes,
+        in_use: DataInUse,
         gradients: Gradients,
         logical: LogicalRanks | None,
         started_with: Mapping[str, Any],
@@ -51,8 +53,7 @@ class TrainingState:
         self.logical = logical
         parallelism = Parallelism(group.rank, group.size, gradients.wrappers)
         self.random = ProcessRandom(self.tracked, group, reporter, parallelism, started_with)
-        self.data = Data(group, reporter, self.random, logical, started_with, changes, time_limit)
-        changes.stages = self.data.stages
+        self.data = Data(group, reporter, self.random, logical, started_with, changes, in_use, time_limit)
         self.objects = ScriptObjects(changes, self.data, group, reporter, parallelism)
         self.components: list[Component] = [self.data, self.objects, gradients, self.random]
         """In the order of a restore. Replaying the data may change objects and draw random numbers."""

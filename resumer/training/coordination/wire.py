@@ -1,8 +1,7 @@
 """Turn small values into bytes for other ranks, and back, with their types.
 
-There is no pickle: only plain values and resumer's own records are built. Anything but a plain value or a list is
-sent as a JSON object whose one key names its kind. msgspec cannot do this: unless the receiver names the type, it
-gives back tuples and sets as lists, and records as dicts.
+There is no pickle. Values are encoded as in a checkpoint, and only resumer's own records and errors are built beyond
+that. msgspec cannot do this: unless the receiver names the type, it gives back tuples as lists, and records as dicts.
 """
 
 from __future__ import annotations
@@ -10,27 +9,43 @@ from __future__ import annotations
 import dataclasses
 import json
 import sys
-from collections.abc import Iterable
-from pathlib import Path, PurePath
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from resumer.checkpoint.format.encode import PLAIN
+from resumer.checkpoint.format.decode import Decoder, dtype_named
+from resumer.checkpoint.format.encode import State
 from resumer.errors import ResumerError
 from resumer.rundir.enums import Text
 
-_COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (tuple, set, frozenset, torch.Size)}
-
 
 def dumps(value: object) -> bytes:
-    return json.dumps(_encode(value)).encode()
+    state = State()
+
+    def call_that_builds(record: Any, path: str) -> Any:
+        cls = OSError if isinstance(record, OSError) else type(record)
+        arguments = [state.encode(part, path, call_that_builds) for part in _arguments(record)]
+        return {"object": [cls.__module__, cls.__name__, arguments]}
+
+    tree = state.encode(value, "", call_that_builds)
+    tensors = {
+        name: [tensor.tolist(), str(tensor.dtype).removeprefix("torch.")]
+        for name, tensor in state.tensors.items()
+    }
+    return json.dumps([tree, tensors]).encode()
 
 
 def loads(data: bytes) -> Any:
     """Return the value that `dumps` was given. Trailing spaces are padding."""
-    return json.loads(data, object_hook=_decode)
+    tree, listed = json.loads(data)
+    tensors = {
+        name: torch.tensor(numbers, dtype=dtype_named(dtype), device="cpu")
+        for name, (numbers, dtype) in listed.items()
+    }
+    decode = Decoder(tensors, lambda *_: None)
+    decode.objects = lambda call: [_build(call[0], call[1], decode(call[2], "a message"))]
+    return decode(tree, "a message")
 
 
 def all_gather(value: object, device: torch.device) -> list[Any]:
@@ -44,66 +59,26 @@ def all_gather(value: object, device: torch.device) -> list[Any]:
     return [loads(buffer.cpu().numpy().tobytes()) for buffer in buffers]
 
 
-def _encode(value: Any) -> Any:
-    kind = type(value)
-    if kind in PLAIN:
-        return value
-    if kind is list:
-        return _encode_all(value)
-    if kind is dict:
-        return {"dict": [_encode_all(value), _encode_all(value.values())]}
-    if kind in _COLLECTIONS.values():
-        return {kind.__name__: _encode_all(value)}
-    if isinstance(value, PurePath):
-        return {"path": str(value)}
-    if kind is torch.dtype:
-        return {"dtype": str(value).removeprefix("torch.")}
-    if kind is torch.Tensor:
-        return {"tensor": [value.tolist(), _encode(value.dtype)]}
-    if isinstance(value, OSError):
-        arguments = [str(value)] if value.errno is None else [value.errno, value.strerror, value.filename]
-        return {"os error": _encode_all(arguments)}
-    return {"record": [kind.__module__, kind.__name__, _record_arguments(value)]}
-
-
-def _encode_all(items: Iterable[object]) -> list[Any]:
-    return [item if type(item) in PLAIN else _encode(item) for item in items]
-
-
-def _record_arguments(record: Any) -> list[Any]:
-    """Return the arguments from which the class of an enum member, an error or a dataclass builds it again."""
+def _arguments(record: Any) -> list[Any]:
+    """Return what `_build` needs for an enum member, an error, a dataclass, or a long list or set."""
     if isinstance(record, Text):
         return [record.value]
-    if isinstance(record, ResumerError):
+    if isinstance(record, OSError) and record.errno is not None:
+        return [record.errno, record.strerror, record.filename]
+    if isinstance(record, Exception):
         return [str(record)]
-    return _encode_all(getattr(record, field.name) for field in dataclasses.fields(record))
+    if isinstance(record, (list, set)):
+        return list(record)
+    return [getattr(record, field.name) for field in dataclasses.fields(record)]
 
 
-def _decode(tree: dict[str, Any]) -> Any:
-    ((kind, payload),) = tree.items()
-    match kind, payload:
-        case "dict", [keys, values]:
-            return dict(zip(keys, values, strict=True))
-        case "path", text:
-            return Path(text)
-        case "dtype", name if isinstance(vars(torch).get(name), torch.dtype):
-            return vars(torch)[name]
-        case "tensor", [numbers, dtype]:
-            return torch.tensor(numbers, dtype=dtype, device="cpu")
-        case "os error", arguments:
-            return OSError(*arguments)
-        case "record", [module, name, arguments]:
-            return _record_class(module, name)(*arguments)
-    return _COLLECTIONS[kind](payload)
-
-
-def _record_class(module: str, name: str) -> type:
-    """Return the class of that name, if it is one of resumer's dataclasses, errors or enums. Nothing is imported."""
+def _build(module: str, name: str, arguments: list[Any]) -> Any:
+    """Call the class of that name, if it is one that `_arguments` knows. Nothing is imported."""
     cls = vars(sys.modules[module]).get(name) if module in sys.modules else None
-    if (
-        isinstance(cls, type)
-        and cls.__module__.startswith("resumer.")
-        and (dataclasses.is_dataclass(cls) or issubclass(cls, (ResumerError, Text)))
-    ):
-        return cls
+    if cls is list or cls is set:
+        return cls(arguments)
+    if isinstance(cls, type):
+        is_record = dataclasses.is_dataclass(cls) or issubclass(cls, (ResumerError, Text))
+        if cls is OSError or (is_record and cls.__module__.startswith("resumer.")):
+            return cls(*arguments)
     raise ResumerError(f"another rank sent a {module}.{name}, which is no record of resumer's.")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeVar
 
 from resumer.checkpoint.format.encode import State
 from resumer.patches.worker_seeds import Draws, label_of
@@ -15,15 +15,18 @@ from resumer.training.base.component import Capture, OpenPass
 from resumer.training.base.position import LoopPosition
 from resumer.training.base.saved import DATA, SavedState, changed, refuse_change
 from resumer.training.coordination.group import Group
-from resumer.training.data import base, reach, seeking, stages
+from resumer.training.data import reach, seeking
 from resumer.training.data.base import END, Context, Source, Workers
 from resumer.training.data.batches import fingerprint
 from resumer.training.data.choose import source_for
+from resumer.training.data.in_use import DataInUse
 from resumer.training.data.logical_ranks import LogicalRanks
-from resumer.training.data.stream import Streams
+from resumer.training.data.stream import Stream
 from resumer.training.records.reporter import Reporter
 from resumer.training.state.changes import Changes
 from resumer.training.state.process_random import ProcessRandom
+
+T = TypeVar("T")
 
 OUTER_PASSES = ".outer passes"
 STREAMS = ".streams"
@@ -44,6 +47,7 @@ class Data:
         logical: LogicalRanks | None,
         started_with: Mapping[str, Any],
         changes: Changes,
+        in_use: DataInUse,
         time_limit: float | None,
     ) -> None:
         self._changes = changes
@@ -52,11 +56,9 @@ class Data:
         self._random = random
         self._logical = logical
         self._lends_devices = started_with["lend_devices"]
-        self.streams = Streams(self.source_for, self._context)
+        self.in_use = in_use
         self.worker_draws = Draws(always=random.reseed)
         self._workers = Workers(started_with["keep_streaming"])
-        self._sources: dict[int, Source] = {}
-        """The open passes, by the depth of their loops."""
         self._depth = -1
         self._forgotten: list[str] = []
         self._time_limit = time_limit
@@ -65,7 +67,7 @@ class Data:
         self._position = LoopPosition()
         self._expected_batch: list[int | None] = []
         """Has one item from a restore until the next batch: that batch's fingerprint, or None if any will do."""
-        self._in_use: list[tuple[Any, str, Any]] = []
+        self._set_by_pass: list[tuple[Any, str, Any]] = []
         """Each stage, name and value that beginning the restored pass has set."""
 
     def source_for(self, loader: Any) -> Source:
@@ -94,21 +96,10 @@ class Data:
             seed_source=seed_source,
         )
 
-    def stages(self) -> list[tuple[Any, bool]]:
-        """Return the parts of the pipelines in use, and for each whether it saves its own position."""
-        parts = []
-        for source in self._all_sources():
-            if source.loader is None:
-                continue
-            loader = source.loader
-            inside = [getattr(loader, "dataset", None), *base.samplers_of(loader)]
-            inside += stages.find(loader).values()
-            parts.append((loader, source.saves_itself))
-            parts += [(part, False) for part in inside if part is not None]
-        return parts
-
-    def _all_sources(self) -> list[Source]:
-        return [*self._sources.values(), *filter(None, (stream.source for stream in self.streams.living()))]
+    def add_stream(self, loader: Iterable[T]) -> Stream[T]:
+        stream = Stream(loader, self.source_for, self._context)
+        self.in_use.add_stream(stream)
+        return stream
 
     def inputs(self) -> list[Any]:
         """Return the objects whose state at the start of the open pass decides its batches."""
@@ -122,7 +113,7 @@ class Data:
     @property
     def _source(self) -> Source | None:
         """The source of the innermost loop, unless that is one over epochs."""
-        return self._sources.get(self._depth)
+        return self.in_use.passes.get(self._depth)
 
     def enter(self, position: LoopPosition, source: Source | None) -> None:
         """Note that the position's innermost loop begins. If it has a source, go on with `begin` or `restore`."""
@@ -131,13 +122,13 @@ class Data:
         self._depth = depth
         self._position = position
         if source:
-            self._sources[depth] = source
+            self.in_use.passes[depth] = source
             if self._logical:
                 self._logical.check()
 
     def go_back_to(self, depth: int) -> None:
         """Let go of the passes inside the loop at this depth. With -1, of all."""
-        self._sources = {outer: source for outer, source in self._sources.items() if outer <= depth}
+        self.in_use.passes = {outer: source for outer, source in self.in_use.passes.items() if outer <= depth}
         self._depth = depth
 
     def begin(self, saved: Mapping[str, Any] | None = None) -> None:
@@ -163,17 +154,19 @@ class Data:
     # Saving
 
     def collect(self, capture: Capture) -> None:
-        outer = {depth: source for depth, source in self._sources.items() if source is not capture.source}
+        outer = {
+            depth: source for depth, source in self.in_use.passes.items() if source is not capture.source
+        }
         capture.of_process.add(DATA, capture.source and _position_of(capture.source))
         capture.of_process.add(OUTER_PASSES, {depth: _position_of(source) for depth, source in outer.items()})
-        capture.of_process.add(STREAMS, [stream.position() for stream in self.streams.living()])
+        capture.of_process.add(STREAMS, [stream.position() for stream in self.in_use.streams()])
         workers = {"history": sorted(self._workers.with_history), "drawn": self.worker_draws.get()}
         capture.common.add(WORKERS, workers)
         if self._source and self._source.has_stale_state():
             capture.is_spoiled = lambda: True
         if capture.source is None:
             capture.common.add(FORGOTTEN, self._changes.self_saving_paths())
-        in_use = [iterator for source in self._all_sources() for iterator in source.in_use]
+        in_use = [iterator for source in self.in_use.sources() for iterator in source.in_use]
         capture.of_process.add(AT_REST, self._at_rest | seeking.all_at_rest(self._name_of, in_use))
 
     def _name_of(self, loader: Any) -> str:
@@ -210,13 +203,13 @@ class Data:
     @contextlib.contextmanager
     def _noting_iterators(self) -> Iterator[None]:
         """Note the attributes that the block gives the stages, for `keep_iterators`."""
-        before = {id(stage): dict(contents.attributes(stage)) for stage, _ in self.stages()}
+        before = {id(stage): dict(contents.attributes(stage)) for stage, _ in self.in_use.stages()}
         yield
-        for stage, saves_itself in self.stages():
+        for stage, saves_itself in self.in_use.stages():
             for name, value in contents.attributes(stage).items():
                 is_new = id(stage) in before and value is not before[id(stage)].get(name)
                 if is_new and (saves_itself or not is_atom(value)):
-                    self._in_use.append((stage, name, value))
+                    self._set_by_pass.append((stage, name, value))
 
     def restore(self, saved: SavedState) -> None:
         data = self._saved_pass(saved)
@@ -240,9 +233,9 @@ class Data:
 
         Call this after the objects are restored.
         """
-        for stage, name, value in self._in_use:
+        for stage, name, value in self._set_by_pass:
             contents.set_attribute(stage, name, value)
-        self._in_use = []
+        self._set_by_pass = []
 
     def require_same(self, saved: SavedState) -> None:
         """Refuse another size of the batches or of the dataset, unless the job allows it. Collective."""
@@ -253,7 +246,7 @@ class Data:
 
     def _restore_streams(self, saved: SavedState) -> None:
         positions = saved.get(STREAMS) or []
-        streams = self.streams.living()
+        streams = self.in_use.streams()
         if len(positions) != len(streams):
             self._reporter.unrestored(
                 f"the script had {len(positions)} streams at step {saved.manifest.step}, and has {len(streams)} "

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
@@ -16,9 +15,16 @@ T = TypeVar("T")
 class Stream(Resumable, Generic[T]):
     """The iterator that `run.stream` returns. It begins a new pass whenever one ends."""
 
-    def __init__(self, loader: Iterable[T], streams: Streams) -> None:
+    def __init__(
+        self,
+        loader: Iterable[T],
+        source_for: Callable[[Any], Source],
+        context: Callable[[int, int, Workers], Context],
+    ) -> None:
+        source_for(loader)  # It refuses what cannot be iterated.
         self.loader = loader
-        self._streams = streams
+        self._source_for = source_for
+        self._context = context
         self._workers = Workers(keep_streaming=True)
         self.source: Source | None = None
         self._passes = self._index = 0
@@ -54,12 +60,12 @@ class Stream(Resumable, Generic[T]):
         self._passes = saved["passes"]
         self._index = saved["index"]
         if saved["data"]:
-            check(saved["data"]["signature"], self._streams.source_for(self.loader).signature)
+            check(saved["data"]["signature"], self._source_for(self.loader).signature)
             self._begin(saved["data"])
 
     def _begin(self, saved: Mapping[str, Any] | None) -> Source:
-        self.source = self._streams.source_for(self.loader)
-        context = self._streams.context(self._passes, self._passes + 1, self._workers)
+        self.source = self._source_for(self.loader)
+        context = self._context(self._passes, self._passes + 1, self._workers)
         self.source.begin(context, self._index, saved)
         return self.source
 
@@ -67,24 +73,3 @@ class Stream(Resumable, Generic[T]):
         if self.source:
             self.source.close()
         self.source = None
-
-
-class Streams:
-    """The streams that the script holds, in the order in which it made them."""
-
-    def __init__(
-        self, source_for: Callable[[Any], Source], context: Callable[[int, int, Workers], Context]
-    ) -> None:
-        self.source_for = source_for
-        self.context = context
-        self._references: list[weakref.ref[Stream[Any]]] = []
-
-    def add(self, loader: Iterable[T]) -> Stream[T]:
-        self.source_for(loader)  # It refuses what cannot be iterated.
-        stream = Stream(loader, self)
-        self._references = [*map(weakref.ref, self.living()), weakref.ref(stream)]
-        return stream
-
-    def living(self) -> list[Stream[Any]]:
-        streams = (reference() for reference in self._references)
-        return [stream for stream in streams if stream is not None]

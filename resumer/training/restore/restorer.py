@@ -89,7 +89,7 @@ class Restorer:
         holder = shared_iterators.holder_of(state.changes, source.given)
         if saved.is_set_up_anew:  # The script may then mean to build another loader.
             state.data.require_same(saved)
-        if source.loader is not None or state.data.streams.living():
+        if source.loader is not None or state.data.in_use.streams():
             state.objects.rewind(saved, Moment(depth, Point.START))
             if holder:
                 source = state.data.source_for(holder.now(state.changes, source.given))

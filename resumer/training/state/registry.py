@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import nn
 from resumer.checkpoint.format.encode import Fallback, State
 from resumer.errors import InputError
 from resumer.snapshot.contents import Scope
+from resumer.snapshot.graph import Node, name_of
 from resumer.training.state import adapters, modules, randomness, variables
 from resumer.training.state.adapters import Adapter
 from resumer.training.state.optimizers import parameters_in
@@ -40,8 +41,8 @@ class Registry:
         """The names as variables, so that giving one to another object is a change like any other."""
         self.automatic: set[str] = set()
         """The names that the script did not give."""
-        self.unnamed: Callable[[Any], dict[str, Any]] = lambda cls: {}
-        """Given Parameter or Optimizer, it returns all of the script's, by their paths."""
+        self._unnamed: dict[type, dict[str, Node]] = {}
+        """The script's other parameters and optimizers, by their class and then by their paths."""
         self.variables = variables.Variables()
         self.of_process = randomness.OfProcess(device)
         self._per_rank: set[str] = set()
@@ -136,8 +137,22 @@ class Registry:
             submodules.update({f"{name}.{key}".rstrip("."): module for key, module in modules.bare(model)})
         return submodules
 
+    def note_unnamed(self, nodes: Sequence[Node]) -> None:
+        """Take note of the parameters and optimizers among the script's objects, in place of any noted before."""
+        self._unnamed = {}
+        named = set(map(id, self.parameters().values())) if nodes else set()
+        for cls in (nn.Parameter, torch.optim.Optimizer):
+            of_class = (node for node in nodes if issubclass(node.cls, cls))
+            self._unnamed[cls] = {
+                name_of(node.path): node for node in of_class if id(node.get()) not in named
+            }
+
+    def _living_unnamed(self, cls: type) -> dict[str, Any]:
+        nodes = self._unnamed.get(cls, {})
+        return {name: node.get() for name, node in nodes.items() if node.get() is not None}
+
     def has_optimizer(self) -> bool:
-        return bool(self.targets(adapters.Optimizer) or self.unnamed(torch.optim.Optimizer))
+        return bool(self.targets(adapters.Optimizer) or self._living_unnamed(torch.optim.Optimizer))
 
     def generators(self) -> dict[str, Any]:
         """Return the tracked random generators, those inside tracked containers too."""
@@ -158,7 +173,7 @@ class Registry:
             if isinstance(part, adapters.Optimizer):
                 for number, parameter in enumerate(part.parameters()):
                     named.setdefault(id(parameter), (f"{part.name}.{number}", parameter))
-        for name, parameter in self.unnamed(nn.Parameter).items():
+        for name, parameter in self._living_unnamed(nn.Parameter).items():
             if id(parameter) not in named and parameter.requires_grad and not nn.parameter.is_lazy(parameter):
                 named[id(parameter)] = name, parameter
         return dict(named.values())

@@ -22,7 +22,7 @@ from resumer.snapshot.kinds import Kind
 from resumer.snapshot.quiet import QuietNodes
 from resumer.snapshot.writer import TableWriter
 from resumer.training.state import randomness
-from resumer.training.state.changes import Changes, set_layouts
+from resumer.training.state.changes import Changes
 
 _BUDGET = 100_000
 
@@ -117,7 +117,7 @@ class Snapshots:
             written, left_out = entries.write(writer, needed)
             also_written, also_left_out = entries.write(writer, optional, _BUDGET)
             written += also_written
-            layouts = set_layouts(writer, view, written)
+            layouts = entries.set_layouts(writer, view, written)
             if last_look:
                 written += last_look.entries
             else:
