@@ -49,11 +49,14 @@ class Decision:
 
 
 def decide(facts: Facts, history: History, retries: int | None) -> Decision:
-    """`retries` is None for a script with no supervisor, which nothing can start again."""
+    """Return what follows an attempt.
+
+    `retries` is None for a script with no supervisor, which nothing can start again.
+    """
     if facts.progressed:
         history = replace(history, failures=0, stalls=0, advice=None, damage=False)
-    free = facts.ranks == EndingKind.DAMAGED and not history.damage
-    history = replace(history, damage=history.damage or free)
+    is_first_damage = facts.ranks == EndingKind.DAMAGED and not history.damage
+    history = replace(history, damage=history.damage or is_first_damage)
     relaxes = facts.ranks == EndingKind.NOT_DETERMINISTIC and not history.warn_only
     history = replace(history, warn_only=history.warn_only or relaxes)
     if facts.ranks == EndingKind.FINISHED and facts.is_out_of_time:
@@ -93,7 +96,7 @@ def decide(facts: Facts, history: History, retries: int | None) -> Decision:
             return Decision(again, Reason.LOOKED, history)
         why = "port has found other loops in each attempt. Name them, as in `port: [train.py:31]`."
         return Decision(Action.FAIL, Reason.REFUSED, history, why)
-    if free:
+    if is_first_damage:
         return Decision(again, Reason.CRASHED, history, "The next attempt takes the checkpoint before it.")
     if facts.ranks == EndingKind.DIVERGED:
         after = _blamed(history, facts.suspect)

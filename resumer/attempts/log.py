@@ -22,7 +22,8 @@ from resumer.rundir.records import Attempt, History, Submission
 
 _FAILURES = (Reason.CRASHED, Reason.HUNG, Reason.REFUSED, Reason.NODE_FAILURE, Reason.DIVERGED)
 _OF_THE_SCRIPT = (EndingKind.CRASHED, EndingKind.HUNG, EndingKind.DIVERGED_AGAIN)
-_RESERVE, _RESERVE_BYTES = ".reserve", 64 * 1024
+_RESERVE = ".reserve"
+_RESERVE_BYTES = 64 * 1024
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,9 @@ class AttemptLog:
     """Begins, updates and closes the attempts of one submission."""
 
     def __init__(self, run: RunDir, submission: Submission, rules: Rules) -> None:
-        self.run, self.submission, self.rules = run, submission, rules
+        self.run = run
+        self.submission = submission
+        self.rules = rules
         self.last = run.last_record()
 
     @property
@@ -51,9 +54,12 @@ class AttemptLog:
         return self.last if self.last and self.last.series == self.submission.series else None
 
     def begin(self, **facts: Any) -> AttemptDir:
-        """`facts` are fields of the record."""
-        last, ours, folder = self.last, self.last_of_series, self.run.new_attempt()
-        history, saved_step = ours.history if ours else History(), self._saved_step()
+        """Make the next attempt's folder and record. `facts` are fields of the record."""
+        last = self.last
+        ours = self.last_of_series
+        folder = self.run.new_attempt()
+        history = ours.history if ours else History()
+        saved_step = self._saved_step()
         if last:
             facts = {
                 "uses_resumer": last.uses_resumer,
@@ -102,7 +108,8 @@ class AttemptLog:
 
         `still_starting`: the script had no chance to save. `held_step` is that of a checkpoint in the nodes' memory.
         """
-        record, reached = self.record, max(self._saved_step(), held_step)
+        record = self.record
+        reached = max(self._saved_step(), held_step)
         progress = self.run.attempt(record.number).progress()
         spare = ending.node and self.rules.can_spare([*record.history.excluded, ending.node])
         ours_to_judge = record.uses_resumer or still_starting
@@ -140,11 +147,13 @@ class AttemptLog:
         is_in_script = is_breakpoint or ending.kind in _OF_THE_SCRIPT
         if not is_in_script or not self.run.job_file.exists() or self.run.path.name.startswith("."):
             return ""
-        command = ["resumer", "debug", str(self.run.path), *["--step", str(step + 1)] * is_breakpoint]
+        command = ["resumer", "debug", str(self.run.path)]
+        if is_breakpoint:
+            command += ["--step", str(step + 1)]
         return f"\nTo go there in a debugger: {shlex.join(command)}"
 
     def close_abandoned(self) -> Attempt:
-        """Its lead was killed: by Slurm after a stop that took too long, or along with its node."""
+        """Record the end of an attempt whose lead was killed: after too long a stop, or along with its node."""
         record = self.record
         progress = self.run.attempt(record.number).progress()
         if record.scheduler_word:

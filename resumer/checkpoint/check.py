@@ -29,7 +29,7 @@ def folder_name(step: int) -> str:
 
 
 def candidates(checkpoints: Path) -> list[DiskFolder]:
-    """Newest first. A replacement of a step comes before what it replaces."""
+    """List the checkpoints, newest first. A replacement of a step comes before what it replaces."""
     if checkpoints.is_symlink():
         raise Damaged(f"{checkpoints} is a link. To keep checkpoints elsewhere, set run_dir.")
     try:
@@ -38,12 +38,12 @@ def candidates(checkpoints: Path) -> list[DiskFolder]:
         return []
     matches = (re.fullmatch(rf"step-([0-9]{{9,18}})({re.escape(REPLACEMENT)})?", name) for name in names)
     found = (DiskFolder(checkpoints / match[0], int(match[1])) for match in matches if match)
-    ours = (each for each in found if is_ours(each.path))
-    return sorted(ours, key=lambda each: (each.step, each.path), reverse=True)
+    ours = (folder for folder in found if is_ours(folder.path))
+    return sorted(ours, key=lambda folder: (folder.step, folder.path), reverse=True)
 
 
 def is_ours(folder: Path) -> bool:
-    """Whether resumer wrote this folder, whole or damaged. A script may keep folders of its own beside ours."""
+    """Return whether resumer wrote this folder, whole or damaged. A script may keep folders of its own beside ours."""
     if os.path.lexists(folder / manifests.file_name(0)):
         return True
     try:
@@ -55,7 +55,7 @@ def is_ours(folder: Path) -> bool:
 
 
 def other_files(folder: Path) -> list[str]:
-    """What a script has put into a checkpoint's folder."""
+    """Return what a script has put into a checkpoint's folder."""
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):
         return sorted(name for name in os.listdir(folder) if not manifests.is_our_file(name))
     return []
@@ -107,15 +107,17 @@ def batched(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]
     size = 0
     for item in items:
         batch.append(item)
-        if (size := size + size_of(item)) >= BATCH_BYTES:
+        size = size + size_of(item)
+        if size >= BATCH_BYTES:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield batch
 
 
 def in_parallel(function: Callable[[T], None], work: Sequence[T]) -> None:
-    """Reading and hashing both release the interpreter's lock."""
+    """Call the function on each piece of work, in threads. Reading and hashing both release the interpreter's lock."""
     if len(work) == 1:
         function(work[0])
     elif work:

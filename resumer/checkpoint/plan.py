@@ -12,7 +12,8 @@ Part = tuple[int, int, int]
 
 def split(sizes: Mapping[str, int], ranks: int) -> dict[str, list[Part]]:
     """Lay the tensors end to end, and give each block to the rank in whose share its middle lies."""
-    total, offset = max(1, sum(sizes.values())), 0
+    total = max(1, sum(sizes.values()))
+    offset = 0
     plan: dict[str, list[Part]] = {}
     for name, size in sizes.items():
         parts = plan[name] = []
@@ -26,7 +27,7 @@ def split(sizes: Mapping[str, int], ranks: int) -> dict[str, list[Part]]:
 
 
 def hosted(process: int, processes: int, ranks: int) -> range:
-    """The ranks whose files a process writes and reads. With logical ranks there may be several."""
+    """Return the ranks whose files a process writes and reads. With logical ranks there may be several."""
     return range(-(-process * ranks // processes), -(-(process + 1) * ranks // processes))
 
 

@@ -44,7 +44,7 @@ class StateIndex:
     tensors: dict[str, StoredTensor]
 
     def under(self, own: StateIndex) -> StateIndex:
-        """One rank's whole state: what it stored as its own, and the replicated rest."""
+        """Return one rank's whole state: what it stored as its own, and the replicated rest."""
         return StateIndex({**self.trees, **own.trees}, {**self.tensors, **own.tensors})
 
 
@@ -53,8 +53,12 @@ _Read = tuple[Block, torch.Tensor, int]
 
 
 class Checkpoint:
+    """A checkpoint that is open for reading. Each file and index is read when it is first needed."""
+
     def __init__(self, folder: Folder, manifest: Manifest, beat: Callable[[], None] = lambda: None) -> None:
-        self.folder, self.manifest, self.beat = folder, manifest, beat
+        self.folder = folder
+        self.manifest = manifest
+        self.beat = beat
         self._entries = {entry.name: entry for entry in manifest.files}
         self._files: dict[str, RankFile] = {}
         self._indexes: dict[int, tuple[StateIndex, StateIndex | None]] = {}
@@ -71,7 +75,8 @@ class Checkpoint:
         return self._index(rank)[0]
 
     def shared(self) -> StateIndex:
-        if (shared := self._index(0)[1]) is None:
+        shared = self._index(0)[1]
+        if shared is None:
             raise Damaged(f"{file_name(0)} has no index of the replicated state")
         return shared
 
@@ -89,7 +94,8 @@ class Checkpoint:
         return self._indexes[rank]
 
     def _parse(self, data: dict[str, Any], rank: int | None) -> StateIndex:
-        table, total = {}, 0
+        table = {}
+        total = 0
         for name, (dtype_name, shape, on_cpu, *place) in data["tensors"].items():
             dtype = dtype_named(dtype_name)
             if not all(type(length) is int and 0 <= length < 2**48 for length in shape):
@@ -116,7 +122,7 @@ class Checkpoint:
         return file, file.blocks(stored.entry)
 
     def fill(self, targets: list[Target]) -> None:
-        """Each target is contiguous and has the stored size."""
+        """Read the stored bytes into the targets. Each target is contiguous and has the stored size."""
         reads: dict[RankFile, list[_Read]] = {}
         for stored, tensor in targets:
             offset = 0
@@ -125,11 +131,10 @@ class Checkpoint:
                 for block in blocks:
                     reads.setdefault(file, []).append((block, tensor, offset))
                     offset += block.size
-        batches = [
-            (file, batch)
-            for file, all_ in reads.items()
-            for batch in check.batched(sorted(all_, key=lambda r: r[0].offset), lambda r: r[0].size)
-        ]
+        batches = []
+        for file, of_file in reads.items():
+            of_file.sort(key=lambda read: read[0].offset)
+            batches += [(file, batch) for batch in check.batched(of_file, lambda read: read[0].size)]
         for device in {tensor.device for _, tensor in targets}:
             devices.of(device).synchronize()
         check.in_parallel(self._read, batches)
@@ -151,7 +156,7 @@ class Checkpoint:
         self.beat()
 
     def on_demand(self, index: StateIndex, device: torch.device = HOST) -> Mapping[str, torch.Tensor]:
-        """The index's tensors, each read when it is first asked for. Those that were on a device go to this one."""
+        """Return the index's tensors, each read when first asked for. Those that were on a device go to this one."""
         checkpoint = self
 
         class Tensors(dict[str, torch.Tensor]):
@@ -169,7 +174,7 @@ class Checkpoint:
 def _through(
     lane: lanes.Lane, groups: Iterable[tuple[list[_Read], torch.Tensor]]
 ) -> Iterator[list[tuple[Block, memoryview]]]:
-    """Each group is read into its place in the slab. Once checked, it goes to the device while the next is read."""
+    """Yield each group's place in the slab. Once it is read and checked, copy it to the device beside the next read."""
     for reads, place in groups:
         yield over(tensors.memory(place), [block for block, _, _ in reads])
         for block, tensor, at in reads:

@@ -35,16 +35,20 @@ class Staging:
         self._placed: list[tuple[Piece, int]] = []
 
     def begin(self, files: Sequence[FilePlan], *, late: bool) -> None:
-        """On the training thread: copy all that cannot wait, and take the checksums of the rest."""
+        """Copy all that cannot wait, and take the checksums of the rest. Call it on the training thread."""
         pieces = [piece for file in files for piece in file.pieces]
         used = [
-            devices.of(each) for each in {piece.tensor.device for piece in pieces if not piece.tensor.is_cpu}
+            devices.of(device)
+            for device in {piece.tensor.device for piece in pieces if not piece.tensor.is_cpu}
         ]
         self._reserve(sum(piece.stop - piece.start for piece in pieces) + PAGE * len(files), used)
-        view, offset = tensors.memory(self._buffer), 0
-        self._late, self._placed = [], []
+        view = tensors.memory(self._buffer)
+        offset = 0
+        self._late = []
+        self._placed = []
         for file in files:
-            offset = start = offset + -(self._buffer.data_ptr() + offset) % PAGE
+            offset += -(self._buffer.data_ptr() + offset) % PAGE  # Each file's copy begins on a page.
+            start = offset
             for piece in file.pieces:
                 length = piece.stop - piece.start
                 if late and piece.optimizer_owned and length >= LEAST_LATE_BYTES and _can_be_checked(piece):
@@ -57,19 +61,18 @@ class Staging:
                 offset += length
             file.copy = view[start:offset]
         on_devices = [piece for piece, _ in self._late if not piece.tensor.is_cpu]
-        cut = {
-            p.entry: tensors.as_bytes(p.tensor)[p.start : p.stop]
-            for p in on_devices
-            if p.stop - p.start < p.tensor.nbytes
+        self._expected = {piece.entry: (piece.fingerprint or [0])[0] for piece in on_devices}
+        partial = {
+            piece.entry: tensors.as_bytes(piece.tensor)[piece.start : piece.stop]
+            for piece in on_devices
+            if piece.stop - piece.start < piece.tensor.nbytes
         }
-        self._expected = {
-            piece.entry: (piece.fingerprint or [0])[0] for piece in on_devices
-        } | fingerprint.of_each(cut)
+        self._expected |= fingerprint.of_each(partial)
         for device in used:
             device.synchronize()
 
     def finish(self, copied: Callable[[], object] = bool) -> None:
-        """On the saving thread: copy the rest, call `copied`, and give every piece its checksums. Raises Changed."""
+        """Copy the rest on the saving thread, call `copied`, and give every piece its checksums. Raises Changed."""
         on_devices = [(piece, offset) for piece, offset in self._late if not piece.tensor.is_cpu]
         for device in {piece.tensor.device for piece, _ in on_devices}:
             with devices.of(device).side_stream():
@@ -111,7 +114,8 @@ class Staging:
     def _from_memory(self, piece: Piece, offset: int) -> None:
         assert piece.sums is not None
         copy = self._copy_of(piece, offset)
-        source, target = piece.tensor.data_ptr() + piece.start, self._buffer.data_ptr() + offset
+        source = piece.tensor.data_ptr() + piece.start
+        target = self._buffer.data_ptr() + offset
         for start, expected in zip(range(0, len(copy), BLOCK), piece.sums, strict=True):
             block = copy[start : start + BLOCK]
             ctypes.memmove(target + start, source + start, len(block))  # It releases the interpreter's lock.

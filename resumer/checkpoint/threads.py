@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 def start(work: Callable[[], None], name: str) -> threading.Thread | None:
-    """Python 3.12 starts no thread once the script has ended. The work is then done here, and None returned."""
+    """Start a thread. Python 3.12 starts none once the script has ended: then do the work here, and return None."""
     thread = threading.Thread(target=work, name=name)
     try:
         thread.start()
@@ -22,7 +22,7 @@ def start(work: Callable[[], None], name: str) -> threading.Thread | None:
 
 
 def submit(pool: ThreadPoolExecutor, work: Callable[[], T]) -> Future[T]:
-    """No pool takes work once the script has ended. It is then done here."""
+    """Give work to the pool. None takes any once the script has ended: then do it here."""
     try:
         return pool.submit(work)
     except RuntimeError:

@@ -34,6 +34,8 @@ class Changed(Exception):
 
 @dataclass(slots=True)
 class Piece:
+    """The bytes of one tensor that go into one file."""
+
     entry: str
     tensor: torch.Tensor
     start: int
@@ -64,11 +66,15 @@ class Previous:
 
 
 class Part:
+    """The files that one process writes for one checkpoint."""
+
     def __init__(
         self, shared: State, fingerprints: Mapping[str, list[int]], own: Mapping[int, State], world_size: int
     ) -> None:
-        """`fingerprints` has those of the frozen tensors, and of any others that are known."""
-        self.shared, self.world_size, self._fingerprints = shared, world_size, fingerprints
+        """Plan the files. `fingerprints` has those of the frozen tensors, and of any others that are known."""
+        self.shared = shared
+        self.world_size = world_size
+        self._fingerprints = fingerprints
         sizes = {name: tensor.nbytes for name, tensor in shared.tensors.items()}
         frozen = {name: size for name, size in sizes.items() if name in shared.frozen}
         self.frozen = frozen if sum(frozen.values()) >= LEAST_FROZEN_BYTES else {}
@@ -99,7 +105,7 @@ class Part:
         return sum(piece.stop - piece.start for file in self.files for piece in file.pieces)
 
     def of_other_ranks(self, own: Mapping[int, State]) -> Part:
-        """The very files that those ranks write, from their own state and this process's replicas."""
+        """Plan the very files that those ranks write, from their own state and this process's replicas."""
         known = {name: marks for name, marks in self._fingerprints.items() if name in self.shared.tensors}
         return Part(self.shared, known, own, self.world_size)
 
@@ -117,20 +123,11 @@ class Part:
         self, file: FilePlan, draft: Draft, step: int, previous: Previous | None, background: bool,
         beat: Callable[[], None],
     ) -> FileEntry:  # fmt: skip
-        name, content = file_name(file.rank, file.frozen), None
-        if file.frozen:
-            facts = [
-                (p.entry, str(p.tensor.dtype), p.tensor.shape, p.start, p.stop, p.fingerprint)
-                for p in file.pieces
-            ]
-            content = xxhash.xxh3_128_hexdigest(json.dumps(facts).encode())
-            old = previous.files.get(name) if previous else None
-            if (
-                previous
-                and old
-                and old.content == content
-                and draft.link(previous.folder, old, thorough=background)
-            ):
+        name = file_name(file.rank, file.frozen)
+        content = _content_of(file) if file.frozen else None
+        if content and previous:
+            old = previous.files.get(name)
+            if old and old.content == content and draft.link(previous.folder, old, thorough=background):
                 return old
         on_devices = [piece for piece in file.pieces if file.copy is None and not piece.tensor.is_cpu]
         with contextlib.closing(lanes.to_host(_device_blocks(on_devices))) as fetched:
@@ -165,26 +162,43 @@ class Part:
         return packed.ljust(-(-len(text) // MAX_INFLATION), b"\0")
 
 
+def _content_of(file: FilePlan) -> str:
+    """Return a digest that two files of frozen tensors share if they have the same bytes."""
+    facts = [
+        (piece.entry, str(piece.tensor.dtype), piece.tensor.shape, piece.start, piece.stop, piece.fingerprint)
+        for piece in file.pieces
+    ]
+    return xxhash.xxh3_128_hexdigest(json.dumps(facts).encode())
+
+
 def _table(state: State) -> dict[str, list[Any]]:
     return {
-        name: [str(t.dtype)[6:], t.shape, t.is_cpu and name not in state.from_device]
-        for name, t in state.tensors.items()
+        name: [
+            str(tensor.dtype).removeprefix("torch."),
+            tensor.shape,
+            tensor.is_cpu and name not in state.from_device,
+        ]
+        for name, tensor in state.tensors.items()
     }
 
 
 def _piece(
     entry: str, name: str, state: State, start: int, stop: int, fingerprints: Mapping[str, list[int]]
 ) -> Piece:
-    tensor, mark = state.tensors[name], fingerprints.get(name)
+    tensor = state.tensors[name]
+    mark = fingerprints.get(name)
     sums = mark[start // BLOCK : -(-stop // BLOCK)] if mark is not None and tensor.is_cpu else None
     return Piece(entry, tensor, start, stop, mark, name in state.optimizer_owned, sums)
 
 
 def _entry(piece: Piece, blocks: Iterable[memoryview]) -> Entry:
-    tensor, size = piece.tensor, piece.stop - piece.start
+    tensor = piece.tensor
+    size = piece.stop - piece.start
     dtype = tensors.SAFETENSORS_DTYPES.get(tensor.dtype)
-    shape = [size] if dtype is None else tensor.shape if size == tensor.nbytes else [size // tensor.itemsize]
-    return Entry(piece.entry, dtype or "U8", shape, size, blocks, piece.sums)
+    if dtype is None:
+        return Entry(piece.entry, "U8", [size], size, blocks, piece.sums)
+    shape = tensor.shape if size == tensor.nbytes else [size // tensor.itemsize]
+    return Entry(piece.entry, dtype, shape, size, blocks, piece.sums)
 
 
 def _device_blocks(pieces: Iterable[Piece]) -> Iterator[torch.Tensor]:
@@ -194,7 +208,7 @@ def _device_blocks(pieces: Iterable[Piece]) -> Iterator[torch.Tensor]:
 
 
 def _live(piece: Piece, fetched: Iterator[lanes.Checked]) -> Iterable[memoryview]:
-    """The blocks of a device come from `fetched`, in the order of the pieces, and so do their checksums."""
+    """Return a piece's blocks. Those of a device come from `fetched`, in the pieces' order, with their checksums."""
     if piece.tensor.is_cpu:
         return tensors.blocks(piece.tensor, piece.start, piece.stop)
     sums: list[int] = []

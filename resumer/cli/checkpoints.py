@@ -39,22 +39,23 @@ def checkpoints_command(arguments: Namespace) -> int:
                 rows.append({**row, "ok": False, "checked": arguments.check, "problem": str(problem)})
     if arguments.json:
         print_json(rows)
+    elif rows:
+        say(text.table(["STEP", "RANKS", "SIZE", "SAVED", "STATE", ""], list(map(_cells, rows))))
     else:
-        cells = [
-            [
-                *(row["step"], row["world_size"], row["bytes"] and text.size(row["bytes"])),
-                row["time"] and time.strftime("%F %T", time.localtime(row["time"])),
-                f"damaged: {row['problem']}" if row["problem"] else "whole" if row["checked"] else "complete",
-                "best" * row["best"],
-            ]
-            for row in rows
-        ]
-        say(
-            text.table(["STEP", "RANKS", "SIZE", "SAVED", "STATE", ""], cells)
-            if rows
-            else "No checkpoints yet."
-        )
+        say("No checkpoints yet.")
     return int(arguments.check and not all(row["ok"] for row in rows))
+
+
+def _cells(row: dict[str, Any]) -> list[object]:
+    state = "whole" if row["checked"] else "complete"
+    return [
+        row["step"],
+        row["world_size"],
+        row["bytes"] and text.size(row["bytes"]),
+        row["time"] and time.strftime("%F %T", time.localtime(row["time"])),
+        f"damaged: {row['problem']}" if row["problem"] else state,
+        "best" if row["best"] else "",
+    ]
 
 
 def prune_command(arguments: Namespace) -> None:
@@ -69,4 +70,5 @@ def prune_command(arguments: Namespace) -> None:
                 disk.remove(folder)
         verb = "would remove" if arguments.dry_run else "removed"
         names = ", ".join(folder.name for folder in folders)
-        say(f"{status.run.path}: {f'{verb} {names}: {freed}' if folders else 'nothing to remove'}.")
+        what = f"{verb} {names}: {freed}" if folders else "nothing to remove"
+        say(f"{status.run.path}: {what}.")

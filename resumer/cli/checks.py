@@ -62,7 +62,8 @@ def doctor_command(arguments: Namespace) -> int:
         raise ResumerError(
             "there is no Slurm here, so there is no cluster to examine. `resumer submit` runs locally."
         )
-    site, run = cluster.read(), find_run(arguments.run) if arguments.run else None
+    site = cluster.read()
+    run = find_run(arguments.run) if arguments.run else None
     sections = {
         "cluster": doctoring.of_cluster(site),
         "partitions": [doctoring.of_partition(site, partition) for partition in site.partitions],
@@ -78,12 +79,14 @@ def doctor_command(arguments: Namespace) -> int:
     else:
         say(f"Slurm {site.version}")
         for title, findings in sections.items():
-            lines = [f"{'ok' if each.ok else '!!'}  {each.name}: {each.detail}" for each in findings]
+            lines = [
+                f"{'ok' if finding.ok else '!!'}  {finding.name}: {finding.detail}" for finding in findings
+            ]
             wrapped = (
                 textwrap.fill(line, 100, initial_indent="  ", subsequent_indent=" " * 6) for line in lines
             )
             if lines:
                 say("\n".join(["", title.capitalize().replace("Qos", "QOS"), *wrapped]))
     # A short grace time is advice. Only what was measured can fail.
-    renaming = [each for each in sections["storage"] if each.name == doctoring.RENAME]
-    return int(not all(each.ok for each in [*renaming, *sections["run"], *sections["probe"]]))
+    renaming = [finding for finding in sections["storage"] if finding.name == doctoring.RENAME]
+    return int(not all(finding.ok for finding in [*renaming, *sections["run"], *sections["probe"]]))

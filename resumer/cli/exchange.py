@@ -22,7 +22,8 @@ def export_command(arguments: Namespace) -> None:
     source = Path(arguments.run)
     run = None if (source / NAME).exists() else find_run(arguments.run)
     checkpoint = find_checkpoint(run.path if run else source, arguments.step)
-    what, step = export(checkpoint, Path(arguments.to), arguments.object), checkpoint.manifest.step
+    what = export(checkpoint, Path(arguments.to), arguments.object)
+    step = checkpoint.manifest.step
     say(f"Wrote {what} of step {step} to {arguments.to}.")
     if run and arguments.step is None and (reached := status_of(run).step) > step:
         aside(f"warning: the run reached step {reached}, but its newest checkpoint is of step {step}.")

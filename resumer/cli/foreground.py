@@ -28,49 +28,82 @@ def run(job: Job, *, is_replay: bool = False) -> bool:
     """Run the job to its end, and return whether the user interrupted it. A replay then saves nothing."""
     folder = RunDir(job.run_dir)
     logs = LogReader(folder, first=folder.last_attempt_number() + 1)
-    received: list[int] = []
-    before = {
-        n: signal.signal(n, lambda number, _: received.append(number)) for n in (*_PAUSING, *_PASSED_ON)
-    }
-    size = shutil.get_terminal_size()
-    env = {terminal.ENV_TERMINAL: f"{size.lines} {size.columns}"} | (salloc_for(job) if is_replay else {})
-    interrupted, lead, submission = 0, submit.start_here(job, env).lead, folder.submission()
-    assert lead and submission
+    with _noting_signals() as received:
+        lead = _Lead(job, received, is_replay=is_replay)
+        while debugged := _show_output(job.name, lead, logs):
+            sys.stdout.write("".join(logs.read()).partition(terminal.OPENS)[0])
+            _lend_terminal(debugged, lead)
+            logs = LogReader(folder, first=debugged.number + 1)
+    return lead.interruptions > 0
 
-    def pass_on_signals(show: Callable[[str], object]) -> None:
-        nonlocal interrupted
-        while received:
-            number = received.pop(0)
+
+@contextlib.contextmanager
+def _noting_signals() -> Iterator[list[int]]:
+    received: list[int] = []
+    with contextlib.ExitStack() as undo:
+        for number in (*_PAUSING, *_PASSED_ON):
+            before = signal.signal(number, lambda number, _: received.append(number))
+            undo.callback(signal.signal, number, before)
+        yield received
+
+
+class _Lead:
+    """Starts the run's lead as a child, and passes on the signals that turn up in `received`."""
+
+    def __init__(self, job: Job, received: list[int], *, is_replay: bool) -> None:
+        self.run = RunDir(job.run_dir)
+        self.interruptions = 0
+        self._received = received
+        self._is_replay = is_replay
+        size = shutil.get_terminal_size()
+        env = {terminal.ENV_TERMINAL: f"{size.lines} {size.columns}"}
+        if is_replay:
+            env |= salloc_for(job)
+        process = submit.start_here(job, env).lead
+        submission = self.run.submission()
+        assert process and submission
+        self._process = process
+        self._series = submission.series
+
+    def has_ended(self, within: float = 0) -> bool:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(within)
+        return self._process.poll() is not None
+
+    def pass_on_signals(self, show: Callable[[str], object]) -> None:
+        while self._received:
+            number = self._received.pop(0)
             if number in _PASSED_ON:
-                lead.send_signal(number)
+                self._process.send_signal(number)
                 continue
-            interrupted += 1
-            folder.ask(Request(submission.series, Wanted.PAUSE))
-            if is_replay or (interrupted > 1 and number == signal.SIGINT):
-                lead.send_signal(signal.SIGQUIT)
-            elif interrupted == 1:
+            self.interruptions += 1
+            self.run.ask(Request(self._series, Wanted.PAUSE))
+            if self._is_replay or (self.interruptions > 1 and number == signal.SIGINT):
+                self._process.send_signal(signal.SIGQUIT)
+            elif self.interruptions == 1:
                 show("Saving, then pausing. Press Ctrl-C again to stop at once, without a save.\n")
 
-    is_over = False
-    while not is_over:
-        with _display(job.name, folder) as show:
-            while not is_over and not (debugged := _being_debugged(folder)):
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    lead.wait(REFRESH_SECONDS)
-                is_over = lead.poll() is not None
-                pass_on_signals(show)
-                if not _being_debugged(folder):
-                    show("".join(logs.read()))
-        if debugged and not is_over:
-            sys.stdout.write("".join(logs.read()).partition(terminal.OPENS)[0])
-            for _ in terminal.serve(debugged):
-                pass_on_signals(sys.stdout.write)
-                if lead.poll() is not None or _being_debugged(folder) != debugged:
-                    break
-            logs = LogReader(folder, first=debugged.number + 1)
-    for number, handler in before.items():
-        signal.signal(number, handler)
-    return bool(interrupted)
+
+def _show_output(name: str, lead: _Lead, logs: LogReader) -> AttemptDir | None:
+    """Show the run until it ends, or until a rank asks for the terminal. Then return that rank's attempt."""
+    with _display(name, lead.run) as show:
+        while True:
+            has_ended = lead.has_ended(within=REFRESH_SECONDS)
+            lead.pass_on_signals(show)
+            debugged = _being_debugged(lead.run)
+            if not debugged:
+                show("".join(logs.read()))
+            if has_ended:
+                return None
+            if debugged:
+                return debugged
+
+
+def _lend_terminal(attempt: AttemptDir, lead: _Lead) -> None:
+    for _ in terminal.serve(attempt):
+        lead.pass_on_signals(sys.stdout.write)
+        if lead.has_ended() or _being_debugged(lead.run) != attempt:
+            return
 
 
 def _being_debugged(run: RunDir) -> AttemptDir | None:
@@ -94,19 +127,23 @@ def _display(name: str, folder: RunDir) -> Iterator[Callable[[str], None]]:
     from rich.text import Text
 
     columns = (
-        *(bars.TextColumn("{task.description}", markup=False), bars.BarColumn(), bars.MofNCompleteColumn()),
-        *(bars.TimeRemainingColumn(), bars.TextColumn("{task.fields[values]}", markup=False)),
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.MofNCompleteColumn(),
+        bars.TimeRemainingColumn(),
+        bars.TextColumn("{task.fields[values]}", markup=False),
     )
     with bars.Progress(*columns, transient=True) as bar:
-        task, rest = bar.add_task(text.printable(name), total=None, values="starting"), ""
+        task = bar.add_task(text.printable(name), total=None, values="starting")
+        rest = ""
 
         def show(output: str) -> None:
             nonlocal rest
             *lines, rest = (rest + output).split("\n")
             for line in lines:
                 bar.console.print(Text.from_ansi(line.rstrip("\r").rpartition("\r")[2]), soft_wrap=True)
-            numbers = folder.attempt_numbers()
-            if progress := folder.attempt(numbers[-1]).progress() if numbers else None:
+            progress = folder.attempt(folder.last_attempt_number()).progress()
+            if progress:
                 values = "  ".join(f"{key} {value:.4g}" for key, value in list(progress.values.items())[:2])
                 bar.update(
                     task, completed=progress.step, total=progress.total_steps, values=text.printable(values)

@@ -45,10 +45,11 @@ def diff_command(arguments: Namespace) -> int:
     if parting.step is None:
         say(f"The runs are the same up to step {parting.same_until}, by {parting.evidence}.")
     else:
-        ranks = f", on rank{'s' * (len(parting.ranks) > 1)} {', '.join(map(str, parting.ranks))}"
-        say(
-            f"Their records first differ at step {parting.step}{ranks * bool(parting.ranks)}: {parting.evidence}."
-        )
+        where = ""
+        if parting.ranks:
+            noun = "ranks" if len(parting.ranks) > 1 else "rank"
+            where = f", on {noun} {', '.join(map(str, parting.ranks))}"
+        say(f"Their records first differ at step {parting.step}{where}: {parting.evidence}.")
     differences = list(diff.inputs_that_differ(*runs))
     say("\n  ".join(["These inputs differ:" if differences else "Their inputs are the same.", *differences]))
     if parting.step is None:

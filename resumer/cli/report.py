@@ -6,6 +6,7 @@ import os
 import time
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
 from resumer.cli.output import aside, print_json, say, skipped, write_output
 from resumer.control.find import find_runs
@@ -18,7 +19,7 @@ from resumer.rundir.layout import RunDir
 
 def report_command(arguments: Namespace) -> None:
     """Show where the time of runs went."""
-    found = statuses(list(dict.fromkeys(run for each in arguments.runs for run in find_runs(each))))
+    found = statuses(list(dict.fromkeys(run for name in arguments.runs for run in find_runs(name))))
     accounts = [timeline.account(status, time.time()) for status in found]
     if arguments.output:
         from resumer.reports import page  # Jinja is slow to import.
@@ -30,26 +31,26 @@ def report_command(arguments: Namespace) -> None:
     if arguments.json:
         print_json(accounts)
     elif not arguments.output:
-        rows = [
-            [
-                *(
-                    each["name"],
-                    text.span(each["wall_seconds"]),
-                    each["goodput"] and f"{each['goodput']:.1%}",
-                ),
-                *(text.span(seconds) if seconds else "" for seconds in each["seconds"].values()),
-                f"{each['proved_resumes']} of {each['resumes']}" if each["resumes"] else "",
-            ]
-            for each in accounts
-        ]
-        say(text.table(["NAME", "WALL", "GOODPUT", *map(str.upper, timeline.KINDS), "RESUMES PROVED"], rows))
+        header = ["NAME", "WALL", "GOODPUT", *map(str.upper, timeline.KINDS), "RESUMES PROVED"]
+        say(text.table(header, list(map(_cells, accounts))))
+
+
+def _cells(account: dict[str, Any]) -> list[object]:
+    return [
+        account["name"],
+        text.span(account["wall_seconds"]),
+        account["goodput"] and f"{account['goodput']:.1%}",
+        *(text.span(seconds) if seconds else "" for seconds in account["seconds"].values()),
+        f"{account['proved_resumes']} of {account['resumes']}" if account["resumes"] else "",
+    ]
 
 
 def metrics_command(arguments: Namespace) -> None:
     """Print Prometheus metrics."""
     if absent := [folder for folder in arguments.folders if not os.path.isdir(folder)]:
         raise InputError(f"{absent[0]} is not a folder.")
-    unreadable, samples = [], []
+    unreadable = []
+    samples = []
 
     def skip(run: RunDir, error: Exception) -> None:
         unreadable.append(run)

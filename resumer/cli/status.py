@@ -40,7 +40,7 @@ def status_command(arguments: Namespace) -> int:
     if arguments.json and arguments.watch:
         raise InputError("--watch is for people and --json for programs. Pass one of them.")
     if arguments.json:
-        documents = [report.as_json(each) for each in ask()]
+        documents = [report.as_json(status) for status in ask()]
         print_json(documents[0] if single else documents)
     elif arguments.watch:
         _watch(map(render, _until_all_end(ask)))
@@ -51,7 +51,8 @@ def status_command(arguments: Namespace) -> int:
 
 def _until_all_end(ask: Callable[[], list[Status]]) -> Iterator[list[Status]]:
     while True:
-        yield (found := ask())
+        found = ask()
+        yield found
         if not any(status.active for status in found):
             return
         time.sleep(WATCH_SECONDS)
@@ -80,7 +81,8 @@ def _watch(screens: Iterator[str]) -> None:
 def logs_command(arguments: Namespace) -> int:
     """Print a rank's output."""
     run = find_run(arguments.run)
-    numbers, last = run.attempt_numbers(), run.last_record()
+    numbers = run.attempt_numbers()
+    last = run.last_record()
     if arguments.attempt is not None and arguments.attempt not in numbers:
         raise InputError(f"there is no attempt {arguments.attempt}: the run has had {len(numbers)}.")
     known = any(run.attempt(number).rank_log(arguments.rank).exists() for number in numbers)
@@ -89,13 +91,14 @@ def logs_command(arguments: Namespace) -> int:
             f"there is no rank {arguments.rank}: the run has ranks 0 to {last.processes - 1 if last else 0}."
         )
     reader = LogReader(run, arguments.rank, arguments.attempt or 1, arguments.attempt)
-    asked, active = 0.0, arguments.follow
+    asked_at = 0.0
+    active = arguments.follow
     slurm = SparingSlurm(ASK_SLURM_SECONDS) if active else None
     while True:
-        if active and (
-            time.monotonic() - asked > WATCH_SECONDS or states.settled(run.submission(), run.last_record())
-        ):
-            asked, active = time.monotonic(), statuses([run], slurm=slurm)[0].active
+        is_due = time.monotonic() - asked_at > WATCH_SECONDS
+        if active and (is_due or states.settled(run.submission(), run.last_record())):
+            asked_at = time.monotonic()
+            active = statuses([run], slurm=slurm)[0].active
         for output in reader.read():
             sys.stdout.write(output)
         sys.stdout.flush()

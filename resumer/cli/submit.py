@@ -107,7 +107,8 @@ def _describe(job: Job, local: bool) -> str:
     if job.time is not None:
         seconds = job.time if local or math.isinf(job.time) else math.ceil(job.time / 60) * 60
         limit = f", time limit {values.show_time_limit(seconds)} per attempt"
-    nodes, ranks = "node" + "s" * (job.nodes.most > 1), "rank" + "s" * (job.procs_per_node > 1)
+    nodes = "node" + "s" * (job.nodes.most > 1)
+    ranks = "rank" + "s" * (job.procs_per_node > 1)
     if job.command:
         return "its own script" if job.sbatch else f"a command on {job.nodes} {nodes}{limit}"
     return f"{job.nodes} {nodes} x {job.procs_per_node} {ranks}{limit}"

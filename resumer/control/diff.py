@@ -52,7 +52,8 @@ def _by_fingerprints(one: RunDir, other: RunDir) -> Parting | None:
     firsts = []
     last = 0
     for rank in range(count):
-        ours, theirs = fingerprints.of_run(one, rank), fingerprints.of_run(other, rank)
+        ours = fingerprints.of_run(one, rank)
+        theirs = fingerprints.of_run(other, rank)
         common = sorted(ours.keys() & theirs.keys())
         last = max([last, *common[-1:]])
         step = next((step for step in common if ours[step] != theirs[step]), None)
@@ -161,7 +162,8 @@ def inputs_that_differ(one: RunDir, other: RunDir) -> Iterator[str]:
             yield f"code: only one of them has {name}"
         elif not filecmp.cmp(one.code / name, other.code / name, shallow=False):
             yield f"code: {name}"
-    ours, theirs = _settings(one), _settings(other)
+    ours = _settings(one)
+    theirs = _settings(other)
     for key in sorted(ours.keys() | theirs.keys()):
         if ours.get(key) != theirs.get(key):
             yield f"{key}: {ours.get(key, 'not set')} | {theirs.get(key, 'not set')}"

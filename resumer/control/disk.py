@@ -26,31 +26,41 @@ def held(run: RunDir) -> int:
 
 
 def freed_by(folders: Iterable[Path]) -> int:
-    """A file stays while a checkpoint that is kept, or a fork, links to it."""
+    """Return the bytes that removing these would free.
+
+    A file stays while a checkpoint that is kept, or a fork, links to it.
+    """
     found = _files(folders)
     links = Counter(facts.st_ino for facts in found)
-    return sum({each.st_ino: each.st_size for each in found if links[each.st_ino] >= each.st_nlink}.values())
+    return sum(
+        {facts.st_ino: facts.st_size for facts in found if links[facts.st_ino] >= facts.st_nlink}.values()
+    )
 
 
 def unwanted(status: Status, keep: int, *, everything: bool) -> list[Path]:
-    """`keep` counts checkpoints whose every byte holds. The newest finite one stays beside those.
+    """Return the checkpoints that `prune` removes.
+
+    `keep` counts checkpoints whose every byte holds. The newest finite one stays beside those.
 
     `everything`: the best and the milestones may go too.
     """
-    run, found = status.run, check.candidates(status.run.checkpoints)
+    run = status.run
+    found = check.candidates(status.run.checkpoints)
     rules = retention.rules_now(run) if status.active else Settings()
-    evaluating = retention.held_for_evaluation(run, (each.step for each in found), rules)
+    evaluating = retention.held_for_evaluation(run, (folder.step for folder in found), rules)
     ours = {
-        step: each for step, each in retention.manifests_of(run).items() if each.run_id == status.identity.id
+        step: manifest
+        for step, manifest in retention.manifests_of(run).items()
+        if manifest.run_id == status.identity.id
     }
-    checked = (each.step for each in found if each.step in ours and _is_whole(each))
+    checked = (folder.step for folder in found if folder.step in ours and _is_whole(folder))
     whole = list(itertools.islice(checked, max(keep, status.active)))
     kept = {*whole, *evaluating}
     if whole and all(ours[step].not_finite for step in whole):
         kept.update(itertools.islice((step for step in checked if not ours[step].not_finite), 1))
     if not everything:
         kept |= retention.kept_on_purpose(ours, retention.rules_now(run))
-    folders = [each.path for each in reversed(found) if each.step in ours and each.step not in kept]
+    folders = [folder.path for folder in reversed(found) if folder.step in ours and folder.step not in kept]
     # With no whole checkpoint, a damaged one may be all that is left of the run.
     folders = folders if whole or not keep else []
     left_over = ["damaged-step-.*"] * bool(whole or not keep) + ["end-of-loop-[0-9]+"] * (
@@ -67,7 +77,7 @@ def unwanted(status: Status, keep: int, *, everything: bool) -> list[Path]:
 
 
 def remove(folder: Path) -> None:
-    """By a rename first, so that no half-removed checkpoint can be found."""
+    """Remove a checkpoint. It is renamed first, so that no half-removed one can be found."""
     with contextlib.suppress(FileNotFoundError):  # An active run prunes too.
         shutil.rmtree(folder.rename(folder.with_name(f".pruned-{token()}")))
 

@@ -96,9 +96,10 @@ def of_preemption(cluster: Cluster, rule: Partition | Qos, also: str = "") -> Fi
 
 
 def of_storage(folder: Path) -> list[Finding]:
-    """Of the file system that holds a run directory, or would hold it."""
-    folder = next(each for each in (folder, *folder.parents) if each.is_dir())
-    kind, local = files.file_system(folder), files.is_local(folder)
+    """Examine the file system that holds a run directory, or would hold it."""
+    folder = next(parent for parent in (folder, *folder.parents) if parent.is_dir())
+    kind = files.file_system(folder)
+    local = files.is_local(folder)
     sharing = (
         "That is a disk of this host. Unless the nodes mount it too, set run_dir to a shared folder; --probe tries it."
         if local
@@ -107,7 +108,8 @@ def of_storage(folder: Path) -> list[Finding]:
     found = [Finding("file system", not local, f"{folder} is on {kind}. {sharing}")]
     try:
         with tempfile.TemporaryDirectory(prefix=".resumer-doctor-", dir=folder) as name:
-            (draft := Path(name, "draft")).mkdir()
+            draft = Path(name, "draft")
+            draft.mkdir()
             files.replace(draft / "file", "")
             draft.rename(draft.with_name("committed"))
     except OSError as error:
@@ -126,7 +128,8 @@ def of_run(cluster: Cluster, status: Status) -> list[Finding]:
         return [
             Finding("save", True, "The run has not saved under resumer submit yet, so nothing is measured.")
         ]
-    job, need = load_recorded(status.run.job_file), (step or 0) + status.saved.seconds
+    job = load_recorded(status.run.job_file)
+    need = (step or 0) + status.saved.seconds
     names = job.slurm.get("partition", "").split(",")
     windows = {"the time-limit warning": (job.preemption.warning, "Raise preemption.warning.")}
     for partition in cluster.partitions:
@@ -170,7 +173,8 @@ def probe(cluster: Cluster, overrides: Sequence[str], tell: Callable[[str], None
 
 
 def _findings(status: Status) -> list[Finding]:
-    attempts, report = attempts_of(status.run), files.read_json(status.run.path / "probe.json")
+    attempts = attempts_of(status.run)
+    report = files.read_json(status.run.path / "probe.json")
     nodes = attempts[0][0].nodes if attempts else []
     shared = bool(nodes) and attempts[0][0].reason != Reason.REFUSED
     started = bool(attempts and attempts[0][1])

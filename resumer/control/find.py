@@ -46,7 +46,7 @@ def find_runs(text: str) -> list[RunDir]:
 
 
 def _in_this_project(name: str) -> list[RunDir]:
-    """Where a run of this name is by default. The current folder may lie anywhere inside the project."""
+    """Return the runs at this name's default place. The current folder may lie anywhere inside the project."""
     if not name or name.startswith(("/", ".")):
         return []
     for folder in (Path.cwd(), *Path.cwd().parents):
@@ -56,7 +56,7 @@ def _in_this_project(name: str) -> list[RunDir]:
 
 
 def _counterpart_here(home: Path, run: RunDir) -> Path | None:
-    """`home` if its run was submitted from the current folder. Else the same place in this copy of the project."""
+    """Return `home` if its run was submitted from this folder, or else the same place in this copy of the project."""
     submission = run.recorded_submission()
     if not submission or not submission.job_file:
         return None
@@ -74,7 +74,7 @@ def find_run(text: str) -> RunDir:
 
 
 def _in_folder(path: Path) -> list[RunDir]:
-    """Less those that `--fresh` has set aside."""
+    """Return the runs in a folder, less those that `--fresh` has set aside."""
     runs = registry.under(path, depth=2) if os.path.isdir(path) else []
     return [run for run in runs if run.path == path or not _SET_ASIDE.search(run.path.name)]
 

@@ -32,7 +32,8 @@ _LONGEST_PATH = 4096
 def fork(
     parent: RunDir, folder: Path, step: int | str | None, overrides: Sequence[str], refresh_code: bool
 ) -> Identity:
-    run, source = RunDir(Path(os.path.realpath(folder))), retention.choose(parent, step)
+    run = RunDir(Path(os.path.realpath(folder)))
+    source = retention.choose(parent, step)
     if os.path.lexists(run.path) or run.path.is_relative_to(parent.path):
         raise InputError(
             f"{run.path} exists, or lies inside the run. Name a new folder, such as {parent.path}-2."
@@ -53,7 +54,8 @@ def fork(
         os.rename(draft.path, run.path)
         files.sync_directory(run.path.parent)
     if job and (before := parent.recorded_submission()):  # So that `resume` goes to the same scheduler.
-        run.ask(Request(series := token(), Wanted.PAUSE))
+        series = token()
+        run.ask(Request(series, Wanted.PAUSE))
         run.write_submission(
             Submission(series, tickets.new(), before.scheduler, time.time(), job_file=before.job_file)
         )
@@ -103,7 +105,7 @@ def _job(parent: RunDir, run: RunDir, overrides: Sequence[str]) -> Job:
     job = load_changed(parent.job_file, overrides, run.path)
 
     def own(text: str) -> str:
-        """A path into the parent's directory would have the fork write there."""
+        """Redirect paths into the parent's directory, or the fork would write there."""
         return moved(text, job.workdir, parent.path, run.path)
 
     mirror = job.mirror if job.mirror != load_recorded(parent.job_file).mirror else None
@@ -118,9 +120,9 @@ def _job(parent: RunDir, run: RunDir, overrides: Sequence[str]) -> Job:
 
 
 def moved(text: str, workdir: Path, old: Path, new: Path) -> str:
-    """The text, with `new` in place of each path to `old`: absolute, relative or through a link."""
+    """Return the text, with `new` in place of each path to `old`: absolute, relative or through a link."""
     breaks = [match.start() for match in re.finditer(r"""[=,:\s'"\[\]]""", text)]
-    ends = sorted({*breaks, *(index for index, each in enumerate(text) if each == "/"), len(text)})
+    ends = sorted({*breaks, *(index for index, character in enumerate(text) if character == "/"), len(text)})
     for start in (0, *(index + 1 for index in breaks)):
         for end in (end for end in ends if start < end <= start + _LONGEST_PATH):
             path = os.path.expanduser(os.path.expandvars(text[start:end]))
@@ -137,7 +139,8 @@ def _link(source: Path, target: Path, identity: Identity) -> manifests.Manifest:
     for entry in manifest.files:
         files.link_or_copy(source / entry.name, target / entry.name)
     inputs = {key: value for key, value in manifest.audit.get("inputs", {}).items() if key != "refreshes"}
-    started_with, audit = {**manifest.started_with, "forked": True}, {**manifest.audit, "inputs": inputs}
+    started_with = {**manifest.started_with, "forked": True}
+    audit = {**manifest.audit, "inputs": inputs}
     manifests.write(
         target, replace(manifest, run_id=identity.id, attempt=0, started_with=started_with, audit=audit)
     )

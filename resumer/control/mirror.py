@@ -80,7 +80,8 @@ def pull(url: str, folder: Path, step: int | str | None, owner: int | None) -> t
 
 def _to_supply(run: RunDir, withheld: list[str]) -> list[str]:
     """Say which of the project's files neither the mirror nor this machine has."""
-    keys, others = [], []
+    keys = []
+    others = []
     for link in copies.links_in(run.code):
         if os.path.exists(link):
             continue
@@ -111,12 +112,10 @@ def _later_steps(source: store.BucketFolder) -> list[str]:
 
 
 def _at_home(job: Job, draft: RunDir, home: Path) -> Job:
-    """Where the project's folder does not exist, an empty one beside the run takes its place."""
-    job, old, new = (
-        replace(job, run_dir=home),
-        code_snapshot.root_of(job),
-        home.with_name(f"{home.name}-project"),
-    )
+    """Return the job for its new place. If the project's folder does not exist, make an empty one beside the run."""
+    old = code_snapshot.root_of(job)
+    new = home.with_name(f"{home.name}-project")
+    job = replace(job, run_dir=home)
     if os.path.isdir(job.workdir):  # False too where this user may not look.
         return job
     if os.path.lexists(new):

@@ -36,8 +36,9 @@ class Options:
 def prepare(
     file: JobFile, job: Job, status: Status | None, options: Options, undo: contextlib.ExitStack
 ) -> tuple[bool, list[str]]:
-    """Whether there is anything to start, and what to tell the user. The caller holds the run's lock."""
-    run, notes = RunDir(job.run_dir), []
+    """Get a run ready, under its lock. Return whether there is anything to start, and what to tell the user."""
+    run = RunDir(job.run_dir)
+    notes = []
     if status and status.active:
         if options.fresh or options.refresh_code:
             raise InputError(f"{job.name} is {status.state}. Stop it first: resumer pause {run.path}")
@@ -90,7 +91,7 @@ def prepare(
 
 
 def make_room_for_sweep(file: JobFile, options: Options, undo: contextlib.ExitStack) -> list[str]:
-    """A sweep's members lie in the job's run_dir, which therefore must not be a run itself."""
+    """Refuse or set aside a single run in the job's run_dir, where a sweep's members are to lie."""
     if not file.is_sweep or not (run := RunDir(file.job.run_dir)).exists():
         return []
     if not options.fresh or status_of(run).active:
@@ -102,7 +103,7 @@ def make_room_for_sweep(file: JobFile, options: Options, undo: contextlib.ExitSt
 
 
 def relocated(job: Job, run: RunDir, undo: contextlib.ExitStack) -> tuple[Job, Callable[[Path], Path]]:
-    """A recorded job whose run directory was copied or moved, and where each path of its project is now."""
+    """Return the job of a run that was copied or moved, and a function that gives its project's paths now."""
     if job.run_dir == run.path:
         return job, lambda path: path
     old = Path(os.path.commonpath([job.run_dir, code_snapshot.root_of(job)]))
@@ -127,7 +128,7 @@ def relocated(job: Job, run: RunDir, undo: contextlib.ExitStack) -> tuple[Job, C
 
 
 def moved(job: Job, there: Callable[[Path], Path]) -> Job:
-    """With the paths of its project in another place."""
+    """Return the job with the paths of its project in another place."""
     code = replace(job.code, root=job.code.root and there(job.code.root))
     after = replace(
         job.after_checkpoint, script=job.after_checkpoint.script and there(job.after_checkpoint.script)
@@ -137,8 +138,9 @@ def moved(job: Job, there: Callable[[Path], Path]) -> Job:
 
 
 def require_fit(job: Job, run: RunDir) -> None:
-    """The restart checks that can be made before the job waits in a queue."""
-    if (manifest := check.newest_manifest(run.checkpoints)) is None:
+    """Make those checks of a restart that are possible before the job waits in a queue."""
+    manifest = check.newest_manifest(run.checkpoints)
+    if manifest is None:
         return
     try:
         if not job.command:  # Otherwise only the ranks know how many they are.

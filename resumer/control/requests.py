@@ -23,7 +23,10 @@ SEEN_SECONDS = 2.0
 def wait(
     runs: Sequence[RunDir], done: Callable[[Status], bool] = lambda status: not status.active
 ) -> list[Status]:
-    """Slurm is asked less and less often, but a change in the records is seen at once."""
+    """Wait until all runs are `done`.
+
+    Slurm is asked less and less often, but a change in the records is seen at once.
+    """
     pause = 0.1
     slurm = SparingSlurm(0)
     while True:
@@ -32,13 +35,14 @@ def wait(
         if all(map(done, found)):
             return found
         on_slurm = any(status.submission and status.submission.scheduler == "slurm" for status in found)
-        deadline = time.monotonic() + (pause := min(1.5 * pause, LONGEST_PAUSE_SECONDS if on_slurm else 0.2))
+        pause = min(1.5 * pause, LONGEST_PAUSE_SECONDS if on_slurm else 0.2)
+        deadline = time.monotonic() + pause
         while time.monotonic() < deadline and [run.last_record() for run in runs] == records:
             time.sleep(0.1 + len(runs) / 100)
 
 
 def _signal_unless_seen(found: Sequence[Status], name: str) -> None:
-    """The lead's node may have cached that there is no request. To a lead, HUP means a pause."""
+    """Signal each lead that has not seen the request, whose absence its node may have cached. HUP means a pause."""
     deadline = time.monotonic() + SEEN_SECONDS
     for status in found:
         while status.state == RunState.RUNNING and status.last and status.submission:
@@ -83,7 +87,8 @@ def cancel(runs: Sequence[RunDir]) -> list[Status]:
             scheduler_of(submission).withdraw(status.run, submission)
         elif status.state in (RunState.PAUSED, RunState.FAILED):
             # A series with nothing in it but the request.
-            series, scheduler = token(), submission.scheduler if submission else "local"
+            series = token()
+            scheduler = submission.scheduler if submission else "local"
             status.run.ask(Request(series, Wanted.CANCEL))
             job_file = submission.job_file if submission else None
             status.run.write_submission(
@@ -96,7 +101,7 @@ def cancel(runs: Sequence[RunDir]) -> list[Status]:
 
 
 def wait_for_evaluations(status: Status) -> None:
-    """Of a run that is complete or has failed. With no lead, it is for this command to start lost ones again."""
+    """Wait for the evaluations of a run that has ended. It has no lead, so start lost ones again from here."""
     if status.state not in (RunState.COMPLETED, RunState.FAILED) or not (status.run.path / FOLDER).exists():
         return
     on_slurm = status.submission is not None and status.submission.scheduler == "slurm"

@@ -26,7 +26,7 @@ _NOT_SUPPORTED = {
 
 
 def job_file(options: Sequence[Option], words: Sequence[str], overrides: Sequence[str]) -> JobFile:
-    """`words` are the script and its arguments."""
+    """Return the job that an sbatch command line stands for. `words` are the script and its arguments."""
     wrapped = [option.value for option in options if option.name == "wrap"]
     path = Path("wrap" if wrapped or not words else words[0])
     text = f"#!/bin/sh\n{wrapped[-1]}\n" if wrapped else _read(words)

@@ -45,11 +45,13 @@ class Status:
     def step(self) -> int:
         if self.last and self.last.end_step is not None:
             return self.last.end_step
-        return self.progress.step if self.progress else self.saved.step if self.saved else 0
+        if self.progress:
+            return self.progress.step
+        return self.saved.step if self.saved else 0
 
     @property
     def exact(self) -> bool | None:
-        """None if that is not known, as for a script that does not use resumer, or a run that has failed."""
+        """Whether the run is exact. None if that is not known, as without resumer in the script, or after a failure."""
         exact = self.progress.exact if self.progress else None
         if exact and self.state == RunState.FAILED:
             return None
@@ -62,9 +64,9 @@ class Status:
             *(self.progress.warnings if self.progress else []),
             *filter(None, [advice, self.last.warning if self.last else None]),
             *(
-                f"step {each.step} was not evaluated: {each.error}"
-                for each in itertools.islice(evaluations.newest_first(self.run), _LOOK_BACK)
-                if each.stage in (evaluations.Stage.FAILED, evaluations.Stage.DROPPED)
+                f"step {evaluation.step} was not evaluated: {evaluation.error}"
+                for evaluation in itertools.islice(evaluations.newest_first(self.run), _LOOK_BACK)
+                if evaluation.stage in (evaluations.Stage.FAILED, evaluations.Stage.DROPPED)
             ),
             *filter(None, [self.run.mirrored().error]),
         ]
@@ -112,7 +114,7 @@ def statuses(
     skip: Callable[[RunDir, Exception], None] | None = None,
     slurm: Slurm | None = None,
 ) -> list[Status]:
-    """With `skip`, an unreadable run is passed to it and left out."""
+    """Return each run's status. With `skip`, an unreadable run is passed to it and left out."""
     records = {}
     for run in runs:
         try:
@@ -160,7 +162,9 @@ def _status(
     )
     numbers = range(last.number, max(0, last.number - _LOOK_BACK), -1) if last else ()
     progress = next(filter(None, (run.attempt(number).progress() for number in numbers)), None)
-    if progress and (done := next((each for each in evaluations.newest_first(run) if each.values), None)):
+    if progress and (
+        done := next((evaluation for evaluation in evaluations.newest_first(run) if evaluation.values), None)
+    ):
         progress = replace(progress, values=progress.values | done.values)
     return Status(run, identity, submission, last, name, error, waiting, progress, run.saved())
 

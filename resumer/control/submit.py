@@ -52,12 +52,12 @@ def submit(file: JobFile, *, local: bool, options: Options) -> Submitted:
             result.notes += mirror.secrets_left_out(result.jobs[0])
         _hand_over(file.job.name, result, str(file.path), file.parallel, undo)
     if options.listed:
-        registry.add(*(RunDir(each.run_dir) for each in result.jobs))
+        registry.add(*(RunDir(job.run_dir) for job in result.jobs))
     return result
 
 
 def resume(runs: Sequence[RunDir], *, local: bool, overrides: Sequence[str] = ()) -> list[Submitted]:
-    """With the jobs as the runs recorded them, on the schedulers that they were on. A sweep stays one array."""
+    """Submit the jobs that the runs have recorded, on the schedulers that they were on. A sweep stays one array."""
     groups: dict[object, list[RunDir]] = {}
     for run in runs:
         before = run.recorded_submission()
@@ -76,7 +76,9 @@ def _resume(runs: Sequence[RunDir], local: bool, overrides: Sequence[str]) -> Su
     with starting(runs) as undo:
         found = statuses(runs)
         for status in found:
-            run, name, recorded = status.run, status.identity.name, before.job_file if before else None
+            run = status.run
+            name = status.identity.name
+            recorded = before.job_file if before else None
             if status.active or status.state == RunState.COMPLETED:
                 result.notes.append(f"{name} is already {status.state}.")
                 continue
@@ -91,7 +93,8 @@ def _resume(runs: Sequence[RunDir], local: bool, overrides: Sequence[str]) -> Su
             if overrides:
                 job = _changed(job, run, overrides, undo)
             job_file = recorded and str(there(Path(recorded)))
-            result.jobs.append(job := own_script.again(_with_secrets(job, job_file)))
+            job = own_script.again(_with_secrets(job, job_file))
+            result.jobs.append(job)
             prepare.require_fit(job, run)
             result.notes += mirror.try_out(job)
         name = result.jobs[0].name if len(result.jobs) == 1 else runs[0].path.parent.name
@@ -115,7 +118,8 @@ def new_runs(file: JobFile) -> Iterator[list[RunDir]]:
 
 
 def start_here(job: Job, env: Mapping[str, str] | None = None) -> Local:
-    run, scheduler = RunDir(job.run_dir), Local(env)
+    run = RunDir(job.run_dir)
+    scheduler = Local(env)
     submission = run.submission()
     assert submission is not None
     run.write_submission(scheduler.submit(job, [run], submission)[0])
@@ -147,8 +151,9 @@ def _hand_over(
     undo: contextlib.ExitStack,
     busy: int = 0,
 ) -> None:
-    """`busy`: how many members of the sweep are active already."""
-    scheduler, process = "local" if result.local else "slurm", presence.of(os.getpid())
+    """Record the submission, and give it to the scheduler. `busy` counts the sweep's members that are active."""
+    scheduler = "local" if result.local else "slurm"
+    process = presence.of(os.getpid())
     submission = Submission(
         token(), tickets.new(), scheduler, time.time(), process, job_file=job_file, parallel=parallel
     )
@@ -165,12 +170,15 @@ def _hand_over(
         taken = Slurm().submit(job, runs, submission, parallel and max(1, parallel - busy))
         undo.pop_all()  # The job exists now, whatever else goes wrong.
         after = str(taken[0].job_id).partition("_")[0]
-        for run, each in zip(runs, taken, strict=True):
-            run.write_submission(each)
+        for run, with_id in zip(runs, taken, strict=True):
+            run.write_submission(with_id)
 
 
 def _changed(job: Job, run: RunDir, overrides: Sequence[str], undo: contextlib.ExitStack) -> Job:
-    """A new `workdir` is the same project in another place, so the script goes along."""
+    """Return the job with the overrides.
+
+    A new `workdir` is the same project in another place, so the script goes along.
+    """
     new = replace(load_changed(run.job_file, overrides, run.path), name=job.name)
     prepare.require_fit(new, run)
     if new.workdir != job.workdir and new.script == job.script:
@@ -181,7 +189,8 @@ def _changed(job: Job, run: RunDir, overrides: Sequence[str], undo: contextlib.E
             return Path(os.path.normpath(new.workdir / os.path.relpath(path, job.workdir)))
 
         moved = prepare.moved(replace(new, workdir=job.workdir), there)
-        old_root, new_root = code_snapshot.root_of(job), code_snapshot.root_of(moved)
+        old_root = code_snapshot.root_of(job)
+        new_root = code_snapshot.root_of(moved)
         code_snapshot.relink(run, old_root, new_root)
         undo.callback(code_snapshot.relink, run, new_root, old_root)
         new = moved

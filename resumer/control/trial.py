@@ -20,7 +20,7 @@ from resumer.rundir.layout import RunDir, token
 
 @contextlib.contextmanager
 def scratch(beside: Path, purpose: str) -> Iterator[Path]:
-    """On the run's own file system, which the nodes share. It is kept if something goes wrong."""
+    """Give a folder on the run's own file system, which the nodes share. It is kept if something goes wrong."""
     folder = beside.with_name(f".{purpose}-{beside.name}-{token()}")
     made_parent = not beside.parent.exists()
     try:

@@ -74,7 +74,8 @@ def verify(file: JobFile, steps: int, *, local: bool, tell: Callable[[str], None
             for (record, _), (after, _) in itertools.pairwise(attempts)
             if record.reason != Reason.LOOKED
         ]
-        result, difference = "identical", compare.first_difference(reference, resumed, resumed=True)
+        result = "identical"
+        difference = compare.first_difference(reference, resumed, resumed=True)
         progress = status_of(RunDir(folder / "interrupted")).progress
         unrestored = findings.texts(progress.findings, *findings.DOUBTS) if progress else []
         if not difference and progress and (unrestored := unrestored + progress.inexact):
@@ -100,7 +101,7 @@ def verify(file: JobFile, steps: int, *, local: bool, tell: Callable[[str], None
 
 
 def safety(job: Job, local: bool) -> str:
-    """What the trials may still change, to be said before they start."""
+    """Return what the trials may still change, to be said before they start."""
     gaps = ["the download caches of Hugging Face and torch.hub", "services such as an experiment tracker"]
     gaps += ["the job's setup lines"] * bool(job.setup)
     if not local or not landlock.available():
@@ -122,7 +123,10 @@ def _notes(job: Job, reference: list[TracedStep]) -> list[str]:
 
 class _Trials:
     def __init__(self, file: JobFile, job: Job, folder: Path, local: bool) -> None:
-        self.file, self.job, self.folder, self.local = file, job, folder, local
+        self.file = file
+        self.job = job
+        self.folder = folder
+        self.local = local
         self.seed: int | None = None
 
     def run(
@@ -147,14 +151,15 @@ class _Trials:
         self._share_seed(RunDir(job.run_dir), job.name)
         status = trial.to_the_end(self.file, _resized(job) if resized else job, local=self.local)
         self._require(status, ends)
-        if not (traced := compare.read(status.run)):
+        traced = compare.read(status.run)
+        if not traced:
             raise ResumerError(
                 "the script made no step in a loop of resumer's, so there is nothing to verify."
             )
         return traced
 
     def _share_seed(self, run: RunDir, name: str) -> None:
-        """A script that gives no seed takes the run's, so all trials need the same."""
+        """Give all trials one seed, since a script that gives none takes its run's."""
         if not run.exists():
             identity = run.create(name)
             self.seed = identity.seed if self.seed is None else self.seed

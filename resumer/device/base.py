@@ -17,7 +17,7 @@ class Event(Protocol):
     """A point in a device's queue of work."""
 
     def query(self) -> bool:
-        """Whether the device has got there."""
+        """Return whether the device has got there."""
 
     def synchronize(self) -> None:
         """Wait until it has."""
@@ -37,14 +37,14 @@ class Device:
         return lambda: None
 
     def copy(self, source: torch.Tensor, target: torch.Tensor) -> None:
-        """To or from the host, as part of the thread's work: see `synchronize`, `event` and `side_stream`."""
+        """Copy to or from the host, as part of the thread's work: see `synchronize`, `event` and `side_stream`."""
         target.copy_(source)
 
     def synchronize(self) -> None:
         """Wait for all work that has been queued."""
 
     def event(self) -> Event | None:
-        """The present end of the calling thread's queue. None if all its work is done."""
+        """Return the present end of the calling thread's queue, or None if all its work is done."""
         return None
 
     @contextlib.contextmanager
@@ -59,7 +59,7 @@ class Device:
         return future.then(lambda done: done.value()())  # Only an error that is raised here reaches DDP.
 
     def describe(self) -> dict[str, str]:
-        """All that is known to decide its results, by a name that users understand."""
+        """Return all that is known to decide its results, by a name that users understand."""
         return {}
 
     @property

@@ -33,7 +33,8 @@ class Cuda(Device):
 
     def pin(self, buffer: torch.Tensor) -> Callable[[], object]:
         # torch's own pinned memory is rounded up to a power of two, and never given back.
-        runtime, address = torch.cuda.cudart(), buffer.data_ptr()
+        runtime = torch.cuda.cudart()
+        address = buffer.data_ptr()
         if int(runtime.cudaHostRegister(address, buffer.nbytes, _PORTABLE)) == 0:
             process = os.getpid()
             return lambda: os.getpid() == process and runtime.cudaHostUnregister(address)
@@ -102,7 +103,7 @@ def count() -> int:
 
 
 def is_started() -> bool:
-    """Whether the process has used CUDA at all."""
+    """Return whether the process has used CUDA at all."""
     return bool(torch.cuda.is_initialized())
 
 
@@ -111,7 +112,7 @@ def current() -> torch.device:
 
 
 def identity() -> str:
-    """Of the current GPU. The same in all processes, whichever GPUs each can see."""
+    """Return the current GPU's id. It is the same in all processes, whichever GPUs each can see."""
     try:
         return str(torch.cuda.get_device_properties(current()).uuid)
     except RuntimeError as error:
@@ -119,7 +120,7 @@ def identity() -> str:
 
 
 def missing(needed: int, *, promised: bool) -> Exception:
-    """The error for a node with too few GPUs. `promised`: the job has asked for them."""
+    """Return the error for a node with too few GPUs. `promised` says that the job has asked for them."""
     found = f"{needed} ranks on {os.uname().nodename} need a GPU each, but torch {torch.__version__} sees {count()}."
     if not torch.backends.cuda.is_built():
         return InputError(f"{found}\nThis torch was built without CUDA. Install another, or ask for no GPUs.")
@@ -127,7 +128,7 @@ def missing(needed: int, *, promised: bool) -> Exception:
 
 
 def in_use() -> set[int]:
-    """The GPUs on which this process has had a tensor."""
+    """Return the GPUs on which this process has had a tensor."""
     indexes = range(torch.cuda.device_count() if is_started() else 0)
     return {index for index in indexes if torch.cuda.max_memory_reserved(index)}
 
@@ -144,7 +145,7 @@ def generator(index: int) -> torch.Generator:
 
 
 def has_hidden_dropout(module: torch.nn.Module) -> bool:
-    """cuDNN keeps the dropout state of its RNNs to itself, and seeds it anew whenever the generator is set."""
+    """Return whether cuDNN keeps this RNN's dropout state to itself. It seeds that whenever the generator is set."""
     if not isinstance(module, torch.nn.RNNBase) or not module.dropout or module.num_layers == 1:
         return False
-    return any(each.is_cuda and torch.backends.cudnn.enabled for each in module.parameters())
+    return any(parameter.is_cuda and torch.backends.cudnn.enabled for parameter in module.parameters())

@@ -24,8 +24,8 @@ CHUNK = 8 * 1024**2
 
 
 def of_each(raw: Mapping[str, torch.Tensor]) -> dict[str, int]:
-    """The tensors are flat bytes."""
-    used = {each.device for each in raw.values()}
+    """Return a fingerprint for each tensor of flat bytes."""
+    used = {tensor.device for tensor in raw.values()}
     device = used.pop() if len(used) == 1 else None
     if device and device.type == "cuda" and device == cuda.current() and has_kernel(device):
         return in_one_launch(raw)
@@ -34,7 +34,7 @@ def of_each(raw: Mapping[str, torch.Tensor]) -> dict[str, int]:
 
 @functools.cache
 def has_kernel(device: torch.device) -> bool:
-    """Whether Triton is there, and its kernel gives what the reference gives."""
+    """Return whether Triton is there, and its kernel gives what the reference gives."""
     if not importlib.util.find_spec("triton"):
         return False
     data = (torch.arange(3 * _WORDS + 1, device=device) * 0x2545F4914F6CDD1D).view(torch.uint8)
@@ -49,20 +49,20 @@ def has_kernel(device: torch.device) -> bool:
 
 
 def in_one_launch(raw: Mapping[str, torch.Tensor]) -> dict[str, int]:
-    """All are on one device. One kernel reads them, and the host waits once."""
+    """Fingerprint tensors that are all on one device. One kernel reads them, and the host waits once."""
     from resumer.device.triton_rows import row_sums
 
-    aligned = [each.clone() if each.data_ptr() % 8 else each for each in raw.values()]
-    rows = [len(each) // _ROW for each in aligned]
+    aligned = [tensor.clone() if tensor.data_ptr() % 8 else tensor for tensor in raw.values()]
+    rows = [len(tensor) // _ROW for tensor in aligned]
     if not any(rows):
         return reference(raw)
     device = aligned[0].device
     *firsts, total = itertools.accumulate(rows, initial=0)
-    bases = [each.data_ptr() - first * _ROW for each, first in zip(aligned, firsts, strict=True)]
+    bases = [tensor.data_ptr() - first * _ROW for tensor, first in zip(aligned, firsts, strict=True)]
     table = torch.tensor([bases, rows], device="cpu").to(device)
     addresses = table[0].repeat_interleave(table[1], output_size=total)
     addresses += torch.arange(0, total * _ROW, _ROW, device=device)
-    tails = [each[count * _ROW :] for each, count in zip(aligned, rows, strict=True)]
+    tails = [tensor[count * _ROW :] for tensor, count in zip(aligned, rows, strict=True)]
     results = torch.cat([row_sums(addresses, _constants(device)).view(torch.uint8), *tails]).cpu().numpy()
     found = {}
     end = 8 * total
@@ -75,7 +75,7 @@ def in_one_launch(raw: Mapping[str, torch.Tensor]) -> dict[str, int]:
 
 
 def reference(raw: Mapping[str, torch.Tensor]) -> dict[str, int]:
-    """With torch's own kernels. The host waits for the device once per CHUNK of results, not once per tensor."""
+    """Fingerprint with torch's own kernels. The host waits for the device once per CHUNK of results."""
     digests = {name: xxhash.xxh3_64() for name in raw}
     waiting: list[tuple[str, torch.Tensor]] = []
 

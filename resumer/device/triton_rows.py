@@ -15,7 +15,7 @@ def _kernel(addresses, constants, sums, WORDS: tl.constexpr):  # type: ignore[no
 
 
 def row_sums(addresses: torch.Tensor, constants: torch.Tensor) -> torch.Tensor:
-    """`addresses` has the start of each row."""
+    """Return a weighted sum for each row, given the address of its start."""
     sums = torch.empty_like(addresses)
     _kernel[(len(addresses),)](addresses, constants, sums, WORDS=len(constants))
     return sums

@@ -91,7 +91,7 @@ class Difference:
 
 
 def read(run: RunDir) -> list[TracedStep]:
-    """A step that was done twice, around a kill, is there twice."""
+    """Return a trial's traced steps. A step that was done twice, around a kill, is there twice."""
     traced = []
     for number in run.attempt_numbers():
         for path in sorted(run.attempt(number).path.glob("trace-*.jsonl")):
@@ -111,7 +111,8 @@ def first_difference(
     traced = sorted(other, key=lambda line: (line.step, line.rank))
     idle = _idle_generators(expected.values())
     idle_in_both = idle & _idle_generators(traced)
-    found, suspects = [], []
+    found = []
+    suspects = []
     for line in traced:
         twin = expected.get((line.step, line.rank), TracedStep(0, 0, {}))
         for order, stage in enumerate(STAGES):
@@ -123,7 +124,7 @@ def first_difference(
     found += [(step, 0, rank, "batch", None) for step, rank in absent]
     if not found:
         return None
-    step, order, rank, name, size = min(found, key=lambda each: each[:3])
+    step, order, rank, name, size = min(found, key=lambda difference: difference[:3])
     stage = STAGES[order]
     if stage in ("batch", "local gradient") and (
         suspect := next((s for s in suspects if s[0] <= step), None)
@@ -148,11 +149,13 @@ def _idle_generators(traced: Iterable[TracedStep]) -> set[_Place]:
 def _differs(
     twin: TracedStep, line: TracedStep, stage: str, left_out: set[_Place]
 ) -> tuple[str, float | None] | None:
-    expected, found = twin.stages.get(stage, {}), line.stages.get(stage, {})
+    expected = twin.stages.get(stage, {})
+    found = line.stages.get(stage, {})
     for name in {**expected, **found}:
         if (line.rank, stage, name) in left_out:
             continue
-        one, other = expected.get(name), found.get(name)
+        one = expected.get(name)
+        other = found.get(name)
         if one is None or other is None:
             return name, None
         if one.digest != other.digest:

@@ -19,14 +19,18 @@ from resumer.job import secrets
 from resumer.rundir import files
 from resumer.rundir.layout import RunDir
 
-_FILE, _LIBRARY, _ENV, _REFRESHES = "file ", "library ", "env ", "refreshes"
+_FILE = "file "
+_LIBRARY = "library "
+_ENV = "env "
+_REFRESHES = "refreshes"
 
 
 class Inputs:
     """Used on rank 0. `env` is the job's own, or None for a script that has no job."""
 
     def __init__(self, run: RunDir, env: Mapping[str, str] | None) -> None:
-        self._run, self._env = run, env
+        self._run = run
+        self._env = env
         self._folders = {"<code>": str(run.code), "<workdir>": os.getcwd()}
         self._code: dict[str, str | None] = {}
         self._libraries: dict[str, str] = {}
@@ -40,7 +44,7 @@ class Inputs:
         return found | self._libraries | self._variables() | {_REFRESHES: str(self._refreshes)}
 
     def changes(self, then: Mapping[str, str]) -> list[str]:
-        """A file that is gone is passed over: the script either misses it, or had made it for one attempt."""
+        """Describe each input that has changed. A file that is gone does not count: it may have been one attempt's."""
         found = []
         if then.get(_REFRESHES, str(self._refreshes)) != str(self._refreshes):
             found.append("the code was renewed by --refresh-code")
@@ -77,7 +81,9 @@ class Inputs:
             for name, path in frames.edited_libraries.items():
                 self._libraries.setdefault(_LIBRARY + name, configs.digest(path) or "")
             names = (
-                vars(each).get("__file__") for each in list(sys.modules.values()) if type(each) is type(sys)
+                vars(module).get("__file__")
+                for module in list(sys.modules.values())
+                if type(module) is type(sys)
             )
             for file in (*names, *(frame.f_code.co_filename for frame in frames.script_frames())):
                 if (
@@ -101,6 +107,6 @@ class Inputs:
         return not inside_run and "/.cache/" not in path
 
     def _label(self, path: str) -> str:
-        """The run and its project may be moved."""
+        """Return a name for the path that holds when the run and its project are moved."""
         inside = ((label, folder) for label, folder in self._folders.items() if path.startswith(f"{folder}/"))
         return next((label + path.removeprefix(folder) for label, folder in inside), path)

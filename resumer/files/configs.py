@@ -9,7 +9,8 @@ from pathlib import Path
 import xxhash
 
 SUFFIXES = (".yaml", ".yml", ".json", ".jsonnet", ".toml", ".cfg", ".ini", ".conf", ".gin", ".txt", ".py")
-MAX_FILES, MAX_BYTES = 300, 1024**2
+MAX_FILES = 300
+MAX_BYTES = 1024**2
 
 read: dict[str, str | None] = {}
 """The digest that each file had when it was first opened, by its absolute path."""

@@ -141,7 +141,7 @@ class Journal:
                 firsts = {entry.path: entry for entry in reversed(history.since(self._versions, mark))}
                 needed |= set(map(id, firsts.values()))
             spare = [
-                each for each in history.since(self._versions, history.BEGINNING) if id(each) not in needed
+                entry for entry in history.since(self._versions, history.BEGINNING) if id(entry) not in needed
             ]
             dropped = set(map(id, spare))
             self._versions = [entry for entry in self._versions if id(entry) not in dropped]

@@ -22,7 +22,7 @@ def available() -> bool:
 
 
 def allow_writes_only_in(folders: Iterable[str]) -> None:
-    """For the calling thread, and the threads and processes that it starts."""
+    """Forbid all other writes to the calling thread, and to the threads and processes that it starts."""
     rights = _CHANGES | (_TRUNCATE if _version() >= 3 else 0)
     rules = _checked(_call(_CREATE_RULESET, struct.pack("Q", rights), 8, 0))
     for folder in filter(os.path.isdir, folders):
@@ -39,7 +39,7 @@ def _version() -> int:
 
 
 def _call(*arguments: int | bytes) -> int:
-    words = (ctypes.c_long(each) if isinstance(each, int) else each for each in arguments)
+    words = (ctypes.c_long(argument) if isinstance(argument, int) else argument for argument in arguments)
     return int(ctypes.CDLL(None, use_errno=True).syscall(*words))
 
 

@@ -53,7 +53,7 @@ class LookView(view.View):
         super().replay()
 
     def _script_ended(self) -> None:
-        """A script that fails or ends by itself before a step leaves its files, as under plain Python."""
+        """Keep the files of a script that fails or ends by itself before a step, as plain Python would."""
         if self._all and not self._has_stepped and os.getpid() == self._process:
             self._keep_all()
 

@@ -98,8 +98,8 @@ class Scratch:
     def names(self, folder: str) -> list[str]:
         names = os.listdir(self.find(folder))
         changed = list(self._earlier_names.get(folder, ()))
-        for each in (self._tree + folder, os.path.dirname(self._gone(f"{folder}/name"))):
-            changed += os.listdir(each) if _is_folder(each) else []
+        for place in (self._tree + folder, os.path.dirname(self._gone(f"{folder}/name"))):
+            changed += os.listdir(place) if _is_folder(place) else []
         absent = {name for name in changed if not os.path.lexists(self.find(os.path.join(folder, name)))}
         return [name for name in dict.fromkeys(names + changed) if name not in absent]
 

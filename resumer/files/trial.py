@@ -55,12 +55,14 @@ def install(
         more: Other folders that stay writable.
         earlier: Versions to show in place of the real files, with None for each that is hidden.
     """
-    os.makedirs(temporary := os.path.join(node_folder, "tmp"), exist_ok=True)
-    os.environ["TMPDIR"], tempfile.tempdir = temporary, None
+    temporary = os.path.join(node_folder, "tmp")
+    os.makedirs(temporary, exist_ok=True)
+    os.environ["TMPDIR"] = temporary
+    tempfile.tempdir = None
     for name in _COMPILER_CACHES:
         os.environ[name] = os.path.join(node_folder, name.lower())
     sys.dont_write_bytecode = True
-    writable = [os.path.realpath(each) for each in (str(run), node_folder, *more, *_downloads())]
+    writable = [os.path.realpath(folder) for folder in (str(run), node_folder, *more, *_downloads())]
     if landlock.available():
         landlock.allow_writes_only_in([*writable, "/dev", "/proc"])
     seccomp.ignore_changes_of_attributes()
@@ -76,12 +78,12 @@ def install(
 def _require_file(
     path: Any, *_: object, dir_fd: int | None = None, follow_symlinks: bool = True, **__: object
 ) -> None:
-    """The kernel's filter lets `utime` succeed on any path, and `Path.touch` would then make no file."""
+    """Raise if there is no such file. The kernel's filter lets `utime` succeed, and `Path.touch` would make none."""
     os.stat(path, dir_fd=dir_fd, follow_symlinks=follow_symlinks)
 
 
 def _downloads() -> list[str]:
-    """The folders that only libraries fill, with files named by their content. The real run will want those too."""
+    """Return the folders that only libraries fill, with files named by their content. The real run wants those too."""
     env = os.environ
     cache = Path(env.get("XDG_CACHE_HOME") or "~/.cache")
     hugging_face = Path(env.get("HF_HOME") or cache / "huggingface")
@@ -91,8 +93,8 @@ def _downloads() -> list[str]:
         env.get("HF_XET_CACHE") or hugging_face / "xet",
         Path(env.get("TORCH_HOME") or cache / "torch", "hub"),
     ]
-    found = [os.path.realpath(os.path.expanduser(each)) for each in folders]
+    found = [os.path.realpath(os.path.expanduser(folder)) for folder in folders]
     for folder in found:
         with contextlib.suppress(OSError):
             os.makedirs(folder, exist_ok=True)
-    return [each for each in found if not Path.cwd().is_relative_to(each)]
+    return [folder for folder in found if not Path.cwd().is_relative_to(folder)]

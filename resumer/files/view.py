@@ -55,7 +55,7 @@ class View(Layer):
         code: CodeCopy | None = None,
         starts_over: bool = False,
     ) -> None:
-        """`starts_over`: no checkpoint will replace what this set-up builds, so it must not find a cache."""
+        """With `starts_over`, no checkpoint will replace what this set-up builds, so it must not find a cache."""
         super().__init__()
         self.phase = Phase.SET_UP
         self._folder = history.folder_of(run)

@@ -28,13 +28,15 @@ class Prepared(Indexed):
         if self.shard.rng_types is not None and not saved:
             synchronize_rng_states(self.shard.rng_types, self.shard.synchronized_generator)
         self.shard.begin()
-        self._open, self._index = True, index
+        self._open = True
+        self._index = index
         super().begin(context, index, saved)
 
     def fetch(self) -> Any:
         from accelerate.utils import send_to_device
 
-        if (batch := super().fetch()) is END:
+        batch = super().fetch()
+        if batch is END:
             return END
         self._index += 1
         self.shard.end_of_dataloader = self._index == self.length  # `accumulate` steps on the last batch.

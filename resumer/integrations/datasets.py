@@ -25,7 +25,7 @@ def _layers(dataset: Any) -> list[Any]:
 
 @extensions.exact_state.register
 def _exact_state(dataset: Any) -> bool | None:
-    """A stream leaves its shuffle buffer out of its state, and so would drop samples on a resume."""
+    """Return False for a stream with a shuffle buffer. Its state leaves that out, so a resume would drop samples."""
     if not any(kinds.is_listed(base, ("datasets",)) for base in type(dataset).__mro__):
         return None
     layers = _layers(dataset)

@@ -61,16 +61,18 @@ class EngineState(Optimizer):
     def _numbers(self) -> dict[str, dict[str, Any]]:
         scalers = {name: vars(getattr(self._outer, name)) for name in _SCALERS if hasattr(self._outer, name)}
         return {
-            name: {key: each for key, each in found.items() if isinstance(each, (int, float))}
+            name: {key: value for key, value in found.items() if isinstance(value, (int, float))}
             for name, found in scalers.items()
         }
 
     def get(self) -> Any:
         scaler = getattr(self._outer, "torch_autocast_gradscaler", None)
         return {
-            "masters": [each.detach() for each in self.parameters()],
-            "state": [self.inner.state.get(each) for each in self.parameters()],
-            "groups": [{k: v for k, v in each.items() if k != "params"} for each in self.inner.param_groups],
+            "masters": [parameter.detach() for parameter in self.parameters()],
+            "state": [self.inner.state.get(parameter) for parameter in self.parameters()],
+            "groups": [
+                {k: v for k, v in group.items() if k != "params"} for group in self.inner.param_groups
+            ],
             "counters": {name: getattr(self._engine, name) for name in _COUNTERS},
             "scalers": self._numbers(),
             "autocast scaler": scaler.state_dict() if scaler else None,
@@ -78,7 +80,7 @@ class EngineState(Optimizer):
 
     def set(self, value: Any) -> None:
         masters = self.parameters()
-        if [each.shape for each in masters] != [each.shape for each in value["masters"]]:
+        if [master.shape for master in masters] != [master.shape for master in value["masters"]]:
             raise Refused("DeepSpeed splits the model otherwise than it did. Undo that, or pass --fresh.")
         for master, saved, state in zip(masters, value["masters"], value["state"], strict=True):
             put_elements(master, saved)
@@ -102,7 +104,9 @@ class PartitionedModel(FlatModel):
 
     def get(self) -> Any:
         names = Names(self.target)
-        return {names.bare(key): _shard(each) for key, each in self.target.state_dict(keep_vars=True).items()}
+        return {
+            names.bare(key): _shard(tensor) for key, tensor in self.target.state_dict(keep_vars=True).items()
+        }
 
 
 def _shard(value: Any) -> Any:
@@ -128,7 +132,7 @@ def _adapter(target: Any, name: str) -> Adapter | None:
     if isinstance(target, Engine):
         return EngineState(name, target)
     if isinstance(target, nn.Module):
-        is_partitioned = any(hasattr(each, "ds_tensor") for each in target.parameters())
+        is_partitioned = any(hasattr(parameter, "ds_tensor") for parameter in target.parameters())
         return PartitionedModel(name, target) if is_partitioned else None
     is_wrapper = is_a(target, "DeepSpeedOptimizer") or is_a(target, "DeepSpeedOptimizerWrapper")
     is_inner = isinstance(target, torch.optim.Optimizer) and target in _INNER_OPTIMIZERS
@@ -137,9 +141,9 @@ def _adapter(target: Any, name: str) -> Adapter | None:
 
 @extensions.own_state.register
 def _engines(_: None) -> dict[str, Any]:
-    """Those that train, each under a name that is the same in every attempt."""
+    """Return the engines that train, each under a name that is the same in every attempt."""
     engines = garbage.instances(sys.modules["deepspeed.runtime.engine"].DeepSpeedEngine)
-    training = [each for each in engines if getattr(each, "basic_optimizer", None) is not None]
+    training = [engine for engine in engines if getattr(engine, "basic_optimizer", None) is not None]
     found = {}
     for engine in training:
         base.require(engine, *_COUNTERS)

@@ -17,7 +17,9 @@ class Driver:
     """The framework calls `begin`, then `begin_epoch`, `fetch` and `end_epoch` as it goes, then `finish`."""
 
     def __init__(self, run: Run, name: str) -> None:
-        self.run, self.loop, self._name = run, run._loop, name
+        self.run = run
+        self.loop = run._loop
+        self._name = name
         self._batches: Generator[Any, None, None] | None = None
         self._source: _Endable | None = None
         self._open = False
@@ -38,11 +40,13 @@ class Driver:
         return self._open
 
     def resumes_at(self) -> tuple[LoopPosition | None, bool]:
-        """Before `begin`: the checkpoint's position if it is yet to be reached, and whether it is in this loop."""
-        position, saved = self.loop.position, self.loop.saved
-        return saved, saved is not None and position.history.find(Site.here(self._name), position.loop)[
-            0
-        ] == saved.loop
+        """Return the checkpoint's position if it is yet to be reached, and whether that is in the coming loop."""
+        position = self.loop.position
+        saved = self.loop.saved
+        if saved is None:
+            return None, False
+        number, _ = position.history.find(Site.here(self._name), position.loop)
+        return saved, number == saved.loop
 
     def begin_epoch(self, epoch: int, source: Source) -> None:
         self.loop.begin_epoch(epoch)
@@ -50,7 +54,7 @@ class Driver:
         self._batches = self.loop.iterate(Site(self._name), self._source, lambda: Exit.ERROR)
 
     def fetch(self) -> Any:
-        """The next batch, or END. This is the boundary at which the run saves, stops and is restored."""
+        """Return the next batch, or END. This is the boundary at which the run saves, stops and is restored."""
         assert self._batches is not None
         return next(self._batches, END)
 
@@ -81,7 +85,9 @@ class Wrapped(Source):
 
     def __init__(self, inner: Source) -> None:
         super().__init__(inner.length)
-        self.inner, self.signature, self.loader = inner, inner.signature, inner.loader
+        self.inner = inner
+        self.signature = inner.signature
+        self.loader = inner.loader
 
     def begin(self, context: Context, index: int, saved: Mapping[str, Any] | None) -> None:
         self.inner.begin(context, index, saved)
@@ -105,4 +111,5 @@ class StateOf:
     """A pair of functions as something to track."""
 
     def __init__(self, get: Callable[[], Any], put: Callable[[Any], None]) -> None:
-        self.state_dict, self.load_state_dict = get, put
+        self.state_dict = get
+        self.load_state_dict = put

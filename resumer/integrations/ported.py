@@ -22,7 +22,7 @@ _ENDLESS = range(2**53)
 
 
 def epochs(iterable: Any) -> Any:
-    """A loop that holds others."""
+    """Hold a loop that has others inside it."""
 
     def hold(inner: Any) -> Any:
         numbers = _range(inner)
@@ -34,12 +34,12 @@ def epochs(iterable: Any) -> Any:
 
 
 def items(iterable: Any) -> Any:
-    """A loop that holds others, and does not count."""
+    """Hold a loop that has others inside it, and does not count."""
     return _held(iterable, _items)
 
 
 def steps(iterable: Any) -> Any:
-    """A loop whose iterations are steps."""
+    """Hold a loop whose iterations are steps."""
 
     def hold(inner: Any) -> Any:
         numbers = _range(inner)
@@ -49,7 +49,7 @@ def steps(iterable: Any) -> Any:
 
 
 def batches(loader: Any) -> Any:
-    """A loop whose iterations are steps, and which does not count."""
+    """Hold a loop whose iterations are steps, and which does not count."""
     return _held(loader, lambda inner: _run().batches(inner))
 
 

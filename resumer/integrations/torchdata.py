@@ -17,7 +17,8 @@ from resumer.training.state import randomness
 
 class _StatefulLoader(Stateful):
     def loader_to_iterate(self, context: Context) -> Any:
-        loader, kept = self.loader, context.workers.loaders
+        loader = self.loader
+        kept = context.workers.loaders
         if loader not in kept:
             dataset = _WithRandomState(self.dataset) if loader.num_workers else self.dataset
             names = ("batch_size", "drop_last", "snapshot_every_n_steps")

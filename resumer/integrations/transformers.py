@@ -67,7 +67,7 @@ def checking_resume(train: Callable[..., Any]) -> Callable[..., Any]:
         if resume_from_checkpoint and run:
             folder = RunDir(run.dir)
             earlier = (folder.attempt(number).progress() for number in folder.attempt_numbers())
-            if not run.resumed and not any(each and each.loop_entered for each in earlier):
+            if not run.resumed and not any(progress and progress.loop_entered for progress in earlier):
                 raise InputError(
                     f"the script asks the Trainer to resume from {resume_from_checkpoint}, which is not of this run.\n"
                     "Remove resume_from_checkpoint, or empty output_dir. "
@@ -82,7 +82,8 @@ def checking_resume(train: Callable[..., Any]) -> Callable[..., Any]:
 class _Grouped(Wrapped):
     def __init__(self, inner: Source, size: int) -> None:
         super().__init__(inner)
-        self.size, self.length = size, None if inner.length is None else -(-inner.length // size)
+        self.size = size
+        self.length = None if inner.length is None else -(-inner.length // size)
         batch_size = inner.signature.get("batch_size")
         self.signature = {**inner.signature, "batch_size": batch_size and batch_size * size}
 
@@ -103,9 +104,12 @@ class _Grouped(Wrapped):
 
 class _Follower(TrainerCallback):  # type: ignore[misc]
     def __init__(self, trainer: Any, run: Run) -> None:
-        self.trainer, self.run, self.driver = trainer, run, Driver(run, "Trainer")
+        self.trainer = trainer
+        self.run = run
+        self.driver = Driver(run, "Trainer")
         self._theirs = {name: getattr(trainer, name) for name in ("_init_training_state", "_run_epoch")}
-        trainer._init_training_state, trainer._run_epoch = self._where_to_start, self._run_epoch
+        trainer._init_training_state = self._where_to_start
+        trainer._run_epoch = self._run_epoch
         trainer.train = checking_resume(trainer.train)
         trainer.get_batch_samples = self._batches
         # The Trainer is told that it resumes, so that it counts from the right place. The rest is done here.
@@ -130,7 +134,7 @@ class _Follower(TrainerCallback):  # type: ignore[misc]
         self.run.track(
             model=trainer.model, optimizer=trainer.optimizer, scheduler=trainer.lr_scheduler, _trainer=ours
         )
-        callbacks = {type(each).__name__: each for each in trainer.callback_handler.callbacks}
+        callbacks = {type(callback).__name__: callback for callback in trainer.callback_handler.callbacks}
         self.driver.include({"trainer": trainer, **callbacks})
         self.driver.begin(state.max_steps)
 
@@ -176,7 +180,8 @@ class _Follower(TrainerCallback):  # type: ignore[misc]
         return Native(loader, iterate)
 
     def _batches(self, _iterator: Any, _count: int, device: Any) -> tuple[list[Any], Any]:
-        batches = [] if (fetched := self.driver.fetch()) is END else fetched
+        fetched = self.driver.fetch()
+        batches = [] if fetched is END else fetched
         return batches, self.trainer._get_num_items_in_batch(batches, device)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Mapping[str, Any], **_: Any) -> None:
@@ -194,7 +199,8 @@ class _Follower(TrainerCallback):  # type: ignore[misc]
         }
 
     def _get(self) -> dict[str, Any]:
-        trainer, scaler = self.trainer, self.trainer.accelerator.scaler
+        trainer = self.trainer
+        scaler = self.trainer.accelerator.scaler
         return {
             "state": {name: getattr(trainer.state, name) for name in _PROGRESS},
             "sums": {name: getattr(trainer, name) for name in _RUNNING_SUMS},

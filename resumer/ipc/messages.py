@@ -159,7 +159,7 @@ Message = Report | Order
 
 
 def send(descriptor: int, sender: int, message: Message) -> bool:
-    """False if the other end has gone."""
+    """Send a message, and return False if the other end has gone."""
     text = json.dumps(msgspec.to_builtins(message))
     try:
         for start in range(0, len(text), _PART):
@@ -189,14 +189,14 @@ class MessageReader:
         *lines, self._rest = (self._rest + data).split(b"\n")
         messages = []
         for line in lines:
-            if not (match := _LINE.search(line)):
+            match = _LINE.search(line)
+            if not match:
                 os.write(2, line + b"\n" * bool(line))
                 continue
             sender = int(match[1])
-            cut_short = match[3].startswith(
-                b'{"kind": "exited"'
-            )  # Its supervisor may have died in mid-message.
-            self._parts[sender] = self._parts.get(sender, b"") * (not cut_short) + match[3]
+            if match[3].startswith(b'{"kind": "exited"'):  # Its supervisor may have died in mid-message.
+                self._parts.pop(sender, None)
+            self._parts[sender] = self._parts.get(sender, b"") + match[3]
             if match[2] == b".":
                 messages.append((sender, msgspec.convert(json.loads(self._parts.pop(sender)), Message)))
         return messages

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 
 from resumer.errors import InputError
 
-GLOO, NCCL = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
+GLOO = "GLOO_SOCKET_IFNAME"
+NCCL = "NCCL_SOCKET_IFNAME"
 _GET_ADDRESS = 0x8915  # SIOCGIFADDR
 _VIRTUAL = ("docker", "virbr", "veth", "br-")
 
@@ -32,7 +33,7 @@ def of_this_node(env: Mapping[str, str]) -> Interface:
 def choose(
     env: Mapping[str, str], addresses: Mapping[str, str], of_host: str | None, default_route: str | None
 ) -> Interface:
-    """`addresses` has the IPv4 address of each interface. `of_host` is what the host's name resolves to."""
+    """Choose the interface. `addresses` has each one's IPv4 address, and `of_host` is what the host's name gives."""
     for_gloo = env.get(GLOO, "")
     exact = for_gloo.split(",")
     if set(exact) <= addresses.keys():
@@ -57,7 +58,7 @@ def choose(
 
 
 def matching(pattern: str, names: list[str]) -> list[str]:
-    """As NCCL reads it: a list of prefixes. A leading `^` excludes them, and `=` makes them whole names."""
+    """Return the names that match, as NCCL reads a list of prefixes: `^` excludes them, and `=` makes them whole."""
     words = tuple(filter(None, pattern.lstrip("^=").split(",")))
     if "=" in pattern[:2]:
         hits = [name for name in names if name in words]
@@ -69,7 +70,10 @@ def matching(pattern: str, names: list[str]) -> list[str]:
 
 
 def bound_socket(address: str, port: int) -> socket.socket:
-    """While it is bound, the kernel gives its port to no other job. Another such socket can still listen there."""
+    """Reserve a port: while this is bound, the kernel gives it to no other job.
+
+    A like socket can still listen there.
+    """
     made = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
     made.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     made.bind((address, port))
@@ -77,7 +81,7 @@ def bound_socket(address: str, port: int) -> socket.socket:
 
 
 def allow_many_sockets() -> None:
-    """Each gloo group takes a socket for every peer, and the usual limit on open files is 1,024."""
+    """Raise the limit on open files, usually 1,024. Each gloo group takes a socket for every peer."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -98,7 +98,7 @@ class RankStatus:
     SIZE = 8 * len(Slot)
 
     def __init__(self, folder: str | None = None, name: int | str = 0) -> None:
-        """With no folder, a private page that nobody reads."""
+        """Map the page. With no folder it is a private one, which nobody reads."""
         self.path = os.path.join(folder, str(name)) if folder else None
         self.error: str | None = None
         if self.path:

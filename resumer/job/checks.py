@@ -122,7 +122,7 @@ def _per_task(job: Job) -> str:
 
 
 def warnings(job: Job) -> Iterator[str]:
-    """Of what is allowed, but most likely not meant."""
+    """Yield a warning for each thing that is allowed, but most likely not meant."""
     if (gpus.per_rank(job) or 0) > 1 and job.procs_per_node > 1:
         yield _per_task(job)
     exclusive = job.slurm.get("exclusive", "no").lower() not in _TURNED_OFF

@@ -84,7 +84,7 @@ def _decode(raw: bytes, path: Path) -> str:
 
 
 def _check_depth(text: str, source: str) -> None:
-    """The composer recurses, so depth is checked on the flat event stream first."""
+    """Refuse deep nesting. The composer recurses, so this reads the flat stream of events."""
     depth = 0
     for event in yaml.parse(text, yaml.SafeLoader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
@@ -120,7 +120,8 @@ class _Builder:
         merged: dict[str, YamlNode] = {}
         own: dict[str, YamlNode] = {}
         for key_node, value_node in node.value:
-            key, value = self.build(key_node, depth + 1), self.build(value_node, depth + 1)
+            key = self.build(key_node, depth + 1)
+            value = self.build(value_node, depth + 1)
             if not isinstance(key.value, str):
                 raise InputError(f"{key.where}: a key must be plain text. Quote text that holds {{ or [.")
             if key_node.tag.endswith(":merge"):

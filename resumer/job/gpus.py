@@ -20,8 +20,9 @@ def are_wanted(job: Job) -> bool:
 
 
 def per_node(job: Job) -> Gpus | None:
-    """None if there are none, or if only Slurm can tell how many."""
-    if (in_gres := _among(job.slurm.get("gres", ""))) is not None:
+    """Return a node's GPUs, or None if there are none, or if only Slurm can tell how many."""
+    in_gres = _among(job.slurm.get("gres", ""))
+    if in_gres is not None:
         return in_gres
     if count := per_rank(job):
         return Gpus(count * job.procs_per_node, count.kind)
@@ -32,35 +33,43 @@ def per_node(job: Job) -> Gpus | None:
 
 
 def per_rank(job: Job) -> Gpus | None:
-    """Slurm sees one task per node, but to the user a task is a rank."""
+    """Return the GPUs that the job asks for per task. Slurm sees one task per node, but the user means a rank."""
     return _count(job.slurm.get("gpus-per-task", "")) or _among(job.slurm.get("tres-per-task", ""))
 
 
 def sbatch_options(job: Job, model: str | None = None) -> dict[str, str | None]:
-    """What replaces the job's own options. None leaves one out. `model` is asked for in place of any GPU."""
+    """Return the options that replace the job's own, with None to leave one out. `model` narrows any GPU to that."""
     count = per_node(job)
     if not count:
         return {}
     count = Gpus(count, model or count.kind)
     if _among(job.slurm.get("gres", "")) is not None:
-        rest = [each for each in job.slurm["gres"].split(",") if not _RESOURCE.fullmatch(each.strip())]
+        rest = [
+            resource for resource in job.slurm["gres"].split(",") if not _RESOURCE.fullmatch(resource.strip())
+        ]
         return {"gres": ",".join([f"gpu:{count}", *rest])} if model else {}
-    others = [each for each in job.slurm.get("tres-per-task", "").split(",") if not _RESOURCE.fullmatch(each)]
+    others = [
+        resource
+        for resource in job.slurm.get("tres-per-task", "").split(",")
+        if not _RESOURCE.fullmatch(resource)
+    ]
     return {**dict.fromkeys(_COUNTED), "tres-per-task": ",".join(others) or None, "gpus-per-node": str(count)}
 
 
 def cpus_per_node(job: Job) -> int:
-    """sbatch refuses cpus-per-gpu beside the cpus-per-task that resumer sets, so it is worked in here."""
+    """Return a node's CPUs. sbatch refuses cpus-per-gpu beside our cpus-per-task, so that is worked in here."""
     by_gpu = int(job.slurm.get("cpus-per-gpu", 0)) * (per_node(job) or job.procs_per_node)
     return max(job.procs_per_node * job.cpus_per_proc, by_gpu)
 
 
 def _among(resources: str) -> Gpus | None:
-    matches = (_RESOURCE.fullmatch(each.strip()) for each in resources.split(","))
+    matches = (_RESOURCE.fullmatch(resource.strip()) for resource in resources.split(","))
     specs = [match[1] or "1" for match in matches if match]
-    counts = [each for spec in specs if (each := _count(spec)) is not None]
+    counts = [count for count in map(_count, specs) if count is not None]
     counts = counts or [Gpus(1, spec) for spec in specs]  # A type with no number
-    return None if not counts else counts[0] if len(counts) == 1 else Gpus(sum(counts))
+    if not counts:
+        return None
+    return counts[0] if len(counts) == 1 else Gpus(sum(counts))
 
 
 def _count(text: str) -> Gpus | None:

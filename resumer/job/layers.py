@@ -40,7 +40,7 @@ Flat = dict[str, YamlNode]
 
 
 def stack(path: Path, overrides: Sequence[str], given: Flat | None = None) -> Flat:
-    """`given` stands in for the file's content."""
+    """Merge the defaults, the profile, the file and the overrides. `given` stands in for the file's content."""
     own = (given or flatten(document.read(path))) | overridden(overrides)
     merged: Flat = {}
     profiles: dict[str, Flat] = {}
@@ -62,7 +62,7 @@ def overridden(overrides: Sequence[str]) -> Flat:
 
 
 def without_unset(flat: Flat) -> Flat:
-    """An empty value takes back a default from below. In `env` it is a value like any other."""
+    """Drop the empty values, which take back a default from below. In `env` one is a value like any other."""
     return {key: node for key, node in flat.items() if not node.null or key.startswith("env.")}
 
 
@@ -119,7 +119,8 @@ def _override(text: str) -> Flat:
     if not equals or not spelled:
         raise InputError(f"--set {text}: expected KEY=VALUE, such as slurm.partition=low.")
     node = YamlNode(value, where, null=not value)
-    key = KEYS.get(name := _canonical(spelled, node))
+    name = _canonical(spelled, node)
+    key = KEYS.get(name)
     if key and key.shape != "scalar" and value.startswith(("[", "{")):
         node = document.parse(value, where)
     return flatten({name: node})

@@ -66,8 +66,9 @@ def load(path: Path, overrides: Sequence[str] = (), given: Flat | None = None) -
 
 
 def load_changed(recorded: Path, overrides: Sequence[str], run_dir: Path) -> Job:
-    """A recorded job, for another run directory. Paths in `overrides` are relative to the current folder."""
-    here, changes = Path.cwd() / "job.yaml", layers.overridden(overrides)
+    """Load a recorded job for another run directory. Paths in `overrides` are relative to the current folder."""
+    here = Path.cwd() / "job.yaml"
+    changes = layers.overridden(overrides)
     if misplaced := changes.keys() & {"run_dir", "sweep", "profile"}:
         raise InputError(f"--set {misplaced.pop()} does not apply to a run that exists. Leave it out.")
     place = {
@@ -133,7 +134,7 @@ def _concealed(job: Job) -> Job:
 
 
 def load_recorded(path: Path) -> Job:
-    """The job as a run directory recorded it. Today's site and user defaults play no part."""
+    """Load the job as a run directory recorded it. Today's site and user defaults play no part."""
     return _job(layers.flatten(document.read(path)), path)
 
 
@@ -146,7 +147,8 @@ def require_code(file: JobFile) -> None:
         hint = hint if hint.startswith("Did") else "Paths are relative to the job file; arguments go in args."
         what = "is not a file" if job.own_script else "is not a file, nor an installed console script"
         raise InputError(f"{file.origins['script']}: script: {job.script} {what}. {hint}")
-    if (evaluator := job.after_checkpoint.script) and not os.path.isfile(evaluator):
+    evaluator = job.after_checkpoint.script
+    if evaluator and not os.path.isfile(evaluator):
         raise InputError(
             f"{file.origins['after_checkpoint.script']}: after_checkpoint.script: {evaluator} is not a file."
         )
@@ -156,7 +158,7 @@ def require_code(file: JobFile) -> None:
 
 
 def _may_exist(job: Job) -> bool:
-    """Only the nodes can look for a console script in another environment than this one."""
+    """Return False if the script is surely missing. Only the nodes can look into another environment."""
     if job.own_script:
         return os.path.isfile(job.own_script)
     return bool(job.python or job.container or job.setup or console_script(str(job.script)))
@@ -203,7 +205,8 @@ def _job(flat: Flat, path: Path) -> Job:
 def _section(section: Any, flat: Flat, prefix: str) -> Any:
     given: dict[str, Any] = {}
     for item in fields(section):
-        name, key = prefix + item.name, item.metadata["key"]
+        name = prefix + item.name
+        key = item.metadata["key"]
         if key.shape == "section":
             given[item.name] = _section(item.default_factory, flat, f"{name}.")
         elif key.shape == "table":

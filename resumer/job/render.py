@@ -16,7 +16,7 @@ from resumer.job.spec import Job
 
 
 def render(job: Job, origins: Mapping[str, str] | None = None) -> str:
-    """With `origins`, each value gets a comment that says where it was set."""
+    """Return the job as YAML. With `origins`, each value gets a comment that says where it was set."""
     rows = list(_rows(job, ""))
     if origins is None:
         return "".join(f"{line}\n" for line, _ in rows)
@@ -27,7 +27,8 @@ def render(job: Job, origins: Mapping[str, str] | None = None) -> str:
 def _rows(section: Any, prefix: str) -> Iterator[tuple[str, str | None]]:
     indent = "  " if prefix else ""
     for item in fields(section):
-        key, value = item.metadata["key"], getattr(section, item.name)
+        key = item.metadata["key"]
+        value = getattr(section, item.name)
         if value is None or value in ((), {}):
             continue
         if key.shape == "section":

@@ -53,7 +53,7 @@ _SHORTEST = 6  # Hiding "1" or "true" would garble all other text, and protect n
 
 
 def is_secret(name: str, value: str) -> bool:
-    """A value that only names another variable is none."""
+    """Return whether a variable holds a secret. One that only names another variable does not."""
     if placeholders.is_one_variable(value):
         return False
     name = name.upper()
@@ -96,7 +96,9 @@ def passwords_in(text: str) -> list[str]:
     """Return the passwords of the URLs in the text."""
     if "://" not in text:
         return []
-    return [each for each in _PASSWORD_IN_URL.findall(text) if not placeholders.is_one_variable(each)]
+    return [
+        password for password in _PASSWORD_IN_URL.findall(text) if not placeholders.is_one_variable(password)
+    ]
 
 
 def among(env: Mapping[str, str]) -> dict[str, str]:
@@ -126,7 +128,7 @@ def hide_arguments(words: Sequence[str], env: Mapping[str, str]) -> list[str]:
 def conceal(
     words: Sequence[str], env: Mapping[str, str], label: str, count: int | None = None
 ) -> tuple[list[str], dict[str, str]]:
-    """A command with a placeholder for each secret in it, and the variables from which `reveal` fills those in.
+    """Return a command with a placeholder for each secret in it, and the variables from which `reveal` fills those in.
 
     Only the first `count` words are searched for what they mark as a secret.
     """
@@ -178,7 +180,7 @@ def are_in(text: str, *, bare: bool = False) -> bool:
 
 
 def _spelled_out(words: Sequence[str]) -> Iterator[str]:
-    """The values that a command itself marks as secret."""
+    """Yield the values that a command itself marks as secret."""
     for before, word in zip(["", *words], words, strict=False):
         if _OPTION.fullmatch(before) and not word.startswith("-"):
             yield word

@@ -24,7 +24,7 @@ Member = tuple[Job, dict[str, str]]
 
 
 def expand(node: YamlNode, build: Build) -> tuple[tuple[Member, ...], int | None]:
-    """The members with their values, and how many may run at once. `build` gives the job with some keys replaced."""
+    """Return the members with their values, and how many may run at once. `build` gives the job with keys replaced."""
     block = _mapping(node, "sweep")
     for key, item in block.items():
         if key not in ("grid", "list", "parallel"):
@@ -40,7 +40,8 @@ def expand(node: YamlNode, build: Build) -> tuple[tuple[Member, ...], int | None
         count = math.prod(map(len, axes.values()))
         points = (dict(zip(axes, point, strict=True)) for point in itertools.product(*axes.values()))
     else:
-        count = len(items := _list(block["list"], "sweep.list"))
+        items = _list(block["list"], "sweep.list")
+        count = len(items)
         points = (_mapping(item, "sweep.list") for item in items)
     if count > MAX_MEMBERS:
         raise node.error("sweep", f"has {count} members, and the limit is {MAX_MEMBERS}. Split it.")
@@ -55,13 +56,15 @@ def expand(node: YamlNode, build: Build) -> tuple[tuple[Member, ...], int | None
 
 
 def _member(point: dict[str, YamlNode], build: Build) -> Member:
-    args, env, swept = [], {}, {}
+    args = []
+    env = {}
+    swept = {}
     keys: layers.Flat = {}
     for key, node in point.items():
         words = (
             [node.value]
             if isinstance(node.value, str)
-            else [each.value for each in node.value if isinstance(each, YamlNode)]
+            else [item.value for item in node.value if isinstance(item, YamlNode)]
         )
         is_job_key = (
             key.partition(".")[0].lower().replace("-", "_") in KEYS
@@ -70,11 +73,12 @@ def _member(point: dict[str, YamlNode], build: Build) -> Member:
         )
         if (
             not words
-            or not all(isinstance(each, str) for each in words)
+            or not all(isinstance(word, str) for word in words)
             or not (is_job_key or isinstance(node.value, str))
         ):
             raise node.error(f"sweep.{key}", "expected one value.")
-        text, added = " ".join(map(str, words)), []
+        text = " ".join(map(str, words))
+        added = []
         if is_job_key and key not in _FIXED:
             keys |= layers.flatten({key: node})
         elif key.endswith("=") or key.startswith("-"):
@@ -96,14 +100,14 @@ def _member(point: dict[str, YamlNode], build: Build) -> Member:
     job = replace(job, args=(*job.args, *args), env=job.env | env)
     # Hydra and nanoGPT cannot take a second = in `key=value`. A member that exists keeps its folder.
     labels = [_label(swept, "=", ","), _label(swept, "-", "_")]
-    if any(placeholders.PATTERN.search(each.partition("=")[2]) for each in job.args):
+    if any(placeholders.PATTERN.search(argument.partition("=")[2]) for argument in job.args):
         labels.reverse()
-    label = next((each for each in labels if os.path.exists(job.run_dir / each / "run.json")), labels[0])
+    label = next((label for label in labels if os.path.exists(job.run_dir / label / "run.json")), labels[0])
     return replace(job, name=f"{job.name}/{label}", run_dir=job.run_dir / label), swept
 
 
 def _label(swept: dict[str, str], within: str, between: str) -> str:
-    """A member is named by its values, not its place, so that a grid can grow without moving runs that exist."""
+    """Name a member by its values and not its place, so that a grid can grow without moving the runs that exist."""
     label = between.join(sorted(f"{name}{within}{text}" for name, text in swept.items()))
     unfit = rf"[^\w.+\-{re.escape(within + between)}]"
     if len(label) > 100 or re.search(unfit, label):

@@ -142,13 +142,14 @@ def duration(text: str) -> float:
 
 
 def positive_duration(text: str) -> float:
-    if (seconds := duration(text)) <= 0:
+    seconds = duration(text)
+    if seconds <= 0:
         raise ValueError("expected a duration longer than zero")
     return seconds
 
 
 def time_limit(text: str) -> float:
-    """As in Slurm, a bare number is minutes and zero is no limit."""
+    """Parse a time limit into seconds. As in Slurm, a bare number is minutes and zero is no limit."""
     text = text.strip().lower()
     if text in ("unlimited", "infinite"):
         return math.inf

@@ -33,7 +33,7 @@ class Bucket:
     """Any thread may use it. Every call may raise Unreachable."""
 
     def __init__(self, url: str, job_env: Mapping[str, str] | None = None, *, retries: int = 5) -> None:
-        """The job's own `AWS_*` variables win over those of this process. Five retries take about 10 s."""
+        """Connect. The job's own `AWS_*` variables win over those of this process. Five retries take about 10 s."""
         try:
             from obstore import exceptions, store
         except ImportError:
@@ -62,7 +62,7 @@ class Bucket:
 
     def names(self, folder: str) -> list[str]:
         with self._asking():
-            paths = [each["path"] for page in self._store.list(folder) for each in page]
+            paths = [listed["path"] for page in self._store.list(folder) for listed in page]
         return sorted(path.removeprefix(f"{folder}/") for path in paths)
 
     def get(self, key: str) -> memoryview:
@@ -74,7 +74,10 @@ class Bucket:
             self._store.put(key, data, use_multipart=False)
 
     def create(self, key: str, data: bytes) -> bool:
-        """Whether the object now has this content. A request that was retried may have met its own first try."""
+        """Make an object unless it exists, and return whether it has this content.
+
+        A retry may meet its own first try.
+        """
         with (
             self._asking(),
             contextlib.suppress(self._errors.AlreadyExistsError, self._errors.PreconditionError),

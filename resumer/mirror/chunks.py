@@ -36,7 +36,7 @@ class Chunks:
         self.known = {name for name in bucket.names("chunks") if re.fullmatch(r"[0-9a-f]{32}", name)}
 
     def send_checked(self, folder: Folder, entries: Sequence[FileEntry]) -> Digests:
-        """Raises Damaged. The files are checked beside the upload."""
+        """Upload a checkpoint's files, and check them meanwhile. Raises Damaged."""
         for entry in entries:
             RankFile(folder, entry)
         with ThreadPoolExecutor(1) as pool:
@@ -46,7 +46,7 @@ class Chunks:
         return sent
 
     def send(self, files: Mapping[str, Callable[[], BinaryIO]]) -> Digests:
-        """Each file is given by a function that opens it."""
+        """Upload files, each given by a function that opens it, and return their chunks' digests."""
 
         def send_one(name: str, offset: int) -> str:
             with files[name]() as file:
@@ -75,7 +75,7 @@ class Chunks:
 
 
 def fetch(bucket: Bucket, wanted: Digests, folder: Path) -> None:
-    """Into new files, which are synced."""
+    """Download the chunks into new files, and sync those."""
 
     def fetch_one(name: str, number: int, digest: str) -> None:
         data = bucket.get(f"chunks/{digest}")
@@ -91,11 +91,11 @@ def fetch(bucket: Bucket, wanted: Digests, folder: Path) -> None:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).touch()
     _in_parallel(
-        fetch_one, [(name, *each) for name, digests in wanted.items() for each in enumerate(digests)]
+        fetch_one, [(name, *chunk) for name, digests in wanted.items() for chunk in enumerate(digests)]
     )
 
 
 def _in_parallel(function: Callable[..., Any], arguments: Iterable[tuple[Any, ...]]) -> list[Any]:
-    """After the first error, nothing more is begun."""
+    """Map the function in threads. After the first error, nothing more is begun."""
     with ThreadPoolExecutor(THREADS) as pool:
-        return list(pool.map(lambda each: function(*each), arguments))
+        return list(pool.map(lambda given: function(*given), arguments))

@@ -71,7 +71,7 @@ def owner(bucket: Bucket, term: int) -> Owner:
 
 
 def places(bucket: Bucket) -> list[Place]:
-    """Oldest first."""
+    """List the commits in a bucket, oldest first."""
     names = (
         re.fullmatch(r"([0-9]{6})-([0-9]{9,18})-([0-9]+)\.json", name) for name in bucket.names("commits")
     )
@@ -92,11 +92,13 @@ def left_behind(bucket: Bucket, present: Sequence[Place]) -> set[Place]:
 
 
 def current(found: Sequence[Place]) -> dict[int, Place]:
-    """By step. An earlier owner may have trained on beyond where the run was taken over, and that does not count."""
+    """Return the commits that count, by step. What an earlier owner trained beyond a takeover does not."""
     by_step: dict[int, Place] = {}
     for place in found:
         by_step = {
-            step: each for step, each in by_step.items() if step < place.step or each.term == place.term
+            step: earlier
+            for step, earlier in by_step.items()
+            if step < place.step or earlier.term == place.term
         }
         by_step[place.step] = place
     return by_step
@@ -111,6 +113,6 @@ def read(bucket: Bucket, place: Place) -> Commit:
         )
     links = {*commit.links, *commit.withheld}
     for path in map(PurePosixPath, [*commit.files, *links, *commit.executable, *commit.modes]):
-        if path.is_absolute() or ".." in path.parts or any(str(each) in links for each in path.parents):
+        if path.is_absolute() or ".." in path.parts or any(str(parent) in links for parent in path.parents):
             raise Damaged(f"{what} names {path}, which is outside a run directory")
     return commit

@@ -35,7 +35,7 @@ def choose(bucket: Bucket, step: int | str | None, owner: int | None = None) -> 
         raise InputError(f"{bucket.url} holds no checkpoint. Give the `mirror` of a run that has saved.")
     newest = max(current.values(), key=lambda folder: folder.place)
     if step == "best":
-        found = {number: each.commit.manifest for number, each in current.items()}
+        found = {number: folder.commit.manifest for number, folder in current.items()}
         rule = newest.commit.manifest.keep_best
         step = retention.best_step(found, rule) if rule else None
         if step is None:
@@ -50,8 +50,9 @@ def choose(bucket: Bucket, step: int | str | None, owner: int | None = None) -> 
 
 
 def download(source: BucketFolder, run: RunDir, *, with_tensors: bool = True) -> None:
-    """Into an empty folder. The run is then paused at the commit's step."""
-    bucket, commit = source.bucket, source.commit
+    """Download a commit into an empty folder. The run is then paused at its step."""
+    bucket = source.bucket
+    commit = source.commit
     usual_mode = stat.S_IMODE(run.path.stat().st_mode)
     run.path.chmod(usual_mode & ~0o077)  # Until each file has its own mode
     _fetch(bucket, commit.files, run, with_tensors=with_tensors)
@@ -63,7 +64,8 @@ def download(source: BucketFolder, run: RunDir, *, with_tensors: bool = True) ->
         (run.path / name).parent.mkdir(parents=True, exist_ok=True)
         (run.path / name).symlink_to(target)
     step = commit.manifest.step
-    manifest = manifests.read(folder := run.checkpoints / check.folder_name(step))
+    folder = run.checkpoints / check.folder_name(step)
+    manifest = manifests.read(folder)
     if with_tensors:
         check.check_sizes(folder, manifest.files)
     run.write_saved(Saved(step, manifest.created, manifest.attempt, 0.0, manifest.size))
@@ -79,7 +81,7 @@ def download(source: BucketFolder, run: RunDir, *, with_tensors: bool = True) ->
 
 def _fetch(bucket: Bucket, listed: dict[str, list[str]], run: RunDir, *, with_tensors: bool) -> None:
     wanted = {
-        name: each for name, each in listed.items() if with_tensors or not name.endswith(".safetensors")
+        name: digests for name, digests in listed.items() if with_tensors or not name.endswith(".safetensors")
     }
     chunks.fetch(bucket, wanted, run.path)
 
@@ -88,15 +90,15 @@ def _fetch(bucket: Bucket, listed: dict[str, list[str]], run: RunDir, *, with_te
 def borrowed(
     url: str, step: int | str | None = None, *, with_tensors: bool, all_steps: bool = False
 ) -> Iterator[RunDir]:
-    """The mirrored run, in a temporary folder."""
+    """Give the mirrored run, in a temporary folder."""
     if not is_url(url):
         raise InputError(f"{url} is no mirror's URL. Those begin with s3://, gs:// or az://.")
     bucket = Bucket(url)
     with tempfile.TemporaryDirectory(prefix="resumer-") as folder:
         run = RunDir(Path(folder))
         download(choose(bucket, step), run, with_tensors=with_tensors)
-        for each in offered(bucket).values() if all_steps else ():
-            own = {name: digests for name, digests in each.commit.files.items() if each.name in name}
+        for source in offered(bucket).values() if all_steps else ():
+            own = {name: digests for name, digests in source.commit.files.items() if source.name in name}
             _fetch(bucket, own, run, with_tensors=with_tensors)
         for candidate in () if with_tensors else check.candidates(run.checkpoints):
             for entry in candidate.manifest().files:  # Holes of the right sizes

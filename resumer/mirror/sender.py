@@ -38,7 +38,7 @@ Help = Callable[[str, Path], Digests]
 
 
 def url_of(job: Job, run: RunDir) -> str:
-    """The members of a sweep share the job's."""
+    """Return the run's mirror. Each member of a sweep has a folder in the job's."""
     return f"{job.mirror}/{run.path.name}" if run.identity().swept else str(job.mirror)
 
 
@@ -64,7 +64,7 @@ class Sender:
         return self._pause * random.uniform(1, 1.5)
 
     def send(self) -> bool:
-        """The newest checkpoint, the milestones and the best, as far as the mirror lacks them. Never raises."""
+        """Send the newest checkpoint, the milestones and the best, as far as the mirror lacks them. Never raises."""
         with self._lock:
             try:
                 if not self._is_fenced and (self._sent is None or self._wanted()):
@@ -85,7 +85,9 @@ class Sender:
         found = retention.manifests_of(self._run)
         steps = {*sorted(found)[-1:], *retention.kept_on_purpose(found, self._settings)}
         newest_first = (found[step] for step in sorted(steps, reverse=True))
-        lacking = [each for each in newest_first if (self._sent or {}).get(each.step) != _mark(each)]
+        lacking = [
+            manifest for manifest in newest_first if (self._sent or {}).get(manifest.step) != _mark(manifest)
+        ]
         newest = found[max(found)] if found else None
         if newest and newest not in lacking and newest.step in self._proofs_sent:
             has_new_proof = self._proofs(newest) != self._proofs_sent[newest.step]
@@ -99,10 +101,10 @@ class Sender:
 
     def _catch_up(self, store: BucketStore) -> None:
         record = store.fence()
-        there = {each.step: each for each in store.list()}
-        self._sent = {step: _mark(each.commit.manifest) for step, each in there.items()}
+        there = {folder.step: folder for folder in store.list()}
+        self._sent = {step: _mark(folder.commit.manifest) for step, folder in there.items()}
         # A new owner's first commit says where it goes on from.
-        if all(each.place.term != record.term for each in there.values()):
+        if all(folder.place.term != record.term for folder in there.values()):
             self._sent.pop(max(retention.manifests_of(self._run), default=0), None)
         serial = max((place.serial for place in commits.places(store.bucket)), default=0)
         for manifest in self._wanted():
@@ -125,7 +127,7 @@ class Sender:
 
     @contextlib.contextmanager
     def _held(self, step: int) -> Iterator[DiskFolder]:
-        """A second name for each file, so that pruning cannot take it away. No node has that name in its cache."""
+        """Give each file a second name, so that pruning cannot take it away. No node has that name in its cache."""
         source = self._run.checkpoints / check.folder_name(step)
         for name in files.folders(self._run.path):
             if re.fullmatch(rf"{_HELD}(-[0-9a-f]{{12}})?", name):
@@ -141,10 +143,10 @@ class Sender:
             shutil.rmtree(held, ignore_errors=True)
 
     def _prune(self, store: BucketStore, term: int) -> int | None:
-        """Returns the newest step. What an earlier owner has sent stays until this one has sent something."""
+        """Prune the mirror, and return its newest step. An earlier owner's commits stay until this one has sent one."""
         there = store.list()
-        if any(each.place.term == term for each in there):
-            found = {each.step: each.commit.manifest for each in there}
+        if any(folder.place.term == term for folder in there):
+            found = {folder.step: folder.commit.manifest for folder in there}
             kept = retention.to_keep(found, max(found), self._settings)
             for folder in there:
                 if folder.step not in kept:
@@ -161,5 +163,5 @@ class Sender:
 
 
 def _mark(manifest: Manifest) -> tuple[float, dict[str, float]]:
-    """It changes if the step is saved again, or evaluated."""
+    """Return something that changes if the step is saved again, or evaluated."""
     return manifest.created, {name: value for name, value in manifest.values.items() if math.isfinite(value)}

@@ -102,7 +102,7 @@ class BucketStore:
         return listed(self.bucket)
 
     def delete(self, folder: BucketFolder) -> None:
-        """With the commits that it has replaced, which would otherwise count again. `sweep` frees the chunks."""
+        """Delete a commit, and those that it has replaced, which would count again. `sweep` frees the chunks."""
         self.fence()
         self._drop_replaced(commits.places(self.bucket))
         self.bucket.delete(folder.place.key)
@@ -124,8 +124,8 @@ class BucketStore:
         if not places or places[-1].term != term:
             return
         current = self._drop_replaced(places)
-        lists = (each for place in current for each in commits.read(self.bucket, place).files.values())
-        present.keep_only({digest for each in lists for digest in each})
+        lists = (digests for place in current for digests in commits.read(self.bucket, place).files.values())
+        present.keep_only({digest for digests in lists for digest in digests})
 
 
 class BucketDraft:
@@ -160,7 +160,9 @@ class BucketDraft:
         sent = self._chunks.send(
             {name: functools.partial(files.open_plain, path) for name, path in paths.items()}
         )
-        sent |= {f"checkpoints/{check.folder_name(self._step)}/{name}": each for name, each in own.items()}
+        sent |= {
+            f"checkpoints/{check.folder_name(self._step)}/{name}": digests for name, digests in own.items()
+        }
         executable = [name for name, path in paths.items() if os.access(path, os.X_OK)]
         brief = replace(manifest, files=[], audit={}, platform={})
         withheld = [str(path.relative_to(run.path)) for path in self._withheld]
@@ -172,7 +174,7 @@ class BucketDraft:
         return BucketFolder(bucket, place)
 
     def abort(self) -> None:
-        """Its chunks serve the next try, or go with the next sweep."""
+        """Do nothing: its chunks serve the next try, or go with the next sweep."""
 
 
 def _records(run: RunDir) -> list[Path]:
@@ -202,9 +204,11 @@ def _modes(run: RunDir, paths: Collection[Path]) -> dict[str, int]:
 
 def claim(bucket: Bucket, run: RunDir) -> Mirrored:
     """Make sure that this copy of the run owns the mirror. Raises TakenOver."""
-    record, identity = run.mirrored(), run.identity()
+    record = run.mirrored()
+    identity = run.identity()
     if record.url != bucket.url:
-        run.write_mirrored(record := Mirrored(bucket.url, token()))
+        record = Mirrored(bucket.url, token())
+        run.write_mirrored(record)
     term = commits.last_term(bucket)
     owner = commits.owner(bucket, term) if term else None
     if owner and owner.token == record.token:
@@ -233,7 +237,8 @@ def claim(bucket: Bucket, run: RunDir) -> Mirrored:
             f"{owner.where} has taken this run over, so this copy no longer writes to {bucket.url}."
         )
     if (record.term, record.may_take_over) != (term, False):
-        run.write_mirrored(record := replace(record, term=term, may_take_over=False))
+        record = replace(record, term=term, may_take_over=False)
+        run.write_mirrored(record)
     return record
 
 

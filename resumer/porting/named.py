@@ -67,7 +67,10 @@ def _file_of(name: str, project: Project) -> Path:
 
 
 def _role(statement: Statement, following: Statement | None, others: list[Statement]) -> Role:
-    """A loop holds others if one is written inside it, or if it counts and the next one is in another function."""
+    """Return a loop's role.
+
+    It holds others if one is inside it, or if it counts and the next is in another function.
+    """
     inside = set(ast.walk(statement.node)) - {statement.node}
     if any(other.node in inside for other in others):
         return "epochs"

@@ -30,9 +30,11 @@ def page(runs: Sequence[tuple[dict[str, Any], Curves]]) -> str:
 def _overlays(
     runs: Sequence[tuple[dict[str, Any], Curves]],
 ) -> dict[str, list[tuple[int, Sequence[tuple[int, float]]]]]:
-    """For each value that several runs have logged: each one's number on the page, and its points."""
-    found: dict[str, list[tuple[int, Sequence[tuple[int, float]]]]] = {}
+    """Return the values that several runs have logged, each with those runs' numbers on the page and their points."""
+    by_name: dict[str, list[tuple[int, Sequence[tuple[int, float]]]]] = {}
     for number, (_, curves) in enumerate(runs):
         for name, points in curves.items():
-            found.setdefault(name, []).extend([(number, points)] * (len(points) > 1))
-    return {name: lines for name, lines in found.items() if len(lines) > 1}
+            lines = by_name.setdefault(name, [])
+            if len(points) > 1:
+                lines.append((number, points))
+    return {name: lines for name, lines in by_name.items() if len(lines) > 1}

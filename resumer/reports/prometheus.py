@@ -53,10 +53,11 @@ def _values(status: Status, account: dict[str, Any]) -> Iterator[Sample]:
         yield "last_checkpoint_step", {}, saved.step
         yield "last_checkpoint_bytes", {}, saved.bytes
         yield "last_checkpoint_duration_seconds", {}, saved.seconds
-    if (mirror := status.run.mirrored()).url:
+    mirror = status.run.mirrored()
+    if mirror.url:
         yield "last_mirrored_step", {}, mirror.step or 0
         yield "last_mirrored_timestamp_seconds", {}, mirror.time or status.identity.created
-    for reason, count in Counter(each["reason"] for each in account["interruptions"]).items():
+    for reason, count in Counter(interruption["reason"] for interruption in account["interruptions"]).items():
         yield "interruptions_total", {"reason": reason}, count
     yield from (
         ("wall_time_seconds", {"part": part}, seconds) for part, seconds in account["seconds"].items()
@@ -67,9 +68,8 @@ def exposition(found: list[Sample], unreadable: int) -> str:
     by_name: dict[str, list[str]] = {}
     for name, labels, value in [*found, ("unreadable_runs", {}, unreadable)]:
         pairs = ",".join(f'{key}="{_escaped(text)}"' for key, text in labels.items())
-        by_name.setdefault(name, []).append(
-            f"resumer_{name}{f'{{{pairs}}}' if pairs else ''} {float(value)!r}\n"
-        )
+        series = f"resumer_{name}{{{pairs}}}" if pairs else f"resumer_{name}"
+        by_name.setdefault(name, []).append(f"{series} {float(value)!r}\n")
     return "".join(
         f"# HELP resumer_{name} {meaning}\n# TYPE resumer_{name} {kind}\n{''.join(by_name[name])}"
         for name, (kind, meaning) in _METRICS.items()

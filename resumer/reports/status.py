@@ -14,6 +14,7 @@ from resumer.errors import InputError
 from resumer.reports import text
 from resumer.rundir import evaluations, rollbacks
 from resumer.rundir.enums import Reason, RunState
+from resumer.rundir.records import Attempt, Progress
 
 SHOWN_ATTEMPTS = 10
 SHOWN_VALUES = 3
@@ -21,12 +22,13 @@ OWN_AFFAIR = "the script does not call resumer.start, so its checkpoints and its
 
 
 def finite(values: dict[str, float]) -> dict[str, float | None]:
-    """JSON has no NaN."""
+    """Replace NaN and infinity by None, since JSON has neither."""
     return {name: value if math.isfinite(value) else None for name, value in values.items()}
 
 
 def as_json(status: Status) -> dict[str, Any]:
-    progress, submission, last = status.progress, status.submission, status.last
+    progress = status.progress
+    submission = status.submission
     record = rollbacks.read(status.run)
     mirror = status.run.mirrored()
     return {
@@ -55,35 +57,41 @@ def as_json(status: Status) -> dict[str, Any]:
         "swept": status.identity.swept,
         "values": finite(progress.values) if progress else {},
         "rollbacks": [
-            {**vars(each), "lost_steps": each.noticed_at - each.back_to} for each in record.rollbacks
+            {**vars(rollback), "lost_steps": rollback.noticed_at - rollback.back_to}
+            for rollback in record.rollbacks
         ],
         "skipped_steps": record.skipped,
         "evaluations": list(map(vars, evaluations.newest_first(status.run)))[::-1],
         "mirror": mirror.url
         and {"url": mirror.url, "step": mirror.step, "time": mirror.time, "error": mirror.error},
-        "attempts": [
-            {
-                "number": record.number,
-                "start_step": seen.start_step if seen else None,
-                "end_step": seen.step if seen and record.end_step is None else record.end_step,
-                "reason": record.reason
-                or _unrecorded_reason(status, last is not None and record.number == last.number),
-                "started": record.started,
-                "ended": record.ended,
-                "job_id": record.job_id,
-                "nodes": record.nodes,
-                "processes": record.processes,
-                "error": record.error,
-                "proof": seen.proof if seen else None,
-                "tier": seen.tier if seen else None,
-            }
-            for record, seen in attempts_of(status.run)
-        ],
+        "attempts": [_attempt_as_json(status, *attempt) for attempt in attempts_of(status.run)],
     }
 
 
+def _attempt_as_json(status: Status, record: Attempt, progress: Progress | None) -> dict[str, Any]:
+    is_last = status.last is not None and record.number == status.last.number
+    return {
+        "number": record.number,
+        "start_step": progress.start_step if progress else None,
+        "end_step": _end_step(record, progress),
+        "reason": record.reason or _unrecorded_reason(status, is_last),
+        "started": record.started,
+        "ended": record.ended,
+        "job_id": record.job_id,
+        "nodes": record.nodes,
+        "processes": record.processes,
+        "error": record.error,
+        "proof": progress.proof if progress else None,
+        "tier": progress.tier if progress else None,
+    }
+
+
+def _end_step(record: Attempt, progress: Progress | None) -> int | None:
+    return progress.step if progress and record.end_step is None else record.end_step
+
+
 def _unrecorded_reason(status: Status, is_last: bool) -> str | None:
-    """For an attempt whose lead was killed, until the next lead records it."""
+    """Return the likely reason for an attempt whose lead was killed, until the next lead records one."""
     if is_last and status.active:
         return None
     return status.state if is_last and status.state in (RunState.PAUSED, RunState.CANCELLED) else "crashed"
@@ -108,7 +116,7 @@ def _steps(status: Status) -> str:
 
 
 def _pace(status: Status) -> tuple[str, str]:
-    """The rate, and the time to finish."""
+    """Return the rate, and the time to finish."""
     progress = status.progress
     if status.state != RunState.RUNNING or not progress or not (seconds := progress.step_seconds):
         return "", ""
@@ -130,24 +138,29 @@ def _note(status: Status) -> str:
 
 
 def in_order(statuses: Sequence[Status], by: str) -> list[Status]:
-    """`by` is a name, perhaps after `min` or `max`. Numbers come before text, and runs with no such value last."""
-    descending, name = by.startswith("max "), by[4:].strip() if by.startswith(("min ", "max ")) else by
-    rows: list[dict[str, Any]] = [
-        {"step": each.step, **(each.progress.values if each.progress else {}), **each.identity.swept}
-        for each in statuses
-    ]
-    if rows and not any(name in row for row in rows):
-        known = ", ".join(dict.fromkeys(key for row in rows for key in row))
-        raise InputError(f"--sort {by}: no run has such a value. There are: {known}.")
+    """Sort by a value's name, perhaps after `min` or `max`: numbers, then text, then the runs with no such value."""
+    descending = by.startswith("max ")
+    name = by[4:].strip() if by.startswith(("min ", "max ")) else by
+    known = dict.fromkeys(key for status in statuses for key in _sortable(status))
+    if statuses and name not in known:
+        raise InputError(f"--sort {by}: no run has such a value. There are: {', '.join(known)}.")
 
-    def place(pair: tuple[Status, dict[str, Any]]) -> tuple[int, float, str]:
+    def place(status: Status) -> tuple[int, float, str]:
+        value = _sortable(status).get(name, math.nan)
         try:
-            number = float(value := pair[1].get(name, math.nan))
+            number = float(value)
         except ValueError:
             return 1, 0, value
-        return (2, 0, "") if math.isnan(number) else (0, -number if descending else number, "")
+        if math.isnan(number):
+            return 2, 0, ""
+        return 0, -number if descending else number, ""
 
-    return [status for status, _ in sorted(zip(statuses, rows, strict=True), key=place)]
+    return sorted(statuses, key=place)
+
+
+def _sortable(status: Status) -> dict[str, Any]:
+    logged = status.progress.values if status.progress else {}
+    return {"step": status.step, **logged, **status.identity.swept}
 
 
 def as_table(statuses: Sequence[Status]) -> str:
@@ -157,18 +170,17 @@ def as_table(statuses: Sequence[Status]) -> str:
     swept = (
         list(dict.fromkeys(key for status in statuses for key in status.identity.swept)) if one_sweep else []
     )
-    rows, now = [], time.time()
+    rows = []
+    now = time.time()
     for status in statuses:
         values = status.progress.values if status.progress else {}
         rows.append(
             [
-                *(
-                    status.identity.name,
-                    *map(status.identity.swept.get, swept),
-                    status.state,
-                    _steps(status),
-                    *_pace(status),
-                ),
+                status.identity.name,
+                *map(status.identity.swept.get, swept),
+                status.state,
+                _steps(status),
+                *_pace(status),
                 f"{text.span(now - status.saved.time)} ago" if status.saved else "",
                 status.last.number if status.last else 0,
                 *(f"{values[name]:.5g}" if name in values else "" for name in names),
@@ -182,17 +194,49 @@ def as_table(statuses: Sequence[Status]) -> str:
 
 
 def as_text(status: Status) -> str:
-    progress, saved, submission, (rate, left) = (
-        status.progress,
-        status.saved,
-        status.submission,
-        _pace(status),
-    )
+    lines = [f"{text.printable(status.identity.name)}: {status.state}"]
+    lines += [f"  {label:11} {text.printable(str(fact))}" for label, fact in _facts(status).items() if fact]
+    rows = [_attempt_as_row(status, *attempt) for attempt in attempts_of(status.run, SHOWN_ATTEMPTS)]
+    if rows:
+        header = ["ATTEMPT", "STARTED", "TOOK", "STEPS", "NODES", "ENDED", "FROM", "PROOF"]
+        lines += ["", text.table(header, rows)]
+    for rollback in rollbacks.read(status.run).rollbacks[-SHOWN_ATTEMPTS:]:
+        what = text.printable(rollback.what)
+        lines.append(f"\nrollback: {what}. Back to step {rollback.back_to}: {rollback.result}.")
+    if status.progress:
+        lines += [f"\nunrestored: {text.printable(sentence)}" for sentence in status.progress.unrestored]
+        lines += [f"\nchanged: {text.printable(sentence)}" for sentence in status.progress.changes]
+    lines += [f"\nwarning: {text.printable(warning)}" for warning in status.warnings]
+    if status.error:
+        lines.append(f"\nerror: {text.printable(status.error, lines=True)}")
+    return "\n".join(lines)
+
+
+def _attempt_as_row(status: Status, record: Attempt, progress: Progress | None) -> list[object]:
+    ended = record.ended or (time.time() if status.active else record.started)
+    return [
+        record.number,
+        time.strftime("%F %T", time.localtime(record.started)),
+        text.span(ended - record.started),
+        progress and f"{progress.start_step} to {_end_step(record, progress)}",
+        ",".join(record.nodes[:4]) + ("..." if len(record.nodes) > 4 else ""),
+        record.reason,
+        progress and progress.tier,
+        progress and progress.proof,
+    ]
+
+
+def _facts(status: Status) -> dict[str, object]:
+    """Return the labels and values of one run's heading. An empty value is not shown."""
+    progress = status.progress
+    saved = status.saved
+    submission = status.submission
+    (rate, left) = _pace(status)
     values = ", ".join(f"{name} {value:.5g}" for name, value in progress.values.items()) if progress else ""
     origin = status.identity.forked_from
     mirror = status.run.mirrored()
-    stages = Counter(each.stage for each in evaluations.newest_first(status.run))
-    facts = {
+    stages = Counter(evaluation.stage for evaluation in evaluations.newest_first(status.run))
+    return {
         "directory": status.run.path,
         "Slurm job": submission and submission.job_id,
         "waits for": status.waiting_for,
@@ -211,36 +255,6 @@ def as_text(status: Status) -> str:
         and progress.resumes
         and f"{progress.proved_resumes} of {progress.resumes} proved",
     }
-    lines = [f"{text.printable(status.identity.name)}: {status.state}"]
-    lines += [f"  {label:11} {text.printable(str(fact))}" for label, fact in facts.items() if fact]
-    rows = [
-        [
-            record.number,
-            time.strftime("%F %T", time.localtime(record.started)),
-            text.span((record.ended or (time.time() if status.active else record.started)) - record.started),
-            seen and f"{seen.start_step} to {seen.step if record.end_step is None else record.end_step}",
-            ",".join(record.nodes[:4]) + ("..." if len(record.nodes) > 4 else ""),
-            record.reason,
-            seen and seen.tier,
-            seen and seen.proof,
-        ]
-        for record, seen in attempts_of(status.run, SHOWN_ATTEMPTS)
-    ]
-    if rows:
-        lines += [
-            "",
-            text.table(["ATTEMPT", "STARTED", "TOOK", "STEPS", "NODES", "ENDED", "FROM", "PROOF"], rows),
-        ]
-    lines += [
-        f"\nrollback: {text.printable(each.what)}. Back to step {each.back_to}: {each.result}."
-        for each in rollbacks.read(status.run).rollbacks[-SHOWN_ATTEMPTS:]
-    ]
-    lines += [f"\nunrestored: {text.printable(each)}" for each in (progress.unrestored if progress else [])]
-    lines += [f"\nchanged: {text.printable(each)}" for each in (progress.changes if progress else [])]
-    lines += [f"\nwarning: {text.printable(warning)}" for warning in status.warnings]
-    if status.error:
-        lines.append(f"\nerror: {text.printable(status.error, lines=True)}")
-    return "\n".join(lines)
 
 
 def _exactness(status: Status) -> str | None:

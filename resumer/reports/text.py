@@ -10,13 +10,13 @@ _BARS = "▁▂▃▄▅▆▇█"
 
 
 def printable(text: str, *, lines: bool = False) -> str:
-    """A name or an error must not be able to move the cursor."""
+    """Escape control characters: a name or an error must not be able to move the cursor."""
     pattern = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]" if lines else r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]"
     return re.sub(pattern, lambda match: ascii(match[0])[1:-1], text)
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    """Columns that are empty in every row are left out."""
+    """Lay out a table. Columns that are empty in every row are left out."""
     cells = [["" if cell is None else printable(str(cell)) for cell in row] for row in (header, *rows)]
     columns = [column for column in zip(*cells, strict=True) if any(column[1:])]
     widths = [max(map(len, column)) for column in columns]
@@ -44,5 +44,6 @@ def sparkline(points: Sequence[float], width: int = 20) -> str:
     points = [point for point in points if abs(point) < 1e300][-width:]
     if len(points) < 2:
         return ""
-    low, high = min(points), max(points)
+    low = min(points)
+    high = max(points)
     return "".join(_BARS[round((point - low) / (high - low or 1) * (len(_BARS) - 1))] for point in points)

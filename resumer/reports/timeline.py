@@ -37,7 +37,8 @@ def account(status: Status, now: float) -> dict[str, Any]:
     before = {after.number: record for (record, _), (after, _) in itertools.pairwise(attempts)}
     lost: dict[str, float] = {}
     for segment in segments:
-        seconds[segment.kind] += (length := segment.end - segment.start)
+        length = segment.end - segment.start
+        seconds[segment.kind] += length
         if segment.kind not in ("training", "queued", "paused"):
             record = records[segment.attempt]
             cause = _cause(segment.kind, record, before.get(record.number))
@@ -72,7 +73,7 @@ def account(status: Status, now: float) -> dict[str, Any]:
 
 
 def _cause(kind: str, record: Attempt, earlier: Attempt | None) -> str:
-    """A restart's start-up is charged to what ended the attempt before."""
+    """Return what a loss of time is charged to. For a restart's start-up, that is what ended the attempt before."""
     if kind == "starting" and (earlier is None or earlier.reason == Reason.LOOKED):
         return "first start"
     if kind == "starting" and earlier:
@@ -83,7 +84,8 @@ def _cause(kind: str, record: Attempt, earlier: Attempt | None) -> str:
 def _segments(
     status: Status, attempts: list[tuple[Attempt, Progress | None]], now: float
 ) -> Iterator[Segment]:
-    at = attempts[0][0].queued if attempts else status.submission.time if status.submission else now
+    submitted = status.submission.time if status.submission else now
+    at = attempts[0][0].queued if attempts else submitted
     resumed_from = _resumed_from(status, attempts)
     marks: list[tuple[str, float, int]] = []
     for index, (record, progress) in enumerate(attempts):
@@ -105,13 +107,14 @@ def _segments(
 
 
 def _resumed_from(status: Status, attempts: list[tuple[Attempt, Progress | None]]) -> list[float]:
-    """For each attempt, the step beyond which its work did not last."""
+    """Return for each attempt the step beyond which its work did not last."""
     going_on = (
         status.state in (RunState.RUNNING, RunState.COMPLETED)
         and bool(attempts)
         and attempts[-1][0].action in (None, Action.COMPLETE)
     )
-    floor, floors = math.inf if going_on else float(status.saved.step if status.saved else 0), []
+    floor = math.inf if going_on else float(status.saved.step if status.saved else 0)
+    floors = []
     for _, progress in reversed(attempts):
         floors.append(floor)
         floor = min(floor, progress.start_step) if progress else floor
@@ -121,7 +124,7 @@ def _resumed_from(status: Status, attempts: list[tuple[Attempt, Progress | None]
 def _inside(
     folder: AttemptDir, record: Attempt, progress: Progress | None, end: float, kept_step: float
 ) -> list[tuple[str, float]]:
-    """What the attempt was doing, each with the time until which it did."""
+    """Return what the attempt was doing, each with the time until which it did."""
     if (
         progress is None
         and record.reason in (None, Reason.COMPLETED, Reason.PREEMPTED, Reason.TIME_LIMIT)
@@ -131,16 +134,9 @@ def _inside(
     if progress is None or progress.loop_entered is None:
         return [("starting", end)]
     marks = [("starting", progress.loop_entered)]
-    pauses = [
-        (event["step"], event["time"] - event["seconds"], event["time"])
-        for event in folder.events()
-        if event.get("event") == "blocked"
-        and all(
-            type(event.get(k)) in (int, float) and abs(event[k]) < 1e15 for k in ("step", "time", "seconds")
-        )
-    ]
-    for step, began, ended in pauses:
-        marks += [("training", began), ("saving", ended)] if step <= kept_step else []
+    for event in filter(_is_pause, folder.events()):
+        if event["step"] <= kept_step:
+            marks += [("training", event["time"] - event["seconds"]), ("saving", event["time"])]
     last_step = progress.step if record.end_step is None else record.end_step
     if last_step > kept_step or record.reason in (
         Reason.CRASHED,
@@ -153,23 +149,34 @@ def _inside(
     return [*marks, ("training" if record.reason in (None, Reason.COMPLETED) else "stopping", end)]
 
 
+def _is_pause(event: dict[str, Any]) -> bool:
+    numbers = (event.get(name) for name in ("step", "time", "seconds"))
+    return event.get("event") == "blocked" and all(_is_number(number, 1e15) for number in numbers)
+
+
+def _is_number(value: Any, limit: float) -> bool:
+    """Return whether a value from a file is a number that can be computed with."""
+    return type(value) in (int, float) and abs(value) < limit
+
+
 def curves(status: Status) -> dict[str, list[tuple[int, float]]]:
-    """Logged values by step, thinned as they are read, so that a million steps take no more memory than a few."""
-    found: dict[str, list[tuple[int, float]]] = {}
+    """Return the logged values by step, thinned as they are read, so that a million steps take little memory."""
+    points: dict[str, list[tuple[int, float]]] = {}
     strides: dict[str, int] = {}
     counts: Counter[str] = Counter()
-    results = [{"step": each.step, **each.values} for each in evaluations.newest_first(status.run)]
+    evaluated = evaluations.newest_first(status.run)
+    results = [{"step": evaluation.step, **evaluation.values} for evaluation in evaluated]
     for record in itertools.chain(read_lines(status.run.metrics), reversed(results)):
         step = record.pop("step", None)
-        for name, value in record.items() if type(step) is int and abs(step) < 1e15 else ():
-            if (
-                type(value) in (int, float)
-                and abs(value) < 1e300
-                and (name in found or len(found) < MAX_CURVES)
-            ):
-                if counts[name] % strides.setdefault(name, 1) == 0:
-                    found.setdefault(name, []).append((step, value))
-                counts[name] += 1
-                if len(found[name]) > CURVE_POINTS:
-                    found[name], strides[name] = found[name][::2], 2 * strides[name]
-    return found
+        if type(step) is not int or not _is_number(step, 1e15):
+            continue
+        for name, value in record.items():
+            if not _is_number(value, 1e300) or (name not in points and len(points) >= MAX_CURVES):
+                continue
+            if counts[name] % strides.setdefault(name, 1) == 0:
+                points.setdefault(name, []).append((step, value))
+            counts[name] += 1
+            if len(points[name]) > CURVE_POINTS:
+                points[name] = points[name][::2]
+                strides[name] *= 2
+    return points

@@ -47,7 +47,8 @@ def root_of(job: Job) -> Path:
 
 def take(job: Job, run: RunDir, keys: Collection[str]) -> Path | None:
     """Replace the run's snapshot. An earlier one is kept as the record of what ran: returns where."""
-    root, plan = root_of(job), _plan(job)
+    root = root_of(job)
+    plan = _plan(job)
     fresh = run.path / f".code-{token()}"
     try:
         _copy_folder(root, fresh)
@@ -75,7 +76,7 @@ def _copy_folder(original: Path, target: Path) -> None:
 
 
 def relink(run: RunDir, old_root: Path, new_root: Path) -> None:
-    """After a project was copied or moved, the snapshot's links must lead into the new one."""
+    """Point the snapshot's links into the new project, after that was copied or moved."""
     for link in copies.links_in(run.code):
         if link.readlink() == old_root / link.relative_to(run.code):
             link.unlink()
@@ -83,7 +84,7 @@ def relink(run: RunDir, old_root: Path, new_root: Path) -> None:
 
 
 def edited(job: Job, run: RunDir, job_file: Path) -> list[str]:
-    """The files in the snapshot whose originals have changed since. The job file itself is always read anew."""
+    """Return the snapshot's files whose originals have changed since. The job file itself is always read anew."""
     root = root_of(job)
     suffixes = copies.SOURCE | (set() if run.older_ways().reads_project_configs else copies.CONFIG)
     shared = copies.SharedWrites(run)
@@ -104,7 +105,7 @@ def edited(job: Job, run: RunDir, job_file: Path) -> list[str]:
 
 
 def _holds_secret(path: Path, keys: Collection[str]) -> bool:
-    """A job file with a key in its `env` must not be copied. Source is copied whatever it holds."""
+    """Return whether a file, such as the job's, must stay uncopied for a key in it. Source is always copied."""
     if not keys or path.suffix in copies.SOURCE:
         return False
     content = path.read_bytes().replace(b"\0", b"")
@@ -112,7 +113,8 @@ def _holds_secret(path: Path, keys: Collection[str]) -> bool:
 
 
 def _plan(job: Job) -> _Plan:
-    root, plan = root_of(job), _Plan()
+    root = root_of(job)
+    plan = _Plan()
     if job.own_script and not job.own_script.is_relative_to(root):
         raise InputError(f"the script {job.own_script} is outside code.root, {root}. Widen code.root.")
     rules: _Rules = [(root, pathspec.GitIgnoreSpec.from_lines(job.code.exclude))]

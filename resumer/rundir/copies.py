@@ -41,7 +41,7 @@ def in_use(snapshot: Path, relative: str) -> bool:
 
 
 def note_written(snapshot: Path, relative: str) -> None:
-    """The file is an output of the run. From now on all its attempts read the project's own."""
+    """Record that the file is an output of the run. From now on all its attempts read the project's own."""
     _touch(_mark(snapshot / _WRITTEN, relative))
 
 

@@ -72,7 +72,7 @@ def newest_first(run: RunDir) -> Iterator[Evaluation]:
 
 
 def holds(run: RunDir, step: int, every: int | None) -> bool:
-    """Whether the checkpoint of this step has yet to be evaluated."""
+    """Return whether the checkpoint of this step has yet to be evaluated."""
     if evaluation := read(run, step):
         return evaluation.stage == Stage.OPEN
     return bool(every and step and step % every == 0)

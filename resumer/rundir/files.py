@@ -22,7 +22,9 @@ CACHE_SECONDS = 75.0
 """How long another host's change may take to show here. NFS caches a folder's entries for up to 60 s."""
 
 _LOCAL_TYPES = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "overlay"}
-_EMPTY_PATH, _FORCE_SYNC, _BASIC_STATS = 0x1000, 0x2000, 0x7FF
+_EMPTY_PATH = 0x1000
+_FORCE_SYNC = 0x2000
+_BASIC_STATS = 0x7FF
 
 
 def open_plain(path: Path) -> BinaryIO:
@@ -95,7 +97,7 @@ def _libc() -> ctypes.CDLL:
 
 
 def file_system(path: Path) -> str:
-    """The type of the mount that holds a path, such as nfs4 or lustre."""
+    """Return the type of the mount that holds a path, such as nfs4 or lustre."""
     path = Path(os.path.realpath(path))
     with contextlib.suppress(OSError), open("/proc/self/mounts", encoding="unicode_escape") as mounts:
         rows = [row.rsplit(" ", 4) for row in mounts]
@@ -104,17 +106,17 @@ def file_system(path: Path) -> str:
             for row in rows
             if len(row) == 5 and path.is_relative_to(point := row[0].partition(" ")[2])
         ]
-        return max(reversed(holding), key=lambda each: len(each[0]), default=("", "unknown"))[1]
+        return max(reversed(holding), key=lambda mount: len(mount[0]), default=("", "unknown"))[1]
     return "unknown"
 
 
 def is_local(path: Path) -> bool:
-    """Whether it is on a disk of this host, whose page cache serves all processes."""
+    """Return whether it is on a disk of this host, whose page cache serves all processes."""
     return file_system(path) in _LOCAL_TYPES
 
 
 def has_page_cache(path: Path) -> bool:
-    """Whether bytes that were read once are known to come from memory the next time."""
+    """Return whether bytes that were read once are known to come from memory the next time."""
     return file_system(path) in {*_LOCAL_TYPES, "nfs", "nfs4", "lustre", "ceph"}
 
 
@@ -126,7 +128,10 @@ def parse_json(raw: bytes, what: object) -> Any:
 
 
 def read_json(path: Path) -> Any:
-    """None if there is no such file. On NFS, one that is replaced just then gives a stale handle."""
+    """Return a file's value, or None if it is absent.
+
+    Try again if NFS gives a stale handle, as it was just replaced.
+    """
     for pause in (0, 0.1, 0.5, 2):
         try:
             return _read_json(path)
@@ -157,7 +162,7 @@ def tail(path: Path, count: int = 4000) -> str:
 
 
 def replace(path: Path, text: str | bytes, *, sync: bool = True) -> None:
-    """Readers see the old content or the new, never a part."""
+    """Write a file so that readers see the old content or the new, and never a part."""
     temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
         with temporary.open("xb") as file:
@@ -175,7 +180,7 @@ def replace(path: Path, text: str | bytes, *, sync: bool = True) -> None:
 
 
 def link_or_copy(source: Path, target: Path) -> None:
-    """Not every file system has hard links. A copy is synced."""
+    """Make a hard link, or a synced copy where that is not possible."""
     try:
         os.link(source, target)
     except OSError:
@@ -184,7 +189,7 @@ def link_or_copy(source: Path, target: Path) -> None:
 
 
 def copy(original: BinaryIO, target: Path) -> None:
-    """Into a new file, which is synced."""
+    """Copy into a new file, and sync that."""
     with target.open("xb") as file:
         shutil.copyfileobj(original, file, 8 * 1024**2)
         file.flush()
@@ -203,7 +208,7 @@ def sync_directory(path: Path) -> None:
 
 
 def folders(path: Path) -> list[str]:
-    """The names of the real folders in `path`: links are not followed."""
+    """Return the names of the real folders in `path`: links are not followed."""
     exists_now(path)
     try:
         with os.scandir(path) as entries:

@@ -45,8 +45,8 @@ class Finding:
 
 
 def verdict(findings: Iterable[Finding], step: int) -> bool | None:
-    """Whether the run is exact. None if that is not known."""
-    kinds = {each.kind for each in findings}
+    """Return whether the run is exact. None if that is not known."""
+    kinds = {finding.kind for finding in findings}
     if Found.DIFFERS in kinds:
         return False
     if step == 0 or kinds & {*DOUBTS, Found.CHANGED} or lacks_proof(findings):
@@ -55,9 +55,9 @@ def verdict(findings: Iterable[Finding], step: int) -> bool | None:
 
 
 def lacks_proof(findings: Iterable[Finding]) -> bool:
-    kinds = {each.kind for each in findings}
+    kinds = {finding.kind for finding in findings}
     return Found.RESUMED in kinds and not kinds & {Found.PROVED, Found.DIFFERS}
 
 
 def texts(findings: Iterable[Finding], *kinds: Found) -> list[str]:
-    return [each.text for each in findings if each.kind in kinds]
+    return [finding.text for finding in findings if finding.kind in kinds]

@@ -60,7 +60,7 @@ class AttemptDir:
 
     @property
     def exit_statuses(self) -> Path:
-        """With no supervisor: one byte from each rank, written after Python has ended."""
+        """The file that has, with no supervisor, one byte from each rank, written after Python has ended."""
         return self.path / "exit-statuses"
 
     def _worst_exit_status(self) -> int:
@@ -138,7 +138,7 @@ class RunDir:
         return os.path.lexists(self.path / "run.json")
 
     def create(self, name: str, **facts: Any) -> Identity:
-        """`facts` are fields of the identity."""
+        """Make the run directory. `facts` are fields of the identity."""
         self.path.mkdir(parents=True, exist_ok=True)
         seed = int.from_bytes(os.urandom(4), "little")
         identity = Identity(FORMAT, token(), name, time.time(), seed, placeholders=True, older_launch=False)
@@ -160,7 +160,7 @@ class RunDir:
         return legacy.OlderWays.of(self.identity())
 
     def submission(self) -> Submission | None:
-        """None for a copy of a run: the job that its record names belongs to the original."""
+        """Return the last submission, or None for a copy of a run: the job that its record names is the original's."""
         submission = self.recorded_submission()
         return (
             None
@@ -172,7 +172,7 @@ class RunDir:
         return typed.read(self.path / "submission.json", Submission)
 
     def is_copy_of(self, path: str | Path | None) -> bool:
-        """Whether `path` is another directory that holds this same run."""
+        """Return whether `path` is another directory that holds this same run."""
         if path is None or str(path) == str(self.path):
             return False
         with contextlib.suppress(ResumerError, OSError, ValueError):
@@ -180,7 +180,7 @@ class RunDir:
         return False
 
     def _recorded_path(self) -> str | None:
-        """The first release recorded it only in job.yaml. Ranks and `status` do not import a YAML parser."""
+        """Read the run's path from job.yaml, for the first release. Ranks and `status` do not import a YAML parser."""
         line = re.search(r"^run_dir: (.*)", files.tail(self.job_file, MAX_LINE_BYTES), re.MULTILINE)
         with contextlib.suppress(ValueError, SyntaxError):
             return line and (str(ast.literal_eval(line[1])) if line[1].startswith('"') else line[1])
@@ -205,7 +205,7 @@ class RunDir:
         typed.write(self.path / "request.json", request)
 
     def requested(self, series: str, attempt: int = 0) -> Wanted | None:
-        """What the user asked of this series and attempt."""
+        """Return what the user asked of this series and attempt."""
         request = typed.read(self.path / "request.json", Request)
         if not request or request.series != series:
             return None
@@ -245,7 +245,7 @@ class RunDir:
 
 
 def read_lines(path: Path) -> Iterator[dict[str, Any]]:
-    """The objects in a JSON Lines file, less any line that a kill cut short."""
+    """Yield the objects in a JSON Lines file, less any line that a kill cut short."""
     try:
         file = files.open_plain(path)
     except FileNotFoundError:

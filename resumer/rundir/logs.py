@@ -14,19 +14,23 @@ _CHUNK = 1024**2
 
 class LogReader:
     def __init__(self, run: RunDir, rank: int = 0, first: int = 1, last: int | None = None) -> None:
-        self.run, self.rank, self.number, self.last = run, rank, first, last
+        self.run = run
+        self.rank = rank
+        self.number = first
+        self.last = last
         self._offset: int | None = None
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._line_open = False
 
     def read(self) -> Iterator[str]:
-        """What is new since the last call."""
+        """Yield what is new since the last call."""
         numbers = [n for n in self.run.attempt_numbers() if self.number <= n <= (self.last or n)]
         for number in numbers:
             attempt = self.run.attempt(number)
             record = attempt.record()  # Before the log, so that an attempt that has ended is read whole.
             if self._offset is None or number != self.number:
-                self.number, self._offset = number, 0
+                self.number = number
+                self._offset = 0
                 yield self._note(f"attempt {number}")
             path = attempt.rank_log(self.rank)
             if self.rank == 0 and attempt.command_log.exists():
@@ -38,10 +42,12 @@ class LogReader:
                 yield self._note(f"attempt {number} ended{at}: {record.reason}")
                 if record.error and not told:
                     yield record.error + "\n"
-                self.number, self._offset = number + 1, None
+                self.number = number + 1
+                self._offset = None
 
     def _note(self, text: str) -> str:
-        start, self._line_open = "\n" if self._line_open else "", False
+        start = "\n" if self._line_open else ""
+        self._line_open = False
         return f"{start}--- {text} ---\n"
 
     def _new_text(self, path: Path) -> Iterator[str]:

@@ -33,7 +33,7 @@ def was_touched(run: RunDir, seconds: float = STALE_SECONDS) -> bool:
 
 
 def keep_showing(run: RunDir) -> None:
-    """Other hosts cannot see this process, so they go by the age of the submission's file."""
+    """Keep touching the submission's file. Other hosts cannot see this process, so they go by that file's age."""
     keep_touching(run.path / "submission.json", TOUCH_SECONDS)
 
 

@@ -204,7 +204,7 @@ class Progress:
 
     @property
     def exact(self) -> bool | None:
-        """None if that is not known."""
+        """Whether the run is exact, or None if that is not known."""
         return verdict(self.findings, self.step)
 
     @property

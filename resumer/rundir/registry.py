@@ -34,9 +34,10 @@ def add(*runs: RunDir) -> None:
 
 
 def forget_gone() -> None:
-    """A run whose parent folder is missing too may be on a file system that is not mounted here, and stays listed."""
+    """Drop the runs that were deleted. One whose parent folder is missing too stays: it may just not be mounted."""
     with contextlib.suppress(OSError, Damaged):
-        paths, size = _paths(), _file().stat().st_size
+        paths = _paths()
+        size = _file().stat().st_size
         kept = [path for path in paths if os.path.lexists(path) or not os.path.isdir(os.path.dirname(path))]
         if kept != paths and _file().stat().st_size == size:
             files.replace(_file(), "".join(json.dumps({"path": path}) + "\n" for path in kept), sync=False)
@@ -47,9 +48,10 @@ def known() -> list[RunDir]:
 
 
 def under(folder: Path, depth: int = SEARCH_DEPTH) -> list[RunDir]:
-    """The runs in or below a folder. An unreadable folder is returned too, for its reader to report."""
+    """Return the runs in or below a folder. An unreadable folder is returned too, for its reader to report."""
     try:
-        if (run := RunDir(folder)).exists():
+        run = RunDir(folder)
+        if run.exists():
             return [run]
         names = sorted(name for name in files.folders(folder) if not name.startswith("."))
     except OSError:

@@ -76,7 +76,7 @@ class Rollbacks:
         )
 
     def with_result(self, result: Result) -> Rollbacks:
-        """Of the replay that is under way."""
+        """Return the record with this result for the replay that is under way."""
         if not self.replaying:
             return self
         return replace(self, rollbacks=[*self.rollbacks[:-1], replace(self.replaying, result=result)])
@@ -91,7 +91,7 @@ def write(run: RunDir, record: Rollbacks) -> None:
 
 
 def after(record: Rollbacks, new: Rollback, offending: range, skips_allowed: int) -> Rollbacks:
-    """The record once this fault is found. `offending` are the steps that made the last update."""
+    """Return the record once this fault is found. `offending` are the steps that made the last update."""
     suspect = record.replaying
     if suspect is None or not (_is_same(suspect, new) or _replays_in_a_row(record) >= MOST_REPLAYS):
         record = record.with_result(
@@ -102,10 +102,12 @@ def after(record: Rollbacks, new: Rollback, offending: range, skips_allowed: int
     if new.fault == Fault.REPLICAS:
         return replace(record, replicas_differ=True)
     steps = set(offending)
-    if any(0 <= new.step - each <= NOTICED_WITHIN for each in record.skipped):  # The damage was done earlier.
-        steps.add(min(each for each in record.skipped if new.step - each <= NOTICED_WITHIN) - 1)
-    skipped = sorted({*record.skipped, *(each for each in steps if each > new.back_to)})
-    skips = sum(each.result == Result.SKIPPED for each in record.rollbacks)
+    if any(
+        0 <= new.step - skipped <= NOTICED_WITHIN for skipped in record.skipped
+    ):  # The damage was done earlier.
+        steps.add(min(skipped for skipped in record.skipped if new.step - skipped <= NOTICED_WITHIN) - 1)
+    skipped = sorted({*record.skipped, *(step for step in steps if step > new.back_to)})
+    skips = sum(rollback.result == Result.SKIPPED for rollback in record.rollbacks)
     if skips >= skips_allowed or skipped == record.skipped:
         return replace(record, rollbacks=[*record.rollbacks, replace(new, result=Result.STOPPED)])
     return replace(
@@ -122,5 +124,5 @@ def _is_same(suspect: Rollback, new: Rollback) -> bool:
 
 
 def _replays_in_a_row(record: Rollbacks) -> int:
-    results = [each.result for each in record.rollbacks[-MOST_REPLAYS:]]
-    return sum(each in (Result.REPEATED, Result.REPLAYING) for each in results)
+    results = [rollback.result for rollback in record.rollbacks[-MOST_REPLAYS:]]
+    return sum(result in (Result.REPEATED, Result.REPLAYING) for result in results)

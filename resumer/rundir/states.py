@@ -19,7 +19,7 @@ class Answer:
 
 
 def settled(submission: Submission | None, last: Attempt | None) -> tuple[RunState, str | None] | None:
-    """The state and error, where the records alone decide them and no scheduler need be asked."""
+    """Return the state and error, where the records alone decide them and no scheduler need be asked."""
     if last and last.action in FINAL_STATES and (not submission or last.series == submission.series):
         return FINAL_STATES[last.action], last.error if last.action == Action.FAIL else None
     return None if submission else (RunState.PAUSED, None)
@@ -28,7 +28,7 @@ def settled(submission: Submission | None, last: Attempt | None) -> tuple[RunSta
 def derive(
     submission: Submission | None, last: Attempt | None, request: Wanted | None, answer: Answer
 ) -> tuple[RunState, str | None]:
-    """The state and error of any run."""
+    """Return the state and error of any run."""
     if known := settled(submission, last):
         return known
     ours = last if last and submission and last.series == submission.series else None

@@ -23,7 +23,8 @@ ENV_TERMINAL = "RESUMER_TERMINAL"
 OPENS = "resumer: the debugger opens\n"
 """In a rank's log: all that follows was on the terminal."""
 POLL_SECONDS = 0.02
-_SCREEN, _KEYS = "terminal-screen", "terminal-keys"
+_SCREEN = "terminal-screen"
+_KEYS = "terminal-keys"
 _END_OF_FILE = b"\x04"
 
 

@@ -12,5 +12,5 @@ def new() -> str:
 
 
 def is_older(ticket: str, other: str) -> bool:
-    """Those of the first release have no time, and are older than all that have one."""
+    """Compare two tickets. Those of the first release have no time, and are older than all that have one."""
     return ticket.partition("-")[2] < other.partition("-")[2]

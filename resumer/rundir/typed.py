@@ -29,7 +29,10 @@ def read(path: Path, kind: type[T]) -> T | None:
 
 
 def build(kind: type[T], data: object, what: object) -> T:
-    """Unknown fields are ignored and missing ones take their defaults, so records can grow."""
+    """Build a record from JSON's values.
+
+    Unknown fields are ignored and missing ones take their defaults, so records can grow.
+    """
     try:
         return msgspec.convert(data, kind)
     except (msgspec.ValidationError, OverflowError) as error:

@@ -54,7 +54,7 @@ class Scheduler(Protocol):
         """
 
     def ask(self, submissions: Sequence[tuple[RunDir, Submission]]) -> list[Answer]:
-        """One query to the queue, however many runs there are. Never raises."""
+        """Ask about all runs in one query to the queue. Never raises."""
 
     def signal(self, submission: Submission, name: str) -> None:
         """Send the lead a signal, such as USR2. Never raises."""
@@ -71,30 +71,30 @@ class Allocation(Protocol):
         """Run Python with these arguments once per node. What is written to every stdin reaches every node."""
 
     def node_names(self) -> list[str]:
-        """In any order: Slurm may number the tasks by topology."""
+        """Return the nodes' names in any order: Slurm may number the tasks by topology."""
 
     def end(self, *, completed: bool) -> None:
-        """The run has ended, and the lead is about to. Jobs that depend on this one must see how. Never raises."""
+        """Let the jobs that depend on this one see how the run has ended, just before the lead does. Never raises."""
 
     def status(self) -> JobStatus: ...
 
     def gpu_model(self) -> str | None:
-        """The type of the job's GPUs, if it has a name, and is the same for all."""
+        """Return the type of the job's GPUs, if it has a name, and is the same for all."""
 
     def moves_to_same_gpus(self) -> bool:
         """Hand the run to a new job if it has trained on another model of GPU. Return whether it has gone."""
 
     def due(self) -> bool:
-        """Whether the time-limit warning is due. Cheap enough to call in a loop."""
+        """Return whether the time-limit warning is due. Cheap enough to call in a loop."""
 
     def grace(self) -> tuple[float | None, str]:
-        """The least time that the job may get to stop, and how to get more."""
+        """Return the least time that the job may get to stop, and how to get more."""
 
     def requeue(self, exclude: Sequence[str]) -> Literal["here", "queued", "cancelled"]:
         """Arrange the next attempt. Idempotent. It may end this job at once, so record everything first."""
 
     def can_spare(self, nodes: Sequence[str]) -> bool:
-        """Whether the job could still run without these nodes."""
+        """Return whether the job could still run without these nodes."""
 
 
 def lead_command(ticket: str, runs: Sequence[RunDir]) -> list[str]:
@@ -102,7 +102,7 @@ def lead_command(ticket: str, runs: Sequence[RunDir]) -> list[str]:
 
 
 def clean_environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
-    """This process's variables, less those that describe a job that it may itself be running in."""
+    """Return this process's variables, less those that describe a job that it may itself be running in."""
     return {
         name: value
         for name, value in os.environ.items()

@@ -45,17 +45,18 @@ class Dispatcher:
         self._children: list[subprocess.Popen[bytes]] = []
 
     def dispatch(self, *, look_for_lost: bool = True) -> int:
-        """Returns how many are open. `look_for_lost` may ask Slurm."""
-        run, wanted = self._run, self._job.after_checkpoint
-        self._children = [each for each in self._children if each.poll() is None]
+        """Start the evaluations that are due, and return how many are open. `look_for_lost` may ask Slurm."""
+        run = self._run
+        wanted = self._job.after_checkpoint
+        self._children = [child for child in self._children if child.poll() is None]
         known = set(evaluations.steps_of(run))
         found = (evaluations.read(run, step) or Evaluation(step) for step in sorted(known - self._settled))
-        open_ = [each for each in found if each.stage == Stage.OPEN]
-        self._settled = known - {each.step for each in open_}
-        for step in _lost(run, [each.step for each in open_]) if look_for_lost else ():
+        open_ = [evaluation for evaluation in found if evaluation.stage == Stage.OPEN]
+        self._settled = known - {evaluation.step for evaluation in open_}
+        for step in _lost(run, [evaluation.step for evaluation in open_]) if look_for_lost else ():
             self._start_again(step)
         saved = (
-            {each.step for each in check.candidates(run.checkpoints)}
+            {folder.step for folder in check.candidates(run.checkpoints)}
             if wanted.script and wanted.every
             else ()
         )
@@ -118,7 +119,8 @@ class Dispatcher:
             Batch,  # It imports submitit, which `cancel` has no use for.
         )
 
-        job, wanted = self._job, self._job.after_checkpoint
+        job = self._job
+        wanted = self._job.after_checkpoint
         slurm = {name: value for name, value in job.slurm.items() if name not in _OF_THE_TRAINING}
         if wanted.memory or wanted.slurm.keys() & _MEMORY:  # sbatch takes only one of these.
             slurm = {name: value for name, value in slurm.items() if name not in _MEMORY}
@@ -163,17 +165,17 @@ def carrier_of(run: RunDir, step: int) -> Carrier:
 
 
 def _lost(run: RunDir, steps: list[int]) -> list[int]:
-    """Those whose job has ended, or was never started."""
+    """Return the steps whose evaluation's job has ended, or was never started."""
     carriers = {step: carrier_of(run, step) for step in steps}
     queued: list[str] = []
-    if any(each.job_id for each in carriers.values()):
+    if any(carrier.job_id for carrier in carriers.values()):
         queued = commands.run(
             ["squeue", "--all", "--noheader", "--format=%i", f"--user={os.getuid()}"]
         ).split()
     return [
         step
-        for step, each in carriers.items()
-        if each.job_id not in queued and not presence.alive(run, each.process)
+        for step, carrier in carriers.items()
+        if carrier.job_id not in queued and not presence.alive(run, carrier.process)
     ]
 
 

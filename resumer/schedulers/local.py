@@ -97,10 +97,10 @@ class Local:
         return Answer(QueueState.ENDED, f"the process that carried the run was killed.\n{last_words}".strip())
 
     def signal(self, submission: Submission, name: str) -> None:
-        """A lead on this machine sees a request at once."""
+        """Do nothing: a lead on this machine sees a request at once."""
 
     def withdraw(self, run: RunDir, submission: Submission) -> None:
-        """Nothing waits in a queue here, and the lead reads the request by itself."""
+        """Do nothing: there is no queue here, and the lead reads the request by itself."""
 
 
 class LocalAllocation:

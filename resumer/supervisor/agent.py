@@ -8,7 +8,6 @@ an empty one to kill the agent. It answers `started`, and later with the agent's
 from __future__ import annotations
 
 import atexit
-import contextlib
 import dataclasses
 import gc
 import importlib
@@ -17,7 +16,7 @@ import os
 import select
 import signal
 import sys
-from typing import Any
+from typing import Any, BinaryIO
 
 from resumer.ipc import processes
 from resumer.patches import forked_ranks
@@ -27,8 +26,10 @@ _POLL_SECONDS = 0.02
 
 
 def main(modules: list[str]) -> int:
-    requests, answers = open(os.dup(0), "rb", buffering=0), os.dup(1)  # noqa: SIM115
-    os.dup2(null := os.open(os.devnull, os.O_RDONLY), 0)
+    requests = open(os.dup(0), "rb", buffering=0)  # noqa: SIM115
+    answers = os.dup(1)
+    null = os.open(os.devnull, os.O_RDONLY)
+    os.dup2(null, 0)
     os.dup2(2, 1)
     os.close(null)
     first = sys.path.pop(0)  # The working directory, whose modules are not the code snapshot's.
@@ -45,32 +46,51 @@ def main(modules: list[str]) -> int:
     is_warm = "torch" in sys.modules and sys.modules.keys().isdisjoint(plan.own)
     sys.path.insert(0, first)
     gc.freeze()  # Or the first collection in each rank would copy most of the pages that they share.
-    agent, server = 0, os.getpid()
+    request = _serve(requests, answers)
+    return _become_agent(json.loads(request), environment, is_warm=is_warm) if request else 0
+
+
+def _serve(requests: BinaryIO, answers: int) -> bytes | None:
+    """Fork a child for each request, and return the request in that child. Return None once the supervisor is gone."""
+    server = os.getpid()
+    agent = 0
     while True:
-        if select.select([requests], [], [], _POLL_SECONDS if agent else None)[0]:
-            if not (line := requests.readline()):
-                return 0
-            if not line.strip():
-                with contextlib.suppress(OSError):
-                    if agent:
-                        os.kill(agent, signal.SIGKILL)
-            elif agent := os.fork():
-                os.write(answers, b"started\n")
-            else:
-                requests.close()
-                os.close(answers)
-                processes.signal_on_parent_death(signal.SIGKILL)
-                if os.getppid() != server:
-                    return 1
-                return _become_agent(json.loads(line), environment, is_warm=is_warm)
-        while agent and (ended := os.waitpid(-1, os.WNOHANG))[0]:  # In a container it adopts orphans too.
-            if ended[0] == agent:
-                agent = 0
-                os.write(answers, b"%d\n" % os.waitstatus_to_exitcode(ended[1]))
+        if agent and _has_ended(agent, answers):
+            agent = 0
+        if not select.select([requests], [], [], _POLL_SECONDS if agent else None)[0]:
+            continue
+        line = requests.readline()
+        if not line:
+            return None
+        if not line.strip():
+            if agent:
+                processes.send(agent, signal.SIGKILL)
+            continue
+        agent = os.fork()
+        if agent == 0:
+            break
+        os.write(answers, b"started\n")
+    requests.close()
+    os.close(answers)
+    processes.signal_on_parent_death(signal.SIGKILL)
+    if os.getppid() != server:
+        sys.exit(1)
+    return line
+
+
+def _has_ended(agent: int, answers: int) -> bool:
+    """Reap the children that have ended, and report the agent's status. In a container, orphans are among them."""
+    while True:
+        child, status = os.waitpid(-1, os.WNOHANG)
+        if child == 0:
+            return False
+        if child == agent:
+            os.write(answers, b"%d\n" % os.waitstatus_to_exitcode(status))
+            return True
 
 
 def _become_agent(request: dict[str, Any], environment: dict[str, str], *, is_warm: bool) -> int:
-    """`environment` is this process's as it was ahead of any import."""
+    """Run torchrun's agent in this child. `environment` is the fork server's as it was ahead of any import."""
     log = os.open(request["log"], os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
     os.dup2(log, 1)
     os.dup2(log, 2)
@@ -86,8 +106,9 @@ def _become_agent(request: dict[str, Any], environment: dict[str, str], *, is_wa
     waiting: list[forked_ranks.Waiting] = []
     for _ in range(request["ranks"]):
         reading, writing = os.pipe()
-        if (pid := os.fork()) == 0:
-            for descriptor in (writing, *(each.pipe for each in waiting)):
+        pid = os.fork()
+        if pid == 0:
+            for descriptor in (writing, *(earlier.pipe for earlier in waiting)):
                 os.close(descriptor)
             return _become_rank(reading)
         os.close(reading)
@@ -101,7 +122,8 @@ def _become_rank(pipe: int) -> int:
     os.setsid()
     atexit.register(_unfreeze_for_triton)
     with open(pipe) as file:
-        if not (text := file.read()):  # The agent has ended.
+        text = file.read()
+        if not text:  # The agent has ended.
             return 1
     os.environ.update(json.loads(text))
     preload.tell_rank()

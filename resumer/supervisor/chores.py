@@ -37,7 +37,7 @@ class Chores:
             threading.Thread(target=self._keep_sending, args=(self._sender,), daemon=True).start()
 
     def finish(self, *, evaluate: bool) -> None:
-        """The run is about to be recorded as complete, paused, failed or cancelled."""
+        """Stop the chores, and do them once more. Call it before the run is recorded as ended or paused."""
         with self._dispatching:
             self._has_ended = True
             if evaluate:

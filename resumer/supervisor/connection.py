@@ -24,7 +24,8 @@ class Connection:
     def __init__(
         self, monitor: Monitor, run: RunDir, folder: AttemptDir, allocation: Allocation, nonce: str
     ) -> None:
-        self._monitor, self._log = monitor, run.lead_log
+        self._monitor = monitor
+        self._log = run.lead_log
         self._names = allocation.node_names
         self._log_start = self._log_size()
         self._children = allocation.launch(["-m", "resumer.supervisor.node", str(folder.path), nonce])
@@ -36,14 +37,15 @@ class Connection:
         """Nodes whose messages are still of the attempt before."""
 
     def next_attempt(self, monitor: Monitor, folder: AttemptDir, nonce: str) -> None:
-        """With the supervisors that are there."""
-        self._monitor, self._log_start = monitor, self._log_size()
+        """Begin another attempt with the supervisors that are there."""
+        self._monitor = monitor
+        self._log_start = self._log_size()
         self._behind = set(range(len(monitor.nodes)))
         monitor.orders.append(messages.Next(str(folder.path), nonce))
         self.send_orders()
 
     def serve(self, wake: int, attend: Callable[[], None], is_done: Callable[[], bool]) -> None:
-        """Until the ranks are gone and `is_done`. `attend` is called often, and when `wake` is readable."""
+        """Carry messages until the ranks are gone and `is_done`. Call `attend` often, and when `wake` is readable."""
         while not (self._monitor.over and is_done()):
             self._turn([wake], attend)
 
@@ -93,7 +95,7 @@ class Connection:
                 self._monitor.supervisors_exited(carried, status, self.output(), self._names())
 
     def output(self) -> str:
-        """The last that the supervisors, or the shells around them, have printed in this attempt."""
+        """Return the last that the supervisors, or the shells around them, have printed in this attempt."""
         new_bytes = min(self._log_size() - self._log_start, 2000)
         return files.tail(self._log, new_bytes).strip() if new_bytes > 0 else ""
 

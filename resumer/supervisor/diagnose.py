@@ -24,38 +24,38 @@ _ECHO = re.compile(
 )
 _FULL_DISK = re.compile("No space left on device|Disk quota exceeded")
 
+_NAMED = {
+    Outcome.REFUSED: EndingKind.REFUSED,
+    Outcome.LOOKED: EndingKind.LOOKED,
+    Outcome.BAD_NODE: EndingKind.BAD_NODE,
+    Outcome.DAMAGED: EndingKind.DAMAGED,
+    Outcome.DIVERGED_AGAIN: EndingKind.DIVERGED_AGAIN,
+    Outcome.DIVERGED_HERE: EndingKind.DIVERGED,
+    Outcome.DIVERGED: EndingKind.DIVERGED,
+    Outcome.NOT_DETERMINISTIC: EndingKind.NOT_DETERMINISTIC,
+}
 START_UP_SECONDS = 300.0
 
 _STARTS_A_RUN = re.compile(r"\bresumer\.(start|lightning|transformers)\b")
 
 
 def ending(reports: Sequence[RankReport], problems: dict[str, str], *, stopping: bool) -> Ending:
-    """`problems` are faults of whole nodes. `stopping`: a stop was asked for before anything failed."""
-    if refusal := next((r for r in reports if r.outcome == Outcome.REFUSED), None):
-        return Ending(EndingKind.REFUSED, refusal.error)
-    if finder := next((r for r in reports if r.outcome == Outcome.LOOKED), None):
-        return Ending(EndingKind.LOOKED, finder.error)
-    if unfit := next((r for r in reports if r.outcome == Outcome.BAD_NODE), None):
-        return Ending(EndingKind.BAD_NODE, unfit.error, unfit.rank, unfit.node)
-    if finder := next((r for r in reports if r.outcome == Outcome.DAMAGED), None):
-        return Ending(EndingKind.DAMAGED, finder.error)
-    if diverged := [r for r in reports if r.outcome >= Outcome.DIVERGED]:
-        first = max(diverged, key=lambda r: r.outcome)
-        if first.outcome == Outcome.DIVERGED_HERE:
-            return Ending(EndingKind.DIVERGED, first.error, first.rank, first.node)
-        return Ending(
-            EndingKind.DIVERGED if first.outcome == Outcome.DIVERGED else EndingKind.DIVERGED_AGAIN,
-            first.error,
-        )
-    if strict := next((r for r in reports if r.outcome == Outcome.NOT_DETERMINISTIC), None):
-        return Ending(EndingKind.NOT_DETERMINISTIC, strict.error)
-    outcomes = {Outcome.FINISHED if r.status == 0 and not r.outcome else r.outcome for r in reports}
+    """Return how an attempt has ended. `problems` are faults of whole nodes. `stopping` says that a stop came first."""
+    named = _named_by_a_rank(reports)
+    if named:
+        return named
+    outcomes = {
+        Outcome.FINISHED if report.status == 0 and not report.outcome else report.outcome
+        for report in reports
+    }
     if not problems and outcomes <= {Outcome.FINISHED, Outcome.STOPPED}:
         # A script's own handler may leave with status 0 long before the training is done.
-        cut_short = stopping and any(r.looping or (r.told_to_stop and not r.armed) for r in reports)
+        cut_short = stopping and any(
+            report.looping or (report.told_to_stop and not report.armed) for report in reports
+        )
         return Ending(EndingKind.STOPPED if Outcome.STOPPED in outcomes or cut_short else EndingKind.FINISHED)
     # Before `resumer.start` a stop signal just ends a rank, and there is nothing to save.
-    if any(not r.armed and (stopping or -(r.status or 0) in STOP_SIGNALS) for r in reports):
+    if any(not report.armed and (stopping or -(report.status or 0) in STOP_SIGNALS) for report in reports):
         return Ending(EndingKind.STOPPED)
     if stopping and not reports:
         return Ending(EndingKind.STOPPED)
@@ -63,10 +63,22 @@ def ending(reports: Sequence[RankReport], problems: dict[str, str], *, stopping:
     return replace(crash, node=None) if _FULL_DISK.search(crash.error or "") else crash
 
 
+def _named_by_a_rank(reports: Sequence[RankReport]) -> Ending | None:
+    """Return the ending that a rank has found itself, if any has. The first of `_NAMED` weighs most."""
+    for outcome, kind in _NAMED.items():
+        for report in reports:
+            if report.outcome != outcome:
+                continue
+            if outcome in (Outcome.BAD_NODE, Outcome.DIVERGED_HERE):
+                return Ending(kind, report.error, report.rank, report.node)
+            return Ending(kind, report.error)
+    return None
+
+
 def _crash(reports: Sequence[RankReport], problems: dict[str, str]) -> Ending:
-    raised = sorted((r for r in reports if r.error), key=lambda r: r.failed_at or 0)
-    own = [r for r in raised if not _ECHO.search(r.error or "")]
-    killed = [r for r in reports if r.status and not r.outcome]
+    raised = sorted((report for report in reports if report.error), key=lambda report: report.failed_at or 0)
+    own = [report for report in raised if not _ECHO.search(report.error or "")]
+    killed = [report for report in reports if report.status and not report.outcome]
     if killed and not own:
         first = killed[0]
         return Ending(
@@ -78,7 +90,7 @@ def _crash(reports: Sequence[RankReport], problems: dict[str, str]) -> Ending:
     if not raised:
         return Ending(EndingKind.CRASHED, "the ranks ended with no message. Their logs may say why.")
     first = (own or raised)[0]
-    suspect = first.node if own and all(r.node == first.node for r in own) else None
+    suspect = first.node if own and all(report.node == first.node for report in own) else None
     return Ending(
         EndingKind.CRASHED, f"rank {first.rank} on {first.node} failed:\n{first.error}", first.rank, suspect
     )
@@ -92,40 +104,51 @@ def _death(report: RankReport) -> str:
 
 
 def hang(reports: Sequence[RankReport], why: str) -> Ending:
-    """The rank that is behind is to blame, and never one that merely gave up waiting for it."""
-    if left := [r for r in reports if r.stack is None and r.outcome == Outcome.FINISHED]:
-        return Ending(
-            EndingKind.HUNG, f"{why}. Rank {left[0].rank} ended, and others still wait for it.", left[0].rank
-        )
-    places = {r.rank: (r.step, r.collectives) for r in reports}
-    last = min(places.values(), default=None)
-    behind = [r for r in reports if places[r.rank] == last and not r.timed_out]
-    # One whose script has ended looks frozen while Python exits.
-    frozen = [r for r in reports if r.frozen and not r.outcome and not r.timed_out]
-    suspects = frozen if 0 < len(frozen) < len(reports) else behind if len(set(places.values())) > 1 else []
+    """Return the ending of a hung attempt. Blame the rank that is behind, and never one that gave up waiting for it."""
+    for report in reports:
+        if report.stack is None and report.outcome == Outcome.FINISHED:
+            error = f"{why}. Rank {report.rank} ended, and others still wait for it."
+            return Ending(EndingKind.HUNG, error, report.rank)
+    suspects = _holding_up(reports)
     if not suspects:
-        stuck = next((r for r in reports if r.stack), None)
+        stuck = next((report for report in reports if report.stack), None)
         where = f" Rank {stuck.rank} is at:\n{main_stack(stuck)}" if stuck else ""
         return Ending(EndingKind.HUNG, f"{why}. No rank is behind the others.{where}")
     first = suspects[0]
-    more = f" and {len(suspects) - 1} more" if len(suspects) > 1 else ""
-    where = (
-        f", which {'was frozen' if first.frozen else 'is'} at:\n{main_stack(first)}" if first.stack else "."
-    )
-    error = f"{why}. The others wait for rank {first.rank} on {first.node}{more}{where}"
-    return Ending(
-        EndingKind.HUNG, error, first.rank, first.node if len({r.node for r in suspects}) == 1 else None
-    )
+    error = f"{why}. The others wait for rank {first.rank} on {first.node}"
+    if len(suspects) > 1:
+        error += f" and {len(suspects) - 1} more"
+    verb = "was frozen" if first.frozen else "is"
+    error += f", which {verb} at:\n{main_stack(first)}" if first.stack else "."
+    is_one_node = all(report.node == first.node for report in suspects)
+    return Ending(EndingKind.HUNG, error, first.rank, first.node if is_one_node else None)
+
+
+def _holding_up(reports: Sequence[RankReport]) -> list[RankReport]:
+    """Return the ranks that were frozen while others ran, or else those that are behind the others."""
+    candidates = [report for report in reports if not report.timed_out]
+    # One whose script has ended looks frozen while Python exits.
+    frozen = [report for report in candidates if report.frozen and not report.outcome]
+    if 0 < len(frozen) < len(reports):
+        return frozen
+    places = {(report.step, report.collectives) for report in reports}
+    if len(places) < 2:
+        return []
+    return [report for report in candidates if (report.step, report.collectives) == min(places)]
 
 
 def main_stack(report: RankReport) -> str:
-    """faulthandler lists the main thread last, and the innermost frame first."""
+    """Return the main thread's frames. faulthandler lists that thread last, and the innermost frame first."""
     lines = (report.stack or "").strip().rpartition("\n\n")[2].splitlines()[1:]
     return "\n".join(line for line in lines if not re.search(r"runpy|supervisor/(rank|agent)\.py", line))
 
 
 def all_stacks(reports: Sequence[RankReport]) -> str:
-    return "".join(f"=== rank {r.rank} on {r.node}, step {r.step}\n{r.stack}\n" for r in reports if r.stack)
+    return "".join(
+        f"=== rank {report.rank} on {report.node}, step {report.step}\n{report.stack}\n"
+        for report in reports
+        if report.stack
+    )
 
 
 def still_starting(launch: Launch, reports: Sequence[RankReport], seconds: float) -> bool:

@@ -61,7 +61,7 @@ def expand(plain: Mapping[str, str], to_expand: Mapping[str, str]) -> dict[str, 
 
 
 def complete(launch: Launch, run: RunDir, *, local: bool) -> tuple[Launch, str]:
-    """Call after the job's setup lines. Also returns the address on which torchrun's store would listen."""
+    """Return the launch with this node's variables, and the address for torchrun's store. The setup lines have run."""
     env = expand(launch.env, launch.expanded)
     words = container(launch.container, {**os.environ, **env}, run)
     launch = replace(launch, container=words)
@@ -101,10 +101,14 @@ class Interpreter:
 
 
 def find_python(launch: Launch, in_memory: str) -> Interpreter:
-    """Give it a completed launch. `in_memory` is a folder in /dev/shm. The check imports no torch."""
+    """Find the ranks' Python for a completed launch, and check it without torch.
+
+    `in_memory` is a folder in /dev/shm.
+    """
     if not launch.python and not launch.container:
         return Interpreter([sys.executable], warning=_other_python())
-    env, name = {**os.environ, **launch.env}, launch.python or "python3"
+    env = {**os.environ, **launch.env}
+    name = launch.python or "python3"
     command = [*launch.container, name]
     try:
         done = subprocess.run(

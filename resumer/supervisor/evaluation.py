@@ -39,7 +39,7 @@ class _Interrupted(Exception):
 
 def main(run: RunDir, run_id: str, step: int) -> None:
     def is_same_run() -> bool:
-        """After `--fresh` the path is another run's."""
+        """Return False once `--fresh` has given the path to another run."""
         return run.exists() and run.identity().id == run_id
 
     def still_open() -> Evaluation | None:
@@ -49,12 +49,15 @@ def main(run: RunDir, run_id: str, step: int) -> None:
     _wait_for_turn(run, step)
     while still_open():
         try:
-            values, error = _evaluate(load_recorded(run.job_file), run, step), None
+            values = _evaluate(load_recorded(run.job_file), run, step)
+            error = None
         except (ResumerError, OSError) as problem:
-            values, error = {}, secrets.hide(str(problem), os.environ)
+            values = {}
+            error = secrets.hide(str(problem), os.environ)
         if evaluation := still_open():
             failures = evaluation.failures + bool(error)
-            stage = Stage.DONE if error is None else Stage.FAILED if failures >= MOST_TRIES else Stage.OPEN
+            after_failure = Stage.FAILED if failures >= MOST_TRIES else Stage.OPEN
+            stage = Stage.DONE if error is None else after_failure
             evaluations.write(
                 run, replace(evaluation, stage=stage, failures=failures, error=error, values=values)
             )
@@ -65,15 +68,17 @@ def main(run: RunDir, run_id: str, step: int) -> None:
 
 
 def _wait_for_turn(run: RunDir, step: int) -> None:
-    """On one machine they take turns. On Slurm this node may not see the record yet."""
+    """Wait until this node sees the record and, on one machine, until the earlier evaluations are done."""
     processes.wait_until(lambda: evaluations.read(run, step), files.CACHE_SECONDS, pause=0.2)
-    for earlier in (each for each in evaluations.steps_of(run) if each < step):
+    for earlier in (other for other in evaluations.steps_of(run) if other < step):
         while evaluations.holds(run, earlier, None) and presence.alive(run, carrier_of(run, earlier).process):
             time.sleep(0.2)
 
 
 def _evaluate(job: Job, run: RunDir, step: int) -> dict[str, float]:
-    folder, wanted, name = evaluations.folder_of(run, step), job.after_checkpoint, run.identity().name
+    folder = evaluations.folder_of(run, step)
+    wanted = job.after_checkpoint
+    name = run.identity().name
     result = folder / "result.json"
     result.unlink(missing_ok=True)
     own = {"checkpoint": run.checkpoints / check.folder_name(step), "step": step, "result": result}
@@ -86,8 +91,9 @@ def _evaluate(job: Job, run: RunDir, step: int) -> dict[str, float]:
             else placeholders.fill_argument(found[0], run.path, name, env)
         )
 
-    args = [re.sub(r"<([\w.]+)>", fill, each) for each in secrets.reveal(wanted.args, env)]
-    script, root = Path(str(wanted.script)), code_snapshot.root_of(job)
+    args = [re.sub(r"<([\w.]+)>", fill, word) for word in secrets.reveal(wanted.args, env)]
+    script = Path(str(wanted.script))
+    root = code_snapshot.root_of(job)
     if job.code.snapshot and script.is_relative_to(root):
         script = run.code / script.relative_to(root)
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(run.code), env.get("PYTHONPATH")]))
@@ -103,15 +109,20 @@ def _evaluate(job: Job, run: RunDir, step: int) -> dict[str, float]:
     if not isinstance(found, dict):
         raise Damaged(f'{result} must hold one JSON object, such as {{"accuracy": 0.9}}.')
     numbers = {
-        key: float(each) for key, each in found.items() if type(each) in (int, float) and abs(each) < 1e300
+        key: float(value)
+        for key, value in found.items()
+        if type(value) in (int, float) and abs(value) < 1e300
     }
-    return dict([(key, each) for key, each in numbers.items() if key != "step"][:MOST_VALUES])
+    return dict([(key, value) for key, value in numbers.items() if key != "step"][:MOST_VALUES])
 
 
 def _commands(
     python: list[str], target: list[str], wanted: AfterCheckpoint, env: dict[str, str]
 ) -> list[tuple[list[str], dict[str, str]]]:
-    """Each with its variables: this node's, and an `srun` for any others. Without Slurm this node has all ranks."""
+    """Return this node's command and an `srun` for any others, with their variables.
+
+    Without Slurm all ranks run here.
+    """
     if wanted.nodes == wanted.procs_per_node == 1:
         return [([*python, *target], env)]
     nodes = wanted.nodes if "SLURM_JOB_ID" in os.environ else 1
@@ -134,32 +145,34 @@ def _commands(
 
 
 def _run_all(commands: list[tuple[list[str], dict[str, str]]], workdir: Path) -> int:
-    """Returns the first status that is not 0. On TERM, torchrun and srun take their ranks along."""
+    """Run the commands, and return the first status that is not 0. On TERM, each takes its ranks along."""
     follow = functools.partial(processes.signal_on_parent_death, signal.SIGTERM)
     children = [
         subprocess.Popen(command, cwd=workdir, env=env, preexec_fn=follow) for command, env in commands
     ]
     try:
-        while not any(statuses := [each.poll() for each in children]) and None in statuses:
+        while True:
+            statuses = [child.poll() for child in children]
+            if any(statuses) or None not in statuses:
+                return next(filter(None, statuses), 0)
             time.sleep(0.1)
-        return next(filter(None, statuses), 0)
     finally:
-        for each in children:
-            each.terminate()
-        for each in children:
+        for child in children:
+            child.terminate()
+        for child in children:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                each.wait(5)
-            each.kill()
+                child.wait(5)
+            child.kill()
 
 
 def _interrupt(number: int, frame: object) -> None:
-    for each in processes.STOP_SIGNALS:
-        signal.signal(each, signal.SIG_IGN)
+    for stop in processes.STOP_SIGNALS:
+        signal.signal(stop, signal.SIG_IGN)
     raise _Interrupted
 
 
 def _requeue() -> None:
-    """A job that still runs was preempted, or warned of its limit. `scontrol requeue` would revive any other."""
+    """Requeue the job if it still runs, and so was preempted or warned. `scontrol requeue` would revive any other."""
     job_id = os.environ.get("SLURM_JOB_ID")
     if job_id and int(os.environ.get("SLURM_RESTART_COUNT", "0")) < MOST_REQUEUES:
         with contextlib.suppress(ResumerError):

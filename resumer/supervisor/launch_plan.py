@@ -105,7 +105,7 @@ def _repeats_seeds(job: Job, run: RunDir, record: Attempt) -> bool:
 
 
 def _trackers(run: RunDir, given: Mapping[str, str]) -> dict[str, str]:
-    """One tracker run over all attempts, unless the user has seen to that."""
+    """Return the variables that make all attempts one tracker run, unless the user has seen to that."""
     env: dict[str, str] = {}
     if given.keys().isdisjoint(("WANDB_RUN_ID", "WANDB_RESUME", "WANDB_SWEEP_ID")):
         env |= {"WANDB_RUN_ID": run.identity().id, "WANDB_RESUME": "allow"}
@@ -114,7 +114,7 @@ def _trackers(run: RunDir, given: Mapping[str, str]) -> dict[str, str]:
             earlier = (
                 run.attempt(number).progress() for number in sorted(run.attempt_numbers(), reverse=True)
             )
-            last = next((each for each in earlier if each and each.mlflow_run), None)
+            last = next((progress for progress in earlier if progress and progress.mlflow_run), None)
             if last and os.path.exists(last.mlflow_path or "/"):
                 env["MLFLOW_RUN_ID"] = str(last.mlflow_run)
     return env

@@ -64,12 +64,11 @@ def main(ticket: str, run: RunDir) -> int:
 
 
 def _confirmed(run: RunDir, ticket: str) -> Submission | None:
-    """The submission, once the command has added the job's id to it. A job can start before that."""
-    began, submission = time.monotonic(), None
+    """Return the submission, once the command has added the job's id to it. A job can start before that."""
+    began = time.monotonic()
+    submission = None
     while (waited := time.monotonic() - began) < files.CACHE_SECONDS:
-        with contextlib.suppress(
-            Damaged
-        ):  # This node may still see the record before, or a part of this one.
+        with contextlib.suppress(Damaged):  # This node may see only a part of the new record.
             submission = run.submission()
         if submission and submission.ticket == ticket:
             if submission.scheduler != "slurm" or submission.job_id or waited > 10:
@@ -81,7 +80,7 @@ def _confirmed(run: RunDir, ticket: str) -> Submission | None:
 
 
 def _outwait_caches(run: RunDir) -> None:
-    """After `--fresh`, any node may still take the old run's files for this one's."""
+    """Wait after `--fresh`, until no node can take the old run's files for this one's."""
     used_at = run.identity().path_used_at or 0
     left = min(files.CACHE_SECONDS, used_at + files.CACHE_SECONDS - time.time())
     if left > 0 and files.file_system(run.path).startswith(("nfs", "fuse")):
@@ -100,8 +99,11 @@ class Lead:
     def __init__(
         self, job: Job, run: RunDir, submission: Submission, allocation: Allocation, signals: SignalQueue
     ) -> None:
-        self.job, self.dir, self.submission = job, run, submission
-        self.allocation, self.signals = allocation, signals
+        self.job = job
+        self.dir = run
+        self.submission = submission
+        self.allocation = allocation
+        self.signals = signals
         rules = Rules(job.retries, allocation.can_spare, diagnose.time_advice(job, bool(allocation.job_id)))
         self.attempts = AttemptLog(run, submission, rules)
         self.status = JobStatus.RUNNING
@@ -111,7 +113,7 @@ class Lead:
         """The user's own script in the current attempt, if the job has one."""
 
     def run(self) -> int:
-        """Returns the job's exit status."""
+        """Run attempts, and return the job's exit status."""
         attempts = self.attempts
         if attempts.last and attempts.last.ended is None:
             self.announce(attempts.close_abandoned())
@@ -123,10 +125,11 @@ class Lead:
             return STOPPED_STATUS
         self.chores = Chores(self.job, self.dir, on_slurm=bool(self.allocation.job_id))
         while True:
-            self.announce(record := self.attempt())
+            record = self.attempt()
+            self.announce(record)
             if record.action in FINAL_STATES:
                 return self.end(record.action)
-            if not self.current():
+            if not self.is_current():
                 return STOPPED_STATUS
             if record.action == Action.REQUEUE and not self.requeue():
                 action = attempts.record.action
@@ -139,18 +142,20 @@ class Lead:
             connection.dismiss()
 
     def end(self, action: Action | None) -> int:
-        """Jobs that depend on this one go by its exit status, so only a complete run has 0."""
+        """Return the job's exit status. Jobs that depend on this one go by it, so only a complete run has 0."""
         self.allocation.end(completed=action == Action.COMPLETE)
         if action == Action.COMPLETE:
             return int(bool(self.script and self.script.status))
         return 1 if action == Action.FAIL else STOPPED_STATUS
 
-    def current(self) -> bool:
+    def is_current(self) -> bool:
         submission = self.dir.submission()
         return submission is not None and submission.ticket == self.submission.ticket
 
     def attempt(self) -> Attempt:
-        job, allocation, attempts = self.job, self.allocation, self.attempts
+        job = self.job
+        allocation = self.allocation
+        attempts = self.attempts
         self.status = JobStatus.RUNNING
         allocation.status()  # It learns the job's partition and end.
         processes = allocation.nodes * job.procs_per_node
@@ -200,7 +205,10 @@ class Lead:
         return self.conclude(monitor, folder, plan)
 
     def prepare_for(self, action: Action, monitor: Monitor, folder: AttemptDir) -> None:
-        """Only a restart on the same supervisors can use what they hold in memory."""
+        """Do what must come before the action is recorded.
+
+        Only a restart on the same supervisors can use their memory.
+        """
         stay = monitor.nodes_can_stay
         if self.connection and not (stay and action == Action.RESTART):
             self.connection.write_out()
@@ -213,7 +221,9 @@ class Lead:
             self.chores.finish(evaluate=action != Action.CANCEL)
 
     def conclude(self, monitor: Monitor, folder: AttemptDir, plan: Launch) -> Attempt:
-        attempts, ending, reports = self.attempts, monitor.ending(), monitor.reports
+        attempts = self.attempts
+        ending = monitor.ending()
+        reports = monitor.reports
         if self.script:
             ending = self.script.judge(ending, monitor)
         if ending.kind == EndingKind.HUNG:
@@ -258,12 +268,13 @@ class Lead:
             log.info(record.error)
         elif record.history.advice:
             log.warning(record.history.advice)
-        if record.series == self.submission.series and self.current():
+        if record.series == self.submission.series and self.is_current():
             notify(self.job, self.dir, record)
 
     def attend(self, monitor: Monitor, connection: Connection) -> None:
-        """Everything that can reach an attempt from outside: signals, requests and the clock."""
-        attempts, numbers = self.attempts, self.signals.take()
+        """Act on all that can reach an attempt from outside: signals, requests and the clock."""
+        attempts = self.attempts
+        numbers = self.signals.take()
         for number in numbers:
             log.info(f"the {'batch script' if self.allocation.job_id else 'lead'} got {signal_name(number)}")
             if number not in STOP_SIGNALS and not self.dir.requested(self.submission.series):
@@ -274,10 +285,7 @@ class Lead:
         if time.monotonic() >= self.next_request_poll:
             self.next_request_poll = time.monotonic() + REQUEST_POLL_SECONDS
             with contextlib.suppress(OSError, Damaged):
-                if (now := self.dir.submission()) and now.series != self.submission.series:
-                    monitor.cancel(after=0)  # The run has been submitted again, and must have one writer.
-                if request := self.dir.requested(self.submission.series, attempts.record.number):
-                    monitor.cancel() if request == Wanted.CANCEL else monitor.stop()
+                self.obey_requests(monitor)
         if not monitor.stopping and not attempts.record.unprotected and self.allocation.due():
             monitor.stop()
         if monitor.stopping and monitor.pulse.saved_before_gap:
@@ -301,8 +309,20 @@ class Lead:
                 monitor.job_is_ending = True
                 self.requeue_before_kill()
 
+    def obey_requests(self, monitor: Monitor) -> None:
+        """Stop or cancel the attempt if the run's records ask for that."""
+        series = self.submission.series
+        newest = self.dir.submission()
+        if newest and newest.series != series:
+            monitor.cancel(after=0)  # The run has been submitted again, and must have one writer.
+        request = self.dir.requested(series, self.attempts.record.number)
+        if request == Wanted.CANCEL:
+            monitor.cancel()
+        elif request:
+            monitor.stop()
+
     def requeue_before_kill(self) -> None:
-        """Slurm is ending the job, and its KILL may come before the ranks have saved."""
+        """Requeue now, since Slurm is ending the job, and its KILL may come before the ranks have saved."""
         taken_away = self.status in (JobStatus.TIME_LIMIT, JobStatus.PREEMPTED, JobStatus.NODE_FAILURE)
         if (
             taken_away
@@ -313,7 +333,7 @@ class Lead:
                 self.allocation.requeue(self.attempts.record.history.excluded)
 
     def ask_scheduler(self) -> None:
-        """The first cause stands, though a requeue hides it. Only a cancel overrules it."""
+        """Update the job's status. The first cause stands, though a requeue hides it. Only a cancel overrules it."""
         status = self.allocation.status()
         if status == JobStatus.CANCELLED or self.status in (JobStatus.RUNNING, JobStatus.UNKNOWN):
             self.status = status
@@ -321,7 +341,7 @@ class Lead:
             self.status = JobStatus.TIME_LIMIT if status == JobStatus.REQUEUED else status
 
     def requeue(self) -> bool:
-        """Whether the next attempt is this lead's to start."""
+        """Requeue the job, and return whether the next attempt is this lead's to start."""
         try:
             result = self.allocation.requeue(self.attempts.record.history.excluded)
         except ResumerError as error:

@@ -65,8 +65,9 @@ class Monitor:
     def __init__(
         self, nodes: int, run_dir: str, stop_signal: int, hang_timeout: float | None, memory: bool = False
     ) -> None:
-        """`memory`: whether the nodes hold checkpoints."""
-        self._memory, self._write_outs = memory, 0
+        """With `memory`, the nodes hold checkpoints."""
+        self._memory = memory
+        self._write_outs = 0
         self.nodes = [_NodeState(f"node {index}") for index in range(nodes)]
         self.orders: list[Order] = []
         self.uploaded: list[messages.Uploaded] = []
@@ -76,7 +77,8 @@ class Monitor:
         """The nodes have been told to start their ranks."""
         self.is_cancelled = False
         self.hang: str | None = None
-        self._run_dir, self._stop_signal = run_dir, stop_signal
+        self._run_dir = run_dir
+        self._stop_signal = stop_signal
         self._watchdog = Watchdog(hang_timeout)
         self._clock = 0.0
         self._launched = self._killed = self._stop_came_first = False
@@ -131,25 +133,26 @@ class Monitor:
 
     @property
     def pulse(self) -> Pulse:
-        """Of all nodes together."""
+        """The pulse of all nodes together."""
         pulses = [node.pulse for node in self.nodes]
         return Pulse(
-            failed=any(each.failed for each in pulses),
-            armed=any(each.armed for each in pulses),
-            looping=any(each.looping for each in pulses),
-            saving=any(each.saving for each in pulses),
-            beats=sum(each.beats for each in pulses),
-            moves=sum(each.moves for each in pulses),
-            timed_out=any(each.timed_out for each in pulses),
-            vanished=any(each.vanished for each in pulses),
-            saved_before_gap=max(each.saved_before_gap for each in pulses),
-            idle=all(each.idle for each in pulses),
+            failed=any(pulse.failed for pulse in pulses),
+            armed=any(pulse.armed for pulse in pulses),
+            looping=any(pulse.looping for pulse in pulses),
+            saving=any(pulse.saving for pulse in pulses),
+            beats=sum(pulse.beats for pulse in pulses),
+            moves=sum(pulse.moves for pulse in pulses),
+            timed_out=any(pulse.timed_out for pulse in pulses),
+            vanished=any(pulse.vanished for pulse in pulses),
+            saved_before_gap=max(pulse.saved_before_gap for pulse in pulses),
+            idle=all(pulse.idle for pulse in pulses),
         )
 
     def stop(self, number: int | None = None) -> None:
         """Ask the ranks to save and exit. Idempotent."""
         if not self.stopping:
-            self.stopping, self._stop_came_first = True, not self.pulse.failed and not self._killed
+            self.stopping = True
+            self._stop_came_first = not self.pulse.failed and not self._killed
             self.orders.append(messages.Stop(number or self._stop_signal))
 
     def cancel(self, after: float = AFTER_CANCEL_SECONDS) -> None:
@@ -174,12 +177,13 @@ class Monitor:
             self.orders.append(messages.Kill(stacks=False))
 
     def hear(self, index: int, report: messages.Message, output: str = "") -> None:
-        """`output` is what a supervisor that has exited printed last."""
+        """Take in a node's message. `output` is what a supervisor that has exited printed last."""
         node = self.nodes[index]
         node.heard = self._clock
         match report:
             case Hello():
-                node.hello, node.name = report, report.name
+                node.hello = report
+                node.name = report.name
             case Pulse():
                 node.pulse = report
             case messages.Uploaded():
@@ -190,14 +194,16 @@ class Monitor:
                 node.name = name
                 self.supervisors_exited([index], status, output)
             case messages.Ended(ranks, problem, held_step):
-                node.reports, node.problem, node.held_step = ranks, problem, held_step
+                node.reports = ranks
+                node.problem = problem
+                node.held_step = held_step
             case messages.WrittenOut():
                 node.written_out += 1
 
     def supervisors_exited(
         self, indexes: Sequence[int], status: int, output: str, names: Sequence[str] = ()
     ) -> None:
-        """The process that carried these nodes has ended. `output` is the last that it printed."""
+        """Note that the process which carried these nodes has ended. `output` is the last that it printed."""
         known = {node.name for node in self.nodes}
         unnamed = [node for node in self.nodes if node.name not in names]
         for node, name in zip(unnamed, (name for name in names if name not in known), strict=False):
@@ -222,7 +228,8 @@ class Monitor:
         for node in missing:
             who = f"the supervisor on {node.name}" if len(missing) == 1 else "a supervisor"
             what = f"{who} {how}." if node.hello else f"the setup lines or {who} {how}."
-            node.reports, node.problem = [], f"{what}\n{output}".strip()
+            node.reports = []
+            node.problem = f"{what}\n{output}".strip()
             node.never_started = not node.hello and not stopped and number != signal.SIGKILL
             self._kill_within(0)
 
@@ -242,9 +249,10 @@ class Monitor:
         if self.reports and all(node.reports is not None or node.pulse.idle for node in self.nodes):
             self.kill()  # Only nodes with no ranks are left.
         if self._launched and not self._killed and not pulse.idle:
-            self.hang = self._watchdog.check(
+            hang = self._watchdog.check(
                 self._clock, beats=pulse.beats, moves=pulse.moves, looping=pulse.looping
-            ) or (_TIMED_OUT if pulse.timed_out else None)
+            )
+            self.hang = hang or (_TIMED_OUT if pulse.timed_out else None)
         due = self._kill_at is not None and self._clock >= self._kill_at
         spared = pulse.saving and not pulse.failed and not self.hang and not self._problems()
         if not self._killed and (self.hang or due) and not spared:
@@ -269,24 +277,24 @@ class Monitor:
 
     def _launch(self) -> None:
         self._launched = True
-        if apart := [node.name for node in self.nodes if node.hello and not node.hello.shared]:
+        hellos = [node.hello for node in self.nodes if node.hello]
+        apart = [hello.name for hello in hellos if not hello.shared]
+        unfit = [hello for hello in hellos if hello.unfit]
+        if apart:
             error = (
                 f"{', '.join(apart)} cannot see the run directory {self._run_dir} as the batch script "
                 "does. Every node must share it: set run_dir to a folder on a shared file system."
             )
             self._verdict = Ending(EndingKind.REFUSED, error)
-        elif unfit := [
-            (node.name, node.hello.unfit) for node in self.nodes if node.hello and node.hello.unfit
-        ]:
-            kind = EndingKind.REFUSED if len(unfit) == len(self.nodes) else EndingKind.BAD_NODE
-            self._verdict = Ending(
-                kind,
-                f"on {unfit[0][0]}, {unfit[0][1]}",
-                node=unfit[0][0] if kind == EndingKind.BAD_NODE else None,
-            )
-        elif not self.stopping and (first := self.nodes[0].hello):
+        elif unfit:
+            error = f"on {unfit[0].name}, {unfit[0].unfit}"
+            if len(unfit) == len(hellos):
+                self._verdict = Ending(EndingKind.REFUSED, error)
+            else:
+                self._verdict = Ending(EndingKind.BAD_NODE, error, node=unfit[0].name)
+        elif not self.stopping:
             self.is_going = True
-            self.orders.append(messages.Go(first.host, first.port))
+            self.orders.append(messages.Go(hellos[0].host, hellos[0].port))
 
     def _kill_within(self, seconds: float) -> None:
         when = self._clock + seconds
@@ -321,9 +329,13 @@ class Watchdog:
     def check(self, now: float, *, beats: int, moves: int, looping: bool) -> str | None:
         """Return why the attempt counts as hung, if it does. The counts are sums over all ranks."""
         if (beats, looping) != (self._beats, self._looping):
-            self._beats, self._looping, self._beat_at, self._move_at = beats, looping, now, now
+            self._beats = beats
+            self._looping = looping
+            self._beat_at = now
+            self._move_at = now
         if moves != self._moves:
-            self._moves, self._move_at = moves, now
+            self._moves = moves
+            self._move_at = now
         stepless = (self.timeout or STEPLESS_SECONDS) if looping else math.inf
         still = max(self.timeout, LEAST_STILL_SECONDS) if self.timeout else STILL_SECONDS
         if now - self._beat_at > stepless:

@@ -34,7 +34,7 @@ LEAST_FREE_BYTES = 1024**2
 
 
 def _read_launch(attempt: AttemptDir, nonce: str) -> Launch | None:
-    """Finding the lead's fresh file proves that this node shares the run directory with it."""
+    """Wait for the lead's fresh file. Finding it proves that this node shares the run directory with the lead."""
     deadline = time.monotonic() + files.CACHE_SECONDS
     while True:
         try:
@@ -55,7 +55,8 @@ class NodeSupervisor:
         self, index: int, name: str, run: RunDir, launch: Launch, stack: contextlib.ExitStack
     ) -> None:
         self.run = run
-        self.index, self.name = index, name
+        self.index = index
+        self.name = name
         self.problem: str | None = None
         launch, _ = self._completed(launch)
         self.scratch = stack.enter_context(_temporary("resumer-"))
@@ -77,7 +78,7 @@ class NodeSupervisor:
     def supervise(
         self, attempt: AttemptDir, launch: Launch, signals: SignalQueue, orders: messages.MessageReader
     ) -> messages.Next | None:
-        """Returns the attempt that follows on this node, if one does."""
+        """See one attempt through, and return the one that follows on this node, if any."""
         launch, address = self._completed(launch)
         problem = self.problem or self.python.problem
         if self.warning and self.index == 0:
@@ -98,7 +99,8 @@ class NodeSupervisor:
             else:
                 ranks = Launcher(attempt, launch, self.index, self.name, folder, self.torchrun, scratch)
             with contextlib.closing(ranks):
-                (supervision := Supervision(signals, orders, ranks, self.keeper)).run()
+                supervision = Supervision(signals, orders, ranks, self.keeper)
+                supervision.run()
         if self.keeper:
             if not supervision.next and not supervision.dismissed:  # The lead has gone.
                 self.keeper.begin_writing(attempt)
@@ -111,7 +113,8 @@ def _temporary(prefix: str, parent: str | None = None) -> tempfile.TemporaryDire
 
 
 def main(attempt_path: str, nonce: str) -> None:
-    signals, orders = SignalQueue(processes.STOP_SIGNALS), messages.MessageReader(0)
+    signals = SignalQueue(processes.STOP_SIGNALS)
+    orders = messages.MessageReader(0)
     network.allow_many_sockets()
     local = os.environ.get(ENV_NODE)
     index = int(local or os.environ["SLURM_PROCID"])
@@ -121,7 +124,8 @@ def main(attempt_path: str, nonce: str) -> None:
     with contextlib.ExitStack() as stack:
         while task:
             attempt = AttemptDir.at(task.attempt)
-            if (launch := _read_launch(attempt, task.nonce)) is None:
+            launch = _read_launch(attempt, task.nonce)
+            if launch is None:
                 messages.send(1, index, messages.Hello(name, shared=False))
                 return
             node = node or NodeSupervisor(index, name, attempt.run, launch, stack)
@@ -129,7 +133,7 @@ def main(attempt_path: str, nonce: str) -> None:
 
 
 def why_not_in_memory() -> str | None:
-    """A process that writes to a mapped file on a full file system dies of SIGBUS."""
+    """Return a warning if /dev/shm is full. A process that writes to a mapped file there would die of SIGBUS."""
     if os.access(MEMORY, os.W_OK) and shutil.disk_usage(MEMORY).free < LEAST_FREE_BYTES:
         return f"{MEMORY} is full on {os.uname().nodename}, and loader workers need room there. Free some."
     return None

@@ -63,12 +63,12 @@ def make_plan(launch: Launch, *, is_trial: bool) -> Plan:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             statements = ast.parse(path.read_bytes()).body
-        own = [each.stem for each in folder.glob("*.py")]
-        own += [each.parent.name for each in folder.glob("*/__init__.py")]
+        own = [file.stem for file in folder.glob("*.py")]
+        own += [file.parent.name for file in folder.glob("*/__init__.py")]
     except (OSError, SyntaxError, ValueError):
         return Plan()
     imports = []
-    for package, text in (each for statement in statements for each in _imports(statement)):
+    for package, text in (pair for statement in statements for pair in _imports(statement)):
         if not package or package in own or (is_trial and package not in _WRITE_NOTHING):
             break
         imports.append((package, text))
@@ -91,7 +91,7 @@ def extras(launch: Launch) -> list[str]:
 def _imports(statement: ast.stmt) -> list[tuple[str, str]]:
     """Return each package, with the statement that imports it. An empty name stands for any other code."""
     if isinstance(statement, ast.Import):
-        return [(each.name.partition(".")[0], f"import {each.name}") for each in statement.names]
+        return [(alias.name.partition(".")[0], f"import {alias.name}") for alias in statement.names]
     if isinstance(statement, ast.ImportFrom) and statement.module and not statement.level:
         return [(statement.module.partition(".")[0], ast.unparse(statement))]
     is_docstring = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
@@ -99,7 +99,7 @@ def _imports(statement: ast.stmt) -> list[tuple[str, str]]:
 
 
 def run(plan: Plan) -> int:
-    """Returns how many of the imports are harmless. If that is not all, this process is of no use."""
+    """Run the imports, and return how many are harmless. If that is not all, this process is of no use."""
     for count, (_, statement) in enumerate(plan.imports):
         before = set(sys.modules)
         try:
@@ -115,7 +115,7 @@ def run(plan: Plan) -> int:
 
 
 def tell_rank() -> None:
-    """In a rank, once it has its variables."""
+    """Give the imported packages what differs in each rank. Call it there, once the rank has its variables."""
     for mark, variable in _rank_marks.items():
         mark.rank = int(os.environ[variable])
     for generator in _unseeded:
@@ -123,22 +123,26 @@ def tell_rank() -> None:
 
 
 def has_opened_a_gpu() -> bool:
-    """If an import has started the driver, no child could use it."""
-    paths = (os.path.realpath(f"/proc/self/fd/{each}") for each in os.listdir("/proc/self/fd"))
+    """Return whether an import has started the driver. No child could use it then."""
+    paths = (os.path.realpath(f"/proc/self/fd/{descriptor}") for descriptor in os.listdir("/proc/self/fd"))
     return any(path.startswith(("/dev/nvidia", "/dev/kfd")) for path in paths)
 
 
 @contextlib.contextmanager
 def _readers_of_rank_variables() -> Iterator[list[tuple[dict[str, Any], str]]]:
-    """The globals of each module that asks for one, and the variable."""
+    """Give a list that collects the globals of each module that reads such a variable, with the variable."""
     readers = []
     environment: Any = type(os.environ)
     plain = environment.__getitem__
 
     def get(self: Any, name: Any) -> Any:
         if isinstance(name, str) and name.startswith(_OF_A_RANK):
-            asking = (each.f_globals for each in frames.stack())
-            callers = (each for each in asking if each.get("__name__") not in ("os", "collections.abc"))
+            asking = (frame.f_globals for frame in frames.stack())
+            callers = (
+                namespace
+                for namespace in asking
+                if namespace.get("__name__") not in ("os", "collections.abc")
+            )
             readers.append((next(callers), name))
         return plain(self, name)
 
@@ -186,7 +190,7 @@ def _is_of_project(name: str, plan: Plan) -> bool:
 
 
 def _has_threads() -> bool:
-    """A library that is ready for a fork, as OpenBLAS is, ends its threads ahead of one."""
+    """Return whether a fork would lose threads. A library that is ready for one, as OpenBLAS is, ends them first."""
     if len(os.listdir("/proc/self/task")) == 1:
         return False
     child = os.fork()

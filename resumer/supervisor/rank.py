@@ -130,7 +130,8 @@ def _outcome_of(launch: Launch, attempt: AttemptDir, page: RankStatus) -> tuple[
     except BaseException as error:
         if page[Slot.DEBUGGING] and type(error).__name__ == "BdbQuit":
             return Outcome.REFUSED, _QUIT
-        if isinstance(known := explained(error), (Refused, InputError)):
+        known = explained(error)
+        if isinstance(known, (Refused, InputError)):
             return Outcome.REFUSED, str(known)
         if isinstance(error, Diverged):
             return Outcome(page[Slot.OUTCOME]), str(error)
@@ -189,7 +190,7 @@ def _port(launch: Launch, run: RunDir, page: RankStatus) -> Port | None:
 
 
 def _show_life(page: RankStatus) -> None:
-    """A main thread that keeps turning up in new places is working, even if no step ends."""
+    """Keep the page's signs of life. A main thread that turns up in new places is working, even if no step ends."""
     main_thread = threading.main_thread().ident or 0
     last = None
     writing = 0.0

@@ -13,7 +13,8 @@ from pathlib import Path
 from resumer.ipc.processes import wait_until
 from resumer.rundir import files
 
-_PIECE, _MOST_PIECES = 65536, 100_000
+_PIECE = 65536
+_MOST_PIECES = 100_000
 _TAIL = 32768
 
 
@@ -28,13 +29,14 @@ class RankLog:
         self._file = file
         self._echo = echo
         self._pieces: queue.Queue[bytes] = queue.Queue(_MOST_PIECES)
-        self._tail, self._reading = b"", threading.Lock()
+        self._tail = b""
+        self._reading = threading.Lock()
         self._open = True
         for work in (self._read, self._write):
             threading.Thread(target=work, name="resumer-log", daemon=True).start()
 
     def tail(self) -> str:
-        """The last that the rank has printed by now."""
+        """Return the last that the rank has printed by now."""
         self._take()
         return self._tail.decode(errors="replace")
 
@@ -51,7 +53,8 @@ class RankLog:
             for _ in range(32):  # More than the pipe holds
                 if not select.select([self._pipe], [], [], 0)[0]:
                     return
-                self._pieces.put(piece := os.read(self._pipe, _PIECE))
+                piece = os.read(self._pipe, _PIECE)
+                self._pieces.put(piece)
                 self._tail = (self._tail + piece)[-_TAIL:]
 
     def _read(self) -> None:

@@ -40,7 +40,10 @@ class Supervision:
         ranks: Ranks,
         keeper: Keeper | None,
     ) -> None:
-        self.signal_queue, self.orders, self.ranks, self.keeper = signal_queue, orders, ranks, keeper
+        self.signal_queue = signal_queue
+        self.orders = orders
+        self.ranks = ranks
+        self.keeper = keeper
         self.index = ranks.node
         self.uploader = Uploader(ranks.node, ranks.launch.nodes, ranks.launch.env)
         self.next: messages.Next | None = None
@@ -97,7 +100,8 @@ class Supervision:
             self.ranks.refresh()
         signals = [*self.signal_queue.take(), *filter(None, (page[Slot.SIGNAL] for page in self.ranks.pages))]
         if not self.ended and not self.failed and self.ranks.failed():
-            self.failed, self.timed_out = True, any(map(self.ranks.timed_out, range(len(self.ranks.pages))))
+            self.failed = True
+            self.timed_out = any(map(self.ranks.timed_out, range(len(self.ranks.pages))))
             self.vanished = self.ranks.vanished()
             self.pulse()
         if signals and not self.stop_signal and not self.failed:
@@ -129,18 +133,20 @@ class Supervision:
                 self.keeper.begin_writing(self.ranks.attempt)
 
     def nothing_to_wait_for(self) -> bool:
-        pages, now = self.ranks.pages, time.monotonic()
+        pages = self.ranks.pages
+        now = time.monotonic()
         if self.ranks.over() or (self.stop_signal and not self.ranks.started()):
             return True
         if self.orphaned_at and (self.failed or now - self.orphaned_at > ORPHAN_SECONDS):
             return self.failed or not any(page[Slot.SAVING] for page in pages)
         if pages and all(page[Slot.OUTCOME] in LINGER_SECONDS for page in pages):
             self.idle_since = self.idle_since or now
-            return now - self.idle_since > min(LINGER_SECONDS[Outcome(b[Slot.OUTCOME])] for b in pages)
+            return now - self.idle_since > min(LINGER_SECONDS[Outcome(page[Slot.OUTCOME])] for page in pages)
         return False
 
     def pulse(self) -> None:
-        pages, now = self.ranks.pages, time.monotonic()
+        pages = self.ranks.pages
+        now = time.monotonic()
         flags: dict[str, Any] = {
             "saved_before_gap": max((page[Slot.SAVED_BEFORE_GAP] for page in pages), default=0),
             "idle": not pages,

@@ -34,10 +34,10 @@ def rendezvous_options(nodes: int, procs_per_node: int, host: str, port: int) ->
 
 class Agent(Protocol):
     def poll(self) -> int | None:
-        """Its exit status, once it has ended."""
+        """Return its exit status, once it has ended."""
 
     def kill(self) -> None:
-        """Returns when it has ended."""
+        """Kill it, and wait until it has ended."""
 
 
 class Torchrun:
@@ -48,7 +48,7 @@ class Torchrun:
         self._server: _Process | None = None
 
     def start(self, launch: Launch, options: Sequence[str], env: Mapping[str, str], log: Path) -> Agent:
-        """`env` has the variables of this attempt."""
+        """Start the agent. `env` has the variables of this attempt."""
         arguments = [*options, "--module", _RANK]
         plan = preload.make_plan(launch, is_trial=ENV_PROBE in {**os.environ, **launch.env})
         if launch.cold or all(package in sys.stdlib_module_names for package, _ in plan.imports):
@@ -104,7 +104,8 @@ class _Forked:
     """An agent that is the fork server's child. In a container its process id would mean nothing here."""
 
     def __init__(self, server: _Process, request: str) -> None:
-        self._server, self._started = server, False
+        self._server = server
+        self._started = False
         self._status: int | None = None
         self._send(request)
 
@@ -112,7 +113,8 @@ class _Forked:
         answers = self._server.child.stdout
         assert answers is not None
         while self._status is None and select.select([answers], [], [], seconds)[0]:
-            if not (line := answers.readline().strip()):
+            line = answers.readline().strip()
+            if not line:
                 break
             self._started |= line == b"started"
             if self._started and line.lstrip(b"-").isdigit():  # A container may print a greeting first.

@@ -35,10 +35,10 @@ class Helpers:
             self._answers = []
 
             def answers() -> list[Uploaded]:
-                return [each for each in self._answers if each.folder == str(folder)]
+                return [answer for answer in self._answers if answer.folder == str(folder)]
 
             self._changed.wait_for(lambda: len(answers()) >= self._nodes)
-            return {name: digests for each in answers() for name, digests in each.files.items()}
+            return {name: digests for answer in answers() for name, digests in answer.files.items()}
 
     def attend(self, monitor: Monitor) -> None:
         with self._changed:
@@ -71,9 +71,8 @@ class Uploader:
     def _send(self, order: Upload) -> None:
         sent: Digests = {}
         try:
-            with contextlib.suppress(
-                ResumerError, OSError
-            ):  # The lead meets the same trouble, and reports it.
+            # The lead meets the same trouble, and reports it.
+            with contextlib.suppress(ResumerError, OSError):
                 folder = DiskFolder(Path(order.folder))
                 manifest = folder.manifest()
                 ranks = plan.hosted(self._node, self._nodes, manifest.world_size)

@@ -90,8 +90,11 @@ def meet() -> object | None:
     env = os.environ
     job = _submitit()
     if job and job.cluster != "slurm":
-        rank, size, local_rank = job.global_rank, job.num_tasks, job.local_rank
-        node, nodes = 0, 1
+        rank = job.global_rank
+        size = job.num_tasks
+        local_rank = job.local_rank
+        node = 0
+        nodes = 1
         number = int(job.job_id)
     else:
         keys = ("PROCID", "STEP_NUM_TASKS", "LOCALID", "NODEID", "STEP_NUM_NODES")

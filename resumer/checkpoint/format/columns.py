@@ -27,7 +27,7 @@ class Table:
         self._unfilled: list[int] = []
 
     def values(self, column: Any) -> list[Any]:
-        """With all objects that they lead to filled."""
+        """Return a column's values, with all objects that they lead to filled."""
         found = self.column(column)
         self.fill_all()
         return found
@@ -38,14 +38,14 @@ class Table:
         ((kind, payload),) = column.items()
         match kind, payload:
             case "mixed", [order, columns]:
-                parts = [iter(self.column(each)) for each in columns]
+                parts = [iter(self.column(field)) for field in columns]
                 return list(map(next, map(parts.__getitem__, self.column(order))))
             case "numbers", tree:
                 return self.decode(tree).tolist()  # type: ignore[no-any-return]
             case "scalars", tree:
                 return list(self.decode(tree))
             case "trees", trees:
-                return [self.decode(each) for each in trees]
+                return [self.decode(tree) for tree in trees]
             case "texts", [texts, are_paths]:
                 return self.texts(texts, are_paths)
             case "tuples", [cls, count, columns]:
@@ -70,7 +70,7 @@ class Table:
         return found
 
     def made(self, index: int) -> list[Any]:
-        """The objects of a block. Those that have contents stay empty until `fill_all`."""
+        """Return the objects of a block. Those that have contents stay empty until `fill_all`."""
         if index not in self._made:
             self._made[index] = self.make(self.blocks[index])
             self._unfilled.append(index)
@@ -83,12 +83,12 @@ class Table:
             index = self._unfilled.pop()
             block = self.blocks[index]
             if "attributes" in block:
-                for each, flat in zip(self._made[index], self._runs(*block["attributes"]), strict=True):
-                    self.set_attributes(each, dict(zip(flat[::2], flat[1::2], strict=True)), block)
+                for owner, flat in zip(self._made[index], self._runs(*block["attributes"]), strict=True):
+                    self.set_attributes(owner, dict(zip(flat[::2], flat[1::2], strict=True)), block)
             if "items" in block:
                 waiting += zip(self._made[index], self._runs(*block["items"]), strict=True)
-        for each, items in waiting:
-            self.set_items(each, items)
+        for owner, items in waiting:
+            self.set_items(owner, items)
 
     def _runs(self, lengths: Any, column: Any) -> Iterator[list[Any]]:
         flat = iter(self.column(column))
@@ -100,7 +100,7 @@ class Table:
         if "stacked" in block:
             stacked = self.decode(block["stacked"])
             if hasattr(stacked, "clone"):
-                return [each.clone() for each in stacked]
+                return [row.clone() for row in stacked]
             return (
                 list(stacked) if stacked.ndim > 1 else [stacked[index, ...] for index in range(len(stacked))]
             )

@@ -37,7 +37,8 @@ def dtype_named(name: str) -> torch.dtype:
 
 class Decoder:
     def __init__(self, tensors: Mapping[str, torch.Tensor], on_dtensor: OnDTensor) -> None:
-        self.tensors, self.on_dtensor = tensors, on_dtensor
+        self.tensors = tensors
+        self.on_dtensor = on_dtensor
         self.objects: Callable[[Any], list[Any]] = lambda column: [None]
         """Gives the values of a column of the table of objects."""
 

@@ -35,13 +35,15 @@ class DirectWriter:
         self._cached = os.open(file, os.O_WRONLY | os.O_CREAT, 0o666)
         with contextlib.suppress(OSError):
             self._direct = os.open(file, os.O_WRONLY | os.O_DIRECT)
-        self._buffer, self._other = _aligned(), _aligned()
-        self._filled, self._offset = 0, start
+        self._buffer = _aligned()
+        self._other = _aligned()
+        self._filled = 0
+        self._offset = start
         self._writer: threading.Thread | None = None
         self._error: OSError | None = None
 
     def begin_with(self, pages: memoryview) -> None:
-        """Before any `write`: bytes that start on a page of memory, and so need no buffer."""
+        """Write bytes that start on a page of memory, and so need no buffer. Call it before any `write`."""
         whole = len(pages) - len(pages) % PAGE
         for start in range(0, whole, _PAGES_AT_ONCE):
             self._write_out(pages[start : min(start + _PAGES_AT_ONCE, whole)], self._offset + start)
@@ -59,7 +61,8 @@ class DirectWriter:
                 functools.partial(self._write_out, self._buffer, self._offset), "resumer-write"
             )
             self._buffer, self._other = self._other, self._buffer
-            self._filled, self._offset = 0, self._offset + BUFFER_BYTES
+            self._filled = 0
+            self._offset = self._offset + BUFFER_BYTES
             self.beat()
         self._put(data)
 

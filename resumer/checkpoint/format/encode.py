@@ -78,24 +78,25 @@ class State:
     _fallback: Fallback | None = None
 
     def add(self, name: str, value: object, fallback: Fallback | None = None) -> list[str]:
-        """Returns the names of the tensors that the value added."""
+        """Add a value under this name, and return the names of the tensors that it has added."""
         before = len(self.tensors)
         try:
             self.trees[name] = self.encode(value, name, fallback)
         except RecursionError:
             raise InputError(f"{name} holds itself, so it cannot be stored.") from None
-        return [each for each in list(self.tensors)[before:] if each.partition("/")[0] == name]
+        return [added for added in list(self.tensors)[before:] if added.partition("/")[0] == name]
 
     def encode(self, value: object, path: str, fallback: Fallback | None = None) -> Any:
-        """Its tree. Its tensors are added to this state."""
-        outer, self._fallback = self._fallback, fallback
+        """Return a value's tree, and add its tensors to this state."""
+        outer = self._fallback
+        self._fallback = fallback
         try:
             return self._encode(value, path)
         finally:
             self._fallback = outer
 
     def forget_ties(self) -> None:
-        """What is added from here on refers to no tensor added before, so it can be read alone."""
+        """Have what is added from here on refer to no earlier tensor, so that it can be read alone."""
         self._seen.clear()
 
     def _encode(self, value: Any, path: str) -> Any:

@@ -22,11 +22,11 @@ class Folder:
     """Whether it is on this host, whose page cache serves all processes."""
 
     def open(self, name: str) -> BinaryIO:
-        """A real file, with a position of its own. Raises FileNotFoundError."""
+        """Open one of its files, with a position of its own. Raises FileNotFoundError."""
         raise NotImplementedError
 
     def manifest(self) -> Manifest:
-        """Raises Damaged."""
+        """Read and check the manifest. Raises Damaged."""
         try:
             with self.open(manifests.NAME) as file:
                 return manifests.checked(files.parse_json(file.read(), manifests.NAME), self)

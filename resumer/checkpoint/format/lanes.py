@@ -38,7 +38,7 @@ class Lane:
         """Whether its copies have given what plain ones give."""
 
     def working(self) -> contextlib.AbstractContextManager[None]:
-        """The copies that are begun in the block are complete at its end."""
+        """Return a context in which to begin copies. They are complete at its end."""
         return self._device.side_stream(self._number)
 
     def copy(self, source: torch.Tensor, target: torch.Tensor) -> None:
@@ -80,7 +80,10 @@ def _make_lanes(device: torch.device) -> queue.SimpleQueue[Lane]:
 
 @contextlib.contextmanager
 def borrowed(device: torch.device) -> Iterator[Lane]:
-    """A side stream does not wait for the work that training has queued. Synchronize the device first."""
+    """Lend a free lane.
+
+    A side stream does not wait for the work that training has queued. Synchronize the device first.
+    """
     lane = _free_lanes(device).get()
     try:
         yield lane
@@ -89,7 +92,7 @@ def borrowed(device: torch.device) -> Iterator[Lane]:
 
 
 def to_host(blocks: Iterable[torch.Tensor]) -> Generator[Checked, None, None]:
-    """Each is flat bytes, of at most BLOCK. A result is good until the next is taken."""
+    """Yield a host copy of each block of flat bytes, with its checksum. A copy is good until the next is taken."""
     ahead: collections.deque[tuple[contextlib.ExitStack, Future[list[Checked]]]] = collections.deque()
     pool = ThreadPoolExecutor(LANES, "resumer-lane")
     try:

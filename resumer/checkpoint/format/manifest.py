@@ -20,7 +20,7 @@ NAME = "manifest.json"
 
 
 def is_our_file(name: str) -> bool:
-    """Whether a file in a checkpoint's folder is one that resumer writes."""
+    """Return whether a file in a checkpoint's folder is one that resumer writes."""
     return name == NAME or bool(re.fullmatch(r"(rank|frozen)-[0-9]{5,}\.safetensors", name))
 
 

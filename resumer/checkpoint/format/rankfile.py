@@ -93,7 +93,8 @@ def write(
                 if entry.sums is None:
                     sums.append(checksum(block))
             sums.extend(entry.sums or ())
-        sink.write(packed := struct.pack(f"<{len(sums)}Q", *sums))
+        packed = struct.pack(f"<{len(sums)}Q", *sums)
+        sink.write(packed)
         header = struct.pack("<Q", len(text)) + text.replace(b"0" * 16, b"%016x" % checksum(packed), 1)
         sink.finish(header)
     return len(header) + end + sums_size, f"{checksum(header):016x}"
@@ -116,14 +117,15 @@ def adjacent(items: Iterable[T], block_of: Callable[[T], Block]) -> Iterator[lis
         if group and (block.offset != end or end + block.size - start > BLOCK or len(group) == _MOST_VIEWS):
             yield group
             group = []
-        start, end = start if group else block.offset, block.offset + block.size
+        start = start if group else block.offset
+        end = block.offset + block.size
         group.append(item)
     if group:
         yield group
 
 
 def over(buffer: memoryview, blocks: Sequence[Block]) -> list[tuple[Block, memoryview]]:
-    """A place in the buffer for each of a group's blocks."""
+    """Pair each of a group's blocks with its place in the buffer."""
     base = blocks[0].offset
     return [(block, buffer[block.offset - base : block.offset - base + block.size]) for block in blocks]
 
@@ -132,14 +134,16 @@ class RankFile:
     """A file whose header has been checked. It holds no descriptor, so there can be thousands."""
 
     def __init__(self, folder: Folder, entry: FileEntry) -> None:
-        self.folder, self.name = folder, entry.name
+        self.folder = folder
+        self.name = entry.name
         try:
             file = self.folder.open(self.name)
         except FileNotFoundError:
             raise Damaged(f"{entry.name} is missing") from None
         with file:
             size = os.fstat(file.fileno()).st_size
-            length = int.from_bytes(head := file.read(8), "little")
+            head = file.read(8)
+            length = int.from_bytes(head, "little")
             header = head + file.read(length) if 8 + length <= size else b""
             if f"{checksum(header):016x}" != entry.checksum or size != entry.size:
                 raise Damaged(f"{entry.name} {_what_is_wrong(header, size, entry)}")
@@ -164,7 +168,8 @@ class RankFile:
             if start != end or type(stop) is not int or stop < start:
                 raise ValueError
             self._entries[name] = (base + end, stop - end, blocks)
-            end, blocks = stop, blocks + _count(stop - end)
+            blocks += _count(stop - end)
+            end = stop
         if base + end != size:
             raise ValueError
 

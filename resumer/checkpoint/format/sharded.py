@@ -36,7 +36,7 @@ def is_dtensor(value: object) -> bool:
 
 
 def local(value: Any) -> torch.Tensor:
-    """This rank's shard of a DTensor. Any other tensor is all local."""
+    """Return this rank's shard of a DTensor. Any other tensor is all local."""
     shard: torch.Tensor = value.detach().to_local() if is_dtensor(value) else value.detach()
     return shard
 
@@ -65,8 +65,9 @@ def _offset(shape: torch.Size, mesh: Any, placements: Any) -> list[int]:
 
 
 def like(model: Any, shard: torch.Tensor, description: dict[str, Any]) -> Any:
-    """A DTensor around the shard, laid out as `model` is."""
-    shape, stride = torch.Size(description["shape"]), tuple(description["stride"])
+    """Return a DTensor around the shard, laid out as `model` is."""
+    shape = torch.Size(description["shape"])
+    stride = tuple(description["stride"])
     # The public `from_local` would move a shard that is offloaded to the CPU to the mesh's device.
     meta = model._spec.tensor_meta._replace(shape=shape, stride=stride, dtype=shard.dtype)
     spec = type(model._spec)(model.device_mesh, model.placements, meta)
@@ -74,7 +75,7 @@ def like(model: Any, shard: torch.Tensor, description: dict[str, Any]) -> Any:
 
 
 def cut_like(model: Any, whole: torch.Tensor) -> Any:
-    """This rank's shard of a tensor that every rank holds whole."""
+    """Return this rank's shard of a tensor that every rank holds whole."""
     from torch.distributed.tensor import distribute_tensor
 
     cut = distribute_tensor(whole, model.device_mesh, model.placements, src_data_rank=None)
@@ -82,7 +83,7 @@ def cut_like(model: Any, whole: torch.Tensor) -> Any:
 
 
 def nodes(tree: Any) -> Iterator[list[Any]]:
-    """The path, description and shard of each DTensor in a tree."""
+    """Yield the path, description and shard of each DTensor in a tree."""
     if isinstance(tree, dict) and "dtensor" in tree:
         yield tree["dtensor"]
     elif isinstance(tree, (dict, list)):

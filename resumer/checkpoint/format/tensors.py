@@ -23,7 +23,7 @@ _LARGE = 2 * 1024**2
 
 
 def memory(tensor: torch.Tensor) -> memoryview:
-    """A CPU tensor's own bytes. The caller keeps the tensor alive. Several times faster than `numpy()`."""
+    """Return a CPU tensor's own bytes, several times faster than `numpy()`. The caller keeps the tensor alive."""
     if not tensor.nbytes:
         return memoryview(bytearray())
     return memoryview(_ANY_LENGTH.from_address(tensor.data_ptr())).cast("B")[: tensor.nbytes]
@@ -34,7 +34,7 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def blocks(tensor: torch.Tensor, start: int, stop: int) -> Iterable[memoryview]:
-    """Of a CPU tensor."""
+    """Return this range of a CPU tensor's bytes, in blocks."""
     return blocks_of(memory(tensor)[start:stop])
 
 
@@ -43,7 +43,8 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
     if tensor.is_cpu and tensor.nbytes >= _LARGE:
         # Most of the time to fill fresh memory goes on page faults, and large pages need far fewer.
         skip = -tensor.data_ptr() % mmap.PAGESIZE
-        address, length = ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(tensor.nbytes - skip)
+        address = ctypes.c_void_p(tensor.data_ptr() + skip)
+        length = ctypes.c_size_t(tensor.nbytes - skip)
         ctypes.CDLL(None).madvise(address, length, mmap.MADV_HUGEPAGE)
     return tensor
 
@@ -61,7 +62,7 @@ def host_buffer(size: int) -> torch.Tensor:
 
 
 def zeros_like(tensor: torch.Tensor) -> torch.Tensor:
-    """In host memory, a large one takes neither time nor memory until it is used."""
+    """Return zeros like the tensor. In host memory, a large one takes neither time nor memory until it is used."""
     plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     if not (plain and tensor.is_cpu and tensor.is_contiguous() and tensor.nbytes >= _LARGE):
         return torch.zeros_like(tensor)
@@ -72,7 +73,7 @@ def zeros_like(tensor: torch.Tensor) -> torch.Tensor:
 def fingerprint_all(tensors: dict[str, torch.Tensor]) -> dict[str, list[int]]:
     """Numbers that change when a tensor does. On the CPU they are its blocks' checksums."""
     on_device = fingerprint.of_each(
-        {name: as_bytes(each) for name, each in tensors.items() if not each.is_cpu}
+        {name: as_bytes(tensor) for name, tensor in tensors.items() if not tensor.is_cpu}
     )
     return {
         name: [on_device[name]]

@@ -26,7 +26,7 @@ _FULL_BYTES = 1024**2
 
 
 def export(checkpoint: Checkpoint, target: Path, name: str | None) -> str:
-    """Returns what was written."""
+    """Write the checkpoint in the format that the target's suffix names, and return words for what was written."""
     if os.path.lexists(target):
         raise InputError(f"{target} exists. Remove it, or name another file.")
     if (
@@ -83,7 +83,7 @@ def _only_model(checkpoint: Checkpoint) -> str:
 
 
 def _by_parameter_name(state: dict[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
-    """torch.distributed.checkpoint keys an optimizer's state by parameter name, and not by number."""
+    """Key each optimizer's state by parameter name and not by number, as torch.distributed.checkpoint does."""
     for name, keys in _layout(checkpoint)["optimizers"].items():
         if name in state and "zero_groups" in state[name]:
             raise InputError(

@@ -209,7 +209,7 @@ def _put(state: dict[Any, Any], path: tuple[Any, ...], value: Any) -> None:
 
 
 def _with_lists(value: Any) -> Any:
-    """The format flattens a list into keys 0, 1, 2 and so on."""
+    """Turn dicts with the keys 0, 1, 2 and so on back into the lists that the format has flattened."""
     if type(value) is not dict:
         return value
     if value and all(number in value for number in itertools.islice(itertools.count(), len(value))):
@@ -219,7 +219,8 @@ def _with_lists(value: Any) -> Any:
 
 def adopt(run: RunDir, objects: Mapping[str, Any], ranks: int, logical: bool, nodes: int) -> list[str]:
     """Write the objects as step 0 of a run, and return why some were left out."""
-    state, notes = State(), []
+    state = State()
+    notes = []
     for name, value in objects.items():
         try:
             State().add(name, value)

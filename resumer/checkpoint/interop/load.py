@@ -25,7 +25,8 @@ LAYOUT = ".layout"
 
 def find(path: Path, step: int | str | None = None) -> Checkpoint:
     folder = path
-    if (run := RunDir(path)).exists():
+    run = RunDir(path)
+    if run.exists():
         folder = retention.choose(run, step).path
     elif not os.path.lexists(path / manifest.NAME):
         raise InputError(
@@ -46,7 +47,7 @@ def read(checkpoint: Checkpoint, rank: int = 0, only: str | None = None) -> dict
         )
     try:
         index = checkpoint.shared().under(checkpoint.own(rank))
-        joiner = Joiner(checkpoint, next(each for each in stages(checkpoint) if rank in each))
+        joiner = Joiner(checkpoint, next(ranks for ranks in stages(checkpoint) if rank in ranks))
         decode = Decoder(checkpoint.on_demand(index), lambda path, *_: joiner.join(path))
         if OBJECTS in index.trees:
             decode.objects = Table(index.trees[OBJECTS], lambda tree: decode(tree, OBJECTS)).values
@@ -57,7 +58,7 @@ def read(checkpoint: Checkpoint, rank: int = 0, only: str | None = None) -> dict
 
 
 def stages(checkpoint: Checkpoint) -> list[list[int]]:
-    """The ranks of each stage of a pipeline. Any other run has one stage."""
+    """Return the ranks of each stage of a pipeline. Any other run has one stage."""
     ranks = range(checkpoint.manifest.world_size)
     if (internal(checkpoint, LAYOUT) or {}).get("stage") is None:
         return [list(ranks)]
@@ -68,9 +69,12 @@ def stages(checkpoint: Checkpoint) -> list[list[int]]:
 
 
 def read_weights(checkpoint: Checkpoint, name: str) -> Any:
-    """Of all stages. If two stages have the same key, each key gets its stage's number in front."""
+    """Return a model's weights from all stages.
+
+    If two stages share a key, each key gets its stage's number in front.
+    """
     parts = [read(checkpoint, ranks[0], only=name).get(name) for ranks in stages(checkpoint)]
-    if len(parts) == 1 or not all(isinstance(each, dict) for each in parts):
+    if len(parts) == 1 or not all(isinstance(part, dict) for part in parts):
         return parts[0]
     pairs = [(stage, key, value) for stage, part in enumerate(parts) for key, value in (part or {}).items()]
     is_numbered = len({key for _, key, _ in pairs}) < len(pairs)
@@ -78,7 +82,7 @@ def read_weights(checkpoint: Checkpoint, name: str) -> Any:
 
 
 def internal(checkpoint: Checkpoint, name: str, rank: int = 0) -> Any:
-    """One of resumer's own records, or None."""
+    """Return one of resumer's own records, or None."""
     index = checkpoint.shared().under(checkpoint.own(rank))
     return Decoder(checkpoint.on_demand(index), lambda *_: None)(index.trees.get(name), name)
 
@@ -100,7 +104,9 @@ class Joiner:
         self._nodes: dict[int, dict[str, Any]] = {}
 
     def join(self, path: str) -> torch.Tensor:
-        whole, placed, count = None, set(), 0
+        whole = None
+        placed = set()
+        count = 0
         form = None
         for rank in self._ranks:
             index = self.checkpoint.shared().under(self.checkpoint.own(rank))

@@ -32,13 +32,13 @@ class HeldFile:
 
     @property
     def path(self) -> Path:
-        """Each who opens this has a position of its own."""
+        """A path for the file. Each process that opens it has a position of its own."""
         return Path(f"/proc/self/fd/{self.descriptor}")
 
 
 _OPEN: weakref.WeakSet[HeldFile] = weakref.WeakSet()
 # A loader's worker would otherwise keep the generation alive that was open when it was forked.
-os.register_at_fork(after_in_child=lambda: [each.close() for each in list(_OPEN)])
+os.register_at_fork(after_in_child=lambda: [file.close() for file in list(_OPEN)])
 
 
 @dataclass
@@ -55,7 +55,7 @@ class Generation(Folder):
 
     @property
     def committed(self) -> bool:
-        """The manifest comes after every node has got all its files."""
+        """Whether it has its manifest, which comes after every node has got all its files."""
         return manifests.NAME in self.files
 
     def __str__(self) -> str:

@@ -57,7 +57,9 @@ class Holder:
             if file:
                 _add(self._generations, request, file)
             elif (names := request.get("keep")) is not None:
-                self._generations = {name: each for name, each in self._generations.items() if name in names}
+                self._generations = {
+                    name: generation for name, generation in self._generations.items() if name in names
+                }
         return True
 
 
@@ -75,13 +77,13 @@ class Client:
                 self._answer(holder)
 
     def keep_only(self, names: Sequence[str] | None) -> None:
-        """None keeps all."""
+        """Drop all generations but these. None keeps all."""
         with self._connected() as holder:
             holder.send(json.dumps({"keep": names, "attempt": self.attempt}).encode())
             self._answer(holder)
 
     def generations(self) -> dict[str, Generation]:
-        """Newest first."""
+        """Return the generations by name, newest first."""
         with self._connected() as holder:
             holder.send(b'{"list": true}')
             return self._answer(holder)
@@ -106,7 +108,7 @@ class Client:
 
 @contextlib.contextmanager
 def _socket(folder: str) -> Iterator[tuple[socket.socket, str]]:
-    """The address goes through a descriptor, since it may be no longer than 107 bytes."""
+    """Give a socket and the holder's address. That goes through a descriptor, to stay under 107 bytes."""
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as made:

@@ -22,12 +22,8 @@ def least(job_limit: int | None, ranks: int, held: int) -> tuple[int, str]:
     with contextlib.suppress(OSError):
         limits.append((shutil.disk_usage(MOUNT).free, MOUNT))
     if job_limit:
-        limits.append(
-            (
-                job_limit - held - ranks * read_number("/proc/self/status", "RssAnon:") * 1024,
-                "the job's memory",
-            )
-        )
+        of_ranks = ranks * read_number("/proc/self/status", "RssAnon:") * 1024
+        limits.append((job_limit - held - of_ranks, "the job's memory"))
     return min(limits)
 
 

@@ -33,7 +33,7 @@ _PREFIX = "memory-"
 def write_out(
     generations: Sequence[Generation], workspace: DirectoryStore, own_ranks: Container[int]
 ) -> None:
-    """`generations` are newest first. It does nothing if the run directory has as new a checkpoint."""
+    """Commit the first of the generations that is whole, unless the run directory has as new a checkpoint."""
     for generation in generations:
         if _is_on_disk(generation, workspace):
             return
@@ -42,7 +42,7 @@ def write_out(
         files.make_folder(draft.path)
         workspace.require_current()
         try:
-            for entry in sorted(generation.entries.values(), key=lambda each: each.rank not in own_ranks):
+            for entry in sorted(generation.entries.values(), key=lambda entry: entry.rank not in own_ranks):
                 if entry.name not in os.listdir(draft.path):
                     _copy(generation, entry, draft)
             if generation.committed:
@@ -54,7 +54,7 @@ def write_out(
 
 
 def tidy(workspace: DirectoryStore) -> None:
-    """Once all nodes are done."""
+    """Remove the drafts that are left, once all nodes are done."""
     for name in files.folders(workspace.path):
         if name.startswith(_PREFIX):
             shutil.rmtree(workspace.path / name, ignore_errors=True)
@@ -62,7 +62,7 @@ def tidy(workspace: DirectoryStore) -> None:
 
 
 def _is_on_disk(generation: Generation, workspace: DirectoryStore) -> bool:
-    return any(each.step >= generation.step for each in workspace.list())
+    return any(folder.step >= generation.step for folder in workspace.list())
 
 
 def _copy(generation: Generation, entry: FileEntry, draft: DiskDraft) -> None:
@@ -75,19 +75,25 @@ def _copy(generation: Generation, entry: FileEntry, draft: DiskDraft) -> None:
 def _commit(
     generation: Generation, manifest: Manifest, draft: DiskDraft, workspace: DirectoryStore, began: float
 ) -> None:
-    """Returns when some node has committed the draft, or none is going to."""
-    names, seen, since = {entry.name for entry in manifest.files}, None, time.monotonic()
+    """Wait until some node has committed the draft, or none is going to. If it is whole first here, commit it."""
+    names = {entry.name for entry in manifest.files}
+    seen = None
+    since = time.monotonic()
     while not _is_on_disk(generation, workspace) and time.monotonic() - since < PATIENCE_SECONDS:
-        if names <= set(there := os.listdir(draft.path)) and _claim(draft.path):
+        there = os.listdir(draft.path)
+        if names <= set(there) and _claim(draft.path):
             draft.commit(manifest)
-            if (last := workspace.run.saved()) is None or last.step < manifest.step:
+            last = workspace.run.saved()
+            if last is None or last.step < manifest.step:
                 seconds = time.monotonic() - began
                 workspace.run.write_saved(
                     Saved(manifest.step, time.time(), workspace.attempt, seconds, manifest.size)
                 )
             log.info(f"step {manifest.step} was written from the nodes' memory to the run directory")
             return
-        if seen != (seen := (sorted(there), _bytes_under_way(draft))):
+        now = sorted(there), _bytes_under_way(draft)
+        if now != seen:
+            seen = now
             since = time.monotonic()
         time.sleep(0.05)
 
@@ -101,7 +107,7 @@ def _claim(draft: Path) -> bool:
 
 def _bytes_under_way(draft: DiskDraft) -> int:
     with contextlib.suppress(OSError):
-        return sum(each.stat().st_size for each in draft.parts.glob("*/*"))
+        return sum(part.stat().st_size for part in draft.parts.glob("*/*"))
     return 0
 
 
@@ -109,13 +115,16 @@ class Keeper:
     """Called on the supervisor's main thread, which must go on with its pulses while the files are written."""
 
     def __init__(self, folder: str, own_ranks: range) -> None:
-        self._holder, self._own_ranks = Holder(folder), own_ranks
+        self._holder = Holder(folder)
+        self._own_ranks = own_ranks
         self._thread: threading.Thread | None = None
 
     @property
     def step(self) -> int:
-        """Of the newest that is committed, or 0."""
-        return next((each.step for each in self._holder.newest_first() if each.committed), 0)
+        """The step of the newest generation that is committed, or 0."""
+        return next(
+            (generation.step for generation in self._holder.newest_first() if generation.committed), 0
+        )
 
     @property
     def writing(self) -> bool:

@@ -42,11 +42,12 @@ class DirectoryStore:
     """The store in the run directory. One attempt makes every change to `checkpoints/` through its workspace."""
 
     def __init__(self, run: RunDir, attempt: int) -> None:
-        self.run, self.attempt = run, attempt
+        self.run = run
+        self.attempt = attempt
         self.path = run.checkpoints / f".attempt-{attempt:03}"
 
     def fence(self) -> Sequence[int]:
-        """Called by one rank. Returns the steps of the unfinished checkpoints that were thrown away."""
+        """Shut earlier attempts out, and return the steps of the drafts that they had left. One rank calls it."""
         files.make_folder(self.run.checkpoints, parents=False)
         files.sync_directory(self.run.path)
         self.path.mkdir(exist_ok=True)
@@ -56,9 +57,9 @@ class DirectoryStore:
             raise Superseded
         unfinished: list[int] = []
         for name in files.folders(self.run.checkpoints):
-            if (match := re.fullmatch(r"\.attempt-([0-9]+)", name)) and int(match[1]) < self.attempt:
-                drafts = files.folders(self.run.checkpoints / name)
-                unfinished += [int(m[1]) for d in drafts if (m := re.fullmatch(r"draft-\d+-step-(\d+)", d))]
+            match = re.fullmatch(r"\.attempt-([0-9]+)", name)
+            if match and int(match[1]) < self.attempt:
+                unfinished += _steps_of_drafts(self.run.checkpoints / name)
                 doomed = self._remove(self.run.checkpoints / name)
                 for _ in range(_REMOVAL_TRIES):  # The earlier attempt may have added a file meanwhile.
                     shutil.rmtree(doomed, ignore_errors=True)
@@ -75,11 +76,11 @@ class DirectoryStore:
         return check.candidates(self.run.checkpoints)
 
     def draft(self, serial: int, step: int) -> DiskDraft:
-        """It may not be begun yet."""
+        """Return the draft of this save, which may not be begun yet."""
         return DiskDraft(self, self.path / f"draft-{serial}-{check.folder_name(step)}")
 
     def begin(self, serial: int, step: int) -> DiskDraft:
-        """Called by every rank."""
+        """Make the draft's folder, unless another rank has. Every rank calls it."""
         draft = self.draft(serial, step)
         deadline = time.monotonic() + VISIBLE_SECONDS
         while True:
@@ -96,7 +97,7 @@ class DirectoryStore:
                 time.sleep(0.1)
 
     def commit(self, draft: Path, manifest: Manifest) -> DiskFolder:
-        """Called by one rank, once all have synced their files."""
+        """Make a draft a checkpoint. One rank calls it, once all have synced their files."""
         final = self.run.checkpoints / check.folder_name(manifest.step)
         _require_ours(final)
         try:
@@ -115,8 +116,9 @@ class DirectoryStore:
         return DiskFolder(final, manifest.step)
 
     def keep(self, checkpoint: Path, name: str) -> None:
-        """Called by one rank. Give a committed checkpoint a second name, by links where that is possible."""
-        final, draft = self.run.checkpoints / name, self.path / f"kept-{token()}"
+        """Give a committed checkpoint a second name, by links where that is possible. One rank calls it."""
+        final = self.run.checkpoints / name
+        draft = self.path / f"kept-{token()}"
         _require_ours(final)
         draft.mkdir()
         for file in filter(manifests.is_our_file, os.listdir(checkpoint)):
@@ -153,14 +155,16 @@ class DirectoryStore:
         return aside
 
     def _promote(self, replacement: Path) -> None:
-        for name in check.other_files(final := replacement.with_suffix("")):
+        final = replacement.with_suffix("")
+        for name in check.other_files(final):
             os.rename(final / name, replacement / name)
         self._remove(final)
         os.rename(replacement, final)
         files.sync_directory(self.run.checkpoints)
 
     def _await_files(self, draft: Path, manifest: Manifest) -> None:
-        deadline, waiting = time.monotonic() + VISIBLE_SECONDS, list(manifest.files)
+        deadline = time.monotonic() + VISIBLE_SECONDS
+        waiting = list(manifest.files)
         while waiting:
             try:
                 check.check_sizes(draft, waiting[-1:])
@@ -188,7 +192,7 @@ class DiskDraft:
         return self.path / name
 
     def link(self, source: DiskFolder, entry: FileEntry, *, thorough: bool) -> bool:
-        """Linked checkpoints share the file's fate, so it is read again first whenever there is time."""
+        """Link an earlier checkpoint's file. The two share its fate, so with `thorough` it is checked whole first."""
         try:
             file = RankFile(source, entry)
             if thorough:
@@ -216,6 +220,11 @@ class DiskDraft:
     def abort(self) -> None:
         for folder in (self.path, self.parts):
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def _steps_of_drafts(workspace: Path) -> list[int]:
+    matches = (re.fullmatch(r"draft-\d+-step-(\d+)", name) for name in files.folders(workspace))
+    return [int(match[1]) for match in matches if match]
 
 
 def _require_ours(folder: Path) -> None:

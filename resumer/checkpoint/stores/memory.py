@@ -37,7 +37,7 @@ class MemoryDraft:
         return True
 
     def hand_in(self, entries: Iterable[FileEntry]) -> None:
-        """Once the files are written."""
+        """Pass the files to the node's supervisor, once they are written."""
         self.generation.entries |= {entry.name: entry for entry in entries}
         self._store.put(self.generation)
 

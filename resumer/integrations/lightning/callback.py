@@ -89,17 +89,19 @@ class Resumer(Callback):
         if self.run is None or self._driver is None:
             self._restore_random_state(trainer)
             return
-        fit_loop, driver = trainer.fit_loop, self._driver
+        fit_loop = trainer.fit_loop
+        driver = self._driver
         state = FitState(trainer, self, loggers.CsvRows(trainer, driver))
         optimizers = {
-            f"optimizer_{n}" if n else "optimizer": each for n, each in enumerate(trainer.optimizers)
+            f"optimizer_{n}" if n else "optimizer": optimizer
+            for n, optimizer in enumerate(trainer.optimizers)
         }
         self.run.track(model=pl_module, _lightning=state, **optimizers)
         owners = (*trainer.callbacks, trainer.datamodule)  # type: ignore[attr-defined]
-        others = {type(each).__name__: each for each in owners if each is not None}
+        others = {type(owner).__name__: owner for owner in owners if owner is not None}
         configs = trainer.lr_scheduler_configs
         schedulers = {
-            f"scheduler_{n}" if n else "scheduler": each.scheduler for n, each in enumerate(configs)
+            f"scheduler_{n}" if n else "scheduler": config.scheduler for n, config in enumerate(configs)
         }
         driver.include({**others, **schedulers})
         if self.run.resumed:  # The run's own checkpoint takes the place of any ckpt_path.
@@ -109,7 +111,9 @@ class Resumer(Callback):
         steps = (trainer.max_epochs or -1) * trainer.num_training_batches
         known = trainer.max_steps == -1 and 0 < steps < math.inf
         if not driver.begin(int(steps) if known else None):
-            trainer.should_stop, fit_loop.min_epochs, fit_loop.epoch_loop.min_steps = True, 0, None
+            trainer.should_stop = True
+            fit_loop.min_epochs = 0
+            fit_loop.epoch_loop.min_steps = None
         elif not self.run.resumed:
             self._restore_random_state(trainer)
 
@@ -151,7 +155,8 @@ class Resumer(Callback):
         self._loaded = checkpoint.get(_KEY) if trainer.state.fn == "fit" else None
 
     def _restore_random_state(self, trainer: Trainer) -> None:
-        states, self._loaded = self._loaded, None
+        states = self._loaded
+        self._loaded = None
         if states is None:
             return
         if len(states) != trainer.world_size:
@@ -187,7 +192,7 @@ def _join(package: Any) -> None:
 
 
 def _plain(value: Any) -> Any:
-    """With no NumPy array in it, a checkpoint still loads with `weights_only`."""
+    """Turn NumPy's arrays into lists, so that the checkpoint still loads with `weights_only`."""
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     return value.tolist() if isinstance(value, np.ndarray) else value

@@ -33,7 +33,8 @@ class _LooksAhead(Wrapped):
         return self._position
 
     def fetch(self) -> Any:
-        batch, self._position = self.upcoming, self.inner.position()
+        batch = self.upcoming
+        self._position = self.inner.position()
         self.upcoming = self.inner.fetch()
         return batch
 
@@ -45,7 +46,7 @@ class _Several:
         self.combined = combined
         # Persistent workers and generators are looked for in attributes.
         self.loaders = list(combined.flattened)
-        self.datasets = [getattr(each, "dataset", None) for each in self.loaders]
+        self.datasets = [getattr(loader, "dataset", None) for loader in self.loaders]
 
     def __iter__(self) -> Iterator[Any]:
         return (batch for batch, _, _ in self.combined)
@@ -55,10 +56,8 @@ class _Theirs:
     """Under `reseed=False` the batches come from Lightning's own fetcher, as they would without resumer."""
 
     def __init__(self, fetcher: Any) -> None:
-        self.fetcher, self._begun = (
-            fetcher,
-            True,
-        )  # Lightning begins the first epoch's pass as it sets up the data.
+        self.fetcher = fetcher
+        self._begun = True  # Lightning begins the first epoch's pass as it sets up the data.
 
     def iterate(self, epoch: int) -> Iterator[Any]:
         if epoch or not self._begun:
@@ -72,13 +71,15 @@ class Fetcher(_DataFetcher):
 
     def __init__(self, fit_loop: Any, driver: Driver) -> None:
         super().__init__()
-        previous, combined = fit_loop._data_fetcher, fit_loop._combined_loader
+        previous = fit_loop._data_fetcher
+        combined = fit_loop._combined_loader
         if isinstance(previous, packages.of(fit_loop.trainer).loops.fetchers._DataLoaderIterDataFetcher):
             raise InputError(
                 "a training_step that takes dataloader_iter fetches by itself, so resumer cannot follow it."
             )
-        self.driver, self.progress = driver, fit_loop.epoch_loop.batch_progress
-        cuts = (each.epoch_batches or math.inf for each in driver.loop.observers)
+        self.driver = driver
+        self.progress = fit_loop.epoch_loop.batch_progress
+        cuts = (observer.epoch_batches or math.inf for observer in driver.loop.observers)
         self.limit = min(fit_loop.max_batches, *cuts)
         if self.limit < fit_loop.max_batches and fit_loop.trainer.val_check_batch:
             # `resumer verify` cuts epochs short. Callbacks such as EarlyStopping still need their validation.
@@ -109,7 +110,8 @@ class Fetcher(_DataFetcher):
         pass
 
     def __next__(self) -> tuple[Any, int, int]:
-        if (batch := self.driver.fetch()) is END:
+        batch = self.driver.fetch()
+        if batch is END:
             self.done = True
             raise StopIteration
         self.fetched = self.progress.current.ready + 1

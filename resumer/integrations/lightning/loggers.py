@@ -21,7 +21,9 @@ VERSIONS = "lightning-loggers.json"
 def keep_folders(trainer: Any, driver: Driver, fit: int) -> None:
     """Collective. Call before the loggers have made their folders. ModelCheckpoint keeps its best by that folder."""
     loggers = {
-        f"{fit} {number}": each for number, each in enumerate(trainer.loggers) if hasattr(each, "_version")
+        f"{fit} {number}": logger
+        for number, logger in enumerate(trainer.loggers)
+        if hasattr(logger, "_version")
     }
     path = driver.run.dir / VERSIONS
 
@@ -37,7 +39,8 @@ def keep_folders(trainer: Any, driver: Driver, fit: int) -> None:
     versions, again = driver.group.on_first(choose)
     for key, logger in loggers.items():
         if logger._version != versions[key]:
-            logger._version, logger._experiment = versions[key], None
+            logger._version = versions[key]
+            logger._experiment = None
         if isinstance(logger, csv_logs.CSVLogger) and driver.run.resumed and trainer.is_global_zero:
             _open_without_deleting(logger, csv_logs.ExperimentWriter)
     for callback in trainer.callbacks if again else ():
@@ -70,9 +73,9 @@ class CsvRows:
     def __init__(self, trainer: Any, driver: Driver) -> None:
         self._driver = driver
         self._writers = [
-            each.experiment
-            for each in trainer.loggers
-            if isinstance(each, packages.of(trainer).loggers.CSVLogger) and trainer.is_global_zero
+            logger.experiment
+            for logger in trainer.loggers
+            if isinstance(logger, packages.of(trainer).loggers.CSVLogger) and trainer.is_global_zero
         ]
 
     def state_dict(self) -> dict[int, Any]:
@@ -90,11 +93,14 @@ class CsvRows:
             return  # This is the end of an earlier fit, and a later one may have added to the file.
         for number, writer in enumerate(self._writers):
             keys, count = state.get(number, ([], 0))
-            rows, writer.metrics, writer.metrics_keys = _read(writer)[1][:count], [], list(keys)
+            rows = _read(writer)[1][:count]
+            writer.metrics = []
+            writer.metrics_keys = list(keys)
             if not rows:
                 Path(writer.metrics_file_path).unlink(missing_ok=True)
                 continue
-            table = csv.DictWriter(text := io.StringIO(), keys, extrasaction="ignore")
+            text = io.StringIO()
+            table = csv.DictWriter(text, keys, extrasaction="ignore")
             table.writeheader()
             table.writerows(rows)
             files.replace(Path(writer.metrics_file_path), text.getvalue())

@@ -45,7 +45,9 @@ class FitState:
     def __init__(self, trainer: Any, ours: object, rows: CsvRows) -> None:
         self.package = packages.of(trainer)
         self.rows = rows
-        self.trainer, self.module, self.ours = trainer, trainer.lightning_module, ours
+        self.trainer = trainer
+        self.module = trainer.lightning_module
+        self.ours = ours
         self.epoch_loop = trainer.fit_loop.epoch_loop
         self.results = results = self.epoch_loop._results
         self.waiting: dict[str, Any] = {}
@@ -61,14 +63,14 @@ class FitState:
 
     def _stateful(self) -> dict[str, Any]:
         trainer = self.trainer
-        found = {f"callback {each.state_key}": each for each in trainer.callbacks}
+        found = {f"callback {callback.state_key}": callback for callback in trainer.callbacks}
         found |= {f"scheduler {n}": config.scheduler for n, config in enumerate(trainer.lr_scheduler_configs)}
         found |= dict(_trackers(trainer.fit_loop)) | {"precision": trainer.precision_plugin, "csv": self.rows}
         return found | ({"datamodule": trainer.datamodule} if trainer.datamodule is not None else {})
 
     def _with_hooks(self) -> list[Any]:
         """Callbacks that keep state through the checkpoint hooks, as weight averaging does."""
-        callbacks = (each for each in self.trainer.callbacks if each is not self.ours)
+        callbacks = (callback for callback in self.trainer.callbacks if callback is not self.ours)
         default = self.package.Callback.on_save_checkpoint
         return [callback for callback in callbacks if type(callback).on_save_checkpoint is not default]
 
@@ -82,15 +84,18 @@ class FitState:
         """Ask for the loaders as in the epoch in which they were last loaded."""
         if self.trainer.reload_dataloaders_every_n_epochs and 0 <= epoch != getattr(loop, name):
             progress = self.trainer.fit_loop.epoch_progress.current
-            now, progress.processed, loop._combined_loader = progress.processed, epoch, None
+            now = progress.processed
+            progress.processed = epoch
+            loop._combined_loader = None
             loop.setup_data()
             progress.processed = now
         setattr(loop, name, epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        trainer, means = self.trainer, self.results.items()
+        trainer = self.trainer
+        means = self.results.items()
         return {
-            "parts": {name: state for name, each in self._stateful().items() if (state := each.state_dict())},
+            "parts": {name: state for name, part in self._stateful().items() if (state := part.state_dict())},
             "stepped": self.epoch_loop._batches_that_stepped,
             "should_stop": trainer.should_stop,
             "seen": {name: dict(getattr(trainer._logger_connector, name)) for name in _METRIC_DICTS},
@@ -104,7 +109,8 @@ class FitState:
         }
 
     def _from_hooks(self) -> dict[str, Any] | None:
-        trainer, module = self.trainer, self.module
+        trainer = self.trainer
+        module = self.module
         default = self.package.LightningModule.on_save_checkpoint
         if not self._with_hooks() and type(module).on_save_checkpoint is default:
             return None
@@ -129,10 +135,11 @@ class FitState:
         for callback in trainer.checkpoint_callbacks:  # In another folder it would forget its best model.
             if getattr(callback, "dirpath", None):
                 callback.dirpath = files.first_name_of(str(callback.dirpath))
-        for name, each in self._stateful().items():
+        for name, part in self._stateful().items():
             if name in state["parts"]:
-                each.load_state_dict(state["parts"][name])
-        self.epoch_loop._batches_that_stepped, trainer.should_stop = state["stepped"], state["should_stop"]
+                part.load_state_dict(state["parts"][name])
+        self.epoch_loop._batches_that_stepped = state["stepped"]
+        trainer.should_stop = state["should_stop"]
         for name, values in state["seen"].items():
             setattr(trainer._logger_connector, name, values)
         for (loop, name), epoch in zip(self._reloading(), state.get("reloaded", ()), strict=False):

@@ -51,14 +51,14 @@ class JobInfo:
 
     @property
     def ending(self) -> bool:
-        """A live job has many states. It is SIGNALING, say, until all its nodes have taken a stop signal."""
+        """Whether the job is over, or about to be. A live one has many states, such as SIGNALING."""
         return self.state in {*queue.ENDED, "COMPLETING", "STAGE_OUT"}
 
 
 def interpret(
     seen: JobInfo, *, restarts: int, grace_ends: float | None, warning: float, now: float
 ) -> JobStatus:
-    """`grace_ends` is the deadline of a preemption that was seen earlier, while the job still ran."""
+    """Return what Slurm's view of the job means. `grace_ends` is the deadline of a preemption seen earlier."""
     if seen.restarts > restarts or seen.state == "PENDING" or seen.state.startswith("REQUEUE"):
         return JobStatus.REQUEUED
     if seen.state == "TIMEOUT" or seen.reason == "TimeLimit":
@@ -82,9 +82,11 @@ def interpret(
 
 class SlurmAllocation:
     def __init__(self, job: Job, run: RunDir, *, can_submit: bool = True) -> None:
-        """`can_submit`: whether `job` is all that a new Slurm job would need."""
-        env, self._can_submit = os.environ, can_submit
-        self.job, self.run = job, run
+        """With `can_submit`, `job` is all that a new Slurm job would need."""
+        env = os.environ
+        self._can_submit = can_submit
+        self.job = job
+        self.run = run
         # One task of an array has the array's own id, and requeueing that id would requeue them all.
         task = env.get("SLURM_ARRAY_TASK_ID")
         self.job_id: str | None = f"{env['SLURM_ARRAY_JOB_ID']}_{task}" if task else env["SLURM_JOB_ID"]
@@ -179,7 +181,7 @@ class SlurmAllocation:
             state, reason, restarts, *times, requeue, partition, flag = (
                 f.strip() for f in line.split("|")[: len(fields)]
             )
-            started, ends, preempted = (float(each) if each.isdigit() else None for each in times)
+            started, ends, preempted = (float(moment) if moment.isdigit() else None for moment in times)
             seen = JobInfo(
                 state, reason, int(restarts), started, ends, preempted, requeue != "0", partition, int(flag)
             )
@@ -200,7 +202,7 @@ class SlurmAllocation:
         return status
 
     def due(self) -> bool:
-        """Slurm's warning goes to job steps only, and is lost if it comes between two of them."""
+        """Return whether the time limit is near. Slurm's own warning is lost if it comes between two job steps."""
         if not self._past_warning() or time.monotonic() < self._next_look:
             return False
         self._next_look = time.monotonic() + 30
@@ -212,7 +214,8 @@ class SlurmAllocation:
         if not seen or not seen.ends or not seen.started or seen.preempted:
             return False
         # The limit in force may be shorter than the job file's, or even than the warning.
-        limit, warning = seen.ends - seen.started, self.job.preemption.warning
+        limit = seen.ends - seen.started
+        warning = self.job.preemption.warning
         return time.time() >= seen.ends - (warning if warning < limit else limit / 4)
 
     def grace(self) -> tuple[float | None, str]:
@@ -269,7 +272,7 @@ class SlurmAllocation:
         raise ResumerError(f"the job could not be requeued: {problem}\n`resumer resume` goes on from here.")
 
     def _ways_to_go_on(self, exclude: Sequence[str]) -> list[Callable[[], object]]:
-        """The best first."""
+        """Return the ways to get the next attempt its nodes, the best first."""
         avoided = self._excluded_now()
         ways: list[Callable[[], object]] = []
         new_job: list[Callable[[], object]] = []

@@ -54,9 +54,12 @@ class Batch:
     log: Path | None = None
 
     def options(self) -> dict[str, str | bool]:
-        job, count = self.job, len(self.runs)
+        job = self.job
+        count = len(self.runs)
         model = model_to_keep(job, self.runs[0]) if count == 1 and not self.command else None
-        minutes = None if job.time is None else 0 if math.isinf(job.time) else math.ceil(job.time / 60)
+        minutes = None
+        if job.time is not None:
+            minutes = 0 if math.isinf(job.time) else math.ceil(job.time / 60)
         options = {
             "job-name": job_name(job),
             "nodes": str(job.nodes),
@@ -86,7 +89,7 @@ class Batch:
         return self._executor(Path("/"))._make_submission_file_text(self._command(), "")
 
     def submit(self) -> str:
-        """Returns the job's id."""
+        """Submit the job, and return its id."""
         with tempfile.TemporaryDirectory(prefix="resumer-") as folder:
             return self._executor(Path(folder))._submit_command(self._command()).job_id
 
@@ -157,7 +160,7 @@ class _Executor(SlurmExecutor):
         return 1  # A dry run needs no Slurm.
 
     def _submit_command(self, command: str) -> Any:
-        """As the parent's, but with a time limit, a clean environment and no files left behind."""
+        """Submit as the parent does, but with a time limit, a clean environment and no files left behind."""
         script = self.folder / "job.sh"
         script.write_text(self._make_submission_file_text(command, ""), errors="surrogateescape")
         job_id = self._get_job_id_from_submission_command(self.request.call_sbatch(script))
@@ -165,6 +168,6 @@ class _Executor(SlurmExecutor):
 
 
 def _literal(path: Path) -> str:
-    """Slurm reads `%` in a file's name as a pattern, unless the name holds a backslash."""
+    """Escape a path. Slurm reads `%` in a file's name as a pattern, unless the name holds a backslash."""
     text = str(path)
     return text.replace("\\", "\\\\") if "\\" in text else text.replace("%", "%%")

@@ -50,16 +50,16 @@ class Cluster:
 
     @property
     def by_qos(self) -> bool:
-        """Slurm then ignores the partitions' PreemptMode and GraceTime."""
+        """Whether preemption goes by QOS. Slurm then ignores the partitions' PreemptMode and GraceTime."""
         return self.preempt_type == _BY_QOS
 
     @property
     def remembers_preemption(self) -> bool:
-        """From 24.05 on, a job that got a grace time counts as preempted when it next exits, however much later."""
+        """Whether a job that got a grace time counts as preempted when it next exits, as it does from 24.05 on."""
         return self.version[:1].isdigit() and self.version >= "24.05"
 
     def requeues(self, partition: str, qos: str | None) -> bool:
-        """Whether such a job's mode of preemption is REQUEUE."""
+        """Return whether such a job's mode of preemption is REQUEUE."""
         rules = self.preemptible_qos if self.by_qos else self.partitions
         return any(
             rule.name == (qos if self.by_qos else partition) and "REQUEUE" in rule.preempt_mode
@@ -73,15 +73,15 @@ class Cluster:
         return not by_partition or any(other.tier > partition.tier for other in self.partitions)
 
     def seconds_under(self, rule: Partition | Qos) -> int | None:
-        """From the first signal of a preemption to KILL. None if the job is only suspended."""
+        """Return the time from the first signal of a preemption to KILL, or None if the job is only suspended."""
         return None if "SUSPEND" in rule.preempt_mode else rule.grace + self.kill_wait
 
     def seconds_to_save(self, partition: Partition, qos: str | None = None) -> int | None:
-        """None if no preemption ends such a job. With no QOS named, the least that any gives."""
+        """Return the time to save, or None if no preemption ends such a job. With no QOS, the least that any gives."""
         if not self.by_qos:
             return self.seconds_under(partition) if self.preemptible(partition) else None
-        seconds = (self.seconds_under(each) for each in self.preemptible_qos if qos in (None, each.name))
-        return min((each for each in seconds if each is not None), default=None)
+        seconds = (self.seconds_under(rule) for rule in self.preemptible_qos if qos in (None, rule.name))
+        return min((limit for limit in seconds if limit is not None), default=None)
 
 
 def settings(patience: float = 10) -> dict[str, str]:

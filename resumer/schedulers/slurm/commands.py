@@ -36,7 +36,8 @@ def installed() -> bool:
 
 def backoff(patience: float, sleep: Callable[[float], None] = time.sleep) -> Iterator[None]:
     """Yield once per try, with pauses that double, until `patience` seconds have passed."""
-    deadline, pause = time.monotonic() + patience, 0.5
+    deadline = time.monotonic() + patience
+    pause = 0.5
     while True:
         yield
         if time.monotonic() + pause > deadline:
@@ -53,7 +54,7 @@ def run(
     timeout: float | None = None,
     as_user_in: Path | None = None,
 ) -> str:
-    """`timeout` is the limit of one try. With `as_user_in` it runs in that folder, and its warnings are shown."""
+    """Return a command's output. `timeout` limits one try. With `as_user_in` it runs there, and shows its warnings."""
     for _ in backoff(patience):
         try:
             return _once(command, os.environ if env is None else env, timeout or TIMEOUT_SECONDS, as_user_in)

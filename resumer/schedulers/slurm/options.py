@@ -80,7 +80,7 @@ def step_command(job: Job, nodes: int, arguments: Sequence[str]) -> list[str]:
 
 
 def srun(job: Job, nodes: int) -> list[str]:
-    """srun and its options."""
+    """Return the srun command that starts the supervisors."""
     options: dict[str, str | bool] = {"nodes": str(nodes), "ntasks": str(nodes), "ntasks-per-node": "1"}
     options |= {"cpus-per-task": str(gpus.cpus_per_node(job)), "export": "ALL", "input": "all"}
     options |= {"kill-on-bad-exit": "1", "wait": "0"}
@@ -93,7 +93,7 @@ def srun(job: Job, nodes: int) -> list[str]:
 
 
 def _all_cpus() -> int:
-    """Of the job's smallest node. 0 if not all of their threads may be used."""
+    """Return the CPUs of the job's smallest node, or 0 if not all of their threads may be used."""
     if os.environ.keys() & {"SLURM_THREADS_PER_CORE", "SLURM_HINT"}:
         return 0
     return min(

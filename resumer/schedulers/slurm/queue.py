@@ -69,11 +69,12 @@ class Slurm:
         ids = [f"{job_id}_{index}" for index in indexes] or [job_id]
         taken = replace(submission, job_name=job_name(job), process=None, handed_over=True)
         taken = replace(taken, cluster=_Site().name, user=os.getuid())
-        return [replace(taken, job_id=each) for each in ids]
+        return [replace(taken, job_id=job_id) for job_id in ids]
 
     def ask(self, submissions: Sequence[tuple[RunDir, Submission]]) -> list[Answer]:
         valid = [s for _, s in submissions if re.fullmatch(r"[0-9]+(_[0-9]+)?", s.job_id or "")]
-        ids, site = {s.job_id or "" for s in valid}, _Site()
+        ids = {s.job_id or "" for s in valid}
+        site = _Site()
         try:
             rows = _queue(ids, {s.user for s in valid})
         except commands.SlurmError as error:
@@ -106,14 +107,14 @@ class _Site:
         return self._settings.get("ClusterName")
 
     def shows(self, submission: Submission) -> bool:
-        """Whether the job would be in the queue as this user sees it."""
+        """Return whether the job would be in the queue as this user sees it."""
         if submission.cluster and self.name != submission.cluster:
             return False
         return os.getuid() in (0, submission.user) or "jobs" not in self._settings.get("PrivateData", "")
 
 
 def _job_list(ids: set[str]) -> str:
-    return "--jobs=" + ",".join(sorted({each.partition("_")[0] for each in ids}))
+    return "--jobs=" + ",".join(sorted({job_id.partition("_")[0] for job_id in ids}))
 
 
 def _rows(text: str) -> dict[str, _Row]:
@@ -138,7 +139,7 @@ def _queue(ids: set[str], users: set[int | None]) -> dict[str, _Row]:
 
 
 def _accounts(ids: set[str]) -> dict[str, _Row]:
-    """How jobs that left the queue ended, where the cluster keeps accounts."""
+    """Return how jobs that left the queue ended, where the cluster keeps accounts."""
     if ids:
         command = ["sacct", "--noheader", "--parsable2", "-X", "--format=JobID,State,NodeList,Reason,JobName"]
         with contextlib.suppress(commands.SlurmError):
@@ -181,8 +182,9 @@ def _answer(run: RunDir, submission: Submission, row: _Row | None, site: _Site) 
 
 
 def _shows_life(run: RunDir) -> bool:
-    """A lead touches the submission's file as long as it runs. One of the first release shows only by its steps."""
-    if (last := run.last_record()) is None or last.ended is not None:
+    """Return whether a lead is running. It touches the submission's file; one of the first release only makes steps."""
+    last = run.last_record()
+    if last is None or last.ended is not None:
         return False
     progress = run.attempt(last.number).progress()
     return presence.was_touched(run) or bool(

@@ -80,7 +80,7 @@ def choose(run: RunDir, launch: Launch, rank: int, given: list[str]) -> Chosen:
 
 
 def merge(first: First, words: list[str], given: list[str], nodes: list[str]) -> Chosen:
-    """`words` is `given` with the secrets hidden."""
+    """Choose between the first words and this attempt's, one by one. `words` is `given` with the secrets hidden."""
     address = re.compile(rf"\b({'|'.join(map(re.escape, nodes))}|\d+\.\d+\.\d+\.\d+)\b")
 
     def must_be_new(old: str, new: str) -> bool:

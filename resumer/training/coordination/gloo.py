@@ -64,9 +64,11 @@ class Rounds:
                 done.set_result(None)
 
     def _reduce(self, tensor: torch.Tensor) -> None:
-        rank, size = self._gloo.rank(), self._gloo.size()
+        rank = self._gloo.rank()
+        size = self._gloo.size()
         received = torch.empty_like(tensor)
-        own_values, received_values = tensor.numpy(), received.numpy()
+        own_values = tensor.numpy()
+        received_values = received.numpy()
         for number in range((size - 1).bit_length()):
             distance = 1 << number
             works = (

@@ -68,7 +68,8 @@ class Group:
 
     def connect(self, store: Any, rank: int, size: int, patience: float) -> None:
         """Make resumer's own gloo group, in which a rank waits up to `patience` seconds for another."""
-        self.rank, self.size = rank, size
+        self.rank = rank
+        self.size = size
         self.patience = patience
         self.store = _c10d.PrefixStore("resumer", store)
         self._gloo = self.subgroup("gloo", range(size))
@@ -173,7 +174,8 @@ class Group:
         self, sent: Sequence[torch.Tensor], received: Sequence[torch.Tensor], distance: int
     ) -> None:
         """Send tensors to the rank `distance` ahead, and fill `received` from the rank as far behind."""
-        ahead, behind = (self.rank + distance) % self.size, (self.rank - distance) % self.size
+        ahead = (self.rank + distance) % self.size
+        behind = (self.rank - distance) % self.size
         works = [self._gloo.recv([tensor], behind, tag) for tag, tensor in enumerate(received)]
         works += [self._gloo.send([tensor], ahead, tag) for tag, tensor in enumerate(sent)]
         for work in works:

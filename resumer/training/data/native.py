@@ -195,7 +195,7 @@ class Native(Replaying):
             )
 
     def _follow_beneath(self, used: list[Any]) -> None:
-        """After a fetch: note torch's iterator, if that is the only one, and keeps the same way ahead."""
+        """Note torch's iterator after a fetch, if that is the only one, and keeps the same way ahead."""
         for new in (iterator for iterator in used if iterator not in self.in_use):
             self.in_use.append(new)
         if len(used) > 1:

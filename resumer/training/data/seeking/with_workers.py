@@ -82,7 +82,8 @@ class WithWorkers(Seeking, dataloader._MultiProcessingDataLoaderIter):
         if loader.persistent_workers:
             _persistent.add(loader)
         script_functions = loader.worker_init_fn, loader.collate_fn
-        loader.worker_init_fn, loader.collate_fn = self._in_worker.start, self._in_worker.collate
+        loader.worker_init_fn = self._in_worker.start
+        loader.collate_fn = self._in_worker.collate
         try:
             super().__init__(loader)
         finally:
