@@ -27,6 +27,8 @@ SIZE = int(sys.argv[2])
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["TORCH_GLOO_LAZY_INIT"] = "1"  # As each rank sets it. Threads would take it from each other.
 network.allow_many_sockets()
+# With more ranks than cores, gloo's thread would wake, take the core from a lock's holder, and spin on that lock.
+os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 COUNTS = {"bytes": [], "calls": []}
 
 
