@@ -23,16 +23,16 @@ def train(x):
     optimizer.step()
 """
 
-# Each attempt notes how long it took from its first line to its first batch.
+# The batch after each stop comes twice: in the step for the proof, and as the next attempt's first.
 SEEK = """
 began = time.perf_counter()
 time.sleep(1)  # in place of a real set-up
 loader = torch.utils.data.DataLoader(torch.rand(size, 1), shuffle=True)
 for number, x in enumerate(loader):
-    if os.environ.setdefault("NOTED", "") == "":
-        os.environ["NOTED"] = "yes"
+    if number in (11, size - 9):
         note(time.perf_counter() - began)
-    train(x)
+    if number < 20 or number > size - 20:
+        train(x)
     if number in (10, size - 10):
         signal.raise_signal(signal.SIGUSR1)
 """
@@ -88,7 +88,7 @@ def loader_bound(folder, repeats, batches, sample_seconds):
 
 
 def measure(folder, repeats, scale=1):
-    *_, early, late = run(folder / "seek", SEEK, 100_000 * scale)[0]
+    _, early, _, late = run(folder / "seek", SEEK, 100_000 * scale)[0]
     light = loader_bound(folder / "light", repeats, 300 * scale, sample_seconds=0.0005)
     heavy = loader_bound(folder / "heavy", repeats, 60 * scale, sample_seconds=0.005)
     every = "checkpoint: {every: 2 steps}"
