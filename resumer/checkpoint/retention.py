@@ -19,7 +19,7 @@ from resumer.rundir.records import Settings
 
 
 def to_keep(by_step: Mapping[int, Manifest], newest: int, settings: Settings) -> set[int]:
-    """Return the steps whose checkpoints stay. `by_step` has every checkpoint on disk."""
+    """Return the steps whose checkpoints stay. `by_step` has all of the run's in one store."""
     kept = {newest, *sorted(by_step)[-settings.keep :], *kept_on_purpose(by_step, settings)}
     for count in {manifest.keep or 0 for manifest in by_step.values()}:
         if count > max(settings.keep, Settings.keep):  # An earlier submit asked for more than the default.

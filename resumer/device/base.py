@@ -59,7 +59,7 @@ class Device:
         return future.then(lambda done: done.value()())  # Only an error that is raised here reaches DDP.
 
     def describe(self) -> dict[str, str]:
-        """Return all that is known to decide its results, by a name that users understand."""
+        """Return the facts of its hardware and libraries that decide its results, by a name that users understand."""
         return {}
 
     @property

@@ -261,8 +261,9 @@ def _parse(lines: Iterable[dict[str, Any]], attempt: int, run: RunDir) -> Histor
     return part
 
 
-def _move(history: History, run: str, workdir: str) -> None:
-    folders = [(history.run, run), (history.workdir, workdir)] if history.run not in ("", run) else []
+def mover(old_run: str, old_workdir: str, run: str, workdir: str) -> Callable[[str], str]:
+    """Return a function that gives a recorded path's place now, since the run may have been moved with its project."""
+    folders = [(old_run, run), (old_workdir, workdir)] if old_run not in ("", run) else []
 
     def moved(path: str) -> str:
         for old, new in folders:
@@ -270,6 +271,11 @@ def _move(history: History, run: str, workdir: str) -> None:
                 return new + path.removeprefix(old)
         return path
 
+    return moved
+
+
+def _move(history: History, run: str, workdir: str) -> None:
+    moved = mover(history.run, history.workdir, run, workdir)
     for entry in history.entries:
         entry.path = moved(entry.path)
     history.stamps = {moved(path): stamps for path, stamps in history.stamps.items()}

@@ -16,6 +16,7 @@ from resumer.cpython import frames
 from resumer.files.layer import KERNEL
 from resumer.files.scratch import Use
 from resumer.files.temporary import Temporary
+from resumer.ipc.status_page import MEMORY
 
 _WITH_OWN_FILES = (
     *("wandb.", "mlflow.", "comet_ml.", "neptune.", "clearml.", "aim.", "filelock.", "triton."),
@@ -33,6 +34,7 @@ _NO_RECORDS = ("resumer.integrations.",)
 _RECORDS = ("attempts/", ".files/", "checkpoints/.attempt-", "checkpoints/step-00")
 """How the paths in a run directory begin that are resumer's, whoever writes them."""
 _MAX_PER_SITE = 100
+_MAX_NAMED = 5
 
 
 class Scope:
@@ -56,7 +58,8 @@ class Scope:
         if path.startswith(self._records) or "/__pycache__" in path or "/site-packages/" in path:
             return False
         caches = [os.environ.get(name) or os.path.expanduser(default) for name, default in _CACHES.items()]
-        others = [*KERNEL, *(f"{os.path.realpath(folder)}/" for folder in caches if folder)]
+        others = [f"{os.path.realpath(folder)}/" for folder in caches if folder]
+        others += [f"{MEMORY}/resumer-"] if path.startswith(f"{MEMORY}/") else KERNEL
         if any(path.startswith(folder) and not f"{self._workdir}/".startswith(folder) for folder in others):
             return False
         return os.path.isabs(path) and not self.is_ignored(path) and not self.is_temporary(path)
@@ -110,3 +113,14 @@ class Scope:
 
 def _is_pythons(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).partition(".")[0] in sys.stdlib_module_names
+
+
+def as_shown(path: str) -> str:
+    """Return the path as `ignore` takes it."""
+    return f"./{os.path.relpath(path)}" if path.startswith(f"{os.getcwd()}/") else path
+
+
+def some_of(paths: list[str]) -> str:
+    """List the first few paths for a message."""
+    more = len(paths) - _MAX_NAMED
+    return ", ".join(map(as_shown, sorted(paths)[:_MAX_NAMED])) + (f" and {more} more" if more > 0 else "")

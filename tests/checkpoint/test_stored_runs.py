@@ -10,7 +10,10 @@ import torch
 
 import resumer
 from resumer.checkpoint.format import manifest
+from resumer.checkpoint.format.manifest import Manifest
+from resumer.snapshot.switches import Switches
 from resumer.training.checks import platform
+from resumer.training.legacy import unrecorded
 from tests.support import ranks
 from tests.support.project import ROOT
 
@@ -116,3 +119,13 @@ def test_a_paused_run_of_an_unedited_script_goes_on_exactly(project, kind):
     results = "".join((project.folder / f"result-{rank}").read_text() for rank in range(3))
     assert results == (project.folder / "uninterrupted").read_text()
     assert (resumed["proof"], status["exact"]) == ("matched", None if changes else True)
+
+
+def test_the_precision_switches_of_an_earlier_release_are_still_compared():
+    text = "matmul=none conv=tf32 fp16=True bf16=True benchmark=False"
+    manifest = Manifest(3, "id", 1, 2, 0.0, [], platform={"precision switches": [(text, 2)]})
+    then = unrecorded.platform(manifest)
+    now = {f"switch {name}": [(str(value), 2)] for name, value in Switches().variables().items()}
+    assert len(then.keys() & now.keys()) == 4 and platform.differences(then, now) == []
+    (sentence,) = platform.differences(then, now | {"switch cuda.matmul.fp32_precision": [("tf32", 2)]})
+    assert "changed from none to tf32" in sentence

@@ -333,6 +333,13 @@ def test_the_run_directory_may_be_on_another_file_system(work):
         assert (work / "latest").read_bytes() == old and displaced(run) == ["new"]
 
 
+def test_a_folder_in_memory_is_taken_back_as_any_other(run, work):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        light.attempt(run, work, write(**{f"{folder}/latest": "new", "/dev/null": "nothing"}))
+        light.attempt(run, work, lambda attempt: attempt.resume((1, 1)))
+        assert os.listdir(folder) == [] and displaced(run) == ["new"]
+
+
 def test_what_a_forked_child_writes_is_taken_back(run, work):
     def script(attempt):
         write()(attempt)

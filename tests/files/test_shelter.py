@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from resumer.errors import Refused
-from resumer.files import history, shelter
+from resumer.files import history, journal, shelter
 from tests.files import light
 from tests.support.project import contents
 
@@ -41,7 +42,17 @@ def trained(request, tmp_path):
         shell(work, FIRST_LINES)
         light.attempt(run, work, train)
         yield run, run.new_attempt(), work
-        shelter.release(run, run.attempt(2))
+        release(run, run.attempt(2), work)
+
+
+def release(run, attempt, work):
+    told = []
+    shelter.release(run, attempt, str(work), told.append)
+    return "\n".join(told)
+
+
+def set_aside(run):
+    return [path.read_text() for path in run.path.glob("attempts/*/files/**/*") if path.is_file()]
 
 
 def shelters(run, work):
@@ -58,9 +69,9 @@ def test_what_is_removed_or_emptied_comes_back_as_the_run_had_left_it(trained, l
     inode = (work / "out/9.pt").stat().st_ino
     shelter.protect(run, attempt, str(work))
     shell(work, lines)
-    assert bool(shelter.release(run, attempt).brought_back) == (lines != ":")
+    assert ("brought back" in release(run, attempt, work)) == (lines != ":")
     assert contents(work / "out") == before and (work / "out/samples").is_dir()
-    assert (work / "out/9.pt").stat().st_ino == inode, "it was copied"
+    assert ((work / "out/9.pt").stat().st_ino == inode) == ("mv" not in lines), "only a backup needs a copy"
     by_ctime = sorted((work / "out").glob("*.pt"), key=lambda path: (path.stat().st_ctime_ns, path))
     assert [path.stem for path in by_ctime] == list("9876")
     assert shelters(run, work) == []
@@ -75,9 +86,9 @@ def test_other_content_is_never_overwritten_and_the_earlier_one_is_kept(trained)
     run, attempt, work = trained
     shelter.protect(run, attempt, str(work))
     shell(work, "rm out/9.pt; echo theirs >out/9.pt; echo more >>out/log.csv")
-    assert shelter.release(run, attempt) == shelter.Outcome(set_aside=[f"{work}/out/9.pt"])
+    assert "written anew" in release(run, attempt, work)
     assert (work / "out/9.pt").read_text() == "theirs\n" and "3\nmore" in (work / "out/log.csv").read_text()
-    assert Path(f"{attempt.path}/files/before{work}/out/9.pt").read_text() == "weights 0"
+    assert set_aside(run) == ["weights 0"]
 
 
 def test_after_a_kill_or_a_full_disk_the_next_attempt_brings_them_back(trained, monkeypatch):
@@ -90,10 +101,11 @@ def test_after_a_kill_or_a_full_disk_the_next_attempt_brings_them_back(trained, 
     shell(work, FIRST_LINES)
     with monkeypatch.context() as patches, pytest.raises(Refused, match="None is lost"):
         patches.setattr(history, "keep", full)
-        shelter.release(run, attempt)
-    shelter.protect(run, attempt := run.new_attempt(), str(work))
+        release(run, attempt, work)
+    release(run, attempt := run.new_attempt(), work)
+    shelter.protect(run, attempt, str(work))
     shell(work, FIRST_LINES)
-    shelter.release(run, attempt)
+    release(run, attempt, work)
     assert contents(work / "out") == before and shelters(run, work) == []
 
 
@@ -103,4 +115,35 @@ def test_a_fork_brings_back_nothing_that_its_parent_has_pruned(trained, tmp_path
     history.hand_down(run, fork, (1, 1))
     shelter.protect(fork, attempt := fork.new_attempt(), str(work))
     (work / "out/9.pt").unlink()
-    assert shelter.release(fork, attempt) == shelter.Outcome() and not (work / "out/9.pt").exists()
+    assert release(fork, attempt, work) == "" and not (work / "out/9.pt").exists()
+
+
+def test_a_file_that_the_shell_copies_over_is_kept_whatever_its_size(tmp_path, monkeypatch):
+    for module in (history, journal):
+        monkeypatch.setattr(module, "LARGE_BYTES", 1)
+    run = light.new_run(tmp_path / "run")
+    shell(tmp_path, "echo first >init; cp init model")
+    light.attempt(run, tmp_path, lambda attempt: (attempt.resume(), Path("model").write_text("trained")))
+    shelter.protect(run, attempt := run.new_attempt(), str(tmp_path))
+    shell(tmp_path, "cp init model")
+    assert "written anew" in release(run, attempt, tmp_path) and set_aside(run) == ["trained"]
+
+
+def test_a_linked_file_that_is_emptied_in_place_is_named(trained):
+    run, attempt, work = trained
+    shelter.protect(run, attempt, str(work))
+    shell(work, ": >out/9.pt")
+    assert f"not kept: {work}/out/9.pt" in release(run, attempt, work)
+
+
+def test_a_project_that_is_copied_after_a_kill_gets_its_own_outputs_back(tmp_path):
+    (first := tmp_path / "first").mkdir()
+    run = light.new_run(first / "run")
+    shell(first, FIRST_LINES)
+    light.attempt(run, first, train)
+    shelter.protect(run, run.new_attempt(), str(first))
+    shell(first, FIRST_LINES)
+    shutil.copytree(first, copy := tmp_path / "copy", symlinks=True)
+    release(other := light.RunDir(copy / "run"), other.new_attempt(), copy)
+    assert [(folder / "out/9.pt").exists() for folder in (first, copy)] == [False, True]
+    assert len(shelters(run, first)) == 1

@@ -75,6 +75,43 @@ def test_lines_that_clear_the_outputs_ahead_of_the_training_lose_nothing_on_a_re
     assert project.status()["exact"] and "had removed or emptied: ./out/log" in project.story()
 
 
+ROTATES = """
+rm -rf out.old; mv out out.old; mv -f notes notes.old; mkdir out; touch notes scratch; rm scratch
+echo "# $RANDOM $RANDOM" >out/log
+python train.py
+"""
+
+
+@pytest.mark.long
+def test_lines_that_rotate_results_and_date_a_log_lose_nothing_when_they_run_again(project):
+    write(project, ROTATES, holds=True)
+    (project.folder / "out").mkdir()
+    for name in ("out/result", "notes"):
+        (project.folder / name).write_text(f"earlier {name}")
+    command = project.start()
+    os.kill(own_scripts.holding(project, 1)[0], signal.SIGTERM)
+    own_scripts.release(project)
+    assert command.wait() == 0, project.story()
+    kept = [
+        path.read_text()
+        for path in project.run.path.glob("attempts/*/files/removed-*/**/*")
+        if path.is_file()
+    ]
+    assert sorted(kept) == ["earlier notes", "earlier out/result"]
+    assert (project.folder / "out/log").read_text().partition("\n")[2] == own_scripts.reference(1)["log"]
+
+
+@pytest.mark.long
+def test_a_new_folder_with_a_header_in_it_gets_the_whole_log(project):
+    lines = "out=out-$RANDOM$RANDOM; mkdir $out; echo head >$out/log; python train.py --out $out; cp $out/log last"
+    write(project, lines, holds=True)
+    command = project.start()
+    os.kill(own_scripts.holding(project, 1)[0], signal.SIGTERM)
+    own_scripts.release(project)
+    assert command.wait() == 0, project.story()
+    assert (project.folder / "last").read_text() == "head\n" + own_scripts.reference(1)["log"]
+
+
 LIGHTNING = """
 import io, os, signal, lightning, torch
 class Model(lightning.LightningModule):
@@ -123,6 +160,7 @@ ENDINGS = {
     "python train.py --wrong; true": ("failed", "ended with status 2 before it trained"),
     "python train.py; python train.py --out other": ("completed", "trains after the run's own program"),
     "python train.py; exit 3": ("completed", "the script then ended with status 3"),
+    "mkdir out; python train.py": ("failed", "run again in every attempt"),
     "echo nothing": ("completed", "nothing is saved"),
 }
 

@@ -15,6 +15,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from resumer.files import shelter
 from resumer.job import secrets
 from resumer.rundir import files, typed
 from resumer.rundir.layout import RunDir
@@ -54,12 +55,15 @@ class Chosen:
         for first_words, new_words in self.replaced:
             for first, new in zip(map(_value, first_words), map(_value, new_words), strict=False):
                 first = os.path.realpath(first)
-                if not os.path.exists(first) or not any(Path(path).is_relative_to(first) for path in outputs):
+                is_another = first != os.path.realpath(new) and os.path.exists(first)
+                if not is_another or not any(Path(path).is_relative_to(first) for path in outputs):
                     continue
                 for path in filter(Path.is_file, [Path(first), *Path(first).rglob("*")]):
                     link = Path(new) / path.relative_to(first)
                     with contextlib.suppress(OSError):  # The script may have made one of that name.
                         link.parent.mkdir(parents=True, exist_ok=True)
+                        if str(path) in outputs and _is_only_begun(link, path):
+                            link.unlink()
                         files.link_or_copy(path, link)
 
 
@@ -103,6 +107,12 @@ def merge(first: First, words: list[str], given: list[str], nodes: list[str]) ->
         if missing or added:
             chosen.replaced.append((missing, added))
     return chosen
+
+
+def _is_only_begun(new: Path, output: Path) -> bool:
+    """Return whether the shell has written the mere beginning of an output under its new name, such as a header."""
+    is_shorter = new.is_file() and new.stat().st_size < output.stat().st_size
+    return is_shorter and shelter.begins_with(str(output), str(new))
 
 
 def _value(word: str) -> str:

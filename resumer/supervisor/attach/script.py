@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,7 +29,7 @@ from resumer.rundir.layout import AttemptDir
 from resumer.rundir.records import Launch
 from resumer.schedulers.slurm import own_script
 from resumer.supervisor import environment
-from resumer.supervisor.attach import candidate
+from resumer.supervisor.attach import candidate, removal_guard
 from resumer.supervisor.attach.hook import LAUNCHERS
 from resumer.supervisor.attach.meeting import ENV_NODES, SECOND_PROGRAM, marker_of
 from resumer.supervisor.monitor import Monitor
@@ -43,6 +44,10 @@ END_SECONDS = 30.0
 _NOT_ATTACHED = (
     "no process of the script has trained under resumer, so nothing is saved. Its Python needs this release of "
     f"resumer, the job's variables and the node's /dev/shm, also inside a container. {LAUNCHERS}"
+)
+_RUNS_AGAIN = (
+    "The lines ahead of the training have worked once, and run again in every attempt. They have to allow for that, "
+    "as `mkdir -p` and `ln -sf` do."
 )
 _FROM_ZERO = "It is not started again, since that training would begin from zero."
 
@@ -113,7 +118,8 @@ class Script:
                 self._attempts.note(unprotected="It is not started again, since no training had begun.")
             own_log = f"\n{files.tail(self._folder.command_log, 2000)}".rstrip()
             ended = f"the script ended with status {self.status} before it trained.{own_log}"
-            return Ending(EndingKind.CRASHED, "\n".join([*errors, ended]))
+            advice = [] if self.is_look else [_RUNS_AGAIN]
+            return Ending(EndingKind.CRASHED, "\n".join([*errors, ended, *advice]))
         if self.is_look:
             self._warn(_NOT_ATTACHED)
         return Ending(EndingKind.FINISHED)
@@ -168,7 +174,7 @@ class Script:
         env[ENV_NODES] = ",".join(nodes)
         text = str(job.command)
         if self._attempts.record.job_id:
-            env |= self._guarded_srun()
+            env |= self._guarded_srun(env)
         else:
             env.setdefault(network.GLOO, "lo")
             text = "\n".join([*job.setup, text])
@@ -182,35 +188,52 @@ class Script:
         else:
             interpreter = ["bash", "-e"]
             stdout = stderr = self._files.enter_context(self._folder.command_log.open("ab")).fileno()
-        if self._attempts.record.uses_resumer:
-            self._files.callback(self._release_outputs)
-            shelter.protect(self._attempts.run, self._folder, str(job.workdir))
+        if self._folder.number > 1:
+            self._guard_files(env)
         self._began = time.monotonic()
         self._process = subprocess.Popen(
             [*map(str.strip, interpreter), str(path), *args], env=env, stdout=stdout, stderr=stderr
         )
 
+    def _guard_files(self, env: dict[str, str]) -> None:
+        """Keep the script's first lines, which have run before, from losing the run's outputs or older files."""
+        for command in removal_guard.COMMANDS:
+            env["PATH"] = self._put_on_path(command, removal_guard.wrapper(command, self._folder), env)
+        if self._attempts.record.uses_resumer:
+            run = self._attempts.run
+            workdir = str(self._job.workdir)
+            shelter.release(
+                run, self._folder, workdir, self._tell
+            )  # A lead may have been killed ahead of that.
+            self._files.callback(self._release_outputs)
+            shelter.protect(run, self._folder, workdir, self._job.ignore)
+
     def _release_outputs(self) -> None:
         """Do what rank 0 does at its loop, in case it has not got there."""
         try:
-            shelter.release(self._attempts.run, self._folder)
+            shelter.release(self._attempts.run, self._folder, str(self._job.workdir), self._tell)
         except (ResumerError, OSError) as error:
             self._warn(str(error))
 
-    def _guarded_srun(self) -> dict[str, str]:
+    def _put_on_path(self, name: str, text: str, env: Mapping[str, str]) -> str:
+        """Write a program into the attempt's folder, and return a PATH on which it comes first."""
+        program = self._folder.path / "bin" / name
+        program.parent.mkdir(exist_ok=True)
+        program.write_bytes(os.fsencode(text))
+        program.chmod(0o755)
+        first = f"{program.parent}:"
+        return first + env.get("PATH", os.defpath).removeprefix(first)
+
+    def _guarded_srun(self, env: Mapping[str, str]) -> dict[str, str]:
         """Put `srun_guard.py` in front of srun. The function serves a script that changes PATH."""
-        guard = self._folder.path / "bin" / "srun"
-        guard.parent.mkdir()
         command = [
             sys.executable,
             "-m",
             "resumer.schedulers.slurm.srun_guard",
             shutil.which("srun") or "srun",
         ]
-        guard.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
-        guard.chmod(0o755)
         return {
-            "PATH": f"{guard.parent}:{os.environ.get('PATH', os.defpath)}",
+            "PATH": self._put_on_path("srun", f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n', env),
             "BASH_FUNC_srun%%": f'() {{ {shlex.join(command)} "$@"; }}',
         }
 

@@ -19,6 +19,7 @@ from resumer.training.base.component import Capture
 from resumer.training.base.observer import Observer
 from resumer.training.components.training_state import TrainingState
 from resumer.training.coordination.group import Group
+from resumer.training.legacy import unrecorded
 from resumer.training.reduction.ordered import OrderedReduction
 
 Platform = Mapping[str, Sequence[tuple[str, int]]]
@@ -55,7 +56,7 @@ class PlatformCheck(Observer):
         self._now = measure(state.group, with_all_reduce=not is_ordered)
         then = self._resumed_from
         if then:
-            for text in differences(then.platform, self._now):
+            for text in differences(unrecorded.platform(then), self._now):
                 state.reporter.inexact(f"at step {then.step}, {text}")
 
     def saving(self, capture: Capture) -> None:

@@ -73,7 +73,7 @@ def capture_objects(changes: Changes, *, at_end: bool, hash_all: bool) -> Captur
 
 
 def _misses_optimizers(changes: Changes, writer: TableWriter) -> bool:
-    """Return whether optimizers step, and the checkpoint has none of them. A library may keep them to itchanges."""
+    """Return whether optimizers step, and the checkpoint has none of them. A library may keep them to itself."""
     if not changes.stepped or changes.tracked.has_optimizer():
         return False
     return not any(changes.baseline.index.node_of(one) or writer.has(one) for one in changes.stepped)

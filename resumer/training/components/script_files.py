@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import sys
 
 from resumer.checkpoint import check
@@ -12,6 +11,7 @@ from resumer.checkpoint.format.manifest import Manifest
 from resumer.errors import Damaged
 from resumer.exactness import trace
 from resumer.files import calls, history, look, rollback, shelter, view
+from resumer.files.scope import as_shown, some_of
 from resumer.ipc.status_page import Slot
 from resumer.rundir.enums import Action
 from resumer.rundir.layout import RunDir
@@ -23,7 +23,6 @@ from resumer.training.coordination.group import Group
 from resumer.training.records.reporter import Reporter
 
 WATCHED = ".watched files"
-_MAX_NAMED = 5
 
 
 class ScriptFiles(Observer):
@@ -108,28 +107,19 @@ class ScriptFiles(Observer):
         self._view.past.forget(self._view.scope.is_ignored)
         self._reporter.page[Slot.WRITING] = 1  # A large file may have to be copied.
         with calls.below():
-            sheltered = shelter.release(self._run, self._reporter.attempt)
+            shelter.release(self._run, self._reporter.attempt, self._view.past.workdir, self._reporter.tell)
             outcome = rollback.roll_back(self._run, self._reporter.attempt, self._view.past, mark)
         self._reporter.page[Slot.WRITING] = 0
         self._view.journal.take_over(self._view.past.entries)
-        if sheltered.brought_back:
-            self._reporter.tell(
-                f"brought back what the script's first lines had removed or emptied: {_some(sheltered.brought_back)}"
-            )
-        if sheltered.set_aside:
-            self._reporter.warn(
-                f"written anew since this attempt began: {_some(sheltered.set_aside)}. "
-                f"The earlier versions are in {outcome.folder}/before"
-            )
         if outcome.displaced:
             self._reporter.tell(
-                f"took back what the script had written since step {step}: {_some(outcome.displaced)}. "
+                f"took back what the script had written since step {step}: {some_of(outcome.displaced)}. "
                 f"The newer versions are in {outcome.folder}"
             )
         if outcome.left_alone:
             self._reporter.tell(
                 f"not taken back to step {step}, since another has changed it or the old version was not kept: "
-                f"{_some(outcome.left_alone)}. What the script writes there from that step on, it writes twice."
+                f"{some_of(outcome.left_alone)}. What the script writes there from that step on, it writes twice."
             )
         for path in outcome.changed_unseen:
             self._name_changed(path, step)
@@ -163,18 +153,8 @@ class ScriptFiles(Observer):
             )
 
     def _unrestored(self, path: str, why: str) -> None:
-        name = _shown(path)
+        name = as_shown(path)
         if not self._view.scope.is_ignored(path):
             self._reporter.unrestored(
                 f'{name} {why}. If training does not depend on it, add `ignore: ["{name}"]` to the job file.'
             )
-
-
-def _shown(path: str) -> str:
-    """Return the path as `ignore` takes it."""
-    return f"./{os.path.relpath(path)}" if path.startswith(f"{os.getcwd()}/") else path
-
-
-def _some(paths: list[str]) -> str:
-    more = len(paths) - _MAX_NAMED
-    return ", ".join(map(_shown, sorted(paths)[:_MAX_NAMED])) + (f" and {more} more" if more > 0 else "")

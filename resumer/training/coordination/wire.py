@@ -65,7 +65,7 @@ def _arguments(record: Any) -> list[Any]:
         return [record.value]
     if isinstance(record, OSError) and record.errno is not None:
         return [record.errno, record.strerror, record.filename]
-    if isinstance(record, Exception):
+    if isinstance(record, (OSError, ResumerError)):
         return [str(record)]
     if isinstance(record, (list, set)):
         return list(record)

@@ -18,6 +18,12 @@ OLDER_WAYS = {
     "inner_sampler_epoch": False,
 }
 """How a run behaves that began before one of these was recorded. They decide the bits, so a run keeps its own."""
+_SWITCHES = {
+    "matmul": "cuda.matmul.fp32_precision",
+    "conv": "cudnn.conv.fp32_precision",
+    "fp16": "cuda.matmul.allow_fp16_reduced_precision_reduction",
+    "bf16": "cuda.matmul.allow_bf16_reduced_precision_reduction",
+}
 
 
 def started_with(manifest: Manifest) -> dict[str, Any]:
@@ -25,6 +31,16 @@ def started_with(manifest: Manifest) -> dict[str, Any]:
     if manifest.started_with.get("imported"):
         return manifest.started_with
     return {**OLDER_WAYS, "reseed": True, **manifest.started_with}
+
+
+def platform(manifest: Manifest) -> dict[str, list[tuple[str, int]]]:
+    """Return the checkpoint's platform. An earlier release has kept all of a GPU's switches in one text."""
+    facts = dict(manifest.platform)
+    for text, ranks in facts.pop("precision switches", ()):
+        values = dict(word.split("=") for word in text.split())
+        for word, switch in _SWITCHES.items():
+            facts.setdefault(f"switch {switch}", []).append((values.get(word, ""), ranks))
+    return facts
 
 
 def restore_switches(saved: SavedState) -> None:
