@@ -85,6 +85,13 @@ def test_a_script_that_prunes_by_ctime_prunes_the_same_files(tmp_path):
     assert disturbed.ends_as(plain) and "took back" in disturbed.log
 
 
+def test_a_scripts_own_checkpoint_of_its_optimizer_has_the_same_bytes_after_a_resume(tmp_path):
+    save = "torch.save({'model': model.state_dict(), 'optimizer': optimizer.state_dict()}, 'out/last.pt')"
+    unedited.assert_as_plain(tmp_path, loop(after=save), {"1.1": "USR2"})
+    plain, disturbed = ((tmp_path / name / "out/last.pt").read_bytes() for name in ("plain", "disturbed"))
+    assert plain == disturbed
+
+
 def test_a_secret_in_a_temporary_file_is_named_and_not_stored(tmp_path):
     write = "json.dump({'api_key': 'q7Zx81LmNp42RsTu'[::-1]}, open(folder + '/login.json', 'w'))"
     ported = unedited.run(tmp_path, loop("folder = tempfile.mkdtemp(dir='marks')", write), {})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import random
+import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -72,7 +73,9 @@ class Decoder:
 
     def _pairs(self, flat: list[Any]) -> list[tuple[Any, Any]]:
         items = self._decode(flat)
-        return list(zip(items[::2], items[1::2], strict=True))
+        # Interned, as the keys in a program's text are. A pickle of the same state then has the same bytes.
+        keys = [sys.intern(key) if type(key) is str else key for key in items[::2]]
+        return list(zip(keys, items[1::2], strict=True))
 
     def _other(self, kind: str, payload: Any) -> Any:
         match kind, payload:
