@@ -97,10 +97,12 @@ def _link_suffices(entries: list[Entry]) -> bool:
 def _was_written_by_shell(entries: list[Entry], run: RunDir) -> bool:
     """Return whether the file's first version dates from that attempt's start, and no other run has shared it since."""
     first = entries[0]
+    is_shared = any(entry.kind is Kind.DISTURBED for entry in entries)
+    if first.kind not in (Kind.KEPT, Kind.LENGTH) or is_shared:
+        return False
     attempt = run.attempt(first.attempt)
     progress = attempt.progress()
-    is_shared = any(entry.kind is Kind.DISTURBED for entry in entries)
-    if first.kind not in (Kind.KEPT, Kind.LENGTH) or is_shared or not (progress and progress.loop_entered):
+    if not (progress and progress.loop_entered):
         return False
     launched = history.lstat(f"{attempt.path}/launch.json")
     modified = int(first.stamp.split()[1]) / 1e9
@@ -145,9 +147,9 @@ def _put_right(file: _File, aside: str) -> str | None:
     if stamp_of(path) == file.stamp:
         return None
     if not files.exists_now(file.second_name) or stamp_of(file.second_name) != file.stamp:
-        is_lost = file.is_of_training and not (
-            is_there and os.lstat(path).st_size > int(file.stamp.split()[0])
-        )
+        size = file.stamp.split()[0]  # A symbolic link's stamp has none.
+        has_grown = is_there and size.isdecimal() and os.lstat(path).st_size > int(size)
+        is_lost = file.is_of_training and not has_grown
         return "warning: changed since the script began, and not kept" if is_lost else None
     if not is_there or begins_with(file.second_name, path):
         _bring_back(file)
@@ -179,9 +181,8 @@ def _bring_back(file: _File) -> None:
     folder, name = os.path.split(file.path)
     draft = Path(folder, f".{name[:200]}.resumer")
     draft.unlink(missing_ok=True)
-    is_only_name = (
-        os.lstat(file.second_name).st_nlink == 1
-    )  # After `mv`, training must not write to the backup.
+    # After `mv`, training must not write to the backup.
+    is_only_name = os.lstat(file.second_name).st_nlink == 1
     history.keep(file.second_name, str(draft), may_link=is_only_name)
     draft.rename(file.path)
     files.sync_directory(Path(folder))

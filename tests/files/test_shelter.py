@@ -147,3 +147,12 @@ def test_a_project_that_is_copied_after_a_kill_gets_its_own_outputs_back(tmp_pat
     release(other := light.RunDir(copy / "run"), other.new_attempt(), copy)
     assert [(folder / "out/9.pt").exists() for folder in (first, copy)] == [False, True]
     assert len(shelters(run, first)) == 1
+
+
+def test_a_changed_link_whose_second_name_is_gone_is_named(trained):
+    run, attempt, work = trained
+    shelter.protect(run, attempt, str(work))
+    for folder in shelters(run, work):
+        shutil.rmtree(folder)
+    shell(work, "ln -sf 7.pt out/latest")
+    assert f"not kept: {work}/out/latest" in release(run, attempt, work)

@@ -202,9 +202,8 @@ class Script:
         if self._attempts.record.uses_resumer:
             run = self._attempts.run
             workdir = str(self._job.workdir)
-            shelter.release(
-                run, self._folder, workdir, self._tell
-            )  # A lead may have been killed ahead of that.
+            # An earlier lead may have been killed ahead of its release.
+            shelter.release(run, self._folder, workdir, self._tell)
             self._files.callback(self._release_outputs)
             shelter.protect(run, self._folder, workdir, self._job.ignore)
 
