@@ -10,6 +10,7 @@ import contextlib
 import itertools
 import os
 import shutil
+import stat
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -177,15 +178,18 @@ def _put_back(path: str, version: Version, outcome: Outcome) -> None:
 
 def order_by_age(paths: Iterable[str]) -> None:
     """Give each folder's newest files ctimes in the order of their mtimes. Scripts prune checkpoints by either."""
-    by_folder: dict[str, list[str]] = {}
-    for path in sorted(filter(os.path.isfile, paths), key=os.path.getmtime):
-        by_folder.setdefault(os.path.dirname(path), []).append(path)
+    by_folder: dict[str, list[tuple[float, float, str]]] = {}
+    for path in paths:
+        with contextlib.suppress(OSError):  # It may be gone, even just now.
+            facts = os.stat(path)
+            if stat.S_ISREG(facts.st_mode):
+                by_folder.setdefault(os.path.dirname(path), []).append((facts.st_mtime, facts.st_ctime, path))
     disordered = []
-    for oldest_first in by_folder.values():
-        newest = oldest_first[-_MOST_ORDERED:]
-        ctimes = list(map(os.path.getctime, newest))
+    for in_folder in by_folder.values():
+        newest = sorted(in_folder, key=lambda file: file[0])[-_MOST_ORDERED:]
+        ctimes = [ctime for _, ctime, _ in newest]
         if ctimes != sorted(set(ctimes)):
-            disordered.append(newest)
+            disordered.append([path for _, _, path in newest])
     for one_of_each in itertools.zip_longest(*disordered):
         time.sleep(_TICK_SECONDS)
         for path in filter(None, one_of_each):
