@@ -1,4 +1,7 @@
-"""Replace Python's file functions with ones that go through the layers, as `calls.py` describes."""
+"""Replace the file functions with ones that go through the layers, as `calls.py` describes.
+
+Those are Python's own, and the compiled ones that save and load files, such as `torch.save`.
+"""
 
 from __future__ import annotations
 
@@ -16,10 +19,10 @@ from stat import S_ISDIR
 from types import ModuleType
 from typing import Any
 
-from resumer.files import calls, listing, savers
+from resumer.files import calls, listing
 from resumer.files.layer import Layer
 from resumer.files.scratch import Use
-from resumer.patches import base
+from resumer.patches import after_import, base
 from resumer.rundir import files
 
 _OS: dict[str, calls.Paths] = {
@@ -38,6 +41,20 @@ _OWN_OPEN = {"tarfile": "bltn_open", "bz2": "_builtin_open", "tokenize": "_built
 _READING = frozenset({"r", "rb", "rt"})
 
 Functions = dict[str, Callable[..., Any]]
+_SAFETENSORS: dict[str, calls.Paths] = {
+    "serialize_file": ((1, "filename", Use.WRITE),),
+    "safe_open": ((0, "filename", Use.READ),),
+}
+COMPILED: dict[str, dict[str, calls.Paths]] = {
+    "torch.serialization": {"save": ((1, "f", Use.WRITE),), "load": ((0, "f", Use.READ),)},
+    "torch.jit._script": {"RecursiveScriptModule.save": ((1, "f", Use.WRITE),)},
+    "torch.jit._serialization": {"load": ((0, "f", Use.READ),)},
+    # `safetensors.safe_open` is a class, which libraries may use as a type.
+    "safetensors": {"serialize_file": _SAFETENSORS["serialize_file"]},
+    "safetensors.torch": _SAFETENSORS,
+    "tokenizers": {"Tokenizer.save": ((1, "path", Use.WRITE),)},
+    "sqlite3.dbapi2": {"connect": ((0, "database", Use.DATABASE),)},
+}
 
 
 def install(layer: Layer) -> base.Undo:
@@ -65,7 +82,7 @@ def _replace_all(undo: contextlib.ExitStack) -> None:
         undo.callback(base.replace_function(module, "open", open_file))
     _replace_kept_originals(undo, {**functions, "open": open_file})
     _replace_in_imports(undo)
-    savers.install(undo)
+    _replace_compiled(undo)
 
 
 def _replace_kept_originals(undo: contextlib.ExitStack, functions: Functions) -> None:
@@ -186,3 +203,35 @@ def _past_cache(open_: Callable[..., int], path: Any, flags: int, mode: int, fol
         if flags & os.O_EXCL or folder is not None or not files.exists_now(path):
             raise
     return open_(path, flags, mode)
+
+
+def _replace_compiled(undo: contextlib.ExitStack) -> None:
+    """Replace each compiled saver once its module is imported."""
+    for name in COMPILED:
+        undo.callback(after_import.install(name, functools.partial(_replace_savers, undo)))
+    undo.callback(after_import.install("h5py._hl.files", functools.partial(_watch_hdf5, undo)))
+
+
+def _watch_hdf5(undo: contextlib.ExitStack, module: Any) -> None:
+    """Treat an HDF5 file as a database, unless it is only read."""
+    plain = module.make_fid
+    watching = calls.on_paths(plain, [(0, "name", Use.DATABASE)])
+
+    def make_fid(name: Any, mode: str, *more: Any, **options: Any) -> Any:
+        return (plain if mode == "r" else watching)(name, mode, *more, **options)
+
+    undo.callback(base.replace(module, "make_fid", make_fid))
+
+
+def _replace_savers(undo: contextlib.ExitStack, module: ModuleType) -> None:
+    """Replace a module's compiled savers. One that has moved is left alone."""
+    for dotted, how in COMPILED[module.__name__].items():
+        *owners, name = dotted.split(".")
+        with contextlib.suppress(AttributeError, TypeError):
+            owner = functools.reduce(getattr, owners, module)
+            plain = getattr(owner, name)
+            package = sys.modules[module.__name__.rpartition(".")[0] or module.__name__]
+            replace = base.replace if owners else base.replace_function
+            is_exported = vars(package).get(name) is plain  # as `torch.save`
+            for holder in {owner, package} if is_exported else {owner}:
+                undo.callback(replace(holder, name, calls.on_paths(plain, how)))

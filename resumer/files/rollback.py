@@ -12,7 +12,7 @@ import os
 import shutil
 import stat
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -158,20 +158,27 @@ def _put_back(path: str, version: Version, outcome: Outcome) -> None:
         if _displace(path, outcome, may_link=False):
             version.trim(path)
         return
-    folder, name = os.path.split(path)
-    os.makedirs(folder, exist_ok=True)
+    os.makedirs(os.path.dirname(path), exist_ok=True)
     if version.kind is Kind.FOLDER:
         os.mkdir(path)
         return
+    with draft_for(path) as draft:
+        if version.is_file and stamp_of(version.source) == version.stamp:
+            history.keep(version.source, draft, may_link=version.size > history.LARGE_BYTES)
+        else:
+            version.copy_to(draft)
+        if stamp_of(path) == now and (not now or _displace(path, outcome, may_link=True)):
+            os.rename(draft, path)
+
+
+@contextlib.contextmanager
+def draft_for(path: str) -> Iterator[str]:
+    """Give a free name beside the path, for a file that is to replace it. A draft that is left over is removed."""
+    folder, name = os.path.split(path)
     draft = Path(folder, f".{name[:200]}.resumer")
     draft.unlink(missing_ok=True)
     try:
-        if version.is_file and stamp_of(version.source) == version.stamp:
-            history.keep(version.source, str(draft), may_link=version.size > history.LARGE_BYTES)
-        else:
-            version.copy_to(str(draft))
-        if stamp_of(path) == now and (not now or _displace(path, outcome, may_link=True)):
-            os.rename(draft, path)
+        yield str(draft)
     finally:
         draft.unlink(missing_ok=True)
 

@@ -15,7 +15,6 @@ import xxhash
 from resumer.cpython import frames
 from resumer.files.layer import KERNEL
 from resumer.files.scratch import Use
-from resumer.files.temporary import Temporary
 from resumer.ipc.status_page import MEMORY
 
 _WITH_OWN_FILES = (
@@ -35,6 +34,7 @@ _RECORDS = ("attempts/", ".files/", "checkpoints/.attempt-", "checkpoints/step-0
 """How the paths in a run directory begin that are resumer's, whoever writes them."""
 _MAX_PER_SITE = 100
 _MAX_NAMED = 5
+_MOST_PER_LINE = 100
 
 
 class Scope:
@@ -124,3 +124,46 @@ def some_of(paths: list[str]) -> str:
     """List the first few paths for a message."""
     more = len(paths) - _MAX_NAMED
     return ", ".join(map(as_shown, sorted(paths)[:_MAX_NAMED])) + (f" and {more} more" if more > 0 else "")
+
+
+class Temporary:
+    """The folders and files that the script has made through `tempfile`. Each attempt has its own, under other names.
+
+    A checkpoint has a marker in place of such a path. It says which line made the path, and how many newer ones from
+    that line still exist, so a resume finds the one that it has made in the same way.
+    """
+
+    def __init__(self) -> None:
+        self._made: dict[str, list[str]] = {}
+        self.earlier: dict[str, str] = {}
+        """The restored checkpoint's paths, by their markers. One that this attempt has not made again stays."""
+        self.changed: set[str] = set()
+        """The paths in them that the script has changed since its set-up."""
+
+    def add(self, path: str, frame: FrameType) -> None:
+        """Note a path that this frame of the script's is making."""
+        line = frame.f_code.co_name + linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
+        paths = self._made.setdefault(xxhash.xxh32_hexdigest(line.encode(errors="replace")), [])
+        if path not in paths:
+            paths[:] = [*filter(os.path.lexists, paths[-_MOST_PER_LINE:]), path]
+
+    def paths(self) -> dict[str, str]:
+        """Return the paths by their markers."""
+        paths = dict(self.earlier)
+        for line, made in self._made.items():
+            living = filter(os.path.lexists, reversed(made))
+            paths |= {f"\0run.temporary.{line}.{number}\0": path for number, path in enumerate(living)}
+        return paths
+
+    def changed_in(self, roots: dict[str, str]) -> dict[str, str]:
+        """Return the changed paths that lie in these, by their marked names, and forget the others."""
+        changed = {}
+        for path in list(self.changed):
+            marker = next(
+                (marker for marker, root in roots.items() if f"{path}/".startswith(f"{root}/")), None
+            )
+            if marker:
+                changed[marker + path.removeprefix(roots[marker])] = path
+            else:
+                self.changed.discard(path)
+        return changed

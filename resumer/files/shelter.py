@@ -178,11 +178,9 @@ def begins_with(path: str, other: str) -> bool:
 
 
 def _bring_back(file: _File) -> None:
-    folder, name = os.path.split(file.path)
-    draft = Path(folder, f".{name[:200]}.resumer")
-    draft.unlink(missing_ok=True)
-    # After `mv`, training must not write to the backup.
-    is_only_name = os.lstat(file.second_name).st_nlink == 1
-    history.keep(file.second_name, str(draft), may_link=is_only_name)
-    draft.rename(file.path)
-    files.sync_directory(Path(folder))
+    with rollback.draft_for(file.path) as draft:
+        # After `mv`, training must not write to the backup.
+        is_only_name = os.lstat(file.second_name).st_nlink == 1
+        history.keep(file.second_name, draft, may_link=is_only_name)
+        os.rename(draft, file.path)
+    files.sync_directory(Path(file.path).parent)

@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from resumer.files import calls, functions, landlock, savers, seccomp
+from resumer.files import calls, functions, landlock, seccomp
 from resumer.files.history import Version
 from resumer.files.layer import KERNEL, Layer
 from resumer.files.scratch import Scratch, Use
@@ -66,9 +66,8 @@ def install(
     if landlock.available():
         landlock.allow_writes_only_in([*writable, "/dev", "/proc"])
     seccomp.ignore_changes_of_attributes()
-    savers.COMPILED["safetensors"] = savers.COMPILED[
-        "safetensors.torch"
-    ]  # Only the scratch has what it saves.
+    # Only the scratch folder has what a trial saves, so `safe_open` has to look there too.
+    functions.COMPILED["safetensors"] = functions.COMPILED["safetensors.torch"]
     undo = contextlib.ExitStack()
     undo.callback(base.replace_function(os, "utime", _require_file))
     undo.callback(functions.install(Trial(f"{writable[0]}/.files/trial", writable, earlier)))

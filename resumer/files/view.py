@@ -18,18 +18,16 @@ import mmap
 import os
 import shutil
 from collections.abc import Callable, Collection
-from pathlib import Path
 from typing import IO, Any
 
 from resumer.cpython import frames
-from resumer.files import before, calls, configs, functions, history, mappings, open_files, trackers
+from resumer.files import calls, configs, functions, history, mappings, open_files, trackers
 from resumer.files.code_copy import CodeCopy
-from resumer.files.history import SET_UP, Kind
 from resumer.files.journal import Journal
 from resumer.files.layer import Layer
-from resumer.files.new_names import NewNames
 from resumer.files.scope import Scope
 from resumer.files.scratch import Scratch, Use, known_as
+from resumer.files.set_up import SetUp
 from resumer.patches import base
 from resumer.rundir.layout import RunDir
 
@@ -72,36 +70,13 @@ class View(Layer):
         self.on_stale_read: Callable[[str], None] = lambda path: None
         self.open_files = open_files.OpenFiles()
         self._before_replay: dict[str, str] = {}
-        self._written: set[str] = set()
-        self._unused: set[str] = set()
-        """The files that this set-up has made, and has neither looked for nor read."""
-        self._emptied: set[str] = set()
-        """The files that the set-up has last opened to empty them. If it maps one, the checkpoint has its content."""
         self._process = os.getpid()
         self._is_worker = False
         self._parent_trains = mmap.mmap(-1, 1)
-        self._earlier = before.versions(self.past, run, hides_caches=starts_over)
-        self._protected = {str(folder) for path in self.past.stamps for folder in Path(path).parents}
-        of_set_up = (
-            entry for entry in self.past.entries if entry.save == SET_UP and entry.kind is Kind.ABSENT
-        )
-        self._set_up_folders = {entry.path for entry in of_set_up if entry.site.startswith(Use.FOLDER.name)}
         self._replay_folders: list[str] = []
-        self._known = {entry.path for entry in self.past.entries} | self.past.stamps.keys()
-        self._appended = {entry.path for entry in self.past.entries if entry.site.startswith(Use.APPEND.name)}
-        sites = {
-            entry.site: entry.path
-            for entry in self.past.entries
-            if entry.site and entry.rank == rank and self._is_hidden_or_own_folder(entry.path)
-        }
-        self._new_names = NewNames(self._folder / "links", self.scope, sites, self._known, self._earlier)
+        self._set_up = SetUp(run, rank, self.scope, self.past, self.journal, hides_caches=starts_over)
         if self.past.has_trained or self.past.stamps:
-            self.scratch = Scratch(f"{self._folder}/scratch-{attempt}-set-up", self._earlier)
-
-    def _is_hidden_or_own_folder(self, path: str) -> bool:
-        if path in self._earlier:
-            return self._earlier[path] is None
-        return self.past.has_trained and path in self._set_up_folders
+            self.scratch = Scratch(f"{self._folder}/scratch-{attempt}-set-up", self._set_up.earlier)
 
     def install(self) -> base.Undo:
         global current
@@ -125,7 +100,7 @@ class View(Layer):
         """End the set-up. Call it once the files are as of the checkpoint."""
         self.flush()
         with calls.below():
-            self.aliases |= self._new_names.links()
+            self.aliases |= self._set_up.new_names.links()
             self._before_replay = {path: history.content_stamp_of(path) for path in self.open_files.watched()}
             self._enter(Phase.REPLAY if self.journal else Phase.TRAINING)
 
@@ -192,7 +167,7 @@ class View(Layer):
         in_set_up = self.phase is Phase.SET_UP
         paths = [*self.aliases, *self.stale, *(self._code.names if self._code else ())]
         if in_set_up:
-            paths += [*self._known, *self._protected, *self._unused]
+            paths += self._set_up.paths_to_watch()
         has_no_link = any(os.path.isdir(new) and not os.path.islink(new) for new in self.aliases)
         calls.names = set(map(os.path.basename, paths))
         calls.links = self.scratch is not None
@@ -233,10 +208,9 @@ class View(Layer):
             return path
         if self.phase is Phase.SET_UP and use is not Use.TOUCH and self._covers(path, use):
             path = self._alias(path, use)
-        if self.phase is Phase.SET_UP and use is Use.FOLDER and path in self._set_up_folders:
-            self._set_up_folders.remove(path)
-            if self.scratch and self.find(path) == path and os.path.isdir(path):
-                return self.scratch.unused()  # It was not there when this call was first made.
+        is_own_folder = self.phase is Phase.SET_UP and use is Use.FOLDER and self._set_up.makes_again(path)
+        if is_own_folder and self.scratch and self.find(path) == path and os.path.isdir(path):
+            return self.scratch.unused()  # It was not there when this call was first made.
         is_made_again = use in (Use.CREATE, Use.FOLDER) and path in self.past.stamps
         if self.phase is Phase.REPLAY and self.scratch and is_made_again and not self.scratch.has(path):
             if os.path.isdir(path):  # It was not there when this code first ran.
@@ -248,18 +222,12 @@ class View(Layer):
         found = self.find(path)
         if self._code and (found == path or not (self.scratch and self.scratch.has(path))):
             found = self._code.to_read(path, in_set_up=self.phase is Phase.SET_UP) or found
-        if self.phase is Phase.SET_UP and use is Use.READ and path not in self._known:
-            configs.note_read(found)
-            self._note_use(path)
+        if self.phase is Phase.SET_UP and use is Use.READ:
+            self._set_up.note_read(path, found)
         may_be_stale = self.phase in (Phase.REPLAY, Phase.TRAINING) and path in self.stale
         if may_be_stale and self.stale[path] != history.stamp_of(path):
             self.on_stale_read(path)
         return found
-
-    def _note_use(self, path: str) -> None:
-        if self.journal and path in self._unused:
-            self._unused.remove(path)
-            self.journal.used(path)
 
     def discards(self, path: str, use: Use) -> bool:
         if self.scratch is None:
@@ -272,10 +240,8 @@ class View(Layer):
                 self._replay_folders.append(path)
             return False  # Training may go on to use it.
         if self.phase is Phase.SET_UP:
-            is_logged_again = use is Use.APPEND and path in self._appended and path not in self._written
-            is_output = path in self._earlier or path in self.past.stamps or path in self._protected
             is_in_scratch = self.scratch.has(path) or not os.path.isdir(os.path.dirname(path))
-            found = is_output or is_in_scratch or (is_logged_again and os.path.exists(path))
+            found = is_in_scratch or self._set_up.is_output(path, use)
         elif self.phase is Phase.REPLAY and use is Use.EDIT and path not in self.past.stamps:
             found = self.scratch.has(path) or not os.path.exists(path)  # Training may keep a mapping of it.
         else:
@@ -292,7 +258,7 @@ class View(Layer):
     def rename(self, old: str, new: str) -> None:
         if self._code and not self.discards(new, Use.REMOVE):
             self._code.written(new)
-        is_draft = old in self._written or self.scope.is_temporary(old)
+        is_draft = old in self._set_up.written or self.scope.is_temporary(old)
         if self.scratch and not is_draft and self.discards(new, Use.REMOVE):
             calls.names.add(os.path.basename(old))
             self.scratch.rename(old, new)  # Moved into the scratch folder, a real file would be lost.
@@ -314,9 +280,9 @@ class View(Layer):
         if use is Use.DATABASE:
             self._database_opens(self.journal, path)
         elif self.phase is Phase.SET_UP:
-            self._set_up_changes(self.journal, path, use)
+            self._set_up.note_change(path, use)
         elif not (use in (Use.CREATE, Use.FOLDER) and os.path.lexists(path)):
-            site = self._new_names.missed.get(path, "") if use is Use.FOLDER else ""
+            site = self._set_up.new_names.missed.get(path, "") if use is Use.FOLDER else ""
             self.journal.changing(path, use, site=site, is_open=self.open_files.has(path))
 
     def _database_opens(self, journal: Journal, path: str) -> None:
@@ -328,22 +294,6 @@ class View(Layer):
             journal.watch(path)
         self.open_files.databases.add(path)
 
-    def _set_up_changes(self, journal: Journal, path: str, use: Use) -> None:
-        self._written.add(path)
-        if use is Use.WRITE:
-            self._emptied.add(path)
-        elif use is Use.EDIT:
-            self._emptied.discard(path)
-        site = self.scope.site(path, use)
-        if not site or path in self._known:
-            return
-        journal.changing(path, use, site=site)
-        if use is not Use.FOLDER:
-            self._unused.add(path)
-            calls.names.add(os.path.basename(path))
-        if path in self._new_names.missed:
-            self._note_use(path)
-
     def changed(self, path: str) -> None:
         if self.journal and not self.open_files.has(path) and self.find(path) == path:
             self.journal.changed(path)
@@ -352,7 +302,7 @@ class View(Layer):
         path = path and self.aliases.get(path, path)
         if path and os.path.isfile(self.find(path)) and self._covers(path, Use.APPEND):
             self.open_files.paths[descriptor] = path
-            if open_files.has_flag(descriptor, os.O_RDWR) and path not in self._emptied:
+            if open_files.has_flag(descriptor, os.O_RDWR) and path not in self._set_up.emptied:
                 self.open_files.editable.add(path)
         elif path:
             self.open_files.paths.pop(descriptor, None)
@@ -371,7 +321,7 @@ class View(Layer):
 
     def _alias(self, path: str, use: Use) -> str:
         """Return the name that the path had in the first attempt, and use that from now on."""
-        first = self._new_names.being_made(path, use)
+        first = self._set_up.new_names.being_made(path, use)
         if first:
             self.aliases[path] = first
             self._ask_for_reads()
@@ -380,7 +330,7 @@ class View(Layer):
     def missed(self, given: object) -> bool:
         if self.phase is not Phase.SET_UP or not isinstance(given, (str, os.PathLike)):
             return False
-        return self._new_names.link_missed(self.resolve(os.path.abspath(given)))
+        return self._set_up.new_names.link_missed(self.resolve(os.path.abspath(given)))
 
     def remove_links(self) -> None:
         """Remove this attempt's links, and the folders that code which ran again has made for nothing."""
@@ -391,10 +341,7 @@ class View(Layer):
                 with contextlib.suppress(OSError):
                     os.rmdir(folder)
             if self.journal and self._rank == 0:
-                self._new_names.remove_links(self._is_the_runs)
-
-    def _is_the_runs(self, path: str) -> bool:
-        return path in self._known or path in self._written or bool(self.journal and self.journal.has(path))
+                self._set_up.remove_links()
 
 
 def is_special(path: str) -> bool:

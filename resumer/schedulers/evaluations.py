@@ -22,17 +22,10 @@ from resumer.schedulers.base import NOTE_PATH, clean_environment
 from resumer.schedulers.slurm import commands
 
 _OF_THE_TRAINING = (
-    "dependency",
-    "begin",
-    "array",
-    "exclusive",
-    "nodelist",
-    "gres",
-    "gpus",
-    "gpus-per-task",
-    "tres-per-task",
-    "cpus-per-gpu",
+    *("dependency", "begin", "array", "exclusive", "nodelist"),
+    *("gres", "gpus", "gpus-per-task", "tres-per-task", "cpus-per-gpu"),
 )
+"""The options of sbatch that an evaluation does not inherit."""
 _MEMORY = {"mem-per-cpu", "mem-per-gpu"}
 
 
@@ -55,14 +48,11 @@ class Dispatcher:
         self._settled = known - {evaluation.step for evaluation in open_}
         for step in _lost(run, [evaluation.step for evaluation in open_]) if look_for_lost else ():
             self._start_again(step)
-        saved = (
-            {folder.step for folder in check.candidates(run.checkpoints)}
-            if wanted.script and wanted.every
-            else ()
-        )
-        for step in sorted(
-            step for step in saved if step not in known and evaluations.holds(run, step, wanted.every)
-        ):
+        if not (wanted.script and wanted.every):
+            return len(open_)
+        saved = {folder.step for folder in check.candidates(run.checkpoints)}
+        due = [step for step in sorted(saved - known) if evaluations.holds(run, step, wanted.every)]
+        for step in due:
             if len(open_) >= wanted.backlog:
                 error = (
                     f"the backlog was full, with {len(open_)} jobs. Raise after_checkpoint.every or .backlog."
@@ -81,13 +71,8 @@ class Dispatcher:
     def _start_again(self, step: int) -> None:
         evaluation = evaluations.read(self._run, step) or Evaluation(step)
         if evaluation.stage == Stage.OPEN:  # It may have ended well just now.
-            self._start(
-                replace(
-                    evaluation,
-                    failures=evaluation.failures + 1,
-                    error=evaluation.error or "its job was lost.",
-                )
-            )
+            error = evaluation.error or "its job was lost."
+            self._start(replace(evaluation, failures=evaluation.failures + 1, error=error))
 
     def _start(self, evaluation: Evaluation) -> None:
         if evaluation.failures >= MOST_TRIES:
@@ -103,21 +88,16 @@ class Dispatcher:
             self._run.identity().id,
             str(evaluation.step),
         ]
+        start = self._submit if self._on_slurm else self._spawn
         try:
-            carrier = (
-                self._submit(command, evaluation.step)
-                if self._on_slurm
-                else self._spawn(command, evaluation.step)
-            )
+            carrier = start(command, evaluation.step)
         except (ResumerError, OSError) as error:
             evaluations.write(self._run, replace(evaluation, error=str(error)))
             return
         typed.write(folder / "job.json", carrier)
 
     def _submit(self, command: list[str], step: int) -> Carrier:
-        from resumer.schedulers.slurm.batch import (
-            Batch,  # It imports submitit, which `cancel` has no use for.
-        )
+        from resumer.schedulers.slurm.batch import Batch  # submitit is slow to import
 
         job = self._job
         wanted = self._job.after_checkpoint

@@ -12,7 +12,7 @@ from resumer.log import log
 from resumer.mirror.sender import Sender
 from resumer.rundir.layout import RunDir
 from resumer.schedulers.evaluations import Dispatcher
-from resumer.supervisor.uploads import Helpers
+from resumer.supervisor.uploads import SharedUpload
 
 POLL_SECONDS = 1.0
 ASK_SLURM_SECONDS = 30.0
@@ -29,8 +29,8 @@ class Chores:
         )
         self._asked = 0.0
         self._has_ended = False
-        self.helpers = Helpers()
-        self._sender = Sender(job, run, self.helpers.ask) if job.mirror else None
+        self.shared_upload = SharedUpload()
+        self._sender = Sender(job, run, self.shared_upload.ask) if job.mirror else None
         if self._dispatcher:
             threading.Thread(target=self._keep_dispatching, daemon=True).start()
         if self._sender:

@@ -111,13 +111,17 @@ class Connection:
                 child.stdin.close()
         deadline = time.monotonic() + (1 if self._monitor.lost_a_node else 15)
         for child in self._children:
-            # TERM makes srun kill its tasks, which KILL would leave behind.
-            for end in (child.terminate, child.kill, None):
-                try:
-                    child.wait(max(0.5, deadline - time.monotonic()))
-                    break
-                except subprocess.TimeoutExpired:
-                    if end:
-                        end()
+            if not _has_ended(child, deadline):
+                child.terminate()  # That makes srun kill its tasks, which KILL would leave behind.
+            if not _has_ended(child, deadline):
+                child.kill()
+                _has_ended(child, deadline)
             if child.stdout:
                 child.stdout.close()
+
+
+def _has_ended(child: subprocess.Popen[bytes], deadline: float) -> bool:
+    """Wait for a child until the deadline, and for half a second at least."""
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        child.wait(max(0.5, deadline - time.monotonic()))
+    return child.returncode is not None

@@ -134,7 +134,8 @@ def _holding_up(reports: Sequence[RankReport]) -> list[RankReport]:
     places = {(report.step, report.collectives) for report in reports}
     if len(places) < 2:
         return []
-    return [report for report in candidates if (report.step, report.collectives) == min(places)]
+    last = min(places)
+    return [report for report in candidates if (report.step, report.collectives) == last]
 
 
 def main_stack(report: RankReport) -> str:

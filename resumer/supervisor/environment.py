@@ -119,15 +119,11 @@ def find_python(launch: Launch, in_memory: str) -> Interpreter:
             capture_output=True,
             errors="replace",
         )
-        why = (
-            done.stderr.strip()[-1000:] or f"it ended with status {done.returncode}"
-            if done.returncode
-            else None
-        )
+        if done.returncode == 0:
+            return Interpreter(command, sees_memory="sees True" in done.stdout)
+        why = done.stderr.strip()[-1000:] or f"it ended with status {done.returncode}"
     except OSError as error:
         why = f"{error.filename}: {error.strerror}"
-    if why is None:
-        return Interpreter(command, sees_memory="sees True" in done.stdout)
     where = (
         "in the container"
         if launch.container

@@ -201,7 +201,7 @@ class Lead:
         finally:
             if script:
                 script.end()
-            self.chores.helpers.attempt_ended()
+            self.chores.shared_upload.attempt_ended()
         return self.conclude(monitor, folder, plan)
 
     def prepare_for(self, action: Action, monitor: Monitor, folder: AttemptDir) -> None:
@@ -294,7 +294,7 @@ class Lead:
                 monitor.leave_gap(saved.step if saved else 0)
         if self.script:
             self.script.attend(monitor)
-        self.chores.helpers.attend(monitor)
+        self.chores.shared_upload.attend(monitor)
         connection.send_orders()  # The ranks must not wait for Slurm's answer below.
         if monitor.names and not attempts.record.nodes:
             attempts.note(nodes=monitor.names, warning=monitor.warning)

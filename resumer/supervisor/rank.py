@@ -19,7 +19,7 @@ from types import TracebackType
 from resumer.cpython.frames import is_ours
 from resumer.errors import BadNode, Diverged, InputError, Refused, explained
 from resumer.exactness import trace
-from resumer.files import before, history, trial
+from resumer.files import history, set_up, trial
 from resumer.files import trackers as tracker_calls
 from resumer.files.look import LookView
 from resumer.files.view import View
@@ -85,7 +85,7 @@ def _begin_replay(plan: trace.Replay, launch: Launch) -> dict[str, history.Versi
     tracker_calls.install(lambda: True)
     debugger.wait_without_timeout()
     os.chdir(plan.folder)
-    return before.as_of(RunDir(Path(plan.run_dir)), plan.mark, launch.workdir)
+    return set_up.versions_at(RunDir(Path(plan.run_dir)), plan.mark, launch.workdir)
 
 
 def run(launch: Launch, attempt: AttemptDir, page: RankStatus) -> int:

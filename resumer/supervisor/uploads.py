@@ -17,7 +17,7 @@ from resumer.mirror.chunks import Chunks, Digests
 from resumer.supervisor.monitor import Monitor
 
 
-class Helpers:
+class SharedUpload:
     """The lead's side. Its sending thread calls `ask`, and its main thread the others."""
 
     def __init__(self) -> None:

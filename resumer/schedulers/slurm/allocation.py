@@ -29,6 +29,10 @@ PATIENCE_SECONDS = 600
 REQUEUE_TRIES = 3
 BLIND_SECONDS = 60.0
 """If squeue fails for this long, the job goes on without its answer. Slurm would have killed a cancelled job."""
+_FIELDS = (
+    *("State", "Reason", "RestartCnt", "StartTime", "EndTime", "PreemptTime"),
+    *("Requeue", "Partition", "BatchFlag"),
+)
 _OF_TASKS = re.compile(
     r"SRUN_|SLURM_(NTASKS|NPROCS|CPUS_PER|GPUS|GRES|TRES|MEM_|DISTRIBUTION|EXPORT_ENV|EXCLUSIVE)"
 )
@@ -48,6 +52,18 @@ class JobInfo:
     partition: str
     batch_flag: int = 1
     """One more than the times that Slurm has requeued it at its exit."""
+
+    @classmethod
+    def of(cls, job_id: str) -> JobInfo:
+        """Ask the controller. Raises SlurmError, or ValueError for an answer that cannot be read."""
+        columns = ",".join(f"{field}:|" for field in _FIELDS)
+        command = ["squeue", "--noheader", "--all", "--states=all", f"--jobs={job_id}", f"--Format={columns}"]
+        values = commands.run(command, patience=5).split("|")[: len(_FIELDS)]
+        state, reason, restarts, *times, requeue, partition, flag = map(str.strip, values)
+        started, ends, preempted = (float(moment) if moment.isdigit() else None for moment in times)
+        return cls(
+            state, reason, int(restarts), started, ends, preempted, requeue != "0", partition, int(flag)
+        )
 
     @property
     def ending(self) -> bool:
@@ -162,29 +178,8 @@ class SlurmAllocation:
         commands.run(["scontrol", "update", f"JobId={self.job_id}", "Requeue=0"])
 
     def status(self) -> JobStatus:
-        fields = (
-            "State",
-            "Reason",
-            "RestartCnt",
-            "StartTime",
-            "EndTime",
-            "PreemptTime",
-            "Requeue",
-            "Partition",
-            "BatchFlag",
-        )
-        command = ["squeue", "--noheader", "--all", "--states=all", f"--jobs={self.job_id}"]
         try:
-            line = commands.run(
-                [*command, "--Format=" + ",".join(f"{field}:|" for field in fields)], patience=5
-            )
-            state, reason, restarts, *times, requeue, partition, flag = (
-                f.strip() for f in line.split("|")[: len(fields)]
-            )
-            started, ends, preempted = (float(moment) if moment.isdigit() else None for moment in times)
-            seen = JobInfo(
-                state, reason, int(restarts), started, ends, preempted, requeue != "0", partition, int(flag)
-            )
+            seen = JobInfo.of(str(self.job_id))
         except (commands.SlurmError, ValueError) as error:
             log.info(f"Slurm did not say what became of the job: {error}")
             self._controller_is_silent = isinstance(error, commands.Unreachable)

@@ -28,15 +28,8 @@ from resumer.schedulers.slurm.own_script import OwnScript
 
 _RUNNING = {"RUNNING", "COMPLETING", "SUSPENDED", "STOPPED", "SIGNALING", "STAGE_OUT", "RESIZING"}
 ENDED = {
-    "CANCELLED",
-    "COMPLETED",
-    "FAILED",
-    "TIMEOUT",
-    "NODE_FAIL",
-    "PREEMPTED",
-    "BOOT_FAIL",
-    "DEADLINE",
-    "OUT_OF_MEMORY",
+    *("CANCELLED", "COMPLETED", "FAILED", "TIMEOUT", "NODE_FAIL"),
+    *("PREEMPTED", "BOOT_FAIL", "DEADLINE", "OUT_OF_MEMORY"),
 }
 
 
@@ -126,10 +119,8 @@ def _queue(ids: set[str], users: set[int | None]) -> dict[str, _Row]:
     if not ids:
         return {}
     command = ["squeue", "--noheader", "--all", "--array", "--states=all", "--format=%i|%T|%N|%r|%j"]
-    if (
-        len(ids) > 1 and len(users) == 1 and None not in users
-    ):  # Or squeue would fetch every job of the cluster.
-        command.append(f"--user={users.pop()}")
+    if len(ids) > 1 and len(users) == 1 and None not in users:
+        command.append(f"--user={users.pop()}")  # Or squeue would fetch every job of the cluster.
     try:
         return _rows(commands.run([*command, _job_list(ids)], patience=0))
     except commands.SlurmError as error:
