@@ -2,8 +2,8 @@
 
 Start with `view.py`, which decides where each read and write goes. `functions.py` sends Python's file functions
 through it, and `scratch.py` holds the writes that are discarded. `journal.py` records the real ones, `history.py`
-reads the journals, and `rollback.py` puts the files back as a checkpoint had them. `shelter.py` keeps them
-safe from a shell's lines. Nothing here imports torch.
+reads the journals, and `rollback.py` puts the files back as a checkpoint had them. `shelter.py` and
+`shell_logs.py` keep them safe from a shell's lines. Nothing here imports torch.
 """
 
 from __future__ import annotations

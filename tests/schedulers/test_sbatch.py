@@ -41,7 +41,7 @@ SHAPES = {
         python train.py --prepare
         srun --cpu-bind none python train.py --seed 0
         srun -n 1 -N 1 python train.py --prepare""",
-    "bash -c and tee": "srun bash -c 'cd . && python train.py; echo once >>task-$SLURM_PROCID' 2>&1 | tee -a both.log",
+    "bash -c and tee": "srun bash -c 'cd . && python train.py; echo once >>task-$SLURM_PROCID' 2>&1 | tee both.log",
     "its own PYTHONPATH": "export PYTHONPATH=$PWD\nsrun --export=ALL python -m train",
 }
 START = """\
@@ -94,6 +94,7 @@ def test_a_script_is_preempted_and_ends_as_an_undisturbed_one(current_lab, shape
     )
     if ">>task-" in SHAPES[shape]:  # A file each: nodes that create or append to one file can lose a line.
         assert [fresh(project, f"task-{number}") for number in range(3)] == ["once\n"] * 3
+        project.wait_for(lambda: "step 0 0" in fresh(project, "both.log"), "the earlier attempt's lines")
 
 
 @pytest.mark.long

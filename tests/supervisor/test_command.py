@@ -1,6 +1,8 @@
 """A job whose `command` starts the ranks itself, on this machine."""
 
+import itertools
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -73,6 +75,30 @@ def test_lines_that_clear_the_outputs_ahead_of_the_training_lose_nothing_on_a_re
     plain = own_scripts.reference(1)
     assert own_scripts.outputs(project.folder / "out") == plain | {"log": "epoch batch loss\n" + plain["log"]}
     assert project.status()["exact"] and "had removed or emptied: ./out/log" in project.story()
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "python -u train.py 2>&1 | tee train.log",
+        "python -u train.py >train.log",
+        "date >train.log; python -u train.py | sed -u 's/^/0: /' >>train.log",
+        "python -u train.py >>train.log",
+    ],
+)
+@pytest.mark.long(from_case=1)
+def test_a_log_that_the_shell_empties_in_each_attempt_ends_with_all_steps(project, lines):
+    write(project, f"(echo row $RANDOM $RANDOM; sleep 600) >data.txt & {lines}", holds=True)
+    command = project.start()
+    os.kill(own_scripts.holding(project, 1)[0], signal.SIGTERM)
+    own_scripts.release(project)
+    assert command.wait() == 0, project.story()
+    steps = re.findall(r"step (\d) (\d)$", (project.folder / "train.log").read_text(), re.MULTILINE)
+    expected = list(itertools.product("012", "0123"))
+    assert [step for step, _ in itertools.groupby(steps)] == expected, (
+        "only the proof's step may be there twice"
+    )
+    assert (project.folder / "data.txt").read_text().count("row") == 1, "what is no log is not joined"
 
 
 ROTATES = """

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from resumer.attempts.ending import Ending, EndingKind
 from resumer.attempts.log import AttemptLog
 from resumer.errors import InputError, Refused, ResumerError
 from resumer.files import shelter
+from resumer.files.shell_logs import ShellLogs
 from resumer.ipc import network, processes
 from resumer.ipc.status_page import ENV_ATTACH
 from resumer.job import placeholders, secrets
@@ -60,6 +61,8 @@ class Script:
         self.is_look = not (launch.loops and launch.loops.program)
         self._process: subprocess.Popen[bytes] | None = None
         self._files = contextlib.ExitStack()
+        self._logs = ShellLogs(attempts.run, job.workdir, job.ignore)
+        self._has_noted_logs = False
         self._began = self._polled = time.monotonic()
         self.status: int | None = None
         """Its exit status, if it has ended by itself."""
@@ -70,6 +73,9 @@ class Script:
             if monitor.is_going and not monitor.stopping:
                 self._start(monitor.names)
             return
+        if monitor.pulse.looping and not self._has_noted_logs:
+            self._has_noted_logs = True
+            self._warn_on_failure(self._logs.note, self._processes())
         self.status = self._process.poll()
         if self.status is not None and not monitor.stopping:  # A stop's signal may have ended the shell.
             monitor.kill()
@@ -204,15 +210,19 @@ class Script:
             workdir = str(self._job.workdir)
             # An earlier lead may have been killed ahead of its release.
             shelter.release(run, self._folder, workdir, self._tell)
-            self._files.callback(self._release_outputs)
+            # Rank 0 releases them at its loop, but it may not get there.
+            self._files.callback(
+                self._warn_on_failure, shelter.release, run, self._folder, workdir, self._tell
+            )
             shelter.protect(run, self._folder, workdir, self._job.ignore)
+            self._warn_on_failure(self._logs.copy)
+            self._files.callback(self._warn_on_failure, self._logs.join)
 
-    def _release_outputs(self) -> None:
-        """Do what rank 0 does at its loop, in case it has not got there."""
+    def _warn_on_failure(self, function: Callable[..., None], *args: object) -> None:
         try:
-            shelter.release(self._attempts.run, self._folder, str(self._job.workdir), self._tell)
+            function(*args)
         except (ResumerError, OSError) as error:
-            self._warn(str(error))
+            self._warn(f"the script's outputs may lack what earlier attempts wrote: {error}")
 
     def _put_on_path(self, name: str, text: str, env: Mapping[str, str]) -> str:
         """Write a program into the attempt's folder, and return a PATH on which it comes first."""
