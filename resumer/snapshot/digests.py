@@ -158,10 +158,6 @@ def of_native(value: Any) -> int | None:
         return None
 
 
-class Closed(Exception):
-    """An object does not show its state."""
-
-
 def reduced(value: Any) -> Any:
     """Return what pickle would store of an object: the result of `__reduce_ex__`."""
     if type(value) is itertools.count:  # Python 3.14 pickles nothing of itertools.
@@ -206,7 +202,7 @@ class _HashPickler(pickle.Pickler):
             return list, (), None, iter([*contents.attributes(value).values(), *contents.items(value)])
         is_unsaved_iterator = kind is Kind.NOT_SAVED and hasattr(type(value), "__next__")
         if self.strict and (kind is Kind.UNSEEN or is_unsaved_iterator):
-            raise Closed
+            raise TypeError("it does not show its state")
         if kind is Kind.NATIVE:
             try:
                 return list, (), None, iter(_state_in(reduced(value)))

@@ -10,7 +10,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,9 +18,8 @@ import torch
 
 from resumer.checkpoint.format.encode import State
 from resumer.errors import InputError
-from resumer.snapshot import baseline, contents, digests, kinds, recipes, reordering
-from resumer.snapshot.baseline import ELEMENTS, ITEMS, KEYS, Change, name_of_slot
-from resumer.snapshot.boundary import BoundaryObjects
+from resumer.snapshot import baseline, contents, digests, kinds, recipes, redaction
+from resumer.snapshot.baseline import ELEMENTS, ITEMS, KEYS, BoundaryObjects, Change, name_of_slot
 from resumer.snapshot.clocks import Pause
 from resumer.snapshot.graph import UNORDERED, Node
 from resumer.snapshot.reader import NOT_STORED, TableReader, merge, merge_items, put_elements
@@ -50,7 +49,8 @@ def write(
     entries = []
     left_out = []
     is_limited = budget < math.inf
-    for node, slot, values in sorted(changes, key=lambda change: change.slot == ELEMENTS):
+    for change in sorted(changes, key=lambda change: change.slot == ELEMENTS):
+        node, slot, values = change
         if id(node.get()) in writer.stored_whole and slot != baseline.CLASS:
             continue
         entry: Entry = {"path": node.path, "slot": slot}
@@ -60,14 +60,14 @@ def write(
         try:
             if UNORDERED in entry["path"]:
                 raise InputError("it is in a set, where it cannot be found again. Keep it in a list too")
-            order = reordering.positions(node, values) if slot == ITEMS else None
+            order = _first_positions(node, values) if slot == ITEMS else None
             if order is not None:
                 entry |= {"order": writer.array(order, name), "of": node.digest}
             elif slot == ELEMENTS:
                 entry["array"] = writer.array(_elements(values[0]), name)
             else:
                 first = len(writer.blocks)
-                entry["values"] = writer.write(name, _without_secrets(writer, Change(node, slot, values)))
+                entry["values"] = writer.write(name, _without_secrets(change, writer.markers))
                 if len(writer.blocks) > first:
                     entry["blocks"] = [first, len(writer.blocks)]
         except (TooLarge, InputError, RecursionError, RuntimeError) as error:
@@ -79,20 +79,22 @@ def write(
     return entries, left_out
 
 
-def set_layouts(writer: TableWriter, view: BoundaryObjects, written: list[Entry]) -> Any:
-    """Write the hash tables of the sets that were stored, and return their column."""
-    nodes = (view.find(entry["path"]) for entry in written if entry["slot"] == ITEMS)
-    return writer.set_layouts(node.get() for node in nodes if node)
+def table_of(writer: TableWriter, boundary: BoundaryObjects, written: list[Entry]) -> dict[str, Any]:
+    """Finish the table, and return its tree. That adds the hash table of each set that was stored."""
+    nodes = (boundary.find(entry["path"]) for entry in written if entry["slot"] == ITEMS)
+    layouts = writer.set_layouts(node.get() for node in nodes if node)
+    return {"blocks": writer.blocks, "entries": written, "sets": layouts}
 
 
-def _without_secrets(writer: TableWriter, change: Change) -> list[Any]:
+def _without_secrets(change: Change, markers: Mapping[str, str]) -> list[Any]:
+    """Return the change's values, with a stand-in for each secret that has no marker."""
     node, slot, values = change
     if slot.startswith(".") and values:
-        return writer.without_secrets([slot[1:], values[0]])[1:]
+        return redaction.without_secrets([slot[1:], values[0]], markers)[1:]
     if slot in (ITEMS, KEYS) and issubclass(node.cls, dict):
-        return writer.without_secrets(values)
+        return redaction.without_secrets(values, markers)
     if slot == ITEMS and node.cls in (list, set, collections.deque):
-        _, items = writer.without_secrets([node.step.lstrip("."), values])
+        _, items = redaction.without_secrets([node.step.lstrip("."), values], markers)
         return values if items is values else [items] * len(values)
     return values
 
@@ -104,7 +106,7 @@ def _elements(array: Any) -> Any:
     return array
 
 
-def tensor_of(entry: Entry) -> str | None:
+def _tensor_of(entry: Entry) -> str | None:
     """Return the name of the one stored tensor that has the elements of the entry's array, if there is one."""
     match entry.get("array"):
         case {"tensor": str(name)} | {"tensor+": [str(name), *_]} | {"ndarray": [str(name), *_]}:
@@ -119,17 +121,17 @@ class SavedChanges:
     the entries, and `apply` writes the entries.
     """
 
-    def __init__(self, view: BoundaryObjects, entries: Iterable[Entry], pause: Pause) -> None:
-        self._view = view
+    def __init__(self, boundary: BoundaryObjects, entries: Iterable[Entry], pause: Pause) -> None:
+        self._boundary = boundary
         self._pause = pause
         self.entries: list[tuple[Entry, Node]] = []
         self.missing: list[Entry] = []
         """The entries whose object the script does not have, or whose function is not running."""
         for entry in entries:
-            node = view.find(entry["path"])
+            node = boundary.find(entry["path"])
             if node is None:
                 self.missing.append(entry)
-            elif not view.is_ignored(node, entry["slot"]):
+            elif not boundary.is_ignored(node, entry["slot"]):
                 self.entries.append((entry, node))
         self._attributes: list[Change] = []
 
@@ -137,7 +139,7 @@ class SavedChanges:
         """Return, by a stored tensor's name, the array that it can be read straight into and that array's memory."""
         targets = {}
         for entry, node in self.entries:
-            name = tensor_of(entry)
+            name = _tensor_of(entry)
             if name:
                 scratch = State()
                 with contextlib.suppress(InputError):
@@ -148,10 +150,10 @@ class SavedChanges:
 
     def undo_others(self, is_kept: Callable[[Node, Key], bool] = lambda *_: False) -> None:
         """Undo this attempt's changes to all slots that no entry overwrites, except those that `is_kept` picks."""
-        view = self._view
-        view.baseline.hash_all(but=view.baseline.large)
+        boundary = self._boundary
+        boundary.baseline.hash_all(but=boundary.baseline.large)
         saved = {(node, entry["slot"]) for entry, node in self.entries if entry["slot"] != KEYS}
-        for change in view.changes(None):
+        for change in boundary.changes(None):
             node, slot, _ = change
             if (node, slot) not in saved and not is_kept(node, key_of({"path": node.path, "slot": slot})):
                 baseline.undo(change)
@@ -175,7 +177,7 @@ class SavedChanges:
             put_elements(node.get(), reader.decode(entry["array"]))
             return
         if "order" in entry:
-            node.get()[:] = reordering.reordered(node, reader.decode(entry["order"]), entry["of"])
+            node.get()[:] = _reordered(node, reader.decode(entry["order"]), entry["of"])
             return
         values = reader.values(entry["values"])
         before = reader.parts_to_keep(node.get())
@@ -204,9 +206,37 @@ class SavedChanges:
             baseline.apply(change)
 
 
-def steady(saved: Iterable[Entry], at_epoch: Iterable[Entry], at_pass: Iterable[Entry]) -> set[Key]:
-    """Return the plain variables that the code at the start of the epoch has set, and that have kept their value."""
-    values_at_pass = {key_of(entry): entry.get("values") for entry in at_pass}
-    plain = (entry for entry in saved if is_variable(entry) and type(entry.get("values")) is list)
-    unchanged = {key_of(entry) for entry in plain if values_at_pass.get(key_of(entry)) == entry["values"]}
-    return unchanged - set(map(key_of, at_epoch))
+# A large list that has only been shuffled is stored as its order. The set-up builds its items again.
+
+
+def _in_first_order(node: Node, items: list[Any]) -> tuple[Any, Any] | None:
+    """Return the items in their order at the loop's entry, and where each is now. None if these are other items."""
+    if node.ids is None or len(items) != len(node.ids):
+        return None
+    objects = np.fromiter(items, object, len(items))
+    ids = np.frombuffer(objects.tobytes(), np.uintp)  # An array of objects holds their addresses.
+    places = np.empty(len(items), np.intp)
+    places[np.argsort(node.ids)] = np.argsort(ids)
+    return (objects[places], places) if np.array_equal(ids[places], node.ids) else None
+
+
+def _first_positions(node: Node, items: list[Any]) -> Any:
+    """Return the position that each item had at the loop's entry, or None if more than the order has changed."""
+    matched = _in_first_order(node, items)
+    if matched is None:
+        return None
+    first, places = matched
+    if digests.of_items(first) != node.digest:
+        return None
+    positions = np.empty(len(items), np.int32)
+    positions[places] = np.arange(len(items), dtype=np.int32)
+    return positions
+
+
+def _reordered(node: Node, saved: Any, digest: int) -> list[Any]:
+    """Return the list's items in the saved order. `digest` is that of the list in the attempt that has saved it."""
+    matched = _in_first_order(node, node.get())
+    if matched is None or digest != node.digest:
+        raise ValueError("only its order was saved, but the set-up has now built other items")
+    in_order: list[Any] = matched[0][saved].tolist()
+    return in_order

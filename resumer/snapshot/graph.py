@@ -66,13 +66,6 @@ class Node:
         self.closed: Sequence[Any] = ()
         """The objects in such a container that its digest says nothing about."""
 
-    def line(self) -> list[Node]:
-        """Return the nodes from this one's root to itself."""
-        line = [self]
-        while line[-1].parent:
-            line.append(line[-1].parent)
-        return line[::-1]
-
     def below(self, stop: Callable[[Node], bool]) -> set[Node]:
         """Return this node, and all that it leads to without passing a node at which to stop."""
         reached = {self}
@@ -86,7 +79,19 @@ class Node:
     @property
     def path(self) -> list[str]:
         """The root's name, and then each step to this object, such as `.layers` or `[0]`."""
-        return [node.step for node in self.line()]
+        steps = []
+        node: Node | None = self
+        while node:
+            steps.append(node.step)
+            node = node.parent
+        return steps[::-1]
+
+    def named_parts(self) -> list[tuple[Any, Any]]:
+        """Return its attributes with their names, and if it is a dict its values with their keys."""
+        pairs = list(self.attributes.items())
+        if issubclass(self.cls, dict):
+            pairs += zip(self.items[::2], self.items[1::2], strict=True)
+        return pairs
 
 
 def name_of(path: Sequence[str]) -> str:
@@ -101,10 +106,6 @@ def name_of(path: Sequence[str]) -> str:
 def is_atom(value: object) -> bool:
     """Return whether a value never changes and has no identity that matters, as a number or a text."""
     return type(value) in kinds.PLAIN or kinds.of_class(type(value)).kind is Kind.ATOM
-
-
-def ids_of(items: list[Any]) -> Any:
-    return np.fromiter(map(id, items), np.uint64)
 
 
 def steps_to_items(value: Any, items: list[Any]) -> Iterator[str]:
@@ -200,10 +201,8 @@ class ObjectGraph:
         length = value.size if node.cls is np.ndarray and value.dtype == object else contents.length(value)
         if length > (BULK_ITEMS if len(self.nodes) < MANY_NODES else BULK_ITEMS_THEN):
             node.bulk = length
-            if (
-                node.cls is list and self._with_globals and type(value[0]) not in (int, float)
-            ):  # Those are small.
-                node.ids = ids_of(value)
+            if node.cls is list and self._with_globals and type(value[0]) not in (int, float):
+                node.ids = np.fromiter(map(id, value), np.uint64)  # A list of numbers is small to store.
             return
         node.items = items = contents.items(value) if length else []
         for position, (step, item) in enumerate(zip(steps_to_items(value, items), items, strict=True)):

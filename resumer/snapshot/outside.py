@@ -90,7 +90,7 @@ class AllVariables(Scope):
     """A running module's variables, live or not. Some code reads them by name, as `globals()[name]` does."""
 
 
-def roots(index: ObjectGraph) -> dict[str, Scope]:
+def roots(graph: ObjectGraph) -> dict[str, Scope]:
     """Return the further roots for the script whose objects are in the graph.
 
     A root's name is a dot and what the script would write.
@@ -101,20 +101,20 @@ def roots(index: ObjectGraph) -> dict[str, Scope]:
         name = name or (kinds.class_name(owner) if isinstance(owner, type) else owner.__name__)
         return scopes.setdefault(f".{name}", Outside(owner))
 
-    codes = list(_script_codes(index))
+    codes = list(_script_codes(graph))
     for owner, name in _named_by(codes):
         scope(owner).names.add(name)
-    for owner in _libraries(index):
+    for owner in _libraries(graph):
         for name, value in list(_namespace(owner).items()):
             if value is None and not name.startswith("__"):
                 scope(owner).unset.add(name)
             elif _is_or_holds(value, _is_counter_or_generator) and not name.startswith("__"):
                 scope(owner).names.add(name)
     if any("n" in liveness.names_used(code, "LOAD_ATTR") for code, _ in codes):  # A progress bar's count
-        for node in index.nodes:
+        for node in graph.nodes:
             if node.kind is Kind.NOT_SAVED and kinds.is_listed(node.cls, ("tqdm",)):
                 scope(node.get(), name_of(node.path)).names.add("n")
-    for node in index.nodes:
+    for node in graph.nodes:
         names = _tokenizer_attributes(node.cls)
         if names:
             scope(node.get(), name_of(node.path)).names.update(names)
@@ -124,7 +124,7 @@ def roots(index: ObjectGraph) -> dict[str, Scope]:
         **scopes,
         ".os.environ": Environment(_texts_beside_environ(codes)),
         ".torch's switches": Switches(),
-        **_read_by_name(index, codes),
+        **_read_by_name(graph, codes),
     }
 
 
@@ -134,10 +134,10 @@ def _tokenizer_attributes(cls: Any) -> list[str]:
     return list(itertools.chain.from_iterable(by_base))
 
 
-def _read_by_name(index: ObjectGraph, codes: list[Code]) -> dict[str, Scope]:
+def _read_by_name(graph: ObjectGraph, codes: list[Code]) -> dict[str, Scope]:
     """Return a root for each running module whose variables the script may read without naming them."""
     exposed = {id(namespace) for code, namespace in codes if liveness.reads_own_module_by_name(code)}
-    exposed |= {id(_namespace(node.get())) for node in index.nodes if node.cls is types.ModuleType}
+    exposed |= {id(_namespace(node.get())) for node in graph.nodes if node.cls is types.ModuleType}
     all_are_exposed = any(liveness.reads_other_modules_by_name(code) for code, _ in codes)
     scopes: dict[str, Scope] = {}
     for frame in frames.script_frames():
@@ -156,10 +156,10 @@ def _namespace(owner: Any) -> Mapping[str, Any]:
     return object.__getattribute__(owner, "__dict__")  # type: ignore[no-any-return]
 
 
-def _script_codes(index: ObjectGraph) -> Iterator[Code]:
+def _script_codes(graph: ObjectGraph) -> Iterator[Code]:
     for frame in frames.script_frames():
         yield frame.f_code, frame.f_globals
-    for node in index.nodes:
+    for node in graph.nodes:
         function = node.get()
         if frames.is_script_function(function):
             yield function.__code__, function.__globals__
@@ -190,11 +190,11 @@ def _texts_beside_environ(codes: list[Code]) -> set[str]:
     return texts
 
 
-def _libraries(index: ObjectGraph) -> Iterator[Any]:
+def _libraries(graph: ObjectGraph) -> Iterator[Any]:
     """Yield the classes of the libraries' objects in the graph, and all modules of their packages."""
-    classes = {node.cls for node in index.nodes}
+    classes = {node.cls for node in graph.nodes}
     named = [
-        node.get() for node in index.nodes if node.kind is Kind.NAMESPACE or node.cls is types.FunctionType
+        node.get() for node in graph.nodes if node.kind is Kind.NAMESPACE or node.cls is types.FunctionType
     ]
     classes.update(value for value in named if isinstance(value, type))
     bases = set(itertools.chain.from_iterable(cls.__mro__ for cls in classes))

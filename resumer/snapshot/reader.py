@@ -34,13 +34,13 @@ class TableReader(Table):
         self,
         tree: Any,
         decode: Callable[[Any], Any],
-        index: ObjectGraph,
+        graph: ObjectGraph,
         places: Mapping[tuple[str, ...], Any],
         markers: Mapping[str, str],
     ) -> None:
         """Read `tree`. `places` has the objects that the start of the epoch has made again, by their paths."""
         super().__init__(tree, decode)
-        self._index = index
+        self._graph = graph
         self._places = places
         self._markers = markers
         self.label = "an object"
@@ -74,7 +74,7 @@ class TableReader(Table):
 
     def _make(self, block: dict[str, Any]) -> list[Any]:
         live = self._places.get(tuple(block.get("place", ())), NOT_STORED)
-        node = self._index.find(block["path"]) if "path" in block else None
+        node = self._graph.find(block["path"]) if "path" in block else None
         if node and node.get() is not None:
             live = node.get()
         if "name" in block:

@@ -24,14 +24,11 @@ class Secret:
     """Stands for a secret. Nothing can store it, since its class is resumer's."""
 
 
-def markers(index: ObjectGraph) -> dict[str, str]:
+def markers(graph: ObjectGraph) -> dict[str, str]:
     """Return a marker for each secret in the environment, the arguments and the set-up. The longest is first."""
     known = {}
-    for node in index.nodes:
-        pairs = list(node.attributes.items())
-        if issubclass(node.cls, dict):
-            pairs += zip(node.items[::2], node.items[1::2], strict=True)
-        for name, value in pairs:
+    for node in graph.nodes:
+        for name, value in node.named_parts():
             if type(value) is str and secrets.is_scripts_secret(_as_text(name), value):
                 known[value] = f"\0setup.{''.join(node.path)}.{name}\0"
     in_arguments = secrets.conceal(sys.argv[1:], {}, "ARGS")[1]

@@ -75,10 +75,10 @@ def covers(names: Iterable[str], name: str) -> bool:
     return any(name == outer or name.startswith((f"{outer}.", f"{outer}[")) for outer in names)
 
 
-def resolve(index: ObjectGraph, name: str) -> Iterator[tuple[Node, str]]:
+def resolve(graph: ObjectGraph, name: str) -> Iterator[tuple[Node, str]]:
     """Yield each owner and step that a name such as `model.layers[0].cache` may mean."""
     *way, last = _STEP.findall(name) or [""]
-    nodes = [root for key, root in index.roots.items() if key.endswith(" ")]
+    nodes = [root for key, root in graph.roots.items() if key.endswith(" ")]
     for step in way:
         nodes = [
             node.children[spelling] for node, spelling in _ways(nodes, step) if spelling in node.children

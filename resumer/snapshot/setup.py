@@ -1,48 +1,77 @@
-"""Hash what the script's set-up has built. A resume does not restore that, so it has to come out the same."""
+"""See to it that a later attempt's set-up is the same as the first one's, and find where it is not.
+
+A restore sets only what the loop has changed. All else is as this attempt's set-up has built it.
+"""
 
 from __future__ import annotations
 
 import argparse
 import collections
+import itertools
 import math
 import os
+import pathlib
 import types
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
+from resumer.checkpoint.format.encode import State
 from resumer.patches import ports
-from resumer.snapshot import clocks, digests, kinds
-from resumer.snapshot.baseline import ELEMENTS, ITEMS, KEYS, name_of_slot
+from resumer.snapshot import baseline, clocks, contents, digests, kinds
+from resumer.snapshot.baseline import ELEMENTS, ITEMS, KEYS, BoundaryObjects, Change, name_of_slot
 from resumer.snapshot.contents import Scope
-from resumer.snapshot.graph import UNORDERED, Node, ObjectGraph
+from resumer.snapshot.graph import UNORDERED, Node, ObjectGraph, name_of
 from resumer.snapshot.kinds import Kind
+
+SETUP = ".setup"
+DEADLINES = ".deadlines"
+TEXTS = ".texts"
+NUMBERS = ".numbers"
+
+Slots = Iterable[tuple[Node, str]]
 
 _LEAST_PID = 1025
 """In a container a process has a small id, which is often also a size or a count in the script."""
 _DIFFER_BY_PROCESS = ("datetime", "_regex")
 """The modules whose objects have another state in each attempt: dates, and patterns that are compiled by address."""
+_TEXT_LENGTHS = range(6, 300)
+_MOST_TEXTS = 1000
 _DEPTH = 2
 """Steps from a variable to what has a digest of its own."""
 
 
 class Setup:
-    """The digests of the script's objects at the loop's entry.
+    """The records of the script's objects at the loop's entry, which each checkpoint has.
 
     Slots that a checkpoint overwrites do not count, nor does what they held.
     """
 
-    def __init__(self, index: ObjectGraph, skipped: Collection[Node], temporary: dict[str, str]) -> None:
+    def __init__(
+        self,
+        graph: ObjectGraph,
+        skipped: Collection[Node] = (),
+        temporary: dict[str, str] | None = None,
+        names_of_run: Collection[str] = (),
+        *,
+        with_numbers: bool = False,
+    ) -> None:
         """Hash all but the `skipped` objects. `temporary` has a marker for each folder of this attempt's own."""
         self._ids = {os.getpid(), *ports.of_this_attempt()}
-        self.now = clocks.Now()
-        self.seconds_ahead: dict[str, float] = {}
+        self._now = clocks.Now()
+        self._seconds_ahead: dict[str, float] = {}
         """For each variable with a number that may be a deadline: how far that is ahead of `time.monotonic()`."""
+        self._numbers = self._plain_numbers(graph) if with_numbers else []
+        texts = itertools.islice(_texts(graph, names_of_run), _MOST_TEXTS)
+        self._texts = [
+            [node.path, name, len(_core(text)), _digest(_core(text))] for node, name, text in texts
+        ]
+        """The path, name, length and digest of each text that may name an output, nearest to the variables first."""
         self._slots: dict[tuple[Node, str], tuple[str, int]] = {}
         self._totals: dict[str, int] = collections.defaultdict(int)
         paths: dict[Node | None, list[str]] = {None: []}
-        for node in index.nodes:
+        for node in graph.nodes:
             if node in skipped or node.parent not in paths or node.step == UNORDERED:
                 continue
             if node.step.startswith(".__composable_api_"):  # FSDP2 draws these names at random.
@@ -70,7 +99,7 @@ class Setup:
         Names, paths, readings of a clock, ports and ids differ from one attempt to the next with good reason.
         """
         if type(value) is float:
-            return not self.now.is_reading(value)
+            return not self._now.is_reading(value)
         if type(value) is int:
             return abs(value) < 10**9 and (value < _LEAST_PID or value not in self._ids)
         if type(value) is str:
@@ -84,17 +113,35 @@ class Setup:
         digest = digests.of_bytes(repr((path[depth:], slot, value)).encode(errors="replace"))
         self._slots[node, slot] = name, digest
         self._totals[name] ^= digest
-        ahead = self.now.seconds_ahead(value)
+        ahead = self._now.seconds_ahead(value)
         if ahead and len(path) < depth:
-            self.seconds_ahead[name] = ahead
+            self._seconds_ahead[name] = ahead
 
-    def has_same_time_limit(self, name: str, earlier: Mapping[str, float]) -> bool:
-        """Return whether a variable has a deadline that is as far ahead as in the attempt that gave `earlier`."""
-        return abs(self.seconds_ahead.get(name, math.inf) - earlier.get(name, -math.inf)) < self.now.window
+    def add_to(self, state: State, changed: Slots) -> None:
+        """Add the records to a state that is to be saved, which has the `changed` slots."""
+        state.add(SETUP, self._digests(changed))
+        state.add(DEADLINES, self._seconds_ahead)
+        state.add(TEXTS, self._texts)
+        state.add(NUMBERS, self._numbers)
 
-    def numbers(self, index: ObjectGraph) -> list[list[Any]]:
+    def differences(
+        self, then: Mapping[str, int], deadlines: Mapping[str, float], overwritten: Slots
+    ) -> list[str]:
+        """Return the variables that differ from a checkpoint's SETUP and DEADLINES, and that no restore has set.
+
+        A deadline counts as the same if it is as far ahead as it was then.
+        """
+        now = self._digests(overwritten)
+        differing = []
+        for name in sorted(then.keys() & now.keys()):
+            moved_by = abs(self._seconds_ahead.get(name, math.inf) - deadlines.get(name, -math.inf))
+            if then[name] != now[name] and moved_by >= self._now.window:
+                differing.append(name)
+        return differing
+
+    def _plain_numbers(self, graph: ObjectGraph) -> list[list[Any]]:
         """Return the path, name and value of each plain number in the script's variables, and in their records."""
-        scopes = [node for node in index.roots.values() if node.cls is Scope]
+        scopes = [node for node in graph.roots.values() if node.cls is Scope]
         owners = list(scopes)
         for scope in scopes:
             owners += filter(_is_record, scope.children.values())
@@ -102,11 +149,11 @@ class Setup:
         for node in dict.fromkeys(owners):
             for name, value in node.attributes.items():
                 is_number = type(value) in (type(None), bool, int, float)
-                if is_number and self._repeats(value) and not self.now.seconds_ahead(value):
+                if is_number and self._repeats(value) and not self._now.seconds_ahead(value):
                     numbers.append([node.path, name, value])
         return numbers
 
-    def digests(self, overwritten: Iterable[tuple[Node, str]]) -> dict[str, int]:
+    def _digests(self, overwritten: Slots) -> dict[str, int]:
         """Return a digest for each variable, and for each thing directly inside one, without these slots."""
         totals = dict(self._totals)
         slots = {(node, ITEMS if slot == KEYS else slot) for node, slot in overwritten}
@@ -128,3 +175,64 @@ def _is_record(node: Node) -> bool:
     """Return whether an object may hold settings: a namespace, or one of the script's own that is no dataset."""
     is_own = kinds.of_class(node.cls).of_script and not issubclass(node.cls, torch.utils.data.Dataset)
     return node.kind is Kind.OBJECT and (is_own or node.cls in (argparse.Namespace, types.SimpleNamespace))
+
+
+def put_back_numbers(boundary: BoundaryObjects, recorded: Iterable[list[Any]]) -> list[str]:
+    """Undo what loading its own checkpoint has done to the set-up's numbers. Return the names of those."""
+    replaced = []
+    for path, name, value in recorded:
+        node = boundary.find(path)
+        if node is None or boundary.is_ignored(node, f".{name}"):
+            continue
+        if name in node.attributes and repr(node.attributes[name]) != repr(value):
+            contents.set_attribute(node.get(), name, value)
+            replaced.append(name_of([*path, f".{name}"]))
+    return replaced
+
+
+# A variable that names the run's outputs by the time, or by chance, gets the text that it had in earlier attempts.
+# A checkpoint has only digests of the set-up's texts, since any of them may be a secret. The earlier text is found
+# again in the paths that the run has written, so a text that names no output is never put back.
+
+
+def _texts(graph: ObjectGraph, of_run: Collection[str]) -> Iterator[tuple[Node, str, Any]]:
+    """Yield the owner, the name and the value of each attribute or entry that could be such a name.
+
+    One that comes from the environment is none, nor is one with a text `of_run` in it, such as the run's directory.
+    """
+    of_this_process = {os.uname().nodename, *os.environ.values()}
+    for node in graph.nodes:
+        for name, value in node.named_parts():
+            text = str(value) if type(name) is str and type(value) in (str, pathlib.PosixPath) else ""
+            could_be_stamped = len(text) in _TEXT_LENGTHS and any(map(str.isdigit, text))
+            if could_be_stamped and text not in of_this_process and not any(own in text for own in of_run):
+                yield node, name, value
+
+
+def _core(value: object) -> str:
+    return str(value).removeprefix("./").rstrip("/")
+
+
+def _digest(text: str) -> int:
+    return digests.of_bytes(os.fsencode(text)) % 2**48
+
+
+def put_back_texts(graph: ObjectGraph, recorded: Iterable[list[Any]], outputs: Collection[str]) -> list[str]:
+    """Replace each text that has changed and named one of the outputs. Return the names of those."""
+    earlier = {(*path, name): (length, digest) for path, name, length, digest in recorded}
+    replaced = []
+    for node, name, value in _texts(graph, ()):
+        now = _core(value)
+        length, digest = earlier.get((*node.path, name), (0, _digest(now)))
+        if digest == _digest(now):
+            continue
+        parts = (path[start : start + length] for path in outputs for start in range(len(path) - length + 1))
+        before = next((part for part in parts if _digest(part) == digest), None)
+        if before:
+            text = type(value)(str(value).replace(now, before))
+            is_attribute = name in node.attributes
+            baseline.apply(
+                Change(node, f".{name}", [text]) if is_attribute else Change(node, KEYS, [name, text])
+            )
+            replaced.append(name_of([*node.path, f".{name}"]))
+    return replaced

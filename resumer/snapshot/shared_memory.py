@@ -19,13 +19,13 @@ _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 class Bases:
     """The arrays that a new one may be a view of: those of the graph, and those that are stored already."""
 
-    def __init__(self, index: ObjectGraph) -> None:
-        self._index = index
+    def __init__(self, graph: ObjectGraph) -> None:
+        self._graph = graph
 
     @functools.cached_property
     def _by_memory(self) -> dict[int, list[Any]]:
         by_memory: dict[int, list[Any]] = {}
-        for node in self._index.nodes:
+        for node in self._graph.nodes:
             array = node.get()
             key = _memory(array) if node.kind is Kind.ARRAY else 0
             if key:

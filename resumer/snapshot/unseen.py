@@ -134,14 +134,12 @@ _READERS: dict[str, Callable[[Any], object]] = {
 class Watched:
     """The objects that are not stored but can be read, as they were when the loop was entered."""
 
-    def __init__(self, index: ObjectGraph) -> None:
+    def __init__(self, graph: ObjectGraph) -> None:
         self._at_entry: dict[Node, tuple[Callable[[Any], object], object]] = {}
-        for node in index.nodes:
+        for node in graph.nodes:
             read = _reader_of(node.cls)
-            if node.kind is Kind.ARRAY and _is_writable(node.get()) and digests.is_constant(node.get()):
-                read = _time_of_last_write
-            elif issubclass(node.cls, np.ndarray) and _has_hidden_objects(node.get()):
-                read = _of_records
+            if node.kind is Kind.ARRAY:
+                read = _reader_of_array(node.get()) or read
             before = read and _state(read, node)
             if read and before is not None:
                 self._at_entry[node] = read, before
@@ -171,17 +169,14 @@ def _state(read: Callable[[Any], object], node: Node) -> object:
     return None
 
 
-def _has_hidden_objects(array: Any) -> bool:
-    """Return whether the array holds objects that the walk does not reach, as a field of a record does."""
-    return bool(array.dtype.hasobject) and not (type(array) is np.ndarray and array.dtype == object)
-
-
-def _of_records(array: Any) -> int:
-    return digests.of_items(array.reshape(-1).tolist())
-
-
-def _is_writable(array: Any) -> bool:
-    return not isinstance(array, np.ndarray) or bool(array.flags.writeable)
+def _reader_of_array(array: Any) -> Callable[[Any], object] | None:
+    """Return the reader for a writable file's array, or for one with objects that the walk does not reach."""
+    is_numpy = isinstance(array, np.ndarray)
+    if (not is_numpy or array.flags.writeable) and digests.is_constant(array):
+        return _time_of_last_write
+    if is_numpy and array.dtype.hasobject and not (type(array) is np.ndarray and array.dtype == object):
+        return lambda records: digests.of_items(records.reshape(-1).tolist())
+    return None
 
 
 def _time_of_last_write(array: Any) -> int | None:

@@ -40,10 +40,10 @@ class TooLarge(Exception):
 class Known:
     """What a restore can find without its being stored."""
 
-    index: ObjectGraph
+    graph: ObjectGraph
     """The objects that the script had at the loop's entry."""
     replaced: Collection[int] = ()
-    """The ids of objects in the index that have changed, and cannot be changed back in place."""
+    """The ids of objects in the graph that have changed, and cannot be changed back in place."""
     owned: Collection[int] = ()
     """The ids of tensors whose elements are stored under a tracked name."""
     places: Mapping[int, tuple[Any, list[str]]] = field(default_factory=dict)
@@ -63,11 +63,12 @@ class TableWriter:
         self._state = state
         self._name = name
         self._known = known
+        self.markers = known.markers
         self.budget = math.inf
         """How many more values it takes. 64 bytes of an array count as one."""
         self.blocks: list[dict[str, Any]] = []
         self.stored_whole: set[int] = set()
-        """The ids of the objects of the index that were stored by value, and so need no entries."""
+        """The ids of the objects of the graph that were stored by value, and so need no entries."""
         self.lost: list[tuple[str, Any, bool]] = []
         """What could not be stored: the name of the value that it is in, itself, and whether it has a place."""
         self.sizes: collections.Counter[str] = collections.Counter()
@@ -78,14 +79,14 @@ class TableWriter:
         self._alive: list[object] = []
         """Keeps the numbered objects alive, so that no other object gets one of their ids."""
         self._todo: collections.deque[tuple[dict[str, Any], list[Any]]] = collections.deque()
-        self._views = shared_memory.Bases(known.index)
+        self._views = shared_memory.Bases(known.graph)
         self._label = ""
         self._whole = False
 
     def write(self, label: str, values: list[Any], *, whole: bool = False) -> Any:
         """Store the values, and return their column. If that fails, the table takes back their blocks.
 
-        With `whole`, objects of the index are stored too, for a reader that has none.
+        With `whole`, objects of the graph are stored too, for a reader that has none.
         """
         self._label = label
         self._whole = whole
@@ -123,10 +124,6 @@ class TableWriter:
         steady = filter(_has_steady_order, stored)
         return self.write("sets", [(members, sets.layout(members)) for members in steady])
 
-    def without_secrets(self, pairs: list[Any]) -> list[Any]:
-        """Take names and values in turn, and return them with a stand-in for each secret that has no marker."""
-        return redaction.without_secrets(pairs, self._known.markers)
-
     def _spend(self, count: int) -> None:
         self.budget -= count
         if self.budget < 0:
@@ -141,14 +138,12 @@ class TableWriter:
             if str in classes and self._has_marked(value for value in values if type(value) is str):
                 return self._grouped(values, map(type, values), self._of_one_class)
             return self._integers(values) if classes == {int} else list(values)
-        return self._grouped(values, map(type, values), self._of_one_class, len(classes) == 1)
+        if len(classes) == 1:
+            return self._of_one_class(values)
+        return self._grouped(values, map(type, values), self._of_one_class)
 
-    def _grouped(
-        self, values: list[Any], keys: Iterable[Any], write: Callable[[list[Any]], Any], alike: bool = False
-    ) -> Any:
-        """Write the values that have the same key together. `alike` says that all have, and saves looking."""
-        if alike:
-            return write(values)
+    def _grouped(self, values: list[Any], keys: Iterable[Any], write: Callable[[list[Any]], Any]) -> Any:
+        """Write the values that have the same key together."""
         numbers: dict[Any, int] = collections.defaultdict(itertools.count().__next__)
         order = list(map(numbers.__getitem__, keys))
         if len(numbers) == 1:
@@ -189,12 +184,12 @@ class TableWriter:
     def _has_marked(self, texts: Iterable[str]) -> bool:
         joined = "\n".join(texts)
         self.sizes[self._label] += 0 if self._whole else len(joined)
-        return any(text in joined for text in self._known.markers)
+        return any(text in joined for text in self.markers)
 
     def _marked(self, texts: list[str]) -> list[str]:
         """Return the texts with a marker in place of each text that must not be stored."""
         if self._has_marked(texts):
-            for hidden, marker in self._known.markers.items():
+            for hidden, marker in self.markers.items():
                 texts = [text.replace(hidden, marker) for text in texts]
         return texts
 
@@ -218,13 +213,13 @@ class TableWriter:
         for key in new.keys() & self._numbers.keys():
             del new[key]
         self._alive.append(values)
-        indexed = {id(node.get()): node.path for node in self._known.index.among(new)}
-        special = (indexed.keys() - self._known.replaced) | (new.keys() & self._known.places.keys())
+        existing = {id(node.get()): node.path for node in self._known.graph.among(new)}
+        special = (existing.keys() - self._known.replaced) | (new.keys() & self._known.places.keys())
         in_order = [key for key in new if key in special] if special else []  # As a rule there are none.
         for key in in_order:
             value = new.pop(key)
-            if key in indexed:
-                self._add_indexed(value, indexed[key])
+            if key in existing:
+                self._add_existing(value, existing[key])
             elif key in self._known.by_place:
                 self._add([value], {"place": self._known.places[key][1]})
             else:
@@ -237,7 +232,7 @@ class TableWriter:
         self._numbers.update(zip(map(id, values), itertools.count(len(self._numbers))))
         self.blocks.append(block)
 
-    def _add_indexed(self, value: Any, path: list[str]) -> None:
+    def _add_existing(self, value: Any, path: list[str]) -> None:
         """Add an object that the script had at the loop's entry. As a rule its path or name is enough."""
         kind = kinds.of(value).kind
         shared = isinstance(value, (torch.nn.Module, torch.optim.Optimizer)) or id(value) in self._known.owned
@@ -275,7 +270,8 @@ class TableWriter:
                 self._add_lost(value, place)
 
     def _can_name(self, cls: type) -> bool:
-        return bool(self._known.index.node_of(cls) or recipes.name_of(cls) or recipes.is_parametrized(cls))
+        """Return whether a restore can find this class again."""
+        return bool(self._known.graph.node_of(cls) or recipes.name_of(cls) or recipes.is_parametrized(cls))
 
     def _add_lost(self, value: Any, place: dict[str, Any]) -> None:
         """Add an object that cannot be stored. One with a place is missed only if the epoch's start makes no other."""
@@ -311,7 +307,7 @@ class TableWriter:
         """Write several lists as their lengths and one column. `are_named`: they have names and values in turn."""
         flat = runs[0] if len(runs) == 1 else list(itertools.chain.from_iterable(runs))
         if are_named:
-            flat = self.without_secrets(flat)
+            flat = redaction.without_secrets(flat, self.markers)
         return [self._integers(list(map(len, runs))), self._column(flat)]
 
     def _add_recipe(self, value: Any, place: dict[str, Any]) -> None:
@@ -327,7 +323,7 @@ class TableWriter:
     def _add_array(self, value: Any, where: dict[str, Any]) -> None:
         """Add an array, as a view if its memory is that of one that a restore will have."""
         view = None if "path" in where else self._views.of(value)
-        if view and (id(view[0]) in self._numbers or self._known.index.node_of(view[0])):
+        if view and (id(view[0]) in self._numbers or self._known.graph.node_of(view[0])):
             block = {"view": view[1]}
             self._add([value], block)
             block["of"] = self._column([view[0]])

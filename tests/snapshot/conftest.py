@@ -15,8 +15,7 @@ import torch
 from resumer.checkpoint.format.decode import Decoder
 from resumer.checkpoint.format.encode import State
 from resumer.snapshot import entries, unseen
-from resumer.snapshot.baseline import ITEMS, Baseline
-from resumer.snapshot.boundary import BoundaryObjects
+from resumer.snapshot.baseline import Baseline, BoundaryObjects
 from resumer.snapshot.clocks import Pause
 from resumer.snapshot.contents import Scope
 from resumer.snapshot.graph import ObjectGraph, name_of
@@ -98,8 +97,7 @@ class Attempt:
         writer = TableWriter(state, "table", Known(self._graph, self._baseline.hash_all(but=())))
         written, left_out = entries.write(writer, objects.changes(lambda _: False))
         assert left_out == []
-        containers = (objects.find(entry["path"]).get() for entry in written if entry["slot"] == ITEMS)
-        table = {"entries": written, "sets": writer.set_layouts(containers), "blocks": writer.blocks}
+        table = entries.table_of(writer, objects, written)
         return json.dumps(table), {name: tensor.clone() for name, tensor in state.tensors.items()}
 
     def restore(self, text, tensors):

@@ -156,7 +156,7 @@ def test_if_it_cannot_look_it_says_so_and_training_goes_on(tmp_path):
 def test_a_size_that_happens_to_be_the_process_id_raises_no_alarm(tmp_path):
     in_container = (
         "import types; from resumer.snapshot import setup; "
-        "setup.os = types.SimpleNamespace(PathLike=os.PathLike, getpid=lambda: 42 + os.path.exists('STOPS-5-0'))"
+        "setup.os = types.SimpleNamespace(**vars(os) | {'getpid': lambda: 42 + os.path.exists('STOPS-5-0')})"
     )
     text = whole("data = {0: argparse.Namespace(rows=42, columns=4)}", STEP.format("data[0].rows / 42"))
     idioms.assert_exact(tmp_path, "import argparse\n" + text, count=1, stops=[5], SABOTAGE=in_container)

@@ -1,22 +1,27 @@
-"""Write the script's objects into a state: those that have a name, and a table of all that the loop has changed."""
+"""Write the script's objects into a state: those that have a name, and a table of all that the loop has changed.
+
+A rehearsal reads such a state back into copies, to show in a run's first minute whether a restore could work.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from resumer.checkpoint.format import tensors
+from resumer.checkpoint.format import sharded, tensors
 from resumer.checkpoint.format.columns import OBJECTS
+from resumer.checkpoint.format.decode import Decoder
 from resumer.checkpoint.format.encode import State
 from resumer.snapshot import digests, entries, kinds, unseen
-from resumer.snapshot.baseline import name_of_slot
-from resumer.snapshot.boundary import BoundaryObjects, owned_by
+from resumer.snapshot.baseline import BoundaryObjects, name_of_slot, owned_by
 from resumer.snapshot.graph import Node, name_of
 from resumer.snapshot.kinds import Kind
+from resumer.snapshot.reader import TableReader
 from resumer.snapshot.writer import TableWriter
-from resumer.training.state import generators
+from resumer.training.state import generators, randomness
 from resumer.training.state.changes import Changes
 
 GENERATORS = ".generators"
@@ -37,8 +42,8 @@ def capture_objects(changes: Changes, *, at_end: bool, hash_all: bool) -> Captur
     """Capture the objects at this boundary. Without `hash_all`, the caller has to check the baseline's `late` ones."""
     state = State()
     baseline = changes.baseline
-    baseline.let_go(baseline.index.nodes)
-    with changes.view(at_end=at_end) as view:
+    baseline.let_go(baseline.graph.nodes)
+    with changes.at_boundary(at_end=at_end) as boundary:
         replaced = baseline.hash_all(but=() if hash_all else baseline.late)
         owned = set(map(id, changes.tracked.parameters().values()))
         writer = TableWriter(state, OBJECTS, replace(changes.known(replaced), owned=owned))
@@ -47,23 +52,18 @@ def capture_objects(changes: Changes, *, at_end: bool, hash_all: bool) -> Captur
             lambda value, path: {"object": writer.write(path, [value], whole=True)},
             state,
         )
-        changed = view.changes(owned_by(state))
+        changed = boundary.changes(owned_by(state))
         written, left_out = entries.write(writer, changed)
-        layouts = entries.set_layouts(writer, view, written)
+        table = entries.table_of(writer, boundary, written)
     if changes.is_logical:
         _add_digests(written, writer.blocks, state)
-    state.trees[OBJECTS] = {
-        "blocks": writer.blocks,
-        "entries": written,
-        "sets": layouts,
-        "borrowed": sorted(state.borrowed),
-    }
+    state.trees[OBJECTS] = table | {"borrowed": sorted(state.borrowed)}
     state.add(GENERATORS, generators.places(changes.generators()))
     problems = {
         name_of_slot(entry["path"], entry["slot"]): f"cannot be stored: {why}." for entry, why in left_out
     }
-    problems |= _unseen(changes, view, writer.lost)
-    problems |= changes.watched.changed(view.nodes)
+    problems |= _unseen(changes, boundary, writer.lost)
+    problems |= changes.watched.changed(boundary.nodes)
     if not at_end and _misses_optimizers(changes, writer):
         problems["the optimizer"] = (
             "steps, but none of the script's variables leads to it, so it is not saved."
@@ -76,14 +76,16 @@ def _misses_optimizers(changes: Changes, writer: TableWriter) -> bool:
     """Return whether optimizers step, and the checkpoint has none of them. A library may keep them to itself."""
     if not changes.stepped or changes.tracked.has_optimizer():
         return False
-    return not any(changes.baseline.index.node_of(one) or writer.has(one) for one in changes.stepped)
+    return not any(changes.baseline.graph.node_of(one) or writer.has(one) for one in changes.stepped)
 
 
-def _unseen(changes: Changes, view: BoundaryObjects, lost: Iterable[tuple[str, Any, bool]]) -> dict[str, str]:
+def _unseen(
+    changes: Changes, boundary: BoundaryObjects, lost: Iterable[tuple[str, Any, bool]]
+) -> dict[str, str]:
     """Return a sentence for each object whose state no checkpoint can hold, by its name."""
     of_stages = changes.ids_of_stages() | set(map(id, changes.waiting()))
     by_id = {}
-    for node in (*view.nodes, *changes.places.nodes):
+    for node in (*boundary.nodes, *changes.places.nodes):
         is_file = node.kind is Kind.LINK and kinds.is_file(node.cls)
         if node.parent and (is_file or node.kind in (Kind.UNSEEN, Kind.NATIVE)):
             value = node.get()
@@ -117,3 +119,58 @@ def _add_digests(written: list[entries.Entry], blocks: list[dict[str, Any]], sta
         first, end = entry.get("blocks", (0, 0))
         text = json.dumps([entry, blocks[first:end], list(tensors.fingerprint_all(own).values())])
         entry["digest"] = digests.of_bytes(text.encode())
+
+
+# The rehearsal
+
+
+class _HasFinalizer(BaseException):
+    """Ends a rehearsal: a copy would run `__del__`, which may close or remove what the original still needs."""
+
+
+class _CopyingReader(TableReader):
+    """Makes a new object wherever a restore would fill an existing one."""
+
+    def make(self, block: dict[str, Any]) -> list[Any]:
+        if "class" in block and hasattr(self.column(block["class"])[0], "__del__"):
+            raise _HasFinalizer
+        if "class" in block or "array" in block:
+            block = {key: part for key, part in block.items() if key not in ("path", "place")}
+        return super().make(block)
+
+    def set_attributes(self, owner: Any, attributes: dict[str, Any], block: dict[str, Any]) -> None:
+        known = dict(self.problems)
+        super().set_attributes(owner, attributes, block)
+        if "path" in block or "place" in block:  # The object that a restore finds has the missing parts.
+            self.problems = known
+
+
+def rehearse_restore(state: State, changes: Changes) -> dict[str, str]:
+    """Build a capture's objects anew, and return the reason for each that could not be built, by its name.
+
+    It writes nothing into the script's own objects, so it runs no `load_state_dict`.
+    """
+    trees = json.loads(json.dumps(state.trees))
+    by_layout = {sharded.layout(dtensor): dtensor for dtensor in state.distributed.values()}
+
+    def make_dtensor(_: str, description: dict[str, Any], shard: Callable[[], Any]) -> Any:
+        template = by_layout.get(description["layout"])
+        return None if template is None else sharded.like(template, shard(), description)
+
+    decoder = Decoder(state.tensors, make_dtensor)
+    reader = _CopyingReader(
+        trees[OBJECTS], lambda tree: decoder(tree, OBJECTS), changes.baseline.graph, changes.placed(), {}
+    )
+    decoder.objects = reader.values
+    wanted = [(name, trees[name]) for name in changes.named()]
+    for entry in trees[OBJECTS]["entries"]:
+        if "blocks" in entry:
+            wanted.append((name_of_slot(entry["path"], entry["slot"]), {"object": entry["values"]}))
+    with randomness.preserved(changes.tracked.process_generators), contextlib.suppress(_HasFinalizer):
+        for name, tree in wanted:
+            reader.label = name
+            try:
+                decoder(tree, name)
+            except Exception as error:  # It may be a library's own code.
+                reader.problems.setdefault(name, str(error).rstrip("."))
+    return reader.problems

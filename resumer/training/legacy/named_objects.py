@@ -19,32 +19,41 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from resumer.checkpoint.format import sharded
-from resumer.checkpoint.format.encode import GENERATORS
+from resumer.checkpoint.format.encode import GENERATORS, State
+from resumer.cpython import garbage
 from resumer.errors import Refused
 from resumer.snapshot.kinds import class_name, find_class
+from resumer.snapshot.reader import NOT_STORED
+from resumer.training.base import replicas
 from resumer.training.base.saved import SavedState
-from resumer.training.state import adapters, containers, modules
+from resumer.training.records.reporter import Reporter
+from resumer.training.state import adapters, modules
 from resumer.training.state.base import Adapter, has_state
-from resumer.training.state.registry import Registry
-from resumer.training.state.variables import Variables
+from resumer.training.state.changes import Changes
+from resumer.training.state.named_restore import NamedRestore
+from resumer.training.state.optimizers import parameters_in
+from resumer.training.state.snapshots import Moment, Point
 
 
-class NamedObjectRestore:
-    """Restores the named objects of one checkpoint. Make it when the loop is entered, ahead of any restore."""
+class NamedObjectRestore(NamedRestore):
+    """Restores a checkpoint that has only the named objects."""
 
-    def __init__(self, tracked: Registry, saved: SavedState) -> None:
-        self._tracked = tracked
-        self._is_import = saved.is_import
+    def __init__(self, saved: SavedState, changes: Changes, reporter: Reporter) -> None:
+        super().__init__(saved, changes, reporter)
         self._lineage: dict[str, Any] | None = saved.get(".lineage")
         self._modes_at_entry = {
-            name: _modes(model) for name, model in tracked.targets(adapters.Model).items()
+            name: _modes(model) for name, model in self._tracked.targets(adapters.Model).items()
         }
         self._kept_paths: set[str] = set()
         self._groups_at_epoch: dict[str, int] = {}
-        self.incomplete: set[str] = set()
-        """The objects that have to be restored again, after the code at the start of the epoch has run."""
 
-    def prepare(self, *, in_pass: bool, last: bool) -> None:
+    @garbage.paused()
+    def apply(self, moment: Moment | None) -> tuple[State, replicas.Fingerprints | None]:
+        in_pass = not self._at_end and (moment is None or moment.point is Point.START)
+        self._prepare(in_pass=in_pass, last=moment is None)
+        return self._restore_named({}, lambda _: [NOT_STORED], last=moment is None)
+
+    def _prepare(self, *, in_pass: bool, last: bool) -> None:
         """Make the live objects safe to overwrite. Call it ahead of reading, which fills the live tensors."""
         if self._lineage is None:
             return
@@ -56,16 +65,16 @@ class NamedObjectRestore:
                 self._prepare_model(part)
             elif isinstance(part, adapters.Optimizer):
                 self._prepare_optimizer(part)
-            elif isinstance(part, Variables):
+            elif isinstance(part, adapters.Variables):
                 part.rebind(self._writable)
             elif isinstance(part, adapters.Container):
                 self._make_children_writable(part.target, part.name)
 
-    def _changes(self, name: str) -> dict[str, Any]:
+    def _changes_of(self, name: str) -> dict[str, Any]:
         return self._lineage["changed"].get(name, {}) if self._lineage else {}
 
     def _prepare_model(self, part: Adapter) -> None:
-        modes = self._modes_at_entry.get(part.name, {}) | self._changes(part.name)
+        modes = self._modes_at_entry.get(part.name, {}) | self._changes_of(part.name)
         for key, parameter in modules.parameters(part.target).items():
             parameter.requires_grad_(modes.get(f"requires_grad {key}", parameter.requires_grad))
         for key, module in modules.bare(part.target):
@@ -88,25 +97,25 @@ class NamedObjectRestore:
             return copy.deepcopy(value) if value.is_leaf else value.detach().clone()
         if not is_kept and isinstance(value, (np.ndarray, *GENERATORS)):
             return copy.deepcopy(value)
-        if not containers.can_hold(value):
+        if not adapters.can_hold(value):
             return value
         return self._make_children_writable(value if is_kept else copy.copy(value), path)
 
     def _make_children_writable(self, value: Any, path: str) -> Any:
-        children = {key: self._writable(child, f"{path}/{key}") for key, child in containers.children(value)}
+        children = {key: self._writable(child, f"{path}/{key}") for key, child in adapters.children(value)}
         if type(value) is tuple:
-            return containers.with_items(value, children)
+            return adapters.with_items(value, children)
         for key, child in children.items():
-            if containers.is_record(value):
+            if adapters.is_record(value):
                 object.__setattr__(value, key, child)
             else:
                 value[key] = child
         return value
 
-    def restore(self, name: str, adapter: Adapter, value: Any) -> None:
+    def _set(self, adapter: Adapter, value: Any) -> None:
         """Give one named object its saved value, after rebuilding what the script had changed in its structure."""
-        if self._is_import and isinstance(adapter, adapters.Optimizer):
-            value = adapters.by_number(name, value, self._tracked.layout()["optimizers"][name])
+        if self._saved.is_import and isinstance(adapter, adapters.Optimizer):
+            value = _by_number(adapter.name, value, self._tracked.layout()["optimizers"][adapter.name])
         for part in adapter.parts():
             saved = _value_at(value, part.name.split("/")[1:])
             if saved is None:
@@ -116,9 +125,9 @@ class NamedObjectRestore:
             elif isinstance(part, adapters.Optimizer):
                 self._add_groups(part, saved)
             elif isinstance(part, adapters.Scheduler) and not self._swap_class(part, saved):
-                self.incomplete.add(adapter.name)
+                self._incomplete.add(adapter.name)
                 return
-        if isinstance(adapter, Variables):
+        if isinstance(adapter, adapters.Variables):
             adapter.set_merged(value, self._writable)
         else:
             adapter.restore(value)
@@ -127,12 +136,12 @@ class NamedObjectRestore:
         for key, module, name in _buffers(part.target):
             live = module._buffers[name]
             new = saved.get(key)
-            if f"shape {key}" in self._changes(part.name) and modules.form(new) != modules.form(live):
+            if f"shape {key}" in self._changes_of(part.name) and modules.form(new) != modules.form(live):
                 module._buffers[name] = new if live is None or new is None else new.to(live.device)
 
     def _add_groups(self, part: adapters.Optimizer, value: Any) -> None:
         """Add the parameter groups that the script had added. Any that it will add again are cut from `value`."""
-        added = self._changes(part.name).get("added")
+        added = self._changes_of(part.name).get("added")
         if not added:
             return
         saved_groups = value["param_groups"]
@@ -144,14 +153,14 @@ class NamedObjectRestore:
             if part.inner is part.target and parameters.keys() >= set(names):
                 part.inner.add_param_group({"params": [parameters[name] for name in names]})
         if self._groups_at_epoch and len(live_groups) < len(saved_groups):
-            self.incomplete.add(part.name.partition("/")[0])
+            self._incomplete.add(part.name.partition("/")[0])
             del saved_groups[len(live_groups) :]
             numbers = set().union(*(group["params"] for group in saved_groups))
             value["state"] = {number: state for number, state in value["state"].items() if number in numbers}
 
     def _swap_class(self, part: Adapter, value: Any) -> bool:
         """Turn the live scheduler into the one that the script had replaced it by. Return False if it is too early."""
-        wanted = self._changes(part.name).get("class")
+        wanted = self._changes_of(part.name).get("class")
         scheduler = part.target
         if not wanted or wanted == class_name(type(scheduler)):
             return True
@@ -167,6 +176,27 @@ class NamedObjectRestore:
         scheduler.__dict__ = {"optimizer": scheduler.optimizer}
         scheduler.__class__ = cls
         return True
+
+
+def _by_number(name: str, imported: Any, keys: list[str | None]) -> Any:
+    """Convert an optimizer's state from torch.distributed.checkpoint, which has names or text in place of numbers."""
+    if not isinstance(imported.get("param_groups"), list):
+        raise Refused(f"the imported {name} is not the state of an optimizer.")
+    known = {key: number for number, key in enumerate(keys)}
+    numbers = {
+        str(key): key if isinstance(key, int) else known.get(key.removeprefix("module."), known.get(key))
+        for key in parameters_in(imported["param_groups"])
+    }
+    unknown = [key for key, number in numbers.items() if number is None]
+    if unknown:
+        raise Refused(f"the imported {name} has state for {unknown[0]}, which the script's does not train.")
+    return {
+        "state": {numbers[str(key)]: value for key, value in imported.get("state", {}).items()},
+        "param_groups": [
+            {**group, "params": sorted(numbers[str(key)] for key in group["params"])}
+            for group in imported["param_groups"]
+        ],
+    }
 
 
 def _value_at(value: Any, keys: list[str]) -> Any:

@@ -67,8 +67,13 @@ def position_in(saved: SavedState) -> LoopPosition | None:
     return LoopPosition(step, loop["loop"], levels, loop["passes"], loop["finished"], history=history)
 
 
-def snapshot_table(saved: SavedState, moment: Moment) -> str:
-    """Return the name of a snapshot's table. Format 3 has one for the epoch, and one for the pass."""
+def lacks_inner_names(saved: SavedState) -> bool:
+    """Return whether its release named no models at the start of an inner loop. Its proof knows no such names."""
+    return not saved.has(POSITION)
+
+
+def waypoint_table(saved: SavedState, moment: Moment) -> str:
+    """Return the name of a waypoint's table. Format 3 has one for the epoch, and one for the pass."""
     if saved.has(".loop"):
         return {Point.ITERATION: ".epoch", Point.START: ".pass"}.get(moment.point, moment.table)
     return moment.table

@@ -12,13 +12,14 @@ from resumer.checkpoint.reader import Checkpoint
 from resumer.errors import Damaged
 from resumer.ipc.status_page import Slot
 from resumer.training.base.loader import CheckpointLoader
-from resumer.training.base.position import POSITION, LoopPosition
+from resumer.training.base.position import LoopPosition
 from resumer.training.base.saved import SavedState
 from resumer.training.components.training_state import TrainingState
 from resumer.training.data.base import Source
 from resumer.training.legacy import unrecorded
 from resumer.training.restore import select, shared_iterators
 from resumer.training.save.saver import Saver
+from resumer.training.state import inner_loader
 from resumer.training.state.snapshots import Moment, Point
 
 _MOST_ENDS = 8
@@ -33,6 +34,7 @@ class Restorer:
 
     def __init__(self, state: TrainingState, saver: Saver, saved: SavedState | None) -> None:
         self._state = state
+        self._waypoints = state.objects.waypoints
         self._saver = saver
         self._saved = saved
         """The checkpoint, until it is restored."""
@@ -72,8 +74,8 @@ class Restorer:
         if source is None and depth == 0:
             return False
         loader = source.built() if source and depth > 0 else None
-        is_older = self._saved is not None and not self._saved.has(POSITION)  # Its proof knows no such names.
-        return self._state.objects.note_start(depth, loader, may_name=depth > 0 and not is_older)
+        may_name = depth > 0 and not (self._saved and unrecorded.lacks_inner_names(self._saved))
+        return self._waypoints.take_at_start(depth, loader, may_name=may_name)
 
     def begin_pass(self, position: LoopPosition, source: Source, *, holds_saved: bool) -> Source:
         """Bring the pass that was just entered to its position, and return the source to go on with. Collective.
@@ -90,11 +92,12 @@ class Restorer:
         if saved.is_set_up_anew:  # The script may then mean to build another loader.
             state.data.require_same(saved)
         if source.loader is not None or state.data.in_use.streams():
-            state.objects.rewind(saved, Moment(depth, Point.START))
+            moment = Moment(depth, Point.START)
+            state.objects.rewind(saved, moment)
             if holder:
                 source = state.data.source_for(holder.now(state.changes, source.given))
             elif source.given is not None and not saved.is_set_up_anew:
-                state.objects.restore_loader(saved, depth, source.built())
+                inner_loader.restore(saved, moment.table, source.built(), state.changes, state.reporter)
                 source = state.data.source_for(source.given)
             self.enter(position, source)
         if not saved.is_set_up_anew:
@@ -111,14 +114,17 @@ class Restorer:
         self._state.objects.rewind(self._saved, Moment(depth, Point.ITERATION))
 
     def begin_iteration(self, depth: int, *, may_hold_loops: bool) -> None:
-        """Take the snapshot at the start of an iteration, just before the script's code there runs."""
+        """Take the waypoint at the start of an iteration, just before the script's code there runs."""
         self._state.data.go_back_to(depth)
-        self._state.objects.take_snapshot(Moment(depth, Point.ITERATION), wanted=may_hold_loops)
+        if may_hold_loops:
+            self._waypoints.take(Moment(depth, Point.ITERATION))
+        else:
+            self._waypoints.forget(Moment(depth, Point.ITERATION))
 
     def note_end(self, depth: int, number: int) -> None:
-        """Take the snapshot at the end of a loop that another may follow in the same iteration."""
+        """Take the waypoint at the end of a loop that another may follow in the same iteration."""
         if number < _MOST_ENDS:
-            self._state.objects.take_snapshot(Moment(depth, Point.END, number))
+            self._waypoints.take(Moment(depth, Point.END, number))
 
     def skip_inner_loop(self, position: LoopPosition, number: int) -> None:
         """Give the code after a loop that had ended, and so is empty now, what that loop had left. Collective."""

@@ -23,8 +23,8 @@ class Holder(NamedTuple):
 
     def now(self, changes: Changes, old: Iterator[Any]) -> Iterator[Any]:
         """Return the iterator that a restore has put there, or else the old one."""
-        with changes.view() as view:
-            node = view.find(self.path)
+        with changes.at_boundary() as boundary:
+            node = boundary.find(self.path)
             new = parts_of(node.get() if node else changes.placed().get(self.path)).get(self.step)
         return new if isinstance(new, type(old)) else old
 
@@ -33,8 +33,8 @@ def holder_of(changes: Changes, iterator: object) -> Holder | None:
     """Return where the script keeps an iterator that a restore is going to replace, if it does."""
     if not isinstance(iterator, Iterator) or kinds.of(iterator).kind is not Kind.NATIVE:
         return None
-    with changes.view() as view:
-        nodes = (node for node in (*view.inner.values(), *view.nodes) if node.kind is Kind.OBJECT)
+    with changes.at_boundary() as boundary:
+        nodes = (node for node in (*boundary.inner.values(), *boundary.nodes) if node.kind is Kind.OBJECT)
         owners = {tuple(node.path): node.get() for node in nodes if node.bulk is None}
         for path, owner in (owners | changes.placed()).items():
             for step, part in parts_of(owner).items():

@@ -1,25 +1,56 @@
-"""Choose the adapter for a tracked object."""
+"""Choose the adapter for a tracked object. Those for generators, containers and variables are here."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import argparse
+import copy
+import dataclasses
+import itertools
+import operator
+import types
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import FrameType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
-from resumer.checkpoint.format.encode import GENERATORS, generator_state, set_generator_state
+from resumer.checkpoint.format.encode import GENERATORS, LONG, State, generator_state, set_generator_state
+from resumer.cpython import frames
 from resumer.errors import InputError, Refused
+from resumer.snapshot.contents import ABSENT
 from resumer.snapshot.graph import is_atom
+from resumer.snapshot.kinds import class_name, find_class
+from resumer.snapshot.reader import NOT_STORED, put_elements
 from resumer.training import extensions
 from resumer.training.extensions import is_a
 from resumer.training.state import fsdp
 from resumer.training.state.base import Adapter, has_state
-from resumer.training.state.containers import Container, can_hold
 from resumer.training.state.modules import Model
-from resumer.training.state.optimizers import Optimizer, Scheduler, by_number
+from resumer.training.state.optimizers import Optimizer, Scheduler
 
-__all__ = ["Adapter", "Container", "Generator", "Model", "Optimizer", "Scheduler", "adapt", "by_number"]
+__all__ = [
+    "VARIABLES",
+    "Adapter",
+    "Container",
+    "Generator",
+    "Model",
+    "Optimizer",
+    "Scheduler",
+    "Variables",
+    "adapt",
+]
+
+VARIABLES = "_variables"
+"""The name under which the tracked variables are stored."""
+CLASS = "__class__"
+"""A record is stored as a dict of its fields, with its class's name under this key."""
+
+_PLAIN = frozenset({type(None), bool, int, float, str, bytes})
+_ARRAYS = (torch.Tensor, np.ndarray)
+_NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
 
 
 class Generator(Adapter):
@@ -74,7 +105,7 @@ def adapt(name: str, target: Any) -> Adapter:
     if has_state(target):
         return Adapter(name, target)
     if can_hold(target):
-        return Container(name, target, adapt)
+        return Container(name, target)
     if is_a(target, "PowerSGDState"):
         return Attributes(name, target, (slot for slot in target.__slots__ if slot != "process_group"))
     if is_atom(target):
@@ -83,3 +114,257 @@ def adapt(name: str, target: Any) -> Adapter:
             "Leave it out: a variable that the loop changes is saved without being tracked."
         )
     return Whole(name, target)
+
+
+# Containers, dataclasses, tensors and arrays, with whatever is inside them
+def is_record(value: object) -> bool:
+    """Return whether this is a namespace, or a dataclass without a `state_dict`."""
+    return type(value) in _NAMESPACES or (dataclasses.is_dataclass(type(value)) and not has_state(value))
+
+
+def can_hold(value: object) -> bool:
+    """Return whether `Container` is the adapter for this object."""
+    return isinstance(value, (dict, list, tuple, deque, set, *_ARRAYS)) or is_record(value)
+
+
+class Container(Adapter):
+    """Restores its target in place, so that the script's other names for its objects stay good."""
+
+    def get(self) -> Any:
+        return self._state(self.target, self.name)
+
+    def restore(self, value: Any) -> None:
+        self.set(value)
+
+    def set(self, value: Any) -> None:
+        if self.merge(self.target, value, self.name) is not self.target:
+            raise Refused(f"{self.name} was saved with another type or shape. Undo that, or pass --fresh.")
+
+    def classify(self, state: State, added: Iterable[str]) -> None:
+        added = list(added)
+        state.writable.update(added)
+        for part in list(self.parts())[1:]:
+            own = [name for name in added if name.startswith(f"{part.name}/")]
+            state.writable.difference_update(own)
+            part.classify(state, own)
+
+    def parts(self) -> Iterator[Adapter]:
+        yield self
+        for path, value in _walk(self.target, self.name, set()):
+            if has_state(value):
+                yield from adapt(path, value).parts()
+
+    def _state(self, value: Any, path: str) -> Any:
+        """Return a value with each object in it that has a `state_dict` replaced by that."""
+        if has_state(value):
+            return adapt(path, value).get()
+        states = {key: (child, self._state(child, f"{path}/{key}")) for key, child in _named_children(value)}
+        changed = {key: state for key, (child, state) in states.items() if state is not child}
+        if is_record(value):
+            return {CLASS: class_name(type(value)), **_fields(value), **changed}
+        return with_items(value, changed) if changed else value
+
+    def merge(self, live: Any, saved: Any, path: str) -> Any:
+        """Fill `live` with the saved content and return it. If it cannot take that, return a new object."""
+        if saved is live or saved is NOT_STORED:
+            return live
+        if has_state(live):
+            adapt(path, live).restore(saved)
+            return live
+        if type(saved) is dict and CLASS in saved:
+            return self._merge_record(live, saved, path)
+        if isinstance(saved, _ARRAYS):
+            return _merge_array(live, saved)
+        if is_record(saved):  # The table of objects has made it.
+            return saved
+        alike = type(live) is type(saved)
+        old = dict(children(live)) if alike else {}
+        merged = {key: self.merge(old.get(key), child, f"{path}/{key}") for key, child in children(saved)}
+        saved = with_items(saved, merged) if merged else saved
+        if type(saved) is tuple:
+            return live if alike and (path == self.name or all(map(operator.is_, live, saved))) else saved
+        if not alike:
+            return saved
+        if isinstance(live, GENERATORS):
+            set_generator_state(live, generator_state(saved))
+        elif isinstance(live, (list, deque)):
+            live.clear()
+            live.extend(saved)
+        elif isinstance(live, set):
+            live.clear()
+            live.update(saved)
+        elif isinstance(live, dict):
+            live.clear()
+            for key, value in saved.items():  # A Counter's `update` would add.
+                live[key] = value
+        else:
+            return saved
+        return live
+
+    def _merge_record(self, live: Any, saved: dict[str, Any], path: str) -> Any:
+        fields = {key: value for key, value in saved.items() if key != CLASS}
+        alike = is_record(live) and (
+            class_name(type(live)) == saved[CLASS] or _fields(live).keys() == fields.keys()
+        )
+        record = live if alike else _empty_record(saved[CLASS], path)
+        old = _fields(live) if alike else {}
+        for key, value in fields.items():
+            object.__setattr__(record, key, self.merge(old.get(key), value, f"{path}/{key}"))
+        return record
+
+
+def _empty_record(name: str, path: str) -> Any:
+    cls = find_class(object, name)
+    if cls not in _NAMESPACES and not dataclasses.is_dataclass(cls):
+        raise Refused(
+            f"{path} was a {name}, and the script has no such dataclass. Define it before the loop."
+        )
+    return cls() if cls in _NAMESPACES else object.__new__(cls)
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    """Return a record's fields, and any other attributes that it has gained."""
+    names = [] if type(record) in _NAMESPACES else [field.name for field in dataclasses.fields(record)]
+    return {
+        **{name: getattr(record, name) for name in names if hasattr(record, name)},
+        **getattr(record, "__dict__", {}),
+    }
+
+
+def _walk(value: Any, path: str, above: set[int]) -> Iterator[tuple[str, Any]]:
+    """Yield a value and all that is inside it, with their paths. `above` has the ids of its holders."""
+    yield path, value
+    if id(value) not in above:
+        for key, child in _named_children(value):
+            yield from _walk(child, f"{path}/{key}", above | {id(value)})
+
+
+def _named_children(value: Any) -> list[tuple[Any, Any]]:
+    """Return the children that get names. The items of a long sequence get none: the table of objects holds them."""
+    return [] if type(value) in (list, deque) and len(value) > LONG else children(value)
+
+
+def children(value: Any) -> list[tuple[Any, Any]]:
+    """Return the keys and items of a container or record, without the items that are only a number or text."""
+    if has_state(value):
+        return []
+    if is_record(value):
+        value = _fields(value)
+    elif not isinstance(value, (dict, list, deque)) and type(value) is not tuple:
+        return []
+    if set(map(type, value.values() if isinstance(value, dict) else value)) <= _PLAIN:
+        return []
+    pairs = value.items() if isinstance(value, dict) else enumerate(value)
+    return [(key, child) for key, child in pairs if type(child) not in _PLAIN]
+
+
+def with_items(container: Any, items: dict[Any, Any]) -> Any:
+    """Return a copy of a container with these items in place of its own."""
+    result = list(container) if type(container) is tuple else copy.copy(container)
+    for key, item in items.items():
+        result[key] = item
+    return tuple(result) if type(container) is tuple else result
+
+
+def _merge_array(live: Any, saved: Any) -> Any:
+    if type(live) is not type(saved) or (live.shape, live.dtype) != (saved.shape, saved.dtype):
+        return saved
+    if isinstance(live, np.ndarray):
+        can_take = live.flags.writeable and not live.dtype.hasobject
+    else:
+        is_expanded = live.layout == torch.strided and 0 in live.stride() and live.numel()
+        can_take = live.layout == saved.layout == torch.strided and not is_expanded
+    if not can_take:
+        return saved
+    put_elements(live, saved)
+    return live
+
+
+# The variables and attributes that the script has named. They are saved even if the loop leaves them alone.
+
+
+class _Caller:
+    """One function or module that has called `run.track_variables`."""
+
+    def __init__(self, frame: FrameType) -> None:
+        self.frame = frame
+        self.names: set[str] = set()
+        self.takes_all = False
+        """True if it gave no names. The walk saves its variables, but a checkpoint may have them here."""
+
+    def values(self) -> dict[str, Any]:
+        values = {name: self.value(name) for name in sorted(self.names)}
+        return {name: value for name, value in values.items() if value is not ABSENT}
+
+    def value(self, name: str) -> Any:
+        """Return the value of a name such as `self.tokens`, or ABSENT."""
+        variable, *attributes = name.split(".")
+        is_own = variable in frames.own_names(self.frame.f_code)
+        value = (frames.variables(self.frame) if is_own else self.frame.f_globals).get(variable, ABSENT)
+        for attribute in attributes:
+            value = getattr(value, attribute, ABSENT)
+        return value
+
+    def assign(self, values: dict[str, Any]) -> None:
+        frames.assign(self.frame, {name: value for name, value in values.items() if "." not in name})
+        for name, value in values.items():
+            owner, _, attribute = name.rpartition(".")
+            target = self.value(owner) if owner else ABSENT
+            if target is not ABSENT:
+                setattr(target, attribute, value)
+
+
+class Variables(Container):
+    """The adapter for all named variables. Its state has a dict of values for each caller."""
+
+    def __init__(self) -> None:
+        self.name = VARIABLES
+        self._callers: dict[str, _Caller] = {}
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self._callers)
+
+    @property
+    def names(self) -> list[str]:
+        return list(itertools.chain.from_iterable(caller.names for caller in self._callers.values()))
+
+    @property
+    def target(self) -> dict[str, dict[str, Any]]:
+        return {key: caller.values() for key, caller in self._callers.items()}
+
+    def add(self, frame: FrameType, names: Sequence[str]) -> None:
+        """Track these variables of the function or module that runs in this frame."""
+        code = frame.f_code
+        known = frames.assigned_names(code) | frame.f_globals.keys()
+        for name in names:
+            if not isinstance(name, str) or name.partition(".")[0] not in known:
+                raise InputError(
+                    f"run.track_variables got {name!r}, which is not the name of a variable of {code.co_name}.\n"
+                    'Give the names as text, as in run.track_variables("best_loss", "self.tokens").'
+                )
+        key = str(frame.f_globals.get("__name__")) if code.co_name == "<module>" else code.co_name
+        if key not in self._callers or self._callers[key].frame is not frame:
+            self._callers[key] = _Caller(frame)
+        self._callers[key].names.update(names)
+        self._callers[key].takes_all |= not names
+
+    def rebind(self, replace: Callable[[Any, str], Any]) -> None:
+        """Assign each variable what `replace` returns for its value and its path."""
+        for key, caller in self._callers.items():
+            caller.assign(
+                {name: replace(value, f"{VARIABLES}/{key}/{name}") for name, value in caller.values().items()}
+            )
+
+    def set(self, value: Any) -> None:
+        self.set_merged(value, lambda live, path: live)
+
+    def set_merged(self, value: Any, prepare: Callable[[Any, str], Any]) -> None:
+        """Restore the variables. `prepare` gets each live value and its path, and returns what to merge into."""
+        for key, caller in self._callers.items():
+            merged = {}
+            for name, saved in value.get(key, {}).items():
+                if caller.takes_all or name in caller.names:
+                    path = f"{self.name}/{key}/{name}"
+                    merged[name] = self.merge(prepare(caller.value(name), path), saved, path)
+            caller.assign({name: new for name, new in merged.items() if new is not ABSENT})

@@ -1,4 +1,4 @@
-"""Keep the baseline of the script's objects, and give the view of them that a save or a restore works on."""
+"""Keep the baseline of the script's objects, and give those that a save or a restore at a boundary works on."""
 
 from __future__ import annotations
 
@@ -11,18 +11,21 @@ from typing import Any
 import torch
 
 from resumer import files
-from resumer.cpython import statements, wrapping
+from resumer.cpython import garbage, statements, wrapping
+from resumer.errors import InputError
 from resumer.patches.ddp import Wrappers
+from resumer.rundir.findings import Found
 from resumer.rundir.layout import RunDir
 from resumer.snapshot import outside, redaction, unseen
-from resumer.snapshot.baseline import Baseline
-from resumer.snapshot.boundary import BoundaryObjects, owned_by
+from resumer.snapshot.baseline import Baseline, BoundaryObjects, owned_by
 from resumer.snapshot.graph import Node, ObjectGraph, name_of
 from resumer.snapshot.kinds import Kind
 from resumer.snapshot.scopes import Scopes
 from resumer.snapshot.setup import Setup
 from resumer.snapshot.writer import Known
-from resumer.training.state import generators, naming, randomness
+from resumer.training import extensions
+from resumer.training.records.reporter import Reporter
+from resumer.training.state import generators, randomness
 from resumer.training.state.base import Adapter
 from resumer.training.state.registry import Registry
 
@@ -47,7 +50,7 @@ class Changes:
         self.tracked = tracked
         self._wrappers = wrappers
         self._run_dir = str(run.path)
-        self.names_of_run = (self._run_dir, run.identity().id)
+        self._names_of_run = (self._run_dir, run.identity().id)
         self.ignored = ignored
         self.more: dict[str, object] = {}
         """Objects that count even if no variable leads to them. A framework's adapter gives them."""
@@ -62,17 +65,16 @@ class Changes:
         self._generator_nodes: list[Node] = []
         self._self_saving: set[Node] = set()
         self.baseline = Baseline(ObjectGraph(), lambda _: False)
-        self.setup = Setup(self.baseline.index, (), {})
+        self.setup = Setup(self.baseline.graph)
+        self.may_have_shards = True
+        """False if the tracked objects were last seen to have no DTensor in their states."""
         self._places: dict[int, ObjectGraph] = {}
-        self._named_at: dict[str, int] = {}
-        """The names that were given inside the outermost loop, each with the depth of the loop that began then."""
         self._lasting_markers: dict[str, str] = {}
-        self.watched = unseen.Watched(self.baseline.index)
+        self.watched = unseen.Watched(self.baseline.graph)
         self.is_logical = is_logical
         self._last_stages: list[Node] = []
         """The stages of the newest pass. An iterator that they still hold after its end is no state."""
         self._scopes = Scopes()
-        self._variables: naming.Variables = {}
 
     @property
     def markers(self) -> dict[str, str]:
@@ -90,29 +92,32 @@ class Changes:
         self._scopes.also_live = {}
         tracked.note_unnamed(())
         with self._scopes.running(at_end=True) as running:
-            self._variables = naming.name_all(tracked, {**self.more, **running}, self.ignored)
+            tracked.drop_automatic(-1)
+            tracked.add(extensions.own_state.ask(None) or {}, per_rank=False)
+            tracked.name_others({**self.more, **running}, self.ignored, -1)
             others = {id(value) for value in self._restored_elsewhere()}
-            index = ObjectGraph(lambda node: id(node.get()) in others)
-            index.namespaces.update(id(scope.namespace) for scope in running.values() if scope.namespace)
-            index.add({**tracked.submodules(), **running, **self.more, tracked.scope.name: tracked.scope})
+            graph = ObjectGraph(lambda node: id(node.get()) in others)
+            graph.namespaces.update(id(scope.namespace) for scope in running.values() if scope.namespace)
+            graph.add({**tracked.submodules(), **running, **self.more, tracked.scope.name: tracked.scope})
             wrappers = {f".DDP wrapper {number}": ddp for number, ddp in enumerate(self._wrappers)}
-            beyond = outside.roots(index) | {
-                name: ddp for name, ddp in wrappers.items() if not index.node_of(ddp)
+            beyond = outside.roots(graph) | {
+                name: ddp for name, ddp in wrappers.items() if not graph.node_of(ddp)
             }
-            index.add(wrappers | beyond)
+            graph.add(wrappers | beyond)
             if self.is_ported:
-                _add_hidden_data(index)
-        self._lasting_markers = redaction.markers(index) | {self._run_dir: "\0run.dir\0"}
-        self._generator_nodes = [node for node in index.nodes if node.cls is GeneratorType]
-        self.watched = unseen.Watched(index)
-        self.baseline = Baseline(index, owned_by(tracked.capture(tracked.all.values())))
-        tracked.note_unnamed(index.nodes)
+                _add_hidden_data(graph)
+        self._lasting_markers = redaction.markers(graph) | {self._run_dir: "\0run.dir\0"}
+        self._generator_nodes = [node for node in graph.nodes if node.cls is GeneratorType]
+        self.watched = unseen.Watched(graph)
+        named = tracked.capture(tracked.all.values())
+        self.may_have_shards = bool(named.distributed)
+        is_owned = owned_by(named)
+        del named  # It may hold copies.
+        self.baseline = Baseline(graph, is_owned)
+        tracked.note_unnamed(graph.nodes)
         whole = (value for value in tracked.objects.values() if not isinstance(value, torch.nn.Module))
-        self.setup = Setup(
-            index,
-            {node for node in map(index.node_of, (*whole, *beyond.values())) if node},
-            files.temporary(),
-        )
+        skipped = {node for node in map(graph.node_of, (*whole, *beyond.values())) if node}
+        self.setup = Setup(graph, skipped, files.temporary(), self._names_of_run, with_numbers=self.is_ported)
 
     def keep_live(self, frame: FrameType, names: Set[str]) -> None:
         """Save these variables of a running frame, though it will not read them again."""
@@ -122,7 +127,7 @@ class Changes:
         """Return the objects of this class that the script had at the loop's entry, by their names."""
         nodes = (
             node
-            for node in self.baseline.index.nodes
+            for node in self.baseline.graph.nodes
             if issubclass(node.cls, cls) and node.kind is not Kind.NOT_SAVED
         )
         return {name_of(node.path): node.get() for node in nodes if node.get() is not None}
@@ -141,15 +146,15 @@ class Changes:
         return objects
 
     @contextlib.contextmanager
-    def view(self, *, at_end: bool = False) -> Iterator[BoundaryObjects]:
+    def at_boundary(self, *, at_end: bool = False) -> Iterator[BoundaryObjects]:
         """Give the script's objects as they are at this boundary. With `at_end`, the loop may be over."""
         self._before_look()
         passing_on = [stage for stage, _ in self._stages() if statements.only_passes_on(stage)]
         with self._scopes.running(at_end=at_end, generators=passing_on, whole=self.waiting()) as running:
-            naming.follow(self.tracked, running, self._variables)
+            self.tracked.follow_variables(running)
             self_saving = [stage for stage, saves_itself in self._stages() if saves_itself]
             if self.is_ported:  # Between two passes it is no more the walk's than in one.
-                self._self_saving |= set(self.baseline.index.among({id(one): one for one in self_saving}))
+                self._self_saving |= set(self.baseline.graph.among({id(one): one for one in self_saving}))
                 self_saving += [node.get() for node in self._self_saving]
             yield BoundaryObjects(self.baseline, running, self.ignored, self_saving)
 
@@ -188,15 +193,12 @@ class Changes:
             _add_hidden_data(places)
         self._places[depth] = places
         stages = {id(stage): stage for stage, _ in self._stages()}
-        self._last_stages = self.baseline.index.among(stages) + places.among(stages)
+        self._last_stages = self.baseline.graph.among(stages) + places.among(stages)
 
     def forget_places(self, depth: int) -> None:
         """Drop the places of the loops from this depth on, and the names that were given at their starts."""
         self._places = {outer: places for outer, places in self._places.items() if outer < depth}
-        for name in [name for name, given_at in self._named_at.items() if given_at >= depth]:
-            del self._named_at[name]
-            self._variables.pop(name, None)
-            self.tracked.drop_automatic([name])
+        self.tracked.drop_automatic(depth)
 
     def name_new(self, depth: int) -> bool:
         """Name the models and optimizers that an outer loop has made, as for each fold. Return whether it had any."""
@@ -205,11 +207,8 @@ class Changes:
         optimizers = {id(node.get()) for node in new if issubclass(node.cls, torch.optim.Optimizer)}
         if not optimizers or optimizers <= {id(part.target) for part in tracked.parts()}:
             return False
-        before = set(tracked.objects)
         with self._scopes.running(at_end=False) as running:
-            self._variables |= naming.name_others(tracked, running, self.ignored)
-        self._named_at |= dict.fromkeys(tracked.objects.keys() - before, depth)
-        return tracked.objects.keys() != before
+            return tracked.name_others(running, self.ignored, depth)
 
     def placed(self) -> dict[tuple[str, ...], Any]:
         """Return the objects noted at the loops' starts that still exist, by their paths."""
@@ -217,14 +216,14 @@ class Changes:
         for depth, places in reversed(self._places.items()):
             for node in places.nodes:
                 value = node.get()
-                if value is not None and not self.baseline.index.node_of(value):
+                if value is not None and not self.baseline.graph.node_of(value):
                     root, *steps = node.path
                     placed[("+" * (depth - 1) + root, *steps)] = value
         return placed
 
     def is_older(self, value: object, depth: int) -> bool:
         """Return whether the object was there before the code ahead of the loop at this depth ran."""
-        graphs = [self.baseline.index, *(places for outer, places in self._places.items() if outer < depth)]
+        graphs = [self.baseline.graph, *(places for outer, places in self._places.items() if outer < depth)]
         return any(graph.node_of(value) for graph in graphs)
 
     def self_saving_paths(self) -> list[str]:
@@ -233,24 +232,40 @@ class Changes:
 
     def path_of(self, value: object) -> str | None:
         """Return a name for an object of the set-up that holds in every attempt."""
-        node = self.baseline.index.node_of(value)
+        node = self.baseline.graph.node_of(value)
         return "".join(node.path) if node else None
 
     def known(self, replaced: Collection[int]) -> Known:
         """Return what a table need not store. `replaced` is what `Baseline.hash_all` has returned."""
         # An object goes by its place at the outermost start that has it, which is where a resume makes it.
         places = {id(value): (value, list(path)) for path, value in self.placed().items()}
-        return Known(self.baseline.index, replaced, (), places, self.markers)
+        return Known(self.baseline.graph, replaced, (), places, self.markers)
 
 
-def _add_hidden_data(index: ObjectGraph) -> None:
+@contextlib.contextmanager
+def guarded_walk(reporter: Reporter) -> Iterator[None]:
+    """Turn an error of the walk into a finding, so that it never ends the run.
+
+    The walk meets arbitrary objects, which other threads may be changing.
+    """
+    try:
+        with garbage.paused():
+            yield
+    except InputError:
+        raise
+    except Exception as error:
+        text = f"the script's variables could not be looked at ({type(error).__name__}: {error})."
+        reporter.found(Found.UNCHECKED, text, "variables")
+
+
+def _add_hidden_data(graph: ObjectGraph) -> None:
     """Add the loaders that only generators have, and what is inside loaders that are not looked into."""
-    index.add_from_generators()
-    for node in [node for node in index.nodes if issubclass(node.cls, torch.utils.data.DataLoader)]:
+    graph.add_from_generators()
+    for node in [node for node in graph.nodes if issubclass(node.cls, torch.utils.data.DataLoader)]:
         name = f".{name_of(node.path)}"
         loader = vars(node.get())
         parts = randomness.find(
             {part: loader.get(part) for part in ("generator", "sampler", "batch_sampler")}, name
         )
         parts |= {f"{name}.{part}": loader.get(part) for part in ("dataset", "collate_fn")}
-        index.add({name: part for name, part in parts.items() if not index.node_of(part)})
+        graph.add({name: part for name, part in parts.items() if not graph.node_of(part)})

@@ -19,8 +19,11 @@ from resumer.snapshot.graph import Node, ObjectGraph, digest_of
 from resumer.snapshot.kinds import Kind
 from resumer.snapshot.reader import TableReader
 from resumer.snapshot.writer import TableWriter, TooLarge
-from resumer.training.state.changes import Changes
+from resumer.training.base.saved import SavedState
+from resumer.training.records.reporter import Reporter
+from resumer.training.state.changes import Changes, guarded_walk
 
+_SUFFIX = "-loader"
 _BUDGET = 1_000_000
 """In values, or 64 MB of arrays. A larger loader has only its digest."""
 
@@ -38,7 +41,7 @@ class InnerLoader:
 
     def _path_of(self, value: object) -> list[str] | None:
         """Return the path from the script's variables to an object, if there is one."""
-        node = self._known.index.node_of(value)
+        node = self._known.graph.node_of(value)
         return node.path if node else self._known.places.get(id(value), (None, None))[1]
 
     def digest(self) -> int:
@@ -51,8 +54,9 @@ class InnerLoader:
             text = text.replace(hidden, marker)
         return digests.of_bytes(text.encode(errors="replace"))
 
-    def add_to(self, state: State, table: str) -> None:
-        """Store the digest, and the objects too if they are not too large."""
+    def add_to(self, state: State, waypoint: str) -> None:
+        """Store the digest beside the waypoint of this name, and the objects too if they are not too large."""
+        table = waypoint + _SUFFIX
         if not self._own:
             return
         state.trees[table] = {"digest": self.digest()}
@@ -69,6 +73,24 @@ class InnerLoader:
     def put_back(self, tree: dict[str, Any], decode: Callable[[Any], Any]) -> None:
         """Write the objects that `add_to` has stored into these."""
         places = self._changes.placed() | {tuple(node.path): node.get() for node in self._own}
-        reader = TableReader(tree, decode, self._known.index, places, self._known.markers)
+        reader = TableReader(tree, decode, self._known.graph, places, self._known.markers)
         reader.values(tree["values"])
         reader.fill_all()
+
+
+def restore(saved: SavedState, waypoint: str, loader: object, changes: Changes, reporter: Reporter) -> None:
+    """Make a loader that the script has just built again the one that is stored beside this waypoint."""
+    table = waypoint + _SUFFIX
+    tree = saved.loader.index.trees.get(table)
+    if tree is None:
+        return
+    with guarded_walk(reporter), saved.loader.reading():
+        built = InnerLoader(loader, changes)
+        if built.digest() != tree["digest"] and "values" in tree:
+            decode = saved.loader.decoder(saved.loader.on_demand(), saved.live)
+            built.put_back(tree, lambda part: decode(part, table))
+        if InnerLoader(loader, changes).digest() != tree["digest"]:
+            reporter.unrestored(
+                f"the loader of step {saved.manifest.step} was built otherwise than before, and could not be "
+                "put back. Keep it in a variable that the script reads again after the pass."
+            )

@@ -155,27 +155,6 @@ def _layers(optimizer: Any) -> list[Any]:
     return layers
 
 
-def by_number(name: str, imported: Any, keys: list[str | None]) -> Any:
-    """Convert an optimizer's state from torch.distributed.checkpoint, which has names or text in place of numbers."""
-    if not isinstance(imported.get("param_groups"), list):
-        raise Refused(f"the imported {name} is not the state of an optimizer.")
-    known = {key: number for number, key in enumerate(keys)}
-    numbers = {
-        str(key): key if isinstance(key, int) else known.get(key.removeprefix("module."), known.get(key))
-        for key in parameters_in(imported["param_groups"])
-    }
-    unknown = [key for key, number in numbers.items() if number is None]
-    if unknown:
-        raise Refused(f"the imported {name} has state for {unknown[0]}, which the script's does not train.")
-    return {
-        "state": {numbers[str(key)]: value for key, value in imported.get("state", {}).items()},
-        "param_groups": [
-            {**group, "params": sorted(numbers[str(key)] for key in group["params"])}
-            for group in imported["param_groups"]
-        ],
-    }
-
-
 class Scheduler(Adapter):
     """Saves a learning-rate scheduler."""
 

@@ -1,24 +1,41 @@
-"""Keep the objects that have a name in a checkpoint. Their tensors are read and written without a walk."""
+"""Keep the objects that have a name in a checkpoint. Their tensors are read and written without a walk.
+
+The models, optimizers and schedulers that the script has not named are named after its variables.
+"""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
 
 from resumer.checkpoint.format.encode import Fallback, State
 from resumer.errors import InputError
+from resumer.snapshot import scopes
 from resumer.snapshot.contents import Scope
-from resumer.snapshot.graph import Node, name_of
-from resumer.training.state import adapters, modules, randomness, variables
+from resumer.snapshot.graph import UNORDERED, Node, ObjectGraph, name_of
+from resumer.training.state import adapters, modules, randomness
 from resumer.training.state.adapters import Adapter
 from resumer.training.state.optimizers import parameters_in
 
 _SERIAL = itertools.count()
+_NAMED = (nn.Module, torch.optim.Optimizer, LRScheduler)
+"""The classes whose objects get a name even if the script gives them none."""
+
+
+class _Origin(NamedTuple):
+    """Where a name comes from that the script did not give."""
+
+    depth: int
+    """That of the loop at whose start it was given, or -1 for the set-up."""
+    variable: tuple[str, str] | None
+    """The scope and the variable that held the object, if one did."""
 
 
 def _unique(value: object, path: str) -> Any:
@@ -39,11 +56,11 @@ class Registry:
         self.objects: dict[str, Any] = {}
         self.scope = Scope("tracked ", self.objects)
         """The names as variables, so that giving one to another object is a change like any other."""
-        self.automatic: set[str] = set()
+        self.automatic: dict[str, _Origin] = {}
         """The names that the script did not give."""
         self._unnamed: dict[type, dict[str, Node]] = {}
         """The script's other parameters and optimizers, by their class and then by their paths."""
-        self.variables = variables.Variables()
+        self.variables = adapters.Variables()
         self.of_process = randomness.OfProcess(device)
         self._per_rank: set[str] = set()
 
@@ -58,31 +75,51 @@ class Registry:
                 raise InputError(f"{name!r} cannot name tracked state. Use letters, digits and underscores.")
         self.capture(list(itertools.starmap(adapters.adapt, objects.items())), _refuse_tensors)
         self.objects.update(objects)
-        self.automatic -= objects.keys()
+        self.automatic = {name: origin for name, origin in self.automatic.items() if name not in objects}
         if per_rank:
             self._per_rank.update(objects)
         else:
             self._per_rank.difference_update(objects)
 
-    def add_automatic(self, name: str, target: object) -> bool:
-        """Track an object that the script has not named, and return whether that worked.
+    def name_others(self, roots: Mapping[str, object], ignored: Collection[str], depth: int) -> bool:
+        """Track the models, optimizers and schedulers that have no name yet, and return whether there were any.
 
         One whose `state_dict` cannot be stored gets no name. It is saved as any other object is.
         """
-        adapter = adapters.adapt(name, target)
-        try:
-            self.capture([adapter], _refuse_tensors)
-        except Exception:  # It may be the script's own code.
-            return False
-        self.objects[name] = target
-        self.automatic.add(name)
-        return True
+        graph = ObjectGraph(lambda node: issubclass(node.cls, (nn.Module, torch.Tensor)))
+        graph.add(roots)
+        nodes = [node for node in graph.nodes if issubclass(node.cls, _NAMED) and UNORDERED not in node.path]
+        nodes = [node for node in nodes if not scopes.covers(ignored, name_of(node.path))]
+        count = len(self.objects)
+        for node in [*_models_to_name(self, nodes), *_others_to_name(self, nodes)]:
+            name = _name_for(node)
+            while name in self.objects or not name.isidentifier():
+                name = f"_{name}"
+            adapter = adapters.adapt(name, node.get())
+            try:
+                self.capture([adapter], _refuse_tensors)
+            except Exception:  # It may be the script's own code.
+                continue
+            self.objects[name] = node.get()
+            variable = (node.parent.step, node.step[1:]) if node.parent and node.parent.cls is Scope else None
+            self.automatic[name] = _Origin(depth, variable)
+        return len(self.objects) > count
 
-    def drop_automatic(self, names: Iterable[str]) -> None:
-        """Take back those of these names that the script did not give."""
-        for name in self.automatic.intersection(names):
-            self.automatic.remove(name)
-            del self.objects[name]
+    def follow_variables(self, running: Mapping[str, Scope]) -> None:
+        """Move each automatic name on to the object that its variable has now."""
+        held = {name: origin.variable for name, origin in self.automatic.items() if origin.variable}
+        values = {scope: running[scope].variables() for scope in running.keys() & dict(held.values())}
+        for name, (scope, variable) in held.items():
+            now = values.get(scope, {}).get(variable)
+            if isinstance(now, _NAMED):
+                self.objects[name] = now
+
+    def drop_automatic(self, depth: int) -> None:
+        """Take back the names that were given at the starts of the loops from this depth on."""
+        for name, origin in list(self.automatic.items()):
+            if origin.depth >= depth:
+                del self.automatic[name]
+                del self.objects[name]
 
     def add_variables(self, frame: FrameType, names: Sequence[str]) -> None:
         self.variables.add(frame, names)
@@ -95,7 +132,7 @@ class Registry:
     def _adapters(self, but: Any) -> dict[str, Adapter]:
         wanted = {name: target for name, target in self.objects.items() if not isinstance(target, but)}
         by_name = {name: adapters.adapt(name, target) for name, target in wanted.items()}
-        return by_name | ({variables.NAME: self.variables} if self.variables.in_use else {})
+        return by_name | ({adapters.VARIABLES: self.variables} if self.variables.in_use else {})
 
     @property
     def common(self) -> dict[str, Adapter]:
@@ -194,3 +231,47 @@ class Registry:
             "optimizers": optimizers,
             "is_flat": any(part.is_flat for part in self.parts()),
         }
+
+
+# Choosing what to name
+
+
+def _models_to_name(tracked: Registry, nodes: list[Node]) -> Iterator[Node]:
+    """Yield the models to name: `model` first, then the largest, and none that shares a module with another."""
+    explicit = tracked.targets(adapters.Model).values()
+    taken: set[int] = set()
+    for model in explicit:
+        taken.update(map(id, model.modules()))
+    trained: set[int] = set()
+    for node in nodes:
+        if issubclass(node.cls, torch.optim.Optimizer):
+            trained.update(map(id, parameters_in(getattr(node.get(), "param_groups", ()))))
+    candidates = [node for node in nodes if issubclass(node.cls, nn.Module)]
+    for node in sorted(candidates, key=_preference):
+        model = node.get()
+        own = {id(module) for module in model.modules() if module._parameters or module._buffers}
+        is_wanted = not explicit or not trained.isdisjoint(map(id, model.parameters()))
+        if any(True for _ in model.parameters()) and is_wanted and taken.isdisjoint(own):
+            taken |= own
+            yield node
+
+
+def _preference(node: Node) -> tuple[bool, int]:
+    return _name_for(node) != "model", -len(modules.parameters(node.get()))
+
+
+def _name_for(node: Node) -> str:
+    """Return a name after the object's path, such as `lr_scheduler` for `self.lr_scheduler.scheduler`."""
+    words = re.findall(r"\w+", name_of(node.path).removeprefix("self."))
+    return "_".join(words[:-1] if len(words) > 1 and words[-2].endswith(words[-1]) else words)
+
+
+def _others_to_name(tracked: Registry, nodes: list[Node]) -> Iterator[Node]:
+    """Yield the optimizers and schedulers to name: those whose `state_dict` is known to hold all that matters."""
+    taken = {id(part.target) for part in tracked.parts()}
+    for node in nodes:
+        if not issubclass(node.cls, nn.Module):
+            adapter = adapters.adapt("", node.get())
+            if adapter.is_standard and id(adapter.target) not in taken:
+                taken.add(id(adapter.target))
+                yield node
