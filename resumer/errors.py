@@ -1,5 +1,7 @@
 """Errors that reach users as a message. Each says what was found, what was expected and what to do."""
 
+from __future__ import annotations
+
 
 class ResumerError(Exception):
     """The run, or a check of it, failed. The message names the cause and what to do.
@@ -22,6 +24,15 @@ class InputError(ResumerError):
 
 class Refused(ResumerError):
     """Going on would silently change or lose the run. A retry cannot help."""
+
+
+class Superseded(Refused):
+    """A later writer has taken the run's checkpoints over."""
+
+    def __init__(
+        self, text: str = "a later attempt has taken over this run, so this one ends without saving."
+    ) -> None:
+        super().__init__(text)
 
 
 class Diverged(ResumerError):

@@ -10,12 +10,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from resumer.attempts.decide import Facts, decide
-from resumer.attempts.ending import Ending, EndingKind
+from resumer.attempts.decide import Ending, EndingKind, Facts, decide
 from resumer.job import secrets
 from resumer.log import log
 from resumer.patches.debugger import NO_TERMINAL
-from resumer.rundir import files, typed
+from resumer.rundir import files
 from resumer.rundir.enums import Action, JobStatus, Reason
 from resumer.rundir.layout import AttemptDir, RunDir
 from resumer.rundir.records import Attempt, History, Submission
@@ -171,7 +170,7 @@ class AttemptLog:
     def _write_into_reserve(self, folder: AttemptDir) -> bool:
         try:
             with (folder.path / _RESERVE).open("r+") as file:
-                file.write(typed.dumps(self.record))
+                file.write(files.record_text(self.record))
             (folder.path / _RESERVE).rename(folder.path / "attempt.json")
         except OSError:
             return False

@@ -1,23 +1,23 @@
-"""Find a run's checkpoints, and check them."""
+"""Find a run's checkpoints, measure them, and check them."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
 from resumer.checkpoint.format import manifest as manifests
-from resumer.checkpoint.format.folder import DiskFolder, Folder
-from resumer.checkpoint.format.manifest import FileEntry, Manifest
+from resumer.checkpoint.format.manifest import DiskFolder, FileEntry, Folder, Manifest
 from resumer.checkpoint.format.rankfile import BLOCK, Block, RankFile, adjacent, over
+from resumer.checkpoint.threads import in_parallel
 from resumer.errors import Damaged
 from resumer.rundir import files
+from resumer.rundir.layout import RunDir
 
-READ_THREADS = 4
 BATCH_BYTES = 32 * 1024**2
 REPLACEMENT = ".next"
 
@@ -67,10 +67,8 @@ def loop_end_name(loop: int) -> str:
 
 def newest_manifest(checkpoints: Path) -> Manifest | None:
     for candidate in candidates(checkpoints):
-        try:
+        with contextlib.suppress(Damaged):
             return candidate.manifest()
-        except Damaged:
-            continue
     return None
 
 
@@ -107,7 +105,7 @@ def batched(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]
     size = 0
     for item in items:
         batch.append(item)
-        size = size + size_of(item)
+        size += size_of(item)
         if size >= BATCH_BYTES:
             yield batch
             batch = []
@@ -116,10 +114,26 @@ def batched(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]
         yield batch
 
 
-def in_parallel(function: Callable[[T], None], work: Sequence[T]) -> None:
-    """Call the function on each piece of work, in threads. Reading and hashing both release the interpreter's lock."""
-    if len(work) == 1:
-        function(work[0])
-    elif work:
-        with ThreadPoolExecutor(READ_THREADS) as pool:
-            list(pool.map(function, work))
+def bytes_held(run: RunDir) -> int:
+    """Return the size of a run's checkpoints. A file that several link to counts once."""
+    return sum({facts.st_ino: facts.st_size for facts in _stats([run.checkpoints])}.values())
+
+
+def bytes_freed_by(folders: Iterable[Path]) -> int:
+    """Return the bytes that removing these would free.
+
+    A file stays while a checkpoint that is kept, or a fork, links to it.
+    """
+    found = _stats(folders)
+    links = Counter(facts.st_ino for facts in found)
+    return sum(
+        {facts.st_ino: facts.st_size for facts in found if links[facts.st_ino] >= facts.st_nlink}.values()
+    )
+
+
+def _stats(folders: Iterable[Path]) -> list[os.stat_result]:
+    found = []
+    for parent, _, names in (level for folder in folders for level in os.walk(folder)):
+        with contextlib.suppress(FileNotFoundError):
+            found += [os.lstat(os.path.join(parent, name)) for name in names]
+    return found

@@ -11,12 +11,11 @@ from typing import Any
 import torch
 
 from resumer import device as devices
-from resumer.checkpoint import check
+from resumer.checkpoint import check, threads
 from resumer.checkpoint.format import lanes, tensors
-from resumer.checkpoint.format.decode import dtype_named
-from resumer.checkpoint.format.folder import Folder
-from resumer.checkpoint.format.manifest import Manifest, file_name
+from resumer.checkpoint.format.manifest import Folder, Manifest, file_name
 from resumer.checkpoint.format.rankfile import BLOCK, INDEX, Block, RankFile, adjacent, over
+from resumer.checkpoint.format.trees import dtype_named
 from resumer.checkpoint.writer import MAX_INFLATION, OWN
 from resumer.device.base import HOST
 from resumer.errors import Damaged
@@ -137,7 +136,7 @@ class Checkpoint:
             batches += [(file, batch) for batch in check.batched(of_file, lambda read: read[0].size)]
         for device in {tensor.device for _, tensor in targets}:
             devices.of(device).synchronize()
-        check.in_parallel(self._read, batches)
+        threads.in_parallel(self._read, batches)
 
     def _read(self, work: tuple[RankFile, list[_Read]]) -> None:
         file, reads = work

@@ -8,9 +8,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from resumer.checkpoint import check
-from resumer.checkpoint.format.folder import DiskFolder
-from resumer.checkpoint.format.manifest import Manifest
-from resumer.checkpoint.stores.directory import DirectoryStore
+from resumer.checkpoint.directory_store import DirectoryStore
+from resumer.checkpoint.format.manifest import DiskFolder, Manifest
 from resumer.errors import Damaged, InputError
 from resumer.log import log
 from resumer.rundir import evaluations

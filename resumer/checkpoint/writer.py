@@ -5,27 +5,38 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
+import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
 import torch
 import xxhash
 
-from resumer.checkpoint import plan
 from resumer.checkpoint.format import lanes, rankfile, tensors
-from resumer.checkpoint.format.encode import State
-from resumer.checkpoint.format.folder import Folder
-from resumer.checkpoint.format.manifest import FORMAT, FileEntry, file_name
+from resumer.checkpoint.format.manifest import FORMAT, FileEntry, Folder, file_name
 from resumer.checkpoint.format.rankfile import BLOCK, INDEX, Entry
-from resumer.checkpoint.stores.base import Draft
+from resumer.checkpoint.format.trees import State
 
 OWN = "@"
 """Starts the name of each entry that is one rank's own."""
 
 MAX_INFLATION = 64
 LEAST_FROZEN_BYTES = 1024**2
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+class Draft(Protocol):
+    """A checkpoint in the making, which the ranks write into."""
+
+    def place_for(self, name: str) -> Path:
+        """Return where to write this file."""
+
+    def link(self, source: Any, entry: FileEntry, *, thorough: bool) -> bool:
+        """Share a file with an earlier checkpoint of this store, if that is possible."""
 
 
 class Changed(Exception):
@@ -79,7 +90,7 @@ class Part:
         frozen = {name: size for name, size in sizes.items() if name in shared.frozen}
         self.frozen = frozen if sum(frozen.values()) >= LEAST_FROZEN_BYTES else {}
         moving = {name: size for name, size in sizes.items() if name not in self.frozen}
-        self.parts = plan.split(moving, world_size) | plan.split(self.frozen, world_size)
+        self.parts = rankfile.split(moving, world_size) | rankfile.split(self.frozen, world_size)
 
         files = {(rank, False): FilePlan(rank, False, own=state) for rank, state in own.items()}
         for name, parts in self.parts.items():
@@ -231,3 +242,23 @@ def _watched(piece: Piece, blocks: Iterable[memoryview]) -> Iterator[memoryview]
         yield block
     if not has_sums and tensors.fingerprint_all({"": piece.tensor})[""] != piece.fingerprint:
         raise Changed(piece.entry)
+
+
+def first_not_finite(files: Iterable[FilePlan]) -> str | None:
+    """Name the first tensor with NaN or plus infinity. Minus infinity may be a mask: the watch judges that.
+
+    Pruning spares the last checkpoint that has none. Buffers are left out, and so are weights that never change.
+    """
+    for file in files:
+        offset = 0
+        for piece in file.pieces if not file.frozen else ():
+            size = piece.stop - piece.start
+            if piece.optimizer_owned and size and piece.tensor.dtype in _FLOATS:
+                if file.copy is None:
+                    data = tensors.as_bytes(piece.tensor)[piece.start : piece.stop]
+                else:
+                    data = torch.frombuffer(file.copy[offset : offset + size], dtype=torch.uint8)
+                if not data.view(piece.tensor.dtype).max().item() < math.inf:
+                    return piece.entry
+            offset += size
+    return None

@@ -1,5 +1,5 @@
-"""Parse the command line and print the answers. The work itself is done in `resumer.control`.
+"""Parse the command line, and carry out each command. The work that commands share is in `resumer.control`.
 
-Start with `main.py`, which says which file has each command, and `options.py`. Only the command's own file is
+Start with `main.py`, which has the options, and says which file has each command. Only the command's own file is
 imported, so commands that share one should need the same slow imports.
 """

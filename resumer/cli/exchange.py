@@ -10,11 +10,11 @@ from resumer.checkpoint.format.manifest import NAME
 from resumer.checkpoint.interop import importers
 from resumer.checkpoint.interop.export import export
 from resumer.checkpoint.interop.load import find as find_checkpoint
-from resumer.cli.output import aside, say
 from resumer.control import submit
 from resumer.control.find import find_run
 from resumer.control.status import status_of
 from resumer.job.load import load
+from resumer.reports.text import aside, say
 
 
 def export_command(arguments: Namespace) -> None:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import shlex
 from argparse import Namespace
+from collections.abc import Sequence
 from pathlib import Path
 
-from resumer.cli.output import say, say_states
 from resumer.control import mirror, requests
 from resumer.control.find import find_run, find_runs
 from resumer.control.fork import fork
+from resumer.control.status import Status
+from resumer.reports.text import say
 from resumer.rundir.enums import RunState
 
 
@@ -40,21 +42,27 @@ def pull_command(arguments: Namespace) -> None:
     say(f"Go on with: resumer resume {shlex.quote(str(run.path))}")
 
 
-def pause_command(arguments: Namespace) -> int:
+def pause_command(arguments: Namespace) -> None:
     """Have runs save, stop and give their nodes back."""
-    return say_states(requests.pause(find_runs(arguments.run)))
+    _say_states(requests.pause(find_runs(arguments.run)))
 
 
-def cancel_command(arguments: Namespace) -> int:
+def cancel_command(arguments: Namespace) -> None:
     """Stop runs for good."""
     runs = find_runs(arguments.run)
     for run in runs:
         say(f"Cancelling {run.path}")
-    return say_states(requests.cancel(runs))
+    _say_states(requests.cancel(runs))
 
 
 def preempt_command(arguments: Namespace) -> int:
     """Have runs save, requeue and resume, as a drill."""
     statuses = requests.preempt(find_runs(arguments.run))
-    say_states(statuses, active="preempted")
+    _say_states(statuses, active="preempted")
     return int(any(status.state == RunState.FAILED for status in statuses))
+
+
+def _say_states(statuses: Sequence[Status], active: str = "") -> None:
+    for status in statuses:
+        saved = f" Its newest checkpoint is of step {status.saved.step}." if status.saved else ""
+        say(f"{status.identity.name}: {active if status.active else status.state}.{saved}")

@@ -1,19 +1,24 @@
-"""Watch runs: `resumer status` and `logs`."""
+"""Show runs: `resumer status`, `logs`, `report` and `metrics`."""
 
 from __future__ import annotations
 
+import os
 import sys
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
 
-from resumer.cli.output import aside, print_json, say, skipped
 from resumer.control.find import find_run, find_runs
 from resumer.control.status import SparingSlurm, Status, statuses
-from resumer.errors import InputError
+from resumer.errors import InputError, ResumerError
+from resumer.reports import prometheus, text, timeline
 from resumer.reports import status as report
+from resumer.reports.text import aside, print_json, say
 from resumer.rundir import files, registry, states
-from resumer.rundir.logs import LogReader
+from resumer.rundir.layout import RunDir
+from resumer.rundir.terminal import LogReader
 
 WATCH_SECONDS = 2.0
 ASK_SLURM_SECONDS = 30.0
@@ -34,7 +39,7 @@ def status_command(arguments: Namespace) -> int:
         return report.as_text(found[0]) if single else report.as_table(found)
 
     def ask() -> list[Status]:
-        found = statuses(runs, None if single else skipped, slurm)
+        found = statuses(runs, None if single else _warn_skipped, slurm)
         return report.in_order(found, arguments.sort) if arguments.sort else found
 
     if arguments.json and arguments.watch:
@@ -108,3 +113,66 @@ def logs_command(arguments: Namespace) -> int:
     if not run.attempt_numbers():
         aside(f"No attempt has started.\n{files.tail(run.lead_log)}".strip())
     return 0
+
+
+def report_command(arguments: Namespace) -> None:
+    """Show where the time of runs went."""
+    found = statuses(list(dict.fromkeys(run for name in arguments.runs for run in find_runs(name))))
+    accounts = [timeline.account(status, time.time()) for status in found]
+    if arguments.output:
+        _write_output(
+            arguments.output, timeline.page(list(zip(accounts, map(timeline.curves, found), strict=True)))
+        )
+        aside(f"Wrote {arguments.output}.")
+    if arguments.json:
+        print_json(accounts)
+    elif not arguments.output:
+        header = ["NAME", "WALL", "GOODPUT", *map(str.upper, timeline.KINDS), "RESUMES PROVED"]
+        say(text.table(header, list(map(_cells, accounts))))
+
+
+def _cells(account: dict[str, Any]) -> list[object]:
+    return [
+        account["name"],
+        text.span(account["wall_seconds"]),
+        account["goodput"] and f"{account['goodput']:.1%}",
+        *(text.span(seconds) if seconds else "" for seconds in account["seconds"].values()),
+        f"{account['proved_resumes']} of {account['resumes']}" if account["resumes"] else "",
+    ]
+
+
+def metrics_command(arguments: Namespace) -> None:
+    """Print Prometheus metrics."""
+    if absent := [folder for folder in arguments.folders if not os.path.isdir(folder)]:
+        raise InputError(f"{absent[0]} is not a folder.")
+    unreadable = []
+    samples = []
+
+    def skip(run: RunDir, error: Exception) -> None:
+        unreadable.append(run)
+        _warn_skipped(run, error)
+
+    runs = dict.fromkeys(
+        run for folder in arguments.folders for run in registry.under(Path(folder).resolve())
+    )
+    for status in statuses(list(runs), skip):
+        try:
+            samples += prometheus.samples(status, timeline.account(status, time.time()))
+        except (ResumerError, OSError) as error:
+            skip(status.run, error)
+    output = prometheus.exposition(samples, len(unreadable))
+    if arguments.output:
+        _write_output(arguments.output, output)
+    else:
+        print(output, end="")
+
+
+def _warn_skipped(run: RunDir, error: Exception) -> None:
+    aside(f"warning: skipping {run.path}: {error}")
+
+
+def _write_output(name: str, content: str) -> None:
+    path = Path(os.path.realpath(name))
+    if not path.parent.is_dir() or (path.exists() and not path.is_file()):
+        raise InputError(f"--output {name} is not a plain file in a folder that exists.")
+    files.replace(path, content)

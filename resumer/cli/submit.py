@@ -1,4 +1,4 @@
-"""Start runs and continue them: `resumer submit` and `resume`."""
+"""Start runs and continue them: `resumer init`, `submit` and `resume`."""
 
 from __future__ import annotations
 
@@ -6,23 +6,39 @@ import math
 import os
 import re
 import shlex
+import shutil
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from resumer.cli.output import aside, say
 from resumer.control.find import find_runs
+from resumer.errors import InputError
 from resumer.job import values
 from resumer.job.load import JobFile, load, require_code
 from resumer.job.render import render
 from resumer.job.spec import Job
 from resumer.porting import named
+from resumer.reports.text import aside, say
 from resumer.rundir.enums import RunState
 from resumer.rundir.layout import RunDir
 
 if TYPE_CHECKING:
     from resumer.control.submit import Submitted
+
+
+def init_command(arguments: Namespace) -> None:
+    """Write a job to start from."""
+    folder = Path(arguments.folder)
+    job, script = folder / "job.yaml", folder / "train.py"
+    if taken := [str(target) for target in (job, script) if os.path.lexists(target)]:
+        raise InputError(
+            f"{' and '.join(taken)} would be overwritten. Name another folder: resumer init FOLDER"
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    for target in (job, script):
+        shutil.copyfile(templates() / target.name, target)
+    say(f"Wrote {job} and {script}. Run them with: resumer submit {shlex.quote(str(job))}")
 
 
 def submit_command(arguments: Namespace) -> int:
@@ -152,3 +168,9 @@ def _follow_up(results: Sequence[Submitted], runs: Sequence[RunDir], wait: bool)
         if status.error:
             aside(f"error: {status.error}")
     return int(any(status.state in (RunState.FAILED, RunState.CANCELLED) for status in ended))
+
+
+def templates() -> Path:
+    """Return the templates' folder: inside the package when it is installed, and beside it in a checkout."""
+    package = Path(__file__).parents[1]
+    return package / "templates" if (package / "templates").is_dir() else package.parent / "templates"

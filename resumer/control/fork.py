@@ -14,17 +14,17 @@ from pathlib import Path
 
 from resumer.checkpoint import check, retention
 from resumer.checkpoint.format import manifest as manifests
-from resumer.checkpoint.format.folder import DiskFolder
+from resumer.checkpoint.format.manifest import DiskFolder
 from resumer.control import prepare, submit
 from resumer.errors import Damaged, InputError
 from resumer.files import history
 from resumer.job import secrets
 from resumer.job.load import load_changed, load_recorded
 from resumer.job.spec import Job
-from resumer.rundir import code_snapshot, files, loops, registry, rollbacks, tickets
+from resumer.rundir import code_snapshot, files, loops, registry, rollbacks
 from resumer.rundir.enums import Wanted
-from resumer.rundir.layout import RunDir, token
-from resumer.rundir.records import Identity, Origin, Request, Saved, Submission
+from resumer.rundir.layout import RunDir, drafted
+from resumer.rundir.records import Identity, Origin, Saved
 
 _LONGEST_PATH = 4096
 
@@ -43,22 +43,21 @@ def fork(
             f"{parent.path} has no job file to change. Fork it as it is, and start your script on the fork."
         )
     job = _job(parent, run, overrides) if parent.job_file.exists() else None
-    with submit.starting([run]) as undo:
-        # Under another name until it is whole: half a fork would look like a new run, and start from zero.
-        draft = RunDir(run.path.with_name(f".fork-{run.path.name}-{token()}"))
-        undo.callback(shutil.rmtree, draft.path, ignore_errors=True)
-        changed = bool(overrides) or refresh_code or not (job and job.code.snapshot)
+    changed = bool(overrides) or refresh_code or not (job and job.code.snapshot)
+    # Half a fork would look like a new run, and start from zero.
+    with submit.starting([run]), drafted(run.path, f"fork-{run.path.name}") as draft:
         identity = fill(
-            draft, parent, source, job, name=run.path.name, is_changed=changed, refresh_code=refresh_code
+            RunDir(draft),
+            parent,
+            source,
+            job,
+            name=run.path.name,
+            is_changed=changed,
+            refresh_code=refresh_code,
         )
-        os.rename(draft.path, run.path)
-        files.sync_directory(run.path.parent)
+    files.sync_directory(run.path.parent)
     if job and (before := parent.recorded_submission()):  # So that `resume` goes to the same scheduler.
-        series = token()
-        run.ask(Request(series, Wanted.PAUSE))
-        run.write_submission(
-            Submission(series, tickets.new(), before.scheduler, time.time(), job_file=before.job_file)
-        )
+        run.begin_empty_series(Wanted.PAUSE, before.scheduler, before.job_file)
     registry.add(run)
     return identity
 
@@ -132,7 +131,7 @@ def moved(text: str, workdir: Path, old: Path, new: Path) -> str:
 
 
 def _link(source: Path, target: Path, identity: Identity) -> manifests.Manifest:
-    """Rank files never change, so two runs can share them. The manifest names the run, and is written anew."""
+    """Share a checkpoint's rank files, which never change. The manifest names the run, and is written anew."""
     manifest = manifests.read(source)
     check.check_sizes(source, manifest.files)
     target.mkdir(parents=True)
@@ -149,7 +148,7 @@ def _link(source: Path, target: Path, identity: Identity) -> manifests.Manifest:
 
 
 def _copy_metrics(parent: RunDir, run: RunDir, step: int) -> None:
-    """Byte for byte, since the checkpoint has an offset into them."""
+    """Copy the records up to this step byte for byte, since the checkpoint has an offset into them."""
     with (
         contextlib.suppress(FileNotFoundError),
         files.open_plain(parent.metrics) as lines,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,11 +12,11 @@ from resumer.job import secrets
 from resumer.job.load import load_recorded
 from resumer.job.render import render
 from resumer.job.spec import Job
-from resumer.mirror import commits, privacy, sender, store
+from resumer.mirror import contents, sender, store
 from resumer.mirror import pull as pulling
 from resumer.mirror.bucket import Bucket, Unreachable, is_url
 from resumer.rundir import code_snapshot, copies, files, registry
-from resumer.rundir.layout import RunDir, token
+from resumer.rundir.layout import RunDir, drafted
 
 MOST_LISTED = 20
 
@@ -41,7 +40,7 @@ def try_out(job: Job) -> list[str]:
 def secrets_left_out(job: Job) -> list[str]:
     """Say which files the mirror will lack, while the user still has them."""
     run = RunDir(job.run_dir)
-    names = [str(path.relative_to(run.code)) for path in privacy.withheld(run)] if job.mirror else []
+    names = [str(path.relative_to(run.code)) for path in store.withheld(run)] if job.mirror else []
     if not names:
         return []
     return [f"These files seem to hold secrets, and stay out of the mirror: {', '.join(names)}. Keep a copy."]
@@ -56,9 +55,9 @@ def pull(url: str, folder: Path, step: int | str | None, owner: int | None) -> t
         raise InputError(f"{url} is neither a folder nor a URL such as s3://bucket/prefix.")
     bucket = Bucket(url.rstrip("/") if is_url(url) else os.path.abspath(url))
     source = pulling.choose(bucket, step, owner)
-    draft = RunDir(run.path.with_name(f".pull-{token()}"))
-    draft.path.mkdir(parents=True)
-    try:
+    with drafted(run.path, "pull") as path:
+        path.mkdir(parents=True)
+        draft = RunDir(path)
         pulling.download(source, draft)
         job = load_recorded(draft.job_file)
         for name in source.commit.withheld:  # As for data, a link into the project stands for each.
@@ -68,9 +67,6 @@ def pull(url: str, folder: Path, step: int | str | None, owner: int | None) -> t
         job = _at_home(job, draft, run.path)
         job = replace(job, mirror=bucket.url.rpartition("/")[0] if draft.identity().swept else bucket.url)
         files.replace(draft.job_file, render(job))
-        draft.path.rename(run.path)
-    finally:
-        shutil.rmtree(draft.path, ignore_errors=True)
     submission = run.recorded_submission()
     assert submission is not None
     run.write_submission(submission)  # It names the folder.
@@ -102,7 +98,7 @@ def _to_supply(run: RunDir, withheld: list[str]) -> list[str]:
 def _later_steps(source: store.BucketFolder) -> list[str]:
     """Say which checkpoints a resume from this one leaves behind, and how to get them."""
     later: dict[int, set[int]] = {}
-    for place in commits.places(source.bucket):
+    for place in contents.places(source.bucket):
         if place.step > source.step:
             later.setdefault(place.term, set()).add(place.step)
     return [

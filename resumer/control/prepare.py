@@ -226,9 +226,8 @@ def _empty(folder: Path) -> None:
 def _take_code(job: Job, run: RunDir, undo: contextlib.ExitStack) -> None:
     """Have the run use the project's code as it is now."""
     named.check(job)
-    if job.is_ported and not (
-        run.saved() and loops.read(run.path)
-    ):  # Only a checkpoint ties it to its loops.
+    is_tied_to_loops = job.is_ported and run.saved() and loops.read(run.path)  # Only a checkpoint ties it.
+    if job.is_ported and not is_tied_to_loops:
         remember(run.path / loops.FILE, undo)
         loops.write(run.path, loops.Loops())
     keys = secrets.among({**os.environ, **job.env}).values()

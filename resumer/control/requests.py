@@ -9,11 +9,10 @@ from resumer.control.status import SparingSlurm, Status, scheduler_of, statuses
 from resumer.errors import ResumerError
 from resumer.job.load import load_recorded
 from resumer.mirror.sender import Sender
-from resumer.rundir import tickets
 from resumer.rundir.enums import RunState, Wanted
 from resumer.rundir.evaluations import FOLDER
-from resumer.rundir.layout import RunDir, token
-from resumer.rundir.records import Mirrored, Request, Submission
+from resumer.rundir.layout import RunDir
+from resumer.rundir.records import Mirrored, Request
 from resumer.schedulers import evaluations
 
 LONGEST_PAUSE_SECONDS = 10.0
@@ -86,13 +85,9 @@ def cancel(runs: Sequence[RunDir]) -> list[Status]:
             status.run.ask(Request(submission.series, Wanted.CANCEL))
             scheduler_of(submission).withdraw(status.run, submission)
         elif status.state in (RunState.PAUSED, RunState.FAILED):
-            # A series with nothing in it but the request.
-            series = token()
             scheduler = submission.scheduler if submission else "local"
-            status.run.ask(Request(series, Wanted.CANCEL))
-            job_file = submission.job_file if submission else None
-            status.run.write_submission(
-                Submission(series, tickets.new(), scheduler, time.time(), job_file=job_file)
+            status.run.begin_empty_series(
+                Wanted.CANCEL, scheduler, submission.job_file if submission else None
             )
     ended = wait(runs)
     for run in runs:

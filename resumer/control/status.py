@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from resumer.errors import ResumerError
@@ -80,9 +81,9 @@ class SparingSlurm(Slurm):
     """For a command that keeps watching: it goes by the run's own records where it can, and asks Slurm rarely."""
 
     def __init__(self, least_seconds: float) -> None:
-        from resumer.job import site  # YAML is slow to import.
+        from resumer.job import layers  # YAML is slow to import.
 
-        self._seconds = site.seconds_between_queries(least_seconds)
+        self._seconds = layers.seconds_between_queries(least_seconds)
         self._asked = -math.inf
         self._answers: dict[tuple[RunDir, str], Answer] = {}
 
@@ -115,14 +116,20 @@ def statuses(
     slurm: Slurm | None = None,
 ) -> list[Status]:
     """Return each run's status. With `skip`, an unreadable run is passed to it and left out."""
-    records = {}
-    for run in runs:
+
+    @contextlib.contextmanager
+    def reading(run: RunDir) -> Iterator[None]:
         try:
-            records[run] = (run.identity(), run.submission(), run.last_record())
+            yield
         except (ResumerError, OSError) as error:
             if skip is None:
                 raise
             skip(run, error)
+
+    records = {}
+    for run in runs:
+        with reading(run):
+            records[run] = (run.identity(), run.submission(), run.last_record())
     open_ = [(run, s) for run, (_, s, last) in records.items() if s and not states.settled(s, last)]
     answers: dict[RunDir, Answer] = {}
     for on_slurm in (True, False):
@@ -131,12 +138,8 @@ def statuses(
             answers.update(zip((run for run, _ in group), scheduler.ask(group), strict=True))
     found = []
     for run, (identity, submission, last) in records.items():
-        try:
+        with reading(run):
             found.append(_status(run, identity, submission, last, answers.get(run)))
-        except (ResumerError, OSError) as error:
-            if skip is None:
-                raise
-            skip(run, error)
     return found
 
 

@@ -16,7 +16,7 @@ from resumer.errors import InputError
 from resumer.job import secrets
 from resumer.job.load import JobFile, load, load_changed, load_recorded
 from resumer.job.spec import Job
-from resumer.rundir import code_snapshot, lock, presence, registry, tickets
+from resumer.rundir import code_snapshot, layout, presence, registry
 from resumer.rundir.enums import RunState
 from resumer.rundir.layout import RunDir, token
 from resumer.rundir.records import Submission
@@ -134,7 +134,7 @@ def starting(runs: Sequence[RunDir], folder: Path | None = None) -> Iterator[con
         with contextlib.ExitStack() as locks, contextlib.ExitStack() as undo:
             # A single run in a sweep's folder may be set aside, and would take the members' locks along.
             for path in [folder] if folder and RunDir(folder).exists() else [run.path for run in runs]:
-                locks.enter_context(lock.starting(path))
+                locks.enter_context(presence.lock_for_start(path))
             yield undo
             undo.pop_all()
     finally:
@@ -155,7 +155,7 @@ def _hand_over(
     scheduler = "local" if result.local else "slurm"
     process = presence.of(os.getpid())
     submission = Submission(
-        token(), tickets.new(), scheduler, time.time(), process, job_file=job_file, parallel=parallel
+        token(), layout.new_ticket(), scheduler, time.time(), process, job_file=job_file, parallel=parallel
     )
     for job in result.jobs:
         if job.sbatch and result.local:

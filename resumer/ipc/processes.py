@@ -1,18 +1,23 @@
-"""Identify processes, so that others can tell whether they still live, wait for them, and pass signals between them."""
+"""Identify processes and their places among the ranks, wait for them, and pass signals between them."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 import signal
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 STOP_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM)
 
 _PR_SET_PDEATHSIG = 1
+
+_SPECIAL_STEPS = 2**32 - 16
+"""From this id on, a step is the batch script or an interactive shell."""
 
 
 def read_number(file: str | Path, name: str) -> int:
@@ -130,3 +135,28 @@ class SignalQueue:
         with contextlib.suppress(BlockingIOError):
             os.read(self._wake, 4096)
         return [self._received.pop(0) for _ in range(len(self._received))]
+
+
+class Place(NamedTuple):
+    rank: int
+    size: int
+
+
+def is_launched() -> bool:
+    """Return whether torchrun or its like has started the process."""
+    return all(os.environ.get(name, "").isdecimal() for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"))
+
+
+def is_task() -> bool:
+    """Return whether the process is in a step that srun has started."""
+    return "SLURM_STEP_NUM_TASKS" in os.environ and int(os.environ.get("SLURM_STEP_ID", 0)) < _SPECIAL_STEPS
+
+
+@functools.cache
+def own_place() -> Place:
+    """Return this process's place, by what its launcher has said. A script may change those variables later."""
+    if is_launched():
+        return Place(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+    if is_task():
+        return Place(int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_STEP_NUM_TASKS"]))
+    return Place(0, 1)

@@ -38,7 +38,12 @@ def read(path: Path) -> dict[str, YamlNode]:
         raise InputError(f"cannot read {path}: {error.strerror}.") from None
     if len(raw) > MAX_BYTES:
         raise InputError(f"{path} is larger than {MAX_BYTES // 1024} KiB, so it is not a job file.")
-    root = parse(_decode(raw, path), str(path))
+    try:
+        root = parse(raw.decode(json.detect_encoding(raw)), str(path))  # YAML has the same encodings as JSON.
+    except UnicodeDecodeError as error:
+        # One-byte encodings cannot be told apart, and a wrong guess would change a path in silence.
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}:{line}: the text is not UTF-8 or UTF-16. Save the file as UTF-8.") from None
     if root.null:
         return {}
     if not isinstance(root.value, dict):
@@ -71,16 +76,6 @@ def _hint(text: str, problem: str) -> str:
     if "'`'" in problem and "```" in text:
         return "Remove the lines with ```."
     return _NO_BREAK if "\xa0" in text else "Quote text that holds : # [ ] { } * or %."
-
-
-def _decode(raw: bytes, path: Path) -> str:
-    """Decode UTF-8, UTF-16 or UTF-32, with or without a byte order mark. YAML tells them apart as JSON does."""
-    try:
-        return raw.decode(json.detect_encoding(raw))
-    except UnicodeDecodeError as error:
-        # One-byte encodings cannot be told apart, and a wrong guess would change a path in silence.
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}:{line}: the text is not UTF-8 or UTF-16. Save the file as UTF-8.") from None
 
 
 def _check_depth(text: str, source: str) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from resumer.errors import InputError
-from resumer.job import document
+from resumer.job import document, values
 from resumer.job.document import YamlNode
 from resumer.job.spec import KEYS
 
@@ -157,3 +157,17 @@ def _shared_values(name: str, node: YamlNode) -> Flat:
         if key in flat:
             raise flat[key].error(key, "belongs to one job. Move it to the job file.")
     return flat
+
+
+def seconds_between_queries(otherwise: float) -> float:
+    """Return how often a process that keeps watching may ask Slurm. The site's file can only make that rarer."""
+    seconds = otherwise
+    for file in config_files():
+        node = document.read(file).get(ASK_SLURM_EVERY)
+        if node is None:
+            continue
+        try:
+            seconds = max(seconds, values.positive_duration(str(node.value)))
+        except ValueError as error:
+            raise node.error(ASK_SLURM_EVERY, f"{error}.") from None
+    return seconds

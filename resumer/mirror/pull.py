@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import stat
 import tempfile
-import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -13,18 +12,17 @@ from pathlib import Path
 from resumer.checkpoint import check, retention
 from resumer.checkpoint.format import manifest as manifests
 from resumer.errors import InputError
-from resumer.mirror import chunks, commits
+from resumer.mirror import contents
 from resumer.mirror.bucket import Bucket, is_url
 from resumer.mirror.store import BucketFolder
-from resumer.rundir import tickets
 from resumer.rundir.enums import Action, Reason, Wanted
 from resumer.rundir.layout import RunDir, token
-from resumer.rundir.records import Mirrored, Request, Saved, Submission
+from resumer.rundir.records import Mirrored, Saved
 
 
 def offered(bucket: Bucket, owner: int | None = None) -> dict[int, BucketFolder]:
     """Return the last commit of each step, with those that were left behind. `owner` ignores later owners."""
-    places = [place for place in commits.places(bucket) if owner is None or place.term <= owner]
+    places = [place for place in contents.places(bucket) if owner is None or place.term <= owner]
     return {place.step: BucketFolder(bucket, place) for place in places}
 
 
@@ -72,9 +70,7 @@ def download(source: BucketFolder, run: RunDir, *, with_tensors: bool = True) ->
     if last := run.last_record():
         paused = replace(last, ended=last.ended or manifest.created, end_step=step, error=None)
         run.attempt(last.number).write_record(replace(paused, reason=Reason.PAUSED, action=Action.PAUSE))
-    submission = Submission(token(), tickets.new(), "slurm", time.time())
-    run.ask(Request(submission.series, Wanted.PAUSE))
-    run.write_submission(submission)
+    run.begin_empty_series(Wanted.PAUSE, "slurm")
     record = Mirrored(bucket.url, token(), step=step, time=manifest.created)
     run.write_mirrored(replace(record, may_take_over=True, from_term=source.place.term))
 
@@ -83,7 +79,7 @@ def _fetch(bucket: Bucket, listed: dict[str, list[str]], run: RunDir, *, with_te
     wanted = {
         name: digests for name, digests in listed.items() if with_tensors or not name.endswith(".safetensors")
     }
-    chunks.fetch(bucket, wanted, run.path)
+    contents.fetch(bucket, wanted, run.path)
 
 
 @contextlib.contextmanager

@@ -15,16 +15,15 @@ from pathlib import Path
 
 from resumer.checkpoint import check, retention
 from resumer.checkpoint.format import manifest as manifests
-from resumer.checkpoint.format.folder import DiskFolder
-from resumer.checkpoint.format.manifest import Manifest
+from resumer.checkpoint.format.manifest import DiskFolder, Manifest
 from resumer.errors import ResumerError
 from resumer.job.spec import Job
 from resumer.log import log
-from resumer.mirror import commits
+from resumer.mirror import contents
 from resumer.mirror.bucket import Bucket, Unreachable
-from resumer.mirror.chunks import Digests
+from resumer.mirror.contents import Digests
 from resumer.mirror.store import BucketStore, TakenOver
-from resumer.rundir import files, lock
+from resumer.rundir import files, presence
 from resumer.rundir.layout import RunDir, token
 from resumer.rundir.records import Settings
 
@@ -68,7 +67,7 @@ class Sender:
         with self._lock:
             try:
                 if not self._is_fenced and (self._sent is None or self._wanted()):
-                    with lock.sending(self._run.path):
+                    with presence.lock_for_sending(self._run.path):
                         self._catch_up(BucketStore(Bucket(self._url, self._env), self._run))
             except (ResumerError, OSError) as error:
                 self._is_fenced = isinstance(error, TakenOver)
@@ -106,7 +105,7 @@ class Sender:
         # A new owner's first commit says where it goes on from.
         if all(folder.place.term != record.term for folder in there.values()):
             self._sent.pop(max(retention.manifests_of(self._run), default=0), None)
-        serial = max((place.serial for place in commits.places(store.bucket)), default=0)
+        serial = max((place.serial for place in contents.places(store.bucket)), default=0)
         for manifest in self._wanted():
             serial += 1
             with contextlib.suppress(FileNotFoundError):  # It was pruned before it could be held.

@@ -1,4 +1,4 @@
-"""A bucket as a store. Each of its checkpoints comes with the run's code and records."""
+"""A bucket as a store. Each of its checkpoints comes with the run's code and records, less the files with secrets."""
 
 from __future__ import annotations
 
@@ -6,22 +6,21 @@ import functools
 import os
 import stat
 import tempfile
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
 from resumer.checkpoint import check
 from resumer.checkpoint.format import manifest as manifests
-from resumer.checkpoint.format.folder import Folder
-from resumer.checkpoint.format.manifest import FileEntry, Manifest
-from resumer.checkpoint.stores.base import Superseded
-from resumer.errors import InputError
-from resumer.mirror import chunks, commits, privacy
+from resumer.checkpoint.format.manifest import FileEntry, Folder, Manifest
+from resumer.errors import InputError, Superseded
+from resumer.job import secrets
+from resumer.mirror import contents
 from resumer.mirror.bucket import Bucket, Unreachable
-from resumer.mirror.chunks import Chunks, Digests
-from resumer.mirror.commits import Commit, Owner, Place
-from resumer.rundir import copies, files, typed
+from resumer.mirror.contents import Chunks, Commit, Digests, Owner, Place
+from resumer.rundir import copies, files
+from resumer.rundir.code_snapshot import MAX_CONFIG_BYTES
 from resumer.rundir.layout import RunDir, token
 from resumer.rundir.records import Mirrored
 
@@ -34,6 +33,8 @@ _RECORDS = (
     "attempts/*/*.json*",
     "evaluations/*/evaluation.json",
 )
+
+_GROUP_OR_OTHERS = stat.S_IRGRP | stat.S_IROTH
 
 
 class TakenOver(Superseded, InputError):
@@ -52,7 +53,7 @@ class BucketFolder(Folder):
 
     @functools.cached_property
     def commit(self) -> Commit:
-        return commits.read(self.bucket, self.place)
+        return contents.read_commit(self.bucket, self.place)
 
     def __str__(self) -> str:
         return f"step {self.step} in {self.bucket.url}"
@@ -63,7 +64,7 @@ class BucketFolder(Folder):
             raise FileNotFoundError(name)
         if name not in self._copies:
             copy = tempfile.TemporaryDirectory(prefix="resumer-")
-            chunks.fetch(self.bucket, {name: digests}, Path(copy.name))
+            contents.fetch(self.bucket, {name: digests}, Path(copy.name))
             self._copies[name] = copy
         return Path(self._copies[name].name, name).open("rb")
 
@@ -74,9 +75,9 @@ class BucketFolder(Folder):
 
 def listed(bucket: Bucket) -> list[BucketFolder]:
     """Return the checkpoints of the run as it goes on, newest first."""
-    places = commits.places(bucket)
-    left = commits.left_behind(bucket, places)
-    current = commits.current([place for place in places if place not in left])
+    places = contents.places(bucket)
+    left = contents.left_behind(bucket, places)
+    current = contents.current([place for place in places if place not in left])
     return [BucketFolder(bucket, current[step]) for step in sorted(current, reverse=True)]
 
 
@@ -104,13 +105,13 @@ class BucketStore:
     def delete(self, folder: BucketFolder) -> None:
         """Delete a commit, and those that it has replaced, which would count again. `sweep` frees the chunks."""
         self.fence()
-        self._drop_replaced(commits.places(self.bucket))
+        self._drop_replaced(contents.places(self.bucket))
         self.bucket.delete(folder.place.key)
 
     def _drop_replaced(self, places: Sequence[Place]) -> set[Place]:
         """Delete the commits that later ones have replaced, and return the others."""
-        kept = commits.left_behind(self.bucket, places)
-        kept.update(commits.current([place for place in places if place not in kept]).values())
+        kept = contents.left_behind(self.bucket, places)
+        kept.update(contents.current([place for place in places if place not in kept]).values())
         for place in places:
             if place not in kept:
                 self.bucket.delete(place.key)
@@ -120,16 +121,20 @@ class BucketStore:
         """Remove the commits that no longer count, and then the chunks of none. No draft may be open."""
         present = Chunks(self.bucket)  # Listed ahead of the check of the owner, none is a later owner's.
         term = self.fence().term
-        places = commits.places(self.bucket)
+        places = contents.places(self.bucket)
         if not places or places[-1].term != term:
             return
         current = self._drop_replaced(places)
-        lists = (digests for place in current for digests in commits.read(self.bucket, place).files.values())
+        lists = (
+            digests
+            for place in current
+            for digests in contents.read_commit(self.bucket, place).files.values()
+        )
         present.keep_only({digest for digests in lists for digest in digests})
 
 
 class BucketDraft:
-    """A checkpoint on its way to the bucket."""
+    """A checkpoint on its way to the bucket. The chunks of one that is given up serve the next try, or are swept."""
 
     def __init__(self, store: BucketStore, serial: int, step: int) -> None:
         self._store = store
@@ -138,7 +143,7 @@ class BucketDraft:
         self.sent: Digests = {}
         """The checkpoint's files that are in the bucket. Other nodes may have sent them."""
         code = copies.files_in(store.run.code)
-        self._withheld = privacy.withheld(store.run)
+        self._withheld = withheld(store.run)
         self._code = sorted(set(code) - set(self._withheld))
         store.bucket.restrict(_modes(store.run, [*self._code, *_records(store.run)])["."])
 
@@ -153,7 +158,7 @@ class BucketDraft:
         bucket = self._store.bucket
         run = self._store.run
         text = manifests.text_of(manifest).encode()
-        size = chunks.CHUNK_BYTES
+        size = contents.CHUNK_BYTES
         pieces = [self._chunks.put(text[start : start + size]) for start in range(0, len(text), size)]
         own = {**self.sent, manifests.NAME: pieces}
         paths = {str(path.relative_to(run.path)): path for path in (*self._code, *_records(run))}
@@ -167,14 +172,11 @@ class BucketDraft:
         brief = replace(manifest, files=[], audit={}, platform={})
         withheld = [str(path.relative_to(run.path)) for path in self._withheld]
         modes = _modes(run, paths.values())
-        commit = Commit(commits.FORMAT, brief, sent, _links(run), executable, modes, withheld)
+        commit = Commit(contents.FORMAT, brief, sent, _links(run), executable, modes, withheld)
         place = Place(self._store.fence().term, self._step, self._serial)
-        if not bucket.create(place.key, typed.dumps(commit).encode()):
+        if not bucket.create(place.key, files.record_text(commit).encode()):
             raise Unreachable(f"something else writes to the mirror {bucket.url}.")
         return BucketFolder(bucket, place)
-
-    def abort(self) -> None:
-        """Do nothing: its chunks serve the next try, or go with the next sweep."""
 
 
 def _records(run: RunDir) -> list[Path]:
@@ -199,7 +201,7 @@ def _modes(run: RunDir, paths: Collection[Path]) -> dict[str, int]:
     modes = {
         str(path.relative_to(run.path)): stat.S_IMODE(path.stat().st_mode) for path in (*paths, *folders)
     }
-    return modes | {".": privacy.allowed_mode(run, [*paths, *folders])}
+    return modes | {".": allowed_mode(run, [*paths, *folders])}
 
 
 def claim(bucket: Bucket, run: RunDir) -> Mirrored:
@@ -209,8 +211,8 @@ def claim(bucket: Bucket, run: RunDir) -> Mirrored:
     if record.url != bucket.url:
         record = Mirrored(bucket.url, token())
         run.write_mirrored(record)
-    term = commits.last_term(bucket)
-    owner = commits.owner(bucket, term) if term else None
+    term = contents.last_term(bucket)
+    owner = contents.owner(bucket, term) if term else None
     if owner and owner.token == record.token:
         record = _follow_move(run, record, term, owner.where.partition(":")[2])
     if record.copy_of:
@@ -222,9 +224,9 @@ def claim(bucket: Bucket, run: RunDir) -> Mirrored:
     ours = Owner(identity.id, record.token, f"{os.uname().nodename}:{run.path}", origin)
     if owner is None or (owner.run_id == ours.run_id and owner.token != ours.token and record.may_take_over):
         term += 1
-        if not bucket.create(commits.owner_key(term), typed.dumps(ours).encode()):
+        if not bucket.create(contents.owner_key(term), files.record_text(ours).encode()):
             return claim(bucket, run)
-        if bucket.create(commits.owner_key(term), typed.dumps(ours).encode() + b" "):
+        if bucket.create(contents.owner_key(term), files.record_text(ours).encode() + b" "):
             raise InputError(
                 f"{bucket.url} ignores create-only writes, which a mirror needs. Use other storage."
             )
@@ -255,3 +257,52 @@ def _follow_move(run: RunDir, record: Mirrored, term: int, claimed_at: str) -> M
         record = replace(record, token=token(), may_take_over=True, from_term=term, step=record.step or 0)
     run.write_mirrored(record)
     return record
+
+
+def withheld(run: RunDir) -> list[Path]:
+    """Return the files of the code snapshot that hold secrets.
+
+    A run cannot be rebuilt without its source, so that stays out only if it spells out a secret, and its mode or
+    its name marks it too.
+    """
+    suffixes = copies.SOURCE | copies.CONFIG
+    copied = [
+        path for path in copies.files_in(run.code) if path.suffix in suffixes or path.name.startswith(".")
+    ]
+    is_private = {path: not path.stat().st_mode & _GROUP_OR_OTHERS for path in copied}
+    source = [path for path in copied if path.suffix in copies.SOURCE]
+    # Under umask 077 all files are private, and a mode says nothing.
+    modes_tell = 2 * sum(is_private[path] for path in source) <= len(source)
+    secret = []
+    for path in copied:
+        is_guarded = modes_tell and is_private[path]
+        is_marked = is_guarded or any(map(secrets.is_secret_file, path.relative_to(run.code).parts))
+        if path.suffix in copies.SOURCE - {".sh"}:
+            stays_out = is_marked and _holds_secret(path, path.stat().st_ctime_ns)
+        else:
+            stays_out = is_marked or _holds_secret(path, path.stat().st_ctime_ns)
+        if stays_out:
+            secret.append(path)
+    return secret
+
+
+@functools.cache
+def _holds_secret(path: Path, version: int) -> bool:
+    """Read the file, once for each `version`. One with no suffix, such as `.wandb`, may be a key and nothing else."""
+    with files.open_plain(path) as file:
+        text = file.read(MAX_CONFIG_BYTES).replace(b"\0", b"").decode(errors="replace")
+    return secrets.are_in(text, bare=not path.suffix)
+
+
+def allowed_mode(run: RunDir, paths: Iterable[Path]) -> int:
+    """Return the mode bits of those who can reach the run, and can read all of these paths."""
+    needs = [(folder, stat.S_IXOTH) for folder in (run.path, *run.path.parents)]
+    needs += [(path, stat.S_IROTH) for path in paths]
+    allowed = 0o777
+    for path, bit_of_others in needs:
+        mode = path.stat().st_mode
+        if not mode & bit_of_others:
+            allowed &= ~stat.S_IRWXO
+            if not mode & (bit_of_others << 3):
+                allowed &= ~stat.S_IRWXG
+    return allowed

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from resumer.control import disk
+from resumer.checkpoint import check
 from resumer.control.status import Status, attempts_of
 from resumer.errors import InputError
 from resumer.reports import text
@@ -40,19 +40,14 @@ def as_json(status: Status) -> dict[str, Any]:
         "total_steps": progress.total_steps if progress else None,
         "world_size": world_size(status),
         "error": status.error,
-        "exact": status.exact,
-        "resumes": progress.resumes if progress else 0,
-        "proved_resumes": progress.proved_resumes if progress else 0,
-        "inexact_because": progress.inexact if progress else [],
-        "unrestored": progress.unrestored if progress else [],
-        "changes": progress.changes if progress else [],
+        **exactness_as_json(status),
         "warnings": status.warnings,
         "scheduler": submission.scheduler if submission else None,
         "job_id": submission.job_id if submission else None,
         "waiting_for": status.waiting_for,
         "checkpoint_step": status.saved.step if status.saved else None,
         "checkpoint_time": status.saved.time if status.saved else None,
-        "checkpoint_bytes": disk.held(status.run),
+        "checkpoint_bytes": check.bytes_held(status.run),
         "forked_from": status.identity.forked_from,
         "swept": status.identity.swept,
         "values": finite(progress.values) if progress else {},
@@ -65,6 +60,18 @@ def as_json(status: Status) -> dict[str, Any]:
         "mirror": mirror.url
         and {"url": mirror.url, "step": mirror.step, "time": mirror.time, "error": mirror.error},
         "attempts": [_attempt_as_json(status, *attempt) for attempt in attempts_of(status.run)],
+    }
+
+
+def exactness_as_json(status: Status) -> dict[str, Any]:
+    progress = status.progress or Progress()
+    return {
+        "exact": status.exact,
+        "resumes": progress.resumes,
+        "proved_resumes": progress.proved_resumes,
+        "inexact_because": progress.inexact,
+        "unrestored": progress.unrestored,
+        "changes": progress.changes,
     }
 
 
@@ -231,7 +238,7 @@ def _facts(status: Status) -> dict[str, object]:
     progress = status.progress
     saved = status.saved
     submission = status.submission
-    (rate, left) = _pace(status)
+    rate, left = _pace(status)
     values = ", ".join(f"{name} {value:.5g}" for name, value in progress.values.items()) if progress else ""
     origin = status.identity.forked_from
     mirror = status.run.mirrored()
@@ -244,7 +251,7 @@ def _facts(status: Status) -> dict[str, object]:
         "world size": world_size(status),
         "checkpoint": saved
         and f"step {saved.step}, {text.size(saved.bytes)}, {text.span(time.time() - saved.time)} ago",
-        "on disk": saved and f"{text.size(disk.held(status.run))} of checkpoints",
+        "on disk": saved and f"{text.size(check.bytes_held(status.run))} of checkpoints",
         "mirrored": mirror.time
         and f"step {mirror.step}, {text.span(time.time() - mirror.time)} ago, in {mirror.url}",
         "evaluations": ", ".join(f"{count} {stage}" for stage, count in stages.items()),

@@ -1,9 +1,11 @@
-"""Plain text: tables, amounts, and users' text made safe for a terminal."""
+"""Plain text for a terminal: tables, amounts, and the printing of users' text, which is made safe first."""
 
 from __future__ import annotations
 
+import json
 import math
 import re
+import sys
 from collections.abc import Sequence
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -47,3 +49,16 @@ def sparkline(points: Sequence[float], width: int = 20) -> str:
     low = min(points)
     high = max(points)
     return "".join(_BARS[round((point - low) / (high - low or 1) * (len(_BARS) - 1))] for point in points)
+
+
+def say(text: str) -> None:
+    print(printable(text, lines=True))
+
+
+def aside(text: str) -> None:
+    """Print to stderr, so that stdout stays fit for a program to read."""
+    print(printable(text, lines=True), file=sys.stderr)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2, default=vars))

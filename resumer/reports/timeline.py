@@ -1,15 +1,17 @@
-"""Where a run's wall time went. Every moment from its first submit on belongs to exactly one segment."""
+"""Account for a run's wall time, and show that as a page. Each moment from its first submit on is in one segment."""
 
 from __future__ import annotations
 
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from resumer.control.status import Status, attempts_of
+from resumer.reports import text
+from resumer.reports.status import exactness_as_json
 from resumer.rundir import evaluations
 from resumer.rundir.enums import Action, Reason, RunState
 from resumer.rundir.layout import AttemptDir, read_lines
@@ -18,6 +20,8 @@ from resumer.rundir.records import Attempt, Progress
 KINDS = ("training", "saving", "starting", "redone", "stopping", "queued", "paused")
 CURVE_POINTS = 600
 MAX_CURVES = 8
+
+Curves = Mapping[str, Sequence[tuple[int, float]]]
 
 
 @dataclass(frozen=True)
@@ -49,12 +53,7 @@ def account(status: Status, now: float) -> dict[str, Any]:
         "run_dir": str(status.run.path),
         "state": status.state,
         "step": status.step,
-        "exact": status.exact,
-        "resumes": status.progress.resumes if status.progress else 0,
-        "proved_resumes": status.progress.proved_resumes if status.progress else 0,
-        "inexact_because": status.progress.inexact if status.progress else [],
-        "unrestored": status.progress.unrestored if status.progress else [],
-        "changes": status.progress.changes if status.progress else [],
+        **exactness_as_json(status),
         "forked_from": status.identity.forked_from and vars(status.identity.forked_from),
         "wall_seconds": segments[-1].end - segments[0].start if segments else 0.0,
         "seconds": seconds,
@@ -180,3 +179,33 @@ def curves(status: Status) -> dict[str, list[tuple[int, float]]]:
                 points[name] = points[name][::2]
                 strides[name] *= 2
     return points
+
+
+def page(runs: Sequence[tuple[dict[str, Any], Curves]]) -> str:
+    """Return one self-contained HTML page, with no script and no request. The template escapes users' text."""
+    import jinja2  # It is slow to import.
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("resumer.reports", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"span": text.span, "printable": text.printable}
+    return (
+        environment.get_template("page.html").render(runs=runs, kinds=KINDS, overlays=_overlays(runs)) + "\n"
+    )
+
+
+def _overlays(
+    runs: Sequence[tuple[dict[str, Any], Curves]],
+) -> dict[str, list[tuple[int, Sequence[tuple[int, float]]]]]:
+    """Return the values that several runs have logged, each with those runs' numbers on the page and their points."""
+    by_name: dict[str, list[tuple[int, Sequence[tuple[int, float]]]]] = {}
+    for number, (_, curves) in enumerate(runs):
+        for name, points in curves.items():
+            lines = by_name.setdefault(name, [])
+            if len(points) > 1:
+                lines.append((number, points))
+    return {name: lines for name, lines in by_name.items() if len(lines) > 1}

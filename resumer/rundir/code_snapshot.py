@@ -10,6 +10,7 @@ import filecmp
 import os
 import shutil
 import stat
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,7 +21,7 @@ from resumer.errors import InputError
 from resumer.job import secrets, values
 from resumer.job.spec import Job
 from resumer.rundir import copies, loops
-from resumer.rundir.layout import RunDir, token
+from resumer.rundir.layout import RunDir, drafted, token
 
 MAX_FILES = 20_000
 MAX_CONFIG_BYTES = 1024**2
@@ -49,8 +50,7 @@ def take(job: Job, run: RunDir, keys: Collection[str]) -> Path | None:
     """Replace the run's snapshot. An earlier one is kept as the record of what ran: returns where."""
     root = root_of(job)
     plan = _plan(job)
-    fresh = run.path / f".code-{token()}"
-    try:
+    with drafted(run.code, "code") as fresh:
         _copy_folder(root, fresh)
         for path in [*plan.copies, *plan.links]:
             target = fresh / path.relative_to(root)
@@ -59,13 +59,8 @@ def take(job: Job, run: RunDir, keys: Collection[str]) -> Path | None:
                 shutil.copy2(path, target)
             else:
                 target.symlink_to(path)
-    except BaseException:
-        shutil.rmtree(fresh, ignore_errors=True)
-        raise
-    aside = run.path / f"code-until-attempt-{run.last_attempt_number():03}-{token()}"
-    earlier = run.code.rename(aside) if run.code.exists() else None
-    fresh.rename(run.code)
-    return earlier
+        aside = run.path / f"code-until-attempt-{run.last_attempt_number():03}-{token()}"
+        return run.code.rename(aside) if run.code.exists() else None
 
 
 def _copy_folder(original: Path, target: Path) -> None:
@@ -198,11 +193,10 @@ def _looks_like_data(folder: Path) -> bool:
 
 def _too_large(job: Job, plan: _Plan) -> InputError:
     root = root_of(job)
-    sizes: dict[str, int] = {}
+    sizes: Counter[str] = Counter()
     for path, size in plan.copies.items():
-        top = path.relative_to(root).parts[0]
-        sizes[top] = sizes.get(top, 0) + size
-    largest = ", ".join(sorted(sizes, key=lambda name: -sizes[name])[:3])
+        sizes[path.relative_to(root).parts[0]] += size
+    largest = ", ".join(name for name, _ in sizes.most_common(3))
     return InputError(
         f"the code in {root} is more than {values.show_size(job.code.max_size)} or {MAX_FILES} files. "
         f"The largest parts are: {largest}.\n"

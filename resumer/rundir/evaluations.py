@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from resumer.errors import Damaged
-from resumer.rundir import files, typed
+from resumer.rundir import files
 from resumer.rundir.enums import Text
 from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Count, Process
@@ -53,13 +53,13 @@ def folder_of(run: RunDir, step: int) -> Path:
 
 def read(run: RunDir, step: int) -> Evaluation | None:
     with contextlib.suppress(Damaged):
-        return typed.read(folder_of(run, step) / "evaluation.json", Evaluation)
+        return files.read_record(folder_of(run, step) / "evaluation.json", Evaluation)
     return None
 
 
 def write(run: RunDir, evaluation: Evaluation) -> None:
     folder_of(run, evaluation.step).mkdir(parents=True, exist_ok=True)
-    typed.write(folder_of(run, evaluation.step) / "evaluation.json", evaluation)
+    files.write_record(folder_of(run, evaluation.step) / "evaluation.json", evaluation)
 
 
 def steps_of(run: RunDir) -> list[int]:

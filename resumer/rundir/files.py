@@ -1,4 +1,7 @@
-"""File operations for a directory that others may have written, and that must survive a power cut."""
+"""Read and write files and records in a directory that others may have written, and that must survive a power cut.
+
+A record is a dataclass in a JSON file. The type of each field is checked as it is read.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,9 @@ import shutil
 import stat
 import time
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
+
+import msgspec
 
 from resumer.errors import Damaged
 
@@ -25,6 +30,8 @@ _LOCAL_TYPES = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", 
 _EMPTY_PATH = 0x1000
 _FORCE_SYNC = 0x2000
 _BASIC_STATS = 0x7FF
+
+T = TypeVar("T")
 
 
 def open_plain(path: Path) -> BinaryIO:
@@ -215,3 +222,28 @@ def folders(path: Path) -> list[str]:
             return [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]
     except (FileNotFoundError, NotADirectoryError):
         return []
+
+
+def write_record(path: Path, record: Any, *, sync: bool = True) -> None:
+    replace(path, record_text(record), sync=sync)
+
+
+def record_text(record: Any) -> str:
+    # Not msgspec's own JSON, which has no NaN, and refuses paths that are not UTF-8.
+    return json.dumps(record, default=vars) + "\n"
+
+
+def read_record(path: Path, kind: type[T]) -> T | None:
+    data = read_json(path)
+    return None if data is None else build_record(kind, data, path)
+
+
+def build_record(kind: type[T], data: object, what: object) -> T:
+    """Build a record from JSON's values.
+
+    Unknown fields are ignored and missing ones take their defaults, so records can grow.
+    """
+    try:
+        return msgspec.convert(data, kind)
+    except (msgspec.ValidationError, OverflowError) as error:
+        raise Damaged(f"{what} is not a valid record: {error}") from None

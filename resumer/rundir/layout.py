@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import json
 import os
-import re
+import shutil
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -14,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from resumer.errors import Damaged, InputError, Refused, ResumerError
-from resumer.rundir import files, legacy, typed
+from resumer.rundir import files, legacy
 from resumer.rundir.enums import Action, Reason, Wanted
 from resumer.rundir.records import (
     FORMAT,
@@ -52,7 +51,7 @@ class AttemptDir:
         return RunDir(self.path.parent.parent)
 
     def record(self) -> Attempt | None:
-        record = typed.read(self.path / "attempt.json", Attempt)
+        record = files.read_record(self.path / "attempt.json", Attempt)
         if record and record.action == Action.COMPLETE and (status := self._worst_exit_status()):
             error = f"the script ended with status {status}. Its output may say why."
             return replace(record, reason=Reason.CRASHED, action=Action.FAIL, error=error)
@@ -71,24 +70,24 @@ class AttemptDir:
             return 0
 
     def write_record(self, record: Attempt) -> None:
-        typed.write(self.path / "attempt.json", record)
+        files.write_record(self.path / "attempt.json", record)
 
     def progress(self) -> Progress | None:
         path = self.path / "progress.json"
         try:
             record = legacy.migrated(files.read_json(path), self.number)
-            return None if record is None else typed.build(Progress, record, path)
+            return None if record is None else files.build_record(Progress, record, path)
         except Damaged:  # It is not synced, so a node's crash may leave it empty.
             return None
 
     def write_progress(self, progress: Progress) -> None:
-        typed.write(self.path / "progress.json", progress, sync=False)
+        files.write_record(self.path / "progress.json", progress, sync=False)
 
     def launch(self) -> Launch | None:
-        return typed.read(self.path / "launch.json", Launch)
+        return files.read_record(self.path / "launch.json", Launch)
 
     def write_launch(self, launch: Launch) -> None:
-        typed.write(self.path / "launch.json", launch)
+        files.write_record(self.path / "launch.json", launch)
 
     def rank_log(self, rank: int) -> Path:
         return self.path / f"rank-{rank:05}.log"
@@ -143,11 +142,11 @@ class RunDir:
         seed = int.from_bytes(os.urandom(4), "little")
         identity = Identity(FORMAT, token(), name, time.time(), seed, placeholders=True, older_launch=False)
         identity = replace(identity, **{"file_view": True, **facts})
-        typed.write(self.path / "run.json", identity)
+        files.write_record(self.path / "run.json", identity)
         return identity
 
     def identity(self) -> Identity:
-        identity = typed.read(self.path / "run.json", Identity)
+        identity = files.read_record(self.path / "run.json", Identity)
         if identity is None:
             raise InputError(f"{self.path} is not a run directory: it has no run.json.")
         if identity.format > FORMAT:
@@ -162,14 +161,12 @@ class RunDir:
     def submission(self) -> Submission | None:
         """Return the last submission, or None for a copy of a run: the job that its record names is the original's."""
         submission = self.recorded_submission()
-        return (
-            None
-            if submission and self.is_copy_of(submission.run_dir or self._recorded_path())
-            else submission
-        )
+        if submission and self.is_copy_of(submission.run_dir or legacy.run_path_in(self.job_file)):
+            return None
+        return submission
 
     def recorded_submission(self) -> Submission | None:
-        return typed.read(self.path / "submission.json", Submission)
+        return files.read_record(self.path / "submission.json", Submission)
 
     def is_copy_of(self, path: str | Path | None) -> bool:
         """Return whether `path` is another directory that holds this same run."""
@@ -179,34 +176,33 @@ class RunDir:
             return RunDir(Path(path)).identity().id == self.identity().id and not self.path.samefile(path)
         return False
 
-    def _recorded_path(self) -> str | None:
-        """Read the run's path from job.yaml, for the first release. Ranks and `status` do not import a YAML parser."""
-        line = re.search(r"^run_dir: (.*)", files.tail(self.job_file, MAX_LINE_BYTES), re.MULTILINE)
-        with contextlib.suppress(ValueError, SyntaxError):
-            return line and (str(ast.literal_eval(line[1])) if line[1].startswith('"') else line[1])
-        return None
-
     def write_submission(self, submission: Submission) -> None:
-        typed.write(self.path / "submission.json", replace(submission, run_dir=str(self.path)))
+        files.write_record(self.path / "submission.json", replace(submission, run_dir=str(self.path)))
 
     def saved(self) -> Saved | None:
-        return typed.read(self.path / "saved.json", Saved)
+        return files.read_record(self.path / "saved.json", Saved)
 
     def write_saved(self, saved: Saved) -> None:
-        typed.write(self.path / "saved.json", saved)
+        files.write_record(self.path / "saved.json", saved)
 
     def mirrored(self) -> Mirrored:
-        return typed.read(self.path / "mirror.json", Mirrored) or Mirrored()
+        return files.read_record(self.path / "mirror.json", Mirrored) or Mirrored()
 
     def write_mirrored(self, record: Mirrored) -> None:
-        typed.write(self.path / "mirror.json", record)
+        files.write_record(self.path / "mirror.json", record)
 
     def ask(self, request: Request) -> None:
-        typed.write(self.path / "request.json", request)
+        files.write_record(self.path / "request.json", request)
+
+    def begin_empty_series(self, wanted: Wanted, scheduler: str, job_file: str | None = None) -> None:
+        """Leave the run paused or cancelled: record a submission that no scheduler gets, and the request for it."""
+        submission = Submission(token(), new_ticket(), scheduler, time.time(), job_file=job_file)
+        self.ask(Request(submission.series, wanted))
+        self.write_submission(submission)
 
     def requested(self, series: str, attempt: int = 0) -> Wanted | None:
         """Return what the user asked of this series and attempt."""
-        request = typed.read(self.path / "request.json", Request)
+        request = files.read_record(self.path / "request.json", Request)
         if not request or request.series != series:
             return None
         return request.action if request.action != Wanted.PREEMPT or request.attempt == attempt else None
@@ -244,6 +240,17 @@ class RunDir:
         return next((record for record in records if record), None)
 
 
+@contextlib.contextmanager
+def drafted(folder: Path, label: str) -> Iterator[Path]:
+    """Give a hidden name beside a new folder. What the block makes there becomes that folder, whole or not at all."""
+    draft = folder.with_name(f".{label}-{token()}")
+    try:
+        yield draft
+        draft.rename(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
 def read_lines(path: Path) -> Iterator[dict[str, Any]]:
     """Yield the objects in a JSON Lines file, less any line that a kill cut short."""
     try:
@@ -258,3 +265,13 @@ def read_lines(path: Path) -> Iterator[dict[str, Any]]:
                 continue
             if isinstance(record, dict):
                 yield record
+
+
+def new_ticket() -> str:
+    """Return a name for one scheduler job. Its time tells a superseded job from a node that reads an old record."""
+    return f"{token()}-{time.time_ns() // 10**6}"
+
+
+def is_older_ticket(ticket: str, other: str) -> bool:
+    """Compare two tickets. Those of the first release have no time, and are older than all that have one."""
+    return ticket.partition("-")[2] < other.partition("-")[2]

@@ -5,9 +5,14 @@
 
 from __future__ import annotations
 
+import ast
+import contextlib
+import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from resumer.rundir import files
 from resumer.rundir.findings import Found
 from resumer.rundir.records import Identity
 
@@ -48,6 +53,17 @@ class OlderWays:
             has_strict_kernels=identity.older_launch,
             lacks_journal=not identity.file_view,
         )
+
+
+def run_path_in(job_file: Path) -> str | None:
+    """Read the run's path from its job.yaml, since the first release's submissions lack it.
+
+    Ranks and `status` do not import a YAML parser.
+    """
+    line = re.search(r"^run_dir: (.*)", files.tail(job_file, 1024**2), re.MULTILINE)
+    with contextlib.suppress(ValueError, SyntaxError):
+        return line and (str(ast.literal_eval(line[1])) if line[1].startswith('"') else line[1])
+    return None
 
 
 def migrated(record: Any, attempt: object) -> Any:

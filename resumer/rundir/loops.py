@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from resumer.rundir import typed
+from resumer.rundir import files
 
 FILE = "loops.json"
 
@@ -68,8 +68,8 @@ class Loops:
 
 
 def read(run: Path) -> Loops | None:
-    return typed.read(run / FILE, Loops)
+    return files.read_record(run / FILE, Loops)
 
 
 def write(run: Path, loops: Loops) -> None:
-    typed.write(run / FILE, loops)
+    files.write_record(run / FILE, loops)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-from resumer.rundir import typed
+from resumer.rundir import files
 from resumer.rundir.enums import Text
 from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Count
@@ -83,11 +83,11 @@ class Rollbacks:
 
 
 def read(run: RunDir) -> Rollbacks:
-    return typed.read(run.path / FILE, Rollbacks) or Rollbacks()
+    return files.read_record(run.path / FILE, Rollbacks) or Rollbacks()
 
 
 def write(run: RunDir, record: Rollbacks) -> None:
-    typed.write(run.path / FILE, record)
+    files.write_record(run.path / FILE, record)
 
 
 def after(record: Rollbacks, new: Rollback, offending: range, skips_allowed: int) -> Rollbacks:
@@ -102,10 +102,9 @@ def after(record: Rollbacks, new: Rollback, offending: range, skips_allowed: int
     if new.fault == Fault.REPLICAS:
         return replace(record, replicas_differ=True)
     steps = set(offending)
-    if any(
-        0 <= new.step - skipped <= NOTICED_WITHIN for skipped in record.skipped
-    ):  # The damage was done earlier.
-        steps.add(min(skipped for skipped in record.skipped if new.step - skipped <= NOTICED_WITHIN) - 1)
+    just_before = [step for step in record.skipped if new.step - step <= NOTICED_WITHIN]
+    if just_before and min(just_before) <= new.step:  # The damage was done earlier.
+        steps.add(min(just_before) - 1)
     skipped = sorted({*record.skipped, *(step for step in steps if step > new.back_to)})
     skips = sum(rollback.result == Result.SKIPPED for rollback in record.rollbacks)
     if skips >= skips_allowed or skipped == record.skipped:

@@ -7,18 +7,16 @@ import pytest
 import torch
 
 from resumer.checkpoint import check
+from resumer.checkpoint.directory_store import DirectoryStore
 from resumer.checkpoint.format import manifest as manifests
 from resumer.checkpoint.format import tensors
-from resumer.checkpoint.format.encode import State
 from resumer.checkpoint.format.manifest import FORMAT, Manifest
+from resumer.checkpoint.format.trees import State
 from resumer.checkpoint.interop import load
-from resumer.checkpoint.memory.holder import Holder
+from resumer.checkpoint.memory_store import Holder, MemoryDraft, MemoryStore
 from resumer.checkpoint.reader import Checkpoint
-from resumer.checkpoint.stores.base import Superseded
-from resumer.checkpoint.stores.directory import DirectoryStore
-from resumer.checkpoint.stores.memory import MemoryDraft, MemoryStore
 from resumer.checkpoint.writer import Part
-from resumer.errors import Damaged
+from resumer.errors import Damaged, Superseded
 from resumer.mirror.bucket import Bucket
 from resumer.mirror.store import BucketStore
 from resumer.rundir.layout import RunDir
@@ -132,7 +130,9 @@ def test_only_what_is_committed_is_listed_newest_first(take_over, source):
     draft = filled(store, second := source(2, 2.0))
     assert values(store) == [(1, 1.0)]
     draft.commit(second.manifest())
-    filled(store, source(3, 3.0)).abort()
+    unfinished = filled(store, source(3, 3.0))
+    if not isinstance(store, BucketStore):  # There it is just left.
+        unfinished.abort()
     assert values(store) == values(take_over()) == [(2, 2.0), (1, 1.0)]
 
 

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from resumer.cli.options import parser
+from resumer.cli.main import parser
 from tests.support.project import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

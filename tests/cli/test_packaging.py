@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from resumer.cli.options import parser
+from resumer.cli.main import parser
 from tests.support.project import ROOT
 
 

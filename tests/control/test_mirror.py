@@ -18,7 +18,7 @@ from resumer.cli.main import main
 from resumer.errors import Damaged
 from resumer.job.load import load_recorded
 from resumer.job.spec import Checkpointing, Job
-from resumer.mirror import commits, pull, sender
+from resumer.mirror import contents, pull, sender
 from resumer.mirror.bucket import Bucket, Unreachable
 from resumer.mirror.sender import Sender
 from resumer.rundir.layout import RunDir
@@ -55,9 +55,9 @@ def test_a_run_goes_on_elsewhere_from_the_bucket_alone_and_the_old_copy_is_fence
     assert json.loads(other.resumer("status", url, "--json").stdout)["step"] == 12
 
     away.rename(project.folder)
-    before = commits.places(Bucket(url))
+    before = contents.places(Bucket(url))
     assert "has taken this run over" in project.submit().stdout
-    assert commits.places(Bucket(url)) == before
+    assert contents.places(Bucket(url)) == before
     assert "has taken this run over" in project.status()["warnings"][0]
     assert "mirror of another run" in project.submit("--fresh", status=2).stderr
     written = (path for path in tmp_path.rglob("*") if path.is_file())
@@ -71,8 +71,8 @@ def test_a_proof_that_is_written_after_the_upload_is_sent_too(project, tmp_path)
     assert sender.send()
     (project.run.attempt(1).path / "proof-00000.json").write_text('{"late": "1"}')
     assert sender.send()
-    places = commits.places(Bucket(url))
-    assert sender.send() and commits.places(Bucket(url)) == places
+    places = contents.places(Bucket(url))
+    assert sender.send() and contents.places(Bucket(url)) == places
     other = Project(tmp_path / "other")
     other.resumer("pull", url, "runs/job")
     assert (other.run.attempt(1).path / "proof-00000.json").read_text() == '{"late": "1"}'
@@ -157,7 +157,7 @@ def assert_whole_and_tidy(url, steps, tidy=True):
         found = check.candidates(run.checkpoints)
         for each in found:
             check.check_bytes(each, each.manifest().files)
-    files = (commits.read(bucket, place).files for place in commits.places(bucket))
+    files = (contents.read_commit(bucket, place).files for place in contents.places(bucket))
     used = {name for each in files for names in each.values() for name in names}
     assert not tidy or ([each.step for each in found], set(bucket.names("chunks")) - {"mine"}) == (
         steps,

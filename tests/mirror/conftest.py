@@ -2,9 +2,9 @@ import time
 
 import pytest
 
-from resumer.checkpoint.format.encode import State
+from resumer.checkpoint.directory_store import DirectoryStore
 from resumer.checkpoint.format.manifest import FORMAT, Manifest
-from resumer.checkpoint.stores.directory import DirectoryStore
+from resumer.checkpoint.format.trees import State
 from resumer.checkpoint.writer import Part
 from resumer.cli.main import main
 from resumer.job.load import load, load_recorded

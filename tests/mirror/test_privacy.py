@@ -8,7 +8,7 @@ import pytest
 
 from resumer.control import mirror
 from resumer.job.load import load_recorded
-from resumer.mirror import privacy
+from resumer.mirror import store
 from tests.mirror.conftest import Site
 
 SECRET = {
@@ -42,7 +42,7 @@ def mode(path):
 def test_secret_files_are_withheld_and_pull_asks_for_them(site, capsys):
     guarded = dict.fromkeys(["guarded.yaml", "keys.py", "guarded.py"], 0o600)
     run = site.submit({**SECRET, **HARMLESS, ".env": "A=MADE-UP", "data.bin": ""}, guarded)
-    assert {str(path.relative_to(run.code)) for path in privacy.withheld(run)} == set(SECRET)
+    assert {str(path.relative_to(run.code)) for path in store.withheld(run)} == set(SECRET)
     assert "credentials.json" in mirror.secrets_left_out(load_recorded(run.job_file))[0]
     site.save(run, 10)
     assert not any(b"MADE-UP" in path.read_bytes() for path in site.mirror.glob("*/*"))

@@ -5,15 +5,15 @@ import shutil
 import threading
 
 from resumer.checkpoint import check
-from resumer.mirror import commits
+from resumer.mirror import contents
 from resumer.mirror.bucket import Bucket
-from resumer.rundir import lock, typed
+from resumer.rundir import files, presence
 from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Process
 
 
 def held(site):
-    return [(place.term, place.step) for place in commits.places(Bucket(str(site.mirror)))]
+    return [(place.term, place.step) for place in contents.places(Bucket(str(site.mirror)))]
 
 
 def step_and_label(run):
@@ -67,7 +67,7 @@ def test_a_moved_project_keeps_its_mirror_and_shuts_out_older_copies(site):
 def test_senders_take_turns(site):
     run = site.submit()
     second = threading.Thread(target=site.save, args=(run, 10))
-    with lock.sending(run.path):
+    with presence.lock_for_sending(run.path):
         second.start()
         second.join(1)
         assert second.is_alive() and held(site) == []
@@ -78,8 +78,8 @@ def test_senders_take_turns(site):
 def test_a_sender_that_was_killed_here_or_on_another_node_holds_nobody_up(site):
     run = site.submit()
     path = run.path / ".mirror.lock"
-    typed.write(path, Process(os.uname().nodename, os.getpid(), "an earlier process"))
+    files.write_record(path, Process(os.uname().nodename, os.getpid(), "an earlier process"))
     assert site.save(run, 10)
-    typed.write(path, Process("another-node", 1, ""))
+    files.write_record(path, Process("another-node", 1, ""))
     os.utime(path, (0, 0))
     assert site.save(run, 20)

@@ -9,13 +9,13 @@ import torch
 
 import resumer
 from resumer.checkpoint import check
+from resumer.checkpoint.directory_store import DirectoryStore
 from resumer.checkpoint.format import tensors
-from resumer.checkpoint.format.encode import State
 from resumer.checkpoint.format.manifest import Manifest
+from resumer.checkpoint.format.trees import State
 from resumer.checkpoint.retention import Pruner, to_keep
-from resumer.checkpoint.stores.base import Superseded
-from resumer.checkpoint.stores.directory import DirectoryStore
 from resumer.checkpoint.writer import Part
+from resumer.errors import Superseded
 from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Settings
 
@@ -197,7 +197,7 @@ def test_a_checkpoint_that_only_repeats_the_best_value_is_not_the_best():
 
 
 def test_a_file_that_never_shows_is_not_committed(run, monkeypatch):
-    monkeypatch.setattr("resumer.checkpoint.stores.directory.VISIBLE_SECONDS", 0.2)
+    monkeypatch.setattr("resumer.checkpoint.directory_store.VISIBLE_SECONDS", 0.2)
     draft, manifest = write(take_over(run), 1, 1.0)
     (draft.path / "rank-00001.safetensors").unlink()
     with pytest.raises(resumer.ResumerError, match=r"rank 1 wrote its file.*Every node must share"):

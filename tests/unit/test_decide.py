@@ -4,8 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from resumer.attempts.decide import MAX_STALLS, Facts, decide
-from resumer.attempts.ending import EndingKind
+from resumer.attempts.decide import MAX_STALLS, EndingKind, Facts, decide
 from resumer.ipc.messages import RankReport
 from resumer.ipc.status_page import Outcome
 from resumer.rundir.enums import JobStatus

@@ -18,9 +18,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import resumer
-from resumer.checkpoint import check, plan
+from resumer.checkpoint import check
 from resumer.checkpoint.format import manifest, rankfile, tensors
-from resumer.checkpoint.format.folder import DiskFolder
+from resumer.checkpoint.format.manifest import DiskFolder
 from resumer.checkpoint.format.rankfile import BLOCK
 from resumer.checkpoint.interop.importers import adopt
 from resumer.device import fingerprint
@@ -105,7 +105,7 @@ def test_rank_files_are_safetensors(tmp_path):
 @given(sizes=st.lists(st.integers(0, 9 * BLOCK), max_size=12), ranks=st.integers(1, 40))
 def test_the_split_covers_every_byte_once_and_is_even(sizes, ranks):
     shares = collections.Counter()
-    for name, parts in plan.split(dict(enumerate(sizes)), ranks).items():
+    for name, parts in rankfile.split(dict(enumerate(sizes)), ranks).items():
         edges = [0, *(stop for _, _, stop in parts)]
         assert [start for _, start, _ in parts] == edges[:-1] and edges[-1] == sizes[name]
         shares.update({rank: stop - start for rank, start, stop in parts})

@@ -13,8 +13,7 @@ from hypothesis import strategies as st
 from resumer.cli.main import main
 from resumer.errors import InputError
 from resumer.job.load import load, load_recorded
-from resumer.job.render import render
-from resumer.job.schema import schema
+from resumer.job.render import render, schema
 from resumer.job.spec import KEYS
 from resumer.job.values import Every, Nodes
 from tests.support.project import ROOT

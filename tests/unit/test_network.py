@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from resumer.checkpoint.format.folder import DiskFolder
+from resumer.checkpoint.format.manifest import DiskFolder
 from resumer.errors import InputError, Refused, ResumerError
 from resumer.ipc.network import GLOO, NCCL, Interface, choose
 from resumer.training.coordination import wire

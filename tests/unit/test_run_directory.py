@@ -12,7 +12,7 @@ import pytest
 from resumer.cli.main import main
 from resumer.errors import InputError
 from resumer.job.load import load
-from resumer.rundir import code_snapshot, lock
+from resumer.rundir import code_snapshot, presence
 from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Attempt, Progress, Saved, Submission
 
@@ -99,16 +99,17 @@ def test_the_size_limit_names_the_largest_part(tmp_path):
 
 def test_the_lock_needs_no_flock_and_outlives_no_holder(tmp_path, monkeypatch):
     monkeypatch.delattr(fcntl, "flock")
-    monkeypatch.setattr(lock, "WAIT_SECONDS", 0.2)
+    monkeypatch.setattr(presence, "START_WAIT_SECONDS", 0.2)
     code = (
-        "import os, pathlib\nfrom resumer.rundir import lock\nwith "
-        f"lock.starting(pathlib.Path({str(tmp_path)!r}, 'r')): os._exit(0)"
+        "import os, pathlib\nfrom resumer.rundir import presence\nwith "
+        f"presence.lock_for_start(pathlib.Path({str(tmp_path)!r}, 'r')): os._exit(0)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
     os.utime(tmp_path / ".r.lock", (0, 0))
-    with lock.starting(tmp_path / "r"):
+    with presence.lock_for_start(tmp_path / "r"):
         waiter = subprocess.run(
-            [sys.executable, "-c", code.replace("with", "lock.WAIT_SECONDS = 0.2\nwith")], capture_output=True
+            [sys.executable, "-c", code.replace("with", "presence.START_WAIT_SECONDS = 0.2\nwith")],
+            capture_output=True,
         )
     assert b"another process is starting" in waiter.stderr
 

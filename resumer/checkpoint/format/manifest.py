@@ -1,4 +1,4 @@
-"""manifest.json: the root of a checkpoint's checksums. Without it there is no checkpoint."""
+"""A checkpoint's folder, and its manifest.json: the root of its checksums, without which there is no checkpoint."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ import json
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import xxhash
 
 from resumer.errors import Damaged, Refused
-from resumer.rundir import files, typed
+from resumer.rundir import files
 from resumer.rundir.findings import Finding
 from resumer.rundir.legacy import migrated
 
@@ -98,7 +98,7 @@ def seal(body: dict[str, Any]) -> str:
 
 
 def text_of(manifest: Manifest) -> str:
-    return seal(json.loads(typed.dumps(manifest)))
+    return seal(json.loads(files.record_text(manifest)))
 
 
 def write(folder: Path, manifest: Manifest) -> None:
@@ -122,7 +122,7 @@ def checked(body: Any, folder: object) -> Manifest:
         raise Refused(
             f"{folder} has format {body['format']}, and this resumer reads up to {FORMAT}. Upgrade it."
         )
-    manifest = typed.build(Manifest, migrated(body, body.get("attempt")), NAME)
+    manifest = files.build_record(Manifest, migrated(body, body.get("attempt")), NAME)
     names = {entry.name for entry in manifest.files}
     for entry in manifest.files:
         known = entry.name in (file_name(entry.rank), file_name(entry.rank, frozen=True))
@@ -160,3 +160,55 @@ def require_world_size(
             f"{manifest.world_size // max(manifest.nodes, 1)} to continue it, set `resize: inexact` to go on "
             "inexactly, or pass --fresh to start a new run."
         )
+
+
+class Folder:
+    """Each store has a subclass. Nothing in it is checked yet."""
+
+    name: str
+    step: int
+    is_in_memory = False
+    is_local = True
+    """Whether it is on this host, whose page cache serves all processes."""
+
+    def open(self, name: str) -> BinaryIO:
+        """Open one of its files, with a position of its own. Raises FileNotFoundError."""
+        raise NotImplementedError
+
+    def manifest(self) -> Manifest:
+        """Read and check the manifest. Raises Damaged."""
+        try:
+            with self.open(NAME) as file:
+                return checked(files.parse_json(file.read(), NAME), self)
+        except FileNotFoundError:
+            raise Damaged(f"{NAME} is missing") from None
+
+    def close(self) -> None:
+        """Let go of what this process holds of it."""
+
+
+@dataclass(frozen=True)
+class DiskFolder(Folder):
+    path: Path
+    step: int = -1
+    """As its name says, if it does."""
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return self.path.name
+
+    @property
+    def is_local(self) -> bool:  # type: ignore[override]
+        return files.is_local(self.path)
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def open(self, name: str) -> BinaryIO:
+        return files.open_plain(self.path / name)
+
+    def manifest(self) -> Manifest:
+        manifest = read(self.path)
+        if self.step not in (-1, manifest.step):
+            raise Damaged(f"{NAME} is misplaced: it is of step {manifest.step}")
+        return manifest

@@ -12,7 +12,7 @@ import contextlib
 import json
 import os
 import struct
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -20,8 +20,7 @@ from typing import TypeVar
 import xxhash
 
 from resumer.checkpoint.format.direct_io import PAGE, DirectWriter
-from resumer.checkpoint.format.folder import Folder
-from resumer.checkpoint.format.manifest import FileEntry
+from resumer.checkpoint.format.manifest import FileEntry, Folder
 from resumer.errors import Damaged
 from resumer.rundir import files
 
@@ -33,6 +32,9 @@ _MOST_VIEWS = 1024  # IOV_MAX
 T = TypeVar("T")
 
 checksum = xxhash.xxh3_64_intdigest
+
+ByteRange = tuple[int, int, int]
+"""A rank, and the start and stop of the tensor's bytes that its file holds."""
 
 
 @dataclass(slots=True)
@@ -223,3 +225,31 @@ def _what_is_wrong(header: bytes, size: int, entry: FileEntry) -> str:
     except (ValueError, KeyError, TypeError, RecursionError):
         pass
     return f"has {size} bytes in place of {entry.size}" if size != entry.size else "is damaged in its header"
+
+
+def split(sizes: Mapping[str, int], ranks: int) -> dict[str, list[ByteRange]]:
+    """Split the replicated tensors evenly over the ranks, by bytes. Every rank computes the same split.
+
+    The tensors lie end to end, and each block goes to the rank in whose share its middle lies.
+    """
+    total = max(1, sum(sizes.values()))
+    offset = 0
+    plan: dict[str, list[ByteRange]] = {}
+    for name, size in sizes.items():
+        parts = plan[name] = []
+        for start in range(0, size, BLOCK):
+            stop = min(start + BLOCK, size)
+            rank = (offset + (start + stop) // 2) * ranks // total
+            joined = parts.pop()[1] if parts and parts[-1][0] == rank else start
+            parts.append((rank, joined, stop))
+        offset += size
+    return plan
+
+
+def hosted(process: int, processes: int, ranks: int) -> range:
+    """Return the ranks whose files a process writes and reads. With logical ranks there may be several."""
+    return range(-(-process * ranks // processes), -(-(process + 1) * ranks // processes))
+
+
+def host_of(rank: int, processes: int, ranks: int) -> int:
+    return rank * processes // ranks

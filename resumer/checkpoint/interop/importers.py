@@ -17,10 +17,10 @@ from typing import Any
 import torch
 
 from resumer.checkpoint import check
+from resumer.checkpoint.directory_store import DirectoryStore
 from resumer.checkpoint.format import manifest, tensors
-from resumer.checkpoint.format.encode import State
 from resumer.checkpoint.format.manifest import FORMAT, Manifest
-from resumer.checkpoint.stores.directory import DirectoryStore
+from resumer.checkpoint.format.trees import State
 from resumer.checkpoint.writer import Part
 from resumer.errors import InputError
 from resumer.rundir import files

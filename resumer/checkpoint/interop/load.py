@@ -13,8 +13,8 @@ import torch
 from resumer.checkpoint import check, retention
 from resumer.checkpoint.format import manifest, sharded
 from resumer.checkpoint.format.columns import OBJECTS, Table
-from resumer.checkpoint.format.decode import Decoder
-from resumer.checkpoint.format.folder import DiskFolder, Folder
+from resumer.checkpoint.format.manifest import DiskFolder, Folder
+from resumer.checkpoint.format.trees import Decoder
 from resumer.checkpoint.reader import Checkpoint
 from resumer.errors import Damaged, InputError
 from resumer.rundir.layout import RunDir

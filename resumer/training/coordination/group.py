@@ -1,4 +1,4 @@
-"""The ranks as a group: join it, and exchange values over a channel that training never uses."""
+"""The ranks as a group: join it, choose each rank's device, and exchange values over a channel of resumer's own."""
 
 from __future__ import annotations
 
@@ -6,16 +6,18 @@ import atexit
 import contextlib
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from resumer.device import cuda
+from resumer.device.base import HOST
 from resumer.errors import InputError, Refused, ResumerError, Stopping
 from resumer.patches import collectives
 from resumer.training.coordination import gloo, wire
-from resumer.training.coordination.placement import Placement, has_nccl, of_own_nodes
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -25,6 +27,67 @@ LONGEST_RING = 8
 
 _NEW_NCCL = torch.__version__ >= "2.15"
 _c10d: Any = dist  # Its type stubs leave some public classes out.
+
+
+@dataclass(frozen=True)
+class GpuReport:
+    """One rank's current GPU, before resumer has chosen."""
+
+    node: str
+    gpu: int
+    identity: str
+
+
+def of_own_nodes(reports: Sequence[GpuReport | None]) -> list[list[GpuReport]]:
+    """Return for each rank the reports from its node."""
+    by_node: dict[str, list[GpuReport]] = {}
+    for report in filter(None, reports):
+        by_node.setdefault(report.node, []).append(report)
+    return [by_node[report.node] if report else [] for report in reports]
+
+
+def has_nccl() -> bool:
+    """Return whether there is a default process group, and it uses NCCL."""
+    return dist.is_initialized() and "nccl" in dist.get_backend_config()
+
+
+class Placement:
+    """Chooses this rank's device in two steps: every rank makes a `report`, and `choose` reads its node's.
+
+    Make it before the process group is joined: a node with no GPU then fails without waiting for the others.
+    """
+
+    def __init__(self, gpus: bool | None, *, will_join: bool) -> None:
+        self._promised = bool(gpus)
+        self._local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        self._node = f"{os.uname().nodename} {os.environ.get('GROUP_RANK')}"
+        self._with_nccl = has_nccl() if dist.is_initialized() else will_join
+        self._used_already = cuda.is_started()
+        self._uses_gpu = gpus is not False and cuda.count() > 0
+        if gpus and not self._uses_gpu:
+            raise cuda.missing(int(os.environ.get("LOCAL_WORLD_SIZE", 1)), promised=True)
+
+    def report(self) -> GpuReport | None:
+        """Describe this rank's current GPU. Return None if it is to use none."""
+        if not self._uses_gpu:
+            return None
+        return GpuReport(self._node, identity=cuda.identity(), gpu=cuda.current().index)
+
+    def choose(self, here: Sequence[GpuReport]) -> torch.device:
+        """Return this rank's device, given the reports from its node, and make it the current device."""
+        if not self._uses_gpu:
+            return HOST
+        is_chosen = any(report.gpu for report in here) or len({report.identity for report in here}) > 1
+        if is_chosen or (self._used_already and not self._with_nccl):  # Over gloo, ranks may share one GPU.
+            device = cuda.current()
+        elif len(here) <= cuda.count():
+            device = torch.device("cuda", self._local_rank)
+        elif self._with_nccl or self._promised:
+            raise cuda.missing(len(here), promised=self._promised)
+        else:
+            return HOST
+        cuda.Cuda(device).check()
+        return device
 
 
 class Group:

@@ -14,8 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from resumer.checkpoint.format.decode import Decoder, dtype_named
-from resumer.checkpoint.format.encode import State
+from resumer.checkpoint.format.trees import Decoder, State, dtype_named
 from resumer.errors import ResumerError
 from resumer.rundir.enums import Text
 

@@ -3,25 +3,32 @@
 from __future__ import annotations
 
 import itertools
-import json
+import random
 import re
-from collections.abc import Callable
+from argparse import Namespace
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from resumer.control import submit, trial
-from resumer.control.status import Status, attempts_of, status_of
+from resumer.control import trial
+from resumer.control.status import attempts_of, status_of
 from resumer.errors import InputError, ResumerError
 from resumer.exactness import compare
 from resumer.exactness.compare import Difference
-from resumer.exactness.trace import ENV_PROBE, Timing, TracedStep, TracePlan
-from resumer.files import landlock
-from resumer.job.load import JobFile
-from resumer.job.spec import AfterCheckpoint, Checkpointing, Job
+from resumer.exactness.trace import Timing, TracedStep, TracePlan
+from resumer.job.load import JobFile, load
+from resumer.job.spec import Checkpointing, Job
 from resumer.job.values import Every, Nodes
-from resumer.rundir import files, findings, typed
+from resumer.reports.text import aside, print_json, say
+from resumer.rundir import files, findings
 from resumer.rundir.enums import Reason
 from resumer.rundir.layout import RunDir
+
+_HEADLINES = {
+    "resume_differs": "The resume differs.",
+    "not_deterministic": "This job is not deterministic even uninterrupted.",
+}
+
+_HOW = {"crashed": "killed", "preempted": "stopped", "paused": "stopped and resized"}
 
 LEAST_STEPS = 4
 TIMED_STEPS = 3
@@ -29,6 +36,39 @@ _DENIED = (
     "A trial may not change your files, and this write could not be sent to its scratch copy. Write that file "
     "under run.dir, or open a file that is only read with a read-only mode.\n"
 )
+
+
+def verify_command(arguments: Namespace) -> int:
+    """Check that a job resumes exactly."""
+    file = load(Path(arguments.job), arguments.set)
+    verdict = _verify(file, arguments.steps, local=arguments.local)
+    identical = verdict.result == "identical"
+    if arguments.json:
+        print_json({"identical": identical, **vars(verdict)})
+        return int(not identical)
+    if found := verdict.difference:
+        say(f"{_HEADLINES[verdict.result]} It first does at step {found.step}, on rank {found.rank}.")
+        say(f"  stage  {found.stage}: {found.name}")
+        if found.size is not None:
+            say(f"  size   {found.size:.3g}")
+        say(f"  cause  {found.cause}\n  fix    {found.fix}")
+    elif not identical:
+        say(f"These {verdict.steps} steps gave the same bits, but a longer run may not.")
+    else:
+        how = ", ".join(
+            f"{_HOW.get(str(i['reason']), i['reason'])} at step {i['step']}" for i in verdict.interruptions
+        )
+        say(f"identical: {verdict.steps} steps on {verdict.world_size} ranks; {how}.")
+    for text in verdict.unrestored:
+        say(f"not restored: {text}")
+    if timing := verdict.step_seconds:
+        say(
+            f"a step takes {timing.deterministic * 1000:.3g} ms with deterministic kernels, "
+            f"and {timing.otherwise * 1000:.3g} ms without."
+        )
+    for note in verdict.notes:
+        say(f"note: {note}")
+    return int(not identical)
 
 
 @dataclass(frozen=True)
@@ -44,21 +84,20 @@ class Verdict:
     step_seconds: Timing | None
 
 
-def verify(file: JobFile, steps: int, *, local: bool, tell: Callable[[str], None]) -> Verdict:
+def _verify(file: JobFile, steps: int, *, local: bool) -> Verdict:
     if steps < LEAST_STEPS:
         raise InputError(f"--steps must be {LEAST_STEPS} or more, to leave room for the interruptions.")
     job = file.members[0]
-    trial.require_script(job)
-    tell(safety(job, submit.runs_here(local)))
+    aside(trial.check_safety(job, local=local))
     with trial.scratch(job.run_dir, "verify") as folder:
-        trials = _Trials(file, job, folder, local)
-        tell(f"Running {steps} steps without interruption.")
+        trials = _Trials(file, folder, local)
+        aside(f"Running {steps} steps without interruption.")
         plain = TracePlan(steps, epoch_batches=steps // 2)
         reference = trials.run("reference", replace(plain, timed_steps=TIMED_STEPS))
         timed = RunDir(folder / "reference")
-        timing = typed.read(timed.attempt(timed.attempt_numbers()[-1]).path / "timing.json", Timing)
+        timing = files.read_record(timed.attempt(timed.attempt_numbers()[-1]).path / "timing.json", Timing)
         reached = max(line.step for line in reference)
-        tell("Running them again, with a clean stop, a stop at an epoch's end and a hard kill.")
+        aside("Running them again, with a clean stop, a stop at an epoch's end and a hard kill.")
         first_stop = max(1, reached // 4)
         script = replace(
             plain, stop_after_epoch=True, save_at=max(1, reached - 3), kill_at=max(1, reached - 1)
@@ -81,7 +120,7 @@ def verify(file: JobFile, steps: int, *, local: bool, tell: Callable[[str], None
         if not difference and progress and (unrestored := unrestored + progress.inexact):
             result = "not_restored"
         if difference:
-            tell(
+            aside(
                 "They differ. Running without interruption once more, to see whether the resume is the cause."
             )
             inherent = compare.first_difference(reference, trials.run("again", plain), resumed=False)
@@ -100,18 +139,6 @@ def verify(file: JobFile, steps: int, *, local: bool, tell: Callable[[str], None
     )
 
 
-def safety(job: Job, local: bool) -> str:
-    """Return what the trials may still change, to be said before they start."""
-    gaps = ["the download caches of Hugging Face and torch.hub", "services such as an experiment tracker"]
-    gaps += ["the job's setup lines"] * bool(job.setup)
-    if not local or not landlock.available():
-        where = "since this kernel has no" if local else "on nodes whose kernel has no"
-        gaps.append(f"files that child programs and compiled libraries write, {where} Landlock (Linux 5.19)")
-    return (
-        f"What the trials write goes to a scratch copy. That cannot be made sure of for: {'; '.join(gaps)}."
-    )
-
-
 def _notes(job: Job, reference: list[TracedStep]) -> list[str]:
     notes = []
     if job.world_size < 3 and not job.logical_ranks:
@@ -122,56 +149,41 @@ def _notes(job: Job, reference: list[TracedStep]) -> list[str]:
 
 
 class _Trials:
-    def __init__(self, file: JobFile, job: Job, folder: Path, local: bool) -> None:
+    def __init__(self, file: JobFile, folder: Path, local: bool) -> None:
         self.file = file
-        self.job = job
         self.folder = folder
         self.local = local
-        self.seed: int | None = None
+        self.seed = random.getrandbits(32)
+        """All trials have the same, since a script that gives no seed takes its run's."""
 
     def run(
         self, name: str, script: TracePlan, *, resized: bool = False, ends: str = "completed"
     ) -> list[TracedStep]:
+        job = trial.job_for(self.file.members[0], self.folder / name, script)
         job = replace(
-            self.job,
-            name=f"verify-{self.job.name}-{name}",
-            run_dir=self.folder / name,
-            nodes=self.job.nodes
-            if self.job.logical_ranks
-            else Nodes(self.job.nodes.most, self.job.nodes.most),
-            env={**self.job.env, ENV_PROBE: json.dumps(vars(script))},
-            checkpoint=Checkpointing(Every(seconds=float("inf")), background=self.job.checkpoint.background),
+            job,
+            name=f"verify-{job.name}-{name}",
+            nodes=job.nodes if job.logical_ranks else Nodes(job.nodes.most, job.nodes.most),
+            checkpoint=Checkpointing(Every(seconds=float("inf")), background=job.checkpoint.background),
             retries=1 if script.kill_at else 0,
-            notify=(),
             prove=False,
-            after_checkpoint=AfterCheckpoint(),
-            mirror=None,
             on_divergence="ignore",
         )
-        self._share_seed(RunDir(job.run_dir), job.name)
+        if not RunDir(job.run_dir).exists():
+            RunDir(job.run_dir).create(job.name, seed=self.seed)
         status = trial.to_the_end(self.file, _resized(job) if resized else job, local=self.local)
-        self._require(status, ends)
+        if status.state != ends:
+            hint = _DENIED if re.search("Permission denied|unable to open", status.error or "") else ""
+            raise ResumerError(
+                f"the job could not be verified, since it ended as {status.state}: {status.error}\n{hint}"
+                f"Its logs are kept: resumer logs {status.run.path}"
+            )
         traced = compare.read(status.run)
         if not traced:
             raise ResumerError(
                 "the script made no step in a loop of resumer's, so there is nothing to verify."
             )
         return traced
-
-    def _share_seed(self, run: RunDir, name: str) -> None:
-        """Give all trials one seed, since a script that gives none takes its run's."""
-        if not run.exists():
-            identity = run.create(name)
-            self.seed = identity.seed if self.seed is None else self.seed
-            files.replace(run.path / "run.json", json.dumps({**vars(identity), "seed": self.seed}))
-
-    def _require(self, status: Status, state: str) -> None:
-        if status.state != state:
-            hint = _DENIED if re.search("Permission denied|unable to open", status.error or "") else ""
-            raise ResumerError(
-                f"the job could not be verified, since it ended as {status.state}: {status.error}\n{hint}"
-                f"Its logs are kept: resumer logs {status.run.path}"
-            )
 
 
 def _resized(job: Job) -> Job:

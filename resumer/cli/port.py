@@ -3,22 +3,31 @@
 from __future__ import annotations
 
 import collections
-import json
-from collections.abc import Callable
+import sys
+from argparse import Namespace
 from dataclasses import replace
+from pathlib import Path
 
-from resumer.control import submit, trial, verify
+from resumer.control import trial
 from resumer.errors import ResumerError
-from resumer.exactness.trace import ENV_PROBE, TracePlan
-from resumer.job.load import JobFile, require_code
-from resumer.job.spec import AfterCheckpoint
+from resumer.exactness.trace import TracePlan
+from resumer.job.load import JobFile, load, require_code
 from resumer.porting import edit, named, source
 from resumer.porting.port import ENV_ONLY_LOOK
+from resumer.reports.text import aside
 from resumer.rundir import code_snapshot, loops
 from resumer.rundir.loops import Loop, Loops, Role
 
 
-def find(file: JobFile, *, local: bool, tell: Callable[[str], None]) -> Loops:
+def port_command(arguments: Namespace) -> None:
+    """Print the loops that `port` holds, and the edit that it makes as their files are imported."""
+    file = load(Path(arguments.job), arguments.set)
+    found = _find_loops(file, local=arguments.local)
+    aside(_describe(found))
+    sys.stdout.write(_diff(found))
+
+
+def _find_loops(file: JobFile, *, local: bool) -> Loops:
     job = file.members[0]
     require_code(file)
     names = [name for name in job.port if name not in ("true", "false")]
@@ -27,26 +36,12 @@ def find(file: JobFile, *, local: bool, tell: Callable[[str], None]) -> Loops:
         return named.find(names, source.Project(job.workdir, root, root))
     recorded = loops.read(job.run_dir)
     if recorded and recorded.nests and not recorded.named:
-        tell(f"These are the loops of the run in {job.run_dir}.")
+        aside(f"These are the loops of the run in {job.run_dir}.")
         return recorded
-    trial.require_script(job)
-    tell(f"Running the script up to its second step. {verify.safety(job, submit.runs_here(local))}")
+    aside(f"Running the script up to its second step. {trial.check_safety(job, local=local)}")
     with trial.scratch(job.run_dir, "port") as folder:
-        look = replace(
-            job,
-            name=f"port-{job.name}",
-            run_dir=folder,
-            port=("true",),
-            env={
-                **job.env,
-                ENV_PROBE: json.dumps(vars(TracePlan(steps=2, epoch_batches=2))),
-                ENV_ONLY_LOOK: "1",
-            },
-            retries=0,
-            notify=(),
-            after_checkpoint=AfterCheckpoint(),
-            mirror=None,
-        )
+        look = trial.job_for(job, folder, TracePlan(steps=2, epoch_batches=2))
+        look = replace(look, name=f"port-{job.name}", port=("true",), env=look.env | {ENV_ONLY_LOOK: "1"})
         status = trial.to_the_end(file, look, local=local)
         found = loops.read(folder)
         if not found or not (found.nests or found.trainer):
@@ -55,7 +50,7 @@ def find(file: JobFile, *, local: bool, tell: Callable[[str], None]) -> Loops:
     return found
 
 
-def describe(found: Loops) -> str:
+def _describe(found: Loops) -> str:
     if found.trainer:
         return f"The script trains with {found.trainer}, which needs no edit."
     lines = []
@@ -68,7 +63,7 @@ def describe(found: Loops) -> str:
     return "\n".join(lines)
 
 
-def diff(found: Loops) -> str:
+def _diff(found: Loops) -> str:
     """Return the edit, for the files as they are now."""
     by_file: dict[tuple[str, str], list[Loop]] = collections.defaultdict(list)
     for loop in found.all:

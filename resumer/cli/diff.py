@@ -6,24 +6,63 @@ import contextlib
 import filecmp
 import itertools
 import json
-from collections.abc import Callable, Iterator, Sequence
+from argparse import Namespace
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from resumer.checkpoint import check
-from resumer.checkpoint.format.folder import DiskFolder
+from resumer.checkpoint.format.manifest import DiskFolder
 from resumer.checkpoint.format.rankfile import RankFile
-from resumer.control import replay, submit
-from resumer.errors import Damaged, ResumerError
+from resumer.cli import replay
+from resumer.control import submit
+from resumer.control.find import find_run
+from resumer.errors import Damaged, InputError, ResumerError
 from resumer.exactness import fingerprints
 from resumer.exactness.trace import Event, Replay
 from resumer.job import document, layers
 from resumer.job.document import YamlNode
+from resumer.reports.text import aside, say
 from resumer.rundir import copies
 from resumer.rundir.layout import RunDir, read_lines
 from resumer.schedulers.local import salloc_for
 
 WINDOW = 8
 """The log has only a sample of the weights, so a difference may be so many steps older than its first sign."""
+
+
+def diff_command(arguments: Namespace) -> int:
+    """Find where two runs part. The exit status is 1 if they do."""
+    runs = find_run(arguments.run), find_run(arguments.other)
+    parting = _by_fingerprints(*runs) or _by_other_records(*runs)
+    if parting.step is None and not parting.same_until:
+        raise InputError("these runs have no fingerprint, checkpoint or logged value of the same step.")
+    if parting.step is None:
+        say(f"The runs are the same up to step {parting.same_until}, by {parting.evidence}.")
+    else:
+        where = ""
+        if parting.ranks:
+            noun = "ranks" if len(parting.ranks) > 1 else "rank"
+            where = f", on {noun} {', '.join(map(str, parting.ranks))}"
+        say(f"Their records first differ at step {parting.step}{where}: {parting.evidence}.")
+    differences = list(_inputs_that_differ(*runs))
+    say("\n  ".join(["These inputs differ:" if differences else "Their inputs are the same.", *differences]))
+    if parting.step is None:
+        return 0
+    origins = filter(None, (run.identity().forked_from for run in runs))  # A fork has no earlier steps.
+    plan = Replay(parting.step, traced_from=max([parting.same_until, *(fork.step for fork in origins)]) + 1)
+    traces = []
+    for run in runs:
+        aside(replay.describe(run, plan.step, plan.traced_from))
+        traces.append(_trace(run, plan))
+    cause = _first_cause(*traces)
+    if cause:
+        step, _, rank, (stage, name, _) = cause
+        say(f"They part at step {step}, on rank {rank}. {stage.capitalize()}: {name}")
+    else:
+        say(
+            "The replays do not differ. So one run has met a passing fault, or an input that has changed since."
+        )
+    return 1
 
 
 @dataclass(frozen=True)
@@ -34,17 +73,6 @@ class Parting:
     step: int | None = None
     ranks: tuple[int, ...] = ()
     evidence: str = ""
-
-
-@dataclass(frozen=True)
-class Cause:
-    step: int
-    rank: int
-    event: Event
-
-
-def find_parting(one: RunDir, other: RunDir) -> Parting:
-    return _by_fingerprints(one, other) or _by_other_records(one, other)
 
 
 def _by_fingerprints(one: RunDir, other: RunDir) -> Parting | None:
@@ -108,7 +136,7 @@ def _checksums(folder: DiskFolder) -> set[tuple[str, int]]:
     return {(block.entry, block.checksum) for block in blocks if "/." not in "/" + block.entry.lstrip("@")}
 
 
-def trace(run: RunDir, plan: Replay, tell: Callable[[str], None]) -> dict[tuple[int, int], list[Event]]:
+def _trace(run: RunDir, plan: Replay) -> dict[tuple[int, int], list[Event]]:
     """Replay some steps, and return what happens in each, by step and rank."""
     with replay.prepared(run, plan) as job:
         lead = submit.start_here(job, salloc_for(job)).lead
@@ -126,22 +154,19 @@ def trace(run: RunDir, plan: Replay, tell: Callable[[str], None]) -> dict[tuple[
         then = fingerprints.of_run(run, 0)
         other = min((step for step in again.keys() & then.keys() if again[step] != then[step]), default=None)
         if other:
-            tell(
+            aside(
                 f"warning: from step {other} on, the replay of {run.identity().name} differs from that run itself."
             )
         return events
 
 
-def plan_for(runs: Sequence[RunDir], step: int, same_until: int) -> Replay:
-    """Return the replay that shows a parting. A fork has no step from before its start."""
-    origins = filter(None, (run.identity().forked_from for run in runs))
-    return Replay(step, traced_from=max([same_until, *(origin.step for origin in origins)]) + 1)
-
-
-def first_cause(
+def _first_cause(
     one: dict[tuple[int, int], list[Event]], other: dict[tuple[int, int], list[Event]]
-) -> Cause | None:
-    """Return the earliest event that differs. Within a step, every rank's events come in the same order."""
+) -> tuple[int, int, int, Event] | None:
+    """Return the earliest event that differs, after its step, its place in that step, and its rank.
+
+    Within a step, every rank's events come in the same order.
+    """
     causes = []
     for step, rank in one.keys() & other.keys():
         pairs = enumerate(itertools.zip_longest(one[step, rank], other[step, rank]))
@@ -149,13 +174,10 @@ def first_cause(
             if ours != theirs:
                 causes.append((step, index, rank, ours or theirs))
                 break
-    if not causes:
-        return None
-    step, _, rank, event = min(causes)
-    return Cause(step, rank, event)
+    return min(causes, default=None)
 
 
-def inputs_that_differ(one: RunDir, other: RunDir) -> Iterator[str]:
+def _inputs_that_differ(one: RunDir, other: RunDir) -> Iterator[str]:
     names = {path.relative_to(run.code) for run in (one, other) for path in copies.files_in(run.code)}
     for name in sorted(names):
         if not ((one.code / name).is_file() and (other.code / name).is_file()):
