@@ -52,7 +52,7 @@ class Damaged(ResumerError):
 
 
 def explained(error: BaseException) -> BaseException:
-    """The error itself, or one of resumer's if it is a known way for a script to clash with `resumer.start`."""
+    """Return the error, or one of resumer's if it is a known way for a script to clash with `resumer.start`."""
     if "initialize the default process group twice" in str(error):
         return InputError(
             "the script called init_process_group, but the process group exists already: resumer.start makes "

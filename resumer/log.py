@@ -19,7 +19,7 @@ class _Stderr(logging.StreamHandler):  # type: ignore[type-arg]
 
 
 def show_times() -> None:
-    """For the lead, whose log covers all attempts."""
+    """Put the time in each message. That is for the lead, whose log covers all attempts."""
     _handler.setFormatter(_Formatter("resumer: %(asctime)s %(label)s%(message)s", "%F %T"))
 
 

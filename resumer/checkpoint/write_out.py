@@ -111,7 +111,7 @@ def _bytes_under_way(draft: DiskDraft) -> int:
 
 
 class MemoryKeeper:
-    """Called on the supervisor's main thread, which must go on with its pulses while the files are written."""
+    """Holds a node's checkpoints, and writes them out on a thread: the supervisor must go on with its pulses."""
 
     def __init__(self, folder: str, own_ranks: range) -> None:
         self._holder = Holder(folder)

@@ -128,10 +128,10 @@ def report_command(arguments: Namespace) -> None:
         print_json(accounts)
     elif not arguments.output:
         header = ["NAME", "WALL", "GOODPUT", *map(str.upper, timeline.KINDS), "RESUMES PROVED"]
-        say(text.table(header, list(map(_cells, accounts))))
+        say(text.table(header, list(map(_report_row, accounts))))
 
 
-def _cells(account: dict[str, Any]) -> list[object]:
+def _report_row(account: dict[str, Any]) -> list[object]:
     return [
         account["name"],
         text.span(account["wall_seconds"]),

@@ -16,7 +16,7 @@ _SET_ASIDE = re.compile(r"\.old-[0-9]{8}-[0-9]{6}(-[0-9]+)?$")
 
 
 def find_runs(text: str) -> list[RunDir]:
-    """More than one only for a sweep, or a folder of runs."""
+    """Return the runs that a word stands for: more than one only for a sweep, or a folder of runs."""
     path = Path(os.path.realpath(text))
     if os.path.isfile(path):
         return _of_job_file(Path(text))

@@ -78,7 +78,7 @@ def scheduler_of(submission: Submission) -> Scheduler:
 
 
 class SparingSlurm(Slurm):
-    """For a command that keeps watching: it goes by the run's own records where it can, and asks Slurm rarely."""
+    """Slurm for a command that keeps watching. It goes by the run's own records where it can, and asks Slurm rarely."""
 
     def __init__(self, least_seconds: float) -> None:
         from resumer.job import layers  # YAML is slow to import.

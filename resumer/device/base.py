@@ -49,7 +49,7 @@ class Device:
 
     @contextlib.contextmanager
     def side_stream(self, number: int = 0) -> Iterator[None]:
-        """Work in the block runs beside training, and beside other numbers'. The end of the block waits for it."""
+        """Run the block's work beside training, and beside other numbers'. The end of the block waits for it."""
         yield
 
     def in_background(self, work: Callable[[], torch.Tensor]) -> torch.futures.Future[torch.Tensor]:

@@ -131,21 +131,16 @@ def warnings(job: Job) -> Iterator[str]:
             "the job takes whole nodes but names no GPUs, so it trains on their CPUs. Set gpus_per_node, "
             "to 0 if that is meant."
         )
-    for name in (
-        name
-        for text in job.args
-        if not job.sbatch
-        for name in placeholders.variables_in(text)
-        if name.isupper()
-    ):
-        yield f"the script gets ${name} in args as that very text. For the variable's value, write <env.{name}>."
+    for text in () if job.sbatch else job.args:
+        for name in filter(str.isupper, placeholders.variables_in(text)):
+            yield f"the script gets ${name} in args as that very text. For the variable's value, write <env.{name}>."
     for name, text in job.env.items():
         if "$(" in text.replace("$$", ""):
             yield f"env.{name} has $(...), which stays text. Export the variable in a setup line instead."
 
 
 def shared_outputs(members: Sequence[Job]) -> Iterator[str]:
-    """Warnings of paths to which several members of a sweep would write."""
+    """Yield a warning for each path to which several members of a sweep would write."""
     seen = set()
     for member in members:
         for output in set(_outputs(member)):

@@ -31,7 +31,7 @@ MAX_MEMBERS = 1000
 
 _FIXED = ("name", "run_dir", "profile", "sweep")
 
-Build = Callable[[layers.Flat], Job]
+Build = Callable[[Flat], Job]
 Member = tuple[Job, dict[str, str]]
 
 
@@ -130,17 +130,21 @@ def _expanded(flat: Flat, path: Path) -> Flat:
 
 
 def _concealed(job: Job) -> Job:
-    """Secrets in the commands travel as variables, like those in `env`."""
+    """Return the job with the secrets in its commands moved into variables, like those in `env`."""
     env = {**os.environ, **job.env}
     args, in_args = secrets.conceal(job.args, env, "ARGS")
     container, in_container = secrets.conceal(job.container, env, "CONTAINER")
     after_args, in_after = secrets.conceal(job.after_checkpoint.args, env, "AFTER")
     sbatch, in_sbatch = secrets.conceal(job.sbatch, env, "SBATCH")
     command, in_command = secrets.conceal_script(job.command or "", env)
-    job = replace(job, after_checkpoint=replace(job.after_checkpoint, args=tuple(after_args)))
-    job = replace(job, sbatch=tuple(sbatch), command=command or None, env=job.env | in_sbatch | in_command)
     return replace(
-        job, args=tuple(args), container=tuple(container), env=job.env | in_args | in_container | in_after
+        job,
+        args=tuple(args),
+        container=tuple(container),
+        after_checkpoint=replace(job.after_checkpoint, args=tuple(after_args)),
+        sbatch=tuple(sbatch),
+        command=command or None,
+        env=job.env | in_sbatch | in_command | in_args | in_container | in_after,
     )
 
 
@@ -150,7 +154,7 @@ def load_recorded(path: Path) -> Job:
 
 
 def require_code(file: JobFile) -> None:
-    """Checked only when the code is about to be used: a run that has a snapshot needs no original."""
+    """Raise if the code is missing. Call it only as that is about to be used: a snapshot needs no original."""
     job = file.job
     if job.script and not _may_exist(job):
         nearby = [found.name for found in (job.workdir / job.script).parent.glob("*.py")]
@@ -250,12 +254,8 @@ def _value(name: str, key: Key, node: YamlNode) -> Any:
     if isinstance(node.value, dict):
         raise node.error(name, "expected a list, such as [first, second].")
     try:
-        return tuple(
-            map(
-                parse,
-                shlex.split(_CONTINUATION.sub(r"\1", node.value)) if key.shape == "words" else [node.value],
-            )
-        )
+        words = shlex.split(_CONTINUATION.sub(r"\1", node.value)) if key.shape == "words" else [node.value]
+        return tuple(map(parse, words))
     except ValueError as error:
         raise node.error(name, f"{error}. Write it as a list: [first, second].") from None
 
@@ -299,7 +299,7 @@ def _member(point: dict[str, YamlNode], build: Build) -> Member:
     args = []
     env = {}
     swept = {}
-    keys: layers.Flat = {}
+    keys: Flat = {}
     for key, node in point.items():
         words = (
             [node.value]

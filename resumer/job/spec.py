@@ -107,7 +107,7 @@ class Code:
 
 @dataclass(frozen=True)
 class Job:
-    """After `load`, paths are absolute and defaults are filled in."""
+    """A job file's keys. After `load`, paths are absolute and defaults are filled in."""
 
     name: str = _key("", "The run's name. Default: the job file's stem.")
     script: Path | None = _key(

@@ -127,7 +127,7 @@ def choice(text: str, *allowed: str) -> str:
 
 
 def duration(text: str) -> float:
-    """Seconds in `90s`, `1h30m` or one of Slurm's spellings with a colon or a hyphen."""
+    """Return the seconds in `90s`, `1h30m` or one of Slurm's spellings with a colon or a hyphen."""
     text = text.strip().lower()
     if re.fullmatch(rf"(?:{_NUMBER}\s*[a-z]+\s*)+", text):
         parts = re.findall(rf"({_NUMBER})\s*([a-z]+)", text)
@@ -179,7 +179,7 @@ def steps(text: str) -> int:
 
 
 def size(text: str) -> int:
-    """Bytes in `64G`, `64gb` or `1.5 TiB`. As in Slurm, units are powers of 1024 and none means M."""
+    """Return the bytes in `64G`, `64gb` or `1.5 TiB`. As in Slurm, units are powers of 1024 and none means M."""
     match = re.fullmatch(rf"({_NUMBER})\s*(?:([kmgt])(?:i?b|i)?)?", text.strip().lower())
     # A small bare number is far more often a forgotten G than a wish for a few megabytes.
     if not match or (not match[2] and 0 < float(match[1]) < 1024):

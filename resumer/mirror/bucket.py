@@ -30,7 +30,7 @@ def is_url(text: object) -> bool:
 
 
 class Bucket:
-    """Any thread may use it. Every call may raise Unreachable."""
+    """A mirror's storage. Any thread may use it. Every call may raise Unreachable."""
 
     def __init__(self, url: str, job_env: Mapping[str, str] | None = None, *, retries: int = 5) -> None:
         """Connect. The job's own `AWS_*` variables win over those of this process. Five retries take about 10 s."""

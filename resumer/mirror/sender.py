@@ -42,7 +42,7 @@ def url_of(job: Job, run: RunDir) -> str:
 
 
 class Sender:
-    """Any thread may call `send`."""
+    """Keeps one run's mirror up to date. Any thread may call `send`."""
 
     def __init__(self, job: Job, run: RunDir, get_help: Help = lambda *_: {}) -> None:
         self._run = run

@@ -17,7 +17,7 @@ OBJECTS = ".objects"
 
 
 class Table:
-    """`decode` turns a tree into its value. It runs no code but that."""
+    """Builds a table's objects. `decode` turns a tree into its value. It runs no code but that."""
 
     def __init__(self, tree: Any, decode: Callable[[Any], Any]) -> None:
         self.blocks: list[dict[str, Any]] = tree["blocks"]
@@ -77,7 +77,7 @@ class Table:
         return self._made[index]
 
     def fill_all(self) -> None:
-        """Items come last, since a key's hash may depend on its attributes."""
+        """Fill the objects that were made. Items come last, since a key's hash may depend on its attributes."""
         waiting: list[tuple[Any, list[Any]]] = []
         while self._unfilled:
             index = self._unfilled.pop()

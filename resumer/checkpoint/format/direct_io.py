@@ -29,7 +29,7 @@ class DirectWriter:
     """One file, written in order. One that exists keeps its pages."""
 
     def __init__(self, file: Path, start: int, beat: Callable[[], None]) -> None:
-        """Writing begins at `start`, a multiple of PAGE. `finish` fills in what lies before it."""
+        """Open the file. Writing begins at `start`, a multiple of PAGE. `finish` fills in what lies before it."""
         self.beat = beat
         self._direct: int | None = None
         self._cached = os.open(file, os.O_WRONLY | os.O_CREAT, 0o666)

@@ -115,7 +115,7 @@ def read(folder: Path) -> Manifest:
 
 
 def checked(body: Any, folder: object) -> Manifest:
-    """Checks the manifest against itself, and that it has one file for every rank."""
+    """Check the manifest against itself, and that it has one file for every rank."""
     if not isinstance(body, dict) or body.pop("checksum", None) != _checksum(body):
         raise Damaged(f"{NAME} does not match its own checksum")
     if isinstance(body.get("format"), int) and body["format"] > FORMAT:
@@ -163,7 +163,7 @@ def require_world_size(
 
 
 class Folder:
-    """Each store has a subclass. Nothing in it is checked yet."""
+    """The files of one checkpoint, wherever they are, and not yet checked. Each store has a subclass."""
 
     name: str
     step: int

@@ -111,7 +111,7 @@ class Block:
 
 
 def adjacent(items: Iterable[T], block_of: Callable[[T], Block]) -> Iterator[list[T]]:
-    """Groups that one system call can read: end to end in the file, and together no larger than a block."""
+    """Yield groups that one system call can read: end to end in the file, and together no larger than a block."""
     group: list[T] = []
     start = end = 0
     for item in items:

@@ -50,7 +50,7 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
 
 
 def host_buffer(size: int) -> torch.Tensor:
-    """Bytes in pages of their own, which a device's driver may lock, and which go back to the system when freed.
+    """Return bytes in pages of their own, which a driver may lock, and which go back to the system when freed.
 
     A forked child does not have them: Linux would copy locked pages for each loader worker.
     """
@@ -71,7 +71,7 @@ def zeros_like(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def fingerprint_all(tensors: dict[str, torch.Tensor]) -> dict[str, list[int]]:
-    """Numbers that change when a tensor does. On the CPU they are its blocks' checksums."""
+    """Return numbers that change when a tensor does. On the CPU they are its blocks' checksums."""
     on_device = fingerprint.of_each(
         {name: as_bytes(tensor) for name, tensor in tensors.items() if not tensor.is_cpu}
     )

@@ -136,7 +136,7 @@ class State:
         ]
 
     def _pairs(self, mapping: Any, path: str) -> list[Any]:
-        """Keys and values in turn, since JSON's own keys can only be text."""
+        """Return keys and values in turn, since JSON's own keys can only be text."""
         flat: list[Any] = []
         for key, value in mapping.items():
             flat.append(key if type(key) in PLAIN else self._encode(key, f"{path}/(a key)"))
@@ -213,7 +213,7 @@ class State:
         return {"tensor+": [name, order, value.requires_grad, isinstance(value, torch.nn.Parameter)]}
 
     def _store(self, tensor: torch.Tensor, path: str) -> str:
-        """Tied tensors are stored once."""
+        """Add a tensor, and return its name. Tied tensors are stored once."""
         identity = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.device)
         if identity[0] and identity in self._seen:
             name = self._seen[identity][0]

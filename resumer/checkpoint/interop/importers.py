@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import io
-import itertools
 import pathlib
 import pickle
 import re
@@ -49,7 +48,7 @@ class Imported:
 
 
 def read(path: Path, name: str) -> Imported:
-    """Plain weights get `name`. A dict of several objects keeps its own names."""
+    """Read a file or a folder. Plain weights get `name`. A dict of several objects keeps its own names."""
     if not path.exists():
         raise InputError(f"{path} does not exist.")
     if (path / "run.json").exists() or check.is_ours(
@@ -212,7 +211,7 @@ def _with_lists(value: Any) -> Any:
     """Turn dicts with the keys 0, 1, 2 and so on back into the lists that the format has flattened."""
     if type(value) is not dict:
         return value
-    if value and all(number in value for number in itertools.islice(itertools.count(), len(value))):
+    if value and all(number in value for number in range(len(value))):
         return [_with_lists(value[number]) for number in range(len(value))]
     return {key: _with_lists(item) for key, item in value.items()}
 

@@ -38,7 +38,7 @@ class GpuReport:
     identity: str
 
 
-def of_own_nodes(reports: Sequence[GpuReport | None]) -> list[list[GpuReport]]:
+def _of_own_nodes(reports: Sequence[GpuReport | None]) -> list[list[GpuReport]]:
     """Return for each rank the reports from its node."""
     by_node: dict[str, list[GpuReport]] = {}
     for report in filter(None, reports):
@@ -49,45 +49,6 @@ def of_own_nodes(reports: Sequence[GpuReport | None]) -> list[list[GpuReport]]:
 def has_nccl() -> bool:
     """Return whether there is a default process group, and it uses NCCL."""
     return dist.is_initialized() and "nccl" in dist.get_backend_config()
-
-
-class Placement:
-    """Chooses this rank's device in two steps: every rank makes a `report`, and `choose` reads its node's.
-
-    Make it before the process group is joined: a node with no GPU then fails without waiting for the others.
-    """
-
-    def __init__(self, gpus: bool | None, *, will_join: bool) -> None:
-        self._promised = bool(gpus)
-        self._local_rank = int(os.environ.get("LOCAL_RANK", 0))
-        self._node = f"{os.uname().nodename} {os.environ.get('GROUP_RANK')}"
-        self._with_nccl = has_nccl() if dist.is_initialized() else will_join
-        self._used_already = cuda.is_started()
-        self._uses_gpu = gpus is not False and cuda.count() > 0
-        if gpus and not self._uses_gpu:
-            raise cuda.missing(int(os.environ.get("LOCAL_WORLD_SIZE", 1)), promised=True)
-
-    def report(self) -> GpuReport | None:
-        """Describe this rank's current GPU. Return None if it is to use none."""
-        if not self._uses_gpu:
-            return None
-        return GpuReport(self._node, identity=cuda.identity(), gpu=cuda.current().index)
-
-    def choose(self, here: Sequence[GpuReport]) -> torch.device:
-        """Return this rank's device, given the reports from its node, and make it the current device."""
-        if not self._uses_gpu:
-            return HOST
-        is_chosen = any(report.gpu for report in here) or len({report.identity for report in here}) > 1
-        if is_chosen or (self._used_already and not self._with_nccl):  # Over gloo, ranks may share one GPU.
-            device = cuda.current()
-        elif len(here) <= cuda.count():
-            device = torch.device("cuda", self._local_rank)
-        elif self._with_nccl or self._promised:
-            raise cuda.missing(len(here), promised=self._promised)
-        else:
-            return HOST
-        cuda.Cuda(device).check()
-        return device
 
 
 class Group:
@@ -102,7 +63,11 @@ class Group:
         `gpus` says whether the job has asked for any. With None, they are used if there are any. `store` is where
         the ranks meet, if torch's own variables do not say. `will_join` says that a call of `join` is to follow.
         """
-        placement = Placement(gpus, will_join=will_join)
+        uses_gpu = gpus is not False and cuda.count() > 0
+        if (
+            gpus and not uses_gpu
+        ):  # Ahead of the rendezvous, so that the node fails without waiting for the others.
+            raise cuda.missing(int(os.environ.get("LOCAL_WORLD_SIZE", 1)), promised=True)
         atexit.register(gloo.wait_until_idle)
         self._shared_store, rank, size = _rendezvous(store)
         # Under a supervisor the watchdog judges hangs, and one rank may be busy alone for hours.
@@ -110,7 +75,28 @@ class Group:
         self.connect(self._shared_store, rank, size, patience)
         self.nodes = max(1, self.size // int(os.environ.get("LOCAL_WORLD_SIZE", self.size)))
         self.host = os.uname().nodename
-        self.device = placement.choose(self.ask_first(placement.report(), of_own_nodes) or [])
+        with_nccl = has_nccl() if dist.is_initialized() else will_join
+        self.device = self._choose_device(uses_gpu=uses_gpu, is_promised=bool(gpus), with_nccl=with_nccl)
+
+    def _choose_device(self, *, uses_gpu: bool, is_promised: bool, with_nccl: bool) -> torch.device:
+        """Return the GPU that the script has chosen, or else that of the local rank, and make it the current one."""
+        is_used_already = cuda.is_started()
+        node = f"{self.host} {os.environ.get('GROUP_RANK')}"
+        own = GpuReport(node, identity=cuda.identity(), gpu=cuda.current().index) if uses_gpu else None
+        here = self.ask_first(own, _of_own_nodes) or []
+        if not uses_gpu:
+            return HOST
+        is_chosen = any(report.gpu for report in here) or len({report.identity for report in here}) > 1
+        if is_chosen or (is_used_already and not with_nccl):  # Over gloo, ranks may share one GPU.
+            device = cuda.current()
+        elif len(here) <= cuda.count():
+            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        elif with_nccl or is_promised:
+            raise cuda.missing(len(here), promised=is_promised)
+        else:
+            return HOST
+        cuda.Cuda(device).check()
+        return device
 
     def join(self) -> None:
         """Make torch's default process group, unless the script has."""
