@@ -62,7 +62,7 @@ class Baseline:
     `is_owned` says whether an array's elements are stored under a tracked name. Such an array is not hashed.
     """
 
-    def __init__(self, graph: ObjectGraph, is_owned: Callable[[Any], bool]) -> None:
+    def __init__(self, graph: ObjectGraph, is_owned: Callable[[Any], bool] = lambda _: False) -> None:
         self.graph = graph
         self.always_saved: set[tuple[Node, str]] = set()
         """Slots that count as changed, whatever they hold. Those that a restore has set do."""

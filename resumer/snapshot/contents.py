@@ -41,7 +41,7 @@ def is_special(name: str) -> bool:
 class Scope:
     """The variables of one of the script's functions or modules, as the attributes of an object."""
 
-    def __init__(self, name: str, namespace: dict[str, Any] | None = None) -> None:
+    def __init__(self, name: str = "", namespace: dict[str, Any] | None = None) -> None:
         self.name = name
         self.namespace = namespace
         """A module's globals. None for a function."""

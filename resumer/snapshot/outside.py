@@ -47,7 +47,7 @@ class Outside(Scope):
     """Some attributes of a library's module, class or object."""
 
     def __init__(self, owner: Any) -> None:
-        super().__init__("")
+        super().__init__()
         self.owner = owner
         self.names: set[str] = set()
         self.unset: set[str] = set()
@@ -72,7 +72,7 @@ class Environment(Scope):
     """The environment variables that the script's code names. Libraries set others, such as their servers' ports."""
 
     def __init__(self, names: set[str]) -> None:
-        super().__init__("")
+        super().__init__()
         self.names = names
 
     def variables(self) -> dict[str, Any]:

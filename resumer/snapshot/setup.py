@@ -11,6 +11,7 @@ import itertools
 import math
 import os
 import pathlib
+import time
 import types
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
@@ -19,7 +20,7 @@ import torch
 
 from resumer.checkpoint.format.encode import State
 from resumer.patches import ports
-from resumer.snapshot import baseline, clocks, contents, digests, kinds
+from resumer.snapshot import baseline, contents, digests, kinds
 from resumer.snapshot.baseline import ELEMENTS, ITEMS, KEYS, BoundaryObjects, Change, name_of_slot
 from resumer.snapshot.contents import Scope
 from resumer.snapshot.graph import UNORDERED, Node, ObjectGraph, name_of
@@ -32,6 +33,9 @@ NUMBERS = ".numbers"
 
 Slots = Iterable[tuple[Node, str]]
 
+_BEGAN = time.monotonic()
+_BEFORE_IMPORT_SECONDS = 600.0
+_LONGEST_LIMIT_SECONDS = 14 * 86400.0
 _LEAST_PID = 1025
 """In a container a process has a small id, which is often also a size or a count in the script."""
 _DIFFER_BY_PROCESS = ("datetime", "_regex")
@@ -59,7 +63,7 @@ class Setup:
     ) -> None:
         """Hash all but the `skipped` objects. `temporary` has a marker for each folder of this attempt's own."""
         self._ids = {os.getpid(), *ports.of_this_attempt()}
-        self._now = clocks.Now()
+        self._clocks = _Clocks()
         self._seconds_ahead: dict[str, float] = {}
         """For each variable with a number that may be a deadline: how far that is ahead of `time.monotonic()`."""
         self._numbers = self._plain_numbers(graph) if with_numbers else []
@@ -99,7 +103,7 @@ class Setup:
         Names, paths, readings of a clock, ports and ids differ from one attempt to the next with good reason.
         """
         if type(value) is float:
-            return not self._now.is_reading(value)
+            return not self._clocks.is_reading(value)
         if type(value) is int:
             return abs(value) < 10**9 and (value < _LEAST_PID or value not in self._ids)
         if type(value) is str:
@@ -113,7 +117,7 @@ class Setup:
         digest = digests.of_bytes(repr((path[depth:], slot, value)).encode(errors="replace"))
         self._slots[node, slot] = name, digest
         self._totals[name] ^= digest
-        ahead = self._now.seconds_ahead(value)
+        ahead = self._clocks.seconds_ahead(value)
         if ahead and len(path) < depth:
             self._seconds_ahead[name] = ahead
 
@@ -135,7 +139,7 @@ class Setup:
         differing = []
         for name in sorted(then.keys() & now.keys()):
             moved_by = abs(self._seconds_ahead.get(name, math.inf) - deadlines.get(name, -math.inf))
-            if then[name] != now[name] and moved_by >= self._now.window:
+            if then[name] != now[name] and moved_by >= self._clocks.window:
                 differing.append(name)
         return differing
 
@@ -149,7 +153,7 @@ class Setup:
         for node in dict.fromkeys(owners):
             for name, value in node.attributes.items():
                 is_number = type(value) in (type(None), bool, int, float)
-                if is_number and self._repeats(value) and not self._now.seconds_ahead(value):
+                if is_number and self._repeats(value) and not self._clocks.seconds_ahead(value):
                     numbers.append([node.path, name, value])
         return numbers
 
@@ -236,3 +240,60 @@ def put_back_texts(graph: ObjectGraph, recorded: Iterable[list[Any]], outputs: C
             )
             replaced.append(name_of([*node.path, f".{name}"]))
     return replaced
+
+
+# Readings of a clock belong to one attempt, as the deadlines made from them do.
+
+
+def _has_many_digits(value: float) -> bool:
+    return value >= 10 and len(repr(value)) >= 10
+
+
+class _Clocks:
+    """The clocks at the end of the script's set-up."""
+
+    def __init__(self) -> None:
+        self._time = time.time()
+        self._uptime = time.monotonic()
+        self.window = self._uptime - _BEGAN + _BEFORE_IMPORT_SECONDS
+        """No reading of this attempt is older than this."""
+
+    def is_reading(self, value: float) -> bool:
+        """Return whether this attempt may have read the number from a clock, or has added a time limit to the date."""
+        if not _has_many_digits(value):
+            return False
+        is_deadline = not value.is_integer() and 0 < value - self._time < _LONGEST_LIMIT_SECONDS
+        return is_deadline or any(0 <= now - value < self.window for now in (self._time, self._uptime))
+
+    def seconds_ahead(self, value: object) -> float | None:
+        """Return how far ahead of `time.monotonic()` a number is, if it may be a deadline on that clock."""
+        if type(value) is not float or not _has_many_digits(value):
+            return None
+        return value - self._uptime if 0 < value - self._uptime < _LONGEST_LIMIT_SECONDS else None
+
+
+class Pause:
+    """The time from a save until now, during which the script's timers must not run."""
+
+    def __init__(self, run_created: float, saved: float) -> None:
+        self._run_created = run_created
+        self._saved = saved
+        self._seconds = time.time() - saved
+        self._restored: set[float] = set()
+
+    def carry_over(self, stored: float, live: Any) -> Any:
+        """Return what a variable gets for a stored number. Only a `time.time()` from the run's life is changed.
+
+        The variable keeps one that this attempt has put there, and otherwise the stored one is moved past the pause.
+        """
+        if not self._is_date(stored, self._saved):
+            return stored
+        if self._is_date(live, time.time()) and live not in self._restored:
+            return live
+        self._restored.add(stored + self._seconds)
+        return stored + self._seconds
+
+    def _is_date(self, value: Any, now: float) -> bool:
+        if type(value) is not float or value.is_integer():
+            return False
+        return self._run_created - _BEFORE_IMPORT_SECONDS < value < now + _LONGEST_LIMIT_SECONDS

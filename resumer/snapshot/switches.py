@@ -116,9 +116,6 @@ def _table() -> dict[str, Switch]:
 class Switches(Scope):
     """The switches as variables, so that they are saved and put back as the script's own are."""
 
-    def __init__(self) -> None:
-        super().__init__("")
-
     def variables(self) -> dict[str, Any]:
         values = {}
         for name, (get, _) in _table().items():

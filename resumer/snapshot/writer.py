@@ -134,9 +134,10 @@ class TableWriter:
     def _column(self, values: list[Any]) -> Any:
         self._spend(len(values))
         classes = set(map(type, values))
-        if classes <= kinds.PLAIN and (len(values) < _PACKED_ITEMS or float not in classes):
-            if str in classes and self._has_marked(value for value in values if type(value) is str):
-                return self._grouped(values, map(type, values), self._of_one_class)
+        is_plain = classes <= kinds.PLAIN and (len(values) < _PACKED_ITEMS or float not in classes)
+        if is_plain and not (
+            str in classes and self._has_marked(text for text in values if type(text) is str)
+        ):
             return self._integers(values) if classes == {int} else list(values)
         if len(classes) == 1:
             return self._of_one_class(values)

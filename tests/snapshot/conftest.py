@@ -16,10 +16,10 @@ from resumer.checkpoint.format.decode import Decoder
 from resumer.checkpoint.format.encode import State
 from resumer.snapshot import entries, unseen
 from resumer.snapshot.baseline import Baseline, BoundaryObjects
-from resumer.snapshot.clocks import Pause
 from resumer.snapshot.contents import Scope
 from resumer.snapshot.graph import ObjectGraph, name_of
 from resumer.snapshot.reader import TableReader
+from resumer.snapshot.setup import Pause
 from resumer.snapshot.writer import Known, TableWriter
 
 MODULE = "script_in_process"
@@ -74,7 +74,7 @@ class Attempt:
         self._graph.namespaces.add(id(vars(self.script)))
         self._graph.add(self._scopes)
         self._watched = unseen.Watched(self._graph)
-        self._baseline = Baseline(self._graph, lambda _: False)
+        self._baseline = Baseline(self._graph)
 
     def train(self, start, end):
         for step in range(start, end):

@@ -18,10 +18,10 @@ from resumer.cpython import garbage
 from resumer.rundir.findings import Found
 from resumer.snapshot import digests, entries
 from resumer.snapshot.baseline import ELEMENTS, KEYS, BoundaryObjects, name_of_slot
-from resumer.snapshot.clocks import Pause
 from resumer.snapshot.entries import Entry, Key, SavedChanges, key_of
 from resumer.snapshot.graph import Node
 from resumer.snapshot.reader import TableReader
+from resumer.snapshot.setup import Pause
 from resumer.training.base import replicas
 from resumer.training.base.saved import SavedState
 from resumer.training.legacy import unrecorded

@@ -66,7 +66,7 @@ class NamedObjectRestore(NamedRestore):
             elif isinstance(part, adapters.Optimizer):
                 self._prepare_optimizer(part)
             elif isinstance(part, adapters.Variables):
-                part.rebind(self._writable)
+                self._prepare_variables(part)
             elif isinstance(part, adapters.Container):
                 self._make_children_writable(part.target, part.name)
 
@@ -87,6 +87,11 @@ class NamedObjectRestore(NamedRestore):
             for key, option in list(group.items()):
                 if isinstance(option, torch.Tensor):
                     group[key] = self._writable(option, f"{part.name}/param_groups/{number}/{key}")
+
+    def _prepare_variables(self, part: adapters.Variables) -> None:
+        for key, caller in part.callers.items():
+            live = caller.values()
+            caller.assign({name: self._writable(live[name], f"{part.name}/{key}/{name}") for name in live})
 
     def _writable(self, value: Any, path: str) -> Any:
         """Return the object itself if the script had kept it, and else a copy that may be overwritten."""
@@ -128,7 +133,7 @@ class NamedObjectRestore(NamedRestore):
                 self._incomplete.add(adapter.name)
                 return
         if isinstance(adapter, adapters.Variables):
-            adapter.set_merged(value, self._writable)
+            adapter.set(value, self._writable)
         else:
             adapter.restore(value)
 

@@ -49,7 +49,7 @@ class Restorer:
 
     @property
     def is_set_up_anew(self) -> bool:
-        """Tell whether a restore is under way in which the script has a reason to compute other things than before."""
+        """Return whether a restore is under way in which the script has a reason to compute other things."""
         return self._saved is not None and self._saved.is_set_up_anew
 
     def note_setup(self) -> None:

@@ -69,7 +69,7 @@ class Best:
         self._was_logged = False
 
     def _claim_best(self, step: int) -> bool:
-        """Tell whether a best value waits to be saved, and count this step as its checkpoint."""
+        """Return whether a best value waits to be saved, and count this step as its checkpoint."""
         if self._logged_at is None:
             return False
         if self._logged_at != self._gradients.steps:

@@ -77,12 +77,12 @@ class Checkpointer:
 
     @property
     def has_stopped(self) -> bool:
-        """Tell whether a stop's checkpoint is committed. What the script has trained since was for the proof alone."""
+        """Return whether a stop's checkpoint is committed. What the script has trained since is for the proof alone."""
         return self.last_step.under_way
 
     @property
     def script_saw_stop(self) -> bool:
-        """Tell whether a stop signal has reached a handler of the script's own, or the stop is saved already."""
+        """Return whether a stop signal has reached a handler of the script's own, or the stop is saved already."""
         return self.stop.seen_by_script or self.has_stopped
 
     def loop_entered(self, position: LoopPosition, *, resumed: bool) -> None:

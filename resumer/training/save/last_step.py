@@ -41,7 +41,7 @@ def seconds_allowed(grace: float | None) -> float:
 
 
 def fits(elapsed: float, iteration_seconds: float, grace: float | None) -> bool:
-    """Tell whether there is time for one more iteration. The stop may have come as early as the last one began."""
+    """Return whether there is time for one more iteration. The stop may have come as early as the last one began."""
     return elapsed + 2 * iteration_seconds < seconds_allowed(grace)
 
 

@@ -61,7 +61,7 @@ class _Timer:
         return self.passed_multiple(self._steps, step)
 
     def passed_multiple(self, count: int | None, step: int) -> bool:
-        """Tell whether the run has come to a multiple of `count` since the last save."""
+        """Return whether the run has come to a multiple of `count` since the last save."""
         return bool(count and step // count > self.last_step // count)
 
     def due_by_clock(self, now: float) -> bool:
@@ -149,7 +149,7 @@ class SaveSchedule:
         return SaveRequest.MEMORY if due and self._memory and self._memory.is_on else SaveRequest.NONE
 
     def can_wait(self, request: SaveRequest, now: float) -> bool:
-        """Tell whether there is still time to wait for the end of a gradient accumulation."""
+        """Return whether there is still time to wait for the end of a gradient accumulation."""
         self._wanted_since = self._wanted_since or now
         return now - self._wanted_since < (STOP_PATIENCE if request & SaveRequest.STOP else SAVE_PATIENCE)
 

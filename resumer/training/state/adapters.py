@@ -319,19 +319,15 @@ class Variables(Container):
 
     def __init__(self) -> None:
         self.name = VARIABLES
-        self._callers: dict[str, _Caller] = {}
-
-    @property
-    def in_use(self) -> bool:
-        return bool(self._callers)
+        self.callers: dict[str, _Caller] = {}
 
     @property
     def names(self) -> list[str]:
-        return list(itertools.chain.from_iterable(caller.names for caller in self._callers.values()))
+        return list(itertools.chain.from_iterable(caller.names for caller in self.callers.values()))
 
     @property
     def target(self) -> dict[str, dict[str, Any]]:
-        return {key: caller.values() for key, caller in self._callers.items()}
+        return {key: caller.values() for key, caller in self.callers.items()}
 
     def add(self, frame: FrameType, names: Sequence[str]) -> None:
         """Track these variables of the function or module that runs in this frame."""
@@ -344,24 +340,14 @@ class Variables(Container):
                     'Give the names as text, as in run.track_variables("best_loss", "self.tokens").'
                 )
         key = str(frame.f_globals.get("__name__")) if code.co_name == "<module>" else code.co_name
-        if key not in self._callers or self._callers[key].frame is not frame:
-            self._callers[key] = _Caller(frame)
-        self._callers[key].names.update(names)
-        self._callers[key].takes_all |= not names
+        if key not in self.callers or self.callers[key].frame is not frame:
+            self.callers[key] = _Caller(frame)
+        self.callers[key].names.update(names)
+        self.callers[key].takes_all |= not names
 
-    def rebind(self, replace: Callable[[Any, str], Any]) -> None:
-        """Assign each variable what `replace` returns for its value and its path."""
-        for key, caller in self._callers.items():
-            caller.assign(
-                {name: replace(value, f"{VARIABLES}/{key}/{name}") for name, value in caller.values().items()}
-            )
-
-    def set(self, value: Any) -> None:
-        self.set_merged(value, lambda live, path: live)
-
-    def set_merged(self, value: Any, prepare: Callable[[Any, str], Any]) -> None:
+    def set(self, value: Any, prepare: Callable[[Any, str], Any] = lambda live, path: live) -> None:
         """Restore the variables. `prepare` gets each live value and its path, and returns what to merge into."""
-        for key, caller in self._callers.items():
+        for key, caller in self.callers.items():
             merged = {}
             for name, saved in value.get(key, {}).items():
                 if caller.takes_all or name in caller.names:

@@ -64,7 +64,7 @@ class Changes:
         """Brings up to date the objects that show their state only on demand."""
         self._generator_nodes: list[Node] = []
         self._self_saving: set[Node] = set()
-        self.baseline = Baseline(ObjectGraph(), lambda _: False)
+        self.baseline = Baseline(ObjectGraph())
         self.setup = Setup(self.baseline.graph)
         self.may_have_shards = True
         """False if the tracked objects were last seen to have no DTensor in their states."""
@@ -84,7 +84,7 @@ class Changes:
     def enter(self) -> None:
         """Name the script's models and optimizers, and take the baseline. Call it ahead of any restore."""
         tracked = self.tracked
-        self.baseline = Baseline(ObjectGraph(), lambda _: False)
+        self.baseline = Baseline(ObjectGraph())
         self._last_stages = []
         self.stepped.clear()
         self._self_saving = set()

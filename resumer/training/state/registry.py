@@ -132,7 +132,7 @@ class Registry:
     def _adapters(self, but: Any) -> dict[str, Adapter]:
         wanted = {name: target for name, target in self.objects.items() if not isinstance(target, but)}
         by_name = {name: adapters.adapt(name, target) for name, target in wanted.items()}
-        return by_name | ({adapters.VARIABLES: self.variables} if self.variables.in_use else {})
+        return by_name | ({adapters.VARIABLES: self.variables} if self.variables.callers else {})
 
     @property
     def common(self) -> dict[str, Adapter]:
