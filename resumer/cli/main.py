@@ -10,7 +10,6 @@ import sys
 from collections.abc import Callable, Sequence
 
 from resumer.errors import ResumerError
-from resumer.reports.text import aside, print_json
 
 _COMMANDS_BY_MODULE = {
     "submit": ("init", "submit", "resume"),
@@ -74,6 +73,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def schema_command(arguments: argparse.Namespace) -> None:
     """Print the JSON Schema of job files."""
     from resumer.job.render import schema
+    from resumer.reports.text import print_json
 
     print_json(schema())
 
@@ -104,6 +104,8 @@ def _borrow(arguments: argparse.Namespace, stack: contextlib.ExitStack) -> str:
 
 
 def _fail(message: str, status: int) -> int:
+    from resumer.reports.text import aside
+
     aside(f"error: {message}")
     return status
 
