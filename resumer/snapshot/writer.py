@@ -135,9 +135,8 @@ class TableWriter:
         self._spend(len(values))
         classes = set(map(type, values))
         is_plain = classes <= kinds.PLAIN and (len(values) < _PACKED_ITEMS or float not in classes)
-        if is_plain and not (
-            str in classes and self._has_marked(text for text in values if type(text) is str)
-        ):
+        texts = (value for value in values if type(value) is str)
+        if is_plain and not (str in classes and self._has_marked(texts)):
             return self._integers(values) if classes == {int} else list(values)
         if len(classes) == 1:
             return self._of_one_class(values)

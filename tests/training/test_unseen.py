@@ -8,7 +8,7 @@ import pytest
 import safetensors.numpy
 
 from resumer.cli.main import main
-from tests.support import idioms
+from tests.support import idioms, ranks
 from tests.support.kinds_of_state import UNSEEN
 from tests.support.marks import long_but
 from tests.support.plain_loop import STEP, whole
@@ -151,6 +151,18 @@ def test_if_it_cannot_look_it_says_so_and_training_goes_on(tmp_path):
     assert stopped.results == calm.results
     assert "could not be looked at (ZeroDivisionError" in calm.logs[0]
     assert stopped.status.exact is None and "could not be looked at" in stopped.unrestored
+
+
+def test_a_changed_script_goes_on_from_a_save_that_could_not_look(tmp_path):
+    """That checkpoint has the epoch's waypoints, but no table of objects."""
+    broken = (
+        "from resumer.training.components import object_capture; object_capture._unseen = lambda *_: 1 / 0"
+    )
+    text = whole("", STEP.format(1))
+    env = {"STOPS": "[5]", "SABOTAGE": broken}
+    assert ranks.launch(idioms.write(tmp_path, text), 1, env=env).codes == [ranks.STOPPED]
+    changed = idioms.run(tmp_path, text + "print('done')", count=1)
+    assert "holds only the objects that the script tracked" in changed.unrestored
 
 
 def test_a_size_that_happens_to_be_the_process_id_raises_no_alarm(tmp_path):

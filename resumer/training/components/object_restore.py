@@ -61,10 +61,8 @@ class ObjectRestore(NamedRestore):
         values_at_start = {key_of(entry): entry.get("values") for entry in at_start}
         variables = filter(entries.is_variable, self._trees[OBJECTS]["entries"])
         plain = (entry for entry in variables if type(entry.get("values")) is list)
-        unchanged = {
-            key_of(entry) for entry in plain if values_at_start.get(key_of(entry)) == entry["values"]
-        }
-        return unchanged - set(map(key_of, itertools.chain(*earlier)))
+        kept = {key_of(entry) for entry in plain if values_at_start.get(key_of(entry)) == entry["values"]}
+        return kept - set(map(key_of, itertools.chain(*earlier)))
 
     def _waypoint(self, moment: Moment) -> dict[str, Any]:
         """Return the waypoint's table, which is empty if the checkpoint has none."""

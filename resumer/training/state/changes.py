@@ -1,4 +1,4 @@
-"""Keep the baseline of the script's objects, and give those that a save or a restore at a boundary works on."""
+"""Keep the baseline of the script's objects, and give the objects that count at each boundary."""
 
 from __future__ import annotations
 
@@ -169,8 +169,8 @@ class Changes:
 
     def waiting(self) -> list[Any]:
         """Return those of `generators` that wait at a `yield`, and the ones that they wait for."""
-        suspended = (inner for outer in self.generators().values() for inner in generators.waiting(outer))
-        return list(dict.fromkeys(suspended))
+        chains = (inner for outer in self.generators().values() for inner in generators.waiting(outer))
+        return list(dict.fromkeys(chains))
 
     def ids_of_stages(self) -> set[int]:
         """Return the ids of the stages in use, of their attributes, and of the iterators that those wrap."""
