@@ -7,9 +7,8 @@ from typing import Any
 
 from resumer.training import extensions
 from resumer.training.data.base import END, Context, Source
-from resumer.training.data.choose import is_indexed
-from resumer.training.data.indexed import Indexed
-from resumer.training.data.streamed import Replayed
+from resumer.training.data.indexed import Indexed, is_indexed
+from resumer.training.data.iterated import Replayed
 from resumer.training.extensions import is_a
 from resumer.training.state.adapters import Adapter
 

@@ -1,4 +1,4 @@
-"""torchdata's StatefulDataLoader."""
+"""Resume torchdata's StatefulDataLoader over an iterable dataset from its `state_dict`, with `reseed=True`."""
 
 from __future__ import annotations
 
@@ -10,12 +10,14 @@ from torch.utils.data import IterableDataset
 from resumer.training import extensions
 from resumer.training.data import base
 from resumer.training.data.base import Context, Source
-from resumer.training.data.streamed import Replayed, Stateful, state_is_exact
+from resumer.training.data.iterated import Replayed, Stateful, state_is_exact
 from resumer.training.extensions import is_a
 from resumer.training.state import randomness
 
 
 class _StatefulLoader(Stateful):
+    """Iterates a copy of the script's loader, whose state also has the workers' generators."""
+
     def loader_to_iterate(self, context: Context) -> Any:
         loader = self.loader
         kept = context.workers.loaders
@@ -55,21 +57,11 @@ class _WithRandomState(IterableDataset[Any]):
         randomness.set_states(randomness.GLOBAL, state["random"])
 
 
-@extensions.indexed.register
-def _indexed(loader: Any) -> bool | None:
-    return (
-        type(loader).__iter__.__module__.startswith("torchdata.")
-        if is_a(loader, "StatefulDataLoader")
-        else None
-    )
-
-
 @extensions.source.register
 def _source(loader: Any) -> Source | None:
     if not is_a(loader, "StatefulDataLoader") or is_a(loader, "DataLoaderAdapter"):
         return None
     if not isinstance(loader.dataset, IterableDataset):
         return None
-    return (
-        _StatefulLoader(loader) if _indexed(loader) and state_is_exact(loader.dataset) else Replayed(loader)
-    )
+    is_exact = base.iterates_plainly(loader) and state_is_exact(loader.dataset)
+    return _StatefulLoader(loader) if is_exact else Replayed(loader)

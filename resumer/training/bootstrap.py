@@ -333,7 +333,7 @@ def _training_state(
     logical = LogicalRanks(count, group, tracked, wrappers, reporter, observers) if count else None
     in_use = DataInUse()
     changes = Changes(
-        tracked, wrappers, run, reporter.ignored, in_use.stages, taken.publish, is_logical=bool(count)
+        tracked, wrappers, run, reporter.ignored, in_use.loader_parts, taken.publish, is_logical=bool(count)
     )
     patches.callback(optimizer_steps.install(changes.stepped.add))
     state = TrainingState(

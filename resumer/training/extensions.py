@@ -64,8 +64,6 @@ inner_optimizer: Extension[Any] = Extension()
 source: Extension[Any] = Extension()
 """Given a loader, returns the source that resumes a pass over it."""
 
-indexed: Extension[bool] = Extension()
-"""Given a loader with an `__iter__` of its own, says whether that behaves as DataLoader's does."""
 
 exact_state: Extension[bool] = Extension()
 """Given a library's dataset, says whether its `state_dict` holds all of its position."""

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.support import idioms, plain_loop, ranks
+from tests.support.marks import long_but
 
 SET_UP = """
 from tqdm import tqdm
@@ -61,7 +62,7 @@ PIPELINE = """
 """
 WRAPPED = PIPELINE % "num_workers=1, persistent_workers=True"
 IGNORED = (PIPELINE % "").replace("    for epoch", "    run.ignore('loader')\n    for epoch")
-"""The walk over objects leaves this pipeline alone, so only the stages' own counters can bring it back."""
+"""The walk over objects leaves this pipeline alone, so only the counters of its parts can bring it back."""
 NOISY = """
     class Noisy(Dataset):
         def __len__(self): return 4
@@ -79,7 +80,24 @@ NOISY = """
         for x, y in run.batches(tqdm(Counting(loader))):
             step(x, y)
 """
-ONLY_BEGUN = "    from resumer.training.data import streamed; streamed.MAX_EARLIER_BATCHES = 0" + WRAPPED
+SHUFFLING_STREAM = """
+    class Shards(IterableDataset):
+        def __init__(self): self.order = %s
+        def __iter__(self):
+            np.random.shuffle(%s)
+            return (torch.full((4,), sum(map(ord, str(item))) / 999) for item in self.order[:5])
+
+    shards = run.stream(DataLoader(Shards()))
+    for _ in run.steps(12):
+        step(next(shards), 1.0)
+"""
+SHUFFLED_IN_PLACE = {
+    "indices": SHUFFLING_STREAM % ("list(range(9))", "self.order"),
+    "file names": SHUFFLING_STREAM % ("[f'shard-{number}' for number in range(9)]", "self.order"),
+    "buckets": SHUFFLING_STREAM % ("[[number, 9] for number in range(9)]", "self.order"),
+    "a tensor": SHUFFLING_STREAM % ("torch.arange(9)", "self.order.numpy()"),
+}
+ONLY_BEGUN = "    from resumer.training.data import iterated; iterated.MAX_EARLIER_BATCHES = 0" + WRAPPED
 EXACT = {
     "enumerate with a start": COUNTING,
     "enumerate around a progress bar": """
@@ -189,6 +207,11 @@ def test_exact(tmp_path, text):
     idioms.assert_exact(tmp_path, whole(text), count=1, stops=[2, 7, 8])
 
 
+@pytest.mark.parametrize("case", long_but(SHUFFLED_IN_PLACE, "file names"))
+def test_a_stream_that_shuffles_a_list_of_its_own_in_place_is_exact(tmp_path, case):
+    idioms.assert_exact(tmp_path, whole(SHUFFLED_IN_PLACE[case]), count=1, stops=[2, 7, 8])
+
+
 @pytest.mark.parametrize(("text", "advice"), NAMED.values(), ids=NAMED)
 def test_named_in_the_first_attempt_and_after_a_resume(tmp_path, text, advice):
     calm, _ = idioms.assert_named(tmp_path, whole(text), advice, count=1, stops=[5])
@@ -212,21 +235,37 @@ def test_enumerate_is_found_however_often_the_collector_runs(tmp_path, threshold
     ("text", "off"),
     [
         (COUNTING, "from resumer.cpython import wrapping; wrapping.set_count = lambda *_: True"),
-        (STREAMS, "from resumer.training.data import stream; stream.Stream.restore = lambda *_: None"),
+        (STREAMS, "from resumer.training.data import in_use; in_use.Stream.restore = lambda *_: None"),
         (
             PERSISTENT,
-            "from resumer.training.data import streamed; streamed.Replaying.keeps_workers = "
+            "from resumer.training.data import iterated; iterated.Replaying.keeps_workers = "
             "lambda self, context: not os.path.exists('STOPS-7-0')",
         ),
-        (IGNORED, "from resumer.training.data import stages; stages.restore = lambda *_: None"),
+        (
+            IGNORED,
+            "from resumer.training.data import pass_start; pass_start.restore_counters = lambda *_: None",
+        ),
         (PIPELINE % "", "from resumer.snapshot import entries; entries.write = lambda *_: ([], [])"),
         (
-            ONLY_BEGUN,
-            "from resumer.training.data import persistent; persistent.Reseeding.__call__ = lambda *_: None",
+            SHUFFLED_IN_PLACE["indices"],
+            "from resumer.training.data import pass_start; pass_start._put_back = lambda *_: None",
         ),
-        (NOISY, "from resumer.training.data import persistent; persistent.have_started = lambda _: True"),
+        (
+            ONLY_BEGUN,
+            "from resumer.training.data import iterated; iterated.Reseeding.__call__ = lambda *_: None",
+        ),
+        (NOISY, "from resumer.training.data import iterated; iterated.have_started = lambda _: True"),
     ],
-    ids=["enumerate", "streams", "persistent workers", "stages", "changes", "reseeding", "new wrappers"],
+    ids=[
+        "enumerate",
+        "streams",
+        "persistent workers",
+        "counters",
+        "changes",
+        "samplers",
+        "reseeding",
+        "new wrappers",
+    ],
 )
 def test_the_run_differs_when_a_mechanism_is_off(tmp_path, text, off):
     idioms.assert_differs_without(off, tmp_path, whole(text), count=1, stops=[7])

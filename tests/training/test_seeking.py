@@ -80,7 +80,7 @@ def test_it_seeks_beneath_accelerates_loader_which_reads_ahead(tmp_path, workers
 
 
 def test_it_differs_without_the_workers_states(tmp_path):
-    sabotage = "from resumer.training.data.seeking import carried; carried.Carried.set = lambda *_: None"
+    sabotage = "from resumer.training.data import loader_state as it; it.LoadingState.set = lambda *_: None"
     plain, disturbed = unedited.both(
         tmp_path, DATA + LOADERS["workers"] + LOOP, {"0.9": "USR2"}, SABOTAGE=sabotage
     )
@@ -324,8 +324,8 @@ def test_after_a_resize_no_sample_is_repeated_or_dropped(tmp_path, wrap):
 
 def test_a_long_replay_is_announced_in_the_first_attempt(tmp_path):
     text = """
-        from resumer.training.data import replay_cost
-        replay_cost.LOOK_SECONDS = 0
+        from resumer.training.data import native
+        native.ESTIMATE_SECONDS = 0
         def rows():
             for x in batches(40):
                 time.sleep(0.02)

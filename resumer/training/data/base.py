@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import random
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from resumer.errors import Stopping
+from resumer.training import extensions
+from resumer.training.base.component import OpenPass
 from resumer.training.records.reporter import Reporter
 
 END = object()
 """What `Source.fetch` returns once the pass has no more batches."""
 
+_PARTS_DEPTH = 5
+_LONGEST_LIST = 256
 _LOADER_OPTIONS = (
     "dataset",
     "num_workers",
@@ -70,7 +74,9 @@ class Context:
     """Tells whether checkpoints have what changes in an object, since it is older than this pass's own code."""
     time_limit: float | None
     """Of one attempt, in seconds."""
-    seed_source: random.Random | None = None
+    is_stream: bool
+    """The pass is one of `run.stream`. It begins at any moment, so no snapshot has the objects as they were then."""
+    seed_source: random.Random | None
     """Gives the pass its seeds, in place of the global generators."""
 
     def skipped_one(self) -> None:
@@ -152,11 +158,29 @@ class Counting(Source):
         return self.numbers[index]
 
 
+def saved_position(source: OpenPass) -> dict[str, Any]:
+    """Return what a checkpoint holds of a pass. `Source.begin` gets it back as `saved`."""
+    return {"signature": source.signature, **source.position()}
+
+
 def length_of(sized: Any) -> int | None:
     try:
         return len(sized)
     except (TypeError, NotImplementedError):
         return None
+
+
+def is_map_style(dataset: object) -> bool:
+    return isinstance(dataset, Dataset) and not isinstance(dataset, IterableDataset)
+
+
+def iterates_plainly(loader: Any) -> bool:
+    """Return whether its `__iter__` is DataLoader's, or that of torchdata's subclass, which behaves the same."""
+    begin: Any = getattr(type(loader), "__iter__", None)
+    is_torchdatas = extensions.is_a(loader, "StatefulDataLoader") and begin.__module__.startswith(
+        "torchdata."
+    )
+    return is_torchdatas or begin is DataLoader.__iter__
 
 
 def samplers_of(loader: object) -> list[Any]:
@@ -183,3 +207,48 @@ def rebuilt(loader: Any, kind: Any = DataLoader, **changes: Any) -> Any:
     """Return a loader like the script's but for `changes`, with a generator of its own for the workers' seeds."""
     options = {name: getattr(loader, name) for name in _LOADER_OPTIONS}
     return kind(**{**options, "generator": torch.Generator(), **changes})
+
+
+def is_torchs(sampler: object) -> bool:
+    """Return whether the object's class is one of torch's or torchdata's own."""
+    return type(sampler).__module__.startswith(("torch.", "torchdata."))
+
+
+def distinct(generators: Mapping[str, Any]) -> dict[str, Any]:
+    """Return each generator once, in the place of its first name and under its last."""
+    by_id = {id(generator): (name, generator) for name, generator in generators.items()}
+    return dict(by_id.values())
+
+
+def parts_of(loader: object) -> dict[str, Any]:
+    """Return the loaders, datasets and filters that a loader is made of, by their paths. It is itself the first."""
+    by_id: dict[int, tuple[str, Any]] = {}
+    layer = [("loader", loader)]
+    for _ in range(_PARTS_DEPTH):
+        new = {id(part): (path, part) for path, part in layer if id(part) not in by_id and _is_open(part)}
+        by_id |= new
+        layer = []
+        for path, part in new.values():
+            if _yields_data(part):
+                layer += _inside(path, part)
+    return dict(by_id.values())
+
+
+def _is_open(part: object) -> bool:
+    """Return whether resumer may read and set the part's attributes. A library's stream keeps its own state."""
+    plain = type(getattr(part, "__dict__", None)) is dict and hasattr(part, "__weakref__")
+    return plain and extensions.exact_state.ask(part) is None
+
+
+def _yields_data(value: object) -> bool:
+    """Return whether it is a dataset or another iterable. An iterator does not count: it belongs to one pass."""
+    return isinstance(value, Dataset) or (isinstance(value, Iterable) and not isinstance(value, Iterator))
+
+
+def _inside(path: str, part: object) -> Iterator[tuple[str, Any]]:
+    """Yield the attributes that may be parts themselves, and the items of short lists, with their paths."""
+    for name, value in vars(part).items():
+        if type(value) in (list, tuple) and len(value) <= _LONGEST_LIST:
+            yield from ((f"{path}.{name}.{number}", item) for number, item in enumerate(value))
+        elif _yields_data(value):
+            yield f"{path}.{name}", value

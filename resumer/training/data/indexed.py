@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from torch.utils.data import BatchSampler, DistributedSampler, get_worker_info
+from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset, get_worker_info
 
-from resumer.training.data import base, persistent, reach
+from resumer.training.data import base, reach
 from resumer.training.data.base import END, Context, Source
-from resumer.training.data.pass_start import PassStart, is_torchs
+from resumer.training.data.pass_start import PassStart
 from resumer.training.state import randomness
 
 _AHEAD = 256
@@ -107,7 +107,7 @@ class Indexed(Source):
             # A sampler's attributes hold its batch size and rank, which must not be put back if they changed.
             saved = {**saved, "attributes": []}
         self.pass_start = PassStart(context, generators, samplers, saved)
-        self._ahead = _AHEAD if all(map(is_torchs, samplers)) else 1
+        self._ahead = _AHEAD if all(map(base.is_torchs, samplers)) else 1
         # The generators that loading draws from in this process. With workers there are none.
         self._in_process = (
             {} if loader.num_workers else {**randomness.GLOBAL, **randomness.find(loader.dataset, "dataset")}
@@ -120,7 +120,7 @@ class Indexed(Source):
             loader, worker_init_fn=_WorkerStart(loader.worker_init_fn, loader.collate_fn), **sampling
         )
         if loader.persistent_workers:
-            persistent.check_unchanged(loader, context, but_counters=False)
+            reach.check_workers_see_same(loader, context, but_counters=False)
             own_loader, feed = context.workers.loaders.setdefault(loader, (own_loader, feed))
         own_loader.generator.manual_seed(randomness.derive(self.pass_start.seed, context.rank))
         feed.items = self._seeded(self.plan(index))
@@ -192,7 +192,13 @@ class Indexed(Source):
         self._batches = iter(())
 
 
+def is_indexed(loader: Any) -> bool:
+    """Return whether the loader iterates as DataLoader does, over a map-style dataset."""
+    return base.iterates_plainly(loader) and not isinstance(loader.dataset, IterableDataset)
+
+
 def is_distributed(batches: Any) -> bool:
+    """Return whether it is torch's own BatchSampler around torch's own DistributedSampler."""
     inner = getattr(batches, "sampler", None)
     return type(batches) is BatchSampler and type(inner) is DistributedSampler
 

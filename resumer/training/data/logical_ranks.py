@@ -21,8 +21,7 @@ from resumer.training.base.observer import Observers
 from resumer.training.base.saved import SavedState
 from resumer.training.coordination.group import Group
 from resumer.training.data.base import END, samplers_of
-from resumer.training.data.choose import is_indexed
-from resumer.training.data.indexed import Indexed, is_distributed
+from resumer.training.data.indexed import Indexed, is_distributed, is_indexed
 from resumer.training.extensions import is_a
 from resumer.training.records.reporter import Reporter
 from resumer.training.reduction import tree_sum

@@ -7,10 +7,13 @@ the generators too, between two batches. So wherever the loader drew after someo
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import itertools
+import multiprocessing
 import time
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, Subset
@@ -20,15 +23,16 @@ from resumer.job import values
 from resumer.rundir.findings import Found
 from resumer.snapshot import kinds
 from resumer.training import extensions
-from resumer.training.data import base, begun, indexed, own_position, seeking
+from resumer.training.data import base, indexed, own_position, seeking
 from resumer.training.data.base import END, Context
-from resumer.training.data.inputs import MAX_RECORDS, TAKES_TURNS
-from resumer.training.data.pass_start import Holders, distinct
-from resumer.training.data.replay_cost import ReplayCost
-from resumer.training.data.streamed import Replaying
+from resumer.training.data.iterated import Replaying
+from resumer.training.data.loader_state import MAX_RECORDS, TAKES_TURNS
+from resumer.training.data.pass_start import held_at_start
 from resumer.training.state import randomness
 
 READ_AHEAD = 4
+ESTIMATE_SECONDS = 20.0
+"""How often the time of a replay is estimated."""
 LONG_REPLAY = 0.1
 """The share of the time limit from which a replay is worth a warning."""
 _HIDDEN_WORKERS = (
@@ -48,31 +52,31 @@ class Native(Replaying):
         self._iterate = iterate or (lambda _: iter(loader))
         self._samplers = base.samplers_of(loader)
         # A library's sampler draws its order at the start. What a sample draws matters only for that sample.
-        is_indexed = hasattr(type(self.dataset), "__getitem__") and not isinstance(
-            self.dataset, IterableDataset
+        is_stream = isinstance(self.dataset, IterableDataset) or not hasattr(
+            type(self.dataset), "__getitem__"
         )
-        self._forgets_old_draws = is_indexed and not any(
-            kinds.is_of_script(type(part)) for part in (loader, *self._samplers)
-        )
+        is_of_script = any(kinds.is_of_script(type(part)) for part in (loader, *self._samplers))
+        self._forgets_old_draws = not (is_stream or is_of_script)
 
     def open(self, context: Context, saved: Mapping[str, Any] | None) -> None:
         parts = () if self.saves_itself else (self.loader, self.dataset, *self._samplers)
         by_id = {id(part): part for part in parts if extensions.exact_state.ask(part) is None}
         holders = list(by_id.values())
-        private = distinct({**context.tracked_generators, **randomness.find(holders, "data")})
+        private = base.distinct({**context.tracked_generators, **randomness.find(holders, "data")})
         self._generators = {**randomness.GLOBAL, **private}
-        self._holders = Holders(holders, saved)
+        self._held = held_at_start(context, holders, saved)
         self._context = context
         self._beneath: Any = None
         """torch's iterator, while it has been seen to give one batch for each of this pass."""
         self._ahead = 0
+        """How many batches a wrapper holds that it has taken from there."""
         self._redealt: tuple[int, int] | None = None
         # The states that generators must have before a batch is fetched, by the number of that batch.
         self._draws: dict[int, dict[str, Any]] = dict(saved["draws"]) if saved else {}
         if saved:
             randomness.set_states(self._generators, saved["random"])
         self._at_start = randomness.states(self._generators)
-        self._begun_at = begun.persistent_starts(self.loader, saved.get("begun") if saved else None)
+        self._begun_at = own_position.persistent_starts(self.loader, saved.get("begun") if saved else None)
         self._own = self._own_position()
         own = saved.get("own") if saved else None
         if own:
@@ -84,7 +88,7 @@ class Native(Replaying):
             self._batches = self._iterate(context.epoch)
         self.in_use = used
         self._own.iterating(self._batches, own)
-        self._cost = ReplayCost()
+        self._cost = _ReplayCost()
         self._taken = 0
         self._after_fetch = randomness.states(self._generators)
 
@@ -101,7 +105,7 @@ class Native(Replaying):
             )
         if self._is_of_framework:  # It may read ahead.
             return own_position.InIterator()
-        return begun.position_of(self.loader) or own_position.of_data(self.loader)
+        return own_position.of_data(self.loader)
 
     def go_on_with(self, iterator: Iterator[Any]) -> None:
         super().go_on_with(iterator)
@@ -109,7 +113,7 @@ class Native(Replaying):
         self._beneath = None
 
     def built(self) -> Any:
-        return begun.inputs_of(self.given)
+        return own_position.built_for(self.given)
 
     def has_stale_state(self) -> bool:
         return self.saves_itself and not self._taken and inspect.isgenerator(self._batches)
@@ -163,6 +167,7 @@ class Native(Replaying):
 
     @property
     def _is_direct(self) -> bool:
+        """Return whether the batches come from torch's iterator with no wrapper around it."""
         return isinstance(self._batches, seeking.Seeking)
 
     def _place(self) -> dict[str, Any] | None:
@@ -181,6 +186,7 @@ class Native(Replaying):
         }
 
     def _warn_of_long_replay(self) -> None:
+        """Warn, once, if the data cannot seek and a whole pass would take long to load again."""
         limit = self._context.time_limit
         seconds = self._cost.seconds() * max(1.0, (self.length or 0) / self._taken)
         if not limit or seconds < LONG_REPLAY * limit:
@@ -196,8 +202,7 @@ class Native(Replaying):
 
     def _follow_beneath(self, used: list[Any]) -> None:
         """Note torch's iterator after a fetch, if that is the only one, and keeps the same way ahead."""
-        for new in (iterator for iterator in used if iterator not in self.in_use):
-            self.in_use.append(new)
+        self.in_use += [iterator for iterator in used if iterator not in self.in_use]
         if len(used) > 1:
             self._beneath = None
             return
@@ -231,7 +236,7 @@ class Native(Replaying):
             "random": self._at_start,
             "draws": self._draws,
             "begun": self._begun_at,
-            **self._holders.position,
+            **self._held,
         }
 
     def position(self) -> dict[str, Any]:
@@ -286,6 +291,42 @@ def _leads_to(place: Mapping[str, Any] | None, index: int) -> bool:
 
 
 def _whole(dataset: Any) -> Any:
+    """Return the dataset beneath any `Subset`."""
     while type(dataset) is Subset:
         dataset = dataset.dataset
     return dataset
+
+
+class _ReplayCost:
+    """Estimates how long it would take to load the batches so far again, with no training to hide that behind.
+
+    That is the time that training has waited for them, or that the busiest worker has computed, whichever is more.
+    """
+
+    def __init__(self) -> None:
+        self.is_settled = False
+        self._waited = 0.0
+        self._estimated_at = time.monotonic()
+        self._at_start = _cpu_seconds()
+
+    def add(self, began: float) -> bool:
+        """Count a fetch that has just ended. Return whether it is time for a new estimate."""
+        now = time.monotonic()
+        self._waited += now - began
+        if self.is_settled or now - self._estimated_at < ESTIMATE_SECONDS:
+            return False
+        self._estimated_at = now
+        return True
+
+    def seconds(self) -> float:
+        computed = (seconds - self._at_start.get(pid, 0.0) for pid, seconds in _cpu_seconds().items())
+        return max([self._waited, *computed])
+
+
+def _cpu_seconds() -> dict[int | None, float]:
+    """Return how long each child process has computed."""
+    by_process = {}
+    for child in multiprocessing.active_children():
+        with contextlib.suppress(OSError):
+            by_process[child.pid] = int(Path(f"/proc/{child.pid}/schedstat").read_text().split()[0]) / 1e9
+    return by_process

@@ -1,15 +1,19 @@
-"""All that fixes the order of a pass, so that a resume can begin it again.
+"""All that fixes the order of a pass, so that a resume can begin it again: seeds, samplers' attributes and counters.
 
-Samplers and datasets never draw from the stream that training uses. Loaders read ahead, so such draws would fall
-at moments that a restart cannot repeat. Each pass draws a few seeds as it begins, and the data side gets a stream
-of its own from those.
+With `reseed=True`, samplers and datasets never draw from the stream that training uses. Loaders read ahead, so such
+draws would fall at moments that a restart cannot repeat. Each pass draws a few seeds as it begins, and the data side
+gets a stream of its own from those.
+
+The snapshot at the start of a loop has the attributes and counters too. But there is none for a pass of `run.stream`,
+for the earlier passes of persistent workers, for a loader that is ignored, or in a checkpoint of format 1 or 2.
 """
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,10 +23,12 @@ import xxhash
 from resumer.checkpoint.format.encode import State
 from resumer.errors import InputError
 from resumer.snapshot.reader import refill
-from resumer.training.data.base import Context
+from resumer.training.data.base import Context, distinct, is_map_style, is_torchs
+from resumer.training.data.loader_state import copy_of_order
 from resumer.training.state import randomness
 from resumer.training.state.base import Adapter, has_state
 
+Counters = dict[str, dict[str, int]]
 _AS_BUILT: dict[tuple[int, object], dict[str, int]] = {}
 
 
@@ -36,14 +42,14 @@ class PassStart:
         holders: Iterable[Any],
         saved: Mapping[str, Any] | None,
     ) -> None:
-        self._holders = Holders((holder for holder in holders if not is_torchs(holder)), saved)
+        self._held = held_at_start(context, (holder for holder in holders if not is_torchs(holder)), saved)
         private = distinct({**context.tracked_generators, **own_generators})
         self.seeds: dict[str, int] = saved["seeds"] if saved else _draw_seeds(context, private)
         self.stream = randomness.PrivateStream({**randomness.GLOBAL, **private}, self.seeds)
         self.seed = randomness.derive(*(self.seeds[name] for name in randomness.GLOBAL))
 
     def position(self) -> dict[str, Any]:
-        return {"seeds": self.seeds, **self._holders.position}
+        return {"seeds": self.seeds, **self._held}
 
 
 def _draw_seeds(context: Context, private: randomness.Generators) -> dict[str, int]:
@@ -59,26 +65,26 @@ def _draw_seeds(context: Context, private: randomness.Generators) -> dict[str, i
     return seeds
 
 
-def distinct(generators: randomness.Generators) -> dict[str, Any]:
-    """Return each generator once, in the place of its first name and under its last."""
-    by_id = {id(generator): (name, generator) for name, generator in generators.items()}
-    return dict(by_id.values())
+# What samplers and datasets hold
 
 
-class Holders:
-    """What samplers and datasets held when a pass began. Given a saved position, it puts that back into them."""
-
-    def __init__(self, holders: Iterable[Any], saved: Mapping[str, Any] | None) -> None:
-        holders = [
-            holder for holder in holders if hasattr(holder, "__weakref__") and hasattr(holder, "__dict__")
-        ]
-        first_orders = [as_built(holder, _orders) for holder in holders]
-        if saved:
-            for number, attributes in enumerate(saved["attributes"][: len(holders)]):
-                _put_back(holders[number], saved.get("states", {}).get(number), attributes)
-        changing = [_changing(holder, first) for holder, first in zip(holders, first_orders, strict=True)]
-        states = {number: state for number, state in enumerate(map(_state_of, holders)) if state is not None}
-        self.position = {"attributes": changing, "states": states}
+def held_at_start(
+    context: Context, holders: Iterable[Any], saved: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    """Return what samplers and datasets hold as a pass begins, having first put back what `saved` has of that."""
+    holders = [holder for holder in holders if hasattr(holder, "__weakref__") and hasattr(holder, "__dict__")]
+    describe = _orders_of_stream if context.is_stream else _orders
+    first_orders = [_as_built(holder, describe) for holder in holders]
+    if saved:
+        for number, attributes in enumerate(saved["attributes"][: len(holders)]):
+            _put_back(holders[number], saved.get("states", {}).get(number), attributes)
+    changing = []
+    for holder, first in zip(holders, first_orders, strict=True):
+        shuffled = {name for name, digest in describe(holder).items() if digest != first.get(name)}
+        kept = {name: value for name, value in vars(holder).items() if type(value) is int or name in shuffled}
+        changing.append({name: copy_of_order(value) for name, value in kept.items()})
+    states = {number: state for number, state in enumerate(map(_state_of, holders)) if state is not None}
+    return {"attributes": changing, "states": states}
 
 
 def _put_back(holder: object, state: object, attributes: Mapping[str, Any]) -> None:
@@ -87,15 +93,6 @@ def _put_back(holder: object, state: object, attributes: Mapping[str, Any]) -> N
         Adapter("", holder).set(copy.deepcopy(state))
     live = vars(holder)
     live.update({name: refill(live.get(name), value) for name, value in copy.deepcopy(attributes).items()})
-
-
-def _changing(holder: object, first_orders: Mapping[str, int]) -> dict[str, Any]:
-    """Return copies of a holder's counters, and of those lists of indices that a pass has shuffled in place."""
-    return {
-        name: copy.copy(value)
-        for name, value in vars(holder).items()
-        if type(value) is int or (_is_order(value) and _digest(value) != first_orders.get(name))
-    }
 
 
 def _state_of(holder: Any) -> Any:
@@ -110,34 +107,77 @@ def _state_of(holder: Any) -> Any:
     return copy.deepcopy(state)
 
 
-def is_torchs(sampler: object) -> bool:
-    """Return whether the object's class is one of torch's or torchdata's own."""
-    return type(sampler).__module__.startswith(("torch.", "torchdata."))
+def _orders(holder: object, item_types: tuple[type, ...] = (int,)) -> dict[str, int]:
+    """Return a digest of each of the holder's lists of indices, which a pass may shuffle in place."""
+    return {name: _digest(value) for name, value in vars(holder).items() if _is_order(value, item_types)}
 
 
-def as_built(holder: object, describe: Callable[[object], dict[str, int]]) -> dict[str, int]:
-    """Return `describe(holder)` from when it was first seen. A restarted script has that much without a checkpoint."""
-    key = (id(holder), describe)
-    if key not in _AS_BUILT:
-        weakref.finalize(holder, _AS_BUILT.pop, key)
-        _AS_BUILT[key] = describe(holder)
-    return _AS_BUILT[key]
+def _orders_of_stream(holder: object) -> dict[str, int]:
+    """Return the same, with lists of file names and of buckets. For a loop's pass, its snapshot has those."""
+    return _orders(holder) if is_map_style(holder) else _orders(holder, (int, str, list))
 
 
-def _orders(holder: object) -> dict[str, int]:
-    """Return a digest of each of the holder's lists of indices."""
-    return {name: _digest(value) for name, value in vars(holder).items() if _is_order(value)}
-
-
-def _is_order(value: object) -> bool:
+def _is_order(value: Any, item_types: tuple[type, ...]) -> bool:
     if type(value) is list:
-        return bool(value) and all(type(item) is int for item in value)
+        types = set(map(type, value))
+        if types == {list} and list in item_types:
+            return all(_is_order(item, item_types) for item in value if item)
+        return types in ({int}, {str}) and types.issubset(item_types)
     if type(value) is np.ndarray:
         return value.ndim == 1 and value.dtype == np.int64
     return type(value) is torch.Tensor and value.dim() == 1 and value.dtype == torch.int64 and value.is_cpu
 
 
 def _digest(order: Any) -> int:
-    if type(order) is list:
-        return hash(tuple(order))
-    return xxhash.xxh3_64_intdigest(np.ascontiguousarray(order).data)
+    if type(order) is not list:
+        return xxhash.xxh3_64_intdigest(np.ascontiguousarray(order).data)
+    is_nested = bool(order) and type(order[0]) is list
+    return hash(tuple(map(_digest, order) if is_nested else order))
+
+
+# The counters of a loader's parts. One such as WebDataset's `detshuffle` counts its passes, and shuffles by that.
+
+
+def restore_counters(parts: Mapping[str, Any], counters: Counters) -> None:
+    """Set the saved counters, having first noted what each part was built with."""
+    for path in counters.keys() & parts.keys():
+        _as_built(parts[path], _numbers)
+        vars(parts[path]).update(counters[path])
+
+
+def changed_counters(parts: Mapping[str, Any]) -> Counters:
+    """Return the whole numbers that have changed since each part was first seen."""
+    by_path: Counters = {}
+    for path, part in parts.items():
+        first = {} if is_torchs(part) else _as_built(part, _numbers)
+        changed = {name: now for name, now in _numbers(part).items() if now != first.get(name, now)}
+        if changed:
+            by_path[path] = changed
+    return by_path
+
+
+@contextlib.contextmanager
+def preserved_counters(parts: Mapping[str, Any]) -> Iterator[None]:
+    """Put the counters back after the block."""
+    before = [(part, _numbers(part)) for part in parts.values() if not is_torchs(part)]
+    yield
+    for part, numbers in before:
+        now = _numbers(part)
+        vars(part).update({name: was for name, was in numbers.items() if now.get(name, was) != was})
+
+
+def _numbers(part: object) -> dict[str, int]:
+    """Return the part's whole numbers, with those of its classes, since a counter may begin as one of those."""
+    numbers = {}
+    for owner in (*reversed(type(part).__mro__), part):
+        numbers.update({name: value for name, value in vars(owner).items() if type(value) is int})
+    return numbers
+
+
+def _as_built(holder: object, describe: Callable[[object], dict[str, int]]) -> dict[str, int]:
+    """Return `describe(holder)` from when it was first seen. A restarted script has that much without a checkpoint."""
+    key = (id(holder), describe)
+    if key not in _AS_BUILT:
+        weakref.finalize(holder, _AS_BUILT.pop, key)
+        _AS_BUILT[key] = describe(holder)
+    return _AS_BUILT[key]

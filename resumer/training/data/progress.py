@@ -8,21 +8,25 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from resumer.checkpoint.format.encode import State
+from resumer.errors import InputError
 from resumer.patches.worker_seeds import Draws, label_of
 from resumer.snapshot import contents
 from resumer.snapshot.graph import is_atom
-from resumer.training.base.component import Capture, OpenPass
+from resumer.training import extensions
+from resumer.training.base.component import Capture
 from resumer.training.base.position import LoopPosition
 from resumer.training.base.saved import DATA, SavedState, changed, refuse_change
 from resumer.training.coordination.group import Group
 from resumer.training.data import reach, seeking
-from resumer.training.data.base import END, Context, Source, Workers
+from resumer.training.data.base import END, Context, Source, Workers, saved_position
 from resumer.training.data.batches import fingerprint
-from resumer.training.data.choose import source_for
-from resumer.training.data.in_use import DataInUse
+from resumer.training.data.in_use import DataInUse, Stream
+from resumer.training.data.indexed import Indexed, is_indexed
+from resumer.training.data.iterated import Replayed, Stateful, state_is_exact
 from resumer.training.data.logical_ranks import LogicalRanks
-from resumer.training.data.stream import Stream
+from resumer.training.data.native import Native
 from resumer.training.records.reporter import Reporter
+from resumer.training.state.base import has_state
 from resumer.training.state.changes import Changes
 from resumer.training.state.process_random import ProcessRandom
 
@@ -68,17 +72,18 @@ class Data:
         self._expected_batch: list[int | None] = []
         """Has one item from a restore until the next batch: that batch's fingerprint, or None if any will do."""
         self._set_by_pass: list[tuple[Any, str, Any]] = []
-        """Each stage, name and value that beginning the restored pass has set."""
+        """Each loader's part, name and value that beginning the restored pass has set."""
 
     def source_for(self, loader: Any) -> Source:
+        """Return the source for one pass over the loader."""
         if self._logical:
             source: Source = self._logical.source_for(loader)
         else:
-            source = source_for(loader, reseed=self._random.reseed)
+            source = _choose_source(loader, reseed=self._random.reseed)
         source.given = loader
         return source
 
-    def _context(self, epoch: int, number: int, workers: Workers) -> Context:
+    def _context(self, epoch: int, number: int, workers: Workers, *, is_stream: bool = False) -> Context:
         tracked = self._random.tracked
         lent = tracked.process_generators if self._lends_devices else {}
         rank, seed_source = self._random.stream()
@@ -93,11 +98,12 @@ class Data:
             device_generators={name: lent[name] for name in lent if name.startswith("cuda")},
             is_saved=functools.partial(self._changes.is_older, depth=self._depth),
             time_limit=self._time_limit,
+            is_stream=is_stream,
             seed_source=seed_source,
         )
 
     def add_stream(self, loader: Iterable[T]) -> Stream[T]:
-        stream = Stream(loader, self.source_for, self._context)
+        stream = Stream(loader, self.source_for, functools.partial(self._context, is_stream=True))
         self.in_use.add_stream(stream)
         return stream
 
@@ -157,8 +163,10 @@ class Data:
         outer = {
             depth: source for depth, source in self.in_use.passes.items() if source is not capture.source
         }
-        capture.of_process.add(DATA, capture.source and _position_of(capture.source))
-        capture.of_process.add(OUTER_PASSES, {depth: _position_of(source) for depth, source in outer.items()})
+        capture.of_process.add(DATA, capture.source and saved_position(capture.source))
+        capture.of_process.add(
+            OUTER_PASSES, {depth: saved_position(source) for depth, source in outer.items()}
+        )
         capture.of_process.add(STREAMS, [stream.position() for stream in self.in_use.streams()])
         workers = {"history": sorted(self._workers.with_history), "drawn": self.worker_draws.get()}
         capture.common.add(WORKERS, workers)
@@ -202,14 +210,14 @@ class Data:
 
     @contextlib.contextmanager
     def _noting_iterators(self) -> Iterator[None]:
-        """Note the attributes that the block gives the stages, for `keep_iterators`."""
-        before = {id(stage): dict(contents.attributes(stage)) for stage, _ in self.in_use.stages()}
+        """Note the attributes that the block gives the loaders' parts, for `keep_iterators`."""
+        before = {id(part): dict(contents.attributes(part)) for part, _ in self.in_use.loader_parts()}
         yield
-        for stage, saves_itself in self.in_use.stages():
-            for name, value in contents.attributes(stage).items():
-                is_new = id(stage) in before and value is not before[id(stage)].get(name)
+        for part, saves_itself in self.in_use.loader_parts():
+            for name, value in contents.attributes(part).items():
+                is_new = id(part) in before and value is not before[id(part)].get(name)
                 if is_new and (saves_itself or not is_atom(value)):
-                    self._set_by_pass.append((stage, name, value))
+                    self._set_by_pass.append((part, name, value))
 
     def restore(self, saved: SavedState) -> None:
         data = self._saved_pass(saved)
@@ -233,8 +241,8 @@ class Data:
 
         Call this after the objects are restored.
         """
-        for stage, name, value in self._set_by_pass:
-            contents.set_attribute(stage, name, value)
+        for part, name, value in self._set_by_pass:
+            contents.set_attribute(part, name, value)
         self._set_by_pass = []
 
     def require_same(self, saved: SavedState) -> None:
@@ -278,5 +286,15 @@ class Data:
             )
 
 
-def _position_of(source: OpenPass) -> dict[str, Any]:
-    return {"signature": source.signature, **source.position()}
+def _choose_source(loader: Any, *, reseed: bool) -> Source:
+    """Pick the way to resume that fits a loader."""
+    if not isinstance(loader, Iterable):
+        raise InputError(f"resumer needs a loader or another iterable, but got a {type(loader).__name__}.")
+    if not reseed:
+        return Native(loader)
+    of_integration = extensions.source.ask(loader)
+    if isinstance(of_integration, Source):
+        return of_integration
+    if is_indexed(loader):
+        return Indexed(loader)
+    return Stateful(loader) if has_state(loader) and state_is_exact(loader) else Replayed(loader)

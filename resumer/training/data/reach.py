@@ -13,19 +13,24 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from resumer.checkpoint.format.encode import GENERATORS
 from resumer.cpython import frames, liveness
+from resumer.rundir.findings import Found
 from resumer.snapshot import digests, kinds
 from resumer.snapshot.contents import Scope
 from resumer.snapshot.graph import Node, ObjectGraph, name_of
 from resumer.snapshot.kinds import Kind
 from resumer.training.data import base
-from resumer.training.data.pass_start import is_torchs
+
+NEVER_SEEN = (
+    "has changed since the persistent workers were started. They never saw that, but those of a resume would. "
+    "Set persistent_workers=False."
+)
 
 
 def inputs_of(loader: Any) -> list[Any]:
     """Return what a loader may read when a pass begins, apart from models and optimizers."""
     samplers = base.samplers_of(loader)
     is_indexed = type(loader) is DataLoader and not isinstance(loader.dataset, IterableDataset)
-    reads_samples_late = is_indexed and not loader.num_workers and all(map(is_torchs, samplers))
+    reads_samples_late = is_indexed and not loader.num_workers and all(map(base.is_torchs, samplers))
 
     def is_skipped(node: Node) -> bool:
         if issubclass(node.cls, (torch.nn.Module, torch.optim.Optimizer)):
@@ -121,3 +126,30 @@ def _is_shared(array: Any) -> bool:
     if isinstance(array.base, torch.Tensor):
         return bool(array.base.is_shared())
     return array.base is not None
+
+
+# Persistent workers keep the dataset that they began with
+
+
+def seen_by_workers(loader: Any) -> dict[str, Any]:
+    """Return all that workers would see of the dataset and the `collate_fn`, if they were started now."""
+    return settings({"dataset": loader.dataset, "collate_fn": loader.collate_fn})
+
+
+def first_change(then: Mapping[str, Any], now: Mapping[str, Any], *, but_counters: bool) -> str | None:
+    """Return the name of a setting that differs. With `but_counters`, whole numbers may."""
+    for name in sorted(now.keys() & then.keys()):
+        if repr(now[name]) != repr(then[name]) and not (but_counters and type(now[name]) is int):
+            return name.removesuffix("[]")
+    return None
+
+
+def check_workers_see_same(loader: Any, context: base.Context, *, but_counters: bool) -> None:
+    """Report it if the dataset or the `collate_fn` has changed since the workers were started.
+
+    Call this at the start of a pass. Workers keep the dataset that they began with, but those of a resume get today's.
+    """
+    now = seen_by_workers(loader)
+    name = first_change(context.workers.settings.setdefault(loader, now), now, but_counters=but_counters)
+    if name:
+        context.reporter.found(Found.UNSEEN, f"{name} {NEVER_SEEN}", name)

@@ -13,9 +13,9 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from resumer.log import log
-from resumer.training.data import base, persistent, seeking
+from resumer.training.data import base, reach, seeking
 from resumer.training.data.batches import fingerprint
-from resumer.training.data.inputs import TAKES_TURNS, Inputs, Recorded
+from resumer.training.data.loader_state import TAKES_TURNS, OrderState, RecordedIterator
 from resumer.training.state import randomness
 from resumer.training.state.base import has_state
 
@@ -162,7 +162,7 @@ class _OwnState(_Pass):
     """A pass of a StatefulDataLoader, whose `state_dict` has its position."""
 
     def __init__(self, loader: Any, saved: Position | None) -> None:
-        generators = Inputs(loader, [loader.dataset, *base.samplers_of(loader)]).generators
+        generators = OrderState(loader, [loader.dataset, *base.samplers_of(loader)]).generators
         with randomness.preserved(generators if saved else {}):
             if saved:
                 _stateful_base(loader).load_state_dict(loader, copy.deepcopy(saved["state"]))
@@ -182,21 +182,23 @@ class _Repeated(_Pass):
         holders = base.samplers_of(loader)
         if loader.num_workers or self._is_stream:
             holders.append(loader.dataset)
-        self._inputs = Inputs(loader, holders)
+        self._order_state = OrderState(loader, holders)
         now = self._state()
         self._start = saved["start"] if saved else now
         if saved:
-            self._inputs.set(self._start)
+            self._order_state.set(self._start)
             if self._start["stream"] is not None:
                 loader.dataset.load_state_dict(copy.deepcopy(self._start["stream"]))
         with seeking.ahead_of_seek(loader if saved and saved["place"] else None):
             super().__init__(_plain_iterator(loader))
         # Without workers, map-style data can always seek, and a replay would need a record for each batch.
         self._only_seeks = seeking.can_seek(loader) and not loader.num_workers
-        self._batches = Recorded(self.iterator, loader, self._inputs, saved["records"] if saved else {})
+        self._batches = RecordedIterator(
+            self.iterator, loader, self._order_state, saved["records"] if saved else {}
+        )
         if saved:
             self._go_to(saved)
-            self._inputs.set(now, with_orders=False)
+            self._order_state.set(now, with_orders=False)
 
     def _go_to(self, saved: Position) -> None:
         count = self.taken = saved["taken"]
@@ -206,7 +208,7 @@ class _Repeated(_Pass):
             return
         if count:
             log.info(f"replaying {count} batches, since this data cannot seek")
-        seeking.skip(self._batches, count)
+        self._batches.skip(count)
 
     def next_batch(self) -> Any:
         return next(self.iterator if self._only_seeks else self._batches)
@@ -225,7 +227,7 @@ class _Repeated(_Pass):
     def _state(self) -> Position:
         dataset = self._loader.dataset
         has_own = self._is_stream and has_state(dataset)
-        return {**self._inputs.get(), "stream": copy.deepcopy(dataset.state_dict()) if has_own else None}
+        return {**self._order_state.get(), "stream": copy.deepcopy(dataset.state_dict()) if has_own else None}
 
 
 class _Persistent(_Repeated):
@@ -233,7 +235,7 @@ class _Persistent(_Repeated):
 
     def __init__(self, loader: Any, saved: Position | None) -> None:
         if loader not in _seen_by_workers or saved:
-            _seen_by_workers[loader] = persistent.settings_of(loader)
+            _seen_by_workers[loader] = reach.seen_by_workers(loader)
         was_overtaken = bool(saved and saved.get("is_overtaken"))
         super().__init__(loader, None if was_overtaken else saved)
         self._number = None if was_overtaken else self.iterator.later_passes
@@ -254,10 +256,10 @@ class _Persistent(_Repeated):
             self.problem = None
             return {"has_ended": False, "is_overtaken": True}
         position = super().position()
-        now = persistent.settings_of(self._loader)
-        changed = persistent.first_change(_seen_by_workers[self._loader], now, but_counters=True)
+        now = reach.seen_by_workers(self._loader)
+        changed = reach.first_change(_seen_by_workers[self._loader], now, but_counters=True)
         if changed:
-            self.problem = f"{changed} {persistent.NEVER_SEEN}"
+            self.problem = f"{changed} {reach.NEVER_SEEN}"
         elif not (self.has_ended or position["place"]):
             self.problem = (
                 "its persistent workers cannot be put back as they are. Set persistent_workers=False."

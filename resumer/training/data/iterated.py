@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from resumer.cpython import statements
 from resumer.errors import Refused
+from resumer.patches import worker_seeds
 from resumer.training import extensions
-from resumer.training.data import base, persistent, stages
+from resumer.training.data import base, pass_start, reach
 from resumer.training.data.base import END, Context, Source
 from resumer.training.data.pass_start import PassStart
 from resumer.training.state import randomness
@@ -46,9 +48,9 @@ class Replaying(Source):
             "batch_size": size if type(size) is int else None,
             "dataset_length": base.length_of(self.dataset),
         }
-        self._stages = stages.find(loader)
-        self._persistent = persistent.among(self._stages.values())
-        self._counters: stages.Counters = {}
+        self._parts = base.parts_of(loader)
+        self._persistent = _with_persistent_workers(self._parts.values())
+        self._counters: pass_start.Counters = {}
         self._batches: Iterator[Any] = iter(())
         self._earlier: list[dict[str, Any]] = []
         self._this_pass: dict[str, Any] = {"fetches": 0}
@@ -80,7 +82,7 @@ class Replaying(Source):
         if self.keeps_workers(context):
             passes = self._earlier_passes(context, saved)
             for loader in self._persistent:
-                persistent.check_unchanged(loader, context, but_counters=True)
+                reach.check_workers_see_same(loader, context, but_counters=True)
         self._open_with_counters(context, saved)
         self._earlier = list(passes)
         self._this_pass = {**self.start(), "counters": self._counters, "epoch": context.epoch, "fetches": 0}
@@ -111,8 +113,8 @@ class Replaying(Source):
         return False
 
     def _open_with_counters(self, context: Context, saved: Mapping[str, Any] | None) -> None:
-        stages.restore(self._stages, saved.get("counters", {}) if saved else {})
-        self._counters = stages.counters(self._stages)
+        pass_start.restore_counters(self._parts, saved.get("counters", {}) if saved else {})
+        self._counters = pass_start.changed_counters(self._parts)
         self.open(context, saved)
 
     def _earlier_passes(self, context: Context, saved: Mapping[str, Any] | None) -> list[dict[str, Any]]:
@@ -122,7 +124,7 @@ class Replaying(Source):
         name = type(owner.dataset).__name__
         # A wrapper, such as a progress bar, may be new in each pass, so the passes belong to the loader inside.
         # But one that has started the workers itself may hold their iterator, and be good for one pass only.
-        if owner not in workers.passes and persistent.have_started([owner]):
+        if owner not in workers.passes and have_started([owner]):
             owner = self.loader
         if owner not in workers.passes:
             passes = workers.passes[owner] = saved.get("earlier", []) if saved else []
@@ -137,7 +139,7 @@ class Replaying(Source):
             one_per_worker = sum(loader.num_workers for loader in self._persistent)
             for earlier in () if has_state_of_workers else passes:
                 count = earlier["fetches"] if in_full else min(earlier["fetches"], one_per_worker)
-                with stages.preserved(self._stages):
+                with pass_start.preserved_counters(self._parts):
                     self._open_with_counters(replace(context, epoch=earlier["epoch"]), earlier)
                     self._drop(context, count)
         workers.with_history.add(name)
@@ -193,8 +195,7 @@ class Replayed(Replaying):
 
     def _is_plain(self) -> bool:
         """Return whether resumer can make a loader that does the same, with seeds of its choice."""
-        plain = type(self.loader).__iter__ is DataLoader.__iter__ or extensions.indexed.ask(self.loader)
-        return bool(plain) and isinstance(self.dataset, IterableDataset)
+        return base.iterates_plainly(self.loader) and isinstance(self.dataset, IterableDataset)
 
     def keeps_workers(self, context: Context) -> bool:
         wanted = super().keeps_workers(context)
@@ -206,7 +207,7 @@ class Replayed(Replaying):
         return wanted and context.workers.keep_streaming
 
     def repeats_all(self, batches: int) -> bool:
-        too_late_to_reseed = not self._is_plain() and persistent.have_started(self._persistent)
+        too_late_to_reseed = not self._is_plain() and have_started(self._persistent)
         return batches <= MAX_EARLIER_BATCHES or too_late_to_reseed
 
     def open(self, context: Context, saved: Mapping[str, Any] | None) -> None:
@@ -215,19 +216,19 @@ class Replayed(Replaying):
         if self._is_plain():
             batching = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
             if self.keeps_workers(context):
-                reseeding = persistent.Reseeding(loader.worker_init_fn)
+                reseeding = Reseeding(loader.worker_init_fn)
                 loader = base.rebuilt(loader, worker_init_fn=reseeding, **batching)
                 loader = context.workers.loaders.setdefault(self.loader, loader)
             else:
                 loader = base.rebuilt(loader, persistent_workers=False, **batching)
             loader.generator.manual_seed(randomness.derive(self.pass_start.seed, context.rank))
-        elif self.keeps_workers(context):
+            with self.pass_start.stream:
+                self._batches = iter(loader)
+            return
+        if self.keeps_workers(context):
             self._reseeded = self._persistent
         # A loader may start a thread that draws from the generators. It must not run ahead of the first fetch.
         self._batches = itertools.chain.from_iterable([loader])
-        if self._is_plain():
-            with self.pass_start.stream:
-                self._batches = iter(loader)
 
     def prepare(
         self, context: Context, saved: Mapping[str, Any] | None, *, with_holders: bool = True
@@ -246,7 +247,7 @@ class Replayed(Replaying):
         return self.pass_start.position()
 
     def next_batch(self) -> Any:
-        with self.pass_start.stream, persistent.reseeding(self._reseeded):
+        with self.pass_start.stream, _reseeding(self._reseeded):
             return next(self._batches, END)
 
 
@@ -274,3 +275,53 @@ class Stateful(Replayed):
         with randomness.preserved(self.pass_start.stream.generators):
             state = self._iterated.state_dict()
         return {**super().position(), "loader": state, "stream": self.pass_start.stream.inner}
+
+
+@dataclass(frozen=True)
+class Reseeding:
+    """A `worker_init_fn` around the script's own. It has the worker seeded anew for each pass after the first.
+
+    A persistent worker's random state then depends on how many passes it has begun, and not on all that it drew.
+    """
+
+    script_init: Callable[[int], None] | None
+
+    def __call__(self, worker: int) -> None:
+        if self.script_init:
+            self.script_init(worker)
+        info = get_worker_info()
+        generators = {**randomness.GLOBAL, **randomness.find(info and info.dataset, "dataset")}
+        with randomness.preserved(generators):
+            first_draws = {name: randomness.draw(generator) for name, generator in generators.items()}
+        passes = itertools.count()
+
+        def reseed() -> None:
+            number = next(passes)
+            if number > 0:
+                for name, generator in generators.items():
+                    randomness.seed_one(generator, randomness.derive(first_draws[name], number))
+
+        worker_seeds.install_in_worker(reseed)
+
+
+def _with_persistent_workers(parts: Iterable[Any]) -> list[DataLoader[Any]]:
+    """Return those parts of a pipeline that are loaders with persistent workers."""
+    loaders = (part for part in parts if issubclass(type(part), DataLoader))
+    return [loader for loader in loaders if vars(loader).get("persistent_workers")]
+
+
+def have_started(loaders: Iterable[DataLoader[Any]]) -> bool:
+    """Return whether any of the loaders has started its workers."""
+    return any(vars(loader).get("_iterator") is not None for loader in loaders)
+
+
+@contextlib.contextmanager
+def _reseeding(loaders: Sequence[Any]) -> Iterator[None]:
+    """Apply `Reseeding` to the workers that the script's own loaders start inside the block."""
+    for loader in loaders:
+        loader.worker_init_fn = Reseeding(loader.worker_init_fn)
+    try:
+        yield
+    finally:
+        for loader in loaders:
+            loader.worker_init_fn = loader.worker_init_fn.script_init
