@@ -7,10 +7,8 @@ import contextlib
 import json
 import os
 import sys
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch.distributed as dist
 
@@ -41,12 +39,12 @@ from resumer.rundir.records import Launch, Settings
 from resumer.training import bare, launchers
 from resumer.training.base.observer import Observer, Observers
 from resumer.training.carryover import CompiledCode, MlflowRun
-from resumer.training.checks import kernels, tracer
+from resumer.training.checks import kernels
 from resumer.training.checks.auditor import Auditor
 from resumer.training.checks.platform import PlatformCheck
 from resumer.training.checks.prover import Prover
-from resumer.training.checks.replay import Replayer
 from resumer.training.checks.step_log import StepLog
+from resumer.training.checks.tracing import Replayer, Tracer
 from resumer.training.components.script_files import ScriptFiles
 from resumer.training.components.temporary_files import TemporaryFiles
 from resumer.training.components.training_state import LoggedValues, TrainingState
@@ -94,111 +92,43 @@ def build(
     Under `resumer submit`, the job's values replace `run_dir` and `settings`. Each change to the process goes on
     `patches`, so that the caller undoes it if this fails. Otherwise the run takes them over.
     """
-    attempt, launch = _supervised_attempt()
-    is_bare = attempt is None
-    if launch:
-        settings = _job_settings(launch, settings)
-    else:
-        plain_errors.install()  # It stays, to print the error with which this function may fail.
-
-    # Meet the other ranks, and find the run directory.
-    page = RankStatus.of_this_rank()
     had_group = dist.is_initialized()
-    will_join = join_group or bool(settings.logical_ranks)
-    group = Group(settings.gpus, not is_bare, launchers.meet(), will_join=will_join)
-    if attempt:
-        run_dir = attempt.run.path
-    run = RunDir(run_dir or group.on_first(bare.default_run_dir))
-    _check_logical_ranks(settings, group, reseed=reseed)
-    if is_bare:
-        settings = group.on_first(lambda: bare.prepare(run, settings))
-    identity = group.on_first(run.identity)
-    older = OlderWays.of(identity)
-    if is_bare:
-        bare.require_shared(run, identity, group)
-
-    # Choose the checkpoint, and take the right to commit from any earlier attempt.
-    run_seed = None
-    if reseed:
-        run_seed = identity.seed if seed is None else seed
-    arguments = _arguments(launch, run)
-    now = group.broadcast(select.started_with(group, settings, run_seed, exact_reduction, arguments))
-    choice = _choose(run, group, settings, now, page, launch)
-    own_records = None
-    if attempt is None:
-        attempt, own_records = bare.begin_attempt(run, group, page)
-        patches.callback(exit_status.install(attempt.exit_statuses))
-    workspace = DirectoryStore(run, attempt.number)
-    unfinished = group.on_first(workspace.fence)
-    if group.on_first(lambda: check.candidates(run.checkpoints)) != choice.seen:
-        choice = _choose(run, group, settings, now, page, launch)  # An earlier attempt was still at work.
-    manifest = choice.manifest
-    ranks = settings.logical_ranks or group.size
-    reporter = Reporter(run, attempt, group, page, choice.first_progress(ranks))
-
-    # Settle the kernels, and make torch's process group.
-    asked = kernels.asked_for(deterministic)
-    can_be_strict = not settings.warn_only and not (is_bare and older.has_strict_kernels)
-    now |= kernels.choose(asked, manifest.started_with if manifest else {}, can_be_strict=can_be_strict)
-    if now["deterministic"] and not older.lacks_kernel_variables:
-        kernel_variables.add()
-        patches.callback(kernel_variables.withdraw)
-    else:
-        kernel_variables.withdraw()
-    if will_join or older.always_joins_group:
-        group.join()
-    determinism = kernels.Determinism(
-        now, reporter, patches, by_default=asked is None, begins_strict=older.has_strict_kernels
+    attempt = _Attempt(
+        patches,
+        settings,
+        run_dir,
+        seed,
+        exact_reduction=exact_reduction,
+        reseed=reseed,
+        join_group=join_group,
     )
-
-    # Say where the attempt starts from, and seed it.
-    memory = MemoryTier(group, settings, reporter, choice.in_memory) if settings.memory else None
-    select.announce(choice, unfinished, workspace, reporter, now, group)
-    if manifest:
-        now = select.carried_on(manifest, now)
-    if run_seed is not None:
-        randomness.seed_process(run_seed)
-    elif seed is not None:
-        reporter.warn(
-            "with reseed=False resumer seeds nothing, so the seed that resumer.start got is not used."
-        )
-    _note_files_in_arguments()
-    if view.current is None:
-        patches.callback(view.View(run, attempt.number, group.rank, ()).install())
+    settings = attempt.settings  # It may be the job's.
+    run = attempt.run
+    group = attempt.group
+    reporter = attempt.reporter
+    manifest = attempt.choice.manifest
+    determinism = attempt.settle_kernels(deterministic)
+    memory = MemoryTier(group, settings, reporter, attempt.choice.in_memory) if settings.memory else None
+    attempt.announce_and_seed()
 
     # Build the state, and open the checkpoint that will fill it.
     self_test.require_readable()
     reporter.ignore(settings.ignore)
     observers = Observers()
-    ordered = OrderedReduction(
-        group, reporter, wanted=now["reduction"] == "ordered" and not settings.logical_ranks
-    )
-    state = _training_state(run, group, reporter, settings, now, ordered, observers, patches, had_group)
-    saved = select.open_checkpoint(choice, run, group, reporter, settings.allow_changes)
+    is_ordered = attempt.started_with["reduction"] == "ordered" and not settings.logical_ranks
+    ordered = OrderedReduction(group, reporter, wanted=is_ordered)
+    state = _training_state(attempt, ordered, observers, had_group=had_group)
+    saved = select.open_checkpoint(attempt.choice, run, group, reporter, settings.allow_changes)
     state.components.append(TemporaryFiles(reporter, saved))
 
     # Build what saves it.
     watch = DivergenceWatch(state, run, settings, reporter.progress.step)
     best = Best(settings.keep_best, run, reporter, state.gradients)
-    template = Manifest(
-        FORMAT,
-        identity.id,
-        step=0,
-        world_size=ranks,
-        created=0.0,
-        files=[],
-        attempt=attempt.number,
-        nodes=group.nodes,
-        processes=group.size,
-        started_with=now,
-        keep=settings.keep,
-        keep_every=settings.keep_every,
-        keep_best=settings.keep_best,
-    )
-    disk = DiskTier(workspace, settings, reporter, choice.previous_on_disk())
-    saver = Saver(group, disk, reporter, template, watch, best)
-    stop = StopFlag(page, reporter.warn)
+    disk = DiskTier(attempt.workspace, settings, reporter, attempt.choice.previous_on_disk())
+    saver = Saver(group, disk, reporter, attempt.manifest_template(), watch, best)
+    stop = StopFlag(reporter.page, reporter.warn)
     saves = SaveSchedule(saver, state, settings, reporter.progress.step, memory)
+    own_records = attempt.own_records
     checkpointer = Checkpointer(
         saves, stop, watch, best, observers, own_records.poll if own_records else None
     )
@@ -210,7 +140,6 @@ def build(
     compiled = CompiledCode(run, group.rank, reporter)
     compiled.load()
     patches.callback(optimizer_steps.install(saver.wait_for_copy, before=True))
-    patches.callback(optimizer_steps.install(watch.after_step))
     observers.add(
         script_files,
         hyperparameters,
@@ -221,8 +150,7 @@ def build(
         TrialPasses(state.tracked),
         PlatformCheck(state, ordered, manifest),
         RnnDropout(state.tracked, reporter, reseed=state.random.reseed),
-        *tracer.if_wanted(checkpointer, determinism, patches),
-        *_step_observers(state, run, manifest, watch, patches),
+        *_step_observers(attempt, checkpointer, determinism, is_replay=watch.is_replay),
         Prover(state, run, checkpointer.last_step, manifest, is_replay=watch.is_replay),
         watch,
     )
@@ -232,22 +160,145 @@ def build(
     loops = OpenLoops(loop)
     atexit.register(_close_at_exit, loops, own_records)
     built = Run(
-        identity.id, run.path, state, loops, best, resumed=saved is not None, patches=patches.pop_all()
+        attempt.identity.id,
+        run.path,
+        state,
+        loops,
+        best,
+        resumed=saved is not None,
+        patches=patches.pop_all(),
     )
     if settings.log:
         observers.add(LoggedVariables(settings.log, built.log))
     return built
 
 
-def _supervised_attempt() -> tuple[AttemptDir | None, Launch | None]:
-    """Return the attempt that a supervisor has begun and how it launched the ranks, or two Nones."""
-    folder = os.environ.get(ENV_ATTEMPT)
-    if not folder:
-        return None, None
-    attempt = AttemptDir.at(folder)
-    launch = attempt.launch()
-    assert launch is not None, "the supervisor has read it on this node"
-    return attempt, launch
+class _Attempt:
+    """The start of a rank's attempt. Making one meets the other ranks, and chooses the checkpoint. Collective."""
+
+    def __init__(
+        self,
+        patches: contextlib.ExitStack,
+        settings: Settings,
+        run_dir: Path | None,
+        seed: int | None,
+        *,
+        exact_reduction: bool,
+        reseed: bool,
+        join_group: bool,
+    ) -> None:
+        self.patches = patches
+        self._given_seed = seed
+        folder = AttemptDir.at(os.environ[ENV_ATTEMPT]) if os.environ.get(ENV_ATTEMPT) else None
+        self._is_bare = folder is None
+        launch = None
+        if folder:
+            launch = folder.launch()
+            assert launch is not None, "the supervisor has read it on this node"
+            settings = _job_settings(launch, settings)
+            run_dir = folder.run.path
+        else:
+            plain_errors.install()  # It stays, to print the error with which `resumer.start` may fail.
+
+        # Meet the other ranks, and find the run directory.
+        page = RankStatus.of_this_rank()
+        self._will_join = join_group or bool(settings.logical_ranks)
+        group = self.group = Group(
+            settings.gpus, not self._is_bare, launchers.meet(), will_join=self._will_join
+        )
+        run = self.run = RunDir(run_dir or group.on_first(bare.default_run_dir))
+        _check_logical_ranks(settings, group, reseed=reseed)
+        self.settings = group.on_first(lambda: bare.prepare(run, settings)) if self._is_bare else settings
+        self.identity = group.on_first(run.identity)
+        if self._is_bare:
+            bare.require_shared(run, self.identity, group)
+
+        # Choose the checkpoint, and take the right to commit from any earlier attempt.
+        self._seed = None
+        if reseed:
+            self._seed = self.identity.seed if seed is None else seed
+        own = select.started_with(group, self.settings, self._seed, exact_reduction, _arguments(launch, run))
+        self.started_with = group.broadcast(own)
+        self.choice = self._choose(page, launch)
+        self.own_records = None
+        if folder is None:
+            folder, self.own_records = bare.begin_attempt(run, group, page)
+            patches.callback(exit_status.install(folder.exit_statuses))
+        self.workspace = DirectoryStore(run, folder.number)
+        self._unfinished = group.on_first(self.workspace.fence)
+        if group.on_first(lambda: check.candidates(run.checkpoints)) != self.choice.seen:
+            self.choice = self._choose(page, launch)  # An earlier attempt was still at work.
+        self._ranks = self.settings.logical_ranks or group.size
+        self.reporter = Reporter(run, folder, group, page, self.choice.first_progress(self._ranks))
+
+    def _choose(self, page: RankStatus, launch: Launch | None) -> select.Selection:
+        check_first = launch is None or launch.check_first
+        try:
+            return select.choose(
+                self.run, self.group, self.settings, self.started_with, page.beat, check_first=check_first
+            )
+        except Damaged as error:
+            raise Refused(str(error)) from None
+
+    def settle_kernels(self, deterministic: bool | None) -> kernels.Determinism:
+        """Choose the kernels, and then make torch's process group, which reads their variables."""
+        older = OlderWays.of(self.identity)
+        manifest = self.choice.manifest
+        asked = kernels.asked_for(deterministic)
+        can_be_strict = not self.settings.warn_only and not (self._is_bare and older.has_strict_kernels)
+        chosen = kernels.choose(asked, manifest.started_with if manifest else {}, can_be_strict=can_be_strict)
+        self.started_with |= chosen
+        if chosen["deterministic"] and not older.lacks_kernel_variables:
+            kernel_variables.add()
+            self.patches.callback(kernel_variables.withdraw)
+        else:
+            kernel_variables.withdraw()
+        if self._will_join or older.always_joins_group:
+            self.group.join()
+        return kernels.Determinism(
+            chosen,
+            self.reporter,
+            self.patches,
+            by_default=asked is None,
+            begins_strict=older.has_strict_kernels,
+        )
+
+    def announce_and_seed(self) -> None:
+        """Say where the attempt starts from, seed the process, and show the script its files as of then."""
+        reporter = self.reporter
+        select.announce(
+            self.choice, self._unfinished, self.workspace, reporter, self.started_with, self.group
+        )
+        if self.choice.manifest:
+            self.started_with = select.carried_on(self.choice.manifest, self.started_with)
+        if self._seed is not None:
+            randomness.seed_process(self._seed)
+        elif self._given_seed is not None:
+            reporter.warn(
+                "with reseed=False resumer seeds nothing, so the seed that resumer.start got is not used."
+            )
+        for word in sys.argv[1:]:  # With no supervisor, it was not seen whether the script has read these.
+            configs.note_read(os.path.abspath(word.rpartition("=")[2]))
+        if view.current is None:
+            self.patches.callback(view.View(self.run, reporter.attempt.number, self.group.rank, ()).install())
+
+    def manifest_template(self) -> Manifest:
+        """Return the fields that all of this attempt's manifests share."""
+        return Manifest(
+            FORMAT,
+            self.identity.id,
+            step=0,
+            world_size=self._ranks,
+            created=0.0,
+            files=[],
+            attempt=self.reporter.attempt.number,
+            nodes=self.group.nodes,
+            processes=self.group.size,
+            started_with=self.started_with,
+            keep=self.settings.keep,
+            keep_every=self.settings.keep_every,
+            keep_best=self.settings.keep_best,
+        )
 
 
 def _job_settings(launch: Launch, of_script: Settings) -> Settings:
@@ -282,44 +333,19 @@ def _arguments(launch: Launch | None, run: RunDir) -> list[str]:
     return given
 
 
-def _choose(
-    run: RunDir,
-    group: Group,
-    settings: Settings,
-    now: dict[str, Any],
-    page: RankStatus,
-    launch: Launch | None,
-) -> select.Selection:
-    check_first = launch is None or launch.check_first
-    try:
-        return select.choose(run, group, settings, now, page.beat, check_first=check_first)
-    except Damaged as error:
-        raise Refused(str(error)) from None
-
-
-def _note_files_in_arguments() -> None:
-    """Count the files that the arguments name as read. With no supervisor, reads before `start` were not seen."""
-    for word in sys.argv[1:]:
-        configs.note_read(os.path.abspath(word.rpartition("=")[2]))
-
-
 def _training_state(
-    run: RunDir,
-    group: Group,
-    reporter: Reporter,
-    settings: Settings,
-    started_with: Mapping[str, Any],
-    ordered: OrderedReduction,
-    observers: Observers,
-    patches: contextlib.ExitStack,
-    had_group: bool,
+    attempt: _Attempt, ordered: OrderedReduction, observers: Observers, *, had_group: bool
 ) -> TrainingState:
     """Build the state's components, and patch the loaders, DDP and the optimizers to report to them.
 
     `had_group` says that the script made the process group, and so may have made DDP wrappers already.
     """
-    count = settings.logical_ranks
-    exact_reduction = started_with["exact_reduction"]
+    run = attempt.run
+    group = attempt.group
+    reporter = attempt.reporter
+    patches = attempt.patches
+    count = attempt.settings.logical_ranks
+    exact_reduction = attempt.started_with["exact_reduction"]
     wrappers = ddp.Wrappers()
     tracked = Registry(group.device)
     gradients = Gradients(tracked, wrappers)
@@ -337,7 +363,14 @@ def _training_state(
     )
     patches.callback(optimizer_steps.install(changes.stepped.add))
     state = TrainingState(
-        group, reporter, changes, in_use, gradients, logical, started_with, settings.time_limit
+        group,
+        reporter,
+        changes,
+        in_use,
+        gradients,
+        logical,
+        attempt.started_with,
+        attempt.settings.time_limit,
     )
     if not state.random.reseed:
         patches.callback(seeking.install())
@@ -346,20 +379,17 @@ def _training_state(
 
 
 def _step_observers(
-    state: TrainingState,
-    run: RunDir,
-    manifest: Manifest | None,
-    watch: DivergenceWatch,
-    patches: contextlib.ExitStack,
+    attempt: _Attempt, checkpointer: Checkpointer, determinism: kernels.Determinism, *, is_replay: bool
 ) -> list[Observer]:
-    """Build the log of fingerprints, which checks the steps that are made again, and in a replay its observer."""
-    reporter = state.reporter
-    rank = state.group.rank
+    """Build the log of fingerprints, which checks the steps that are made again, and a trial run's observer."""
+    reporter = attempt.reporter
+    rank = attempt.group.rank
+    manifest = attempt.choice.manifest
     first_step = manifest.step if manifest else 0
     plan = trace.plan_of_this_rank()
     if plan and plan.replay:
-        replayer = Replayer(state, plan.replay)
-        patches.callback(optimizer_steps.install(replayer.optimizer_begins, before=True))
+        replayer = Replayer(checkpointer.state, plan.replay)
+        attempt.patches.callback(optimizer_steps.install(replayer.optimizer_begins, before=True))
         expected = fingerprints.of_run(RunDir(Path(plan.replay.run_dir)), rank, first_step)
         return [StepLog(reporter, rank, expected, replayer.compared), replayer]
 
@@ -370,9 +400,10 @@ def _step_observers(
             reporter.tell(f"steps {first_step + 1} to {step} were made again, with the same fingerprints")
 
     expected = {}
-    if manifest and manifest.processes == state.group.size and not watch.is_replay:
-        expected = fingerprints.of_attempt(run.attempt(manifest.attempt), rank, first_step)
-    return [StepLog(reporter, rank, expected, compared)]
+    if manifest and manifest.processes == attempt.group.size and not is_replay:
+        expected = fingerprints.of_attempt(attempt.run.attempt(manifest.attempt), rank, first_step)
+    step_log = StepLog(reporter, rank, expected, compared)
+    return [Tracer(checkpointer, determinism, plan), step_log] if plan else [step_log]
 
 
 def _close_at_exit(loops: OpenLoops, own_records: bare.BareAttempt | None) -> None:

@@ -107,25 +107,35 @@ def _state_of(holder: Any) -> Any:
     return copy.deepcopy(state)
 
 
-def _orders(holder: object, item_types: tuple[type, ...] = (int,)) -> dict[str, int]:
+def _orders(holder: object) -> dict[str, int]:
     """Return a digest of each of the holder's lists of indices, which a pass may shuffle in place."""
-    return {name: _digest(value) for name, value in vars(holder).items() if _is_order(value, item_types)}
+    return {name: _digest(value) for name, value in vars(holder).items() if _is_indices(value)}
 
 
 def _orders_of_stream(holder: object) -> dict[str, int]:
     """Return the same, with lists of file names and of buckets. For a loop's pass, its snapshot has those."""
-    return _orders(holder) if is_map_style(holder) else _orders(holder, (int, str, list))
+    attributes = {} if is_map_style(holder) else vars(holder)
+    return _orders(holder) | {
+        name: _digest(value) for name, value in attributes.items() if _is_names_or_buckets(value)
+    }
 
 
-def _is_order(value: Any, item_types: tuple[type, ...]) -> bool:
-    if type(value) is list:
-        types = set(map(type, value))
-        if types == {list} and list in item_types:
-            return all(_is_order(item, item_types) for item in value if item)
-        return types in ({int}, {str}) and types.issubset(item_types)
+def _is_indices(value: object) -> bool:
     if type(value) is np.ndarray:
         return value.ndim == 1 and value.dtype == np.int64
-    return type(value) is torch.Tensor and value.dim() == 1 and value.dtype == torch.int64 and value.is_cpu
+    if type(value) is torch.Tensor:
+        return value.dim() == 1 and value.dtype == torch.int64 and value.is_cpu
+    return _is_list_of(int, value)
+
+
+def _is_names_or_buckets(value: Any) -> bool:
+    if _is_list_of(list, value):
+        return all(not bucket or _is_list_of(int, bucket) or _is_list_of(str, bucket) for bucket in value)
+    return _is_list_of(str, value)
+
+
+def _is_list_of(cls: type, value: object) -> bool:
+    return type(value) is list and bool(value) and all(type(item) is cls for item in value)
 
 
 def _digest(order: Any) -> int:

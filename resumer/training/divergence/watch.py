@@ -84,7 +84,7 @@ class DivergenceWatch(Observer):
         if record["step"] not in self._record.skipped:
             self.spikes.add(record)
 
-    def after_step(self, optimizer: torch.optim.Optimizer) -> None:
+    def any_optimizer_stepped(self, optimizer: Any) -> None:
         if self._is_on:
             self._update_sizes.after_step(optimizer)
 

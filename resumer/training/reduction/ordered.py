@@ -20,20 +20,12 @@ from resumer.errors import InputError
 from resumer.patches import ddp as wrappers
 from resumer.training.coordination.group import Group
 from resumer.training.records.reporter import Reporter
+from resumer.training.reduction.tree_sum import Tree
 from resumer.training.state.registry import Registry
 
 
-def tree_sum(rows: Sequence[torch.Tensor]) -> torch.Tensor:
-    """Return the sum of the rows, adding neighbours pairwise. It adds in place, so the rows are used up."""
-    while len(rows) > 1:
-        for left, right in zip(rows[::2], rows[1::2], strict=False):
-            left.add_(right)
-        rows = rows[::2]
-    return rows[0]
-
-
-def stages(size: int, per_node: int) -> list[list[range]]:
-    """Return, for each stage of the sum, the groups of ranks that add in it."""
+def rounds(size: int, per_node: int) -> list[list[range]]:
+    """Return, for each round of the sum, the groups of ranks that add in it."""
     block = per_node & -per_node  # the largest power of two that divides it
     if block in (1, size) or size % block:
         return [[range(size)]] if size > 1 else []
@@ -50,8 +42,8 @@ class OrderedReduction:
         self._reporter = reporter
         self.wanted = wanted
         self._attached = False
-        self._stages: list[Any] | None = None
-        """This rank's process group in each stage of the sum."""
+        self._groups: list[Any] | None = None
+        """This rank's process group in each round of the sum."""
 
     def attach(self, ddp: torch.nn.parallel.DistributedDataParallel) -> None:
         """Register the hook on a wrapper. Collective."""
@@ -62,13 +54,13 @@ class OrderedReduction:
             raise InputError(
                 "`reduction: ordered` sums over all ranks, but this DDP has a group of some. Remove it."
             )
-        if self._stages is None:
+        if self._groups is None:
             # Groups of its own: the script may start collectives during the backward pass, as SyncBatchNorm does.
             backend = dist.get_backend_config(ddp.process_group)
             per_node = self._group.broadcast(size // self._group.nodes)
-            self._stages = [
+            self._groups = [
                 dist.new_subgroups_by_enumeration(list(map(list, groups)), backend=backend)[0]
-                for groups in stages(size, per_node)
+                for groups in rounds(size, per_node)
             ]
 
         def hook(state, bucket):  # type: ignore[no-untyped-def]  # DDP refuses annotations that are text.
@@ -97,18 +89,18 @@ class OrderedReduction:
         left_over = len(bucket) % self._group.size
         divisible = len(bucket) - left_over
         if divisible:
-            self._reduce(bucket[:divisible], bucket[:divisible], self._stages or [])
+            self._reduce(bucket[:divisible], bucket[:divisible], self._groups or [])
         if left_over:  # Padding the whole bucket would copy it twice.
             padded = bucket.new_zeros(self._group.size)
             padded[:left_over] = bucket[divisible:]
-            self._reduce(padded, padded, self._stages or [])
+            self._reduce(padded, padded, self._groups or [])
             bucket[divisible:] = padded[:left_over]
         return bucket
 
     def _reduce(self, partial: torch.Tensor, result: torch.Tensor, groups: Sequence[Any]) -> None:
         """Write the mean over all ranks to `result`.
 
-        `partial` is the sum over the earlier stages, and `groups` are those of the stages that remain.
+        `partial` is the sum over the earlier rounds, and `groups` are those of the rounds that remain.
         """
         if not groups:
             torch.div(partial, self._group.size, out=result)
@@ -119,7 +111,10 @@ class OrderedReduction:
         rows = received.view(group.size(), -1).to(torch.promote_types(partial.dtype, torch.float32))
         slices = result.view(group.size(), -1).unbind()
         own_slice = slices[group.rank()]
-        self._reduce(tree_sum(rows.unbind()), own_slice, groups[1:])
+        tree: Tree[torch.Tensor] = Tree(torch.Tensor.add_)
+        for rank, row in enumerate(rows.unbind()):
+            tree.push(rank, 1, row)
+        self._reduce(tree.total(), own_slice, groups[1:])
         if result.is_cpu:  # gloo's all-gather copies everything twice more.
             others = [rank for rank in range(group.size()) if rank != group.rank()]
             receives = [group.recv([slices[rank]], rank, 0) for rank in others]
