@@ -80,6 +80,8 @@ _OTHERWISE = (
 
 @dataclass(frozen=True)
 class Difference:
+    """The first value that differs between two traces, with its likely cause."""
+
     step: int
     rank: int
     stage: str
@@ -107,37 +109,39 @@ def read(run: RunDir) -> list[TracedStep]:
 def first_difference(
     reference: Iterable[TracedStep], other: Iterable[TracedStep], *, resumed: bool
 ) -> Difference | None:
+    """Return the earliest difference by step, stage and rank. `resumed` says that `other` was interrupted."""
     expected = {(line.step, line.rank): line for line in reference}
     traced = sorted(other, key=lambda line: (line.step, line.rank))
     idle = _idle_generators(expected.values())
     idle_in_both = idle & _idle_generators(traced)
-    found = []
+    differences = []
     suspects = []
     for line in traced:
         twin = expected.get((line.step, line.rank), TracedStep(0, 0, {}))
         for order, stage in enumerate(STAGES):
-            if hit := _differs(twin, line, stage, idle_in_both):
-                found.append((line.step, order, line.rank, *hit))
-        if hit := _differs(twin, line, SUSPECTS, idle):
-            suspects.append((line.step, line.rank, hit[0]))
+            value = _differs(twin, line, stage, idle_in_both)
+            if value:
+                differences.append((line.step, order, line.rank, *value))
+        generator = _differs(twin, line, SUSPECTS, idle)
+        if generator:
+            suspects.append((line.step, line.rank, generator[0]))
     absent = expected.keys() - {(line.step, line.rank) for line in traced}
-    found += [(step, 0, rank, "batch", None) for step, rank in absent]
-    if not found:
+    differences += [(step, 0, rank, "batch", None) for step, rank in absent]
+    if not differences:
         return None
-    step, order, rank, name, size = min(found, key=lambda difference: difference[:3])
+    step, order, rank, name, size = min(differences, key=lambda difference: difference[:3])
     stage = STAGES[order]
-    if stage in ("batch", "local gradient") and (
-        suspect := next((s for s in suspects if s[0] <= step), None)
-    ):
-        cause = f"the script draws from {suspect[2]}, which is not {'restored' if resumed else 'seeded'}"
+    if stage in ("batch", "local gradient") and suspects and suspects[0][0] <= step:
+        step, rank, name = suspects[0]
+        cause = f"the script draws from {name}, which is not {'restored' if resumed else 'seeded'}"
         fix = "make it before the loop, and do not ignore it" if resumed else "give it a fixed seed"
-        return Difference(suspect[0], suspect[1], "random generator", suspect[2], None, cause, fix)
+        return Difference(step, rank, "random generator", name, None, cause, fix)
     cause, fix = _AFTER_RESUME[stage] if resumed else _WITHOUT_RESUME.get(stage, _OTHERWISE)
     return Difference(step, rank, stage, name, size, cause, fix)
 
 
 def _idle_generators(traced: Iterable[TracedStep]) -> set[_Place]:
-    """Find those that nothing draws from. Their states differ if they are not seeded, and cause nothing."""
+    """Return the generators that nothing draws from. Their states differ if they are not seeded, and cause nothing."""
     states = collections.defaultdict(set)
     for line in traced:
         for stage in ("random generator", SUSPECTS):
@@ -149,13 +153,14 @@ def _idle_generators(traced: Iterable[TracedStep]) -> set[_Place]:
 def _differs(
     twin: TracedStep, line: TracedStep, stage: str, left_out: set[_Place]
 ) -> tuple[str, float | None] | None:
+    """Return the name of the first value of a stage that differs, and the size of the difference if that is known."""
     expected = twin.stages.get(stage, {})
-    found = line.stages.get(stage, {})
-    for name in {**expected, **found}:
+    actual = line.stages.get(stage, {})
+    for name in {**expected, **actual}:
         if (line.rank, stage, name) in left_out:
             continue
         one = expected.get(name)
-        other = found.get(name)
+        other = actual.get(name)
         if one is None or other is None:
             return name, None
         if one.digest != other.digest:

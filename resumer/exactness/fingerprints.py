@@ -16,6 +16,8 @@ RECORD = struct.Struct("<III")
 
 
 class Fingerprint(NamedTuple):
+    """The digests of one step."""
+
     batch: int
     weights: int
 

@@ -26,7 +26,7 @@ _REFRESHES = "refreshes"
 
 
 class Inputs:
-    """Used on rank 0. `env` is the job's own, or None for a script that has no job."""
+    """Collects the digests on rank 0. `env` is the job's own, or None for a script that has no job."""
 
     def __init__(self, run: RunDir, env: Mapping[str, str] | None) -> None:
         self._run = run
@@ -38,26 +38,29 @@ class Inputs:
         self._refreshes = sum(name.startswith("code-until-attempt-") for name in files.folders(run.path))
 
     def get(self) -> dict[str, str]:
+        """Return the digests, for a checkpoint's manifest."""
         self.note_modules()
         read = {path: digest for path, digest in configs.read.items() if self._is_configuration(path)}
-        found = {_FILE + self._label(path): digest for path, digest in (self._code | read).items() if digest}
-        return found | self._libraries | self._variables() | {_REFRESHES: str(self._refreshes)}
+        of_files = {
+            _FILE + self._label(path): digest for path, digest in (self._code | read).items() if digest
+        }
+        return of_files | self._libraries | self._variables() | {_REFRESHES: str(self._refreshes)}
 
     def changes(self, then: Mapping[str, str]) -> list[str]:
         """Describe each input that has changed. A file that is gone does not count: it may have been one attempt's."""
-        found = []
+        changes = []
         if then.get(_REFRESHES, str(self._refreshes)) != str(self._refreshes):
-            found.append("the code was renewed by --refresh-code")
+            changes.append("the code was renewed by --refresh-code")
         for key, digest in then.items():
             if key.startswith(_FILE):
                 folder, slash, rest = key.removeprefix(_FILE).partition("/")
                 path = self._folders.get(folder, folder) + slash + rest
                 if (configs.read.get(path) or configs.digest(path) or digest) != digest:
-                    found.append(f"{rest if folder else path} changed")
+                    changes.append(f"{rest if folder else path} changed")
         self.note_modules()
         for key, digest in self._libraries.items():
             if then.get(key, digest) != digest:
-                found.append(f"the installed {key.removeprefix(_LIBRARY)} changed")
+                changes.append(f"the installed {key.removeprefix(_LIBRARY)} changed")
         now = self._variables()
         if _ENV in then and _ENV in now:
             names = {
@@ -65,17 +68,20 @@ class Inputs:
                 for key in then.keys() | now.keys()
                 if key.startswith(_ENV) and then.get(key) != now.get(key)
             }
-            found += [f"env.{name.removeprefix(_ENV)} changed" for name in sorted(names)]
-        return found
+            changes += [f"env.{name.removeprefix(_ENV)} changed" for name in sorted(names)]
+        return changes
 
     def _variables(self) -> dict[str, str]:
         if self._env is None:
             return {}
-        env = {k: v for k, v in self._env.items() if v != secrets.HIDDEN and k != trace.ENV_PROBE}
-        return {_ENV: "", **{_ENV + k: xxhash.xxh3_64_hexdigest(os.fsencode(v)) for k, v in env.items()}}
+        digests = {_ENV: ""}
+        for name, value in self._env.items():
+            if value != secrets.HIDDEN and name != trace.ENV_PROBE:
+                digests[_ENV + name] = xxhash.xxh3_64_hexdigest(os.fsencode(value))
+        return digests
 
     def note_modules(self) -> None:
-        """Call early: a file may be edited after it was imported."""
+        """Hash the script's modules that are new. Call it early: a file may be edited after it was imported."""
         if len(sys.modules) != self._modules_seen:
             self._modules_seen = len(sys.modules)
             for name, path in frames.edited_libraries.items():
@@ -101,9 +107,8 @@ class Inputs:
             or path.startswith(("/proc/", "/sys/", "/etc/"))
         ):
             return False
-        inside_run = Path(path).is_relative_to(self._run.path) and not Path(path).is_relative_to(
-            self._run.code
-        )
+        file = Path(path)
+        inside_run = file.is_relative_to(self._run.path) and not file.is_relative_to(self._run.code)
         return not inside_run and "/.cache/" not in path
 
     def _label(self, path: str) -> str:

@@ -84,6 +84,8 @@ class Timing:
 
 @dataclass(frozen=True)
 class Value:
+    """What a trace keeps of a tensor or a number."""
+
     digest: str
     samples: list[float] = field(default_factory=list)
     total: float = 0.0

@@ -52,7 +52,7 @@ class EngineState(Optimizer):
         self.is_standard = self.is_split_by_rank = self.is_flat = True
 
     def parameters(self) -> list[Any]:
-        """Stage 3 gives each of them to the inner optimizer only for its step."""
+        """Return the master weights. Stage 3 gives each of them to the inner optimizer only for its step."""
         return list(getattr(self._outer, "fp32_partitioned_groups_flat", None) or super().parameters())
 
     def managed(self) -> list[Any]:
@@ -61,8 +61,8 @@ class EngineState(Optimizer):
     def _numbers(self) -> dict[str, dict[str, Any]]:
         scalers = {name: vars(getattr(self._outer, name)) for name in _SCALERS if hasattr(self._outer, name)}
         return {
-            name: {key: value for key, value in found.items() if isinstance(value, (int, float))}
-            for name, found in scalers.items()
+            name: {key: value for key, value in attributes.items() if isinstance(value, (int, float))}
+            for name, attributes in scalers.items()
         }
 
     def get(self) -> Any:
@@ -71,7 +71,8 @@ class EngineState(Optimizer):
             "masters": [parameter.detach() for parameter in self.parameters()],
             "state": [self.inner.state.get(parameter) for parameter in self.parameters()],
             "groups": [
-                {k: v for k, v in group.items() if k != "params"} for group in self.inner.param_groups
+                {key: value for key, value in group.items() if key != "params"}
+                for group in self.inner.param_groups
             ],
             "counters": {name: getattr(self._engine, name) for name in _COUNTERS},
             "scalers": self._numbers(),
@@ -100,7 +101,7 @@ class EngineState(Optimizer):
 
 
 class PartitionedModel(FlatModel):
-    """Under stage 3."""
+    """A model under stage 3, of which each rank has a flat part of every parameter."""
 
     def get(self) -> Any:
         names = Names(self.target)
@@ -144,7 +145,7 @@ def _engines(_: None) -> dict[str, Any]:
     """Return the engines that train, each under a name that is the same in every attempt."""
     engines = garbage.instances(sys.modules["deepspeed.runtime.engine"].DeepSpeedEngine)
     training = [engine for engine in engines if getattr(engine, "basic_optimizer", None) is not None]
-    found = {}
+    by_name = {}
     for engine in training:
         base.require(engine, *_COUNTERS)
         for attribute, what in _OUT_OF_REACH.items():
@@ -152,13 +153,13 @@ def _engines(_: None) -> dict[str, Any]:
                 raise InputError(f"resumer cannot save DeepSpeed's state under {what}. Turn that off.")
         _INNER_OPTIMIZERS.add(engine.basic_optimizer)
         name = "_deepspeed" if len(training) == 1 else f"_deepspeed_{type(engine.module).__name__}"
-        if name in found:
+        if name in by_name:
             raise InputError(
                 f"two DeepSpeed engines train a {type(engine.module).__name__}, and a resume could not tell them "
                 "apart. Make one model a subclass."
             )
-        found[name] = Engine(engine)
-    return found
+        by_name[name] = Engine(engine)
+    return by_name
 
 
 @extensions.lost_state.register

@@ -28,7 +28,7 @@ class Driver:
         self.group = run._state.group
 
     def begin(self, total_steps: int | None) -> bool:
-        """Restores the tracked state. False if an earlier attempt has been through this training."""
+        """Enter the loop over epochs. Return False if an earlier attempt has been through this training."""
         self.run._loops.close_left()
         if self.loop.is_inside:
             raise InputError(
@@ -59,7 +59,7 @@ class Driver:
         return next(self._batches, END)
 
     def end_epoch(self) -> None:
-        """Frameworks count batches themselves, and do not ask for one after the last."""
+        """End the pass and its epoch. Frameworks count batches themselves, and do not ask for one after the last."""
         assert self._source is not None
         self._source.ended = True
         self.fetch()
@@ -101,6 +101,8 @@ class Wrapped(Source):
 
 
 class _Endable(Wrapped):
+    """A source that the driver can end ahead of its data."""
+
     ended = False
 
     def fetch(self) -> Any:

@@ -6,6 +6,7 @@ The private names of the Trainer that resumer needs are in this file.
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -80,6 +81,8 @@ def checking_resume(train: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _Grouped(Wrapped):
+    """Gives the batches of one optimizer step together, as a list."""
+
     def __init__(self, inner: Source, size: int) -> None:
         super().__init__(inner)
         self.size = size
@@ -89,20 +92,19 @@ class _Grouped(Wrapped):
 
     def begin(self, context: Context, index: int, saved: Mapping[str, Any] | None) -> None:
         inner = saved and {**saved, "signature": saved["inner_signature"]}
-        self.inner.begin(context, index * (saved["size"] if saved else self.size), inner)
-        self.in_use = self.inner.in_use
+        super().begin(context, index * (saved["size"] if saved else self.size), inner)
 
     def position(self) -> dict[str, Any]:
         return {**self.inner.position(), "inner_signature": self.inner.signature, "size": self.size}
 
     def fetch(self) -> Any:
-        batches: list[Any] = []
-        while len(batches) < self.size and (batch := self.inner.fetch()) is not END:
-            batches.append(batch)
-        return batches or END
+        fetched = (self.inner.fetch() for _ in range(self.size))
+        return list(itertools.takewhile(lambda batch: batch is not END, fetched)) or END
 
 
 class _Follower(TrainerCallback):  # type: ignore[misc]
+    """Drives resumer's loop from the Trainer's, and saves the Trainer's counters."""
+
     def __init__(self, trainer: Any, run: Run) -> None:
         self.trainer = trainer
         self.run = run
@@ -119,6 +121,7 @@ class _Follower(TrainerCallback):  # type: ignore[misc]
     def _where_to_start(
         self, max_steps: int, per_epoch: int, epochs: int, checkpoint: Any, trial: Any
     ) -> tuple[int, int]:
+        """Return the epoch in which the Trainer begins, and how many of its batches are done."""
         self._theirs["_init_training_state"](max_steps, per_epoch, epochs, None, trial)
         saved, in_this_loop = self.driver.resumes_at()
         if saved is None:
@@ -139,6 +142,7 @@ class _Follower(TrainerCallback):  # type: ignore[misc]
         self.driver.begin(state.max_steps)
 
     def _run_epoch(self, *, epoch: int, train_dataloader: Any, **arguments: Any) -> None:
+        """Run one of the Trainer's epochs. It gets no loader, and takes its batches from `_batches`."""
         args = self.trainer.args
         self.driver.begin_epoch(
             epoch, _Grouped(self._source(train_dataloader), args.gradient_accumulation_steps)
@@ -156,6 +160,7 @@ class _Follower(TrainerCallback):  # type: ignore[misc]
         self.driver.end_epoch()
 
     def _source(self, loader: Any) -> Source:
+        """Return the source for one epoch. Under `reseed=False` it begins the pass as the Trainer would."""
         if self.driver.reseed:
             return self.driver.source_for(loader)
 
@@ -192,10 +197,11 @@ class _Follower(TrainerCallback):  # type: ignore[misc]
         self.driver.finish(for_good=state.global_step < state.max_steps)
 
     def _callbacks(self) -> dict[str, Any]:
+        callbacks = self.trainer.callback_handler.callbacks
         return {
-            type(c).__name__: c
-            for c in self.trainer.callback_handler.callbacks
-            if isinstance(c, ExportableState)
+            type(callback).__name__: callback
+            for callback in callbacks
+            if isinstance(callback, ExportableState)
         }
 
     def _get(self) -> dict[str, Any]:

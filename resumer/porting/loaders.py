@@ -13,6 +13,8 @@ from resumer.patches import after_import, base
 
 
 def install(is_wanted: Callable[[], bool]) -> None:
+    """Patch `iter(loader)`. It stays as it is while `is_wanted` returns False."""
+
     def replace(owner: Any) -> None:
         plain = owner.__iter__
 

@@ -74,9 +74,8 @@ def _role(statement: Statement, following: Statement | None, others: list[Statem
     inside = set(ast.walk(statement.node)) - {statement.node}
     if any(other.node in inside for other in others):
         return "epochs"
-    is_last = following is None or (following.path, following.function) == (
-        statement.path,
-        statement.function,
+    is_last = following is None or (
+        following.path == statement.path and following.function == statement.function
     )
     is_inner = any(statement.node in ast.walk(other.node) for other in others if other is not statement)
     counts = isinstance(statement.node, ast.While) or "range(" in statement.head

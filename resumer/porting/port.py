@@ -21,11 +21,11 @@ from resumer.files import look
 from resumer.ipc.status_page import Outcome, RankStatus, Slot
 from resumer.log import log
 from resumer.patches import rendezvous
-from resumer.porting import children, choose, loaders, stacks, trainers
+from resumer.porting import children, choose, loaders, stacks
 from resumer.porting.held import HeldLoops
 from resumer.porting.source import Project, Statement
 from resumer.porting.stacks import Stack
-from resumer.porting.watch import Watch
+from resumer.porting.watch import Watch, wrap_trainers
 from resumer.rundir import typed
 from resumer.rundir.loops import Loop, Loops
 
@@ -84,7 +84,7 @@ class Port:
         loaders.install(lambda: self._is_on_main_thread() and not self._trainers_at_work)
         self._watch = Watch(self._is_stray, self._stepped)
         if not record.named:
-            trainers.install(self._around_trainer)
+            wrap_trainers(self._around_trainer)
         if self._is_look and not record.program:  # In a user's own script every process is watched anyway.
             self._looking.callback(children.follow())
         if self._is_look:
@@ -115,6 +115,7 @@ class Port:
                 frames.script_packages.add(package)
 
     def _training_begins(self, stack: Stack) -> None:
+        """End the look, and note the plain loops around this place."""
         self._is_look = False
         self._looking.close()
         recorded = self._held.record.all
@@ -122,6 +123,7 @@ class Port:
         self._passed_over.update(loop for loop in around if self._held.describe(loop) not in recorded)
 
     def _around_trainer(self, trainer: Any, method: Callable[..., Any]) -> Callable[..., Any]:
+        """Attach the adapter to a trainer that begins to train, and return the function to call for its `method`."""
         if self._trainers_at_work or self._is_hand_ported():
             return method
         if not self._is_on_main_thread():
@@ -154,11 +156,13 @@ class Port:
     # Steps outside the loops that are held
 
     def _is_stray(self) -> bool:
+        """Return whether a step at this moment would be outside all loops that are held."""
         if self._trainers_at_work or (self.training and self.training.expects_step()):
             return False
         return not self._held.record.named and not self._is_hand_ported()
 
     def _stepped(self, stack: Stack, is_second: bool) -> None:
+        """Begin to watch at the first stray step of a place, and choose its loops at the second."""
         if not self._is_on_main_thread():
             if is_second:
                 self._refuse_elsewhere(stack)
@@ -236,6 +240,7 @@ class Port:
         self._restart(self._held.record)
 
     def _restart(self, record: Loops) -> NoReturn:
+        """End the attempt, and have the lead start the next with these loops."""
         objection = self._objection()
         if objection:
             self._refuse(objection)

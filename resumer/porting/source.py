@@ -43,6 +43,8 @@ class Statement:
 
 @dataclass(frozen=True)
 class Source:
+    """A parsed file."""
+
     lines: list[str]
     encoding: str
     statements: list[Statement]

@@ -1,4 +1,4 @@
-"""Notice the program's steps, and while it is being looked at, what else tells its loops apart.
+"""Notice when the program trains: its steps, what else tells its loops apart, and a framework's trainer that begins.
 
 A step is an optimizer's step. Where no optimizer steps, it is a backward pass.
 """
@@ -18,6 +18,12 @@ from resumer.patches import after_import, base
 from resumer.porting import stacks
 from resumer.porting.choose import Seen
 from resumer.porting.stacks import Stack
+
+_TRAINING_METHODS = {
+    "lightning.pytorch.trainer.trainer": "fit",
+    "pytorch_lightning.trainer.trainer": "fit",
+    "transformers.trainer": "train",
+}
 
 
 class Watch:
@@ -52,6 +58,7 @@ class Watch:
             self._patches = None
 
     def _follow_optimizers(self, module: ModuleType) -> None:
+        """Note where each optimizer is made, and follow their steps."""
         construct = module.Optimizer.__init__
 
         @functools.wraps(construct)
@@ -66,6 +73,7 @@ class Watch:
         base.replace(module.Optimizer, "__init__", construct_and_note)
 
     def _follow_passes(self, torch: Any) -> None:
+        """Note where batches are taken, and where forward and backward passes run."""
         assert self._patches is not None
 
         def unless_compiling(note: Callable[[], None]) -> Callable[..., None]:
@@ -95,6 +103,7 @@ class Watch:
         self._patches.callback(base.replace(owner, name, call))
 
     def _optimizer_stepped(self, optimizer: object) -> None:
+        """Report a step. It is the second there, unless another optimizer only steps on the same gradients."""
         if not self._is_wanted():
             return
         stack = stacks.here()
@@ -106,6 +115,7 @@ class Watch:
         self._on_step(stack, is_second)
 
     def _backward_begins(self) -> None:
+        """Note a backward pass, and report it as a step if no optimizer makes the steps."""
         torch = sys.modules["torch"]
         if torch._C._current_graph_task_id() != -1 or torch._guards.TracingContext.try_get():
             return  # It is part of another one, or the compiler's.
@@ -132,3 +142,23 @@ class Watch:
             if type(first) is parameter and first.untyped_storage().size() and not vars(first):  # type: ignore[union-attr]
                 sums.append(first.detach().float().sum().item())  # type: ignore[union-attr]
         return sums
+
+
+def wrap_trainers(around: Callable[[Any, Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Intercept a trainer of Lightning or Transformers as it begins to train, whoever has built it.
+
+    `around` is given the trainer and its bound method, and returns the function to call instead.
+    """
+
+    def patch(module: ModuleType) -> None:
+        name = _TRAINING_METHODS[module.__name__]
+        plain = getattr(module.Trainer, name)
+
+        @functools.wraps(plain)
+        def method(trainer: Any, *args: Any, **options: Any) -> Any:
+            return around(trainer, functools.partial(plain, trainer))(*args, **options)
+
+        base.replace(module.Trainer, name, method)
+
+    for module in _TRAINING_METHODS:
+        after_import.install(module, patch)

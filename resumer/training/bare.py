@@ -28,7 +28,8 @@ from resumer.training.coordination.group import Group
 
 
 def default_run_dir() -> Path:
-    call = launchers.call()
+    """Return the run directory of a script that has given none."""
+    call = launchers.submitit_call()
     if call:
         return _run_of_call(call)
     script = Path(os.path.abspath(sys.argv[0] if sys.argv and os.path.isfile(sys.argv[0]) else "run"))
@@ -86,7 +87,7 @@ def prepare(run: RunDir, settings: Settings) -> Settings:
                     f"{run.path} is not a run directory, and holds a {taken[0]} that resumer would overwrite.\n"
                     "Nothing was changed. Give resumer.start a run_dir of its own."
                 )
-            call = launchers.call()
+            call = launchers.submitit_call()
             run.create(run.path.name, array_task=launchers.array_task(), call=call.digest if call else None)
         _require_own_task(run)
         _require_idle(run)
@@ -116,6 +117,7 @@ def require_shared(run: RunDir, identity: Identity, group: Group) -> None:
 
 
 def _require_idle(run: RunDir) -> None:
+    """Refuse a run that another job or process is still at work on."""
     submission = run.submission()
     if submission is None or states.settled(submission, run.last_record()):
         return
@@ -146,7 +148,7 @@ def _submission(run: RunDir) -> Submission:
         scheduler="slurm",
         job_id=job_id,
         user=os.getuid(),
-        launcher=launchers.name(),
+        launcher=launchers.launcher_name(),
         job_name=os.environ.get("SLURM_JOB_NAME", ""),
         cluster=os.environ.get("SLURM_CLUSTER_NAME"),
     )
@@ -220,6 +222,7 @@ class BareAttempt:
             self.attempts.note(action=Action.FAIL, error=str(error))
 
     def _ending(self, stopped: bool) -> Ending:
+        """Tell from the status page and the last exception how the attempt has ended."""
         if stopped:
             return Ending(EndingKind.STOPPED)
         if self.page[Slot.OUTCOME] >= Outcome.DIVERGED:

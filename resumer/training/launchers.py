@@ -31,7 +31,7 @@ def _submitit() -> Any:
     return sys.modules["submitit"].JobEnvironment() if started else None
 
 
-def name() -> str | None:
+def launcher_name() -> str | None:
     """Return "srun" or "submitit" if each rank is a task of its own, and else None."""
     if "TORCHELASTIC_RUN_ID" in os.environ or "SLURM_PTY_PORT" in os.environ:
         return None
@@ -41,7 +41,7 @@ def name() -> str | None:
 
 
 def slurm_job() -> str | None:
-    if not name() or not place.is_task():
+    if not launcher_name() or not place.is_task():
         return None
     task = os.environ.get("SLURM_ARRAY_TASK_ID")
     return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{task}" if task else os.environ["SLURM_JOB_ID"]
@@ -65,7 +65,8 @@ class Call:
 
 
 @functools.cache
-def call() -> Call | None:
+def submitit_call() -> Call | None:
+    """Return what submitit runs in this job, or None unless submitit has started the process."""
     job = _submitit()
     if not job:
         return None
@@ -85,7 +86,7 @@ def meet() -> object | None:
 
     Returns the store at which the ranks meet, unless torch is to find it by those variables.
     """
-    if not name() or "RANK" in os.environ:
+    if not launcher_name() or "RANK" in os.environ:
         return None
     env = os.environ
     job = _submitit()
@@ -148,9 +149,8 @@ def requeue_by_submitit(handler: Any) -> bool:
     try:
         handler(signal.SIGUSR2, None)
     except SystemExit as leaving:
-        if not place.is_task() and isinstance(
-            leaving.code, int
-        ):  # Its local executor goes by the exit status.
+        # Its local executor goes by the exit status.
+        if not place.is_task() and isinstance(leaving.code, int):
             with contextlib.suppress(OSError):
                 sys.stdout.flush()
             os._exit(leaving.code)

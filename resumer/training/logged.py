@@ -45,6 +45,7 @@ class LoggedVariables(Observer):
         self._check_names()
 
     def _read(self) -> None:
+        """Log each listed variable that has a new value."""
         scopes = _scopes(frames.script_frames())
         is_first = self._last is None  # Those values are the set-up's, or are recorded already.
         last = self._last = self._last or {}

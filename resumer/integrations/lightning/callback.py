@@ -16,9 +16,9 @@ import numpy as np
 
 from resumer.errors import InputError
 from resumer.integrations.driver import Driver
-from resumer.integrations.lightning import loggers, packages
+from resumer.integrations.lightning import packages
 from resumer.integrations.lightning.data import Fetcher
-from resumer.integrations.lightning.state import FitState
+from resumer.integrations.lightning.state import CsvRows, FitState, keep_logger_folders
 from resumer.ipc.status_page import ENV_ATTEMPT
 from resumer.log import log
 from resumer.patches import ddp, loader_workers
@@ -60,7 +60,7 @@ class Resumer(Callback):
             _join(package)
 
     def prepare_fit(self, trainer: Trainer) -> None:
-        """Ahead of every `setup` hook, and of the loggers' making their folders."""
+        """Start or join the run. It is called ahead of every `setup` hook, before the loggers make their folders."""
         if not (runs.current() or ENV_ATTEMPT in os.environ or self._options.get("run_dir")):
             self._patches.callback(ddp.install(ddp.Wrappers(), fix=True, search=False))
             self._patches.callback(loader_workers.install(shield=False))
@@ -78,7 +78,7 @@ class Resumer(Callback):
                 'Give it strategy="ddp", and devices and num_nodes as in the job file.'
             )
         self._driver = Driver(self.run, "fit")
-        loggers.keep_folders(trainer, self._driver, next(_FITS))
+        keep_logger_folders(trainer, self._driver, next(_FITS))
         # Its handlers would end the fit on TERM with no save, or requeue the job behind the lead's back.
         vars(trainer._signal_connector)["register_signal_handlers"] = lambda: None
 
@@ -86,23 +86,17 @@ class Resumer(Callback):
         self._patches.close()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Track the fit's state, restore it, and have each epoch take its batches through resumer's loop."""
         if self.run is None or self._driver is None:
             self._restore_random_state(trainer)
             return
         fit_loop = trainer.fit_loop
         driver = self._driver
-        state = FitState(trainer, self, loggers.CsvRows(trainer, driver))
-        optimizers = {
-            f"optimizer_{n}" if n else "optimizer": optimizer
-            for n, optimizer in enumerate(trainer.optimizers)
-        }
-        self.run.track(model=pl_module, _lightning=state, **optimizers)
+        state = FitState(trainer, self, CsvRows(trainer, driver))
+        self.run.track(model=pl_module, _lightning=state, **_numbered("optimizer", trainer.optimizers))
         owners = (*trainer.callbacks, trainer.datamodule)  # type: ignore[attr-defined]
         others = {type(owner).__name__: owner for owner in owners if owner is not None}
-        configs = trainer.lr_scheduler_configs
-        schedulers = {
-            f"scheduler_{n}" if n else "scheduler": config.scheduler for n, config in enumerate(configs)
-        }
+        schedulers = _numbered("scheduler", [config.scheduler for config in trainer.lr_scheduler_configs])
         driver.include({**others, **schedulers})
         if self.run.resumed:  # The run's own checkpoint takes the place of any ckpt_path.
             for loop in (fit_loop, fit_loop.epoch_loop, fit_loop.epoch_loop.val_loop):
@@ -155,6 +149,7 @@ class Resumer(Callback):
         self._loaded = checkpoint.get(_KEY) if trainer.state.fn == "fit" else None
 
     def _restore_random_state(self, trainer: Trainer) -> None:
+        """Put back the generators from the `.ckpt` file that Lightning has loaded, if it had them."""
         states = self._loaded
         self._loaded = None
         if states is None:
@@ -189,6 +184,11 @@ def _join(package: Any) -> None:
                 callback.prepare_fit(trainer)
 
     packages.before_setup(package, prepare)
+
+
+def _numbered(name: str, objects: list[Any]) -> dict[str, Any]:
+    """Name them as in `optimizer`, `optimizer_1` and so on."""
+    return {f"{name}_{number}" if number else name: value for number, value in enumerate(objects)}
 
 
 def _plain(value: Any) -> Any:

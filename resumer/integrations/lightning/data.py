@@ -21,7 +21,7 @@ else:
 
 
 class _LooksAhead(Wrapped):
-    """Lightning has to know that a batch is the last before it uses it, even if the data has no length."""
+    """Fetches one batch ahead. Lightning has to know that a batch is the last, even if the data has no length."""
 
     upcoming: Any = END
 
@@ -40,7 +40,7 @@ class _LooksAhead(Wrapped):
 
 
 class _Several:
-    """Combined loaders can only be replayed."""
+    """Makes one iterable of combined loaders. They can only be replayed."""
 
     def __init__(self, combined: Any) -> None:
         self.combined = combined
@@ -53,7 +53,7 @@ class _Several:
 
 
 class _Theirs:
-    """Under `reseed=False` the batches come from Lightning's own fetcher, as they would without resumer."""
+    """Takes the batches from Lightning's own fetcher under `reseed=False`, as they would come without resumer."""
 
     def __init__(self, fetcher: Any) -> None:
         self.fetcher = fetcher
@@ -67,7 +67,7 @@ class _Theirs:
 
 
 class Fetcher(_DataFetcher):
-    """Takes the place of Lightning's for one epoch."""
+    """Takes the place of Lightning's fetcher for one epoch."""
 
     def __init__(self, fit_loop: Any, driver: Driver) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""What a Lightning fit holds beyond its model and optimizers.
+"""What a Lightning fit holds beyond its model and optimizers: counters, callbacks, metrics and the loggers' files.
 
 Lightning's own restart cannot go on from the middle of an epoch exactly. So to Lightning every attempt is
 a new fit, and its counters are put back from under it, at the moment that it asks for a batch.
@@ -6,19 +6,29 @@ a new fit, and its counters are put back from under it, at the moment that it as
 
 from __future__ import annotations
 
+import csv
+import io
+import json
+import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from torchmetrics import Metric
 
-from resumer import files
+from resumer.files import first_name_of
+from resumer.integrations.driver import Driver
 from resumer.integrations.lightning import packages
-from resumer.integrations.lightning.loggers import CsvRows
+from resumer.patches import base
+from resumer.rundir import files
 
+VERSIONS = "lightning-loggers.json"
+"""In the run directory: the version that each logger of each fit chose in the first attempt."""
 _METRIC_DICTS = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
 
 
 def _trackers(loop: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the counters of a loop and of those inside it, with their paths."""
     loops = packages.of(loop.trainer).loops
     for name, value in vars(loop).items():
         if isinstance(value, loops.progress._BaseProgress):
@@ -40,7 +50,7 @@ def _set_metric_state(metric: Any, state: dict[str, Any]) -> None:
 
 
 class FitState:
-    """Tracked as `_lightning`."""
+    """Saves and restores all that, as the object tracked under `_lightning`."""
 
     def __init__(self, trainer: Any, ours: object, rows: CsvRows) -> None:
         self.package = packages.of(trainer)
@@ -62,14 +72,15 @@ class FitState:
         results.update_metrics = update_from_where_it_was
 
     def _stateful(self) -> dict[str, Any]:
+        """Return the parts that have a `state_dict`, by name."""
         trainer = self.trainer
-        found = {f"callback {callback.state_key}": callback for callback in trainer.callbacks}
-        found |= {f"scheduler {n}": config.scheduler for n, config in enumerate(trainer.lr_scheduler_configs)}
-        found |= dict(_trackers(trainer.fit_loop)) | {"precision": trainer.precision_plugin, "csv": self.rows}
-        return found | ({"datamodule": trainer.datamodule} if trainer.datamodule is not None else {})
+        parts = {f"callback {callback.state_key}": callback for callback in trainer.callbacks}
+        parts |= {f"scheduler {n}": config.scheduler for n, config in enumerate(trainer.lr_scheduler_configs)}
+        parts |= dict(_trackers(trainer.fit_loop)) | {"precision": trainer.precision_plugin, "csv": self.rows}
+        return parts | ({"datamodule": trainer.datamodule} if trainer.datamodule is not None else {})
 
     def _with_hooks(self) -> list[Any]:
-        """Callbacks that keep state through the checkpoint hooks, as weight averaging does."""
+        """Return the callbacks that keep state through the checkpoint hooks, as weight averaging does."""
         callbacks = (callback for callback in self.trainer.callbacks if callback is not self.ours)
         default = self.package.Callback.on_save_checkpoint
         return [callback for callback in callbacks if type(callback).on_save_checkpoint is not default]
@@ -93,22 +104,22 @@ class FitState:
 
     def state_dict(self) -> dict[str, Any]:
         trainer = self.trainer
-        means = self.results.items()
+        states = {name: part.state_dict() for name, part in self._stateful().items()}
+        means = {key: mean for key, mean in self.results.items() if mean.is_tensor and not mean.has_reset}
+        metrics = {name: module for name, module in self.module.named_modules() if isinstance(module, Metric)}
         return {
-            "parts": {name: state for name, part in self._stateful().items() if (state := part.state_dict())},
+            "parts": {name: state for name, state in states.items() if state},
             "stepped": self.epoch_loop._batches_that_stepped,
             "should_stop": trainer.should_stop,
             "seen": {name: dict(getattr(trainer._logger_connector, name)) for name in _METRIC_DICTS},
-            "means": self.waiting
-            | {k: _metric_state(m) for k, m in means if m.is_tensor and not m.has_reset},
-            "metrics": {
-                name: _metric_state(m) for name, m in self.module.named_modules() if isinstance(m, Metric)
-            },
+            "means": self.waiting | {key: _metric_state(mean) for key, mean in means.items()},
+            "metrics": {name: _metric_state(metric) for name, metric in metrics.items()},
             "hooks": self._from_hooks(),
             "reloaded": [getattr(loop, name) for loop, name in self._reloading()],
         }
 
     def _from_hooks(self) -> dict[str, Any] | None:
+        """Return what the script's `on_save_checkpoint` hooks would add to a checkpoint, or None if it has none."""
         trainer = self.trainer
         module = self.module
         default = self.package.LightningModule.on_save_checkpoint
@@ -134,7 +145,7 @@ class FitState:
         self._drop_replaced_scheduler(state["parts"])
         for callback in trainer.checkpoint_callbacks:  # In another folder it would forget its best model.
             if getattr(callback, "dirpath", None):
-                callback.dirpath = files.first_name_of(str(callback.dirpath))
+                callback.dirpath = first_name_of(str(callback.dirpath))
         for name, part in self._stateful().items():
             if name in state["parts"]:
                 part.load_state_dict(state["parts"][name])
@@ -153,3 +164,96 @@ class FitState:
             self.module.on_load_checkpoint(state["hooks"])
             for callback in self._with_hooks():
                 callback.on_load_checkpoint(trainer, self.module, state["hooks"])
+
+
+# The loggers over several attempts: one folder, and each row of a CSV file once
+
+
+def keep_logger_folders(trainer: Any, driver: Driver, fit: int) -> None:
+    """Give each logger the folder that it had in the first attempt, since ModelCheckpoint keeps its best by that.
+
+    Call it before the loggers have made their folders. Collective.
+    """
+    loggers = {
+        f"{fit} {number}": logger
+        for number, logger in enumerate(trainer.loggers)
+        if hasattr(logger, "_version")
+    }
+    path = driver.run.dir / VERSIONS
+
+    def choose() -> tuple[dict[str, Any], bool]:
+        known = files.read_json(path) or {}
+        versions = {key: logger.version for key, logger in loggers.items() if key not in known}
+        versions |= {key: known[key] for key in loggers if key in known}
+        if not versions.keys() <= known.keys():
+            files.replace(path, json.dumps(known | versions))
+        return versions, bool(versions.keys() & known.keys()) or driver.run.resumed
+
+    csv_logs = packages.of(trainer).loggers.csv_logs
+    versions, again = driver.group.on_first(choose)
+    for key, logger in loggers.items():
+        if logger._version != versions[key]:
+            logger._version = versions[key]
+            logger._experiment = None
+        if isinstance(logger, csv_logs.CSVLogger) and driver.run.resumed and trainer.is_global_zero:
+            _open_without_deleting(logger, csv_logs.ExperimentWriter)
+    for callback in trainer.callbacks if again else ():
+        # LightningCLI refuses to find the file that it wrote before.
+        if hasattr(callback, "config_filename"):
+            callback.overwrite = True
+
+
+def _open_without_deleting(logger: Any, writer_class: type) -> None:
+    undo = base.replace(writer_class, "_check_log_dir_exists", lambda _: None)
+    try:
+        writer = logger.experiment
+    finally:
+        undo()
+    writer.metrics_keys = _read_csv(writer)[0]
+
+
+def _read_csv(writer: Any) -> tuple[list[str], list[dict[str, str]]]:
+    if not os.path.isfile(writer.metrics_file_path):
+        return [], []
+    with open(writer.metrics_file_path, newline="") as file:
+        reader = csv.DictReader(file)
+        return list(reader.fieldnames or []), list(reader)
+
+
+class CsvRows:
+    """Saves how far each CSV file has got, and cuts it back to that. Only rank 0 has any."""
+
+    def __init__(self, trainer: Any, driver: Driver) -> None:
+        self._driver = driver
+        self._writers = [
+            logger.experiment
+            for logger in trainer.loggers
+            if isinstance(logger, packages.of(trainer).loggers.CSVLogger) and trainer.is_global_zero
+        ]
+
+    def state_dict(self) -> dict[int, Any]:
+        state = {}
+        for number, writer in enumerate(self._writers):
+            writer.save()
+            if os.path.isfile(writer.metrics_file_path):
+                with open(writer.metrics_file_path, newline="") as file:
+                    state[number] = (list(writer.metrics_keys), sum(1 for _ in csv.reader(file)) - 1)
+        return state
+
+    def load_state_dict(self, state: dict[int, Any]) -> None:
+        loop = self._driver.loop
+        if loop.saved and loop.position.loop < loop.saved.loop:
+            return  # This is the end of an earlier fit, and a later one may have added to the file.
+        for number, writer in enumerate(self._writers):
+            keys, count = state.get(number, ([], 0))
+            rows = _read_csv(writer)[1][:count]
+            writer.metrics = []
+            writer.metrics_keys = list(keys)
+            if not rows:
+                Path(writer.metrics_file_path).unlink(missing_ok=True)
+                continue
+            text = io.StringIO()
+            table = csv.DictWriter(text, keys, extrasaction="ignore")
+            table.writeheader()
+            table.writerows(rows)
+            files.replace(Path(writer.metrics_file_path), text.getvalue())

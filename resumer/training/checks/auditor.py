@@ -23,6 +23,8 @@ STRAY_STEPS = 3
 
 
 class Auditor(Observer):
+    """Rehearses a save, warns of loops in which the run cannot stop, and reports inputs that have changed."""
+
     def __init__(self, state: TrainingState, inputs: Inputs, resumed_from: Manifest | None) -> None:
         self.state = state
         self.reporter = state.reporter

@@ -125,6 +125,7 @@ class Prover(Observer):
             self._last_step.end()
 
     def _compare_and_record(self, key: str, *, may_record: bool, with_gradients: bool) -> None:
+        """Compare this moment with the earlier attempt's record of it, and record it if a checkpoint waits for one."""
         digest = None
         expected = self._expected.pop(key, None)
         if expected:

@@ -95,6 +95,7 @@ class Indexed(Source):
         self._batches: Iterator[Any] = iter(())
 
     def begin(self, context: Context, index: int, saved: Mapping[str, Any] | None) -> None:
+        """Make the pass's seeds, and start a loader of resumer's that is fed the indices from batch `index` on."""
         loader = self.loader
         self.context = context
         base.set_epoch(loader, context.epoch)

@@ -75,6 +75,7 @@ class Replaying(Source):
         return True
 
     def begin(self, context: Context, index: int, saved: Mapping[str, Any] | None) -> None:
+        """Take new persistent workers through their earlier passes, begin this pass, and move it to `index`."""
         self.world_size = context.world_size
         if saved and self.is_resized(context, saved):
             saved = {**saved, "attributes": [], "earlier": []}  # They hold the old batch size and rank.
@@ -211,6 +212,7 @@ class Replayed(Replaying):
         return batches <= MAX_EARLIER_BATCHES or too_late_to_reseed
 
     def open(self, context: Context, saved: Mapping[str, Any] | None) -> None:
+        """Begin the pass, in a copy of the loader with seeds of resumer's choice if one can be made."""
         self.prepare(context, saved)
         loader = self.loader
         if self._is_plain():

@@ -273,6 +273,7 @@ class InWorker:
         self._checks = checks
 
     def start(self, worker: int) -> None:
+        """Run in a new worker, in place of the script's `worker_init_fn`."""
         if self._script_init:
             self._script_init(worker)
         info: Any = get_worker_info()
@@ -286,6 +287,7 @@ class InWorker:
             )
 
     def collate(self, samples: Any) -> Parcel:
+        """Make the batch with the script's `collate_fn`, and pack it with the worker's state."""
         batch = self._script_collate(samples)
         carried = self._carried
         carried.loaded()

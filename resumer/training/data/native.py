@@ -59,6 +59,7 @@ class Native(Replaying):
         self._forgets_old_draws = not (is_stream or is_of_script)
 
     def open(self, context: Context, saved: Mapping[str, Any] | None) -> None:
+        """Begin the script's loader, with the generators and the samplers as they were when the pass first began."""
         parts = () if self.saves_itself else (self.loader, self.dataset, *self._samplers)
         by_id = {id(part): part for part in parts if extensions.exact_state.ask(part) is None}
         holders = list(by_id.values())
@@ -122,6 +123,7 @@ class Native(Replaying):
         return all(map(seeking.at_rest, self._persistent))
 
     def go_to(self, context: Context, index: int, saved: Mapping[str, Any] | None) -> int:
+        """Move to this batch by the data's own position, by a seek, or else by a replay. Return how far it has got."""
         assert saved is not None
         if saved.get("own"):
             self._taken = index
@@ -251,6 +253,7 @@ class Native(Replaying):
         }
 
     def next_batch(self) -> Any:
+        """Fetch a batch, and record the state of each generator that both the loader and training draw from."""
         number = self._taken
         randomness.set_states(self._generators, self._draws.get(number, {}))
         may_draw = not isinstance(self._batches, seeking.Seeking) or self._batches.may_draw()

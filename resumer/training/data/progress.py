@@ -220,6 +220,7 @@ class Data:
                     self._set_by_pass.append((part, name, value))
 
     def restore(self, saved: SavedState) -> None:
+        """Bring the saved pass and the streams to their positions. Collective."""
         data = self._saved_pass(saved)
         self._restore_workers(saved)
         with self._noting_iterators():

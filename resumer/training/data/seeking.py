@@ -270,10 +270,12 @@ class WithWorkers(Seeking, dataloader._MultiProcessingDataLoaderIter):
             self._start_workers({"workers": {}})
 
     def _wait_for_seek(self) -> None:
+        """Begin a pass without loading anything, since `seek` is about to follow."""
         self.at_start = _expected.pop(self.loader) if _is_expected(self.loader) else None
         _note_use(self)
 
     def _start_workers(self, saved: Saved) -> None:
+        """Start the workers, with the states and the seed that `saved` has for them."""
         loader = self.loader
         self._states: dict[int, bytes | Saved] = dict(saved["workers"])
         """Each worker's state after the last of its batches that was taken."""
@@ -322,6 +324,7 @@ class WithWorkers(Seeking, dataloader._MultiProcessingDataLoaderIter):
         return self.tape is None or self._indices().may_draw
 
     def _begin_as_expected(self) -> None:
+        """Begin a pass with new workers, in the state that a restore has for them."""
         self.at_start = _expected.pop(self.loader)
         self._start_loading(self.at_start)
         self.tape = Tape(self.loader)
@@ -336,6 +339,7 @@ class WithWorkers(Seeking, dataloader._MultiProcessingDataLoaderIter):
             self._try_put_index()
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
+        """Begin a pass. torch calls this for the first, and for each later pass of persistent workers."""
         self.later_passes += not first_iter
         is_later_pass = self._is_followed and not first_iter
         if is_later_pass and loader is _about_to_seek:
@@ -381,6 +385,7 @@ class WithWorkers(Seeking, dataloader._MultiProcessingDataLoaderIter):
         self._take_arrived(self._rcvd_idx)
 
     def _take_arrived(self, end: int) -> None:
+        """Count the batches ahead of number `end` as taken, and keep the state that each came with."""
         for number in sorted(number for number in self._arrived if number < end):
             worker, state = self._arrived.pop(number)
             self._replaced.append((worker, self._states.get(worker)))

@@ -62,7 +62,7 @@ class Break:
     @classmethod
     def taken(cls, frame: FrameType, head: Head) -> Break | None:
         """Return the one by which the frame is leaving, if its condition can be asked."""
-        here = [one for one in cls.all_of(head) if one.path[-1].lineno == frame.f_lineno]
+        here = [way_out for way_out in cls.all_of(head) if way_out.path[-1].lineno == frame.f_lineno]
         return here[0] if len(here) == 1 and here[0].holds(frame, read_clocks()) else None
 
     @property

@@ -179,10 +179,8 @@ class OpenLoops:
     def close_inside(self, outer: Site, number: int) -> None:
         """Close the loops that began after this one, and that the script has left. An epoch ends any pass."""
         for iterator in self._living():
-            is_inside = iterator.number > number
-            if is_inside and (
-                iterator.was_left or (outer.kind == "epochs" and iterator._site.kind != "epochs")
-            ):
+            is_pass_in_epoch = outer.kind == "epochs" and iterator._site.kind != "epochs"
+            if iterator.number > number and (iterator.was_left or is_pass_in_epoch):
                 iterator.close()
 
     def close_all(self) -> None:

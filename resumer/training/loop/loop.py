@@ -53,7 +53,7 @@ class Loop(OutermostLoops):
 
     @property
     def iterations_done(self) -> int:
-        """How many iterations of the innermost loop have ended."""
+        """Return how many iterations of the innermost loop have ended."""
         current = self._open[-1]
         index = current.level.index
         return index if current.source else bisect.bisect_left(current.epochs, index)
@@ -86,6 +86,7 @@ class Loop(OutermostLoops):
         return True
 
     def _open_inner(self, site: Site, level: Level) -> bool:
+        """Add a level for a loop inside another. Return False if an earlier attempt has ended that loop."""
         outer = self._open[-1]
         if outer.source and not outer.source.can_hold_loops:
             raise InputError(
@@ -271,6 +272,7 @@ class Loop(OutermostLoops):
         return current.source
 
     def _first_batch(self, current: _OpenLoop, source: Source) -> Any:
+        """Fetch a pass's first batch. If the checkpoint was made in this very pass, first complete the restore."""
         is_resumed = self.saved is not None
         if self._holds_saved_loop(current.depth):
             current.inner_loops_before = _UNKNOWN
