@@ -4,7 +4,10 @@ import collections
 import re
 
 import pytest
+from torch.utils.data import dataloader
 
+from resumer.errors import Refused
+from resumer.training.data import seeking
 from tests.support import ranks, unedited
 from tests.support.marks import FRAMEWORKS, long_but
 
@@ -85,6 +88,13 @@ def test_it_differs_without_the_workers_states(tmp_path):
         tmp_path, DATA + LOADERS["workers"] + LOOP, {"0.9": "USR2"}, SABOTAGE=sabotage
     )
     assert disturbed.results != plain.results and disturbed.status.exact is False
+
+
+@pytest.mark.parametrize("method", ["_reset", "_get_data", "_next_index", "_try_put_index"])
+def test_a_torch_whose_iterator_takes_other_arguments_is_refused(monkeypatch, method):
+    monkeypatch.setattr(dataloader._MultiProcessingDataLoaderIter, method, lambda self, a, b, c: None)
+    with pytest.raises(Refused, match=f"{method}.*other parameters"):
+        seeking.install()()
 
 
 @pytest.mark.parametrize("persistent", long_but([False, True], False))

@@ -43,10 +43,9 @@ def install() -> patching.Undo:
     """Have every DataLoader give these iterators in place of torch's."""
     undo = contextlib.ExitStack()
     if dataloader._SingleProcessDataLoaderIter is not InProcess:
-        patching.require(
-            WithWorkers, _reset="self, loader, first_iter", _get_data="self", _try_put_index="self"
-        )
-        patching.require(WithWorkers, _next_index="self", _shutdown_workers="self")
+        plain = dataloader._MultiProcessingDataLoaderIter
+        patching.require(plain, _reset="self, loader, first_iter", _get_data="self", _try_put_index="self")
+        patching.require(plain, _next_index="self", _shutdown_workers="self")
         undo.callback(patching.replace(dataloader, "_SingleProcessDataLoaderIter", InProcess))
         undo.callback(patching.replace(dataloader, "_MultiProcessingDataLoaderIter", WithWorkers))
     return undo.close
@@ -81,8 +80,8 @@ def _note_use(iterator: Seeking) -> None:
 
 def can_seek(loader: Any) -> bool:
     """Return whether it is a DataLoader that gives map-style data in the sampler's order."""
-    is_torchs = isinstance(loader, dataloader.DataLoader) and getattr(loader, "in_order", True)
-    return is_torchs and not isinstance(loader.dataset, (IterableDataset, MapDataPipe))
+    is_ordered = isinstance(loader, dataloader.DataLoader) and getattr(loader, "in_order", True)
+    return is_ordered and not isinstance(loader.dataset, (IterableDataset, MapDataPipe))
 
 
 def is_whole(loader: Any) -> bool:
