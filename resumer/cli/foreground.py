@@ -15,8 +15,8 @@ from resumer.reports import text
 from resumer.rundir import terminal
 from resumer.rundir.enums import Wanted
 from resumer.rundir.layout import AttemptDir, RunDir
+from resumer.rundir.logs import LogReader
 from resumer.rundir.records import Request
-from resumer.rundir.terminal import LogReader
 from resumer.schedulers.local import salloc_for
 
 REFRESH_SECONDS = 0.2

@@ -18,7 +18,7 @@ from resumer.reports import status as report
 from resumer.reports.text import aside, print_json, say
 from resumer.rundir import files, registry, states
 from resumer.rundir.layout import RunDir
-from resumer.rundir.terminal import LogReader
+from resumer.rundir.logs import LogReader
 
 WATCH_SECONDS = 2.0
 ASK_SLURM_SECONDS = 30.0

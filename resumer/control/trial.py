@@ -14,7 +14,7 @@ from resumer.control.prepare import Options
 from resumer.control.status import Status
 from resumer.errors import InputError
 from resumer.exactness.trace import ENV_PROBE, TracePlan
-from resumer.files import landlock
+from resumer.files import sandbox
 from resumer.job.load import JobFile
 from resumer.job.spec import AfterCheckpoint, Job
 from resumer.rundir import registry
@@ -70,7 +70,7 @@ def check_safety(job: Job, *, local: bool) -> str:
     local = submit.runs_here(local)
     gaps = ["the download caches of Hugging Face and torch.hub", "services such as an experiment tracker"]
     gaps += ["the job's setup lines"] * bool(job.setup)
-    if not local or not landlock.available():
+    if not local or not sandbox.has_landlock():
         where = "since this kernel has no" if local else "on nodes whose kernel has no"
         gaps.append(f"files that child programs and compiled libraries write, {where} Landlock (Linux 5.19)")
     return (

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from resumer.exactness.trace import STAGES, SUSPECTS, TracedStep
-from resumer.rundir import typed
+from resumer.rundir import files
 from resumer.rundir.files import open_plain, parse_json
 from resumer.rundir.layout import RunDir
 
@@ -99,7 +99,7 @@ def read(run: RunDir) -> list[TracedStep]:
         for path in sorted(run.attempt(number).path.glob("trace-*.jsonl")):
             with open_plain(path) as file:
                 traced += [
-                    typed.build(TracedStep, parse_json(line, path), path)
+                    files.build_record(TracedStep, parse_json(line, path), path)
                     for line in file
                     if line.endswith(b"\n")
                 ]

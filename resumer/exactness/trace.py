@@ -7,7 +7,7 @@ import os
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from resumer.rundir import typed
+from resumer.rundir import files
 
 ENV_PROBE = "RESUMER_PROBE"
 
@@ -71,7 +71,7 @@ class TracePlan:
 
 def plan_of_this_rank() -> TracePlan | None:
     text = os.environ.get(ENV_PROBE)
-    return typed.build(TracePlan, json.loads(text), ENV_PROBE) if text else None
+    return files.build_record(TracePlan, json.loads(text), ENV_PROBE) if text else None
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from typing import Any
 from resumer.files import calls, listing
 from resumer.files.layer import Layer
 from resumer.files.scratch import Use
-from resumer.patches import after_import, base
+from resumer.patches import base
 from resumer.rundir import files
 
 _OS: dict[str, calls.Paths] = {
@@ -208,8 +208,8 @@ def _past_cache(open_: Callable[..., int], path: Any, flags: int, mode: int, fol
 def _replace_compiled(undo: contextlib.ExitStack) -> None:
     """Replace each compiled saver once its module is imported."""
     for name in COMPILED:
-        undo.callback(after_import.install(name, functools.partial(_replace_savers, undo)))
-    undo.callback(after_import.install("h5py._hl.files", functools.partial(_watch_hdf5, undo)))
+        undo.callback(base.after_import(name, functools.partial(_replace_savers, undo)))
+    undo.callback(base.after_import("h5py._hl.files", functools.partial(_watch_hdf5, undo)))
 
 
 def _watch_hdf5(undo: contextlib.ExitStack, module: Any) -> None:

@@ -21,7 +21,7 @@ from typing import Any
 
 import xxhash
 
-from resumer.rundir import files, typed
+from resumer.rundir import files
 from resumer.rundir.enums import Text
 from resumer.rundir.layout import RunDir, read_lines
 
@@ -208,7 +208,7 @@ def version_in(entries: Sequence[Entry], run: RunDir) -> Version | None:
 def read(run: RunDir, attempt: int, workdir: str) -> History:
     """Return what the attempts before this one have done. If the run was moved, so are the paths."""
     folder = folder_of(run)
-    history = typed.read(folder / "history.json", History) or History()
+    history = files.read_record(folder / "history.json", History) or History()
     _move(history, str(folder.parent), workdir)
     for number in sorted(set(range(history.merged, attempt)) & {number for number, _ in journals(run)}):
         stamps: dict[str, list[str]] = {}
@@ -226,7 +226,7 @@ def read(run: RunDir, attempt: int, workdir: str) -> History:
 
 def write(run: RunDir, history: History) -> None:
     files.make_folder(folder_of(run))
-    typed.write(folder_of(run) / "history.json", history)
+    files.write_record(folder_of(run) / "history.json", history)
 
 
 def journals(run: RunDir) -> Iterator[tuple[int, Path]]:
@@ -257,7 +257,9 @@ def _parse(lines: Iterable[dict[str, Any]], attempt: int, run: RunDir) -> Histor
             left = line["left"].strip()
             part.stamps[line["path"]] = [f"{OPEN} {attempt}" if left == OPEN else left]
         else:
-            part.entries.append(replace(typed.build(Entry, line, run.path), attempt=attempt, save=save))
+            part.entries.append(
+                replace(files.build_record(Entry, line, run.path), attempt=attempt, save=save)
+            )
     return part
 
 

@@ -17,11 +17,12 @@ import weakref
 from pathlib import Path
 from typing import IO, Any
 
-from resumer.files import calls, child_programs, history, open_files, rollback, trackers, view
+from resumer.files import calls, child_programs, history, open_files, rollback, view
 from resumer.files.journal import Journal
 from resumer.files.scratch import Use
-from resumer.ipc import place
-from resumer.patches.trackers import note_mlflow_run
+from resumer.ipc import processes
+from resumer.patches import tracker_calls
+from resumer.patches.tracker_runs import note_mlflow_run
 from resumer.rundir import files
 from resumer.rundir.layout import AttemptDir, RunDir, token
 from resumer.rundir.records import Progress
@@ -40,7 +41,7 @@ class LookView(view.View):
         self._new_folders: set[str] = set()
         self._has_stepped = False
         self._leave_children = child_programs.install(self._outermost_new_folders, self._made_by_child)
-        trackers.hold_back()
+        tracker_calls.hold_back()
         atexit.register(self._script_ended)
 
     def _journal_number(self) -> int:
@@ -49,7 +50,7 @@ class LookView(view.View):
     def replay(self) -> None:
         if self._all:
             self._keep_all()
-            trackers.release()
+            tracker_calls.release()
         super().replay()
 
     def _script_ended(self) -> None:
@@ -126,7 +127,7 @@ class LookView(view.View):
             if self._all:
                 temporary = list(self.scope.temporary.paths().values())
                 files.replace(self._records.path / f"{self._rank}.json", json.dumps(temporary))
-                progress = Progress(world_size=place.current().size)
+                progress = Progress(world_size=processes.own_place().size)
                 if self._rank == 0 and note_mlflow_run(progress):
                     self._attempt_folder.write_progress(progress)
 
@@ -142,7 +143,7 @@ class CandidateView(LookView):
             with calls.below():
                 self._all.path.unlink(missing_ok=True)
             self._all = None
-            trackers.release()
+            tracker_calls.release()
 
 
 def note_step() -> None:

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import fcntl
 import gc
 import io
+import mmap
 import os
 import weakref
-from collections.abc import Callable, Iterator
-from typing import IO, Any
+from collections.abc import Callable, Container, Iterator
+from pathlib import Path
+from typing import IO, Any, NamedTuple
 
-from resumer.files import calls, mappings
+from resumer.files import calls
+
+_MAP_FIXED = 0x10
+_MS_SYNC = 4
 
 
 class OpenFiles:
@@ -48,7 +54,7 @@ class OpenFiles:
     def flush(self) -> None:
         if self.editable:
             with calls.below():
-                mappings.flush(self.editable)
+                flush_mappings(self.editable)
         for file in list(self.objects):
             with contextlib.suppress(OSError, ValueError, RuntimeError):
                 file.flush()
@@ -67,7 +73,7 @@ class OpenFiles:
         """Return the databases and mapped files, which can only be compared."""
         watched = self.databases | {f"{path}-wal" for path in self.databases}
         if self.editable:
-            watched |= self.editable & {mapping.path for mapping in mappings.writable()}
+            watched |= self.editable & {mapping.path for mapping in writable_mappings()}
         return watched
 
     def follow_rename(self, old: str, new: str) -> list[str]:
@@ -106,3 +112,39 @@ def redirect(descriptor: int, real: str, *, appends: bool) -> None:
         os.lseek(new, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
     os.dup2(new, descriptor, os.get_inheritable(descriptor))
     os.close(new)
+
+
+class Mapping(NamedTuple):
+    start: int
+    size: int
+    offset: int
+    path: str
+
+
+def writable_mappings() -> list[Mapping]:
+    """Return the files that this process can change through memory, with no call that the view could see."""
+    mappings = []
+    for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
+        span, rights, offset, *_, path = line.split(maxsplit=5)
+        if rights == "rw-s":
+            start, end = (int(bound, 16) for bound in span.split("-"))
+            mappings.append(Mapping(start, end - start, int(offset, 16), path))
+    return mappings
+
+
+def flush_mappings(paths: Container[str]) -> None:
+    """Write out the mappings of these files. Linux stamps a file only when a clean page is written to."""
+    for start, size, _, path in writable_mappings():
+        if path in paths:
+            ctypes.CDLL(None).msync(ctypes.c_void_p(start), ctypes.c_size_t(size), _MS_SYNC)
+
+
+def make_mappings_private(paths: Container[str]) -> None:
+    """Have later writes to the mappings of these files go to copies of their pages."""
+    rights = mmap.PROT_READ | mmap.PROT_WRITE
+    for start, size, offset, path in writable_mappings():
+        if path in paths:
+            with open(path, "rb") as file:
+                place = ctypes.c_void_p(start), ctypes.c_size_t(size)
+                source = file.fileno(), ctypes.c_long(offset)
+                ctypes.CDLL(None).mmap(*place, rights, mmap.MAP_PRIVATE | _MAP_FIXED, *source)

@@ -18,7 +18,7 @@ from resumer.errors import Refused
 from resumer.files import history, rollback
 from resumer.files.history import Entry, Kind, stamp_of
 from resumer.files.scope import Scope, some_of
-from resumer.rundir import files, typed
+from resumer.rundir import files
 from resumer.rundir.layout import AttemptDir, RunDir, token
 
 _PIECE_BYTES = 1024**2
@@ -64,7 +64,7 @@ def protect(run: RunDir, attempt: AttemptDir, workdir: str, ignored: Collection[
                 is_of_shell = _was_written_by_shell(by_path[path], run)
                 record.files.append(_File(path, second_name, stamp, path in past.stamps, is_of_shell))
         if record.folders or record.files:
-            typed.write(_record_of(run), record)
+            files.write_record(_record_of(run), record)
         for file in record.files:
             Path(file.second_name).parent.mkdir(0o700, exist_ok=True)
             history.keep(file.path, file.second_name, may_link=_link_suffices(by_path[file.path]))
@@ -111,7 +111,7 @@ def _was_written_by_shell(entries: list[Entry], run: RunDir) -> bool:
 
 def release(run: RunDir, attempt: AttemptDir, workdir: str, tell: Callable[[str], object]) -> None:
     """Bring back what the shell has removed or written anew, and drop the second names. Raises Refused on failure."""
-    record = typed.read(_record_of(run), _Record)
+    record = files.read_record(_record_of(run), _Record)
     if record is None:
         return
     moved = history.mover(record.run, record.workdir, str(history.folder_of(run).parent), workdir)

@@ -1,7 +1,7 @@
 """Keep a trial run, as `resumer verify` makes them, from changing the user's files.
 
-A layer beneath the view sends every write to a scratch folder, and `landlock` has the kernel refuse those that it
-does not see. Landlock does not cover a file's mode, owner and times, so `seccomp` does.
+A layer beneath the view sends every write to a scratch folder, and `sandbox.py` has the kernel refuse those that it
+does not see.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from resumer.files import calls, functions, landlock, seccomp
+from resumer.files import calls, functions, sandbox
 from resumer.files.history import Version
 from resumer.files.layer import KERNEL, Layer
 from resumer.files.scratch import Scratch, Use
@@ -63,9 +63,9 @@ def install(
         os.environ[name] = os.path.join(node_folder, name.lower())
     sys.dont_write_bytecode = True
     writable = [os.path.realpath(folder) for folder in (str(run), node_folder, *more, *_downloads())]
-    if landlock.available():
-        landlock.allow_writes_only_in([*writable, "/dev", "/proc"])
-    seccomp.ignore_changes_of_attributes()
+    if sandbox.has_landlock():
+        sandbox.allow_writes_only_in([*writable, "/dev", "/proc"])
+    sandbox.ignore_changes_of_attributes()
     # Only the scratch folder has what a trial saves, so `safe_open` has to look there too.
     functions.COMPILED["safetensors"] = functions.COMPILED["safetensors.torch"]
     undo = contextlib.ExitStack()

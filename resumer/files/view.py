@@ -21,14 +21,14 @@ from collections.abc import Callable, Collection
 from typing import IO, Any
 
 from resumer.cpython import frames
-from resumer.files import calls, configs, functions, history, mappings, open_files, trackers
+from resumer.files import calls, configs, functions, history, open_files
 from resumer.files.code_copy import CodeCopy
 from resumer.files.journal import Journal
 from resumer.files.layer import Layer
 from resumer.files.scope import Scope
 from resumer.files.scratch import Scratch, Use, known_as
 from resumer.files.set_up import SetUp
-from resumer.patches import base
+from resumer.patches import base, tracker_calls
 from resumer.rundir.layout import RunDir
 
 current: View | None = None
@@ -84,7 +84,7 @@ class View(Layer):
         undo = contextlib.ExitStack()
         undo.callback(globals().update, current=None)
         undo.callback(functions.install(self))
-        undo.callback(trackers.install(self._runs_again))
+        undo.callback(tracker_calls.install(self._runs_again))
         self._ask_for_reads()
         self.open_files.adopt(self.scope.could_cover)
         os.register_at_fork(after_in_child=self._forked)
@@ -113,7 +113,7 @@ class View(Layer):
             if self.journal:
                 self.journal.mark(0, self.open_files.held(), self.open_files.watched())
             self._turn_to_real_files()
-            mapped = (mapping.path for mapping in mappings.writable())
+            mapped = (mapping.path for mapping in open_files.writable_mappings())
             copies = [known_as(path) for path in mapped if path.startswith(f"{self._folder}/scratch-")]
             stamps = self._before_replay
             return copies + [path for path in stamps if history.content_stamp_of(path) != stamps[path]]
@@ -138,7 +138,7 @@ class View(Layer):
         self.flush()
         with calls.below():
             held = self.open_files.held()
-            mappings.make_private(self.open_files.editable)
+            open_files.make_mappings_private(self.open_files.editable)
             self._enter(Phase.PROOF)
             for descriptor, path in open_files.descriptors():
                 if path in held and open_files.is_writable(descriptor):
@@ -149,7 +149,7 @@ class View(Layer):
                     self.journal.changed(path)
 
     def flush(self) -> None:
-        trackers.flush()
+        tracker_calls.flush()
         self.open_files.flush()
 
     def remove_scratch(self) -> None:

@@ -8,8 +8,8 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from resumer.files import trackers
 from resumer.integrations.lightning import packages
+from resumer.patches import tracker_calls
 from resumer.porting import port
 from resumer.training import start as runs
 from resumer.training.data.base import Counting
@@ -152,7 +152,7 @@ def _connect() -> None:
     """Let the port see where the run is, and have the run record what the script gives to a tracker."""
     if port.current and port.current.training is None:
         port.current.training = _Training()
-        trackers.on_values = _log
+        tracker_calls.on_values = _log
 
 
 def _log(values: Mapping[str, Any]) -> None:

@@ -17,10 +17,10 @@ from typing import Any
 
 from resumer.cpython import frames
 from resumer.errors import Refused
-from resumer.ipc import place
+from resumer.ipc import processes
 from resumer.ipc.status_page import RankStatus, Slot
 from resumer.log import log
-from resumer.patches import after_import, base
+from resumer.patches import base
 from resumer.rundir import terminal
 from resumer.rundir.layout import AttemptDir
 
@@ -59,7 +59,7 @@ def wait_without_timeout() -> None:
             lambda *args, **options: plain(*args, **options | {"timeout": _PATIENCE}),
         )
 
-    after_import.install("torch.distributed.distributed_c10d", patch)
+    base.after_import("torch.distributed.distributed_c10d", patch)
 
 
 def _breakpoint(*args: Any, **options: Any) -> None:
@@ -90,7 +90,7 @@ def _enter_soon(where: str, is_wanted: Callable[[FrameType], bool], /, *args: An
         for outer in frames.stack():
             outer.f_trace = None
         if _claim():
-            log.info(f"{where}, on rank {place.current().rank}")
+            log.info(f"{where}, on rank {processes.own_place().rank}")
             _enter(frame, *args, **options)
         return frame.f_trace and frame.f_trace(frame, event, argument)
 
@@ -127,6 +127,6 @@ def _enter(frame: FrameType, *args: Any, **options: Any) -> None:
 def post_mortem(text: str, traceback: TracebackType | None) -> None:
     """Show an error, and open the debugger where it was raised."""
     if _claim():
-        log.info(f"rank {place.current().rank} has failed:\n{text}")
+        log.info(f"rank {processes.own_place().rank} has failed:\n{text}")
         module = inspect.getmodule(_chosen()) if _chosen() else None
         getattr(module, "post_mortem", importlib.import_module("pdb").post_mortem)(traceback)

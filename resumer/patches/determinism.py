@@ -14,14 +14,14 @@ import torch
 import torch.utils.deterministic
 from torch.nn import attention
 
-from resumer.patches import base, kernel_variables
+from resumer.patches import base, before_script
 
 _FLASH_REFUSAL = "deterministic backward not supported"
 """In the words of FlashAttention 3 and 4."""
 _ALERT = re.compile(
     r"(.+?) (?:does not have a deterministic implementation|defaults to a non-deterministic algorithm)"
 )
-_VARIABLES = {**kernel_variables.CUBLAS, "FLASH_ATTENTION_DETERMINISTIC": "1"}
+_VARIABLES = {**before_script.CUBLAS, "FLASH_ATTENTION_DETERMINISTIC": "1"}
 _ATTENTION_BACKWARD_PASSES = (
     "_scaled_dot_product_flash_attention_backward",
     "_scaled_dot_product_efficient_attention_backward",

@@ -1,9 +1,10 @@
-"""Have the workers of every loader in the script outlive stop signals, and start them again if stuck in `fork`."""
+"""Guard the workers of every loader in the script against stop signals, a stuck `fork`, and an extra seed."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import multiprocessing.process
 import multiprocessing.resource_tracker
 import os
@@ -11,9 +12,12 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+import torch
+from torch.utils.data import DataLoader, dataloader
 from torch.utils.data._utils import worker
 
 from resumer.ipc.processes import STOP_SIGNALS
@@ -132,3 +136,68 @@ def _comes_alive(start: Callable[[Any], None], process: Any, patience: float) ->
         except TimeoutError:
             return False
     return True
+
+
+class SeedDraws:
+    """Decide which draws are taken back: all, or in a run that keeps the script's numbers only repeated ones."""
+
+    def __init__(self, *, always: bool) -> None:
+        self.always = always
+        self._started: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def get(self) -> list[str]:
+        """Return the labels of the loaders that have drawn, for a checkpoint."""
+        return [] if self.always else sorted(map(label_of, self._started))
+
+    def set(self, labels: Collection[str]) -> None:
+        """Count the loaders that have drawn in an earlier attempt as started."""
+        if not labels:
+            return
+        for value in gc.get_objects():
+            is_persistent = issubclass(type(value), DataLoader) and vars(value).get("persistent_workers")
+            if is_persistent and label_of(value) in labels:
+                self._started.add(value)
+
+    def is_extra(self, loader: Any) -> bool:
+        """Note that a loader is about to draw, and return whether that draw is to be taken back."""
+        extra = self.always or loader in self._started
+        self._started.add(loader)
+        return extra
+
+
+def label_of(loader: Any) -> str:
+    """Describe a loader so that a later attempt can find it again. Checkpoints hold this text."""
+    size = len(loader.dataset) if hasattr(loader.dataset, "__len__") else None
+    return f"{type(loader.dataset).__name__} {size} {loader.batch_size} {type(loader.sampler).__name__}"
+
+
+def take_back_extra_seeds(draws: SeedDraws) -> base.Undo:
+    """Put the generator back after the seed that a loader's persistent workers draw anew after a restart.
+
+    They draw it once per process, so a restarted run would draw once more than an uninterrupted one.
+    """
+    base.require(dataloader, "_BaseDataLoaderIter", "_DatasetKind")
+    base.require(dataloader._BaseDataLoaderIter, __init__="self, loader")
+    construct = dataloader._BaseDataLoaderIter.__init__
+
+    @functools.wraps(construct)
+    def construct_aside(iterator: Any, loader: Any, *more: Any, **options: Any) -> None:
+        generator = loader.generator or torch.default_generator
+        before = generator.get_state() if loader.persistent_workers and draws.is_extra(loader) else None
+        construct(iterator, loader, *more, **options)
+        if before is not None:
+            generator.set_state(before)
+
+    return base.replace(dataloader._BaseDataLoaderIter, "__init__", construct_aside)
+
+
+def before_each_pass(before_pass: Callable[[], None]) -> base.Undo:
+    """Call a function in this worker before each pass, for which torch has no hook."""
+    base.require(dataloader._DatasetKind, create_fetcher="kind, ...")
+    create: Any = dataloader._DatasetKind.create_fetcher
+
+    def create_after(*arguments: Any, **options: Any) -> Any:
+        before_pass()
+        return create(*arguments, **options)
+
+    return base.replace(dataloader._DatasetKind, "create_fetcher", staticmethod(create_after))

@@ -11,8 +11,8 @@ import os
 import sys
 from typing import Any
 
-from resumer.ipc import place
-from resumer.patches import after_import, base
+from resumer.ipc import processes
+from resumer.patches import base
 
 _address: tuple[str, int] | None = None
 
@@ -22,7 +22,7 @@ def install() -> None:
     global _address
     _address = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
     redirect = functools.partial(_redirect, _address, int(os.environ["WORLD_SIZE"]))
-    after_import.install("torch.distributed.rendezvous", redirect)
+    base.after_import("torch.distributed.rendezvous", redirect)
 
 
 class Tally:
@@ -32,7 +32,7 @@ class Tally:
     """
 
     def __init__(self) -> None:
-        self.rank, self._size = place.current()
+        self.rank, self._size = processes.own_place()
         self._loops: set[str] = set()
 
     @functools.cached_property

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from resumer.cpython import exits, frames
-from resumer.patches import after_import, base
+from resumer.patches import base
 
 
 def install(is_wanted: Callable[[], bool]) -> None:
@@ -27,8 +27,8 @@ def install(is_wanted: Callable[[], bool]) -> None:
 
         base.replace(owner, "__iter__", begin)
 
-    after_import.install("torch.utils.data.dataloader", lambda module: replace(module.DataLoader))
-    after_import.install(
+    base.after_import("torch.utils.data.dataloader", lambda module: replace(module.DataLoader))
+    base.after_import(
         "torchdata.stateful_dataloader.stateful_dataloader", lambda module: replace(module.StatefulDataLoader)
     )
 

@@ -26,7 +26,7 @@ from resumer.porting.held import HeldLoops
 from resumer.porting.source import Project, Statement
 from resumer.porting.stacks import Stack
 from resumer.porting.watch import Watch, wrap_trainers
-from resumer.rundir import typed
+from resumer.rundir import files
 from resumer.rundir.loops import Loop, Loops
 
 ENV_ONLY_LOOK = "RESUMER_ONLY_LOOK"
@@ -244,7 +244,7 @@ class Port:
         objection = self._objection()
         if objection:
             self._refuse(objection)
-        self._end(Outcome.LOOKED, typed.dumps(record))
+        self._end(Outcome.LOOKED, files.record_text(record))
 
     def _refuse(self, why: str) -> NoReturn:
         print(f"error: {why}", file=sys.stderr)

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from resumer.patches import after_import, base
+from resumer.patches import base
 from resumer.porting import stacks
 from resumer.porting.choose import Seen
 from resumer.porting.stacks import Stack
@@ -43,14 +43,14 @@ class Watch:
         self._steps: dict[Stack, set[tuple[str, int]]] = {}
         """For each place that has stepped: the optimizers, and the counts of backward passes at those times."""
         self._weights_at: dict[Stack, list[float]] = {}
-        after_import.install("torch.optim.optimizer", self._follow_optimizers)
+        base.after_import("torch.optim.optimizer", self._follow_optimizers)
 
     def begin(self) -> None:
         """Note batches, forward passes and backward passes from now on. That slows them down."""
         if self._patches is None:
             self.seen = Seen(self.seen.made_optimizer)
             self._patches = contextlib.ExitStack()
-            self._patches.callback(after_import.install("torch", self._follow_passes))
+            self._patches.callback(base.after_import("torch", self._follow_passes))
 
     def end(self) -> None:
         if self._patches is not None:
@@ -161,4 +161,4 @@ def wrap_trainers(around: Callable[[Any, Callable[..., Any]], Callable[..., Any]
         base.replace(module.Trainer, name, method)
 
     for module in _TRAINING_METHODS:
-        after_import.install(module, patch)
+        base.after_import(module, patch)

@@ -34,7 +34,7 @@ class OlderWays:
     always_joins_group: bool
     """There is a process group even if the script makes none."""
     lacks_kernel_variables: bool
-    """The variables of `patches/kernel_variables.py` are not set, so NCCL may use NVLS."""
+    """The variables of `patches/before_script.py` are not set, so NCCL may use NVLS."""
     has_strict_kernels: bool
     """All kernels are strictly deterministic until one refuses."""
     lacks_journal: bool

@@ -15,7 +15,7 @@ from resumer.errors import ResumerError
 from resumer.job import secrets
 from resumer.job.spec import Job
 from resumer.job.values import Nodes
-from resumer.rundir import evaluations, presence, typed
+from resumer.rundir import evaluations, files, presence
 from resumer.rundir.evaluations import MOST_TRIES, Carrier, Evaluation, Stage
 from resumer.rundir.layout import RunDir
 from resumer.schedulers.base import NOTE_PATH, clean_environment
@@ -94,7 +94,7 @@ class Dispatcher:
         except (ResumerError, OSError) as error:
             evaluations.write(self._run, replace(evaluation, error=str(error)))
             return
-        typed.write(folder / "job.json", carrier)
+        files.write_record(folder / "job.json", carrier)
 
     def _submit(self, command: list[str], step: int) -> Carrier:
         from resumer.schedulers.slurm.batch import Batch  # submitit is slow to import
@@ -141,7 +141,7 @@ class Dispatcher:
 
 
 def carrier_of(run: RunDir, step: int) -> Carrier:
-    return typed.read(evaluations.folder_of(run, step) / "job.json", Carrier) or Carrier()
+    return files.read_record(evaluations.folder_of(run, step) / "job.json", Carrier) or Carrier()
 
 
 def _lost(run: RunDir, steps: list[int]) -> list[int]:

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from resumer.checkpoint.format import sharded
-from resumer.checkpoint.format.encode import State
+from resumer.checkpoint.format.trees import State
 from resumer.snapshot import contents, digests, kinds, scopes
 from resumer.snapshot.contents import ABSENT, Scope
 from resumer.snapshot.graph import Node, ObjectGraph, digest_of, is_atom, name_of

@@ -16,13 +16,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from resumer.checkpoint.format.encode import State
+from resumer.checkpoint.format.trees import State
 from resumer.errors import InputError
 from resumer.snapshot import baseline, contents, digests, kinds, recipes, redaction
 from resumer.snapshot.baseline import ELEMENTS, ITEMS, KEYS, BoundaryObjects, Change, name_of_slot
+from resumer.snapshot.clocks import Pause
 from resumer.snapshot.graph import UNORDERED, Node
 from resumer.snapshot.reader import NOT_STORED, TableReader, merge, merge_items, put_elements
-from resumer.snapshot.setup import Pause
 from resumer.snapshot.writer import TableWriter, TooLarge
 
 Entry = dict[str, Any]

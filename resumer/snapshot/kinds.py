@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from resumer.checkpoint.format import encode
+from resumer.checkpoint.format import trees
 from resumer.cpython import frames, liveness
 from resumer.snapshot import links
 
@@ -92,7 +92,7 @@ OUT_OF_SIGHT = ("queue", "_queue", "multiprocessing", "subprocess", "ray", "zmq"
 _AS_PICKLED = ("_io.BytesIO", "_io.StringIO", "pandas.Index", "pandas.core.indexes.base.Index")
 """Their attributes hide their state, or mix it with caches. `__reduce_ex__` shows it."""
 
-PLAIN = encode.PLAIN
+PLAIN = trees.PLAIN
 _ATOMS = (complex, bytes, range, pathlib.PosixPath, torch.dtype, torch.device, torch.Size)
 GENERATORS = (random.Random, np.random.RandomState, np.random.BitGenerator, torch.Generator)
 GLOBAL_GENERATORS: dict[str, Any] = {

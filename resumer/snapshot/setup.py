@@ -7,21 +7,19 @@ from __future__ import annotations
 
 import argparse
 import collections
-import itertools
 import math
 import os
-import pathlib
-import time
 import types
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
 
-from resumer.checkpoint.format.encode import State
-from resumer.patches import ports
-from resumer.snapshot import baseline, contents, digests, kinds
-from resumer.snapshot.baseline import ELEMENTS, ITEMS, KEYS, BoundaryObjects, Change, name_of_slot
+from resumer.checkpoint.format.trees import State
+from resumer.patches import before_script
+from resumer.snapshot import contents, digests, kinds, output_names
+from resumer.snapshot.baseline import ELEMENTS, ITEMS, KEYS, BoundaryObjects, name_of_slot
+from resumer.snapshot.clocks import Clocks
 from resumer.snapshot.contents import Scope
 from resumer.snapshot.graph import UNORDERED, Node, ObjectGraph, name_of
 from resumer.snapshot.kinds import Kind
@@ -32,16 +30,10 @@ TEXTS = ".texts"
 NUMBERS = ".numbers"
 
 Slots = Iterable[tuple[Node, str]]
-
-_BEGAN = time.monotonic()
-_BEFORE_IMPORT_SECONDS = 600.0
-_LONGEST_LIMIT_SECONDS = 14 * 86400.0
 _LEAST_PID = 1025
 """In a container a process has a small id, which is often also a size or a count in the script."""
 _DIFFER_BY_PROCESS = ("datetime", "_regex")
 """The modules whose objects have another state in each attempt: dates, and patterns that are compiled by address."""
-_TEXT_LENGTHS = range(6, 300)
-_MOST_TEXTS = 1000
 _DEPTH = 2
 """Steps from a variable to what has a digest of its own."""
 
@@ -62,16 +54,12 @@ class Setup:
         with_numbers: bool = False,
     ) -> None:
         """Hash all but the `skipped` objects. `temporary` has a marker for each folder of this attempt's own."""
-        self._ids = {os.getpid(), *ports.of_this_attempt()}
-        self._clocks = _Clocks()
+        self._ids = {os.getpid(), *before_script.ports_of_this_attempt()}
+        self._clocks = Clocks()
         self._seconds_ahead: dict[str, float] = {}
         """For each variable with a number that may be a deadline: how far that is ahead of `time.monotonic()`."""
         self._numbers = self._plain_numbers(graph) if with_numbers else []
-        texts = itertools.islice(_texts(graph, names_of_run), _MOST_TEXTS)
-        self._texts = [
-            [node.path, name, len(_core(text)), _digest(_core(text))] for node, name, text in texts
-        ]
-        """The path, name, length and digest of each text that may name an output, nearest to the variables first."""
+        self._texts = output_names.record(graph, names_of_run)
         self._slots: dict[tuple[Node, str], tuple[str, int]] = {}
         self._totals: dict[str, int] = collections.defaultdict(int)
         paths: dict[Node | None, list[str]] = {None: []}
@@ -192,108 +180,3 @@ def put_back_numbers(boundary: BoundaryObjects, recorded: Iterable[list[Any]]) -
             contents.set_attribute(node.get(), name, value)
             replaced.append(name_of([*path, f".{name}"]))
     return replaced
-
-
-# A variable that names the run's outputs by the time, or by chance, gets the text that it had in earlier attempts.
-# A checkpoint has only digests of the set-up's texts, since any of them may be a secret. The earlier text is found
-# again in the paths that the run has written, so a text that names no output is never put back.
-
-
-def _texts(graph: ObjectGraph, of_run: Collection[str]) -> Iterator[tuple[Node, str, Any]]:
-    """Yield the owner, the name and the value of each attribute or entry that could be such a name.
-
-    One that comes from the environment is none, nor is one with a text `of_run` in it, such as the run's directory.
-    """
-    of_this_process = {os.uname().nodename, *os.environ.values()}
-    for node in graph.nodes:
-        for name, value in node.named_parts():
-            text = str(value) if type(name) is str and type(value) in (str, pathlib.PosixPath) else ""
-            could_be_stamped = len(text) in _TEXT_LENGTHS and any(map(str.isdigit, text))
-            if could_be_stamped and text not in of_this_process and not any(own in text for own in of_run):
-                yield node, name, value
-
-
-def _core(value: object) -> str:
-    return str(value).removeprefix("./").rstrip("/")
-
-
-def _digest(text: str) -> int:
-    return digests.of_bytes(os.fsencode(text)) % 2**48
-
-
-def put_back_texts(graph: ObjectGraph, recorded: Iterable[list[Any]], outputs: Collection[str]) -> list[str]:
-    """Replace each text that has changed and named one of the outputs. Return the names of those."""
-    earlier = {(*path, name): (length, digest) for path, name, length, digest in recorded}
-    replaced = []
-    for node, name, value in _texts(graph, ()):
-        now = _core(value)
-        length, digest = earlier.get((*node.path, name), (0, _digest(now)))
-        if digest == _digest(now):
-            continue
-        parts = (path[start : start + length] for path in outputs for start in range(len(path) - length + 1))
-        before = next((part for part in parts if _digest(part) == digest), None)
-        if before:
-            text = type(value)(str(value).replace(now, before))
-            is_attribute = name in node.attributes
-            baseline.apply(
-                Change(node, f".{name}", [text]) if is_attribute else Change(node, KEYS, [name, text])
-            )
-            replaced.append(name_of([*node.path, f".{name}"]))
-    return replaced
-
-
-# Readings of a clock belong to one attempt, as the deadlines made from them do.
-
-
-def _has_many_digits(value: float) -> bool:
-    return value >= 10 and len(repr(value)) >= 10
-
-
-class _Clocks:
-    """The clocks at the end of the script's set-up."""
-
-    def __init__(self) -> None:
-        self._time = time.time()
-        self._uptime = time.monotonic()
-        self.window = self._uptime - _BEGAN + _BEFORE_IMPORT_SECONDS
-        """No reading of this attempt is older than this."""
-
-    def is_reading(self, value: float) -> bool:
-        """Return whether this attempt may have read the number from a clock, or has added a time limit to the date."""
-        if not _has_many_digits(value):
-            return False
-        is_deadline = not value.is_integer() and 0 < value - self._time < _LONGEST_LIMIT_SECONDS
-        return is_deadline or any(0 <= now - value < self.window for now in (self._time, self._uptime))
-
-    def seconds_ahead(self, value: object) -> float | None:
-        """Return how far ahead of `time.monotonic()` a number is, if it may be a deadline on that clock."""
-        if type(value) is not float or not _has_many_digits(value):
-            return None
-        return value - self._uptime if 0 < value - self._uptime < _LONGEST_LIMIT_SECONDS else None
-
-
-class Pause:
-    """The time from a save until now, during which the script's timers must not run."""
-
-    def __init__(self, run_created: float, saved: float) -> None:
-        self._run_created = run_created
-        self._saved = saved
-        self._seconds = time.time() - saved
-        self._restored: set[float] = set()
-
-    def carry_over(self, stored: float, live: Any) -> Any:
-        """Return what a variable gets for a stored number. Only a `time.time()` from the run's life is changed.
-
-        The variable keeps one that this attempt has put there, and otherwise the stored one is moved past the pause.
-        """
-        if not self._is_date(stored, self._saved):
-            return stored
-        if self._is_date(live, time.time()) and live not in self._restored:
-            return live
-        self._restored.add(stored + self._seconds)
-        return stored + self._seconds
-
-    def _is_date(self, value: Any, now: float) -> bool:
-        if type(value) is not float or value.is_integer():
-            return False
-        return self._run_created - _BEFORE_IMPORT_SECONDS < value < now + _LONGEST_LIMIT_SECONDS

@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from resumer import files
-from resumer.files import mappings
+from resumer.files import open_files
 from resumer.snapshot import digests, kinds, links, redaction
 from resumer.snapshot.graph import Node, ObjectGraph, name_of
 from resumer.snapshot.kinds import Kind
@@ -184,5 +184,5 @@ def _time_of_last_write(array: Any) -> int | None:
     mapping = digests.mapping_of(array)
     if mapping is None or mapping.rights != "rw-s" or files.is_watched(mapping.path):
         return None
-    mappings.flush([mapping.path])
+    open_files.flush_mappings([mapping.path])
     return os.stat(mapping.path).st_mtime_ns

@@ -6,7 +6,7 @@ import threading
 import time
 
 from resumer.errors import ResumerError
-from resumer.job import site
+from resumer.job import layers
 from resumer.job.spec import Job
 from resumer.log import log
 from resumer.mirror.sender import Sender
@@ -25,7 +25,7 @@ class Chores:
         self._dispatcher = Dispatcher(job, run, on_slurm=on_slurm) if job.after_checkpoint.script else None
         self._dispatching = threading.Lock()
         self._ask_every = (
-            site.seconds_between_queries(ASK_SLURM_SECONDS) if on_slurm and self._dispatcher else 0.0
+            layers.seconds_between_queries(ASK_SLURM_SECONDS) if on_slurm and self._dispatcher else 0.0
         )
         self._asked = 0.0
         self._has_ended = False

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from resumer.attempts.ending import Ending, EndingKind
+from resumer.attempts.decide import Ending, EndingKind
 from resumer.errors import Damaged
 from resumer.ipc.messages import RankReport
 from resumer.ipc.processes import STOP_SIGNALS, signal_name

@@ -10,10 +10,10 @@ import os
 import signal
 import time
 
-from resumer.attempts.ending import NEVER_IN_A_LOOP, NEVER_RESTORED, Ending, EndingKind
+from resumer.attempts.decide import NEVER_IN_A_LOOP, NEVER_RESTORED, Ending, EndingKind
 from resumer.attempts.log import AttemptLog, Rules
-from resumer.checkpoint.memory import write_out
-from resumer.checkpoint.stores.directory import DirectoryStore
+from resumer.checkpoint import write_out
+from resumer.checkpoint.directory_store import DirectoryStore
 from resumer.errors import Damaged, Refused, ResumerError
 from resumer.ipc.processes import STOP_SIGNALS, SignalQueue, signal_name
 from resumer.ipc.status_page import STOPPED_STATUS
@@ -21,7 +21,7 @@ from resumer.job import gpus
 from resumer.job.load import load_recorded
 from resumer.job.spec import Job
 from resumer.log import log, show_times
-from resumer.rundir import files, presence, tickets
+from resumer.rundir import files, layout, presence
 from resumer.rundir.enums import FINAL_STATES, Action, JobStatus, Reason, Wanted
 from resumer.rundir.layout import AttemptDir, RunDir
 from resumer.rundir.records import Attempt, Launch, Request, Submission
@@ -73,7 +73,7 @@ def _confirmed(run: RunDir, ticket: str) -> Submission | None:
         if submission and submission.ticket == ticket:
             if submission.scheduler != "slurm" or submission.job_id or waited > 10:
                 return submission
-        elif submission and not tickets.is_older(submission.ticket, ticket):
+        elif submission and not layout.is_older_ticket(submission.ticket, ticket):
             break
         time.sleep(0.1)
     return None

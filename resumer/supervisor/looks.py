@@ -5,19 +5,19 @@ from __future__ import annotations
 import json
 from dataclasses import replace
 
-from resumer.attempts.ending import Ending, EndingKind
+from resumer.attempts.decide import Ending, EndingKind
 from resumer.exactness.trace import ENV_PROBE
 from resumer.files import look
 from resumer.job.spec import Job
 from resumer.log import log
 from resumer.porting.port import ENV_ONLY_LOOK
-from resumer.rundir import loops, typed
+from resumer.rundir import files, loops
 from resumer.rundir.layout import RunDir
 
 
 def record(job: Job, run: RunDir, ending: Ending) -> Ending:
     """Record the loops that a rank has reported. Return the ending without them."""
-    found = typed.build(loops.Loops, json.loads(ending.error or ""), "a rank's report of its loops")
+    found = files.build_record(loops.Loops, json.loads(ending.error or ""), "a rank's report of its loops")
     known = loops.read(run.path)
     loops.write(run.path, replace(found, program=found.program or (known.program if known else None)))
     if found.nests:

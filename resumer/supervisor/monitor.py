@@ -10,7 +10,7 @@ import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from resumer.attempts.ending import Ending, EndingKind
+from resumer.attempts.decide import Ending, EndingKind
 from resumer.ipc import messages
 from resumer.ipc.messages import Hello, Order, Pulse, RankReport
 from resumer.ipc.processes import STOP_SIGNALS, signal_name

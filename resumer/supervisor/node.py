@@ -20,7 +20,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from resumer.checkpoint.memory.write_out import Keeper
+from resumer.checkpoint.write_out import MemoryKeeper
 from resumer.errors import Damaged, InputError
 from resumer.ipc import messages, network, processes
 from resumer.ipc.messages import Message
@@ -85,7 +85,7 @@ class NodeSupervisor:
         self.folder = memory if self.python.sees_memory else self.scratch
         self.torchrun = stack.enter_context(contextlib.closing(Torchrun(self.python.command)))
         own_ranks = range(index * launch.procs_per_node, (index + 1) * launch.procs_per_node)
-        self.keeper = Keeper(self.folder, own_ranks) if launch.settings.memory else None
+        self.keeper = MemoryKeeper(self.folder, own_ranks) if launch.settings.memory else None
 
     def _completed(self, launch: Launch) -> tuple[Launch, str]:
         try:
@@ -202,7 +202,7 @@ class Supervision:
         signal_queue: SignalQueue,
         orders: messages.MessageReader,
         ranks: Ranks,
-        keeper: Keeper | None,
+        keeper: MemoryKeeper | None,
     ) -> None:
         self.signal_queue = signal_queue
         self.orders = orders

@@ -20,10 +20,9 @@ from resumer.cpython.frames import is_ours
 from resumer.errors import BadNode, Diverged, InputError, Refused, explained
 from resumer.exactness import trace
 from resumer.files import history, set_up, trial
-from resumer.files import trackers as tracker_calls
 from resumer.files.look import LookView
 from resumer.files.view import View
-from resumer.ipc import place, processes
+from resumer.ipc import processes
 from resumer.ipc.status_page import (
     ENV_ATTEMPT,
     ENV_FOLDER,
@@ -34,7 +33,7 @@ from resumer.ipc.status_page import (
     Slot,
 )
 from resumer.job import secrets
-from resumer.patches import collectives, debugger, first_seeds, kernel_variables, ports, rendezvous, trackers
+from resumer.patches import before_script, collectives, debugger, rendezvous, tracker_calls, tracker_runs
 from resumer.porting import named
 from resumer.porting.port import Port
 from resumer.rundir import loops
@@ -163,12 +162,12 @@ def _prepare_process(launch: Launch, attempt: AttemptDir) -> None:
     """Set up what the script may read in its first line."""
     run = attempt.run
     if not run.older_ways().lacks_kernel_variables:
-        kernel_variables.add()
-    rank = place.current().rank
+        before_script.add_kernel_variables()
+    rank = processes.own_place().rank
     in_force = {name: value for name, value in launch.trackers.items() if os.environ.get(name) == value}
-    trackers.install(in_force, run.path, attempt.number)
-    first_seeds.install(launch.seed, rank)
-    ports.install()
+    tracker_runs.install(in_force, run.path, attempt.number)
+    before_script.seed_generators(launch.seed, rank)
+    before_script.watch_ports()
     view = LookView if launch.loops is not None and not launch.has_trained else View
     view(
         run, attempt.number, rank, launch.settings.ignore, code_copy(launch, run), launch.starts_over
@@ -184,7 +183,7 @@ def _port(launch: Launch, run: RunDir, page: RankStatus) -> Port | None:
     if record.named != launch.port:
         found = named.find(launch.port, project) if launch.port else loops.Loops()
         record = replace(found, program=record.program)
-        if place.current().rank == 0:
+        if processes.own_place().rank == 0:
             loops.write(run.path, record)
     return Port(record, project, page)
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from resumer.attempts.ending import NEVER_RESTORED
+from resumer.attempts.decide import NEVER_RESTORED
 from resumer.ipc import processes
 from resumer.ipc.messages import RankReport
 from resumer.ipc.status_page import Outcome, RankStatus, Slot

@@ -8,12 +8,12 @@ import threading
 from collections.abc import Mapping
 from pathlib import Path
 
-from resumer.checkpoint import plan
-from resumer.checkpoint.format.folder import DiskFolder
+from resumer.checkpoint.format import rankfile
+from resumer.checkpoint.format.manifest import DiskFolder
 from resumer.errors import ResumerError
 from resumer.ipc.messages import Upload, Uploaded
 from resumer.mirror.bucket import Bucket
-from resumer.mirror.chunks import Chunks, Digests
+from resumer.mirror.contents import Chunks, Digests
 from resumer.supervisor.monitor import Monitor
 
 
@@ -75,7 +75,7 @@ class Uploader:
             with contextlib.suppress(ResumerError, OSError):
                 folder = DiskFolder(Path(order.folder))
                 manifest = folder.manifest()
-                ranks = plan.hosted(self._node, self._nodes, manifest.world_size)
+                ranks = rankfile.hosted(self._node, self._nodes, manifest.world_size)
                 entries = [entry for entry in manifest.files if entry.rank in ranks]
                 sent = Chunks(Bucket(order.url, self._env)).send_checked(folder, entries)
         finally:

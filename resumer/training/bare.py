@@ -13,13 +13,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from resumer.attempts.ending import NEVER_RESTORED, Ending, EndingKind
+from resumer.attempts.decide import NEVER_RESTORED, Ending, EndingKind
 from resumer.attempts.log import AttemptLog, Rules
 from resumer.errors import InputError, Refused, ResumerError, explained
 from resumer.ipc.processes import STOP_SIGNALS
 from resumer.ipc.status_page import Outcome, RankStatus, Slot
 from resumer.log import log
-from resumer.rundir import files, lock, presence, registry, states, tickets
+from resumer.rundir import files, layout, presence, registry, states
 from resumer.rundir.enums import Action, JobStatus, QueueState
 from resumer.rundir.layout import RECORD_NAMES, AttemptDir, RunDir, token
 from resumer.rundir.records import Identity, Settings, Submission
@@ -79,7 +79,7 @@ def _require_own_task(run: RunDir) -> None:
 
 def prepare(run: RunDir, settings: Settings) -> Settings:
     """Make the run if need be. Return the settings, with the retention that its job file gave it, if any."""
-    with lock.starting(run.path):
+    with presence.lock_for_start(run.path):
         if not run.exists():
             taken = [name for name in RECORD_NAMES if os.path.lexists(run.path / name)]
             if taken:
@@ -136,7 +136,7 @@ def _require_idle(run: RunDir) -> None:
 
 
 def _submission(run: RunDir) -> Submission:
-    submission = Submission(token(), tickets.new(), "bare", time.time(), presence.of(os.getpid()), True)
+    submission = Submission(token(), layout.new_ticket(), "bare", time.time(), presence.of(os.getpid()), True)
     job_id = launchers.slurm_job()
     if job_id is None:
         return submission
@@ -173,7 +173,7 @@ class BareAttempt:
     def __init__(self, run: RunDir, processes: int, page: RankStatus) -> None:
         self.run = run
         self.page = page
-        with lock.starting(run.path):
+        with presence.lock_for_start(run.path):
             _require_idle(run)
             submission = _submission(run)
             run.write_submission(submission)

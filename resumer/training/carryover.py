@@ -8,7 +8,7 @@ import sys
 
 import torch
 
-from resumer.patches import trackers
+from resumer.patches import tracker_runs
 from resumer.rundir import files
 from resumer.rundir.layout import RunDir
 from resumer.training.base.observer import Observer
@@ -66,5 +66,5 @@ class MlflowRun(Observer):
 
     def at_boundary(self) -> None:
         progress = self._reporter.progress
-        if self._reporter.first and not progress.mlflow_run and trackers.note_mlflow_run(progress):
+        if self._reporter.first and not progress.mlflow_run and tracker_runs.note_mlflow_run(progress):
             self._reporter.flush(wait=True)

@@ -19,7 +19,7 @@ import torch.distributed as dist
 import xxhash
 
 from resumer.errors import ResumerError
-from resumer.ipc import network, place
+from resumer.ipc import network, processes
 from resumer.log import log
 from resumer.patches import bound_store
 
@@ -37,11 +37,11 @@ def launcher_name() -> str | None:
         return None
     if _submitit():
         return "submitit"
-    return "srun" if place.is_task() else None
+    return "srun" if processes.is_task() else None
 
 
 def slurm_job() -> str | None:
-    if not launcher_name() or not place.is_task():
+    if not launcher_name() or not processes.is_task():
         return None
     task = os.environ.get("SLURM_ARRAY_TASK_ID")
     return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{task}" if task else os.environ["SLURM_JOB_ID"]
@@ -150,7 +150,7 @@ def requeue_by_submitit(handler: Any) -> bool:
         handler(signal.SIGUSR2, None)
     except SystemExit as leaving:
         # Its local executor goes by the exit status.
-        if not place.is_task() and isinstance(leaving.code, int):
+        if not processes.is_task() and isinstance(leaving.code, int):
             with contextlib.suppress(OSError):
                 sys.stdout.flush()
             os._exit(leaving.code)

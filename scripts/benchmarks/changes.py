@@ -20,9 +20,9 @@ from resumer.checkpoint import check
 from resumer.checkpoint.reader import Checkpoint
 from resumer.cpython import garbage
 from resumer.rundir.layout import RunDir
+from resumer.training.base.component import SavedState
 from resumer.training.base.loader import CheckpointLoader
 from resumer.training.base.position import LoopPosition
-from resumer.training.base.saved import SavedState
 from resumer.training.checks.step_log import StepLog
 from resumer.training.components.object_capture import capture_objects
 

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from resumer.job.spec import Job
-from resumer.mirror import chunks, pull
+from resumer.mirror import contents, pull
 from resumer.mirror.bucket import Bucket
 from resumer.mirror.sender import Sender
 from resumer.rundir.layout import RunDir
@@ -25,9 +25,9 @@ URL = "s3://bucket/bench"
 def make(folder, size):
     import torch
 
-    from resumer.checkpoint.format.encode import State
+    from resumer.checkpoint.directory_store import DirectoryStore
     from resumer.checkpoint.format.manifest import FORMAT, Manifest
-    from resumer.checkpoint.stores.directory import DirectoryStore
+    from resumer.checkpoint.format.trees import State
     from resumer.checkpoint.writer import Part
 
     run = RunDir(folder / "run")
@@ -60,25 +60,25 @@ def our_pull(folder):
 def peer_upload(folder):
     store = Bucket(URL)._store
     for path in rank_files(folder):
-        store.put(path.name, path, chunk_size=chunks.CHUNK_BYTES, max_concurrency=chunks.THREADS)
+        store.put(path.name, path, chunk_size=contents.CHUNK_BYTES, max_concurrency=contents.THREADS)
 
 
 def peer_pull(folder):
     """Ranges on as many threads as resumer has, into files that are synced."""
     store = Bucket(URL)._store
     (folder / "pulled").mkdir()
-    with ThreadPoolExecutor(chunks.THREADS) as pool:
+    with ThreadPoolExecutor(contents.THREADS) as pool:
         for path in rank_files(folder):
             with (folder / "pulled" / path.name).open("wb") as file:
 
                 def fetch(start, path=path, file=file):
                     os.pwrite(
                         file.fileno(),
-                        store.get_range(path.name, start=start, length=chunks.CHUNK_BYTES),
+                        store.get_range(path.name, start=start, length=contents.CHUNK_BYTES),
                         start,
                     )
 
-                list(pool.map(fetch, range(0, path.stat().st_size, chunks.CHUNK_BYTES)))
+                list(pool.map(fetch, range(0, path.stat().st_size, contents.CHUNK_BYTES)))
                 os.fsync(file.fileno())
 
 

@@ -18,11 +18,11 @@ def _measure(folder, ranks, repeats):
     import torch.distributed as dist
 
     from resumer.checkpoint import check
+    from resumer.checkpoint.directory_store import DirectoryStore
     from resumer.checkpoint.format import tensors
-    from resumer.checkpoint.format.encode import State
     from resumer.checkpoint.format.manifest import FileEntry, Manifest, file_name
+    from resumer.checkpoint.format.trees import State
     from resumer.checkpoint.reader import Checkpoint
-    from resumer.checkpoint.stores.directory import DirectoryStore
     from resumer.checkpoint.writer import Part
     from resumer.rundir.layout import RunDir
     from resumer.training.coordination.barrier import Barrier

@@ -22,10 +22,10 @@ import resumer
 from resumer.checkpoint.format import tensors
 from resumer.checkpoint.format.direct_io import PAGE, DirectWriter
 from resumer.checkpoint.reader import Checkpoint
+from resumer.training.base.component import SavedState
 from resumer.training.base.loader import CheckpointLoader
-from resumer.training.base.saved import SavedState
 from resumer.training.restore import select
-from resumer.training.state.snapshots import Moment, Point
+from resumer.training.state.waypoints import Moment, Point
 
 del __file__  # Or the peers' processes would run this file again.
 folder, workload, repeats = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])

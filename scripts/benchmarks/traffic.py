@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 
 from resumer.checkpoint.format import tensors
-from resumer.checkpoint.format.encode import State
 from resumer.checkpoint.format.manifest import FileEntry, Manifest, file_name
+from resumer.checkpoint.format.trees import State
 from resumer.ipc import network
 from resumer.patches import bound_store
 from resumer.training.base import replicas

@@ -11,13 +11,13 @@ from collections import Counter
 import torch
 
 from resumer.checkpoint import check
-from resumer.checkpoint.format.encode import State
+from resumer.checkpoint.directory_store import DirectoryStore
 from resumer.checkpoint.format.manifest import FORMAT, Manifest
+from resumer.checkpoint.format.trees import State
 from resumer.checkpoint.retention import Pruner
-from resumer.checkpoint.stores.directory import DirectoryStore
 from resumer.checkpoint.writer import Part
 from resumer.job.spec import Checkpointing, Job
-from resumer.mirror import chunks, commits, store
+from resumer.mirror import contents, store
 from resumer.mirror.bucket import Bucket
 from resumer.mirror.sender import Sender
 from resumer.rundir.layout import RunDir
@@ -28,7 +28,7 @@ URL = "s3://bucket/campaign"
 JOB = Job(mirror=URL, checkpoint=Checkpointing(keep=2))
 FAULTS = {"kill of the sender": 12, "freeze of the server": 2, "kill of the server": 1}
 
-chunks.CHUNK_BYTES = 128 * 1024  # So that a small checkpoint takes many requests.
+contents.CHUNK_BYTES = 128 * 1024  # So that a small checkpoint takes many requests.
 
 
 def in_child(work, *arguments):
@@ -62,7 +62,7 @@ def check_mirror(newest):
     for folder in found:
         check.check_bytes(folder, folder.manifest().files)
         folder.close()
-    assert newest is None or (found[0].step, len(commits.places(bucket)), there) == (newest, 2, used)
+    assert newest is None or (found[0].step, len(contents.places(bucket)), there) == (newest, 2, used)
 
 
 def require(what, work, *arguments):

@@ -7,9 +7,9 @@ import time
 from pathlib import Path
 
 from resumer.checkpoint import check
+from resumer.checkpoint.directory_store import DirectoryStore
 from resumer.checkpoint.format.manifest import FORMAT, FileEntry, Manifest, file_name
-from resumer.checkpoint.stores.base import Superseded
-from resumer.checkpoint.stores.directory import DirectoryStore
+from resumer.errors import Superseded
 from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Saved
 

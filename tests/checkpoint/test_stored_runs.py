@@ -11,7 +11,7 @@ import torch
 import resumer
 from resumer.checkpoint.format import manifest
 from resumer.checkpoint.format.manifest import Manifest
-from resumer.snapshot.switches import Switches
+from resumer.snapshot.outside import Switches
 from resumer.training.checks import platform
 from resumer.training.legacy import unrecorded
 from tests.support import ranks

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from resumer.exactness import compare
-from resumer.files import landlock
+from resumer.files import sandbox
 from resumer.rundir.layout import RunDir
 from tests.support import ranks
 from tests.support.project import contents, copy_examples
@@ -134,7 +134,7 @@ def test_trials_change_no_file_and_name_a_generator_whose_loss_they_never_feel(p
     (project.folder / "out/old").mkdir(parents=True)
     for name in ("ckpt.pt", "model.safetensors", "notes.txt", "old/kept"):
         (project.folder / "out" / name).write_text("weeks of work")
-    if not landlock.available():
+    if not sandbox.has_landlock():
         (project.folder / "out/notes.txt").write_text("child\n")
     before = contents(project.folder)
     done = project.resumer("verify", "job.yaml", "--local", "--json", "--steps", "6", status=1)

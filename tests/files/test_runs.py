@@ -199,7 +199,7 @@ def test_such_a_file_is_named_after_a_kill(tmp_path, kind):
 def test_the_proofs_step_leaves_no_trace_in_a_mapped_file(tmp_path):
     text = COUNTING.format(*COUNTERS["mapped"])
     idioms.assert_exact(tmp_path, text, count=1, stops=[4])
-    off = "from resumer.files import mappings; mappings.make_private = lambda _: None"
+    off = "from resumer.files import open_files; open_files.make_mappings_private = lambda _: None"
     idioms.assert_differs_without(off, tmp_path / "off", text, count=1, stops=[4])
 
 

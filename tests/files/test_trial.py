@@ -11,7 +11,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from resumer.files import functions, landlock
+from resumer.files import functions, sandbox
 from resumer.files.trial import Trial
 from tests.files.operations import OPERATIONS, fill, late, play
 from tests.support.project import contents
@@ -34,7 +34,7 @@ def test_any_operations_give_what_they_give_on_a_copy(operations):
         assert contents(root / "original") == before
 
 
-@pytest.mark.skipif(not landlock.available(), reason="this kernel has no Landlock")
+@pytest.mark.skipif(not sandbox.has_landlock(), reason="this kernel has no Landlock")
 def test_the_kernel_refuses_a_write_that_is_not_redirected(tmp_path):
     (tmp_path / "run").mkdir()
     script = (

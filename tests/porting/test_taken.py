@@ -138,7 +138,7 @@ def test_a_dataset_that_only_a_generator_has_is_not_stored(tmp_path):
 
 
 def test_it_differs_with_the_generators_left_out(tmp_path):
-    sabotage = "from resumer.training.state import generators; generators.waiting = lambda generator: []"
+    sabotage = "from resumer.cpython import suspended; suspended.waiting = lambda generator: []"
     text = DATA + TAKEN["an endless generator"] + STEPS
     plain, disturbed = unedited.both(tmp_path, text, PLAN, SABOTAGE=sabotage)
     assert disturbed.results != plain.results and disturbed.status.exact is False

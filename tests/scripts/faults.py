@@ -34,7 +34,7 @@ class Faults:
     def turn_off(self, mechanism):
         """To show that the tests can fail."""
         from resumer.cpython import wrapping
-        from resumer.patches import loader_workers, worker_seeds
+        from resumer.patches import loader_workers
         from resumer.snapshot import entries
         from resumer.training.components import object_restore
         from resumer.training.data import indexed
@@ -54,12 +54,14 @@ class Faults:
         elif mechanism == "enumerate":
             wrapping.set_count = lambda *_: True
         elif mechanism == "worker_protection":
-            loader_workers.install = worker_seeds.install = lambda *_: lambda: None
+            loader_workers.install = lambda *_: lambda: None
+        elif mechanism == "extra_seed":
+            loader_workers.take_back_extra_seeds = lambda *_: lambda: None
         elif mechanism == "tree":  # each process adds up its own shares, left to right
-            from resumer.training.reduction import tree_sum
+            from resumer.training import reduction
 
-            tree_sum.spans = lambda ranks: [(ranks[0], 1)]
-            tree_sum.Tree.push = lambda self, first, count, value: self.nodes.append(
+            reduction.spans = lambda ranks: [(ranks[0], 1)]
+            reduction.Tree.push = lambda self, first, count, value: self.nodes.append(
                 (first, count, self.add(self.nodes.pop()[2], value) if self.nodes else value)
             )
         elif mechanism == "second_restore":

@@ -12,14 +12,13 @@ import numpy as np
 import pytest
 import torch
 
-from resumer.checkpoint.format.decode import Decoder
-from resumer.checkpoint.format.encode import State
+from resumer.checkpoint.format.trees import Decoder, State
 from resumer.snapshot import entries, unseen
 from resumer.snapshot.baseline import Baseline, BoundaryObjects
+from resumer.snapshot.clocks import Pause
 from resumer.snapshot.contents import Scope
 from resumer.snapshot.graph import ObjectGraph, name_of
 from resumer.snapshot.reader import TableReader
-from resumer.snapshot.setup import Pause
 from resumer.snapshot.writer import Known, TableWriter
 
 MODULE = "script_in_process"

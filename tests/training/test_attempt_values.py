@@ -99,7 +99,7 @@ def test_a_log_that_is_named_by_the_time_stays_one_file(tmp_path, case):
 
 @pytest.mark.long
 def test_without_the_earlier_name_there_are_two(tmp_path):
-    off = "from resumer.snapshot import setup; setup.put_back_texts = lambda *_: []"
+    off = "from resumer.snapshot import output_names; output_names.put_back_texts = lambda *_: []"
     text = script(STAMPED["a variable"][0], last="print(step, file=open(name, 'a'))")
     assert len(unedited.both(tmp_path, text, {"4": "USR2"}, SABOTAGE=off)[1].files) == 2
 

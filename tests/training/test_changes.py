@@ -103,7 +103,7 @@ SWITCHES = """
 
 def test_torchs_switches_come_back(tmp_path):
     idioms.assert_exact(tmp_path, SWITCHES, count=1, stops=[2, 6, 14])
-    off = "from resumer.snapshot.switches import Switches; Switches.assign = lambda *_: None"
+    off = "from resumer.snapshot.outside import Switches; Switches.assign = lambda *_: None"
     idioms.assert_differs_without(off, tmp_path / "off", SWITCHES, count=1, stops=[14])
 
 

@@ -2,9 +2,11 @@
 
 import subprocess
 import sys
+import types
 
 import pytest
 
+from resumer.training.data import pass_start
 from tests.support import idioms, plain_loop, ranks
 from tests.support.marks import long_but
 
@@ -210,6 +212,21 @@ def test_exact(tmp_path, text):
 @pytest.mark.parametrize("case", long_but(SHUFFLED_IN_PLACE, "file names"))
 def test_a_stream_that_shuffles_a_list_of_its_own_in_place_is_exact(tmp_path, case):
     idioms.assert_exact(tmp_path, whole(SHUFFLED_IN_PLACE[case]), count=1, stops=[2, 7, 8])
+
+
+def test_of_a_streams_shuffled_file_names_only_the_order_is_stored():
+    class Shards:
+        def __init__(self, folder):
+            self.names = [f"{folder}/{number}" for number in range(4)]
+
+    context = types.SimpleNamespace(is_stream=True)
+    first = Shards("/first")
+    pass_start.held_at_start(context, [first], None)
+    first.names = [first.names[index] for index in (1, 2, 0, 3)]
+    saved = pass_start.held_at_start(context, [first], None)
+    assert "first" not in repr(saved)
+    pass_start.held_at_start(context, [second := Shards("/second")], saved)
+    assert second.names == ["/second/1", "/second/2", "/second/0", "/second/3"]
 
 
 @pytest.mark.parametrize(("text", "advice"), NAMED.values(), ids=NAMED)

@@ -117,13 +117,13 @@ def test_ranks_whose_data_ends_at_different_steps(tmp_path):
         {"off": "gradients", "accumulate": 4, "save": [6], "kill": [7]},
         {"off": "enumerate", "accumulate": 3, "last_batch": 4, "save": [6], "kill": [7]},
         {"off": "second_restore", "epoch_code": True},
-        {"off": "worker_protection", "validation": {"num_workers": 1, "persistent_workers": True}},
+        {"off": "extra_seed", "validation": {"num_workers": 1, "persistent_workers": True}},
     ],
     ids=lambda case: case.get("off", "reduction order"),
 )
 def test_the_run_differs_when_a_mechanism_is_off(tmp_path, case):
     case = case if "kill" in case else {**case, "stop": [6]}
-    count = 3 if case.get("off") in (None, "worker_protection") else 1
+    count = 3 if case.get("off") in (None, "extra_seed") else 1
     toy.finish(tmp_path, count, **case)
     assert toy.outcome(tmp_path)["final"] != toy.reference(case, count)["final"]
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import resumer
-from resumer.checkpoint.format.encode import State
+from resumer.checkpoint.format.trees import State
 from resumer.cli.main import main
 from tests.support import idioms, ranks, toy
 from tests.support.marks import FRAMEWORKS

@@ -236,7 +236,7 @@ def test_an_enumerate_around_epochs_counts_from_its_own_start(tmp_path):
 
 
 def test_the_start_of_an_epoch_meets_the_model_as_it_was_built_then(tmp_path):
-    """The snapshots skip a model that has not changed. Here it changes once, by a call that fails if repeated."""
+    """The waypoints skip a model that has not changed. Here it changes once, by a call that fails if repeated."""
     text = """
         model, optimizer = network()
         loader = batches()

@@ -162,7 +162,9 @@ def test_code_between_two_loops_sees_what_the_first_ended_with(tmp_path, limit):
 
 
 def test_without_the_kept_state_that_run_differs_and_is_not_called_exact(tmp_path):
-    off = "from resumer.checkpoint.stores.directory import DirectoryStore; DirectoryStore.keep = lambda *_: None"
+    off = (
+        "from resumer.checkpoint.directory_store import DirectoryStore; DirectoryStore.keep = lambda *_: None"
+    )
     calm, stopped = idioms.both(tmp_path, PHASES.replace("LIMIT", "99"), stops=[6], SABOTAGE=off)
     assert stopped.results != calm.results
     assert stopped.status.exact is False and "was not kept" in stopped.unrestored

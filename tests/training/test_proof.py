@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from resumer.reports import page, timeline
+from resumer.reports import timeline
 from resumer.reports.status import as_json, as_text
 from resumer.training.save import last_step
 from tests.support import idioms, toy
@@ -61,7 +61,7 @@ def test_a_resume_with_no_proof_is_counted_and_shown(tmp_path):
     stopped = idioms.run(tmp_path, text(scale=writes), count=1, stops=[2, 6, 9])
     assert (proofs(stopped), counts(stopped)) == ([None, "matched", None, "matched"], (2, 3))
     assert "resumes     2 of 3 proved" in as_text(stopped.status)
-    assert "<dd>2 of 3</dd>" in page.page([(timeline.account(stopped.status, time.time()), {})])
+    assert "<dd>2 of 3</dd>" in timeline.page([(timeline.account(stopped.status, time.time()), {})])
 
 
 def test_the_steps_that_are_redone_after_a_kill_prove_it_unasked(tmp_path):

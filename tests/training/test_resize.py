@@ -6,8 +6,8 @@ import math
 
 import pytest
 
-from resumer.checkpoint import plan
-from resumer.training.reduction import tree_sum
+from resumer.checkpoint.format import rankfile
+from resumer.training import reduction
 from tests.support import ranks, snippets, toy
 from tests.support.toy import ELASTIC
 
@@ -62,11 +62,11 @@ def test_every_spread_gives_the_same_tree_with_few_partial_sums(logical):
 
     @functools.cache
     def total(processes):
-        whole = tree_sum.Tree(add)
+        whole = reduction.Tree(add)
         for process in range(processes):
-            mine, hosted = tree_sum.Tree(add), plan.hosted(process, processes, logical)
+            mine, hosted = reduction.Tree(add), rankfile.hosted(process, processes, logical)
             for rank in hosted:
-                assert plan.host_of(rank, processes, logical) == process
+                assert rankfile.host_of(rank, processes, logical) == process
                 mine.push(rank, 1, rank)
                 assert len(mine.nodes) <= 2 * math.log2(len(hosted)) + 1
             for node in mine.nodes:

@@ -14,16 +14,7 @@ from torch.utils.data import dataloader
 
 from resumer.errors import Refused
 from resumer.ipc.status_page import RankStatus
-from resumer.patches import (
-    base,
-    collectives,
-    ddp,
-    determinism,
-    loader_workers,
-    optimizer_steps,
-    plain_errors,
-    worker_seeds,
-)
+from resumer.patches import base, collectives, ddp, determinism, loader_workers, optimizer_steps, unsupervised
 from resumer.patches.stop_signals import StopFlag
 
 PATCHES = {
@@ -45,9 +36,9 @@ PATCHES = {
         lambda: optimizer_steps.install(print),
         lambda: len(sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks),
     ),
-    "plain_errors": (plain_errors.install, lambda: sys.excepthook),
+    "plain_errors": (unsupervised.print_errors_plainly, lambda: sys.excepthook),
     "worker_seeds": (
-        lambda: worker_seeds.install(worker_seeds.Draws(always=True)),
+        lambda: loader_workers.take_back_extra_seeds(loader_workers.SeedDraws(always=True)),
         lambda: dataloader._BaseDataLoaderIter.__init__,
     ),
 }

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from resumer.control import doctor
+from resumer.cli import doctor
 from resumer.errors import InputError, ResumerError
 from resumer.ipc.messages import Hello
 from resumer.job.spec import Job

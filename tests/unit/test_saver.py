@@ -7,11 +7,11 @@ import torch
 
 import resumer
 from resumer.checkpoint import check
+from resumer.checkpoint.directory_store import DirectoryStore
 from resumer.checkpoint.format import rankfile
-from resumer.checkpoint.format.encode import State
 from resumer.checkpoint.format.manifest import FORMAT, Manifest
-from resumer.checkpoint.stores.base import Superseded
-from resumer.checkpoint.stores.directory import DirectoryStore
+from resumer.checkpoint.format.trees import State
+from resumer.errors import Superseded
 from resumer.ipc.status_page import RankStatus
 from resumer.rundir.findings import Finding, Found
 from resumer.rundir.layout import RunDir

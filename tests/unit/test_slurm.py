@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from resumer.control import doctor
+from resumer.cli import doctor
 from resumer.control.status import SparingSlurm, status_of, statuses
 from resumer.errors import InputError
 from resumer.ipc.messages import Ended, Exited, Hello, RankReport, Signal

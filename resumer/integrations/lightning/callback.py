@@ -18,7 +18,8 @@ from resumer.errors import InputError
 from resumer.integrations.driver import Driver
 from resumer.integrations.lightning import packages
 from resumer.integrations.lightning.data import Fetcher
-from resumer.integrations.lightning.state import CsvRows, FitState, keep_logger_folders
+from resumer.integrations.lightning.loggers import CsvRows, keep_logger_folders
+from resumer.integrations.lightning.state import FitState
 from resumer.ipc.status_page import ENV_ATTEMPT
 from resumer.log import log
 from resumer.patches import ddp, loader_workers

@@ -16,7 +16,7 @@ from resumer.errors import ResumerError
 from resumer.job import gpus, secrets
 from resumer.job.spec import Job
 from resumer.log import log
-from resumer.rundir import presence, tickets
+from resumer.rundir import layout, presence
 from resumer.rundir.enums import JobStatus
 from resumer.rundir.layout import RunDir
 from resumer.schedulers.slurm import cluster, commands, own_script, queue
@@ -312,7 +312,9 @@ class SlurmAllocation:
         known = {name: os.environ[name] for name in self.job.env if name in os.environ and self.job.sbatch}
         env = secrets.among(known) | secrets.without_hidden(self.job.env)
         job = own_script.again(replace(self.job, env=env, slurm=options))
-        successor = replace(current, ticket=tickets.new(), job_name=job_name(job), excluded=list(exclude))
+        successor = replace(
+            current, ticket=layout.new_ticket(), job_name=job_name(job), excluded=list(exclude)
+        )
         self.run.write_submission(replace(successor, job_id=None, process=presence.of(os.getpid())))
         try:
             job_id, indexes = queue.submit_job(job, [self.run], successor.ticket, exclude=exclude)

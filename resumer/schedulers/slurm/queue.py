@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 from resumer.errors import Damaged
 from resumer.job.spec import Job
 from resumer.log import log
-from resumer.rundir import files, presence, typed
+from resumer.rundir import files, presence
 from resumer.rundir.enums import QueueState
 from resumer.rundir.layout import RunDir
 from resumer.rundir.records import JobEnd, Submission
@@ -162,13 +162,13 @@ def _answer(run: RunDir, submission: Submission, row: _Row | None, site: _Site) 
         return Answer(QueueState.QUEUED, None if row.reason == "None" else row.reason)
     path = run.path / "job-end.json"
     with contextlib.suppress(Damaged):
-        if row is None and (known := typed.read(path, JobEnd)) and known.ticket == submission.ticket:
+        if row is None and (known := files.read_record(path, JobEnd)) and known.ticket == submission.ticket:
             return Answer(QueueState.CANCELLED if known.cancelled else QueueState.ENDED, known.detail)
     cancelled = row is not None and row.state == "CANCELLED"
     answer = Answer(QueueState.CANCELLED) if cancelled else _after_the_end(run, submission, row)
     with contextlib.suppress(OSError):
         if row and path.parent.stat().st_uid == os.getuid():
-            typed.write(path, JobEnd(submission.ticket, cancelled, answer.detail), sync=False)
+            files.write_record(path, JobEnd(submission.ticket, cancelled, answer.detail), sync=False)
     return answer
 
 

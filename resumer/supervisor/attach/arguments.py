@@ -17,7 +17,7 @@ from pathlib import Path
 
 from resumer.files import shelter
 from resumer.job import secrets
-from resumer.rundir import files, typed
+from resumer.rundir import files
 from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Launch
 from resumer.supervisor.attach.meeting import ENV_NODES
@@ -71,11 +71,11 @@ def choose(run: RunDir, launch: Launch, rank: int, given: list[str]) -> Chosen:
     path = run.path / "arguments" / f"{rank}.json"
     words = secrets.hide_arguments(given, os.environ)
     may_change = "args" in launch.settings.allow_changes
-    first = typed.read(path, First) if launch.is_resume and not may_change else None
+    first = files.read_record(path, First) if launch.is_resume and not may_change else None
     if first is None:
         files.make_folder(path.parent)
         paths = [word for word in words if os.path.exists(_value(word))]
-        typed.write(path, First(launch.target[1], words, paths))
+        files.write_record(path, First(launch.target[1], words, paths))
         return Chosen(given, words)
     chosen = merge(first, words, given, os.environ[ENV_NODES].split(","))
     if chosen.replaced and first.script != launch.target[1]:

@@ -13,12 +13,12 @@ from pathlib import Path
 from resumer.cpython import frames
 from resumer.errors import Damaged
 from resumer.files.look import CandidateView
-from resumer.ipc import place
+from resumer.ipc import processes
 from resumer.ipc.status_page import ENV_ATTEMPT, RankStatus
 from resumer.job import secrets
-from resumer.patches import after_import, base
+from resumer.patches import base
 from resumer.porting.port import Port
-from resumer.rundir import files, typed
+from resumer.rundir import files
 from resumer.rundir.layout import AttemptDir, token
 from resumer.rundir.loops import Loops, Program
 from resumer.supervisor import entry, rank
@@ -39,14 +39,14 @@ def read_all(attempt: AttemptDir) -> list[Candidate]:
     candidates = []
     for path in sorted(attempt.path.glob("programs/*.json")):
         with contextlib.suppress(Damaged):
-            candidates.append(typed.read(path, Candidate))
+            candidates.append(files.read_record(path, Candidate))
     return list(filter(None, candidates))
 
 
 def main(target: list[str]) -> None:
     meeting = Meeting.find()
     assert meeting is not None, "the hook has found it"
-    number = place.current().rank
+    number = processes.own_place().rank
     run = meeting.attempt.run
     launch = entry.with_target(meeting.launch, run, target)
     program = hook.program_of(target, launch.workdir)
@@ -60,7 +60,7 @@ def main(target: list[str]) -> None:
     port = Port(Loops(program=program), entry.project_of(launch, run), page, objection=_objection)
     # A trainer, and a script that is ported by hand, show themselves by starting the run.
     os.environ[ENV_ATTEMPT] = str(meeting.attempt.path)
-    after_import.install(
+    base.after_import(
         "resumer.training.bootstrap",
         lambda module: base.replace(module, "build", lambda *_, **__: port.report()),
     )
@@ -78,7 +78,7 @@ def _keep_record(path: Path, program: Program) -> None:
     def write(candidate: Candidate) -> None:
         with contextlib.suppress(OSError):
             files.make_folder(path.parent)
-            typed.write(path, candidate, sync=False)
+            files.write_record(path, candidate, sync=False)
 
     def ended() -> None:
         candidate = Candidate(program, has_ended=True)
@@ -89,7 +89,7 @@ def _keep_record(path: Path, program: Program) -> None:
         if os.getpid() == process:
             write(candidate)
 
-    after_import.install("torch", lambda _: write(Candidate(program)))
+    base.after_import("torch", lambda _: write(Candidate(program)))
     atexit.register(ended)
 
 
@@ -98,7 +98,7 @@ def _objection() -> str | None:
     if frames.package_of(sys.argv[0]) == "ray":
         return f"the training runs in a worker of Ray. {hook.LAUNCHERS}"
     dist = sys.modules["torch.distributed"]
-    launched = place.current()
+    launched = processes.own_place()
     if dist.is_initialized() and (dist.get_rank(), dist.get_world_size()) != (launched.rank, launched.size):
         return (
             f"this process is rank {dist.get_rank()} of {dist.get_world_size()}, but its launcher has started it as "

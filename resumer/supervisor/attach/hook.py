@@ -8,7 +8,7 @@ import sys
 import time
 from typing import NoReturn
 
-from resumer.ipc import place
+from resumer.ipc import processes
 from resumer.ipc.status_page import Outcome, RankStatus
 from resumer.job import secrets
 from resumer.porting.stacks import Stack
@@ -66,7 +66,7 @@ def split(whole: list[str], argv: list[str]) -> tuple[list[str], list[str]]:
 
 def program_of(target: list[str], workdir: str) -> Program:
     words = secrets.hide_arguments(target[1:], os.environ)
-    return Program(os.path.basename(target[1]), place.is_launched(), words, os.path.relpath(".", workdir))
+    return Program(os.path.basename(target[1]), processes.is_launched(), words, os.path.relpath(".", workdir))
 
 
 def is_the_same(program: Program, wanted: Program) -> bool:
@@ -84,7 +84,7 @@ def _claim_rank(meeting: Meeting) -> bool:
     if meeting.is_closed:
         return False
     try:
-        os.close(os.open(f"{meeting.pages}/{place.current().rank}", os.O_CREAT | os.O_EXCL, 0o600))
+        os.close(os.open(f"{meeting.pages}/{processes.own_place().rank}", os.O_CREAT | os.O_EXCL, 0o600))
     except FileExistsError:
         return False
     return True
@@ -121,6 +121,6 @@ def _refuse(meeting: Meeting, name: str) -> NoReturn:
             "the training runs in a child of torch.multiprocessing, or in code that has no file, where resumer "
             f"cannot hold its loop.\n{LAUNCHERS}"
         )
-    RankStatus(meeting.pages, f"{place.current().rank}-{token()}").fail(Outcome.REFUSED, why)
+    RankStatus(meeting.pages, f"{processes.own_place().rank}-{token()}").fail(Outcome.REFUSED, why)
     while True:  # The lead ends the script.
         time.sleep(1)

@@ -13,7 +13,7 @@ import signal
 import sys
 
 from resumer.files import history
-from resumer.ipc import network, place, processes
+from resumer.ipc import network, processes
 from resumer.ipc.status_page import (
     ENV_ARGUMENTS,
     ENV_ATTACH,
@@ -34,7 +34,7 @@ def main(target: list[str]) -> int:
     signal.pthread_sigmask(signal.SIG_BLOCK, processes.STOP_SIGNALS)
     meeting = Meeting.find()
     assert meeting is not None, "the hook has found it"
-    own = place.current()
+    own = processes.own_place()
     lock = os.open(f"{meeting.pages}/{own.rank}", os.O_RDONLY)
     fcntl.flock(lock, fcntl.LOCK_EX)  # It shows the supervisor that this process lives, even in a container.
     page = RankStatus(meeting.pages, own.rank)
@@ -70,7 +70,7 @@ def main(target: list[str]) -> int:
     return 0
 
 
-def _set_variables(meeting: Meeting, own: place.Place, chosen: arguments.Chosen) -> None:
+def _set_variables(meeting: Meeting, own: processes.Place, chosen: arguments.Chosen) -> None:
     env = os.environ
     del env[ENV_ATTACH]
     env[ENV_ATTEMPT] = str(meeting.attempt.path)

@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from resumer.attempts.ending import Ending, EndingKind
+from resumer.attempts.decide import Ending, EndingKind
 from resumer.attempts.log import AttemptLog
 from resumer.errors import InputError, Refused, ResumerError
 from resumer.files import shelter

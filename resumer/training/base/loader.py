@@ -13,11 +13,10 @@ from typing import Any, NamedTuple
 import torch
 import xxhash
 
-from resumer.checkpoint import check, plan
-from resumer.checkpoint.format import sharded, tensors
-from resumer.checkpoint.format.decode import Decoder
-from resumer.checkpoint.format.encode import State
+from resumer.checkpoint import check
+from resumer.checkpoint.format import rankfile, sharded, tensors
 from resumer.checkpoint.format.rankfile import BLOCK, Block, adjacent
+from resumer.checkpoint.format.trees import Decoder, State
 from resumer.checkpoint.interop.load import Joiner
 from resumer.checkpoint.reader import Checkpoint, Target
 from resumer.cpython import garbage
@@ -53,7 +52,7 @@ class CheckpointLoader:
         self._unchecked = unchecked
         manifest = checkpoint.manifest
         self.resized = not manifest.elastic and manifest.world_size != group.size
-        hosted = plan.hosted(group.rank, group.size, manifest.world_size)
+        hosted = rankfile.hosted(group.rank, group.size, manifest.world_size)
         self.home = hosted[0] if manifest.elastic else group.rank % manifest.world_size
         # From one machine's own disk the page cache reads each byte once. A network file system may have none.
         one_host = group.same(xxhash.xxh3_64_intdigest(group.host.encode()))
@@ -185,7 +184,7 @@ class CheckpointLoader:
         by_file = _spans_by_file(targets)
         buffer = torch.empty(check.BATCH_BYTES + BLOCK if by_file else 0, dtype=torch.uint8, device="cpu")
         for rank, frozen in sorted(by_file):
-            reader = plan.host_of(rank, self.group.size, self.checkpoint.manifest.world_size)
+            reader = rankfile.host_of(rank, self.group.size, self.checkpoint.manifest.world_size)
             blocks = self._blocks(rank, by_file[rank, frozen])
             for batch in check.batched(by_file[rank, frozen], lambda span: span.size):
                 sizes = [span.size for span in batch]

@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from resumer.checkpoint.format.encode import State
 from resumer.checkpoint.format.rankfile import checksum
+from resumer.checkpoint.format.trees import State
 from resumer.training.coordination.group import Group
 
 LEAST_BYTES = 64 * 1024

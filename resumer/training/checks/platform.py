@@ -13,14 +13,14 @@ import xxhash
 from resumer import device as devices
 from resumer.checkpoint.format.manifest import Manifest
 from resumer.device import cuda
-from resumer.snapshot.switches import Switches
+from resumer.snapshot.outside import Switches
 from resumer.training import extensions
 from resumer.training.base.component import Capture
 from resumer.training.base.observer import Observer
 from resumer.training.components.training_state import TrainingState
 from resumer.training.coordination.group import Group
 from resumer.training.legacy import unrecorded
-from resumer.training.reduction.ordered import OrderedReduction
+from resumer.training.reduction import OrderedReduction
 
 Platform = Mapping[str, Sequence[tuple[str, int]]]
 

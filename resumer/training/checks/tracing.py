@@ -20,12 +20,12 @@ import xxhash
 
 from resumer import device as devices
 from resumer.checkpoint.format import sharded, tensors
-from resumer.checkpoint.format.encode import GENERATORS
+from resumer.checkpoint.format.trees import GENERATORS
 from resumer.exactness import trace
 from resumer.exactness.trace import Event, Replay, Timing, TracedStep, TracePlan, Value
 from resumer.log import log
 from resumer.patches import debugger
-from resumer.rundir import typed
+from resumer.rundir import files
 from resumer.rundir.enums import Wanted
 from resumer.rundir.records import Request
 from resumer.snapshot.digests import size_of
@@ -110,7 +110,7 @@ class Tracer(Observer):
             self._kernels.switch(on=len(seconds) < count)
             return False
         if seconds and self.rank == 0:
-            typed.write(
+            files.write_record(
                 self.file.with_name("timing.json"), Timing(min(seconds[:count]), min(seconds[count:]))
             )
         self.checkpointer.saves.settle()

@@ -1,27 +1,21 @@
-"""Write the script's objects into a state: those that have a name, and a table of all that the loop has changed.
-
-A rehearsal reads such a state back into copies, to show in a run's first minute whether a restore could work.
-"""
+"""Write the script's objects into a state: those that have a name, and a table of all that the loop has changed."""
 
 from __future__ import annotations
 
-import contextlib
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from resumer.checkpoint.format import sharded, tensors
+from resumer.checkpoint.format import tensors
 from resumer.checkpoint.format.columns import OBJECTS
-from resumer.checkpoint.format.decode import Decoder
-from resumer.checkpoint.format.encode import State
+from resumer.checkpoint.format.trees import State
+from resumer.cpython import suspended
 from resumer.snapshot import digests, entries, kinds, unseen
 from resumer.snapshot.baseline import BoundaryObjects, name_of_slot, owned_by
 from resumer.snapshot.graph import Node, name_of
 from resumer.snapshot.kinds import Kind
-from resumer.snapshot.reader import TableReader
 from resumer.snapshot.writer import TableWriter
-from resumer.training.state import generators, randomness
 from resumer.training.state.changes import Changes
 
 GENERATORS = ".generators"
@@ -58,7 +52,7 @@ def capture_objects(changes: Changes, *, at_end: bool, hash_all: bool) -> Captur
     if changes.is_logical:
         _add_digests(written, writer.blocks, state)
     state.trees[OBJECTS] = table | {"borrowed": sorted(state.borrowed)}
-    state.add(GENERATORS, generators.places(changes.generators()))
+    state.add(GENERATORS, suspended.places(changes.generators()))
     problems = {
         name_of_slot(entry["path"], entry["slot"]): f"cannot be stored: {why}." for entry, why in left_out
     }
@@ -83,13 +77,13 @@ def _unseen(
     changes: Changes, boundary: BoundaryObjects, lost: Iterable[tuple[str, Any, bool]]
 ) -> dict[str, str]:
     """Return a sentence for each object whose state no checkpoint can hold, by its name."""
-    of_stages = changes.ids_of_stages() | set(map(id, changes.waiting()))
+    of_loader_parts = changes.ids_of_loader_parts() | set(map(id, changes.waiting()))
     by_id = {}
     for node in (*boundary.nodes, *changes.places.nodes):
         is_file = node.kind is Kind.LINK and kinds.is_file(node.cls)
         if node.parent and (is_file or node.kind in (Kind.UNSEEN, Kind.NATIVE)):
             value = node.get()
-            why = None if value is None or id(value) in of_stages else unseen.why(value)
+            why = None if value is None or id(value) in of_loader_parts else unseen.why(value)
             if why:
                 by_id[id(value)] = name_of(node.path).rpartition(" .")[2], f"is {why}"
         for value in node.closed:
@@ -97,7 +91,7 @@ def _unseen(
             if why:
                 by_id[id(value)] = name_of(node.path), f"holds {why}"
     for name, value, has_place in lost:
-        why = None if id(value) in of_stages else unseen.why(value, is_lost=not has_place)
+        why = None if id(value) in of_loader_parts else unseen.why(value, is_lost=not has_place)
         if why:
             by_id.setdefault(id(value), (name, f"holds {why}"))
     return dict(by_id.values())
@@ -119,58 +113,3 @@ def _add_digests(written: list[entries.Entry], blocks: list[dict[str, Any]], sta
         first, end = entry.get("blocks", (0, 0))
         text = json.dumps([entry, blocks[first:end], list(tensors.fingerprint_all(own).values())])
         entry["digest"] = digests.of_bytes(text.encode())
-
-
-# The rehearsal
-
-
-class _HasFinalizer(BaseException):
-    """Ends a rehearsal: a copy would run `__del__`, which may close or remove what the original still needs."""
-
-
-class _CopyingReader(TableReader):
-    """Makes a new object wherever a restore would fill an existing one."""
-
-    def make(self, block: dict[str, Any]) -> list[Any]:
-        if "class" in block and hasattr(self.column(block["class"])[0], "__del__"):
-            raise _HasFinalizer
-        if "class" in block or "array" in block:
-            block = {key: part for key, part in block.items() if key not in ("path", "place")}
-        return super().make(block)
-
-    def set_attributes(self, owner: Any, attributes: dict[str, Any], block: dict[str, Any]) -> None:
-        known = dict(self.problems)
-        super().set_attributes(owner, attributes, block)
-        if "path" in block or "place" in block:  # The object that a restore finds has the missing parts.
-            self.problems = known
-
-
-def rehearse_restore(state: State, changes: Changes) -> dict[str, str]:
-    """Build a capture's objects anew, and return the reason for each that could not be built, by its name.
-
-    It writes nothing into the script's own objects, so it runs no `load_state_dict`.
-    """
-    trees = json.loads(json.dumps(state.trees))
-    by_layout = {sharded.layout(dtensor): dtensor for dtensor in state.distributed.values()}
-
-    def make_dtensor(_: str, description: dict[str, Any], shard: Callable[[], Any]) -> Any:
-        template = by_layout.get(description["layout"])
-        return None if template is None else sharded.like(template, shard(), description)
-
-    decoder = Decoder(state.tensors, make_dtensor)
-    reader = _CopyingReader(
-        trees[OBJECTS], lambda tree: decoder(tree, OBJECTS), changes.baseline.graph, changes.placed(), {}
-    )
-    decoder.objects = reader.values
-    wanted = [(name, trees[name]) for name in changes.named()]
-    for entry in trees[OBJECTS]["entries"]:
-        if "blocks" in entry:
-            wanted.append((name_of_slot(entry["path"], entry["slot"]), {"object": entry["values"]}))
-    with randomness.preserved(changes.tracked.process_generators), contextlib.suppress(_HasFinalizer):
-        for name, tree in wanted:
-            reader.label = name
-            try:
-                decoder(tree, name)
-            except Exception as error:  # It may be a library's own code.
-                reader.problems.setdefault(name, str(error).rstrip("."))
-    return reader.problems

@@ -13,23 +13,23 @@ from typing import Any
 
 from resumer.checkpoint.format import sharded
 from resumer.checkpoint.format.columns import OBJECTS
-from resumer.checkpoint.format.encode import State
+from resumer.checkpoint.format.trees import State
 from resumer.cpython import garbage
 from resumer.rundir.findings import Found
 from resumer.snapshot import digests, entries
 from resumer.snapshot.baseline import ELEMENTS, KEYS, BoundaryObjects, name_of_slot
+from resumer.snapshot.clocks import Pause
 from resumer.snapshot.entries import Entry, Key, SavedChanges, key_of
 from resumer.snapshot.graph import Node
 from resumer.snapshot.reader import TableReader
-from resumer.snapshot.setup import Pause
 from resumer.training.base import replicas
-from resumer.training.base.saved import SavedState
+from resumer.training.base.component import SavedState
 from resumer.training.legacy import unrecorded
 from resumer.training.records.reporter import Reporter
 from resumer.training.state import adapters, randomness
 from resumer.training.state.changes import Changes
 from resumer.training.state.named_restore import NamedRestore, Tensors
-from resumer.training.state.snapshots import Moment, Point
+from resumer.training.state.waypoints import Moment, Point
 
 Places = Mapping[tuple[str, ...], Any]
 

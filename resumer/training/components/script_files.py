@@ -16,9 +16,8 @@ from resumer.ipc.status_page import Slot
 from resumer.rundir.enums import Action
 from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Settings
-from resumer.training.base.component import Capture
+from resumer.training.base.component import Capture, SavedState
 from resumer.training.base.observer import Observer
-from resumer.training.base.saved import SavedState
 from resumer.training.coordination.group import Group
 from resumer.training.records.reporter import Reporter
 

@@ -6,31 +6,30 @@ import json
 import os
 
 from resumer import files
-from resumer.checkpoint import plan
-from resumer.checkpoint.format import tensors
+from resumer.checkpoint.format import rankfile, tensors
 from resumer.checkpoint.format.columns import OBJECTS
-from resumer.checkpoint.format.encode import State
+from resumer.checkpoint.format.trees import State
 from resumer.checkpoint.interop.load import LAYOUT
+from resumer.cpython import suspended
 from resumer.ipc.status_page import ENV_ATTEMPT
 from resumer.rundir.findings import Found
-from resumer.snapshot import scopes, setup
+from resumer.snapshot import output_names, scopes, setup
 from resumer.snapshot.baseline import name_of_slot
 from resumer.snapshot.graph import name_of
-from resumer.training.base.component import Capture
-from resumer.training.base.saved import SavedState
-from resumer.training.components.object_capture import GENERATORS, capture_objects, rehearse_restore
+from resumer.training.base.component import Capture, SavedState
+from resumer.training.components.object_capture import GENERATORS, capture_objects
 from resumer.training.components.object_restore import ObjectRestore
+from resumer.training.components.rehearsal import rehearse_restore
 from resumer.training.coordination.group import Group
 from resumer.training.data import taken
 from resumer.training.data.progress import Data
 from resumer.training.legacy import unrecorded
 from resumer.training.legacy.named_objects import NamedObjectRestore
 from resumer.training.records.reporter import Reporter
-from resumer.training.state import generators
 from resumer.training.state.changes import Changes, guarded_walk
 from resumer.training.state.named_restore import NamedRestore
 from resumer.training.state.parallelism import Parallelism
-from resumer.training.state.snapshots import Moment, Point, Waypoints
+from resumer.training.state.waypoints import Moment, Point, Waypoints
 
 MAX_COPIED_BYTES = 128 * 1024**2
 
@@ -146,7 +145,7 @@ class ScriptObjects:
             if outputs is None:  # An earlier release began the run, or it has come from a mirror.
                 names = setup.put_back_numbers(boundary, saved.get(setup.NUMBERS) or ())
             else:
-                names = setup.put_back_texts(boundary.graph, saved.get(setup.TEXTS) or (), outputs)
+                names = output_names.put_back_texts(boundary.graph, saved.get(setup.TEXTS) or (), outputs)
         if names:
             self._reporter.tell(f"{', '.join(names)}: set back to what the run began with")
             self.note_setup()
@@ -160,7 +159,7 @@ class ScriptObjects:
         return self._restoring
 
     def restore(self, saved: SavedState) -> None:
-        for path in generators.bring_to(saved.get(GENERATORS) or (), self._changes.generators()):
+        for path in suspended.bring_to(saved.get(GENERATORS) or (), self._changes.generators()):
             name = name_of(path).lstrip("+")
             self._reporter.found(
                 Found.UNRESTORED, f"the generator {name} did not come to where it had been.", name
@@ -195,7 +194,7 @@ class ScriptObjects:
         """Report what differed between the processes of the checkpoint, now that their number has changed."""
         on_first = _entry_digests(saved, 0)
         differing = set()
-        for rank in plan.hosted(self._group.rank, self._group.size, saved.manifest.world_size):
+        for rank in rankfile.hosted(self._group.rank, self._group.size, saved.manifest.world_size):
             differing |= {name for name, _ in _entry_digests(saved, rank) ^ on_first}
         for name in sorted(differing):
             self._reporter.found(

@@ -9,8 +9,7 @@ import numpy as np
 
 from resumer.files import calls, view
 from resumer.job import secrets
-from resumer.training.base.component import Capture
-from resumer.training.base.saved import SavedState
+from resumer.training.base.component import Capture, SavedState
 from resumer.training.records.reporter import Reporter
 
 PATHS = ".temporary"

@@ -7,12 +7,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from resumer.checkpoint.format.encode import State
+from resumer.checkpoint.format.trees import State
 from resumer.cpython import garbage
 from resumer.device import cuda
-from resumer.training.base.component import Capture, Component
+from resumer.training.base.component import Capture, Component, SavedState
 from resumer.training.base.position import POSITION, LoopPosition
-from resumer.training.base.saved import SavedState
 from resumer.training.components.script_objects import ScriptObjects
 from resumer.training.coordination.group import Group
 from resumer.training.data.base import Source

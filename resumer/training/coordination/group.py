@@ -64,9 +64,8 @@ class Group:
         the ranks meet, if torch's own variables do not say. `will_join` says that a call of `join` is to follow.
         """
         uses_gpu = gpus is not False and cuda.count() > 0
-        if (
-            gpus and not uses_gpu
-        ):  # Ahead of the rendezvous, so that the node fails without waiting for the others.
+        # Ahead of the rendezvous, so that the node fails without waiting for the others.
+        if gpus and not uses_gpu:
             raise cuda.missing(int(os.environ.get("LOCAL_WORLD_SIZE", 1)), promised=True)
         atexit.register(gloo.wait_until_idle)
         self._shared_store, rank, size = _rendezvous(store)

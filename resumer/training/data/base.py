@@ -75,7 +75,7 @@ class Context:
     time_limit: float | None
     """Of one attempt, in seconds."""
     is_stream: bool
-    """The pass is one of `run.stream`. It begins at any moment, so no snapshot has the objects as they were then."""
+    """The pass is one of `run.stream`. It begins at any moment, so no waypoint has the objects as they were then."""
     seed_source: random.Random | None
     """Gives the pass its seeds, in place of the global generators."""
 

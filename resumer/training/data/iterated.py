@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from resumer.cpython import statements
 from resumer.errors import Refused
-from resumer.patches import worker_seeds
+from resumer.patches import loader_workers
 from resumer.training import extensions
 from resumer.training.data import base, pass_start, reach
 from resumer.training.data.base import END, Context, Source
@@ -303,7 +303,7 @@ class Reseeding:
                 for name, generator in generators.items():
                     randomness.seed_one(generator, randomness.derive(first_draws[name], number))
 
-        worker_seeds.install_in_worker(reseed)
+        loader_workers.before_each_pass(reseed)
 
 
 def _with_persistent_workers(parts: Iterable[Any]) -> list[DataLoader[Any]]:

@@ -23,7 +23,7 @@ from torch.utils import data
 from torch.utils.data import get_worker_info
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from resumer.checkpoint.format.encode import GENERATORS
+from resumer.checkpoint.format.trees import GENERATORS
 from resumer.errors import Refused
 from resumer.ipc.status_page import RankStatus
 from resumer.snapshot.graph import name_of

@@ -4,7 +4,7 @@ With `reseed=True`, samplers and datasets never draw from the stream that traini
 draws would fall at moments that a restart cannot repeat. Each pass draws a few seeds as it begins, and the data side
 gets a stream of its own from those.
 
-The snapshot at the start of a loop has the attributes and counters too. But there is none for a pass of `run.stream`,
+The waypoint at the start of a loop has the attributes and counters too. But there is none for a pass of `run.stream`,
 for the earlier passes of persistent workers, for a loader that is ignored, or in a checkpoint of format 1 or 2.
 """
 
@@ -20,7 +20,7 @@ import numpy as np
 import torch
 import xxhash
 
-from resumer.checkpoint.format.encode import State
+from resumer.checkpoint.format.trees import State
 from resumer.errors import InputError
 from resumer.snapshot.reader import refill
 from resumer.training.data.base import Context, distinct, is_map_style, is_torchs
@@ -78,13 +78,32 @@ def held_at_start(
     if saved:
         for number, attributes in enumerate(saved["attributes"][: len(holders)]):
             _put_back(holders[number], saved.get("states", {}).get(number), attributes)
+        for holder, orders in zip(holders, saved.get("names", ()), strict=False):
+            _reorder_names(holder, orders)
     changing = []
+    of_names = []
     for holder, first in zip(holders, first_orders, strict=True):
         shuffled = {name for name, digest in describe(holder).items() if digest != first.get(name)}
         kept = {name: value for name, value in vars(holder).items() if type(value) is int or name in shuffled}
-        changing.append({name: copy_of_order(value) for name, value in kept.items()})
+        names = {name: value for name, value in kept.items() if _is_list_of(str, value)}
+        changing.append({name: copy_of_order(value) for name, value in kept.items() if name not in names})
+        of_names.append({name: _sorting_order(value) for name, value in names.items()})
     states = {number: state for number, state in enumerate(map(_state_of, holders)) if state is not None}
-    return {"attributes": changing, "states": states}
+    return {"attributes": changing, "states": states, "names": of_names}
+
+
+def _sorting_order(names: list[str]) -> list[int]:
+    """Return the indices that sort the names. Those themselves may hold a secret, or a temporary folder."""
+    return sorted(range(len(names)), key=names.__getitem__)
+
+
+def _reorder_names(holder: object, orders: Mapping[str, list[int]]) -> None:
+    """Bring each of a holder's lists of names into the order of which `_sorting_order` has given these indices."""
+    for attribute, order in orders.items():
+        names = vars(holder).get(attribute)
+        if type(names) is list and len(names) == len(order):
+            for index, name in zip(order, sorted(names), strict=True):
+                names[index] = name
 
 
 def _put_back(holder: object, state: object, attributes: Mapping[str, Any]) -> None:
@@ -113,7 +132,7 @@ def _orders(holder: object) -> dict[str, int]:
 
 
 def _orders_of_stream(holder: object) -> dict[str, int]:
-    """Return the same, with lists of file names and of buckets. For a loop's pass, its snapshot has those."""
+    """Return the same, with lists of file names and of buckets. For a loop's pass, its waypoint has those."""
     attributes = {} if is_map_style(holder) else vars(holder)
     return _orders(holder) | {
         name: _digest(value) for name, value in attributes.items() if _is_names_or_buckets(value)
@@ -130,7 +149,7 @@ def _is_indices(value: object) -> bool:
 
 def _is_names_or_buckets(value: Any) -> bool:
     if _is_list_of(list, value):
-        return all(not bucket or _is_list_of(int, bucket) or _is_list_of(str, bucket) for bucket in value)
+        return all(not bucket or _is_list_of(int, bucket) for bucket in value)
     return _is_list_of(str, value)
 
 

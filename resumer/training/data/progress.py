@@ -7,15 +7,14 @@ import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from resumer.checkpoint.format.encode import State
+from resumer.checkpoint.format.trees import State
 from resumer.errors import InputError
-from resumer.patches.worker_seeds import Draws, label_of
+from resumer.patches.loader_workers import SeedDraws, label_of
 from resumer.snapshot import contents
 from resumer.snapshot.graph import is_atom
 from resumer.training import extensions
-from resumer.training.base.component import Capture
+from resumer.training.base.component import DATA, Capture, SavedState, changed, refuse_change
 from resumer.training.base.position import LoopPosition
-from resumer.training.base.saved import DATA, SavedState, changed, refuse_change
 from resumer.training.coordination.group import Group
 from resumer.training.data import reach, seeking
 from resumer.training.data.base import END, Context, Source, Workers, saved_position
@@ -61,7 +60,7 @@ class Data:
         self._logical = logical
         self._lends_devices = started_with["lend_devices"]
         self.in_use = in_use
-        self.worker_draws = Draws(always=random.reseed)
+        self.worker_draws = SeedDraws(always=random.reseed)
         self._workers = Workers(started_with["keep_streaming"])
         self._depth = -1
         self._forgotten: list[str] = []

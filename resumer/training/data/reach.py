@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from resumer.checkpoint.format.encode import GENERATORS
+from resumer.checkpoint.format.trees import GENERATORS
 from resumer.cpython import frames, liveness
 from resumer.rundir.findings import Found
 from resumer.snapshot import digests, kinds

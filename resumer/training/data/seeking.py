@@ -15,8 +15,8 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, MapDataPipe, dataloader
 
-from resumer.patches import base as patching
-from resumer.training.data import base
+from resumer.patches import base
+from resumer.training.data.base import samplers_of
 from resumer.training.data.loader_state import (
     InWorker,
     LoadingState,
@@ -39,15 +39,15 @@ _persistent: weakref.WeakSet[Any] = weakref.WeakSet()
 _expected: weakref.WeakKeyDictionary[Any, Saved] = weakref.WeakKeyDictionary()
 
 
-def install() -> patching.Undo:
+def install() -> base.Undo:
     """Have every DataLoader give these iterators in place of torch's."""
     undo = contextlib.ExitStack()
     if dataloader._SingleProcessDataLoaderIter is not InProcess:
         plain = dataloader._MultiProcessingDataLoaderIter
-        patching.require(plain, _reset="self, loader, first_iter", _get_data="self", _try_put_index="self")
-        patching.require(plain, _next_index="self", _shutdown_workers="self")
-        undo.callback(patching.replace(dataloader, "_SingleProcessDataLoaderIter", InProcess))
-        undo.callback(patching.replace(dataloader, "_MultiProcessingDataLoaderIter", WithWorkers))
+        base.require(plain, _reset="self, loader, first_iter", _get_data="self", _try_put_index="self")
+        base.require(plain, _next_index="self", _shutdown_workers="self")
+        undo.callback(base.replace(dataloader, "_SingleProcessDataLoaderIter", InProcess))
+        undo.callback(base.replace(dataloader, "_MultiProcessingDataLoaderIter", WithWorkers))
     return undo.close
 
 
@@ -93,7 +93,7 @@ class Tape:
     """What is known of one pass."""
 
     def __init__(self, loader: Any) -> None:
-        self.order_state = OrderState(loader, base.samplers_of(loader))
+        self.order_state = OrderState(loader, samplers_of(loader))
         self.start = self.order_state.get()
         self.indices: RecordedIterator | None = None
         self.taken = 0
@@ -312,7 +312,7 @@ class WithWorkers(Seeking, dataloader._MultiProcessingDataLoaderIter):
         """Start new workers. They get no batch yet, and nothing that the script can see is changed."""
         if hasattr(self, "_shutdown"):
             self._shutdown_workers()
-        order_state = OrderState(self.loader, base.samplers_of(self.loader))
+        order_state = OrderState(self.loader, samplers_of(self.loader))
         before = order_state.get()
         self._is_held = True
         self._start_workers(place)

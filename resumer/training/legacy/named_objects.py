@@ -19,20 +19,20 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from resumer.checkpoint.format import sharded
-from resumer.checkpoint.format.encode import GENERATORS, State
+from resumer.checkpoint.format.trees import GENERATORS, State
 from resumer.cpython import garbage
 from resumer.errors import Refused
 from resumer.snapshot.kinds import class_name, find_class
 from resumer.snapshot.reader import NOT_STORED
 from resumer.training.base import replicas
-from resumer.training.base.saved import SavedState
+from resumer.training.base.component import SavedState
 from resumer.training.records.reporter import Reporter
 from resumer.training.state import adapters, modules
 from resumer.training.state.base import Adapter, has_state
 from resumer.training.state.changes import Changes
 from resumer.training.state.named_restore import NamedRestore
 from resumer.training.state.optimizers import parameters_in
-from resumer.training.state.snapshots import Moment, Point
+from resumer.training.state.waypoints import Moment, Point
 
 
 class NamedObjectRestore(NamedRestore):

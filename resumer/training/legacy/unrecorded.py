@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from resumer.checkpoint.format.manifest import Manifest
-from resumer.snapshot.switches import Switches
+from resumer.snapshot.outside import Switches
+from resumer.training.base.component import SavedState
 from resumer.training.base.position import POSITION, Level, LoopHistory, LoopPosition, Site
-from resumer.training.base.saved import SavedState
-from resumer.training.state.snapshots import Moment, Point
+from resumer.training.state.waypoints import Moment, Point
 
 OLDER_WAYS = {
     "reduction": "backend",

@@ -38,7 +38,7 @@ class _OpenLoop:
     """None for a loop over epochs."""
     epochs: range = range(0)
     has_inner_loop: bool = False
-    has_snapshot: bool = False
+    has_waypoint: bool = False
     is_cut_short: bool = False
     """This iteration has left a loop inside it early, or was itself left before it counted as a step."""
 
@@ -306,8 +306,8 @@ class Loop(OutermostLoops):
         """Begin an iteration of a pass. It is taken for a step until another loop begins inside it."""
         is_made_to_hold = current.level.kind == "items"
         may_hold = is_made_to_hold or (current.inner_loops_before > 0 and source.can_hold_loops)
-        if may_hold or current.has_snapshot:
-            current.has_snapshot = may_hold
+        if may_hold or current.has_waypoint:
+            current.has_waypoint = may_hold
             self.restorer.begin_iteration(current.depth, may_hold_loops=may_hold)
         if is_made_to_hold and isinstance(source.loader, Iterator):
             current.level.item = fingerprint(batch)

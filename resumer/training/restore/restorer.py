@@ -7,20 +7,20 @@ from types import FrameType
 
 from resumer import files
 from resumer.checkpoint import check
-from resumer.checkpoint.format.folder import DiskFolder
+from resumer.checkpoint.format.manifest import DiskFolder
 from resumer.checkpoint.reader import Checkpoint
 from resumer.errors import Damaged
 from resumer.ipc.status_page import Slot
+from resumer.training.base.component import SavedState
 from resumer.training.base.loader import CheckpointLoader
 from resumer.training.base.position import LoopPosition
-from resumer.training.base.saved import SavedState
 from resumer.training.components.training_state import TrainingState
 from resumer.training.data.base import Source
 from resumer.training.legacy import unrecorded
 from resumer.training.restore import select, shared_iterators
 from resumer.training.save.saver import Saver
 from resumer.training.state import inner_loader
-from resumer.training.state.snapshots import Moment, Point
+from resumer.training.state.waypoints import Moment, Point
 
 _MOST_ENDS = 8
 """A plain loop around one of resumer's may start it very often in one iteration."""

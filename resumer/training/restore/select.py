@@ -17,14 +17,14 @@ from typing import Any
 import torch
 
 from resumer import device as devices
-from resumer.checkpoint import check, plan
+from resumer.checkpoint import check
+from resumer.checkpoint.directory_store import DirectoryStore
 from resumer.checkpoint.format import manifest as manifests
-from resumer.checkpoint.format.folder import DiskFolder, Folder
-from resumer.checkpoint.format.manifest import FileEntry, Manifest, require_world_size
+from resumer.checkpoint.format import rankfile
+from resumer.checkpoint.format.manifest import DiskFolder, FileEntry, Folder, Manifest, require_world_size
 from resumer.checkpoint.format.rankfile import RankFile
-from resumer.checkpoint.memory.held import Generation
+from resumer.checkpoint.memory_store import Generation
 from resumer.checkpoint.reader import Checkpoint
-from resumer.checkpoint.stores.directory import DirectoryStore
 from resumer.checkpoint.writer import Previous
 from resumer.cpython import garbage
 from resumer.errors import Damaged, Refused
@@ -34,8 +34,8 @@ from resumer.rundir.enums import RestoredFrom
 from resumer.rundir.findings import Finding, Found
 from resumer.rundir.layout import RunDir
 from resumer.rundir.records import Progress, Settings
+from resumer.training.base.component import SavedState, changed, refuse_change
 from resumer.training.base.loader import LARGE_BYTES, CheckpointLoader, Unchecked
-from resumer.training.base.saved import SavedState, changed, refuse_change
 from resumer.training.coordination.group import Group
 from resumer.training.legacy import unrecorded
 from resumer.training.records.reporter import Reporter
@@ -162,7 +162,7 @@ def _generations(group: Group) -> list[Generation]:
 
 
 def own_files(manifest: Manifest, group: Group) -> list[FileEntry]:
-    hosted = plan.hosted(group.rank, group.size, manifest.world_size)
+    hosted = rankfile.hosted(group.rank, group.size, manifest.world_size)
     return [entry for entry in manifest.files if entry.rank in hosted]
 
 

@@ -10,14 +10,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from resumer import device as devices
-from resumer.checkpoint import check, finite, threads
+from resumer.checkpoint import check, threads, writer
 from resumer.checkpoint.format import tensors
-from resumer.checkpoint.format.encode import State
-from resumer.checkpoint.format.folder import DiskFolder
-from resumer.checkpoint.format.manifest import FileEntry, Manifest
+from resumer.checkpoint.format.manifest import DiskFolder, FileEntry, Manifest
+from resumer.checkpoint.format.trees import State
 from resumer.checkpoint.staging import Staging
-from resumer.checkpoint.stores.base import Superseded
 from resumer.checkpoint.writer import Changed, Part
+from resumer.errors import Superseded
 from resumer.ipc.status_page import Slot
 from resumer.training.base import replicas
 from resumer.training.base.component import Capture
@@ -244,7 +243,7 @@ class Saver:
                 self._copied.set()
             if changed_late():
                 return {"error": "a large object has begun to change", "changed": True, "incomplete": True}
-            not_finite = finite.first_not_finite(parts[0].files)
+            not_finite = writer.first_not_finite(parts[0].files)
             self.reporter.page[Slot.WRITING] = 1
             entries = self._tier.write(parts, self.serial, step, background)
         except Changed as tensor:

@@ -11,16 +11,13 @@ from typing import Protocol
 
 import torch
 
+from resumer.checkpoint.directory_store import DirectoryStore
 from resumer.checkpoint.format import manifest as manifests
 from resumer.checkpoint.format import tensors
-from resumer.checkpoint.format.encode import State
-from resumer.checkpoint.format.folder import DiskFolder
-from resumer.checkpoint.format.manifest import FileEntry, Manifest
-from resumer.checkpoint.memory import room
-from resumer.checkpoint.memory.held import HeldFile
+from resumer.checkpoint.format.manifest import DiskFolder, FileEntry, Manifest
+from resumer.checkpoint.format.trees import State
+from resumer.checkpoint.memory_store import HeldFile, MemoryStore, free_bytes
 from resumer.checkpoint.retention import Pruner
-from resumer.checkpoint.stores.directory import DirectoryStore
-from resumer.checkpoint.stores.memory import MemoryStore
 from resumer.checkpoint.writer import Part, Previous
 from resumer.errors import ResumerError
 from resumer.ipc.status_page import ENV_FOLDER
@@ -162,7 +159,7 @@ class MemoryTier:
         needed = (_COPIES_IN_MEMORY - self._copies_made) * size * _MEMORY_MARGIN
         if not needed:
             return None
-        free, limit = room.least(self._limit, self._ranks_per_node, self._copies_made * size)
+        free, limit = free_bytes(self._limit, self._ranks_per_node, self._copies_made * size)
         if free >= needed:
             return None
         return (

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from resumer.checkpoint.format.encode import GENERATORS, LONG, State, generator_state, set_generator_state
+from resumer.checkpoint.format.trees import GENERATORS, LONG, State, generator_state, set_generator_state
 from resumer.cpython import frames
 from resumer.errors import InputError, Refused
 from resumer.snapshot.contents import ABSENT

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from resumer.checkpoint.format import sharded
-from resumer.checkpoint.format.encode import State
+from resumer.checkpoint.format.trees import State
 from resumer.snapshot import contents, digests
 from resumer.snapshot.graph import is_atom
 from resumer.snapshot.reader import NOT_STORED, holds_not_stored, merge_state_dict, refill

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from resumer import files
-from resumer.cpython import garbage, statements, wrapping
+from resumer.cpython import garbage, statements, suspended, wrapping
 from resumer.errors import InputError
 from resumer.patches.ddp import Wrappers
 from resumer.rundir.findings import Found
@@ -25,7 +25,7 @@ from resumer.snapshot.setup import Setup
 from resumer.snapshot.writer import Known
 from resumer.training import extensions
 from resumer.training.records.reporter import Reporter
-from resumer.training.state import generators, randomness
+from resumer.training.state import randomness
 from resumer.training.state.base import Adapter
 from resumer.training.state.registry import Registry
 
@@ -42,7 +42,7 @@ class Changes:
         wrappers: Wrappers,
         run: RunDir,
         ignored: set[str],
-        stages: Callable[[], Iterable[tuple[Any, bool]]],
+        loader_parts: Callable[[], Iterable[tuple[Any, bool]]],
         before_look: Callable[[], None],
         *,
         is_logical: bool,
@@ -54,7 +54,7 @@ class Changes:
         self.ignored = ignored
         self.more: dict[str, object] = {}
         """Objects that count even if no variable leads to them. A framework's adapter gives them."""
-        self._stages = stages
+        self._loader_parts = loader_parts
         """Gives the parts of the data pipelines in use, and for each whether it saves its own position."""
         self.is_ported = False
         """If true, generators that wait at a `yield` are saved too, and so are the set-up's plain numbers."""
@@ -72,8 +72,8 @@ class Changes:
         self._lasting_markers: dict[str, str] = {}
         self.watched = unseen.Watched(self.baseline.graph)
         self.is_logical = is_logical
-        self._last_stages: list[Node] = []
-        """The stages of the newest pass. An iterator that they still hold after its end is no state."""
+        self._last_loader_parts: list[Node] = []
+        """The loader's parts in the newest pass. An iterator that they still hold after its end is no state."""
         self._scopes = Scopes()
 
     @property
@@ -85,7 +85,7 @@ class Changes:
         """Name the script's models and optimizers, and take the baseline. Call it ahead of any restore."""
         tracked = self.tracked
         self.baseline = Baseline(ObjectGraph())
-        self._last_stages = []
+        self._last_loader_parts = []
         self.stepped.clear()
         self._self_saving = set()
         self.forget_places(0)
@@ -149,33 +149,37 @@ class Changes:
     def at_boundary(self, *, at_end: bool = False) -> Iterator[BoundaryObjects]:
         """Give the script's objects as they are at this boundary. With `at_end`, the loop may be over."""
         self._before_look()
-        passing_on = [stage for stage, _ in self._stages() if statements.only_passes_on(stage)]
+        passing_on = [part for part, _ in self._loader_parts() if statements.only_passes_on(part)]
         with self._scopes.running(at_end=at_end, generators=passing_on, whole=self.waiting()) as running:
             self.tracked.follow_variables(running)
-            self_saving = [stage for stage, saves_itself in self._stages() if saves_itself]
+            self_saving = [part for part, saves_itself in self._loader_parts() if saves_itself]
             if self.is_ported:  # Between two passes it is no more the walk's than in one.
                 self._self_saving |= set(self.baseline.graph.among({id(one): one for one in self_saving}))
                 self_saving += [node.get() for node in self._self_saving]
             yield BoundaryObjects(self.baseline, running, self.ignored, self_saving)
 
-    def generators(self) -> generators.ByPath:
+    def generators(self) -> suspended.ByPath:
         """Return the generators that a resume makes again, by their paths. A held loop's own has its pass."""
         if not self.is_ported:
             return {}
         by_path = {tuple(node.path): node.get() for node in self._generator_nodes}
         by_path |= {path: value for path, value in self.placed().items() if type(value) is GeneratorType}
-        of_stages = self.ids_of_stages()
-        return {path: value for path, value in by_path.items() if id(value) not in of_stages}
+        of_loader_parts = self.ids_of_loader_parts()
+        return {path: value for path, value in by_path.items() if id(value) not in of_loader_parts}
 
     def waiting(self) -> list[Any]:
         """Return those of `generators` that wait at a `yield`, and the ones that they wait for."""
-        chains = (inner for outer in self.generators().values() for inner in generators.waiting(outer))
+        chains = (inner for outer in self.generators().values() for inner in suspended.waiting(outer))
         return list(dict.fromkeys(chains))
 
-    def ids_of_stages(self) -> set[int]:
-        """Return the ids of the stages in use, of their attributes, and of the iterators that those wrap."""
-        stages = [stage for stage, _ in self._stages()] + [node.get() for node in self._last_stages]
-        parts = stages + [part for stage in stages for part in getattr(stage, "__dict__", {}).values()]
+    def ids_of_loader_parts(self) -> set[int]:
+        """Return the ids of the loaders' parts, of their attributes, and of the iterators that those wrap."""
+        loader_parts = [part for part, _ in self._loader_parts()] + [
+            node.get() for node in self._last_loader_parts
+        ]
+        parts = loader_parts + [
+            part for owner in loader_parts for part in getattr(owner, "__dict__", {}).values()
+        ]
         for part in parts:  # It grows meanwhile.
             parts += wrapping.wrapped_by(part)
         return set(map(id, parts))
@@ -192,8 +196,8 @@ class Changes:
         if self.is_ported:
             _add_hidden_data(places)
         self._places[depth] = places
-        stages = {id(stage): stage for stage, _ in self._stages()}
-        self._last_stages = self.baseline.graph.among(stages) + places.among(stages)
+        loader_parts = {id(part): part for part, _ in self._loader_parts()}
+        self._last_loader_parts = self.baseline.graph.among(loader_parts) + places.among(loader_parts)
 
     def forget_places(self, depth: int) -> None:
         """Drop the places of the loops from this depth on, and the names that were given at their starts."""

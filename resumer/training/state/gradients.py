@@ -13,8 +13,7 @@ import torch
 from resumer.checkpoint.format import sharded, tensors
 from resumer.cpython import garbage
 from resumer.patches.ddp import Wrappers, hook_states, rebuild
-from resumer.training.base.component import Capture
-from resumer.training.base.saved import SavedState
+from resumer.training.base.component import Capture, SavedState
 from resumer.training.extensions import is_a
 from resumer.training.state import adapters, fsdp
 from resumer.training.state.registry import Registry

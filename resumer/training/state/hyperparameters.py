@@ -17,9 +17,8 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from resumer.errors import Refused
-from resumer.training.base.component import Capture
+from resumer.training.base.component import Capture, SavedState
 from resumer.training.base.observer import Observer
-from resumer.training.base.saved import SavedState
 from resumer.training.records.reporter import Reporter
 from resumer.training.state import adapters
 from resumer.training.state.changes import Changes

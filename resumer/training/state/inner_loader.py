@@ -12,14 +12,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from resumer.checkpoint.format.encode import State
+from resumer.checkpoint.format.trees import State
 from resumer.errors import InputError
 from resumer.snapshot import digests
 from resumer.snapshot.graph import Node, ObjectGraph, digest_of
 from resumer.snapshot.kinds import Kind
 from resumer.snapshot.reader import TableReader
 from resumer.snapshot.writer import TableWriter, TooLarge
-from resumer.training.base.saved import SavedState
+from resumer.training.base.component import SavedState
 from resumer.training.records.reporter import Reporter
 from resumer.training.state.changes import Changes, guarded_walk
 

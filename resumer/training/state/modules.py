@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from resumer.checkpoint.format import sharded
-from resumer.checkpoint.format.encode import State
+from resumer.checkpoint.format.trees import State
 from resumer.errors import Refused
 from resumer.training.state.base import Adapter, is_same_state
 

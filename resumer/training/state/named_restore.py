@@ -10,15 +10,15 @@ import torch
 
 from resumer.checkpoint.format import tensors
 from resumer.checkpoint.format.columns import OBJECTS
-from resumer.checkpoint.format.encode import State
+from resumer.checkpoint.format.trees import State
 from resumer.errors import Refused
 from resumer.snapshot.graph import Node
 from resumer.training.base import replicas
-from resumer.training.base.saved import SavedState
+from resumer.training.base.component import SavedState
 from resumer.training.records.reporter import Reporter
 from resumer.training.state import adapters
 from resumer.training.state.changes import Changes
-from resumer.training.state.snapshots import Moment
+from resumer.training.state.waypoints import Moment
 
 Tensors = Mapping[str, torch.Tensor]
 

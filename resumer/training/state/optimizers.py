@@ -11,7 +11,7 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from resumer.checkpoint.format import sharded
-from resumer.checkpoint.format.encode import State
+from resumer.checkpoint.format.trees import State
 from resumer.errors import Refused
 from resumer.snapshot.reader import refill
 from resumer.training import extensions

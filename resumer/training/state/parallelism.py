@@ -1,16 +1,20 @@
-"""Find a rank's place under tensor and pipeline parallelism. Ranks that hold parts of one model work on one batch."""
+"""Support tensor and pipeline parallelism. Ranks that hold parts of one model work on one batch."""
 
 from __future__ import annotations
 
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 
 from resumer.cpython import garbage
+from resumer.patches import base
 from resumer.patches.ddp import Wrappers
-from resumer.training.state import fsdp
+from resumer.training.base.observer import Observer
+from resumer.training.state import fsdp, randomness
+from resumer.training.state.registry import Registry
 
 
 class Parallelism:
@@ -64,3 +68,30 @@ def _instances(module: str, name: str) -> list[Any]:
 
 def _ranks(mesh: Any) -> list[int]:
     return list(mesh.mesh.flatten().tolist())
+
+
+_TRIAL = "_prepare_forward_infra"
+
+
+class TrialPasses(Observer):
+    """Undoes the trial pass by which a stage finds its shapes, which runs in the first step of each attempt.
+
+    That pass then leaves no trace in the buffers and the random generators.
+    """
+
+    def __init__(self, tracked: Registry) -> None:
+        self._tracked = tracked
+
+    def loop_entered(self) -> None:
+        for stage in stages():
+            base.require(stage, _TRIAL)
+            if _TRIAL not in vars(stage):
+                setattr(stage, _TRIAL, functools.partial(self._without_trace, stage, getattr(stage, _TRIAL)))
+
+    def _without_trace(self, stage: Any, trial: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        buffers = [(buffer, buffer.clone()) for buffer in stage.submod.buffers()]
+        with randomness.preserved(self._tracked.process_generators):
+            result = trial(*args, **options)
+        for live, before in buffers:
+            live.data.copy_(before)  # The trial's backward pass must not see a change.
+        return result

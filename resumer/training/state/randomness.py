@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import xxhash
 
-from resumer.checkpoint.format.encode import GENERATORS, generator_state, set_generator_state
+from resumer.checkpoint.format.trees import GENERATORS, generator_state, set_generator_state
 from resumer.device import cuda
 from resumer.device.base import HOST
 from resumer.snapshot import kinds

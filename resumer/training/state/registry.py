@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from resumer.checkpoint.format.encode import Fallback, State
+from resumer.checkpoint.format.trees import Fallback, State
 from resumer.errors import InputError
 from resumer.snapshot import scopes
 from resumer.snapshot.contents import Scope

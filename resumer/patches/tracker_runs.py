@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from resumer.patches import after_import, base
+from resumer.patches import base
 from resumer.rundir import files
 from resumer.rundir.records import Progress
 
@@ -22,11 +22,11 @@ def install(variables: Mapping[str, str], run: Path, attempt: int) -> None:
     """Patch the trackers as they are imported. `variables` are those that resumer has set, and not the user."""
     if "MLFLOW_RUN_ID" in variables:
         patch = functools.partial(_tag_changed_parameters, variables["MLFLOW_RUN_ID"], attempt)
-        after_import.install("mlflow.tracking.client", patch)
+        base.after_import("mlflow.tracking.client", patch)
     if "WANDB_RESUME" in variables:
-        after_import.install("wandb", functools.partial(_branch_once, run / BRANCHED_RUN))
+        base.after_import("wandb", functools.partial(_branch_once, run / BRANCHED_RUN))
         if attempt > 1:
-            after_import.install("wandb.sdk.wandb_config", _allow_changed_config)
+            base.after_import("wandb.sdk.wandb_config", _allow_changed_config)
 
 
 def note_mlflow_run(progress: Progress) -> bool:

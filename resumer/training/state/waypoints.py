@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from resumer.checkpoint.format.encode import State
+from resumer.checkpoint.format.trees import State
 from resumer.cpython import garbage
 from resumer.snapshot import contents, digests, entries, kinds
 from resumer.snapshot.baseline import ELEMENTS, ITEMS, KEYS, Baseline, BoundaryObjects, Change

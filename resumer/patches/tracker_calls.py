@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
-from resumer.patches import after_import, base
+from resumer.patches import base
 
 on_values: Callable[[Mapping[str, Any]], None] | None = None
 _held_back: list[Callable[[], object]] | None = None
@@ -32,7 +32,7 @@ def install(runs_again: Callable[[], bool]) -> base.Undo:
         "tensorboardX.event_file_writer": gate.patch_events,
     }
     for module, patch in patches.items():
-        undo.callback(after_import.install(module, patch))
+        undo.callback(base.after_import(module, patch))
     return undo.close
 
 
