@@ -89,41 +89,41 @@ def of_mirror(run: RunDir) -> list[Check]:
     ]
 
 
-def of_cluster(cluster: Cluster) -> list[Check]:
-    requeue = "Jobs may be requeued." if cluster.requeue_by_default else (
+def of_cluster(site: Cluster) -> list[Check]:
+    requeue = "Jobs may be requeued." if site.requeue_by_default else (
         "JobRequeue=0, so resumer asks with --requeue. If that is forbidden too, a run goes on as a new job."
     )  # fmt: skip
-    accounting = "It is on." if cluster.accounting else "It is off. resumer does not need it."
-    setting, seconds = cluster.requeue_wait
+    accounting = "It is on." if site.accounting else "It is off. resumer does not need it."
+    setting, seconds = site.requeue_wait
     requeue += f" A requeued job waits {seconds} s, by {setting}."
     if setting != "requeue_delay" and seconds > ENOUGH_SECONDS:
         requeue += " Operators: from Slurm 25.11 on, SchedulerParameters=requeue_delay shortens that."
     return [Check("requeue", True, requeue), Check("accounting", True, accounting)]
 
 
-def of_partition(cluster: Cluster, partition: Partition) -> Check:
+def of_partition(site: Cluster, partition: Partition) -> Check:
     limit = (
         "no time limit"
         if math.isinf(partition.max_time)
         else f"at most {show_duration(partition.max_time)} per attempt"
     )
-    if cluster.qos_problem:
-        detail = f"A job's QOS decides whether it is preempted, and sacctmgr failed: {cluster.qos_problem}"
+    if site.qos_problem:
+        detail = f"A job's QOS decides whether it is preempted, and sacctmgr failed: {site.qos_problem}"
         return Check(partition.name, False, detail)
-    if cluster.by_qos and cluster.preemptible_qos:
+    if site.by_qos and site.preemptible_qos:
         return Check(partition.name, True, f"A job's QOS decides whether and how it is preempted; {limit}.")
-    if cluster.by_qos or not cluster.preemptible(partition):
+    if site.by_qos or not site.preemptible(partition):
         return Check(partition.name, True, f"Jobs are not preempted; {limit}.")
-    return of_preemption(cluster, partition, f"; {limit}")
+    return of_preemption(site, partition, f"; {limit}")
 
 
-def of_preemption(cluster: Cluster, rule: Partition | Qos, also: str = "") -> Check:
-    seconds = cluster.seconds_under(rule)
+def of_preemption(site: Cluster, rule: Partition | Qos, also: str = "") -> Check:
+    seconds = site.seconds_under(rule)
     if seconds is None:
         return Check(rule.name, True, f"Preempted jobs are suspended{also}.")
     who = "Slurm cancels it, so resumer requeues it" if "CANCEL" in rule.preempt_mode else "it is requeued"
     detail = (
-        f"A preempted job gets {seconds} s to save ({rule.grace} s of grace time, then {cluster.kill_wait} s "
+        f"A preempted job gets {seconds} s to save ({rule.grace} s of grace time, then {site.kill_wait} s "
         f"until KILL); {who}{also}."
     )
     if seconds < ENOUGH_SECONDS:
@@ -160,7 +160,7 @@ def of_storage(folder: Path) -> list[Check]:
     return [*found, Check(RENAME, True, "Folders can be renamed, as a commit needs.")]
 
 
-def of_run(cluster: Cluster, status: Status) -> list[Check]:
+def of_run(site: Cluster, status: Status) -> list[Check]:
     step = status.progress and status.progress.step_seconds
     if not status.saved or not status.saved.attempt or not status.run.job_file.exists():
         return [
@@ -170,8 +170,8 @@ def of_run(cluster: Cluster, status: Status) -> list[Check]:
     need = (step or 0) + status.saved.seconds
     names = job.slurm.get("partition", "").split(",")
     windows = {"the time-limit warning": (job.preemption.warning, "Raise preemption.warning.")}
-    for partition in cluster.partitions:
-        seconds = cluster.seconds_to_save(partition, job.slurm.get("qos"))
+    for partition in site.partitions:
+        seconds = site.seconds_to_save(partition, job.slurm.get("qos"))
         if seconds is not None and (partition.name in names or (names == [""] and partition.default)):
             windows[f"preemption on {partition.name}"] = (
                 seconds,
@@ -188,9 +188,9 @@ def of_run(cluster: Cluster, status: Status) -> list[Check]:
     ]
 
 
-def probe(cluster: Cluster, overrides: Sequence[str]) -> list[Check]:
+def probe(site: Cluster, overrides: Sequence[str]) -> list[Check]:
     """Try the cluster out with a real job. It runs in the current folder, which the nodes have to share."""
-    nodes = min(2, max((partition.nodes for partition in cluster.partitions if partition.default), default=1))
+    nodes = min(2, max((partition.nodes for partition in site.partitions if partition.default), default=1))
     with trial.scratch(Path.cwd() / "runs" / "cluster", "probe") as folder:
         folder.mkdir(parents=True)
         shutil.copyfile(templates() / "probe.py", folder / "probe.py")

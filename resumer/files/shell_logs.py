@@ -39,6 +39,7 @@ class ShellLogs:
     def note(self, pids: Iterable[int]) -> None:
         """Record the files that these processes write, and this one does not. Call it while the ranks train."""
         paths = {path for pid in pids for path in _written_by(pid)} - set(_written_by(os.getpid()))
+        paths |= {path for path, copy in self._noted() if os.path.exists(copy)}
         names = [path.removeprefix(f"{self._workdir}/") for path in paths]  # The project may be moved.
         files.make_folder(self._folder)
         files.replace(self._folder / "names.json", json.dumps(names))
@@ -62,34 +63,42 @@ class ShellLogs:
         text = files.tail(Path(path), _TAIL_BYTES) if os.path.isfile(path) else ""
         for number in reversed(self._run.attempt_numbers()):
             lines = files.tail(self._run.attempt(number).rank_log(0), _TAIL_BYTES).splitlines()
-            if any(len(line) >= _SHORTEST_LINE and line in text for line in lines):
+            if any(len(line) >= _SHORTEST_LINE and f"{line}\n" in text for line in lines):
                 return True
         return False
 
     def join(self) -> None:
         """Put the earlier lines back in front of each log that has lost them. The script must not be running."""
         for path, copy in self._noted():
-            if not os.path.isfile(copy) or not os.path.isfile(path):  # A later attempt may make it again.
+            if not os.path.isfile(copy):
                 continue
-            if not begins_with(path, copy):
-                _prepend(copy, path)
+            if begins_with(path, copy):
+                os.unlink(copy)
+                continue
+            has_new_lines = not begins_with(copy, path)
+            if has_new_lines and not self._has_output(path):
+                continue  # It is gone, or another job's. A later attempt may make it again.
+            if has_new_lines:
+                _append(path, copy)
+            shutil.copyfile(copy, path)  # In place, since another job may hold it open.
             os.unlink(copy)
 
 
-def _prepend(earlier: str, path: str) -> None:
+def _append(later: str, path: str) -> None:
+    """Add one file's bytes to another in one step."""
     with rollback.draft_for(path) as draft:
-        shutil.copy(earlier, draft)
-        with open(draft, "ab") as joined, open(path, "rb") as later:
-            shutil.copyfileobj(later, joined)
+        shutil.copy(path, draft)
+        with open(draft, "ab") as joined, open(later, "rb") as rest:
+            shutil.copyfileobj(rest, joined)
             joined.flush()
             os.fsync(joined.fileno())
         os.rename(draft, path)
 
 
 def _written_by(pid: int) -> Iterator[str]:
-    """Yield the regular files that a process holds open for writing. Each link has the mode of that opening."""
+    """Yield the regular files that a process holds open only for writing. Each link has the mode of that opening."""
     with contextlib.suppress(OSError):  # The process may have ended,
         for link in Path(f"/proc/{pid}/fd").iterdir():
             with contextlib.suppress(OSError):  # or have closed the file.
-                if link.lstat().st_mode & stat.S_IWUSR and link.is_file():
+                if link.lstat().st_mode & (stat.S_IRUSR | stat.S_IWUSR) == stat.S_IWUSR and link.is_file():
                     yield os.readlink(link)

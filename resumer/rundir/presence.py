@@ -69,7 +69,7 @@ def lock_for_start(run_path: Path) -> Iterator[None]:
     # Beside the run, not in it: --fresh moves the directory away while it holds the lock.
     path = run_path.with_name(f".{run_path.name}.lock")
     path.parent.mkdir(parents=True, exist_ok=True)
-    if not wait_until(lambda: _take_lock(path, STALE_SECONDS), START_WAIT_SECONDS, pause=0.05):
+    if not wait_until(lambda: _take_lock(path, START_STALE_SECONDS), START_WAIT_SECONDS, pause=0.05):
         raise ResumerError(f"another process is starting {run_path}. If none is, delete {path}.")
     try:
         yield

@@ -26,12 +26,15 @@ def project(tmp_path):
     project.mkdir()
     run = light.new_run(project / "run")
     run.new_attempt().rank_log(0).write_text(FIRST)
-    (project / "log").write_text(FIRST)
+    for name in ("log", "database"):
+        (project / name).write_text(FIRST)
     pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen("exec >>log; echo >&2; read _", shell=True, cwd=project, **pipes) as shell:
+    with subprocess.Popen(
+        "exec >>log 3<>database; echo >&2; read _", shell=True, cwd=project, **pipes
+    ) as shell:
         shell.stderr.readline()
         logs_of(project).note([shell.pid])
-    run.new_attempt()
+    run.new_attempt().rank_log(0).write_text(SECOND)
     return project
 
 
@@ -54,7 +57,11 @@ def test_a_full_disk_loses_neither_part(project, monkeypatch):
     with monkeypatch.context() as patches, pytest.raises(OSError):
         patches.setattr(os, "fsync", full)
         logs_of(project).join()
-    assert (project / "log").read_text() == SECOND and sorted(os.listdir(project)) == ["log", "run"]
+    assert (project / "log").read_text() == SECOND and sorted(os.listdir(project)) == [
+        "database",
+        "log",
+        "run",
+    ]
     logs_of(project).join()
     assert (project / "log").read_text() == FIRST + SECOND
 
@@ -85,3 +92,31 @@ def test_a_copy_of_the_project_joins_only_its_own_log(project, tmp_path):
         (folder / "log").write_text(SECOND)
     logs_of(copy).join()
     assert [(folder / "log").read_text() for folder in (project, copy)] == [SECOND, FIRST + SECOND]
+
+
+def test_a_file_that_was_open_for_reading_too_is_no_log(project):
+    logs_of(project).copy()
+    (project / "database").write_text(SECOND)
+    logs_of(project).join()
+    assert (project / "database").read_text() == SECOND
+
+
+def test_another_jobs_log_is_left_alone_and_the_lines_wait_for_a_later_attempt(project):
+    logs_of(project).copy()
+    (project / "log").write_text("another job's lines\n")
+    logs_of(project).note([])
+    logs_of(project).join()
+    assert (project / "log").read_text() == "another job's lines\n"
+    logs_of(project).copy()
+    (project / "log").write_text(SECOND)
+    logs_of(project).join()
+    assert (project / "log").read_text() == FIRST + SECOND
+
+
+def test_a_job_that_appends_to_the_same_log_loses_no_line(project):
+    logs_of(project).copy()
+    (project / "log").write_text(SECOND)
+    with (project / "log").open("a") as other:
+        logs_of(project).join()
+        other.write("theirs\n")
+    assert (project / "log").read_text() == f"{FIRST}{SECOND}theirs\n"

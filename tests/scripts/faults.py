@@ -36,7 +36,7 @@ class Faults:
         from resumer.cpython import wrapping
         from resumer.patches import loader_workers
         from resumer.snapshot import entries
-        from resumer.training.components import object_restore
+        from resumer.training.base import replicas
         from resumer.training.data import indexed
         from resumer.training.state import adapters, gradients, process_random
 
@@ -65,7 +65,7 @@ class Faults:
                 (first, count, self.add(self.nodes.pop()[2], value) if self.nodes else value)
             )
         elif mechanism == "second_restore":
-            object_restore.replicas.digests = lambda *_: {}
+            replicas.digests = lambda *_: {}
 
     def started(self, run):
         self.run = run

@@ -222,7 +222,7 @@ class Script:
         try:
             function(*args)
         except (ResumerError, OSError) as error:
-            self._warn(f"the script's outputs may lack what earlier attempts wrote: {error}")
+            self._warn(f"the script's outputs are not in order: {error}")
 
     def _put_on_path(self, name: str, text: str, env: Mapping[str, str]) -> str:
         """Write a program into the attempt's folder, and return a PATH on which it comes first."""
