@@ -1,5 +1,6 @@
 """The installed product, outside the checkout."""
 
+import graphlib
 import json
 import os
 import re
@@ -10,6 +11,7 @@ import sys
 import venv
 from pathlib import Path
 
+import grimp
 import pytest
 
 from resumer.cli.main import parser
@@ -91,3 +93,10 @@ def test_every_command_and_option_is_in_the_manual_and_every_link_leads_somewher
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         links = re.findall(r"\]\(([^)#:]+)[#)]", page.read_text())
         assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_no_file_imports_itself_by_way_of_others():
+    graph = grimp.build_graph("resumer", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert len(imports) > 100
+    graphlib.TopologicalSorter(imports).prepare()  # Its error names the cycle.
