@@ -58,7 +58,8 @@ def verify_command(arguments: Namespace) -> int:
         how = ", ".join(
             f"{_HOW.get(str(i['reason']), i['reason'])} at step {i['step']}" for i in verdict.interruptions
         )
-        say(f"identical: {verdict.steps} steps on {verdict.world_size} ranks; {how}.")
+        ranks = "1 rank" if verdict.world_size == 1 else f"{verdict.world_size} ranks"
+        say(f"identical: {verdict.steps} steps on {ranks}; {how}.")
     for text in verdict.unrestored:
         say(f"not restored: {text}")
     if timing := verdict.step_seconds:

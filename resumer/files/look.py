@@ -47,11 +47,11 @@ class LookView(view.View):
     def _journal_number(self) -> int:
         return self._rank
 
-    def replay(self) -> None:
+    def end_set_up(self) -> None:
         if self._all:
             self._keep_all()
             tracker_calls.release()
-        super().replay()
+        super().end_set_up()
 
     def _script_ended(self) -> None:
         """Keep the files of a script that fails or ends by itself before a step, as plain Python would."""

@@ -96,8 +96,8 @@ class View(Layer):
 
     # The phases
 
-    def replay(self) -> None:
-        """End the set-up. Call it once the files are as of the checkpoint."""
+    def end_set_up(self) -> None:
+        """Discard writes until `train`. Call it once the files are as of the checkpoint."""
         self.flush()
         with calls.below():
             self.aliases |= self._set_up.new_names.links()

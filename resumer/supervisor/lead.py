@@ -291,7 +291,7 @@ class Lead:
         if monitor.stopping and monitor.pulse.saved_before_gap:
             with contextlib.suppress(OSError, Damaged):
                 saved = self.dir.saved()
-                monitor.leave_gap(saved.step if saved else 0)
+                monitor.kill_if_saved_before_gap(saved.step if saved else 0)
         if self.script:
             self.script.attend(monitor)
         self.chores.shared_upload.attend(monitor)

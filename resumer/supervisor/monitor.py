@@ -165,7 +165,7 @@ class Monitor:
         """Kill the ranks as soon as they are not saving."""
         self._kill_within(0)
 
-    def leave_gap(self, saved_step: int) -> None:
+    def kill_if_saved_before_gap(self, saved_step: int) -> None:
         """Kill the ranks of a stopping attempt if they stay in a gap whose checkpoint is committed."""
         pulse = self.pulse
         step, since = self._gap_seen

@@ -26,7 +26,7 @@ class Attempt:
         with calls.below():
             outcome = rollback.roll_back(self.run, self.folder, self.view.past, mark)
         self.view.journal.take_over(self.view.past.entries)
-        self.view.replay()
+        self.view.end_set_up()
         return outcome
 
     def resume(self, mark=history.BEGINNING):

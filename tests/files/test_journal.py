@@ -287,7 +287,7 @@ def test_a_run_of_an_earlier_release_has_nothing_hidden(tmp_path, work):
 
     def script(attempt):
         assert os.path.exists("log") == (attempt.folder.number > 1)
-        attempt.view.replay()
+        attempt.view.end_set_up()
         with open("log", "a") as log:
             log.write("line ")
 

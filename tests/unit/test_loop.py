@@ -23,7 +23,7 @@ from resumer.training.loop.outermost import Phase
 class InMemory:
     """The tracked state is `trace`, a list of all that the script has done."""
 
-    script_saw_stop = is_set_up_anew = False
+    script_saw_stop = setup_may_differ = False
 
     def __init__(self, disk, stop_after):
         self.disk, self.stop_after, self.trace = disk, stop_after, []

@@ -56,7 +56,7 @@ class SavedState:
         return self._reporter.progress.changes != findings.texts(self.manifest.findings, Found.CHANGED)
 
     @property
-    def is_set_up_anew(self) -> bool:
+    def setup_may_differ(self) -> bool:
         """Return whether the script has a reason to build other things than before."""
         origin = self.identity.forked_from
         is_branch = not self.manifest.attempt and (origin is None or origin.changed)  # An import, or a fork

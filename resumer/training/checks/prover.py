@@ -115,7 +115,9 @@ class Prover(Observer):
             self._needs_proof = False
             self.reporter.resumed()
         if self._waiting or self._expected:
-            may_record = self._waiting and not (gradients.accumulating() or gradients.out_of_sight())
+            may_record = self._waiting and not (
+                gradients.accumulating() or gradients.may_be_held_by_library()
+            )
             self._compare_and_record(
                 f"{step} {position.passes} ended", may_record=may_record, with_gradients=True
             )

@@ -44,7 +44,7 @@ class ObjectRestore(NamedRestore):
         self._steady: set[Key] = set()
         position = unrecorded.position_in(saved)
         self._depth = len(position.levels) - 1 if position else 0
-        if saved.is_set_up_anew and position and self._depth > 0:
+        if saved.setup_may_differ and position and self._depth > 0:
             self._steady = self._computed_anew(position.levels[-2].inner_loops)
 
     def _computed_anew(self, earlier_loops: int) -> set[Key]:

@@ -53,7 +53,7 @@ class ScriptFiles(Observer):
             self._view.flush()
             self._group.maximum([0])  # No rank's set-up reads the old versions any more.
             self._view.stale = self._group.on_first(self._roll_back)
-        self._view.replay()
+        self._view.end_set_up()
         if self._resumed_from is None:
             self._train()
 

@@ -138,7 +138,7 @@ class ScriptObjects:
 
     def reset_setup(self, saved: SavedState) -> None:
         """Give the set-up the names of the run's outputs, or else undo what loading one of them has done to it."""
-        if saved.is_set_up_anew:
+        if saved.setup_may_differ:
             return
         outputs = files.outputs()
         with self._changes.at_boundary(at_end=True) as boundary:
@@ -175,7 +175,7 @@ class ScriptObjects:
             self._reporter.found(Found.UNCHECKED, text)
         elif saved.manifest.elastic and not saved.has_same_processes:
             self._compare_processes(saved)
-        elif not saved.is_set_up_anew:
+        elif not saved.setup_may_differ:
             self._compare_setup(saved, restored.overwritten)
 
     def _compare_setup(self, saved: SavedState, overwritten: setup.Slots) -> None:

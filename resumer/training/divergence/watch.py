@@ -115,12 +115,12 @@ class DivergenceWatch(Observer):
             return
         suspect = self._record.replaying
         if suspect and suspect.fault != Fault.REPLICAS:
-            self.look(step)
+            self.check_health(step)
         elif step % SAMPLE_EVERY == 0:
             if self.spikes.name:
                 self._reporter.metrics.take_in(wait=False)
             if not self._weights.last_sample_was_finite(step // SAMPLE_EVERY) or self.spikes.is_confirmed:
-                self.look(step)
+                self.check_health(step)
 
     # Looking for signs
 
@@ -133,7 +133,7 @@ class DivergenceWatch(Observer):
     def has_diverged(self) -> bool:
         return self._sign is not None
 
-    def look(self, step: int) -> bool:
+    def check_health(self, step: int) -> bool:
         """Check all of this rank's weights and logged values. Return whether they are healthy beyond doubt."""
         spikes = self.spikes
         if self._weights is None or self._sign:
@@ -194,7 +194,7 @@ class DivergenceWatch(Observer):
 
     def conclude(self, step: int) -> None:
         """Agree on the earliest sign, and raise Diverged. Collective, once any rank has diverged."""
-        self.look(step)
+        self.check_health(step)
         signs = self._group.gather_any(self._sign and replace(self._sign, rank=self._group.rank))
         earliest = min(signs, key=lambda sign: sign.step)
         blames_one_rank = len(signs) == 1 and self._group.size > 1 and earliest.fault == Fault.NOT_FINITE

@@ -113,7 +113,7 @@ class Loop(OutermostLoops):
     def _range_of(self, current: _OpenLoop, numbers: range) -> range:
         """Return what a loop counts. One inside another keeps the range that was computed before the stop."""
         stored = self.saved.levels[current.depth].numbers if self.saved else None
-        if stored and current.depth and not self.restorer.is_set_up_anew:
+        if stored and current.depth and not self.restorer.setup_may_differ:
             numbers = range(*stored)
         current.level.numbers = [numbers.start, numbers.stop, numbers.step]
         return numbers

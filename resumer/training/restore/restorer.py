@@ -48,9 +48,9 @@ class Restorer:
         state.reporter.page[Slot.RESTORING] = int(saved is not None)
 
     @property
-    def is_set_up_anew(self) -> bool:
+    def setup_may_differ(self) -> bool:
         """Return whether a restore is under way in which the script has a reason to compute other things."""
-        return self._saved is not None and self._saved.is_set_up_anew
+        return self._saved is not None and self._saved.setup_may_differ
 
     def note_setup(self) -> None:
         """Record the set-up just before an outermost loop. What the script changes from here on is its state."""
@@ -89,18 +89,18 @@ class Restorer:
             return source
         depth = len(position.levels) - 1
         holder = shared_iterators.holder_of(state.changes, source.given)
-        if saved.is_set_up_anew:  # The script may then mean to build another loader.
+        if saved.setup_may_differ:  # The script may then mean to build another loader.
             state.data.require_same(saved)
         if source.loader is not None or state.data.in_use.streams():
             moment = Moment(depth, Point.START)
             state.objects.rewind(saved, moment)
             if holder:
                 source = state.data.source_for(holder.now(state.changes, source.given))
-            elif source.given is not None and not saved.is_set_up_anew:
+            elif source.given is not None and not saved.setup_may_differ:
                 inner_loader.restore(saved, moment.table, source.built(), state.changes, state.reporter)
                 source = state.data.source_for(source.given)
             self.enter(position, source)
-        if not saved.is_set_up_anew:
+        if not saved.setup_may_differ:
             state.data.require_same(saved)
         if holder:
             self._shared.append((source, holder))

@@ -139,7 +139,7 @@ class Checkpointer:
         self._best.ask(self._vote, position.step)
         request = self._own_request(position.step)
         wanted = SaveRequest.NONE if self._vote.uneven else request | self._vote.pending
-        is_healthy = bool(wanted) and self.watch.look(position.step)
+        is_healthy = bool(wanted) and self.watch.check_health(position.step)
         if self.watch.has_diverged:
             request |= SaveRequest.DIVERGED
             wanted |= SaveRequest.DIVERGED
@@ -153,7 +153,7 @@ class Checkpointer:
         request |= self.saves.due_by_clock() | self.saves.due_before_gap(position.step, batches_left)
         ballot = _Ballot(request, has_diverged=bool(wanted & SaveRequest.DIVERGED))
         self._ballot = ballot
-        if not is_healthy or ballot.has_diverged or self.state.gradients.out_of_sight():
+        if not is_healthy or ballot.has_diverged or self.state.gradients.may_be_held_by_library():
             return
         can_wait = self.saves.can_wait(wanted, time.monotonic())
         ballot.mid_accumulation = can_wait and self.state.gradients.accumulating()
@@ -272,7 +272,7 @@ class Checkpointer:
         if verdict is not Meeting.MET:
             return verdict
         self.align(position)
-        self.watch.look(position.step)
+        self.watch.check_health(position.step)
         if self.group.maximum([self.watch.has_diverged])[0]:
             self._conclude_divergence(position)
         if self.group.maximum([self.unsaved or explicit or bool(self.asked)])[0]:

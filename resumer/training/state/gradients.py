@@ -71,7 +71,7 @@ class Gradients:
             return False
         return any(self.unused(parameter) for parameter in self.tracked.parameters().values())
 
-    def out_of_sight(self) -> bool:
+    def may_be_held_by_library(self) -> bool:
         """Return whether a library may hold gradients that no parameter leads to. A save then has to wait."""
         parts = self.tracked.parts()
         if not self.stepped and any(part.is_flat for part in parts):
@@ -104,7 +104,7 @@ class Gradients:
                 views.append(name)
         return {
             "gradients": gradients,
-            "out of sight": self.out_of_sight() and self.steps > 0,
+            "out of sight": self.may_be_held_by_library() and self.steps > 0,
             "spent": spent,
             "views": views,
             "ddp": [_ddp_state(ddp) for ddp in self.wrappers],
