@@ -11,6 +11,7 @@ import pytest
 
 from resumer.errors import Refused
 from resumer.files import history, journal, shelter
+from resumer.rundir.layout import token
 from tests.files import light
 from tests.support.project import contents
 
@@ -31,6 +32,12 @@ def train(attempt):
 
 def shell(work, lines):
     subprocess.run(["bash", "-ec", lines], cwd=work, check=True)
+
+
+@pytest.fixture(autouse=True)
+def own_shelters(monkeypatch):
+    """Name them by this process, since the tests that run beside it have theirs in /dev/shm too."""
+    monkeypatch.setattr(shelter, "token", lambda: f"{os.getpid()}-{token()}")
 
 
 @pytest.fixture(params=["one file system", "two"])
@@ -57,7 +64,7 @@ def set_aside(run):
 
 def shelters(run, work):
     folders = (run.path / ".files", work, *work.parents)
-    return [path for folder in folders for path in folder.glob(".resumer-shelter-*")]
+    return [path for folder in folders for path in folder.glob(f".resumer-shelter-{os.getpid()}-*")]
 
 
 @pytest.mark.parametrize(
