@@ -53,9 +53,12 @@ class ShellLogs:
     def copy(self) -> None:
         """Copy the logs, ahead of starting the script. What Python writes is left to the journal."""
         self.join()  # An earlier lead may have been killed ahead of that.
+        noted = [(path, copy) for path, copy in self._noted() if self._scope.could_cover(path)]
+        if not noted:
+            return
         journaled = history.read(self._run, self._run.last_attempt_number(), self._workdir).by_path()
-        for path, copy in self._noted():
-            if path not in journaled and self._scope.could_cover(path) and self._has_output(path):
+        for path, copy in noted:
+            if path not in journaled and self._has_output(path):
                 history.keep(path, copy, may_link=False)
 
     def _has_output(self, path: str) -> bool:
@@ -75,10 +78,9 @@ class ShellLogs:
             if begins_with(path, copy):
                 os.unlink(copy)
                 continue
-            has_new_lines = not begins_with(copy, path)
-            if has_new_lines and not self._has_output(path):
-                continue  # It is gone, or another job's. A later attempt may make it again.
-            if has_new_lines:
+            if not begins_with(copy, path):
+                if not self._has_output(path):
+                    continue  # It is gone, or another job's. A later attempt may make it again.
                 _append(path, copy)
             shutil.copyfile(copy, path)  # In place, since another job may hold it open.
             os.unlink(copy)
