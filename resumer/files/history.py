@@ -35,6 +35,7 @@ OPEN = "open"
 """The stamp of a file that the run has not finished writing."""
 LARGE_BYTES = 4 * 1024**2
 """Up to this size a file is copied. A larger one is linked."""
+_TAIL_BYTES = 256
 
 
 class Kind(Text):
@@ -63,6 +64,8 @@ class Entry:
     """The name under `kept/`, or the target of a link."""
     kept_stamp: str = ""
     """The stamp of a large file under `kept/`, which may be a link to one that is changed later."""
+    tail: str = ""
+    """For `LENGTH`: a hash of the last bytes, which tells a file that has grown from one that was written anew."""
     site: str = ""
     """Stands for the place in the set-up that has made it."""
     is_held: bool = False
@@ -96,14 +99,14 @@ class Version:
             os.symlink(self.source, path)
         else:
             shutil.copy2(self.source, path)
-            self.trim(path)
+            if os.path.getsize(path) > self.size:
+                os.truncate(path, self.size)
+            self.set_time(path)
         return path
 
-    def trim(self, path: str) -> None:
-        """Give a file that begins with this version its length and its time."""
+    def set_time(self, path: str) -> None:
+        """Give a file the time at which this version was written."""
         if stamp_of(path) != self.stamp:
-            if os.path.getsize(path) != self.size:
-                os.truncate(path, self.size)
             modified = int(self.stamp.split()[1])
             with contextlib.suppress(PermissionError):  # It is another user's.
                 os.utime(path, ns=(modified, modified))
@@ -176,6 +179,14 @@ def content_stamp_of(path: str) -> str:
     if not os.path.isfile(path) or os.path.getsize(path) > LARGE_BYTES:
         return stamp_of(path)
     return xxhash.xxh3_64_hexdigest(Path(path).read_bytes())
+
+
+def tail_of(path: str, size: int) -> str:
+    """Return a hash of the last bytes before this offset. It is empty if the file cannot be read."""
+    start = max(size - _TAIL_BYTES, 0)
+    with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
+        return xxhash.xxh3_64_hexdigest(os.pread(file.fileno(), size - start, start))
+    return ""
 
 
 def since(entries: Iterable[Entry], mark: Mark) -> list[Entry]:

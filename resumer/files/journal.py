@@ -163,9 +163,13 @@ class Journal:
         elif facts and stat.S_ISLNK(facts.st_mode):
             entry.kind = Kind.LINK
             entry.source = os.readlink(path)
+        elif facts and use is Use.APPEND:
+            entry.kind = Kind.LENGTH
+            entry.size = facts.st_size
+            entry.tail = history.tail_of(path, entry.size) if stat.S_ISREG(facts.st_mode) else ""
         elif facts:
             entry.size = facts.st_size
-            entry.kind = Kind.LENGTH if use is Use.APPEND else self._keep(entry, facts, use, may_link)
+            entry.kind = self._keep(entry, facts, use, may_link)
         entry.time = time.time()  # So the first entry of all ranks cannot have seen another rank's change.
         self._write(vars(entry), sync=entry.kind is Kind.KEPT)
         self._noted[path] = entry.kind

@@ -2,19 +2,23 @@
 
 A file is given a second name in the attempt's folder before it is touched, and is then replaced in one step. The
 history is rewritten last. So after a kill or a full disk every version is whole, and the next attempt goes on.
+Other runs may write meanwhile, so a file is touched only while it is still as the plan has found it.
 """
 
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import itertools
 import os
 import shutil
+import signal
 import stat
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import IO, NamedTuple
 
 from resumer.errors import Damaged, Refused
 from resumer.files import history
@@ -26,6 +30,8 @@ _CLOCK_SECONDS = 2.0
 _TICK_SECONDS = 0.011
 """File systems take their times from a clock that may move only this often."""
 _MOST_ORDERED = 100
+_LEASE_TRIES = 20
+_LEASE_PAUSE_SECONDS = 0.001
 
 
 @dataclass
@@ -41,22 +47,40 @@ class Outcome:
     """Those of them that this rollback has come across."""
 
 
+class _Change(NamedTuple):
+    """What the plan has decided for one path."""
+
+    path: str
+    found: str
+    """The stamp of the file that the plan has taken for the run's own."""
+    version: Version | None
+
+    def is_cut(self) -> bool:
+        """Return whether the version is the beginning of the file that is there."""
+        return self.version is not None and self.version.is_file and self.version.source == self.path
+
+
 def roll_back(run: RunDir, attempt: AttemptDir, past: History, mark: Mark) -> Outcome:
     """Take back what training has done since the mark, and merge the journals of the earlier attempts."""
     outcome = Outcome(f"{attempt.path}/files")
-    wanted = _plan(run, past, mark, outcome)
+    changes = _plan(run, past, mark, outcome)
     try:
-        for path in sorted(wanted, reverse=True):
-            _clear(path, wanted[path], outcome)
-        for path, version in sorted(wanted.items()):
-            if version:
-                _put_back(path, version, outcome)
-        folders = set(map(os.path.dirname, wanted))
+        for change in reversed(changes):
+            _clear(change, outcome)
+        for change in sorted(changes, key=_Change.is_cut):  # Cuts last: they change a log's hard links too.
+            _put_back(change, outcome)
+        restored = []
+        for path, _, version in changes:
+            if path in outcome.left_alone:
+                past.stale[path] = version.stamp if version else ""
+            else:
+                restored.append(path)
+        folders = set(map(os.path.dirname, restored))
         order_by_age(path for path in past.stamps if os.path.dirname(path) in folders)
         for folder in folders:
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                 files.sync_directory(Path(folder))
-        _merge(run, attempt.number, past, mark, [*wanted])
+        _merge(run, attempt.number, past, mark, restored)
     except OSError as error:
         raise Refused(
             f"the script's files could not be put back as they were at the checkpoint: {error}\n"
@@ -66,9 +90,9 @@ def roll_back(run: RunDir, attempt: AttemptDir, past: History, mark: Mark) -> Ou
     return outcome
 
 
-def _plan(run: RunDir, past: History, mark: Mark, outcome: Outcome) -> dict[str, Version | None]:
-    """Return the version that each path is to get, and note those that cannot have it."""
-    wanted = {}
+def _plan(run: RunDir, past: History, mark: Mark, outcome: Outcome) -> list[_Change]:
+    """Return the version that each path is to get, folders first, and note those that cannot have it."""
+    planned = []
     if any((number, save) < mark < (by, 0) for number, save, by in past.cuts):
         past.stale |= dict.fromkeys(past.stamps, "taken back")  # The files have been at an older checkpoint.
     for path, entries in past.by_path().items():
@@ -88,15 +112,26 @@ def _plan(run: RunDir, past: History, mark: Mark, outcome: Outcome) -> dict[str,
                 outcome.changed_unseen.append(path)
             continue
         try:
+            found = stamp_of(path)
             version = history.version_in(later, run)
+            change = _Change(path, found, version)
+            if change.is_cut() and _is_written_anew(path, changes):
+                raise LostError
             if not _is_in_place(path, version) and _is_anothers(run, path, later, past):
                 raise LostError
-            wanted[path] = version
+            planned.append(change)
         except LostError:
             if stamp_of(path) != changes[0].stamp:
                 past.stale[path] = changes[0].stamp
                 outcome.left_alone.append(path)
-    return wanted
+    return sorted(planned, key=lambda change: change.path)
+
+
+def _is_written_anew(path: str, appends: list[Entry]) -> bool:
+    """Return whether a file that the run has only appended to begins with other bytes now."""
+    if len({entry.rank for entry in appends}) > 1:  # On NFS, ranks that append write over each other's lines.
+        return False
+    return appends[0].tail not in ("", history.tail_of(path, appends[0].size))
 
 
 def _is_anothers(run: RunDir, path: str, later: list[Entry], past: History) -> bool:
@@ -121,7 +156,7 @@ def _is_in_place(path: str, version: Version | None) -> bool:
     if version is None or not version.is_file:
         return now == (version.stamp if version else "")
     if version.source == path:
-        return os.path.getsize(path) == version.size
+        return os.path.isfile(path) and os.path.getsize(path) == version.size
     if now != version.stamp:
         return False
     if version.size > history.LARGE_BYTES:
@@ -139,24 +174,24 @@ def _end_of(attempt: AttemptDir) -> float:
     return float("inf")
 
 
-def _clear(path: str, version: Version | None, outcome: Outcome) -> None:
+def _clear(change: _Change, outcome: Outcome) -> None:
     """Remove what is at the path, unless the version can take its place in one step."""
+    path, _, version = change
     now = stamp_of(path)
     is_folder = version is not None and version.kind is Kind.FOLDER
     if now == "folder" and not is_folder:
         with contextlib.suppress(OSError):  # It holds files that are not the run's.
             os.rmdir(path)
-    elif now not in ("", "folder") and (version is None or is_folder) and _displace(path, outcome, True):
+    elif now not in ("", "folder") and (version is None or is_folder) and _displace(change, outcome, True):
         os.unlink(path)
 
 
-def _put_back(path: str, version: Version, outcome: Outcome) -> None:
-    now = stamp_of(path)
-    if now == "folder" or _is_in_place(path, version):
+def _put_back(change: _Change, outcome: Outcome) -> None:
+    path, _, version = change
+    if not version or path in outcome.left_alone or stamp_of(path) == "folder" or _is_in_place(path, version):
         return
-    if version.is_file and version.source == path:
-        if _displace(path, outcome, may_link=False):
-            version.trim(path)
+    if change.is_cut():
+        _cut_back(change, version, outcome)
         return
     os.makedirs(os.path.dirname(path), exist_ok=True)
     if version.kind is Kind.FOLDER:
@@ -167,8 +202,41 @@ def _put_back(path: str, version: Version, outcome: Outcome) -> None:
             history.keep(version.source, draft, may_link=version.size > history.LARGE_BYTES)
         else:
             version.copy_to(draft)
-        if stamp_of(path) == now and (not now or _displace(path, outcome, may_link=True)):
+        if not os.path.lexists(path) or _displace(change, outcome, may_link=True):
             os.rename(draft, path)
+
+
+def _cut_back(change: _Change, version: Version, outcome: Outcome) -> None:
+    """Shorten a log in place, so that `tail -f` and a shell's `>>` still lead to it."""
+    if not _displace(change, outcome, may_link=False):
+        return
+    with open(change.path, "r+b") as file:
+        _take_lease(file)
+        if _confirm(change, outcome):
+            file.truncate(version.size)
+            version.set_time(change.path)
+
+
+def _take_lease(file: IO[bytes]) -> None:
+    """Have others who open the file wait until it is closed here, or a line that they add could be cut off unseen.
+
+    There is no lease on a file that another keeps open, nor on most network file systems.
+    """
+    fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # The default, SIGIO, would end this process.
+    for _ in range(_LEASE_TRIES):
+        try:
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+            return
+        except OSError:
+            time.sleep(_LEASE_PAUSE_SECONDS)
+
+
+def _confirm(change: _Change, outcome: Outcome) -> bool:
+    """Return whether the file is still as the plan has found it. If not, note that it is left alone."""
+    if stamp_of(change.path) == change.found:
+        return True
+    outcome.left_alone.append(change.path)
+    return False
 
 
 @contextlib.contextmanager
@@ -204,12 +272,13 @@ def order_by_age(paths: Iterable[str]) -> None:
                 os.chmod(path, os.stat(path).st_mode)
 
 
-def _displace(path: str, outcome: Outcome, may_link: bool) -> bool:
-    """Keep the file in the attempt's folder. Return False if someone has changed it meanwhile."""
-    before = stamp_of(path)
-    history.keep(path, outcome.folder + path, may_link=may_link)
-    outcome.displaced.append(path)
-    return stamp_of(path) == before
+def _displace(change: _Change, outcome: Outcome, may_link: bool) -> bool:
+    """Keep the file in the attempt's folder. Return False if someone has changed it since the plan."""
+    if not _confirm(change, outcome):
+        return False
+    history.keep(change.path, outcome.folder + change.path, may_link=may_link)
+    outcome.displaced.append(change.path)
+    return _confirm(change, outcome)
 
 
 def _merge(run: RunDir, attempt: int, past: History, mark: Mark, restored: list[str]) -> None:

@@ -73,7 +73,7 @@ GOES_BACK = """
         train(run, model, optimizer, torch.randn(4, 4), 1)
     result(model)
 """
-NO_ROLLBACK = "from resumer.files import rollback; rollback._plan = lambda *_: {}"
+NO_ROLLBACK = "from resumer.files import rollback; rollback._plan = lambda *_: []"
 
 
 @pytest.mark.long

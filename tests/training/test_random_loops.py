@@ -143,7 +143,7 @@ def test_it_ends_with_the_weights_and_the_files_of_plain_python(tmp_path, number
 
 @pytest.mark.long
 def test_with_no_rollback_some_do_not(tmp_path):
-    off = "from resumer.files import rollback; rollback._plan = lambda *_: {}"
+    off = "from resumer.files import rollback; rollback._plan = lambda *_: []"
     text = build(random.Random(0))
     plain = unedited.run(tmp_path / "plain", text)
     disturbed = unedited.run(tmp_path / "disturbed", text, {plain.ticks[-2]: "KILL"}, SABOTAGE=off)
