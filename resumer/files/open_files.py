@@ -41,13 +41,14 @@ class OpenFiles:
         """Follow the files that the script has opened for writing ahead of `resumer.start`."""
         paths = dict(descriptors())
         console = {paths.get(1), paths.get(2)}
-        paths = {fd: path for fd, path in paths.items() if path not in console and could_cover(path)}
-        if not any(map(os.path.isfile, paths.values())):
+        paths = {fd: path for fd, path in paths.items() if path not in console and os.path.isfile(path)}
+        paths = {fd: path for fd, path in paths.items() if could_cover(path)}
+        if not paths:
             return
         for file in gc.get_objects():
             if type(file) in (io.TextIOWrapper, io.BufferedWriter):
-                with contextlib.suppress(OSError, ValueError, KeyError):
-                    if file.writable() and os.path.isfile(paths[file.fileno()]):
+                with contextlib.suppress(OSError, ValueError):
+                    if file.writable() and file.fileno() in paths:
                         self.paths[file.fileno()] = paths[file.fileno()]
                         self.add_object(file)
 

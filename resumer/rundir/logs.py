@@ -13,7 +13,7 @@ _CHUNK = 1024**2
 
 
 class LogReader:
-    """Reads a rank's output over all attempts, from the start or as it grows."""
+    """Covers the attempts from `first` to `last`, and remembers how far it has read."""
 
     def __init__(self, run: RunDir, rank: int = 0, first: int = 1, last: int | None = None) -> None:
         self.run = run

@@ -48,7 +48,7 @@ class Faults:
             indexed._worker_generators = dict
         elif mechanism == "gradients":
             gradients.Gradients.restore = lambda *_: None
-        elif mechanism == "scheduler":
+        elif mechanism == "scheduler":  # Its adapter and the walk would each bring it back alone.
             adapters.Scheduler.restore = lambda *_: None
             entries.write = lambda *_: ([], [])
         elif mechanism == "enumerate":
@@ -58,10 +58,10 @@ class Faults:
         elif mechanism == "extra_seed":
             loader_workers.take_back_extra_seeds = lambda *_: lambda: None
         elif mechanism == "tree":  # each process adds up its own shares, left to right
-            from resumer.training import reduction
+            from resumer.training import tree_sum
 
-            reduction.spans = lambda ranks: [(ranks[0], 1)]
-            reduction.Tree.push = lambda self, first, count, value: self.nodes.append(
+            tree_sum.spans = lambda ranks: [(ranks[0], 1)]
+            tree_sum.Tree.push = lambda self, first, count, value: self.nodes.append(
                 (first, count, self.add(self.nodes.pop()[2], value) if self.nodes else value)
             )
         elif mechanism == "second_restore":

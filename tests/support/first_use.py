@@ -3,14 +3,23 @@
 import contextlib
 import importlib
 import sys
+import types
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-from resumer.cpython import frames
+from resumer.cpython import frames, liveness
 from resumer.snapshot import kinds
 from resumer.snapshot.graph import ObjectGraph
+
+
+def read_methods(module):
+    """The walk reads the bytecode of resumer's own classes, to learn which attributes are resumer's."""
+    for cls in vars(module).values():
+        for member in vars(cls).values() if isinstance(cls, type) else ():
+            if isinstance(member, types.FunctionType):
+                liveness.names_used(member.__code__, "STORE_ATTR")
 
 
 def make():
@@ -21,6 +30,8 @@ def make():
     for module in list(sys.modules.values()):
         if type(module) is type(sys) and isinstance(vars(module).get("__file__"), str):
             frames.is_library_file(module.__file__)
+            if module.__name__.startswith("resumer."):
+                read_methods(module)
     for cls in (DistributedDataParallel, DistributedSampler, torch.nn.Linear, torch.nn.Sequential):
         kinds.of_class(cls)
     weight = torch.nn.Parameter(torch.zeros(1))

@@ -239,6 +239,7 @@ def test_ranks_have_the_collectors_threshold_that_users_have(tmp_path):
     show = "import gc; print('THRESHOLD', gc.get_threshold())"
     usual = subprocess.check_output([sys.executable, "-I", "-c", show], text=True)
     assert usual in ranks.launch(idioms.write(tmp_path, show), 1).log
+    assert usual == subprocess.check_output([sys.executable, "-c", show], text=True)
 
 
 @pytest.mark.parametrize("threshold", [1, 700, 1_000_000])

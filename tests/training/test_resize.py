@@ -7,7 +7,7 @@ import math
 import pytest
 
 from resumer.checkpoint.format import rankfile
-from resumer.training import reduction
+from resumer.training import tree_sum
 from tests.support import ranks, snippets, toy
 from tests.support.toy import ELASTIC
 
@@ -62,9 +62,9 @@ def test_every_spread_gives_the_same_tree_with_few_partial_sums(logical):
 
     @functools.cache
     def total(processes):
-        whole = reduction.Tree(add)
+        whole = tree_sum.Tree(add)
         for process in range(processes):
-            mine, hosted = reduction.Tree(add), rankfile.hosted(process, processes, logical)
+            mine, hosted = tree_sum.Tree(add), rankfile.hosted(process, processes, logical)
             for rank in hosted:
                 assert rankfile.host_of(rank, processes, logical) == process
                 mine.push(rank, 1, rank)

@@ -15,7 +15,7 @@ from resumer.checkpoint.format import rankfile, sharded
 from resumer.checkpoint.format.trees import State
 from resumer.errors import InputError, Refused
 from resumer.patches.ddp import Wrappers
-from resumer.training import reduction
+from resumer.training import tree_sum
 from resumer.training.base.component import Capture, SavedState
 from resumer.training.base.observer import Observers
 from resumer.training.coordination.group import Group
@@ -67,7 +67,7 @@ class LogicalRanks:
         self.hosted = rankfile.hosted(group.rank, group.size, count)
         self.current: int | None = None
         self._states: dict[int, dict[str, Any]] = {}
-        self._exchanges: dict[tuple[int, ...], reduction.Exchange] = {}
+        self._exchanges: dict[tuple[int, ...], tree_sum.Exchange] = {}
         self._models: dict[str, nn.Module] = {}
 
     def source_for(self, loader: Any) -> LogicalRankSource:
@@ -146,7 +146,7 @@ class LogicalRanks:
         generators = self._generators
         wrappers = list(self.wrappers)
         accumulated = _take_gradients(parameters)
-        tree = reduction.Tree(reduction.add_gradients)
+        tree = tree_sum.Tree(tree_sum.add_gradients)
         self._refresh_states()
         with randomness.preserved(generators):
             for rank, batch in zip(self.hosted, batches, strict=True):
@@ -164,12 +164,12 @@ class LogicalRanks:
         self.current = None
         self._make_live(self._states[self.hosted[0]])
         averaged = self._average(parameters, [value for _, _, value in tree.nodes])
-        for parameter, total in zip(parameters, reduction.add_gradients(accumulated, averaged), strict=True):
+        for parameter, total in zip(parameters, tree_sum.add_gradients(accumulated, averaged), strict=True):
             parameter.grad = total
 
     def _average(
-        self, parameters: list[nn.Parameter], partial_sums: list[reduction.Gradients]
-    ) -> reduction.Gradients:
+        self, parameters: list[nn.Parameter], partial_sums: list[tree_sum.Gradients]
+    ) -> tree_sum.Gradients:
         """Return each parameter's mean gradient over all logical ranks, or None if it got none. Collective."""
         by_kind: dict[tuple[torch.dtype, torch.device], list[int]] = {}
         has_gradient = []
@@ -184,7 +184,7 @@ class LogicalRanks:
         for numbers in by_kind.values():
             members = _select(parameters, numbers)
             key = tuple(map(id, members))
-            exchanges[key] = self._exchanges.get(key) or reduction.Exchange(
+            exchanges[key] = self._exchanges.get(key) or tree_sum.Exchange(
                 members, self.count, self.group.rank, self.group.size
             )
             results = exchanges[key].average([_select(gradients, numbers) for gradients in partial_sums])
@@ -304,7 +304,7 @@ def _select(items: list[Any], numbers: list[int]) -> list[Any]:
     return [items[number] for number in numbers]
 
 
-def _take_gradients(parameters: list[nn.Parameter]) -> reduction.Gradients:
+def _take_gradients(parameters: list[nn.Parameter]) -> tree_sum.Gradients:
     """Return the parameters' gradients, and leave them with none."""
     gradients = [parameter.grad for parameter in parameters]
     if any(gradient is not None and gradient.is_sparse for gradient in gradients):

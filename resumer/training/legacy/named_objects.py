@@ -27,7 +27,7 @@ from resumer.snapshot.reader import NOT_STORED
 from resumer.training.base import replicas
 from resumer.training.base.component import SavedState
 from resumer.training.records.reporter import Reporter
-from resumer.training.state import adapters, modules
+from resumer.training.state import adapters, modules, variables
 from resumer.training.state.base import Adapter, has_state
 from resumer.training.state.changes import Changes
 from resumer.training.state.named_restore import NamedRestore
@@ -65,7 +65,7 @@ class NamedObjectRestore(NamedRestore):
                 self._prepare_model(part)
             elif isinstance(part, adapters.Optimizer):
                 self._prepare_optimizer(part)
-            elif isinstance(part, adapters.Variables):
+            elif isinstance(part, variables.Variables):
                 self._prepare_variables(part)
             elif isinstance(part, adapters.Container):
                 self._make_children_writable(part.target, part.name)
@@ -88,7 +88,7 @@ class NamedObjectRestore(NamedRestore):
                 if isinstance(option, torch.Tensor):
                     group[key] = self._writable(option, f"{part.name}/param_groups/{number}/{key}")
 
-    def _prepare_variables(self, part: adapters.Variables) -> None:
+    def _prepare_variables(self, part: variables.Variables) -> None:
         for key, caller in part.callers.items():
             live = caller.values()
             caller.assign({name: self._writable(live[name], f"{part.name}/{key}/{name}") for name in live})
@@ -132,7 +132,7 @@ class NamedObjectRestore(NamedRestore):
             elif isinstance(part, adapters.Scheduler) and not self._swap_class(part, saved):
                 self._incomplete.add(adapter.name)
                 return
-        if isinstance(adapter, adapters.Variables):
+        if isinstance(adapter, variables.Variables):
             adapter.set(value, self._writable)
         else:
             adapter.restore(value)

@@ -16,7 +16,7 @@ from resumer.snapshot.graph import Node
 from resumer.training.base import replicas
 from resumer.training.base.component import SavedState
 from resumer.training.records.reporter import Reporter
-from resumer.training.state import adapters
+from resumer.training.state import adapters, variables
 from resumer.training.state.changes import Changes
 from resumer.training.state.waypoints import Moment
 
@@ -133,9 +133,9 @@ class NamedRestore(abc.ABC):
         saved = self._saved
         then = {name for name in saved.loader.index.trees if not name.startswith(".")}
         now = set(self._changes.named())
-        optional = {adapters.VARIABLES} if saved.has(OBJECTS) else set()
+        optional = {variables.VARIABLES} if saved.has(OBJECTS) else set()
         unused = then - now - optional
-        fresh = now - then - self._tracked.automatic.keys() - {adapters.VARIABLES}
+        fresh = now - then - self._tracked.automatic.keys() - {variables.VARIABLES}
         if not unused and not fresh and (then or not saved.is_import):
             return
         # An import brings what it can, but one that matches nothing would be a silent start from zero.

@@ -20,7 +20,7 @@ from resumer.errors import InputError
 from resumer.snapshot import scopes
 from resumer.snapshot.contents import Scope
 from resumer.snapshot.graph import UNORDERED, Node, ObjectGraph, name_of
-from resumer.training.state import adapters, modules, randomness
+from resumer.training.state import adapters, modules, randomness, variables
 from resumer.training.state.adapters import Adapter
 from resumer.training.state.optimizers import parameters_in
 
@@ -60,7 +60,7 @@ class Registry:
         """The names that the script did not give."""
         self._unnamed: dict[type, dict[str, Node]] = {}
         """The script's other parameters and optimizers, by their class and then by their paths."""
-        self.variables = adapters.Variables()
+        self.variables = variables.Variables()
         self.of_process = randomness.OfProcess(device)
         self._per_rank: set[str] = set()
 
@@ -132,7 +132,7 @@ class Registry:
     def _adapters(self, but: Any) -> dict[str, Adapter]:
         wanted = {name: target for name, target in self.objects.items() if not isinstance(target, but)}
         by_name = {name: adapters.adapt(name, target) for name, target in wanted.items()}
-        return by_name | ({adapters.VARIABLES: self.variables} if self.variables.callers else {})
+        return by_name | ({variables.VARIABLES: self.variables} if self.variables.callers else {})
 
     @property
     def common(self) -> dict[str, Adapter]:

@@ -27,11 +27,11 @@ def _spare_torchs_operators(self, owner, function, /, *args, _plain=weakref.fina
 
 weakref.finalize.__init__ = _spare_torchs_operators
 
-# Imports are quicker with few collections. A forked rank gets Python's own threshold back, as users' ranks have it.
-os.register_at_fork(after_in_child=functools.partial(gc.set_threshold, *gc.get_threshold()))
-gc.set_threshold(1_000_000)
-
 forks_ranks = "resumer.supervisor.agent" in sys.orig_argv
+if forks_ranks or "warm_torch" in sys.orig_argv or "multiprocessing.forkserver" in sys.orig_argv[-1]:
+    # A fork server's imports are quicker with few collections. Every rank has Python's own threshold.
+    os.register_at_fork(after_in_child=functools.partial(gc.set_threshold, *gc.get_threshold()))
+    gc.set_threshold(1_000_000)
 if forks_ranks and "TEST_WARM_TORCH" in os.environ:
     import warm_torch
 
