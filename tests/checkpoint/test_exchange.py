@@ -49,6 +49,7 @@ def run(tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "loader"), [("w.safetensors", safetensors.torch.load_file), ("w.pt", torch.load)]
 )
+@pytest.mark.long(from_case=1)
 def test_exported_weights_load_into_the_bare_model(run, tmp_path, name, loader):
     assert main(["export", str(run), "--step", "1", "--to", str(tmp_path / name)]) == 0
     model, _ = trained()
@@ -100,6 +101,7 @@ def test_an_import_names_the_command_that_starts_that_very_run(tmp_path, capsys)
 
 
 @pytest.mark.parametrize("kind", ["safetensors", "pt", "folder"])
+@pytest.mark.long(from_case=1)
 def test_a_run_starts_from_an_import(tmp_path, capsys, kind):
     model, optimizer = trained()
     prefixed, source = (

@@ -53,6 +53,7 @@ def test_every_link_to_a_heading_finds_it(page):
         assert anchor in anchors(page.parent / name if name else page)
 
 
+@pytest.mark.long
 def test_the_recipes_run_in_their_order(project):
     (project.folder / "train.py").write_text(SCRIPT)
     job = "script: train.py\ncheckpoint: {keep_every: 100, keep_best: min val_loss}"

@@ -119,6 +119,7 @@ OLD, NEW = {"LR": "0.01", "END": "7"}, {"LR": "0.1", "END": "20"}
 @pytest.mark.parametrize(
     ("allow", "winner", "said"), [("", OLD, "checkpoint's value wins"), ("hyperparameters", NEW, "holds")]
 )
+@pytest.mark.long(from_case=1)
 def test_changed_hyperparameters_say_which_value_wins(tmp_path, allow, winner, said):
     idioms.run(tmp_path / "calm", SCHEDULED, 1, **winner)
     ranks.launch(idioms.write(tmp_path, SCHEDULED), 1, env={**OLD, "STOPS": "[5]"})

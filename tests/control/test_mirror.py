@@ -27,6 +27,7 @@ from tests.support.project import Project
 from tests.support.slurm import preempt
 
 
+@pytest.mark.long
 def test_a_run_goes_on_elsewhere_from_the_bucket_alone_and_the_old_copy_is_fenced(
     project, url, tmp_path, capsys
 ):
@@ -78,6 +79,7 @@ def test_a_proof_that_is_written_after_the_upload_is_sent_too(project, tmp_path)
     assert (other.run.attempt(1).path / "proof-00000.json").read_text() == '{"late": "1"}'
 
 
+@pytest.mark.long
 def test_each_node_sends_the_files_of_its_ranks(project, tmp_path):
     spy = """
 import os, sys

@@ -20,6 +20,7 @@ from tests.support.project import contents
 @settings(max_examples=200)
 @given(st.lists(OPERATIONS, max_size=8))
 @example([(late("rename"), "d", "moved"), (late("remove"), "d/../a")])
+@pytest.mark.long
 def test_any_operations_give_what_they_give_on_a_copy(operations):
     with tempfile.TemporaryDirectory() as name, pytest.MonkeyPatch.context() as patch:
         patch.chdir(root := Path(name))

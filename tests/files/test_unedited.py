@@ -28,6 +28,7 @@ BEST_IN_A_TEMPORARY_FOLDER = """
 
 
 @pytest.mark.parametrize("calls", ["fit(0); fit(1)", "for part in range(2): fit(part)"])
+@pytest.mark.long(from_case=1)
 def test_the_best_weights_in_a_temporary_folder_come_back(tmp_path, calls):
     text = BEST_IN_A_TEMPORARY_FOLDER.replace("CALLS", calls)
     unedited.assert_as_plain(tmp_path, text, {"0.1.0": "USR2", "0.2.1": "USR2", "1.2.1": "KILL"})

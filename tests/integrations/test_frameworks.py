@@ -67,6 +67,7 @@ def test_a_finished_lightning_fit_makes_no_further_step_and_can_be_extended(tmp_
 
 
 @pytest.mark.parametrize("without", [False, True])
+@pytest.mark.long(from_case=1)
 def test_the_callback_makes_lightnings_own_checkpoints_exact(tmp_path, without):
     case = {"passive": True, "without": without, "workers": 1}
     ranks.until_done("lit.py", case={**case, "run_dir": str(tmp_path / "calm")})
@@ -174,6 +175,7 @@ SHARDED = """
 
 
 @pytest.mark.parametrize(("before", "after", "env"), [(3, 2, {}), (2, 5, {}), (4, 4, {"TENSOR": "1"})])
+@pytest.mark.long(from_case=1)
 def test_shards_are_joined_on_load_and_cut_anew_on_a_resize(tmp_path, before, after, env):
     snippets.run(tmp_path, SHARDED, before, expect=ranks.STOPPED, env=env)
     truth, state = torch.load(tmp_path / "truth.pt"), resumer.load(tmp_path / "runs/script")

@@ -252,6 +252,7 @@ HYBRID = """
 """
 
 
+@pytest.mark.long
 def test_shards_that_replicas_share_are_stored_once(tmp_path):
     idioms.assert_exact(tmp_path, idioms.script(MESH, HYBRID), 4, stops=[2])
     state = 3 * sum(each.nbytes for each in torch.load(tmp_path / "stopped/weights-0.pt").values())

@@ -76,7 +76,7 @@ LIGHTNING = {
 
 
 @pytest.mark.parametrize("text", LIGHTNING.values(), ids=LIGHTNING)
-@pytest.mark.long(from_case=1)
+@pytest.mark.long
 def test_lightning(tmp_path, text):
     idioms.assert_exact(tmp_path, idioms.script(NET, text), stops=[6, 14])
 
@@ -143,6 +143,7 @@ def test_a_trainer_subclasss_own_attribute_comes_back(tmp_path):
     assert "is not saved" not in "".join(stopped.logs)
 
 
+@pytest.mark.long
 def test_a_checkpoint_that_the_script_finds_by_itself_is_ignored_with_a_note(tmp_path):
     text = """
         last = get_last_checkpoint("out") if os.path.isdir("out") else None
@@ -155,6 +156,7 @@ def test_a_checkpoint_that_the_script_finds_by_itself_is_ignored_with_a_note(tmp
     assert "resume_from_checkpoint is ignored" in stopped.logs[1]
 
 
+@pytest.mark.long
 def test_a_batch_sampler_inside_accelerates_gets_the_epochs_that_the_trainer_alone_gives_it(tmp_path):
     text = """
         class Shuffling(torch.utils.data.BatchSampler):

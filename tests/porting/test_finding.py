@@ -121,6 +121,7 @@ TWO_PHASES = """
 
 
 @pytest.mark.parametrize("stop", long_but(["pass", "epoch and once(signal.SIGUSR1)"], "pass"))
+@pytest.mark.long
 def test_a_later_phase_brings_its_own_loops_and_the_restart_for_them_is_proved(project, stop):
     write(project, TWO_PHASES.replace("STOP", stop))
     assert_ends_as_plain(project, ["looked", "looked", *["preempted"] * (stop != "pass"), "completed"])

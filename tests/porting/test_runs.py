@@ -111,6 +111,7 @@ assert total.item() == int(os.environ["WORLD_SIZE"])
 
 
 @pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.long(from_case=1)
 def test_a_script_that_made_no_process_group_sees_none_and_can_make_its_own(project, count):
     (project.folder / "alone.py").write_text(NO_GROUP)
     project.job(script="alone.py", port=True, retries=0, procs_per_node=count).submit()

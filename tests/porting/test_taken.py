@@ -145,6 +145,7 @@ def test_it_differs_with_the_generators_left_out(tmp_path):
 
 
 @pytest.mark.parametrize("case", long_but([*TAKEN][:4], "an iterator that is made again"))
+@pytest.mark.long
 def test_persistent_workers_come_back(tmp_path, case):
     data = re.sub(r"(shuffle=True|num_workers=2)\)", "PERSISTENT)", TAKEN[case])
     shuffle = "" if "sampler" in case else "shuffle=True, "

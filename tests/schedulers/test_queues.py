@@ -66,6 +66,7 @@ def assert_as_plain(project, tmp_path):
     ],
     ids=["after an epoch", "every fourth step", "after the first epoch"],
 )
+@pytest.mark.long
 def test_a_stop_in_an_endless_evaluation_leaves_at_once_and_loses_one_step(project, tmp_path, values, saved):
     write(project, **values)
     project.submit()

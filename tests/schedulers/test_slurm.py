@@ -288,6 +288,7 @@ def test_users_text_stays_text_in_the_batch_script(lab, tmp_path):
         ({"memory": "9T"}, 2, "No node has that much"),
     ],
 )
+@pytest.mark.long(from_case=1)
 def test_a_refused_job_leaves_no_half_made_run(lab, keys, status, message):
     assert message in lab.job(**keys).submit(status=status).stderr
     assert not (lab.folder / "runs").exists()

@@ -48,7 +48,7 @@ def test_only_addresses_secrets_and_paths_that_are_gone_are_this_attempts():
 
 
 @pytest.mark.parametrize(("number", "reason"), [(signal.SIGKILL, "crashed"), (signal.SIGTERM, "preempted")])
-@pytest.mark.long(from_case=1)
+@pytest.mark.long
 def test_the_lines_after_the_training_run_only_once_it_is_complete(project, number, reason):
     write(project, "python train.py --prepare; python train.py || true; echo once >>after", holds=True)
     command = project.start()
@@ -86,7 +86,7 @@ def test_lines_that_clear_the_outputs_ahead_of_the_training_lose_nothing_on_a_re
         "python -u train.py >>train.log",
     ],
 )
-@pytest.mark.long(from_case=1)
+@pytest.mark.long
 def test_a_log_that_the_shell_empties_in_each_attempt_ends_with_all_steps(project, lines):
     write(project, f"(echo row $RANDOM $RANDOM; sleep 600) >data.txt & {lines}", holds=True)
     command = project.start()

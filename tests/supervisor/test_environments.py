@@ -56,6 +56,7 @@ def test_a_container_with_its_own_process_ids_and_memory(project):
     project.assert_nothing_left()
 
 
+@pytest.mark.long
 def test_variables_in_the_containers_command_are_filled_in_on_the_node(project):
     (project.folder / "says.py").write_text("import os; open('said', 'w').write(os.environ['SAID'])")
     keys = {"script": "says.py", "procs_per_node": 1, "python": sys.executable}
@@ -78,6 +79,7 @@ open("said", "w").write(" ".join(os.environ.get(name, "unset") for name in names
 @pytest.mark.parametrize(
     ("is_older", "expected"), [(False, ":4096:8 ^NVLS,NVLSTree unset one"), (True, "unset unset unset $WORD")]
 )
+@pytest.mark.long(from_case=1)
 def test_kernels_variables_are_set_at_launch_and_an_older_run_keeps_its_way(project, is_older, expected):
     (project.folder / "says.py").write_text(FIRST_LINE)
     keys = {"container": ["env", "SAID=$WORD"], "python": sys.executable, "env": {"WORD": "one"}}

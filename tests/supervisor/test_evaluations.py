@@ -66,6 +66,7 @@ def test_through_crashes_of_either_job_and_the_results_drive_keep_best(project):
     )
 
 
+@pytest.mark.long
 def test_a_result_that_comes_after_training_takes_the_best_checkpoint_to_the_mirror(project, tmp_path):
     process = job(project, procs_per_node=1, mirror=str(tmp_path / "mirror")).start()
     project.wait_for(lambda: project.run.exists() and project.status()["state"] == "completed", "training")
@@ -103,6 +104,7 @@ def test_the_backlog_has_a_bound_and_cancel_ends_the_jobs(project):
     project.assert_nothing_left()
 
 
+@pytest.mark.long
 def test_on_slurm_each_is_a_job_that_outlives_a_preemption(lab):
     job(lab, {"epochs": 2}, nodes=1, procs_per_node=1).submit()
     lab.wait_for(

@@ -81,6 +81,7 @@ for name in ("a.pt", "a.safetensors", "a"): main(["export", "job", "--to", f"sma
 
 
 @pytest.mark.skipif(os.getuid() != 0, reason="mounting needs root")
+@pytest.mark.long
 def test_full_file_systems_get_plain_messages(project):
     project.job({"width": 200, "epochs": 1}, procs_per_node=1)
     (project.folder / "small").mkdir()

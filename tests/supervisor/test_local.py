@@ -18,6 +18,7 @@ from tests.support.unchanged import assert_unchanged_ran, write_unchanged
 
 
 @pytest.mark.cold
+@pytest.mark.long
 def test_signals_to_any_part_of_the_job_cost_no_retry_and_change_nothing(project):
     project.job({"hold": [1, 3, 5, 7], "workers": 1, "late": [3], "late_seconds": 5}, nodes=3, retries=0)
     submit = project.start()

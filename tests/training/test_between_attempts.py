@@ -39,6 +39,7 @@ def test_the_hash_seed_is_fixed_for_a_run(project):
     assert project.status()["exact"] is True
 
 
+@pytest.mark.long
 def test_changed_args_env_and_code_each_leave_their_mark(project):
     (project.folder / "short.py").write_text(
         "import sys, resumer\nrun = resumer.start(0)\nfor step in run.steps(int(sys.argv[1])): pass"

@@ -57,6 +57,7 @@ def draw():
 """
 
 
+@pytest.mark.long
 def test_a_librarys_counters_and_generators_come_back_and_its_flags_and_handles_do_not(tmp_path):
     (packages := tmp_path / "site-packages/library").mkdir(parents=True)
     (packages / "__init__.py").write_text("from library.core import Ramp, draw")
@@ -131,6 +132,7 @@ READERS = {
 
 
 @pytest.mark.parametrize("how", READERS)
+@pytest.mark.long(from_case=1)
 def test_a_variable_that_is_only_read_by_name_comes_back(tmp_path, how, monkeypatch):
     # The preamble's own `exec` would make resumer save every variable, whatever the reader.
     monkeypatch.setattr(idioms, "PREAMBLE", re.sub(r"(?m)^exec\(.*", "", idioms.PREAMBLE))

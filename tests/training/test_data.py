@@ -204,7 +204,7 @@ def whole(text):
 
 
 @pytest.mark.parametrize("text", EXACT.values(), ids=EXACT)
-@pytest.mark.long(from_case=6)
+@pytest.mark.long(from_case=3)
 def test_exact(tmp_path, text):
     idioms.assert_exact(tmp_path, whole(text), count=1, stops=[2, 7, 8])
 

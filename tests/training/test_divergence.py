@@ -106,6 +106,7 @@ OVERFLOW = "if step == 9: model.bias.grad[2], optimizer.param_groups[0]['lr'] = 
 
 
 @pytest.mark.parametrize("optimizer", [PLAIN, "AdamW(model.parameters())"])
+@pytest.mark.long(from_case=1)
 def test_a_bias_that_the_script_sets_to_minus_infinity_is_no_divergence(tmp_path, optimizer):
     text = CLASSES.format(optimizer=optimizer, before=MASK, after="")
     idioms.assert_exact(tmp_path, text, count=1, stops=[9])
@@ -131,6 +132,7 @@ def test_an_infinity_that_a_step_makes_is_divergence_and_so_is_nan_beside_a_mask
     assert "model.bias was not finite" in status["error"]
 
 
+@pytest.mark.long
 def test_fsdp2_trains_on_after_a_save_that_follows_an_evaluation(tmp_path):
     text = """
         from torch.distributed.fsdp import fully_shard
@@ -161,6 +163,7 @@ assert weight.item() == 0
 """
 
 
+@pytest.mark.long
 def test_a_spike_that_does_not_recover_is_skipped_at_the_cost_of_no_retry(project):
     (project.folder / "spike.py").write_text(SPIKE)
     keys = {

@@ -60,7 +60,7 @@ STATE = {
 
 
 @pytest.mark.parametrize("name", DATA | REDUCTION | STATE)
-@pytest.mark.long(from_case=6)
+@pytest.mark.long(from_case=2)
 def test_stops_change_nothing(tmp_path, name):
     count = 3 if name in REDUCTION or name == "distributed sampler" else 1
     assert (
@@ -92,6 +92,7 @@ def test_four_ranks_and_a_hard_kill(tmp_path):
 
 
 @pytest.mark.parametrize("case", [{}, {"no_sync": True, "batchnorm": True}, {"critic": True}])
+@pytest.mark.long(from_case=1)
 def test_a_save_in_the_middle_of_an_accumulation_keeps_the_gradients(tmp_path, case):
     results = toy.assert_exact(tmp_path, accumulate=4, save=[6], kill=[7], **case)
     assert "resuming from step 6" in results[1].log
@@ -102,6 +103,7 @@ def test_a_stop_waits_for_the_end_of_an_accumulation(tmp_path):
     assert toy.steps_saved(tmp_path) == [8]
 
 
+@pytest.mark.long
 def test_ranks_whose_data_ends_at_different_steps(tmp_path):
     results = toy.assert_exact(tmp_path, data="stream", uneven=True, stop=[2, 5, 11], ranks=[2])
     assert len(results) >= 3
@@ -128,6 +130,7 @@ def test_the_run_differs_when_a_mechanism_is_off(tmp_path, case):
     assert toy.outcome(tmp_path)["final"] != toy.reference(case, count)["final"]
 
 
+@pytest.mark.long
 def test_ranks_keep_distinct_streams_and_each_epoch_has_its_own_order(tmp_path):
     toy.assert_exact(tmp_path, data="shuffle", epochs=4, stop=[4, 8, 12])
     orders = [

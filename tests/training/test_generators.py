@@ -34,6 +34,7 @@ FINISHED = {
 
 
 @pytest.mark.parametrize("name", FINISHED)
+@pytest.mark.long(from_case=1)
 def test_one_that_has_finished_stays_so(tmp_path, name):
     idioms.assert_exact(tmp_path, FINISHED[name], count=1, stops=[6])
 
@@ -52,6 +53,7 @@ NOT_BEGUN = {
 
 
 @pytest.mark.parametrize("name", NOT_BEGUN)
+@pytest.mark.long(from_case=1)
 def test_one_that_the_loop_has_made_and_not_begun_is_named(tmp_path, name):
     _, stopped = idioms.assert_named(tmp_path, NOT_BEGUN[name], "a generator", count=1, stops=[6])
     assert stopped.unrestored.startswith("extra ")
@@ -65,6 +67,7 @@ def test_one_that_the_loop_has_made_and_not_begun_is_named(tmp_path, name):
         ("Box([{}])", "held.inner[0]"),
     ],
 )
+@pytest.mark.long(from_case=1)
 def test_a_new_holder_gets_the_one_that_the_old_holder_has(tmp_path, made, reached):
     line = f"held = {made.format('numbers(1, 99)')}"
     text = script(line, in_step=f"y = y * next({reached})\n        if run.step == 2: {line}")

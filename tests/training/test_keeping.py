@@ -87,6 +87,7 @@ def logged(run, name):
         ({"LR": "0.9"}, {"LR": "0.9", "WD": "0.5"}, 1, 0.5),
     ],
 )
+@pytest.mark.long(from_case=1)
 def test_a_fork_changes_only_what_is_new_in_it(tmp_path, parent, fork, factor, decay):
     first = {"LR": "0.01", "WD": "0.1", "STOPS": "[3, 8]"}
     script = idioms.write(tmp_path, SCHEDULED)

@@ -32,6 +32,7 @@ def test_an_operation_with_no_deterministic_kernel_costs_no_retry_and_is_named_o
     assert project.reasons() == ["completed"], "the script met no error, so it needed no restart"
 
 
+@pytest.mark.long
 def test_an_older_run_is_strict_until_an_operation_refuses(project):
     (project.folder / "put.py").write_text(PUT.format(options=""))
     project.job(script="put.py", procs_per_node=1, retries=0).as_older_run().submit()

@@ -177,6 +177,7 @@ CONFIDENT = """
 """
 
 
+@pytest.mark.long
 def test_a_loader_that_the_epoch_builds_from_the_model_is_put_back(tmp_path):
     unedited.assert_as_plain(tmp_path, CONFIDENT, {"0.1": "USR2", "1.0": "USR2", "1.2": "USR2"})
 

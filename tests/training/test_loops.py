@@ -28,6 +28,7 @@ def attempt(folder, text, count=3, **env):
 @pytest.mark.parametrize(
     "handler", ["finally:\n    run.save()", "except BaseException:\n    run.save()\n    raise"]
 )
+@pytest.mark.long(from_case=1)
 def test_a_save_while_a_stop_unwinds_does_not_end_the_run(tmp_path, handler):
     loop = "try:\n    for epoch in run.epochs(4):\n        for x, y in run.batches(loader):\n"
     idioms.assert_exact(
@@ -153,6 +154,7 @@ PHASES = """
 
 
 @pytest.mark.parametrize("limit", ["4", "99"], ids=["at its count", "by break"])
+@pytest.mark.long(from_case=1)
 def test_code_between_two_loops_sees_what_the_first_ended_with(tmp_path, limit):
     idioms.assert_exact(
         tmp_path,
@@ -182,6 +184,7 @@ def test_a_resume_may_leave_out_an_earlier_loop(tmp_path):
     idioms.assert_exact(tmp_path, text, stops=[3, 6])
 
 
+@pytest.mark.long
 def test_an_attempt_that_never_restores_is_not_completed(project):
     (project.folder / "train.py").write_text(
         "import resumer, signal\nrun = resumer.start(0)\n"

@@ -18,6 +18,7 @@ ODD_STATE = {
 
 
 @pytest.mark.parametrize("name", ODD_STATE)
+@pytest.mark.long(from_case=1)
 def test_a_model_with_a_state_dict_of_its_own_comes_back(tmp_path, name):
     set_up = f"""
         class Own(nn.Sequential):
@@ -58,6 +59,7 @@ def test_a_quantized_layer_comes_back(tmp_path, name):
 
 
 @pytest.mark.parametrize("when", ["in the loop", "in the set-up"])
+@pytest.mark.long
 def test_torchaos_8_bit_moments_come_back(tmp_path, when):
     set_up = f"""
         {APART}; from torchao.optim import AdamW8bit
@@ -71,6 +73,7 @@ def test_torchaos_8_bit_moments_come_back(tmp_path, when):
     assert "OptimState8bit" in idioms.assert_exact(tmp_path, text, count=1, stops=[5]).logs[-1]
 
 
+@pytest.mark.long
 def test_numbas_generator_comes_back(tmp_path):
     set_up = f"""
         {APART}; import numba
@@ -99,6 +102,7 @@ REWRAPPED = """
     [("", "broadcast_buffers=False"), ("reduction='ordered'", "")],
     ids=["own", "ordered"],
 )
+@pytest.mark.long(from_case=1)
 def test_a_ddp_wrapper_that_the_loop_makes_comes_back(tmp_path, options, wrapper):
     idioms.assert_exact(tmp_path, REWRAPPED.format(options=options, wrapper=wrapper), stops=[6, 10])
 

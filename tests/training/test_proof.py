@@ -100,6 +100,7 @@ WRITES = {
 
 
 @pytest.mark.parametrize("write", WRITES)
+@pytest.mark.long(from_case=2)
 def test_a_stop_repeats_none_of_the_scripts_writes(tmp_path, write):
     """For a child, one rank gives the step up, while the others wait for it in the backward pass."""
     text = idioms.script("os.makedirs('made', exist_ok=True)", EFFECTS.format(before=WRITES[write]))

@@ -129,7 +129,7 @@ FIRST = int(os.environ.get("RANDOM_LOOPS_SEED", "0"))
 NUMBERS = range(FIRST, FIRST + int(os.environ.get("RANDOM_LOOPS", "30")))
 
 
-@pytest.mark.long(from_case=4)
+@pytest.mark.long(from_case=2)
 @pytest.mark.parametrize("number", NUMBERS)
 def test_it_ends_with_the_weights_and_the_files_of_plain_python(tmp_path, number):
     choose = random.Random(number)

@@ -13,6 +13,7 @@ from tests.support.toy import ELASTIC
 
 
 @pytest.mark.parametrize("count", [2, 3, 4, 5, 6])
+@pytest.mark.long(from_case=2)
 def test_twelve_logical_ranks_end_identical_on_any_number_of_processes(tmp_path, count):
     toy.finish(tmp_path, count, **ELASTIC)
     assert toy.outcome(tmp_path) == toy.reference(ELASTIC, 1)
@@ -100,6 +101,7 @@ def test_another_logical_size_is_refused(tmp_path):
     )
 
 
+@pytest.mark.long
 def test_an_inexact_resize_repeats_and_drops_no_sample_and_says_so(tmp_path):
     case = {"length": 60, "batch_size": 2, "epochs": 2, "start": {"resize": "inexact"}}
     results = toy.finish(tmp_path, [3, 2, 4], stop=[2, 4], **case)

@@ -67,6 +67,7 @@ def test_all_ranks_fall_back_past_an_empty_file_and_a_flipped_byte(run):
         (lambda run: flip(file_of(run, 9, "manifest.json"), 60), "manifest.json"),
     ],
 )
+@pytest.mark.long(from_case=2)
 def test_a_missing_or_misplaced_file_is_named(run, damage, message):
     damage(run)
     (result,) = toy.assert_exact(run)
@@ -108,6 +109,7 @@ def test_another_world_size_is_refused_with_both_sizes(run, count):
         ({"epochs": 2}, "is in epoch 2 already"),
     ],
 )
+@pytest.mark.long(from_case=2)
 def test_a_change_that_would_alter_the_run_is_refused(run, change, message):
     assert message in refused(run, **change)
 
@@ -132,6 +134,7 @@ def test_an_io_error_is_not_taken_for_damage(run):
 
 
 @pytest.mark.parametrize("step", [3, 6])
+@pytest.mark.long(from_case=1)
 def test_a_rank_killed_half_way_through_its_write(tmp_path, step):
     results = toy.assert_exact(tmp_path, start=EVERY_3, writing={"kind": "kill", "steps": [step]})
     assert f"skipping an incomplete checkpoint of step {step}" in results[1].log
@@ -139,6 +142,7 @@ def test_a_rank_killed_half_way_through_its_write(tmp_path, step):
     assert sorted(os.listdir(tmp_path / "checkpoints")) == [f"step-{n:09}" for n in (3, 6, 9, 12)]
 
 
+@pytest.mark.long
 def test_no_commit_lacks_a_rank_whose_file_shows_3_s_late(tmp_path):
     late = {"kind": "late", "seconds": 3, "steps": [2, 3]}
     toy.assert_exact(tmp_path, start={"every": "1 step", "keep": 20}, writing=late)

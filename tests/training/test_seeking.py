@@ -68,7 +68,7 @@ def assert_seeks(folder, text, plan=PLAN, in_flight=50):
     assert disturbed.log.count("loaded") - plain.log.count("loaded") <= in_flight * len(plan)
 
 
-@pytest.mark.parametrize("case", long_but(LOADERS, "workers", "persistent workers beneath a generator"))
+@pytest.mark.parametrize("case", long_but(LOADERS, "workers"))
 def test_it_seeks_and_ends_as_under_plain_python(tmp_path, case):
     assert_seeks(tmp_path, DATA + LOADERS[case] + LOOP)
 
@@ -98,6 +98,7 @@ def test_a_torch_whose_iterator_takes_other_arguments_is_refused(monkeypatch, me
 
 
 @pytest.mark.parametrize("persistent", long_but([False, True], False))
+@pytest.mark.long
 def test_workers_that_change_a_container_are_replayed(tmp_path, persistent):
     data = DATA.replace(
         "self.count += 1", "self.recent = [*self.recent[-3:], index]; index = sum(self.recent)"
@@ -114,6 +115,7 @@ def test_a_dataset_that_each_epoch_makes_goes_on_with_its_own_counter(tmp_path):
 
 
 @pytest.mark.parametrize("leaves", long_but(["pass", "break"], "break"))
+@pytest.mark.long
 def test_a_validations_persistent_workers_come_back_even_from_a_pass_that_was_left(tmp_path, leaves):
     text = f"""
         loader, scores = batches(), []
@@ -144,6 +146,7 @@ BEGUN_AHEAD = {
 
 
 @pytest.mark.parametrize("case", long_but(BEGUN_AHEAD, "a progress bar"))
+@pytest.mark.long
 def test_a_pass_that_begins_ahead_of_its_loop_seeks(tmp_path, case):
     loader, bar = BEGUN_AHEAD[case]
     loop = LOOP.replace(

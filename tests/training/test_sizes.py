@@ -44,7 +44,7 @@ SAMPLERS = {
 
 @pytest.mark.parametrize("size", [16, 200_000])
 @pytest.mark.parametrize("name", SAMPLERS)
-@pytest.mark.long(from_case=4)
+@pytest.mark.long(from_case=2)
 def test_a_pass_is_drawn_again_from_the_weights_of_its_start(tmp_path, name, size):
     sampler, track = SAMPLERS[name]
     text = HARD_EXAMPLES.format(size=size, sampler=sampler, track=track)
@@ -58,6 +58,7 @@ def test_without_the_datas_inputs_large_weights_give_another_pass(tmp_path):
 
 
 @pytest.mark.parametrize("size", [16, 300_000])
+@pytest.mark.long(from_case=1)
 def test_the_workers_of_a_resume_get_the_dataset_as_it_was_when_the_pass_began(tmp_path, size):
     set_up = f"""
         class Rows(Dataset):
@@ -71,6 +72,7 @@ def test_the_workers_of_a_resume_get_the_dataset_as_it_was_when_the_pass_began(t
 
 
 @pytest.mark.parametrize("size", [16, 300_000])
+@pytest.mark.long(from_case=1)
 def test_a_change_that_persistent_workers_never_saw_is_named(tmp_path, size):
     set_up = f"""
         class Rows(Dataset):

@@ -104,6 +104,7 @@ def test_starting_a_finished_script_again_makes_no_step(tmp_path):
     assert toy.contents(tmp_path / "checkpoints") == before
 
 
+@pytest.mark.long
 def test_a_finished_run_can_be_extended(tmp_path):
     toy.finish(tmp_path, epochs=2, epoch_code=True)
     toy.assert_exact(tmp_path, epochs=3, epoch_code=True)

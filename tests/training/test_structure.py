@@ -119,7 +119,7 @@ def text_of(case):
 
 @pytest.mark.parametrize("case", (STRUCTURE | MORE).values(), ids=STRUCTURE | MORE)
 @pytest.mark.parametrize("tracked", [True, False], ids=["tracked", "not tracked"])
-@pytest.mark.long(from_case=8)
+@pytest.mark.long(from_case=3)
 def test_it_comes_back(tmp_path, case, tracked):
     text = text_of(case) if tracked else text_of(case).replace("run.track(", "dict(")
     idioms.assert_exact(tmp_path, text, count=1, stops=(2, 6, 10))
@@ -145,6 +145,7 @@ FSDP = """
 """
 
 
+@pytest.mark.long
 def test_a_stop_waits_for_the_gradients_that_fsdp_has_not_reduced(tmp_path):
     idioms.assert_exact(tmp_path / "on", FSDP, stops=[2, 7])
     off = "from resumer.training.state import fsdp; fsdp.holds_gradients = lambda model: False"
@@ -168,6 +169,7 @@ VARIABLES = """
 
 @pytest.mark.parametrize("names", ["", '"x", "seen", "best", "losses"'], ids=["all", "named"])
 @pytest.mark.parametrize("form", ["{}", "def main():{}\nmain()"], ids=["module", "function"])
+@pytest.mark.long(from_case=1)
 def test_variables_are_rebound(tmp_path, form, names):
     text = form.format(VARIABLES.format(track=f"run.track_variables({names})"))
     idioms.assert_exact(tmp_path, text, count=1, stops=[2, 7])

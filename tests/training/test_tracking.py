@@ -148,6 +148,7 @@ LOOPS = """
 """
 
 
+@pytest.mark.long
 def test_several_loops_in_one_script_each_resume_where_they_were(tmp_path):
     (tmp_path / "calm").mkdir()
     expected = snippets.run(tmp_path / "calm", LOOPS, env={"SEED": "1"}).log.partition("LOG")[2]
