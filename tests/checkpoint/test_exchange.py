@@ -15,7 +15,7 @@ import resumer
 from resumer.cli.main import main
 from tests.support import snippets
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+pytestmark = [pytest.mark.filterwarnings("ignore:torch.distributed is"), pytest.mark.xdist_group("exchange")]
 
 SCRIPT = """
     run = resumer.start(1)

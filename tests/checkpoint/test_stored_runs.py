@@ -99,8 +99,9 @@ def test_a_paused_run_of_format_3_goes_on_exactly(project, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "kind", ["workers", "own-checkpoint", "lightning", "transformers", "fsdp2", "functions"]
+    "kind", ["workers", "own-checkpoint", "functions", "lightning", "transformers", "fsdp2"]
 )
+@pytest.mark.long(from_case=3)
 def test_a_paused_run_of_an_unedited_script_goes_on_exactly(project, kind):
     """The file `uninterrupted` has the results that the same release gave with no pause."""
     shutil.copytree(ROOT / f"tests/format-3-{kind}", project.folder, dirs_exist_ok=True)

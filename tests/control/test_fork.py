@@ -152,6 +152,7 @@ def test_what_keeps_the_best_from_being_saved_is_said(tmp_path, line, said):
     assert said in idioms.run(tmp_path, text, 1).logs[0]
 
 
+@pytest.mark.long
 def test_an_active_runs_newest_checkpoint_is_never_pruned(project):
     submit = project.job(
         {"hold": [6]}, procs_per_node=1, checkpoint={"every": "2 steps", "background": False}

@@ -128,6 +128,7 @@ for step in run.steps(100):
 """
 
 
+@pytest.mark.long
 def test_trials_change_no_file_and_name_a_generator_whose_loss_they_never_feel(project, own_home):
     project.job(script="writer.py", procs_per_node=1)
     (project.folder / "writer.py").write_text(WRITER)

@@ -175,7 +175,7 @@ SHARDED = """
 
 
 @pytest.mark.parametrize(("before", "after", "env"), [(3, 2, {}), (2, 5, {}), (4, 4, {"TENSOR": "1"})])
-@pytest.mark.long(from_case=1)
+@pytest.mark.long
 def test_shards_are_joined_on_load_and_cut_anew_on_a_resize(tmp_path, before, after, env):
     snippets.run(tmp_path, SHARDED, before, expect=ranks.STOPPED, env=env)
     truth, state = torch.load(tmp_path / "truth.pt"), resumer.load(tmp_path / "runs/script")
@@ -184,6 +184,7 @@ def test_shards_are_joined_on_load_and_cut_anew_on_a_resize(tmp_path, before, af
     snippets.run(tmp_path, SHARDED, after, env=env)
 
 
+@pytest.mark.long
 def test_tensorboard_and_weights_and_biases_continue_as_one_run(tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

@@ -336,6 +336,7 @@ FABRIC_FSDP1 = """
 """
 
 
+@pytest.mark.long
 def test_fabric_with_fsdp1(tmp_path):
     idioms.assert_exact(tmp_path, FABRIC_FSDP1, stops=[3], kills=[8])
     assert_exported(tmp_path / "stopped")

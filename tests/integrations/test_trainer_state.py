@@ -127,6 +127,7 @@ def make(kind, **options):
 """
 
 
+@pytest.mark.long
 def test_a_trainer_subclasss_own_attribute_comes_back(tmp_path):
     text = """
         class Annealed(Disturbed):

@@ -27,6 +27,7 @@ def undisturbed(project):
     return (project.folder / "result").read_text()
 
 
+@pytest.mark.long
 def test_it_keeps_its_numbers_though_it_loads_its_own_checkpoint_on_a_restart(project, tmp_path):
     unedited(project, procs_per_node=1, env={"STOPS": "0.3 1.5 2.1"}).submit()
     assert project.reasons() == ["looked", *["preempted"] * 3, "completed"]

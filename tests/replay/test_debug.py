@@ -57,7 +57,7 @@ def write(project, ranks=1, before_loss="pass", holds=False, **keys):
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
-@pytest.mark.long(from_case=1)
+@pytest.mark.long
 def test_the_debugger_opens_with_the_steps_batch_and_the_files_of_then(project, ranks):
     write(project, ranks, "print('batch', epoch, number, x.sum().item())").submit()
     expected = re.search(r"batch 2 1 (\S+)", project.run.attempt(2).rank_log(ranks - 1).read_text())[1]

@@ -186,6 +186,7 @@ BAD_INPUT = {
 }
 
 
+@pytest.mark.long
 def test_bad_input_is_named_and_leaves_nothing(current_lab):
     for message, (text, options) in BAD_INPUT.items():
         (current_lab.folder / "train.sh").write_bytes(text)

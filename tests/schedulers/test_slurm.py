@@ -176,6 +176,7 @@ def test_after_scancel_it_stays_cancelled_and_pause_and_resume_work(lab):
     assert (lab.status()["state"], len(lab.reasons())) == ("cancelled", 3)
 
 
+@pytest.mark.long
 def test_cancelled_while_pending_and_after_slurm_has_forgotten(lab):
     lab.job(slurm={"hold": True}).submit()
     assert (lab.status()["state"], lab.status()["waiting_for"], lab.status()["world_size"]) == (
@@ -251,6 +252,7 @@ def test_a_run_moves_to_the_two_nodes_that_are_left_and_back(lab):
     lab.assert_identical(1)
 
 
+@pytest.mark.long
 def test_nodes_that_do_not_share_the_run_directory_are_named(lab):
     lab.job().submit("--set", "run_dir=/scratch/alone", "--set", "name=alone")
     wait_for(lambda: lab.status("alone")["state"] == "failed", "the job to fail")

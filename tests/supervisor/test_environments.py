@@ -138,7 +138,7 @@ open(f"how-{{os.environ['RANK']}}", "w").write(f"{{FORKED}} {{torch.initial_seed
     ("first", "keys", "forked"),
     [("", {}, True), ("", {"restart": "cold"}, False), ("os.environ['MKL_NUM_THREADS'] = '1'", {}, False)],
 )
-@pytest.mark.long(from_case=1)
+@pytest.mark.long
 def test_ranks_are_forked_only_where_the_script_cannot_notice(project, first, keys, forked):
     text = SAYS_HOW.format(f"import os, sys\n{first}").replace(
         "FORKED", "'resumer.supervisor.agent' in sys.orig_argv"

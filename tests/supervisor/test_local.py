@@ -86,6 +86,7 @@ def test_ctrl_c_pauses_and_the_code_as_submitted_goes_on(project):
     assert [(each["step"], each["ok"]) for each in listed] == [(5, True), (12, True)]
 
 
+@pytest.mark.long
 def test_a_script_that_always_raises_stops_after_retries_with_its_traceback(project):
     project.job({"always_raise": 3, "ranks": [1]}, retries=1, env={"MY_TOKEN": "s3cr3t-v4lu3"})
     error = project.submit(status=1).stderr
@@ -239,6 +240,7 @@ def small_cgroup():
             folder.rmdir()
 
 
+@pytest.mark.long
 def test_an_out_of_memory_kill_is_named(small_cgroup, project):
     (project.folder / "greedy.py").write_text(
         "import os, sys, time\nif os.environ['RANK'] == '1':\n"
@@ -249,6 +251,7 @@ def test_an_out_of_memory_kill_is_named(small_cgroup, project):
     assert "rank 1 on local-0 ran out of memory" in project.submit(status=1).stderr
 
 
+@pytest.mark.long
 def test_a_second_ctrl_c_does_not_wait_for_the_script(project):
     (project.folder / "deaf.py").write_text(
         "import signal, time\nsignal.signal(signal.SIGUSR2, lambda *_: open('told', 'w'))\n"

@@ -127,6 +127,7 @@ for step in run.steps(20):
     project.resumer("checkpoints", "job", "--check")
 
 
+@pytest.mark.long
 def test_with_no_room_it_turns_itself_off(project):
     project.job(memory="10M", checkpoint=ONLY_MEMORY).submit()
     (warning,) = project.status()["warnings"]

@@ -26,6 +26,7 @@ def test_without_the_changes_it_does_not_and_the_proof_says_so(tmp_path):
     assert stopped.results != calm.results and stopped.status.exact is False
 
 
+@pytest.mark.long
 def test_a_parametrization_that_the_loop_adds_comes_back(tmp_path):
     line = "run.step == 3 and nn.utils.parametrizations.spectral_norm(model[0]); " + STEP.format(1)
     text = whole("", line).replace("start()", "start(lambda bare: bare)")
@@ -102,6 +103,7 @@ SWITCHES = """
 """
 
 
+@pytest.mark.long
 def test_torchs_switches_come_back(tmp_path):
     idioms.assert_exact(tmp_path, SWITCHES, count=1, stops=[2, 6, 14])
     off = "from resumer.snapshot.outside import Switches; Switches.assign = lambda *_: None"

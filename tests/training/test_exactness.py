@@ -142,6 +142,7 @@ def test_ranks_keep_distinct_streams_and_each_epoch_has_its_own_order(tmp_path):
     assert all(sorted(order) == list(range(14)) for order in orders)
 
 
+@pytest.mark.long
 def test_two_stops_in_one_epoch_repeat_drop_and_load_no_sample_too_many(tmp_path):
     toy.finish(tmp_path / "run", stop=[9, 11], count_loads=str(tmp_path / "loads"))
     rows = [

@@ -84,6 +84,7 @@ for step in run.steps(2):
 """
 
 
+@pytest.mark.long
 def test_flash_attentions_refusal_never_reaches_the_script_and_costs_no_retry(project):
     refusal = 'RuntimeError("Deterministic backward not supported for hdim 256.")'
     (project.folder / "flash.py").write_text(FLASH.format(refusal))

@@ -124,10 +124,12 @@ PHASES = """
 """
 
 
+@pytest.mark.long
 def test_one_loop_may_serve_training_and_validation(tmp_path):
     unedited.assert_as_plain(tmp_path, PHASES, {"0.val.0": "USR2", "1.train.2": "USR2", "2.val.1": "KILL"})
 
 
+@pytest.mark.long
 def test_the_code_after_an_earlier_loop_of_the_epoch_gets_what_that_loop_left(tmp_path):
     text = """
         model, optimizer = network()
@@ -210,6 +212,7 @@ PROGRESS = """
 """
 
 
+@pytest.mark.long
 def test_a_progress_generator_is_not_run_without_the_loops_body(tmp_path):
     unedited.assert_as_plain(tmp_path, PROGRESS, {"0.0": "USR2", "0.3": "USR2", "1.2": "USR2"})
 

@@ -172,6 +172,7 @@ def test_without_the_kept_state_that_run_differs_and_is_not_called_exact(tmp_pat
     assert stopped.status.exact is False and "was not kept" in stopped.unrestored
 
 
+@pytest.mark.long
 def test_a_resume_may_leave_out_an_earlier_loop(tmp_path):
     text = script("""
         if not run.resumed:
@@ -197,6 +198,7 @@ def test_an_attempt_that_never_restores_is_not_completed(project):
     assert "nothing was restored" in project.status("runs/train")["error"]
 
 
+@pytest.mark.long
 def test_plain_epochs_are_warned_of_at_once_and_their_resume_is_not_called_exact(tmp_path):
     text = script("""
         for epoch in range(3):

@@ -102,7 +102,7 @@ REWRAPPED = """
     [("", "broadcast_buffers=False"), ("reduction='ordered'", "")],
     ids=["own", "ordered"],
 )
-@pytest.mark.long(from_case=1)
+@pytest.mark.long
 def test_a_ddp_wrapper_that_the_loop_makes_comes_back(tmp_path, options, wrapper):
     idioms.assert_exact(tmp_path, REWRAPPED.format(options=options, wrapper=wrapper), stops=[6, 10])
 
@@ -130,6 +130,7 @@ def test_a_model_that_the_loop_compiles_is_named_before_any_stop(tmp_path):
 
 
 @FRAMEWORKS
+@pytest.mark.long
 def test_a_tokenizers_settings_and_a_kept_encoding_come_back(tmp_path):
     set_up = """
         import tokenizers, transformers

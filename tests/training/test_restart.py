@@ -10,6 +10,8 @@ from tests.support import idioms, ranks, toy
 
 EVERY_3 = {"every": "3 steps", "keep": 5}
 
+pytestmark = pytest.mark.xdist_group("restart")
+
 
 @pytest.fixture(scope="module")
 def stopped_once(tmp_path_factory):

@@ -214,6 +214,7 @@ IN_THE_SECOND_PART = {"4": "USR2", "10": "USR2", "16": "KILL", "18": "USR2"}
 @pytest.mark.parametrize("case", long_but(SHARED, "of a list"))
 @pytest.mark.parametrize("holder", long_but(["bar", "held['bar']"], "bar"))
 @pytest.mark.parametrize("takes_more", long_but([False, True], False))
+@pytest.mark.long
 def test_an_iterator_that_each_epoch_takes_a_part_of_goes_on(tmp_path, case, holder, takes_more):
     more = f"x = x + next({holder})[1]" if takes_more else ""
     text = IN_PARTS.format(SHARED[case], holder, holder, more)

@@ -32,7 +32,7 @@ def test_a_signal_to_all_ranks_costs_no_further_step(tmp_path):
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1"])
 @pytest.mark.parametrize("persistent", [False, True])
-@pytest.mark.long(from_case=1)
+@pytest.mark.long
 def test_loader_workers_outlive_the_signal(tmp_path, name, persistent):
     validation = {"num_workers": 1, "persistent_workers": True}
     case = {"workers": 2, "persistent": persistent, "validation": validation}
@@ -57,6 +57,7 @@ def test_unprotected_workers_would_die_of_it(tmp_path):
     assert result.codes[1] == 1, result
 
 
+@pytest.mark.long
 def test_a_second_signal_during_the_save_changes_nothing(tmp_path):
     toy.assert_exact(tmp_path, stop=[5], writing={"kind": "signal", "steps": [5]})
     assert events(tmp_path, "saved") == [5, 12]
@@ -66,6 +67,7 @@ def test_a_signal_in_the_last_step_lets_the_run_complete(tmp_path):
     assert len(toy.assert_exact(tmp_path, stop=[12])) == 1
 
 
+@pytest.mark.long
 def test_the_scripts_own_handler_is_called_and_the_save_still_happens(tmp_path):
     results = toy.assert_exact(tmp_path, stop=[5], signal="SIGUSR1", own_handler=True)
     assert "the script's own handler ran" in results[0].log
@@ -97,6 +99,7 @@ def test_each_start_takes_the_highest_complete_step_and_says_which(tmp_path):
     assert "resuming from step 6" in results[2].log
 
 
+@pytest.mark.long
 def test_starting_a_finished_script_again_makes_no_step(tmp_path):
     toy.assert_exact(tmp_path)
     before = toy.contents(tmp_path / "checkpoints")

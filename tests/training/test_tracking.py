@@ -97,6 +97,7 @@ WRAPPED = """
 """
 
 
+@pytest.mark.long
 def test_a_checkpoint_loads_into_any_nesting_of_wrappers(tmp_path):
     nestings = ["compiled(DDP(inside(checkpoint_wrapper)))", "net", "DDP(compiled(net))", "inside(compiled)"]
     for nesting in nestings:
