@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shlex
+import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +15,7 @@ from resumer.attempts.decide import Ending, EndingKind, Facts, decide
 from resumer.job import secrets
 from resumer.log import log
 from resumer.patches.debugger import NO_TERMINAL
-from resumer.rundir import files
+from resumer.rundir import files, presence
 from resumer.rundir.enums import Action, JobStatus, Reason
 from resumer.rundir.layout import AttemptDir, RunDir
 from resumer.rundir.records import Attempt, History, Submission
@@ -42,6 +43,7 @@ class AttemptLog:
         self.submission = submission
         self.rules = rules
         self.last = run.last_record()
+        self._is_over = threading.Event()
 
     @property
     def record(self) -> Attempt:
@@ -77,6 +79,8 @@ class AttemptLog:
         # First the room for the record of its end. Without that, a full disk would look like a lost node.
         files.replace(folder.path / _RESERVE, " " * _RESERVE_BYTES, sync=False)
         folder.write_record(self.last)
+        folder.sign_of_life.touch()
+        self._is_over = presence.keep_touching(folder.sign_of_life, presence.TOUCH_SECONDS)
         return folder
 
     def note(self, **changes: Any) -> None:
@@ -89,6 +93,7 @@ class AttemptLog:
             if record.ended is not None and not self._write_into_reserve(folder):
                 log.warning(f"attempt {record.number} could not be recorded: {problem}")
         if record.ended is not None:
+            self._is_over.set()
             with contextlib.suppress(OSError):
                 (folder.path / _RESERVE).unlink()
 

@@ -60,9 +60,7 @@ class Journal:
             if self._descriptor is not None or (save == 0 and self._rank == 0):
                 self._write({"save": save})
             for path, only_appends in held.items():
-                facts = lstat(path)
-                is_copied = facts and not only_appends and facts.st_size <= LARGE_BYTES
-                self._add(path, Use.EDIT if is_copied else Use.APPEND, is_held=True)
+                self._add(path, Use.APPEND, is_held=True, may_seek=not only_appends)
                 self._leave(path, OPEN)
             for path in watched:
                 self.watch(path)
@@ -84,8 +82,13 @@ class Journal:
     def has(self, path: str) -> bool:
         return path in self._stamps
 
-    def changing(self, path: str, use: Use, *, site: str = "", is_open: bool = False) -> None:
-        """Record the file as it is, ahead of a change. `is_open` says that this process has a descriptor for it."""
+    def changing(
+        self, path: str, use: Use, *, site: str = "", is_open: bool = False, may_seek: bool = False
+    ) -> None:
+        """Record the file as it is, ahead of a change.
+
+        `is_open` says that this process has a descriptor for it, and `may_seek` that this can write over old bytes.
+        """
         with self._lock, self._recording(path):
             left = self._stamps.get(path, (OPEN,))[0]
             if left not in (OPEN, stamp_of(path)):
@@ -94,7 +97,7 @@ class Journal:
                 return
             noted = self._noted.get(path)
             if noted is None or (noted is Kind.LENGTH and use is not Use.APPEND):
-                self._add(path, use, site=site, may_link=not is_open)
+                self._add(path, use, site=site, may_link=not is_open, may_seek=may_seek)
             self._leave(path, OPEN)
         facts = lstat(path)
         if (
@@ -154,9 +157,18 @@ class Journal:
         return any(entry.kind is Kind.KEPT for entry in self._versions)
 
     def _add(
-        self, path: str, use: Use, *, site: str = "", may_link: bool = False, is_held: bool = False
+        self,
+        path: str,
+        use: Use,
+        *,
+        site: str = "",
+        may_link: bool = False,
+        is_held: bool = False,
+        may_seek: bool = False,
     ) -> None:
         facts = lstat(path)
+        if may_seek and facts and facts.st_size <= LARGE_BYTES:  # A larger one is taken only to grow.
+            use = Use.EDIT
         entry = replace(self._entry(path, Kind.ABSENT, stamp_of(path)), site=site, is_held=is_held)
         if facts and stat.S_ISDIR(facts.st_mode):
             entry.kind = Kind.FOLDER
@@ -166,7 +178,9 @@ class Journal:
         elif facts and use is Use.APPEND:
             entry.kind = Kind.LENGTH
             entry.size = facts.st_size
-            entry.tail = history.tail_of(path, entry.size) if stat.S_ISREG(facts.st_mode) else ""
+            entry.tail = (
+                history.tail_of(path, entry.size) if stat.S_ISREG(facts.st_mode) and not may_seek else ""
+            )
         elif facts:
             entry.size = facts.st_size
             entry.kind = self._keep(entry, facts, use, may_link)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import itertools
+import math
 import os
 import shutil
 import signal
@@ -27,6 +28,8 @@ from resumer.rundir import files
 from resumer.rundir.layout import AttemptDir, RunDir
 
 _CLOCK_SECONDS = 2.0
+_OUTLIVING_SECONDS = 120.0
+"""How long ranks may write after the last sign of life. Those come every 30 s, and ranks with no lead get 60 s more."""
 _TICK_SECONDS = 0.011
 """File systems take their times from a clock that may move only this often."""
 _MOST_ORDERED = 100
@@ -87,6 +90,7 @@ def roll_back(run: RunDir, attempt: AttemptDir, past: History, mark: Mark) -> Ou
             "No version is lost. Make room, or mend the permissions, and resume the run."
         ) from None
     outcome.stale = past.stale
+    outcome.displaced = [path for path in outcome.displaced if path not in outcome.left_alone]
     return outcome
 
 
@@ -167,11 +171,14 @@ def _is_in_place(path: str, version: Version | None) -> bool:
 
 def _end_of(attempt: AttemptDir) -> float:
     """Return a time by which the attempt was over, on the file system's clock."""
+    end = math.inf
+    with contextlib.suppress(OSError):  # The end of an attempt that was killed is recorded only by the next.
+        end = attempt.sign_of_life.stat().st_mtime + _OUTLIVING_SECONDS
     with contextlib.suppress(OSError, Damaged):
         record = attempt.record()
         if record and record.ended:
-            return (attempt.path / "attempt.json").stat().st_mtime + _CLOCK_SECONDS
-    return float("inf")
+            end = min(end, (attempt.path / "attempt.json").stat().st_mtime + _CLOCK_SECONDS)
+    return end
 
 
 def _clear(change: _Change, outcome: Outcome) -> None:

@@ -181,7 +181,8 @@ class View(Layer):
         with contextlib.suppress(FileNotFoundError, IsADirectoryError):  # Its folder has gone since.
             real = self.scratch.to_change(path, use) if self.scratch else path
             if self.journal and not self.scratch and appends:
-                self.journal.changing(path, use, is_open=True)
+                may_seek = not open_files.has_flag(descriptor, os.O_APPEND)
+                self.journal.changing(path, use, is_open=True, may_seek=may_seek)
             open_files.redirect(descriptor, real, appends=appends)
             if appends:
                 self.open_files.paths[descriptor] = path

@@ -58,6 +58,11 @@ class AttemptDir:
         return record
 
     @property
+    def sign_of_life(self) -> Path:
+        """An empty file that is touched now and then while the attempt runs."""
+        return self.path / ".alive"
+
+    @property
     def exit_statuses(self) -> Path:
         """The file that has, with no supervisor, one byte from each rank, written after Python has ended."""
         return self.path / "exit-statuses"

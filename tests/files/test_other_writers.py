@@ -1,14 +1,19 @@
-"""Someone else writes to one of the script's files at the worst moment for a rollback."""
+"""A rollback tells the script's writes from another's, even if those come at the worst moment."""
 
 import os
 import re
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
 
-from resumer.files import history, rollback
+from resumer.attempts.log import AttemptLog, Rules
+from resumer.files import history, journal, rollback
+from resumer.rundir import presence
+from resumer.rundir.records import Submission
 from tests.files import light
+from tests.support.project import wait_for
 
 
 @pytest.fixture
@@ -41,6 +46,7 @@ def resume_without(path):
     def script(attempt):
         outcome = attempt.resume((1, 1))
         assert outcome.left_alone == list(outcome.stale) == [str(path)]
+        assert str(path) not in outcome.displaced
 
     return script
 
@@ -121,3 +127,49 @@ def test_a_cut_is_not_taken_for_anothers_change_to_a_link_of_the_log(tmp_path, w
     light.attempt(run, work, script)
     light.attempt(run, work, lambda attempt: attempt.resume((1, 1)))
     assert [(work / name).read_text() for name in ("log", "newest")] == ["saved\n", "none"]
+
+
+@pytest.mark.parametrize(("minutes_ago", "text"), [(1, "saved\n"), (10, "saved\nlater\ntheirs\n")])
+def test_lines_that_come_long_after_a_lost_node_are_anothers(run, work, minutes_ago, text):
+    then = time.time() - 60 * minutes_ago
+    run.attempt(1).sign_of_life.touch()
+    os.utime(run.attempt(1).sign_of_life, (then, then))
+    with open(work / "log", "a") as log:
+        print("theirs", file=log)
+    light.attempt(run, work, lambda attempt: attempt.resume((1, 1)))
+    assert (work / "log").read_text() == text
+
+
+def test_an_attempt_keeps_giving_signs_of_life(tmp_path, monkeypatch):
+    monkeypatch.setattr(presence, "TOUCH_SECONDS", 0.01)
+    submission = Submission(series="one", ticket="", scheduler="local", time=0)
+    attempts = AttemptLog(light.new_run(tmp_path / "run"), submission, Rules(retries=0))
+    sign = attempts.begin(processes=1).sign_of_life
+    os.utime(sign, (0, 0))
+    wait_for(lambda: sign.stat().st_mtime > 0, sign.stat)
+    attempts.close_abandoned()
+
+
+@pytest.mark.parametrize("large_bytes", [1, 100])
+def test_the_scripts_own_writes_over_the_end_of_an_open_file_are_not_anothers(
+    tmp_path, work, monkeypatch, large_bytes
+):
+    monkeypatch.setattr(journal, "LARGE_BYTES", large_bytes)
+
+    def script(attempt):
+        file = open("list", "w")  # noqa: SIM115
+        file.write("[0]")
+        is_first = attempt.folder.number == 1
+        assert not attempt.resume((0, 0) if is_first else (1, 1)).left_alone
+        for number in (1, 2) if is_first else (2,):
+            file.seek(file.tell() - 1)
+            file.write(f",{number}]")
+            file.flush()
+            if number == 1:
+                attempt.save()
+        os._exit(0)
+
+    run = light.new_run(tmp_path / "run")
+    for _ in range(3):
+        light.attempt(run, work, script)
+        assert (work / "list").read_text() == "[0,1,2]"

@@ -118,7 +118,7 @@ class ScriptFiles(Observer):
         if outcome.left_alone:
             self._reporter.tell(
                 f"not taken back to step {step}, since another has changed it or the old version was not kept: "
-                f"{some_of(outcome.left_alone)}. What the script writes there from that step on, it writes twice."
+                f"{some_of(outcome.left_alone)}. What the script writes from that step on may be there twice."
             )
         for path in outcome.changed_unseen:
             self._name_changed(path, step)
