@@ -10,7 +10,7 @@ import collections
 import math
 import os
 import types
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ from resumer.snapshot.graph import UNORDERED, Node, ObjectGraph, name_of
 from resumer.snapshot.kinds import Kind
 
 SETUP = ".setup"
+LOOKALIKES = ".lookalikes"
 DEADLINES = ".deadlines"
 TEXTS = ".texts"
 NUMBERS = ".numbers"
@@ -42,6 +43,10 @@ class Setup:
     """The records of the script's objects at the loop's entry, which each checkpoint has.
 
     Slots that a checkpoint overwrites do not count, nor does what they held.
+
+    A lookalike is a number that equals this attempt's process id or port, or that a clock may have given. It may be
+    a constant all the same, so a variable that has any gets two digests: without them, and with them.
+    Neither matches if a variable has both a true id and such a constant. It is then named, which is the safe side.
     """
 
     def __init__(
@@ -62,6 +67,8 @@ class Setup:
         self._texts = output_names.record(graph, names_of_run)
         self._slots: dict[tuple[Node, str], tuple[str, int]] = {}
         self._totals: dict[str, int] = collections.defaultdict(int)
+        self._with_lookalikes: dict[tuple[Node, str], tuple[str, int]] = {}
+        """As `_slots`, for those slots that have any."""
         paths: dict[Node | None, list[str]] = {None: []}
         for node in graph.nodes:
             if node in skipped or node.parent not in paths or node.step == UNORDERED:
@@ -74,6 +81,8 @@ class Setup:
             for name, value in node.attributes.items():
                 if type(value) is not Node and self._repeats(value):
                     self._add(node, path, f".{name}", value)
+                elif self._is_lookalike(value):
+                    self._with_lookalikes[node, f".{name}"] = _hashed(path, f".{name}", value)
             if node.digest is not None and issubclass(node.cls, torch.Tensor) and node.get().is_sparse:
                 self._add(node, path, ELEMENTS, node.get()._version)  # Stored runs have this, and no hash.
             elif node.digest is not None and node.bulk is not None and temporary:
@@ -81,53 +90,69 @@ class Setup:
             elif node.digest is not None:
                 self._add(node, path, ELEMENTS if node.bulk is None else ITEMS, node.digest)
             elif node.items:
-                is_sequence = node.cls in (list, tuple)
-                atoms = (item for item in node.items if type(item) is not Node)
-                self._add(node, path, ITEMS, [atom for atom in atoms if self._repeats(atom, is_sequence)])
+                self._add_items(node, path)
+
+    def _add_items(self, node: Node, path: list[str]) -> None:
+        """Hash those of a container's items that have no node of their own."""
+        with_text = node.cls in (list, tuple)
+        atoms = [item for item in node.items if type(item) is not Node]
+        repeating = [atom for atom in atoms if self._repeats(atom, with_text)]
+        self._add(node, path, ITEMS, repeating)
+        if len(repeating) < len(atoms) and any(map(self._is_lookalike, atoms)):
+            both = [atom for atom in atoms if self._is_lookalike(atom) or self._repeats(atom, with_text)]
+            self._with_lookalikes[node, ITEMS] = _hashed(path, ITEMS, both)
+
+    def _is_lookalike(self, value: Any) -> bool:
+        if type(value) is float:
+            return self._clocks.is_reading(value)
+        return type(value) is int and value >= _LEAST_PID and value in self._ids
 
     def _repeats(self, value: Any, with_text: bool = False) -> bool:
         """Return whether every attempt should have this value.
 
         Names, paths, readings of a clock, ports and ids differ from one attempt to the next with good reason.
         """
-        if type(value) is float:
-            return not self._clocks.is_reading(value)
+        if self._is_lookalike(value):
+            return False
         if type(value) is int:
-            return abs(value) < 10**9 and (value < _LEAST_PID or value not in self._ids)
+            return abs(value) < 10**9
         if type(value) is str:
             return with_text and "/" not in value
         return not isinstance(value, (bytes, os.PathLike))
 
     def _add(self, node: Node, path: list[str], slot: str, value: Any) -> None:
         """Hash one slot into the total of the variable that it is in."""
-        depth = _DEPTH + 1 if path[0].endswith(" ") else _DEPTH
-        name = name_of_slot(path[:depth], slot if len(path) < depth else ITEMS)
-        digest = digests.of_bytes(repr((path[depth:], slot, value)).encode(errors="replace"))
+        name, digest = _hashed(path, slot, value)
         self._slots[node, slot] = name, digest
         self._totals[name] ^= digest
         ahead = self._clocks.seconds_ahead(value)
-        if ahead and len(path) < depth:
+        if ahead and len(path) < _depth_of(path):
             self._seconds_ahead[name] = ahead
 
     def add_to(self, state: State, changed: Slots) -> None:
         """Add the records to a state that is to be saved, which has the `changed` slots."""
-        state.add(SETUP, self._digests(changed))
+        without, with_lookalikes = self._digests(changed)
+        state.add(SETUP, without)
+        state.add(LOOKALIKES, with_lookalikes)
         state.add(DEADLINES, self._seconds_ahead)
         state.add(TEXTS, self._texts)
         state.add(NUMBERS, self._numbers)
 
-    def differences(
-        self, then: Mapping[str, int], deadlines: Mapping[str, float], overwritten: Slots
-    ) -> list[str]:
-        """Return the variables that differ from a checkpoint's SETUP and DEADLINES, and that no restore has set.
+    def differences(self, stored: Callable[[str], Any], overwritten: Slots) -> list[str]:
+        """Return the variables that differ from a checkpoint's records, and that no restore has set.
 
-        A deadline counts as the same if it is as far ahead as it was then.
+        `stored` returns a record by its name. A deadline counts as the same if it is as far ahead as it was then.
         """
-        now = self._digests(overwritten)
+        then = stored(SETUP) or {}
+        then_with_lookalikes = then | (stored(LOOKALIKES) or {})
+        deadlines = stored(DEADLINES) or {}
+        now, with_lookalikes = self._digests(overwritten)
+        now_with_lookalikes = now | with_lookalikes
         differing = []
         for name in sorted(then.keys() & now.keys()):
+            is_same = then[name] == now[name] or then_with_lookalikes[name] == now_with_lookalikes[name]
             moved_by = abs(self._seconds_ahead.get(name, math.inf) - deadlines.get(name, -math.inf))
-            if then[name] != now[name] and moved_by >= self._clocks.window:
+            if not is_same and moved_by >= self._clocks.window:
                 differing.append(name)
         return differing
 
@@ -145,22 +170,51 @@ class Setup:
                     numbers.append([node.path, name, value])
         return numbers
 
-    def _digests(self, overwritten: Slots) -> dict[str, int]:
-        """Return a digest for each variable, and for each thing directly inside one, without these slots."""
+    def _digests(self, overwritten: Slots) -> tuple[dict[str, int], dict[str, int]]:
+        """Return a digest for each variable, and for each thing directly inside one, without these slots.
+
+        The second dict has those that hold lookalikes once more, with them.
+        """
+        slots = _with_what_they_held(overwritten)
         totals = dict(self._totals)
-        slots = {(node, ITEMS if slot == KEYS else slot) for node, slot in overwritten}
-        dropped = []
-        for node, slot in slots:
-            if slot in node.children and node.children[slot].parent is node:
-                dropped.append(node.children[slot])
-        for node in dropped:  # It grows meanwhile.
-            dropped += [child for child in dict.fromkeys(node.children.values()) if child.parent is node]
-            attribute_slots = [f".{name}" for name in node.attributes]
-            slots.update((node, slot) for slot in (ELEMENTS, ITEMS, *attribute_slots))
         for key in slots & self._slots.keys():
             name, digest = self._slots[key]
             totals[name] ^= digest
-        return {name: total % 2**48 for name, total in totals.items() if total}
+        with_lookalikes: dict[str, int] = {}
+        for key in self._with_lookalikes.keys() - slots:
+            name, digest = self._with_lookalikes[key]
+            _, replaced = self._slots.get(key, (name, 0))
+            with_lookalikes[name] = with_lookalikes.get(name, totals.get(name, 0)) ^ replaced ^ digest
+        return _shortened(totals), _shortened(with_lookalikes)
+
+
+def _depth_of(path: list[str]) -> int:
+    return _DEPTH + 1 if path[0].endswith(" ") else _DEPTH
+
+
+def _hashed(path: list[str], slot: str, value: Any) -> tuple[str, int]:
+    """Return the name of the variable that a slot is in, and the slot's digest."""
+    depth = _depth_of(path)
+    name = name_of_slot(path[:depth], slot if len(path) < depth else ITEMS)
+    return name, digests.of_bytes(repr((path[depth:], slot, value)).encode(errors="replace"))
+
+
+def _shortened(totals: dict[str, int]) -> dict[str, int]:
+    return {name: total % 2**48 for name, total in totals.items() if total}
+
+
+def _with_what_they_held(overwritten: Slots) -> set[tuple[Node, str]]:
+    """Return these slots, and those of all objects that the walk found through them."""
+    slots = {(node, ITEMS if slot == KEYS else slot) for node, slot in overwritten}
+    dropped = []
+    for node, slot in slots:
+        if slot in node.children and node.children[slot].parent is node:
+            dropped.append(node.children[slot])
+    for node in dropped:  # It grows meanwhile.
+        dropped += [child for child in dict.fromkeys(node.children.values()) if child.parent is node]
+        attribute_slots = [f".{name}" for name in node.attributes]
+        slots.update((node, slot) for slot in (ELEMENTS, ITEMS, *attribute_slots))
+    return slots
 
 
 def _is_record(node: Node) -> bool:

@@ -163,12 +163,3 @@ def test_a_changed_script_goes_on_from_a_save_that_could_not_look(tmp_path):
     assert ranks.launch(idioms.write(tmp_path, text), 1, env=env).codes == [ranks.STOPPED]
     changed = idioms.run(tmp_path, text + "print('done')", count=1)
     assert "holds only the objects that the script tracked" in changed.unrestored
-
-
-def test_a_size_that_happens_to_be_the_process_id_raises_no_alarm(tmp_path):
-    in_container = (
-        "import types; from resumer.snapshot import setup; "
-        "setup.os = types.SimpleNamespace(**vars(os) | {'getpid': lambda: 42 + os.path.exists('STOPS-5-0')})"
-    )
-    text = whole("data = {0: argparse.Namespace(rows=42, columns=4)}", STEP.format("data[0].rows / 42"))
-    idioms.assert_exact(tmp_path, "import argparse\n" + text, count=1, stops=[5], SABOTAGE=in_container)

@@ -180,8 +180,7 @@ class ScriptObjects:
 
     def _compare_setup(self, saved: SavedState, overwritten: setup.Slots) -> None:
         """Report the variables that this set-up has built otherwise than before, and that no restore has set."""
-        then = saved.get(setup.SETUP) or {}
-        for name in self._changes.setup.differences(then, saved.get(setup.DEADLINES) or {}, overwritten):
+        for name in self._changes.setup.differences(saved.get, overwritten):
             if not scopes.covers(self._tracked.variables.names, name):
                 self._reporter.found(
                     Found.UNRESTORED,
