@@ -28,24 +28,24 @@ PORT_OF_THE_SECOND = (
 )
 
 
-def script(**settings):
+def script(factor="data[0].columns", **settings):
     listed = ", ".join(f"{name}={value}" for name, value in settings.items())
     set_up = f"import argparse; data = {{0: argparse.Namespace(columns=4, {listed})}}"
-    return whole(set_up, STEP.format("data[0].columns"))
+    return whole(set_up, STEP.format(factor))
 
 
 COINCIDENCES = {
+    "a small id in a container": (script("data[0].rows / 42", rows=42), process_ids(42, 43)),
     "the second process id": (script(length=2048), process_ids(3000, 2048)),
     "a node that has just booted": (script(scale="512 ** 0.5"), uptimes(9e6, 90.0)),
     "the first process id": (script(length=2048), process_ids(2048, 3000)),
     "both process ids, in a list": (script(rows="list(range(2000, 3500))"), process_ids(2048, 3000)),
-    "a small id in a container": (script(rows=42), process_ids(42, 43)),
     "a port": (script(words=50257), PORT_OF_THE_SECOND),
 }
 
 
 @pytest.mark.parametrize("case", COINCIDENCES)
-@pytest.mark.long(from_case=2)
+@pytest.mark.long(from_case=3)
 def test_a_constant_raises_no_alarm(tmp_path, case):
     text, attempts = COINCIDENCES[case]
     idioms.assert_exact(tmp_path, text, count=1, stops=[5], SABOTAGE=attempts)
